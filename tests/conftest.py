@@ -1,0 +1,44 @@
+import os
+import pathlib
+
+import pytest
+
+import trainer  # noqa: F401  Sets XLA flags, which must happen before JAX starts.
+
+SHARED_DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def unavailable(reason):
+    """Skips the test, except in CI, where everything it needs has to be there."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of real data sets beside the checkout."""
+    if not SHARED_DATA.is_dir():
+        unavailable(f"{SHARED_DATA} is absent")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """Returns a model's hub name once it is known to be reachable or cached."""
+    import huggingface_hub
+
+    def require(name):
+        try:
+            huggingface_hub.hf_hub_download(name, "config.json")
+        except Exception as error:
+            unavailable(f"{name} can't be downloaded: {error}")
+        return name
+
+    return require
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps tokens and compiled programs out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRAINER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

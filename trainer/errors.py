@@ -1,0 +1,39 @@
+"""Errors that the command line prints without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = ["ConfigError", "DataError", "ModelError", "TrainingError", "UserError"]
+
+_MOST_NAMES_LISTED = 20
+
+
+class UserError(ValueError):
+    """A mistake in flags, config or data. The command exits with status 2."""
+
+
+class ConfigError(UserError):
+    """A field, key or flag is wrong."""
+
+
+class DataError(UserError):
+    """A data file or one of its rows is wrong."""
+
+
+class ModelError(UserError):
+    """A pretrained model can't be found, read or reproduced faithfully."""
+
+
+class TrainingError(RuntimeError):
+    """A valid run can't go on. The command exits with status 1."""
+
+
+def suggest(name: object, choices: Iterable[object]) -> str:
+    """A sentence with the valid name nearest to `name`, or with the valid names if none is near."""
+    names = [str(choice) for choice in choices]
+    if nearest := difflib.get_close_matches(str(name), names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    if not names:
+        return "There is nothing to choose from."
+    listed = ", ".join(map(repr, names[:_MOST_NAMES_LISTED]))
+    return f"Choose from {listed}{', ...' if len(names) > _MOST_NAMES_LISTED else '.'}"

@@ -1,0 +1,50 @@
+"""The base class of losses."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from trainer.keys import Key, keys_of
+from trainer.states import Average, State
+
+__all__ = ["Loss"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loss:
+    """Declare the inputs as `Key` fields and write `get_values`, or `get_state` for anything but a masked mean.
+
+    Attributes:
+        mask: Weights over the leading axes of the values. Where it is 0, a value does not count.
+        weight: The factor of this loss in the total, or a function of the step that gives it.
+    """
+
+    mask: Key | None = None
+    weight: float | Callable[[Any], Any] = 1.0
+
+    def get_values(self, *args: Any, **inputs: Any) -> jax.Array:
+        """The loss of each element, given the value of every key but `mask`."""
+        raise NotImplementedError(f"{type(self).__name__} must define get_values or get_state")
+
+    def get_state(self, *args: Any, **inputs: Any) -> State:
+        """The unweighted loss of one microbatch, given the value of every key."""
+        mask = inputs.pop("mask", None)
+        return Average.of(self.get_values(**inputs), mask)
+
+    def get_metrics(self, *args: Any, **inputs: Any) -> Mapping[str, State]:
+        """By-products to log under `metrics/`, given the same inputs as `get_state`."""
+        return {}
+
+    def keys(self) -> dict[str, str]:
+        """The path of each input, by argument name."""
+        return keys_of(self)
+
+    def weight_at(self, step: Any) -> Any:
+        return self.weight(step) if callable(self.weight) else self.weight
+
+    @property
+    def breaks_on_nan(self) -> bool:
+        """Whether a NaN value of this loss stops the run at once."""
+        return False

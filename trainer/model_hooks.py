@@ -1,0 +1,44 @@
+"""What a model may tell the trainer beyond its forward pass."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from etils import epath
+
+from trainer.checkpoints.init_transform import InitTransform
+from trainer.losses.base import Loss
+from trainer.trees import Tree
+
+__all__ = ["ModelHooks"]
+
+
+class ModelHooks:
+    """A mixin for linen modules. Any module trains without it: it then gets these defaults."""
+
+    def extend_params(self, params: Tree, key: jax.Array) -> Tree:
+        """Adds parameters, such as adapters, to the freshly initialized ones. Runs under `jit`."""
+        return params
+
+    def initial_weights(self) -> InitTransform:
+        """Loads the model's own weights. Runs before the trainer's `init_transform`."""
+        return InitTransform()
+
+    def is_frozen(self, path: str) -> bool:
+        """Whether the parameter at this dotted path stays as it is."""
+        return False
+
+    def own_losses(self) -> Mapping[str, Loss]:
+        """Losses that belong to the architecture. One of the same name in `train_losses` replaces them."""
+        return {}
+
+    def sharding_rules(self) -> Sequence[tuple[str, Any]]:
+        """Pairs of a path pattern and a `PartitionSpec` over the parameter's last axes. The first match counts."""
+        return ()
+
+    def export(self, params: Tree, folder: epath.Path, *, tokenizer: Any = None, dtype: str | None = None) -> None:
+        """Writes all parameters, frozen ones too, in the model's own format. By default nothing is written."""
+
+
+def hooks_of(model: Any) -> ModelHooks:
+    return model if isinstance(model, ModelHooks) else ModelHooks()

@@ -1,0 +1,53 @@
+"""Process settings that must be in place before JAX computes anything."""
+
+import importlib.metadata
+import os
+import pathlib
+import sys
+import warnings
+
+# With its YNNPACK fusions, the CPU compiler of these versions can return wrong values from a jitted forward pass.
+# 0.10.2 is known to, 0.12.1 is known not to, and the releases between are treated as affected.
+_MISCOMPILING_JAX = ((0, 10), (0, 12))
+_FUSION_FLAG = "--xla_cpu_experimental_ynn_fusion_type"
+
+
+def safe_xla_flags(jax_version: str, flags: str) -> str:
+    """The user's `XLA_FLAGS`, with the faulty fusions switched off where this JAX has them."""
+    version = tuple(int(part) for part in jax_version.split(".")[:2])
+    if _MISCOMPILING_JAX[0] <= version < _MISCOMPILING_JAX[1] and _FUSION_FLAG not in flags:
+        return f"{flags} {_FUSION_FLAG}=".strip()
+    return flags
+
+
+def avoid_cpu_miscompilation() -> None:
+    flags = os.environ.get("XLA_FLAGS", "")
+    safe = safe_xla_flags(importlib.metadata.version("jaxlib"), flags)
+    if safe == flags:
+        return
+    os.environ["XLA_FLAGS"] = safe
+    if "jax" in sys.modules and _jax_has_started():
+        warnings.warn(
+            "This JAX version can compute wrong values on a CPU, and it has started too early for the fault to be "
+            f"switched off. Import trainer before using JAX, or set XLA_FLAGS={_FUSION_FLAG}=",
+            stacklevel=3,
+        )
+
+
+def _jax_has_started() -> bool:
+    import jax
+
+    # JAX has no public query for this, but it refuses another device count once a backend exists.
+    devices = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
+    try:
+        jax.config.update("jax_num_cpu_devices", abs(devices) + 1)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", devices)
+    return False
+
+
+def cache_folder() -> pathlib.Path:
+    """Where runs share what can be rebuilt: tokens and compiled programs."""
+    default = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "trainer"
+    return pathlib.Path(os.environ.get("TRAINER_CACHE") or default).expanduser()
