@@ -1,0 +1,131 @@
+"""Finds a pretrained model's files: in a local folder, in the Hugging Face cache, or on the hub."""
+
+import functools
+import json
+import os
+import pathlib
+import re
+import sys
+from typing import Any
+
+from trainer.errors import ModelError, suggest
+
+__all__ = ["adapter_folder", "model_folder", "read_json", "tokenizer_folder"]
+
+# Without this, importing transformers says that "PyTorch was not found", which reads like a fault and is none.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
+_WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def model_folder(name_or_folder: str | os.PathLike[str], *, weights: bool = False) -> pathlib.Path:
+    """The folder with a model's config and tokenizer, and with `weights=True` its safetensors files.
+
+    For a peft adapter, that is its base model's. A model that is in the cache is used without asking the hub.
+    """
+    if (adapter := adapter_folder(name_or_folder)) is None:
+        return _folder(name_or_folder, weights)
+    base = read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
+    if not base or pathlib.Path(base).resolve() == adapter.resolve():
+        raise ModelError(f"{adapter / 'adapter_config.json'} must name another model in base_model_name_or_path.")
+    try:
+        return _folder(base, weights)
+    except ModelError as error:
+        raise ModelError(f"The base model of the adapter {name_or_folder} is not available. {error}") from None
+
+
+def adapter_folder(name_or_folder: str | os.PathLike[str], *, weights: bool = False) -> pathlib.Path | None:
+    """The folder of a peft adapter, or None if the name is that of a whole model."""
+    folder = _folder(name_or_folder, weights=False)
+    if (folder / "config.json").exists() or not (folder / "adapter_config.json").exists():
+        return None
+    return _folder(name_or_folder, weights)
+
+
+def tokenizer_folder(name_or_folder: str | os.PathLike[str]) -> pathlib.Path:
+    """Like `model_folder`, except that an adapter's own tokenizer comes before its base model's."""
+    adapter = adapter_folder(name_or_folder)
+    return adapter if adapter and (adapter / "tokenizer_config.json").exists() else model_folder(name_or_folder)
+
+
+def read_json(path: pathlib.Path) -> dict[str, Any]:
+    """One of a model's JSON files."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise ModelError(f"{path.parent} has no {path.name}.") from None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{path} can't be read: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} should hold a JSON object.")
+    return content
+
+
+def _folder(name_or_folder: str | os.PathLike[str], weights: bool) -> pathlib.Path:
+    name = os.fspath(name_or_folder)
+    path = pathlib.Path(name).expanduser()
+    if name and path.is_dir():
+        return path
+    if path.is_file():
+        raise ModelError(f"{name} is a file. Give the folder that holds the model's config.json.")
+    if not _HUB_NAME.fullmatch(name):
+        raise ModelError(f"There is no model folder {name!r}.{_nearest_folder(path)}")
+    return _snapshot(name, weights)
+
+
+def _nearest_folder(path: pathlib.Path) -> str:
+    while not path.parent.is_dir():
+        path = path.parent
+    folders = sorted(child.name for child in path.parent.glob("[!.]*") if child.is_dir())
+    return f" {path.parent} has no {path.name!r}. {suggest(path.name, folders)}"
+
+
+@functools.cache
+def _snapshot(name: str, weights: bool) -> pathlib.Path:
+    import huggingface_hub
+    from huggingface_hub import errors, utils
+
+    patterns = [*_SMALL_FILES, *(_WEIGHT_FILES if weights else ())]
+    download = functools.partial(
+        huggingface_hub.snapshot_download, name, allow_patterns=patterns, ignore_patterns="*/*"
+    )
+    try:
+        # Only with the repository's listing at hand can the client tell a whole snapshot from a part of one.
+        huggingface_hub.get_cached_repo_tree(name)
+        return pathlib.Path(download(local_files_only=True))
+    except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.HFValidationError):
+        pass
+    quiet = not (weights and sys.stderr.isatty()) and not utils.are_progress_bars_disabled()
+    try:
+        if quiet:
+            utils.disable_progress_bars()
+        return pathlib.Path(download())
+    except Exception as error:  # The client lets its HTTP library's own exceptions through.
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        if isinstance(config, str) and (not weights or any(pathlib.Path(config).parent.glob("*.safetensors"))):
+            return pathlib.Path(config).parent
+        raise ModelError(_explain(name, error)) from None
+    finally:
+        if quiet:
+            utils.enable_progress_bars()
+
+
+def _explain(name: str, error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        path = pathlib.Path(name)
+        local = _nearest_folder(path) if "/" in name and path.parent.is_dir() else ""
+        return (
+            f"{name!r} is neither a local folder nor a model that the hub will give you. "
+            f"Check the spelling; for a private model, run `hf auth login`.{local}"
+        )
+    reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    return f"{name!r} is not a local folder, is not in the cache, and can't be fetched from the hub: {reason}"
