@@ -1,0 +1,1 @@
+"""Text and chats as tokens, and the pipelines that train on them."""
