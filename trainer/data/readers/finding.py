@@ -1,0 +1,134 @@
+"""From what the user gives as `path` to the files it means."""
+
+import fnmatch
+import glob
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+
+from etils import epath
+
+from trainer.data.readers.formats import kind_by_extension
+from trainer.data.readers.hub_files import HubAddress
+from trainer.errors import DataError, suggest
+
+__all__ = ["find_files"]
+
+_WILDCARD = re.compile(r"[*?[]")
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|__pycache__/)")
+_NOT_DATA = re.compile(
+    r"(^|/)(readme|licen[cs]e|notice|citation|changelog)([-_.][^/]*)?(?<!json)(?<!jsonl)(?<!csv)(?<!tsv)(?<!gz)$"
+    r"|(^|/)(_success|thumbs\.db|desktop\.ini)$|\.(jpe?g|png|gif|bmp|webp|tiff?)$",
+    re.IGNORECASE,
+)
+_SIDE_FILE = re.compile(r"(labels?|classes|categories|vocab|config|state|schema|metadata|dataset_(infos?|dict))\.")
+_SPLITS = {"train": "train(ing)?", "validation": "dev|val|valid|validation|eval", "test": "test(ing|[ab])?"}
+_MOST_FILES_LISTED = 12
+
+
+def find_files(path: str | os.PathLike[str] | Sequence[str]) -> list[epath.Path]:
+    """The data files that a file name, glob, folder or `hf://datasets/...` address means, or a list of those.
+
+    The files of a glob or folder are sorted by name. A list keeps its order.
+    """
+    paths = [os.fspath(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
+    if not paths or not all(paths):
+        raise DataError("The data's path is empty. Give a file, a glob or a folder.")
+    return [file for each in paths for file in (_find_on_hub(each) if each.startswith("hf://") else _find(each))]
+
+
+def _find(path: str) -> list[epath.Path]:
+    if path.startswith(("http://", "https://")):
+        raise DataError(f"{path} is a web address. Download the file, or give hf://datasets/OWNER/NAME/PATH.")
+    place = epath.Path(os.path.expanduser(path))
+    try:
+        if place.is_dir():
+            return [place / name for name in _choose_in_folder(path, list(_walk(place)))]
+        if place.exists():
+            return [place]
+        folder = next(parent for parent in place.parents if not _WILDCARD.search(parent.name) and parent.is_dir())
+        pattern = place.parts[len(folder.parts) :]
+        if _WILDCARD.search(path):
+            names = [name for name in _walk(folder, pattern) if not _NOT_DATA.search(name)]
+            if names:
+                return [folder / name for name in sorted(names)]
+        nearest = suggest(pattern[0], sorted(each.name for each in folder.iterdir() if not _HIDDEN.search(each.name)))
+        raise DataError(f"No data file matches {path}: there is no {'/'.join(pattern)!r} in {folder}. {nearest}")
+    except StopIteration:
+        raise DataError(f"{path} doesn't exist.") from None
+    except (OSError, ImportError) as error:  # Remote storage needs its own package.
+        raise DataError(f"{path} can't be opened: {error}") from error
+
+
+def _find_on_hub(path: str) -> list[epath.Path]:
+    address = HubAddress.parse(path)
+    names, cached = address.list_files()
+    prefix = posixpath.join(address.path, "")
+    if address.path in names:
+        chosen = needed = [address.path]
+    elif needed := [name for name in names if name.startswith(prefix)]:  # With the images that its rows may name.
+        chosen = [prefix + name for name in _choose_in_folder(path, [name.removeprefix(prefix) for name in needed])]
+    else:
+        matching = (name for name in names if _matches(name.split("/"), address.path.split("/")))
+        chosen = needed = sorted(name for name in matching if not _HIDDEN.search(name) and not _NOT_DATA.search(name))
+    if not chosen:
+        raise DataError(f"No data file matches {path}. {suggest(address.path, names)}")
+    folder = address.download(needed, cached=cached)
+    return [folder / name for name in chosen]
+
+
+def _walk(folder: epath.Path, pattern: Sequence[str] = ("**",), above: tuple[str, ...] = ()) -> Iterator[str]:
+    """The relative names of the visible files that match. epath's own glob has no `**`."""
+    for entry in folder.iterdir():
+        parts = (*above, entry.name)
+        if _HIDDEN.search(f"{entry.name}/"):
+            continue
+        if not entry.is_dir():
+            if _matches(parts, pattern):
+                yield "/".join(parts)
+        elif any(_matches(parts, pattern[: n + 1]) for n in range(len(pattern) - (pattern[-1] != "**"))):
+            yield from _walk(entry, pattern, parts)
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    if pattern and pattern[0] == "**":
+        return any(_matches(parts[n:], pattern[1:]) for n in range(len(parts) + 1))
+    if not parts or not pattern:
+        return not parts and not pattern
+    return (parts[0] == pattern[0] or fnmatch.fnmatchcase(parts[0], pattern[0])) and _matches(parts[1:], pattern[1:])
+
+
+def _choose_in_folder(folder: str, names: list[str]) -> list[str]:
+    """A folder's data files, provided that they look like parts of one whole."""
+    names = sorted(name for name in names if not _HIDDEN.search(name) and not _NOT_DATA.search(name))
+    if not names:
+        raise DataError(f"The folder {folder} has no data files.")
+    if mixture := _mixture(names):
+        more = len(names) - _MOST_FILES_LISTED
+        listed = ", ".join(names[:_MOST_FILES_LISTED]) + (f" and {more} more" if more > 0 else "")
+        example = next((name for name in names if "train" in _splits(name)), names[0])
+        example = re.sub(r"\d+-of-\d+[^.]*", "*", glob.escape(example))
+        raise DataError(
+            f"The folder {folder} holds {mixture}: {listed}. "
+            f"Give the file or glob that you mean, such as {posixpath.join(folder, example)}"
+        )
+    return names
+
+
+def _mixture(names: list[str]) -> str | None:
+    splits = set(map(_splits, names))
+    if len(splits - {()}) > 1:
+        return "files of different splits"
+    side_files = {bool(_SIDE_FILE.match(posixpath.basename(name).lower())) for name in names}
+    if len(splits) > 1 or len(side_files) > 1 or len(set(map(kind_by_extension, names))) > 1:
+        return "files that may not all be data of one kind"
+    if len({name.removesuffix(".gz") for name in names}) < len(names):
+        return "a file both gzipped and not"
+    return None
+
+
+def _splits(name: str) -> tuple[str, ...]:
+    return tuple(
+        split for split, words in _SPLITS.items() if re.search(f"(?<![a-z])({words})(set|data)?(?![a-z])", name.lower())
+    )

@@ -1,0 +1,75 @@
+"""`hf://datasets/owner/name[@revision]/path`, through huggingface_hub and its cache."""
+
+import dataclasses
+import glob
+import re
+import urllib.parse
+import warnings
+from collections.abc import Sequence
+
+from etils import epath
+
+from trainer.errors import DataError
+
+_ADDRESS = re.compile(
+    r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/(convert|pr)/[^/]+|[^/]+))?(/(?P<path>.*))?"
+)
+_CACHED = re.compile(r".*/datasets--([^/]+?)--([^/]+)/snapshots/[0-9a-f]{40}/(.+)")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HubAddress:
+    repo: str
+    revision: str | None
+    path: str
+
+    @classmethod
+    def parse(cls, address: str) -> "HubAddress":
+        if not (match := _ADDRESS.fullmatch(address)):
+            raise DataError(f"{address} should look like hf://datasets/OWNER/NAME[@REVISION]/PATH.")
+        revision = match["revision"] and urllib.parse.unquote(match["revision"])
+        return cls(repo=match["repo"], revision=revision, path=(match["path"] or "").strip("/"))
+
+    def list_files(self) -> tuple[list[str], bool]:
+        """The data set's files, and whether they are only those in the cache because the hub is out of reach."""
+        import huggingface_hub
+
+        try:
+            return huggingface_hub.list_repo_files(self.repo, repo_type="dataset", revision=self.revision), False
+        except huggingface_hub.errors.RevisionNotFoundError:
+            raise DataError(f"The data set {self.repo} has no revision {self.revision!r}.") from None
+        except (huggingface_hub.errors.RepositoryNotFoundError, huggingface_hub.errors.HFValidationError):
+            raise DataError(f"There is no data set {self.repo}, or it needs access (`hf auth login`).") from None
+        except Exception as error:  # Connection errors have no common base across the client's versions.
+            return self._list_cache(error), True
+
+    def download(self, names: Sequence[str], *, cached: bool) -> epath.Path:
+        """The local folder that holds these files of the data set."""
+        try:
+            return self._snapshot([glob.escape(name) for name in names], cached=cached)
+        except Exception as error:
+            raise DataError(f"Files of the data set {self.repo} can't be downloaded: {error}") from error
+
+    def _list_cache(self, cause: Exception) -> list[str]:
+        try:
+            folder = self._snapshot([], cached=True)
+        except OSError:
+            raise DataError(f"The data set {self.repo} isn't cached, and the hub can't be reached: {cause}") from None
+        if not (folder / self.path).is_file():
+            warnings.warn(f"The hub can't be reached, so only cached files of {self.repo} are read.", stacklevel=2)
+        return [name for name in glob.glob("**", root_dir=folder, recursive=True) if (folder / name).is_file()]
+
+    def _snapshot(self, patterns: list[str], *, cached: bool) -> epath.Path:
+        import huggingface_hub
+
+        return epath.Path(
+            huggingface_hub.snapshot_download(
+                self.repo, repo_type="dataset", revision=self.revision, allow_patterns=patterns, local_files_only=cached
+            )
+        )
+
+
+def display_name(file: epath.Path) -> str:
+    """A file's path as the user wrote it, not its place in the hub's cache."""
+    match = _CACHED.fullmatch(str(file))
+    return "hf://datasets/{}/{}/{}".format(*match.groups()) if match else str(file)

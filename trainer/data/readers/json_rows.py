@@ -1,0 +1,142 @@
+"""JSON Lines and JSON arrays, told apart by content and both streamed."""
+
+import itertools
+import json
+import re
+import reprlib
+from typing import IO, Any
+
+from trainer.data.readers import limits
+from trainer.data.readers.data_file import DataFile, Rows
+from trainer.data.readers.squad import is_squad, read_squad
+
+_CHUNK = 1 << 16
+_SPACE = re.compile(r"[ \t\n]*")
+
+
+def read_json(file: DataFile) -> Rows:
+    with file.open_text() as text:
+        scanner = _Scanner(file, text)
+        if scanner.peek() == "[":
+            yield from _read_array(file, scanner)
+        elif scanner.peek() == "{" and _objects_span_lines(file):
+            while scanner.peek():
+                yield from _rows_in(file, f"line {scanner.line}", scanner.value())
+        else:
+            yield from _read_lines(file)
+
+
+def _read_lines(file: DataFile) -> Rows:
+    for number, line in enumerate(file.lines(), start=1):
+        if not line.strip():
+            continue
+        try:
+            value = _DECODER.decode(line.rstrip())
+        except (ValueError, RecursionError) as error:
+            yield file.error(f"line {number}", _explain(error))
+        else:
+            yield from _rows_in(file, f"line {number}", value)
+
+
+def _read_array(file: DataFile, scanner: "_Scanner") -> Rows:
+    scanner.skip("[")
+    for row in itertools.count(1):
+        if scanner.skip("]"):
+            break
+        if scanner.peek():
+            yield from _rows_in(file, f"line {scanner.line} (row {row})", scanner.value())
+        if not scanner.peek():
+            raise file.error(f"line {scanner.line}", "the file ends before the array's closing ']'. Was it cut short?")
+        if scanner.peek() != "]" and not scanner.skip(","):
+            raise file.error(f"line {scanner.line}", f"not valid JSON: expected ',' or ']' after row {row}.")
+    if scanner.peek():
+        raise file.error(f"line {scanner.line}", "more follows the array. Give one array, or one {...} on each line.")
+
+
+def _rows_in(file: DataFile, where: str, value: Any) -> Rows:
+    if not isinstance(value, dict):
+        yield file.error(where, f'a row must be an object such as {{"text": ...}}, not {reprlib.repr(value)}.')
+    elif is_squad(value):
+        yield from read_squad(file, value)
+    else:
+        yield file.record(where, value)
+
+
+def _objects_span_lines(file: DataFile) -> bool:
+    """Tells indented JSON from JSON Lines, even from JSON Lines whose first line is broken."""
+    lines = list(itertools.islice(filter(str.strip, file.lines()), 2))
+    return len(lines) == 2 and not any(line.rstrip().endswith("}") for line in lines)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"the key {reprlib.repr(key)} appears twice in one object")
+        values[key] = value
+    return values
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return limits.TOO_DEEP
+    if isinstance(error, json.JSONDecodeError):
+        rest = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+        place = repr(rest) if rest else "the end of the line"
+        return f"not valid JSON: {error.msg.removesuffix(' at')} at {place}."
+    return f"{error}."
+
+
+class _Scanner:
+    """Takes JSON values off a stream one at a time, and counts its lines."""
+
+    def __init__(self, file: DataFile, text: IO[str]):
+        self.line = 1
+        self._file = file
+        self._text = text
+        self._buffer = ""
+        self._at = 0
+
+    def peek(self) -> str:
+        """Moves to the next character that isn't a space, and returns it; "" at the end."""
+        while True:
+            self._advance(_SPACE.match(self._buffer, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def skip(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                # No token spans lines, so only a fault in the buffer's last line can come from where it was cut.
+                if self._buffer.find("\n", error.pos) < 0 and self._read_more():
+                    continue
+                self._advance(error.pos)
+                raise self._file.error(f"line {self.line}", _explain(error)) from None
+            except (ValueError, RecursionError) as error:
+                raise self._file.error(f"line {self.line}", _explain(error)) from None
+            self._advance(end)
+            return value
+
+    def _advance(self, to: int) -> None:
+        self.line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        """Doubles what is pending, so that a long value is parsed only a few times."""
+        pending = len(self._buffer) - self._at
+        room = limits.MAX_RECORD_SIZE - pending
+        if room <= 0:
+            raise self._file.error(f"line {self.line}", f"{limits.TOO_LARGE} Or is a quote or bracket left open?")
+        if more := self._text.read(min(max(_CHUNK, pending), room)):
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)

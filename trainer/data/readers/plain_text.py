@@ -1,0 +1,24 @@
+"""Plain text as one record, or as consecutive pieces when it is very long."""
+
+from trainer.data.readers import limits
+from trainer.data.readers.data_file import DataFile, Rows
+
+PIECE_SIZE = 4_000_000
+"""A piece ends at the first line end past this many characters. A tokenizer's memory grows with it."""
+
+
+def read_text(file: DataFile) -> Rows:
+    with file.open_text() as text:
+        line = 1
+        while piece := text.read(PIECE_SIZE):
+            if not piece.endswith("\n"):
+                piece += text.readline(limits.MAX_RECORD_SIZE + 1 - len(piece))
+            # A piece is too much to lose as one bad row, so its faults can't be skipped.
+            if len(piece) > limits.MAX_RECORD_SIZE:
+                last_line = line + piece.count("\n", 0, -1)
+                raise file.error(f"line {last_line}", limits.TOO_LARGE)
+            if limits.fault_in_text(piece):
+                faults = enumerate(map(limits.fault_in_text, piece.split("\n")), start=line)
+                raise next(file.error(f"line {number}", fault) for number, fault in faults if fault)
+            yield file.record(f"line {line}", {"text": piece})
+            line += piece.count("\n")

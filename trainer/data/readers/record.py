@@ -1,0 +1,117 @@
+"""One row of a data file."""
+
+import dataclasses
+import math
+import numbers
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from trainer.errors import DataError, suggest
+
+__all__ = ["Record"]
+
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
+_COMMA_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_DECIMAL_COMMA = re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][+-]?\d+)?")
+_WORDS_IN_A_SENTENCE = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """A row's values by column. The accessors' errors name the column; the caller adds `origin`.
+
+    A name that matches no column exactly matches regardless of case and surrounding spaces.
+
+    Attributes:
+        values: Plain Python values, as the file has them.
+        origin: Where the row is, such as "train.jsonl, line 12".
+        folder: What paths in the row are relative to.
+    """
+
+    values: dict[str, Any]
+    origin: str = ""
+    folder: epath.Path | None = None
+
+    def has(self, name: str) -> bool:
+        """Whether the column is there and is not null."""
+        column = self._find(name)
+        return column is not None and self.values[column] is not None
+
+    def get(self, name: str) -> Any:
+        """The value of a column that must be there and not be null."""
+        column = self._find(name)
+        if column is None:
+            raise self._missing(name, f"If it has another name, set columns={{{name!r}: 'that name'}}.")
+        if self.values[column] is None:
+            raise DataError(f"column {column!r} is null.")
+        return self.values[column]
+
+    def text(self, name: str) -> str:
+        """A column's text. A number, as JSON files often hold for a short answer, is written out."""
+        value = self.get(name)
+        if isinstance(value, str) or (_is_number(value) and abs(value) < math.inf):
+            return str(value)
+        raise DataError(f"column {name!r} should be text, but is {reprlib.repr(value)}.")
+
+    def number(self, name: str) -> float:
+        """A column's finite number, which may be written as text."""
+        value = self.get(name)
+        readings = {float(str(value))} if _is_number(value) else number_readings(value)
+        if len(readings) > 1:
+            low, high = sorted(readings, key=abs)
+            raise DataError(
+                f"column {name!r} has {value!r}, which may be {low:g} or {high:g}. Write it as one of them."
+            )
+        if not readings or not math.isfinite(number := readings.pop()):
+            raise DataError(f"column {name!r} should be a finite number, but is {reprlib.repr(value)}.")
+        return number
+
+    def renamed(self, columns: Mapping[str, str]) -> "Record":
+        """The record with our names for the file's, given as `{our name: the file's name}`."""
+        sources = {}
+        for ours, theirs in columns.items():
+            if (source := self._find(theirs)) is None:
+                raise self._missing(theirs, f"It is asked for by columns={{{ours!r}: {theirs!r}}}.")
+            sources[ours] = source
+        kept = {column: value for column, value in self.values.items() if column not in sources.values()}
+        return dataclasses.replace(self, values=kept | {ours: self.values[source] for ours, source in sources.items()})
+
+    def _find(self, name: str) -> str | None:
+        if name in self.values:
+            return name
+        matches = [column for column in self.values if folded(column) == folded(name)]
+        if len(matches) > 1:
+            raise DataError(f"column {name!r} could be any of {matches}. Choose with columns={{{name!r}: ...}}.")
+        return matches[0] if matches else None
+
+    def _missing(self, name: str, advice: str) -> DataError:
+        columns = [str(column) for column in self.values]
+        if any(len(column.split()) >= _WORDS_IN_A_SENTENCE for column in columns):
+            advice += " If the file has no header row, name its columns with format.names."
+        return DataError(f"there is no column {name!r}. {suggest(name, (column[:60] for column in columns))} {advice}")
+
+
+def folded(name: object) -> str:
+    """A column's name without the differences that people don't mean."""
+    return str(name).strip().casefold()
+
+
+def number_readings(text: object) -> set[float]:
+    """Every number that a text may mean: none for "abc", one for "1,5", two for "1,500"."""
+    if not isinstance(text, str):
+        return set()
+    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    readings = set()
+    if _PLAIN_NUMBER.fullmatch(text) or _COMMA_THOUSANDS.fullmatch(text):
+        readings.add(float(text.replace(",", "")))
+    if _DECIMAL_COMMA.fullmatch(text):
+        readings.add(float(text.replace(".", "").replace(",", ".")))
+    return readings
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
