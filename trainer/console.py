@@ -1,0 +1,79 @@
+"""What the user sees while a run works: messages, and progress as a live bar or as plain lines."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator
+from typing import Self, TypeVar
+
+import rich.console
+import rich.progress
+
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_PLAIN_LINES = 10
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that data can't steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    _console.print(printable(message))
+
+
+class Progress:
+    """Shows how far a job has come and how long it has left."""
+
+    def __init__(self, title: str, total: int | None, done: int = 0) -> None:
+        self._title, self._total = title, total
+        self._first: tuple[float, int] | None = None
+        self._last_line = time.monotonic()
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=20),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=_console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not _console.is_terminal,
+        )
+        self._task = self._bar.add_task(title, total=total, completed=done)
+
+    def __enter__(self) -> Self:
+        if _console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if _console.is_terminal:
+            self._bar.stop()
+
+    def update(self, done: int, detail: str = "", *, important: bool = False) -> None:
+        """Off a terminal, a line is printed now and then, and always if `important`."""
+        now = time.monotonic()
+        # The pace is measured from the first update on, which leaves compilation out.
+        started, done_then = self._first = self._first or (now, done)
+        parts = [f"{self._title} {done:,}" + (f"/{self._total:,}" if self._total else ""), detail]
+        if self._total and done > done_then:
+            parts.append(f"{duration((self._total - done) * (now - started) / (done - done_then))} left")
+        line = "  ".join(filter(None, parts))
+        if _console.is_terminal:
+            self._bar.update(self._task, completed=done, description=line)
+        elif important or now - self._last_line >= _SECONDS_BETWEEN_PLAIN_LINES:
+            self._last_line = now
+            say(line)
+
+
+def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
+    with Progress(title, total) as progress:
+        for done, item in enumerate(items, 1):
+            yield item
+            progress.update(done)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

@@ -1,0 +1,113 @@
+"""Loaded examples, and the order in which a run meets them."""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import grain
+import numpy as np
+
+from trainer.errors import DataError
+from trainer.trees import Tree
+
+if TYPE_CHECKING:
+    from trainer.data.pipeline import Pipeline
+
+__all__ = ["Batch", "Dataset"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """What a step takes, and for a batch of sequences how many of the positions it computes are real tokens."""
+
+    arrays: Tree
+    tokens: int = 0
+    positions: int = 0
+
+
+Collate = Callable[[Sequence[int]], Batch]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Dataset:
+    """A pipeline's examples.
+
+    Attributes:
+        examples: Every example that was loaded, by number.
+        parts: The numbers of the examples in use, for each of the mixed sources.
+        fingerprint: A hash of the contents, by which a resumed run knows its data.
+        groups: An integer for each example. Equal ones stay on one side of a held-out split.
+        sizes: The tokens in each example, for pipelines that pack.
+        columns: Values computed after loading, by example number.
+        notes: What the user should know: rows dropped, truncated or skipped.
+    """
+
+    pipeline: "Pipeline"
+    examples: Sequence[Any]
+    parts: tuple[np.ndarray, ...]
+    fingerprint: str
+    groups: np.ndarray | None = None
+    sizes: np.ndarray | None = None
+    columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return sum(len(part) for part in self.parts)
+
+    @property
+    def numbers(self) -> np.ndarray:
+        return np.concatenate(self.parts)
+
+    def updates(self, position: int = 0) -> grain.MapDataset:
+        """The example numbers of each update, without end, once `position` examples have been consumed."""
+        streams = [grain.MapDataset.source(part) for part in self.parts]
+        if self.pipeline.shuffle:
+            streams = [stream.shuffle((self.pipeline.seed + n) % 2**32) for n, stream in enumerate(streams)]
+        streams = [stream.repeat() for stream in streams]
+        mixed = streams[0] if len(streams) == 1 else grain.MapDataset.mix(streams, self.pipeline.weights)
+        return mixed[position:].batch(self.pipeline.batch_size, drop_remainder=True, batch_fn=np.array)
+
+    def once(self) -> list[np.ndarray]:
+        """The example numbers in batches, each example once. The last batch may be short."""
+        numbers, size = self.numbers, self.pipeline.batch_size
+        return [numbers[start : start + size] for start in range(0, len(numbers), size)]
+
+    def split(self, count: int) -> tuple[Self, Self]:
+        """The examples to train on, and whole groups of about `count` examples to hold out."""
+        numbers = self.numbers
+        groups = numbers if self.groups is None else self.groups[numbers]
+        _, group_of, group_sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        # The last group drawn is never held out, so something is left to train on.
+        drawn = np.random.RandomState(self.pipeline.seed % 2**32).permutation(len(group_sizes))[:-1]
+        held_before = np.cumsum(group_sizes[drawn]) - group_sizes[drawn]
+        held = numbers[np.isin(group_of, drawn[held_before < count])]
+        kept = tuple(part[~np.isin(part, held)] for part in self.parts)
+        if not len(held) or not all(len(part) for part in kept):
+            raise DataError(
+                f"{len(self)} examples with {len(group_sizes)} distinct prompts are too few to hold some out. "
+                "Give eval_ds.path, or set eval_ds=None."
+            )
+        return dataclasses.replace(self, parts=kept), dataclasses.replace(self, parts=(held,), notes=())
+
+
+class Concatenation(Sequence[Any]):
+    """Several random-access sources as one."""
+
+    def __init__(self, sources: Sequence[Any]) -> None:
+        self._sources = sources
+        self._starts = [0, *itertools.accumulate(len(source) for source in sources)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, number: Any) -> Any:
+        if not 0 <= number < len(self):
+            raise IndexError(number)
+        part = bisect.bisect_right(self._starts, number) - 1
+        return self._sources[part][int(number) - self._starts[part]]
+
+    @property
+    def parts(self) -> tuple[np.ndarray, ...]:
+        return tuple(np.arange(start, end) for start, end in itertools.pairwise(self._starts))

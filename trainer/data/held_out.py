@@ -1,0 +1,49 @@
+"""Evaluation data that follows the training pipeline."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from trainer.data.dataset import Dataset
+from trainer.errors import ConfigError
+
+__all__ = ["HeldOut"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HeldOut:
+    """Examples prepared exactly as the training examples are, and not trained on.
+
+    Attributes:
+        path: Files to read. With neither this nor `source`, a seeded share of the training data is held out.
+        source: An object with `__len__` and `__getitem__`, in place of `path`.
+        batch_size: Changes speed only. By default that of training.
+        share: How much of the training data to hold out.
+        max_examples: The most that `share` may come to.
+    """
+
+    path: str | Sequence[str] | None = None
+    source: Any = None
+    batch_size: int | None = None
+    share: float = 0.05
+    max_examples: int = 200
+
+    def __post_init__(self) -> None:
+        if not 0 < self.share < 1:
+            raise ConfigError(f"share must lie between 0 and 1, not {self.share}.")
+        for name in ("batch_size", "max_examples"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ConfigError(f"{name} must be at least 1, not {value}.")
+
+    def take_from(self, train: Dataset) -> tuple[Dataset, Dataset]:
+        """What is left to train on, and what to evaluate."""
+        batch_size = self.batch_size or train.pipeline.batch_size
+        pipeline = dataclasses.replace(train.pipeline, batch_size=batch_size, shuffle=False, weights=None)
+        if self.path is None and self.source is None:
+            train, held = train.split(min(self.max_examples, max(1, round(self.share * len(train)))))
+            note = "held out from the training data, by prompt; set eval_ds.path to use a file, or eval_ds=None"
+            return train, dataclasses.replace(held, pipeline=pipeline, notes=(note,))
+        if not hasattr(pipeline, "source"):
+            raise ConfigError(f"{type(pipeline).__name__} takes no path or source: make eval_ds a pipeline of its own.")
+        changes: dict[str, Any] = {"path": self.path, "source": self.source}
+        return train, dataclasses.replace(pipeline, **changes).load()

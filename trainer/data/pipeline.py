@@ -1,0 +1,100 @@
+"""The base class of data pipelines."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import jax
+from etils import epath
+
+from trainer.data.dataset import Collate, Dataset
+from trainer.errors import ConfigError
+from trainer.from_root import from_root
+from trainer.trees import Tree
+
+__all__ = ["InitialModel", "Pipeline"]
+
+
+class InitialModel(Protocol):
+    """The model as it was before the first update, lent to a pipeline that computes columns from it."""
+
+    @property
+    def wanted_keys(self) -> frozenset[str]:
+        """Every key that a loss, metric or summary reads."""
+
+    @property
+    def folder(self) -> epath.Path | None:
+        """The run's directory, if it has one."""
+
+    @property
+    def shards(self) -> int:
+        """How many devices a microbatch is split over."""
+
+    @property
+    def identity(self) -> str:
+        """A hash of the weights and the precision."""
+
+    def apply(self, read: Callable[[Any, Tree], Tree], microbatch: Tree) -> Tree:
+        """`read(preds, microbatch)` on the host. The weights are loaded when this is first called."""
+
+    def replaced_by(self, model: Any) -> "InitialModel":
+        """The same service from another module, or from this one with other `pretrained` weights."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pipeline:
+    """Says which examples there are (`load`) and how some of them become a batch (`collator`).
+
+    Attributes:
+        batch_size: Examples in one update, over all devices.
+        shuffle: A new order in every epoch, or else the order of the source.
+        weights: Mixes several sources, given as a list, drawing from each in proportion to its weight.
+    """
+
+    batch_size: int
+    shuffle: bool = True
+    seed: int = from_root("seed", 0)
+    weights: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1:
+            raise ConfigError(f"batch_size must be at least 1, not {self.batch_size}.")
+        if self.weights is not None and not all(0 < weight < float("inf") for weight in self.weights):
+            raise ConfigError(f"weights must be positive, not {list(self.weights)}.")
+
+    def load(self) -> Dataset:
+        raise NotImplementedError
+
+    def collator(self, dataset: Dataset, shards: int) -> Collate:
+        """A function from example numbers to a batch that will be split over `shards` devices."""
+        raise NotImplementedError
+
+    def prepare(self, dataset: Dataset, blocks: Iterable[Sequence[int]], model: InitialModel) -> Dataset:
+        """Adds columns that need the model, at least for the examples in `blocks`, the batches that are coming."""
+        return dataset
+
+    def export(self, folder: epath.Path) -> None:
+        """Adds to an exported model what it takes to feed it, such as a tokenizer."""
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        return self.load()
+
+    def __iter__(self) -> Iterator[Tree]:
+        """Endless batches, for a look in a notebook."""
+        collate = self.collator(self.dataset, jax.device_count())
+        return iter(self.dataset.updates().map(lambda numbers: collate(numbers).arrays))
+
+    @property
+    def element_spec(self) -> Tree:
+        """The shapes of a batch, as `TrainStep.init` takes them."""
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), next(iter(self)))
+
+    def _sources(self, given: Any) -> list[Any]:
+        """What is to be mixed: the list `given` if there are weights, otherwise `given` alone."""
+        if self.weights is None:
+            return [given]
+        if not isinstance(given, list | tuple) or len(given) != len(self.weights):
+            raise ConfigError(f"weights has {len(self.weights)} entries, so it needs a list of as many sources.")
+        return list(given)

@@ -1,0 +1,254 @@
+"""The base class of pipelines that go from records to tokens to packed batches."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import pathlib
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from etils import epath
+
+from trainer import console, files
+from trainer.data import packing, readers
+from trainer.data.dataset import Batch, Collate, Concatenation, Dataset
+from trainer.data.example import Example, Tally
+from trainer.data.example_store import ExampleStore, open_store
+from trainer.data.pipeline import Pipeline
+from trainer.data.readers import FileFormat, Record
+from trainer.data.text.tokenizer import Tokenizer
+from trainer.errors import ConfigError, DataError
+from trainer.from_root import from_root
+from trainer.losses.token_scores import IGNORE_INDEX
+from trainer.microbatches import Microbatches, Stack
+
+__all__ = ["TokenPipeline"]
+
+Rows = Sequence[Sequence[Example]]
+
+_FIELDS_THAT_LEAVE_TOKENS_ALONE = {"batch_size", "shuffle", "seed", "weights", "path", "source", "microbatch_tokens"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenPipeline(Pipeline):
+    """Reads, tokenizes, caches and packs. A subclass writes `encode`.
+
+    Attributes:
+        path: A file, glob or folder, or a list of them.
+        source: In place of `path`, any object with `__len__` and `__getitem__` whose records are dictionaries.
+        format: How to read the files, where their name and contents don't say.
+        columns: The names that columns have in the data, by the names that this pipeline expects.
+        tokenizer: A hub name or folder; by default the model's. With none, bytes are the tokens.
+        chat_template: A template, or a file holding one, to use in place of the tokenizer's.
+        max_length: The most tokens in a sequence.
+        microbatch_tokens: Tokens per device in one forward pass. A longer example gets a longer row.
+        skip_bad_rows: Count the rows that can't be used and go on, instead of stopping at the first.
+    """
+
+    path: str | Sequence[str] | None = None
+    source: Any = None
+    format: FileFormat = FileFormat()
+    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tokenizer: str | None = from_root("model.pretrained", None)
+    chat_template: str | None = None
+    max_length: int = 1024
+    microbatch_tokens: int = 1024
+    skip_bad_rows: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, least in (("max_length", 2), ("microbatch_tokens", 1)):
+            if getattr(self, name) < least:
+                raise ConfigError(f"{name} must be at least {least}, not {getattr(self, name)}.")
+
+    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        """The examples that one row gives. Count in `tally` whatever is dropped or cut; raise `DataError` if bad."""
+        raise NotImplementedError
+
+    def fitted(self) -> Self:
+        """This pipeline with what it learns from its data, such as a set of labels, filled in. Evaluation keeps it."""
+        return self
+
+    def lay_out(self, rows: Rows, width: int, slots: int, like: Example) -> dict[str, np.ndarray]:
+        """The arrays of one microbatch. Any row may be empty; `like` shows the columns."""
+        arrays = {name: _blank(name, column[0], len(rows), width) for name, column in like.tokens.items()}
+        arrays |= {name: np.zeros((len(rows), slots, *value.shape), value.dtype) for name, value in like.values.items()}
+        arrays["segment_ids"] = np.zeros((len(rows), width), np.int32)
+        arrays["example_mask"] = np.zeros((len(rows), slots), bool)
+        for row, examples in enumerate(rows):
+            start = 0
+            for slot, example in enumerate(examples):
+                for name, column in example.tokens.items():
+                    arrays[name][row, start : start + len(column)] = column
+                for name, value in example.values.items():
+                    arrays[name][row, slot] = value
+                arrays["segment_ids"][row, start : start + example.size] = slot + 1
+                arrays["example_mask"][row, slot] = True
+                start += example.size
+        return arrays
+
+    @functools.cached_property
+    def loaded_tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.tokenizer, chat_template=self.chat_template)
+
+    def records(self) -> Iterator[Record]:
+        """Every readable row of every source, for `fitted`."""
+        for source in self._open_sources():
+            yield from self._read(source, Tally())
+
+    def load(self) -> Dataset:
+        pipeline = self.fitted()
+        stores = [pipeline._store(source) for source in self._open_sources()]
+        if len({tuple(store.column_names) for store in stores}) > 1:
+            raise DataError(f"mixed sources must give the same columns, not {[s.column_names for s in stores]}.")
+        examples = Concatenation(stores)
+        return Dataset(
+            pipeline=pipeline,
+            examples=examples,
+            parts=examples.parts,
+            fingerprint=files.digest([store.fingerprint for store in stores]),
+            groups=np.concatenate([store.groups for store in stores]),
+            sizes=np.concatenate([store.sizes for store in stores]),
+            notes=tuple(dict.fromkeys(note for store in stores for note in store.notes)),
+        )
+
+    def collator(self, dataset: Dataset, shards: int) -> Collate:
+        sizes = dataset.sizes
+        assert sizes is not None
+        packer = packing.fit(sizes[dataset.numbers], self.batch_size, self.microbatch_tokens, shards)
+
+        def fetch(number: int) -> Example:
+            example = dataset.examples[number]
+            added = {name: column[number] for name, column in dataset.columns.items()}
+            values = {**example.values, **added, "example_ids": np.int32(number)}
+            return dataclasses.replace(example, values=values)
+
+        def lay_out(rows: Rows, width: int) -> dict[str, np.ndarray]:
+            return self.lay_out(rows, width, packer.slots(width), like)
+
+        like = fetch(dataset.numbers[0])
+        blanks = {width: lay_out([[]] * shards, width) for width in packer.widths}
+
+        def collate(numbers: Sequence[int]) -> Batch:
+            examples = [fetch(number) for number in numbers]
+            plan = [
+                (width, [[examples[item] for item in row] for row in rows])
+                for width, rows in packer.plan([example.size for example in examples])
+            ]
+            stacks = tuple(
+                Stack.of([lay_out(rows, width) for used, rows in plan if used == width], blank, packer.capacity(width))
+                for width, blank in blanks.items()
+            )
+            return Batch(
+                Microbatches(stacks=stacks, sample=lay_out(plan[0][1], packer.widths[-1])),
+                tokens=sum(example.size for example in examples),
+                positions=sum(width * shards for width, _ in plan),
+            )
+
+        return collate
+
+    def export(self, folder: epath.Path) -> None:
+        self.loaded_tokenizer.save(folder)
+
+    def _open_sources(self) -> list[Any]:
+        if self.source is None:
+            if self.path is None:
+                raise ConfigError("give a path or a source.")
+            return [_Files(readers.find_files(path)) for path in self._sources(self.path)]
+        sources = self._sources(self.source)
+        if not all(hasattr(source, "__len__") and hasattr(source, "__getitem__") for source in sources):
+            raise ConfigError("source needs __len__ and __getitem__.")
+        return sources
+
+    def _read(self, source: Any, tally: Tally) -> Iterator[Record]:
+        def on_bad_row(error: DataError) -> None:
+            if not self.skip_bad_rows:
+                raise error from None
+            tally.origin = str(error)
+            tally.count("skipped as bad")
+
+        if isinstance(source, _Files):
+            records = (record for file in source.paths for record in readers.read(file, self.format, on_bad_row))
+        else:
+            records = (_record(source, number) for number in range(len(source)))
+        for record in records:
+            try:
+                yield record.renamed(self.columns)
+            except DataError as error:
+                on_bad_row(DataError(f"{record.origin}: {error}"))
+
+    def _examples(self, source: Any, tally: Tally) -> Iterator[Example]:
+        for record in console.track(self._read(source, tally), "Tokenizing row"):
+            tally.origin = record.origin
+            try:
+                examples = list(self.encode(record, tally))
+            except DataError as error:
+                tally.origin = f"{record.origin}: {error}"
+                if not self.skip_bad_rows:
+                    raise DataError(tally.origin) from None
+                tally.count("skipped as bad")
+            else:
+                yield from examples
+
+    def _store(self, source: Any) -> ExampleStore:
+        settings = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if field.name not in _FIELDS_THAT_LEAVE_TOKENS_ALONE
+        }
+        key = files.digest(
+            _contents_digest(source), _exact(settings), self.loaded_tokenizer.fingerprint, _code_digest(type(self))
+        )
+        return open_store(key, functools.partial(self._examples, source))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Files:
+    paths: Sequence[epath.Path]
+
+
+def _record(source: Any, number: int) -> Record:
+    values = source[number]
+    if not isinstance(values, Mapping):
+        raise DataError(f"source[{number}] is a {type(values).__name__}; records must be dictionaries.")
+    return Record(values=dict(values), origin=f"source[{number}]", folder=None)
+
+
+def _blank(name: str, entry: np.ndarray, rows: int, width: int) -> np.ndarray:
+    return np.full((rows, width, *entry.shape), IGNORE_INDEX if name == "labels" else 0, entry.dtype)
+
+
+def _contents_digest(source: Any) -> str:
+    if isinstance(source, _Files):
+        return files.digest([(str(path), str(files.absolute(path)), files.file_digest(path)) for path in source.paths])
+    digest = hashlib.sha256()
+    for number in range(len(source)):
+        digest.update(_exact(source[number]).encode(errors="backslashreplace"))
+    return digest.hexdigest()
+
+
+def _exact(value: Any) -> str:
+    """Text that differs whenever the value does. For an object that can't be described, it is never the same."""
+    if isinstance(value, Mapping):
+        return repr([(key, _exact(child)) for key, child in value.items()])
+    if isinstance(value, list | tuple):
+        return repr([_exact(child) for child in value])
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value).__name__ + _exact(vars(value))
+    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        return repr((value.shape, value.dtype, hashlib.sha256(value.tobytes()).hexdigest()))
+    return repr(value) if isinstance(value, str | bytes | int | float | None) else uuid.uuid4().hex
+
+
+@functools.cache
+def _code_digest(cls: type) -> str:
+    """A hash of the code that makes the tokens, so that editing or upgrading it can't leave a stale cache."""
+    sources = set(pathlib.Path(__file__).parent.rglob("*.py"))
+    try:
+        sources |= {pathlib.Path(inspect.getfile(base)) for base in cls.__mro__ if issubclass(base, Pipeline)}
+        return files.digest(cls.__qualname__, [source.read_bytes() for source in sorted(sources)])
+    except (OSError, TypeError):  # Defined in a notebook.
+        return uuid.uuid4().hex

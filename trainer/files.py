@@ -1,0 +1,61 @@
+"""Writing so that a kill at any moment leaves the old contents or the new, and setting damaged files aside."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+from collections.abc import Iterator
+
+from etils import epath
+
+_READ_SIZE = 1 << 22
+
+
+def absolute(path: epath.PathLike) -> epath.Path:
+    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def is_remote(path: epath.PathLike) -> bool:
+    return "://" in str(path)
+
+
+def write_atomically(path: epath.Path, contents: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.partial")
+    draft.write_bytes(contents)
+    draft.replace(path)
+
+
+@contextlib.contextmanager
+def replacing_folder(folder: epath.Path) -> Iterator[epath.Path]:
+    """Gives an empty folder that takes the place of `folder` if the block succeeds."""
+    draft, old = folder.with_name(f"{folder.name}.partial"), folder.with_name(f"{folder.name}.old")
+    draft.rmtree(missing_ok=True)
+    draft.mkdir(parents=True)
+    yield draft
+    if folder.exists():
+        old.rmtree(missing_ok=True)
+        folder.rename(old)
+    draft.rename(folder)
+    old.rmtree(missing_ok=True)
+
+
+def set_aside(path: epath.Path, label: str) -> epath.Path:
+    """Renames `path` to `NAME.LABEL-N`, with the first N that is free."""
+    names = (path.with_name(f"{path.name}.{label}-{n}") for n in itertools.count(1))
+    target = next(name for name in names if not name.exists())
+    path.rename(target)
+    return target
+
+
+def file_digest(path: epath.Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(_READ_SIZE):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def digest(*parts: object) -> str:
+    """A short hash of values whose `repr` is the same in every process."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
