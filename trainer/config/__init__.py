@@ -1,0 +1,23 @@
+"""Configs: constructor calls that are recorded, changed from the command line, checked, and only then made."""
+
+from trainer.config.building import build, check
+from trainer.config.listing import describe, flatten, user_modules
+from trainer.config.loading import load
+from trainer.config.nodes import Node
+from trainer.config.overrides import override
+from trainer.config.recording import imports
+from trainer.config.serializing import from_json, to_json
+
+__all__ = [
+    "Node",
+    "build",
+    "check",
+    "describe",
+    "flatten",
+    "from_json",
+    "imports",
+    "load",
+    "override",
+    "to_json",
+    "user_modules",
+]

@@ -1,0 +1,83 @@
+"""Checks a config against its constructors' signatures, and makes the calls."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trainer.config.annotations import field_type, mismatch
+from trainer.config.constructors import REQUIRED
+from trainer.config.names import module_of, user_file
+from trainer.config.nodes import Node, is_container, label, map_container, walk
+from trainer.config.recording import recorder_used_by
+from trainer.config.refs import Place, Ref
+from trainer.config.resolving import Call, Resolver
+from trainer.errors import ConfigError, UserError
+from trainer.keys import format_path, parse_path
+
+_MOST_PROBLEMS_SHOWN = 5
+
+
+def check(cfg: Node) -> None:
+    """Raises a `ConfigError` for unknown, missing or ill-typed fields and broken references. Constructs nothing."""
+    _check(Resolver(cfg).resolve(cfg))
+
+
+def build(cfg: Node, path: str = "") -> Any:
+    """Checks the config and makes each call once. With a `path`, builds only that field and what it needs."""
+    resolver = Resolver(cfg)
+    graph = resolver.resolve(cfg)
+    _check(graph)
+    return _construct(resolver.resolve(Ref(Place(path=parse_path(path)))) if path else graph, {})
+
+
+def _check(graph: Call) -> None:
+    problems = [problem for call in _calls_in(graph, set()) if call.written for problem in _problems_of(call)]
+    if len(problems) > _MOST_PROBLEMS_SHOWN:
+        problems[_MOST_PROBLEMS_SHOWN:] = [f"... and {len(problems) - _MOST_PROBLEMS_SHOWN} more."]
+    if problems:
+        raise ConfigError("\n".join(problems))
+
+
+def _calls_in(value: Any, seen: set[Call]) -> Iterator[Call]:
+    for _, call in walk(value):
+        if isinstance(call, Call) and call not in seen:
+            seen.add(call)
+            yield call
+            yield from _calls_in(call.fields, seen)
+
+
+def _problems_of(call: Call) -> Iterator[str]:
+    constructor = call.constructor
+    for field, value in call.fields.items():
+        path = (*call.path, field)
+        if not constructor.accepts(field):
+            yield f"{label(path)}: {constructor.unknown(field)}"
+        elif problem := mismatch(value, field_type(constructor, field), path):
+            yield problem
+    for name, parameter in constructor.parameters.items():
+        if name not in call.fields and parameter.default is REQUIRED:
+            yield f"{label((*call.path, name))}: {constructor.name} needs this field, and it is not set."
+    for path, value in [(call.path, constructor.function), *walk(call.fields, call.path)]:
+        code = value if isinstance(value, type) or hasattr(value, "__code__") else type(value)
+        if user_file(module_of(code)) and (name := recorder_used_by(code)):
+            yield (
+                f"{label(path)}: {code.__name__} uses {name}, whose calls are only recorded. "
+                f"Import {name} outside config.imports() under another name, or move {code.__name__} to a module."
+            )
+
+
+def _construct(value: Any, built: dict[Call, Any]) -> Any:
+    if is_container(value):
+        return map_container(lambda _, item: _construct(item, built), value)
+    if not isinstance(value, Call):
+        return value
+    if value not in built:
+        fields = _construct(value.fields, built)
+        prefix = f"{format_path(value.path)}: " if value.path else ""
+        try:
+            built[value] = value.constructor.call(fields)
+        except UserError as error:
+            error.args = (prefix + str(error).removeprefix(prefix),)
+            raise
+        except (ValueError, TypeError, FileNotFoundError) as error:
+            raise ConfigError(f"{prefix}{error}") from error
+    return built[value]

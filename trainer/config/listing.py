@@ -1,0 +1,110 @@
+"""Flat views of a config: for comparing runs, for `--help`, and for knowing whose code it uses."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trainer.config.constructors import REQUIRED, is_linen
+from trainer.config.names import module_of, public_name, user_file
+from trainer.config.nodes import (
+    Node,
+    Recorder,
+    children_of,
+    constructor_of,
+    editable,
+    fields_of,
+    is_container,
+    target_of,
+    walk,
+)
+from trainer.config.refs import Ref
+from trainer.config.serializing import decode_config, encode_leaf, to_json
+from trainer.from_root import FromRoot
+from trainer.keys import Path, format_path
+
+_ROOT = "(root)"
+_WIDEST_VALUE = 100
+_MOST_ITEMS_LISTED = 8
+
+
+class _Symbol(str):
+    """Text that names a value, as opposed to being one."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def flatten(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Every field of a saved config by path, defaults included. A node's own path holds its constructor's name."""
+    leaves = _leaves(decode_config(data), ())
+    return {format_path(path) or _ROOT: json.loads(json.dumps(value)) for path, value in leaves}
+
+
+def describe(cfg: Node) -> list[str]:
+    """A `path = value` line for every field that an override can set. Long lists show their first items."""
+    lines = []
+    for path, value in _leaves(decode_config(to_json(cfg)), ()):
+        if path and not any(isinstance(part, int) and part >= _MOST_ITEMS_LISTED for part in path):
+            text = repr(value)
+            lines.append(
+                f"{format_path(path)} = {text if len(text) <= _WIDEST_VALUE else text[:_WIDEST_VALUE] + '...'}"
+            )
+    return lines
+
+
+def user_modules(cfg: Node) -> dict[str, str]:
+    """The source file of each of the user's own modules that defines something in the config."""
+    names = set()
+    for _, value in walk(cfg):
+        target = constructor_of(value).function if isinstance(value, Node) else target_of(value)
+        if isinstance(target, Ref) or is_container(target):
+            continue
+        names.add(module_of(target))
+        names.update(map(module_of, getattr(target, "__mro__", type(target).__mro__)))
+        if isinstance(value, Node | Recorder):  # The module that it was imported from may only pass it on.
+            names.add((constructor_of(value).name if isinstance(value, Node) else repr(value)).rpartition(".")[0])
+    return {name: str(file) for name in sorted(names) if (file := user_file(name))}
+
+
+def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    value = value if is_container(value) else editable(value)
+    children = children_of(value)
+    if isinstance(value, Node):
+        constructor = constructor_of(value)
+        yield path, _Symbol(f"{public_name(constructor.function) or constructor.name}(...)")
+        names = [name for name in constructor.parameters if not (name == "name" and is_linen(constructor.function))]
+        children = {**{name: constructor.default(name) for name in names}, **fields_of(value)}
+    elif not children or (not isinstance(value, dict) and not any(map(_has_fields, children.values()))):
+        yield path, _plain(value)
+        return
+    for part, child in children.items():
+        yield from _leaves(child, (*path, part if isinstance(part, str | int) else str(_plain(part))))
+
+
+def _has_fields(value: Any) -> bool:
+    if is_container(value) and not isinstance(value, dict):
+        return any(map(_has_fields, value))
+    return isinstance(editable(value), Node | dict)
+
+
+def _plain(value: Any) -> Any:
+    if is_container(value):
+        items = [_plain(item) for item in value]
+        return (
+            {} if isinstance(value, dict) else sorted(items, key=repr) if isinstance(value, set | frozenset) else items
+        )
+    if value is REQUIRED:
+        return _Symbol("<required>")
+    if isinstance(value, Ref | FromRoot):
+        return _Symbol(repr(value))
+    if name := public_name(target_of(value)):
+        return _Symbol(name)
+    match encode_leaf(value):
+        case {"$opaque": text}:
+            return _Symbol(f"<{text}>")
+        case {"$name": text} | {"$float": text}:
+            return _Symbol(text)
+        case {"$path": text}:
+            return text
+        case plain:
+            return plain

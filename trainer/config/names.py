@@ -1,0 +1,82 @@
+"""From objects to importable names and back, and whose code an object is."""
+
+import functools
+import importlib
+import inspect
+import pathlib
+import sys
+import sysconfig
+from typing import Any
+
+from trainer.errors import suggest
+
+
+def attribute(owner: Any, name: str) -> Any:
+    """`owner.name`, imported first if it is a submodule."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        if inspect.ismodule(owner) and hasattr(owner, "__path__"):
+            try:
+                return importlib.import_module(f"{owner.__name__}.{name}")
+            except ModuleNotFoundError as error:
+                if error.name != f"{owner.__name__}.{name}":
+                    raise
+    choices = [choice for choice in dir(owner) if not choice.startswith("_")]
+    raise AttributeError(
+        f"{getattr(owner, '__name__', type(owner).__name__)} has no {name!r}. {suggest(name, choices)}"
+    )
+
+
+def import_name(name: str) -> Any:
+    module, *rest = name.split(".")
+    return functools.reduce(attribute, rest, sys.modules.get(module) or importlib.import_module(module))
+
+
+def public_name(obj: Any) -> str | None:
+    """The shortest name that imports `obj`, such as `optax.adamw`. Lambdas and local definitions have none."""
+    if inspect.ismodule(obj):
+        return obj.__name__
+    module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", getattr(obj, "__name__", None))
+    if not isinstance(module, str) or not isinstance(name, str):
+        return None
+    packages = module.split(".")
+    for depth in range(1, len(packages) + 1):
+        package = ".".join(packages[:depth])
+        found: Any = sys.modules.get(package)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is obj or (inspect.ismethod(found) and found == obj):
+            return f"{package}.{name}"
+    return None
+
+
+def module_of(obj: Any) -> str:
+    return obj.__name__ if inspect.ismodule(obj) else str(getattr(obj, "__module__", ""))
+
+
+def package_of(obj: Any) -> str:
+    return module_of(obj).partition(".")[0]
+
+
+def user_file(module: str) -> pathlib.Path | None:
+    """The source of a module, unless that is part of Python, of an installed library or of this package."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if file is None or module.partition(".")[0] == "trainer":
+        return None
+    path = pathlib.Path(file).resolve()
+    return (
+        None
+        if _is_installed(path) or path.is_relative_to(pathlib.Path(sysconfig.get_path("stdlib")).resolve())
+        else path
+    )
+
+
+def is_from_library(obj: Any) -> bool:
+    """Whether `obj` is defined in an installed library other than this one."""
+    file = getattr(sys.modules.get(module_of(obj)), "__file__", None)
+    return file is not None and package_of(obj) != "trainer" and _is_installed(pathlib.Path(file))
+
+
+def _is_installed(path: pathlib.Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)

@@ -1,0 +1,110 @@
+"""Applies `path=value` flags to a config."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from trainer.config.annotations import field_type, fits, item_type, options_of
+from trainer.config.constructors import REQUIRED, Field
+from trainer.config.flag_values import parse_value
+from trainer.config.nodes import Node, constructor_of, editable, label
+from trainer.config.refs import Place, Ref, meaning_of
+from trainer.errors import ConfigError, suggest
+from trainer.from_root import FromRoot
+from trainer.keys import Path, parse_path
+
+_ASSIGNMENT = re.compile(r"""((?:\["[^"]*"\]|\['[^']*'\]|[^=])+?)=(.*)""", re.DOTALL)
+
+
+def override(cfg: Node, assignments: Iterable[str]) -> Node:
+    """Applies assignments such as `"train_ds.batch_size=8"` in order. Changes `cfg`, and returns it."""
+    for assignment in assignments:
+        match = _ASSIGNMENT.fullmatch(assignment)
+        if match is None:
+            raise ConfigError(f"{assignment!r} is not an override. Write PATH=VALUE, as in train_ds.batch_size=8.")
+        _assign(cfg, Any, parse_path(match[1]), 0, match[2])
+    return cfg
+
+
+def _assign(value: Any, annotation: Any, path: Path, depth: int, text: str) -> Any:
+    """What `value`, found at `path[:depth]`, becomes once `path` is set to `text`."""
+    if depth == len(path):
+        return parse_value(text, annotation, value, path)
+    holder = value if isinstance(value, Node) else editable(value)
+    if (holder is None or holder is REQUIRED) and _holds_strings({}, annotation):
+        holder = {}
+    if isinstance(holder, Node):
+        field = _field(holder, path, depth)
+        constructor = constructor_of(holder)
+        current = holder[field] if field in holder else constructor.default(field)
+        holder[field] = _assign(current, field_type(constructor, field), path, depth + 1, text)
+        return holder
+    if isinstance(holder, dict):
+        key = _key(holder, annotation, path, depth)
+        holder[key] = _assign(holder.get(key, ""), item_type(annotation, {}, key), path, depth + 1, text)
+        return holder
+    if type(holder) in (list, tuple):
+        items, index = list(holder), _index(path[depth], len(holder), path, depth)
+        items[index] = _assign(items[index], item_type(annotation, holder, index), path, depth + 1, text)
+        return type(holder)(items)
+    raise ConfigError(f"{label(path)}: {label(path[:depth])} {_why_no_fields(value, path[depth:])}")
+
+
+def _field(node: Node, path: Path, depth: int) -> Field:
+    part, constructor = path[depth], constructor_of(node)
+    if part in node or part in constructor.parameters:
+        return part
+    if constructor.accepts(0) and (isinstance(part, int) or part.isdecimal()):
+        return _index(part, sum(isinstance(field, int) for field in node), path, depth)
+    # With **kwargs any name may be right, but one that nearly matches a known name is taken for a typo.
+    known = [*constructor.parameters, *map(str, node)]
+    if constructor.accepts(part) and not difflib.get_close_matches(str(part), known, cutoff=0.8):
+        return part
+    message = f"{label(path)}: {constructor.unknown(part, node)}"
+    for field in node:
+        if isinstance(field, int) and isinstance(node[field], Node) and part in constructor_of(node[field]).parameters:
+            message += f" There is {label((*path[:depth], field, part))}."
+    raise ConfigError(message)
+
+
+def _key(entries: dict[Any, Any], annotation: Any, path: Path, depth: int) -> Any:
+    part = path[depth]
+    for key in entries:
+        if str(key) == str(part):
+            return key
+    if depth == len(path) - 1 and _holds_strings(entries, annotation):
+        return str(part)
+    where = label(path[:depth])
+    raise ConfigError(
+        f"{label(path)}: {where} has no entry {part!r}. {suggest(part, entries)} "
+        f"To add one, give the whole dict: {where}={{name: value, ...}}."
+    )
+
+
+def _holds_strings(entries: dict[Any, Any], annotation: Any) -> bool:
+    item = options_of(item_type(annotation, {}, None))
+    if item == [Any]:
+        return bool(entries) and all(isinstance(value, str) for value in entries.values())
+    return item == [str] and fits({}, annotation)
+
+
+def _index(part: Field, length: int, path: Path, depth: int) -> int:
+    for index in range(length):
+        if str(part) in (str(index), str(index - length)):
+            return index
+    raise ConfigError(f"{label(path)}: {label(path[:depth])} has {length} items, so it has no item {part!r}.")
+
+
+def _why_no_fields(value: Any, rest: Path) -> str:
+    if isinstance(value, FromRoot):
+        return f"follows the trainer's {value.path}. Set {label((*parse_path(value.path), *rest))} instead."
+    if isinstance(value, Ref):
+        meaning = meaning_of(value)
+        if isinstance(meaning, Place):
+            return f"is a reference to {label(meaning.path)}. Set {label((*meaning.path, *rest))} instead."
+        return f"is computed as {value!r}, and has no fields."
+    if value is REQUIRED:
+        return "is not set, so it has no fields."
+    shown = repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
+    return f"is {shown}, which has no fields to set."
