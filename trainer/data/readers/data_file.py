@@ -103,7 +103,7 @@ class DataFile:
                 return encoding
         if self.format.encoding:
             return self.format.encoding
-        if b"\0" not in head:
+        if head.count(0) <= max(1, len(head) // 50):  # Scraped text has the odd NUL.
             return "utf-8"
         # UTF-16 with no mark: every other byte of Latin text is zero.
         for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):

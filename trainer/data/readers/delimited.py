@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from trainer.data.readers import limits
 from trainer.data.readers.data_file import DataFile, Rows
-from trainer.data.readers.record import folded
+from trainer.data.readers.record import folded, number_readings
 from trainer.data.readers.table_layout import Layout, find_layout, trimmed
 from trainer.errors import DataError
 
@@ -23,8 +23,12 @@ def read_delimited(file: DataFile, *, usual_delimiter: str) -> Rows:
     for where, cells in _split_rows(file, layout):
         if isinstance(cells, DataError):
             yield cells
-        elif not trimmed(cells) or [folded(cell) for cell in trimmed(cells)] == header:
-            continue  # A blank row, or the header again where two files were joined.
+        elif not trimmed(cells):
+            continue
+        elif [folded(cell) for cell in trimmed(cells)] == header and (width > 1 or where == "line 1"):
+            continue  # The header again where two files were joined, or one that `names` spells out.
+        elif _is_total(cells):
+            yield file.error(where, f"this looks like a spreadsheet's total, not data: {reprlib.repr(cells)}.")
         elif len(trimmed(cells)) <= width <= len(cells):
             yield file.record(where, dict(zip(layout.names, cells, strict=False)))
         else:
@@ -69,6 +73,11 @@ def _split_rows(file: DataFile, layout: Layout) -> Iterator[tuple[str, list[str]
             yield where, cells
         number += len(taken)
         taken.clear()
+
+
+def _is_total(cells: list[str]) -> bool:
+    label, *rest = trimmed(cells)
+    return folded(label) in ("total", "grand total") and "" in rest and all(map(number_readings, filter(None, rest)))
 
 
 def _may_be_several_rows(lines: list[str], layout: Layout) -> bool:

@@ -18,7 +18,7 @@ __all__ = ["find_files"]
 _WILDCARD = re.compile(r"[*?[]")
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|__pycache__/)")
 _NOT_DATA = re.compile(
-    r"(^|/)(readme|licen[cs]e|notice|citation|changelog)([-_.][^/]*)?(?<!json)(?<!jsonl)(?<!csv)(?<!tsv)(?<!gz)$"
+    r"(^|/)(readme([-_]\w\w)?|licen[cs]e|notice|citation|changelog)(\.(md|txt|rst|cff))?$"
     r"|(^|/)(_success|thumbs\.db|desktop\.ini)$|\.(jpe?g|png|gif|bmp|webp|tiff?)$",
     re.IGNORECASE,
 )

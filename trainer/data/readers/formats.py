@@ -1,7 +1,6 @@
 """The table of file formats, and `read`, which picks from it."""
 
 import csv
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -21,24 +20,16 @@ from trainer.errors import ConfigError, DataError, suggest
 __all__ = ["read"]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Kind:
-    read: Callable[[DataFile], Rows]
-    extensions: tuple[str, ...]
-    settings: tuple[str, ...]
-    """The fields of `FileFormat` that it uses."""
-
-
-_TABLE_SETTINGS = "encoding", "names", "delimiter", "quoting"
-_KINDS = {
-    "json": _Kind(read_json, ("json", "jsonl", "ndjson"), ("encoding",)),
-    "csv": _Kind(functools.partial(read_delimited, usual_delimiter=","), ("csv",), _TABLE_SETTINGS),
-    "tsv": _Kind(functools.partial(read_delimited, usual_delimiter="\t"), ("tsv", "tab"), _TABLE_SETTINGS),
-    "parquet": _Kind(read_parquet, ("parquet", "pq"), ()),
-    "conll": _Kind(read_conll, ("conll", "conllu", "iob", "iob2", "bio"), ("encoding", "names")),
-    "text": _Kind(read_text, ("txt", "text", "md"), ("encoding",)),
+_READERS: dict[str, tuple[Callable[[DataFile], Rows], tuple[str, ...]]] = {
+    # kind: (reader, extensions)
+    "json": (read_json, ("json", "jsonl", "ndjson")),
+    "csv": (functools.partial(read_delimited, usual_delimiter=","), ("csv",)),
+    "tsv": (functools.partial(read_delimited, usual_delimiter="\t"), ("tsv", "tab")),
+    "parquet": (read_parquet, ("parquet", "pq")),
+    "conll": (read_conll, ("conll", "conllu", "iob", "iob2", "bio")),
+    "text": (read_text, ("txt", "text", "md")),
 }
-_KIND_OF_EXTENSION = {extension: name for name, kind in _KINDS.items() for extension in kind.extensions}
+_KIND_OF_EXTENSION = {extension: kind for kind, (_, extensions) in _READERS.items() for extension in extensions}
 
 
 def read(
@@ -54,7 +45,7 @@ def read(
     data_file = DataFile(path=epath.Path(file), format=format)
     progress = ""
     try:
-        for row in _choose_kind(data_file).read(data_file):
+        for row in _choose_reader(data_file)(data_file):
             if isinstance(row, Record):
                 progress = row.origin
                 yield row
@@ -72,15 +63,12 @@ def kind_by_extension(name: str) -> str | None:
     return _KIND_OF_EXTENSION.get(os.path.splitext(name.lower().removesuffix(".gz"))[1][1:])
 
 
-def _choose_kind(file: DataFile) -> _Kind:
-    name = file.format.kind or _guess_kind(file)
-    if name not in _KIND_OF_EXTENSION:
-        raise ConfigError(f"format.kind={name!r} is unknown. {suggest(name, _KINDS)}")
-    kind = _KINDS[_KIND_OF_EXTENSION[name]]
-    for setting in _TABLE_SETTINGS:
-        if getattr(file.format, setting) is not None and setting not in kind.settings:
-            raise ConfigError(f"format.{setting} doesn't apply to {file.name}, which is {name} (see format.kind).")
-    return kind
+def _choose_reader(file: DataFile) -> Callable[[DataFile], Rows]:
+    kind = file.format.kind or _guess_kind(file)
+    if kind not in _KIND_OF_EXTENSION:  # Any extension can stand for its kind.
+        raise ConfigError(f"format.kind={kind!r} is unknown. {suggest(kind, _READERS)}")
+    reader, _ = _READERS[_KIND_OF_EXTENSION[kind]]
+    return reader
 
 
 def _guess_kind(file: DataFile) -> str:
@@ -96,8 +84,10 @@ def _guess_kind(file: DataFile) -> str:
         head = text.read(4096)
     if looks_like_conll(head.split("\n")):
         return "conll"
+    if file.format.names:
+        return "csv"
     if kind:
         return kind
     if head.lstrip().startswith(("{", "[")):
         return "json"
-    raise DataError(f"{file.name}: its name doesn't tell its format. Set format.kind to one of {', '.join(_KINDS)}.")
+    raise DataError(f"{file.name}: its name doesn't tell its format. Set format.kind to one of {', '.join(_READERS)}.")

@@ -4,7 +4,6 @@ import dataclasses
 import glob
 import re
 import urllib.parse
-import warnings
 from collections.abc import Sequence
 
 from etils import epath
@@ -31,11 +30,12 @@ class HubAddress:
         return cls(repo=match["repo"], revision=revision, path=(match["path"] or "").strip("/"))
 
     def list_files(self) -> tuple[list[str], bool]:
-        """The data set's files, and whether they are only those in the cache because the hub is out of reach."""
+        """The data set's files, and whether the list comes from the cache because the hub is out of reach."""
         import huggingface_hub
 
+        api = huggingface_hub.HfApi()
         try:
-            return huggingface_hub.list_repo_files(self.repo, repo_type="dataset", revision=self.revision), False
+            return api.list_repo_files(self.repo, repo_type="dataset", revision=self.revision), False
         except huggingface_hub.errors.RevisionNotFoundError:
             raise DataError(f"The data set {self.repo} has no revision {self.revision!r}.") from None
         except (huggingface_hub.errors.RepositoryNotFoundError, huggingface_hub.errors.HFValidationError):
@@ -44,29 +44,29 @@ class HubAddress:
             return self._list_cache(error), True
 
     def download(self, names: Sequence[str], *, cached: bool) -> epath.Path:
-        """The local folder that holds these files of the data set."""
-        try:
-            return self._snapshot([glob.escape(name) for name in names], cached=cached)
-        except Exception as error:
-            raise DataError(f"Files of the data set {self.repo} can't be downloaded: {error}") from error
-
-    def _list_cache(self, cause: Exception) -> list[str]:
-        try:
-            folder = self._snapshot([], cached=True)
-        except OSError:
-            raise DataError(f"The data set {self.repo} isn't cached, and the hub can't be reached: {cause}") from None
-        if not (folder / self.path).is_file():
-            warnings.warn(f"The hub can't be reached, so only cached files of {self.repo} are read.", stacklevel=2)
-        return [name for name in glob.glob("**", root_dir=folder, recursive=True) if (folder / name).is_file()]
-
-    def _snapshot(self, patterns: list[str], *, cached: bool) -> epath.Path:
+        """The local folder that holds these files of the data set, all of them."""
         import huggingface_hub
 
-        return epath.Path(
-            huggingface_hub.snapshot_download(
-                self.repo, repo_type="dataset", revision=self.revision, allow_patterns=patterns, local_files_only=cached
+        try:
+            folder = huggingface_hub.snapshot_download(
+                self.repo,
+                repo_type="dataset",
+                revision=self.revision,
+                allow_patterns=[glob.escape(name) for name in names],
+                local_files_only=cached,
             )
-        )
+        except Exception as error:
+            raise DataError(f"Files of the data set {self.repo} can't be downloaded: {error}") from error
+        return epath.Path(folder)
+
+    def _list_cache(self, cause: Exception) -> list[str]:
+        import huggingface_hub
+
+        try:
+            files = huggingface_hub.get_cached_repo_tree(self.repo, repo_type="dataset", revision=self.revision)
+        except huggingface_hub.errors.CachedRepoTreeNotFoundError:
+            raise DataError(f"The data set {self.repo} isn't cached, and the hub can't be reached: {cause}") from None
+        return [file.path for file in files]
 
 
 def display_name(file: epath.Path) -> str:

@@ -11,6 +11,7 @@ from trainer.data.readers.data_file import DataFile, Rows
 from trainer.data.readers.squad import is_squad, read_squad
 
 _CHUNK = 1 << 16
+_LONGEST_TOKEN = len(r"\ud83d\ude00")  # Of those that are invalid when cut in two, apart from strings.
 _SPACE = re.compile(r"[ \t\n]*")
 
 
@@ -117,8 +118,8 @@ class _Scanner:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
-                # No token spans lines, so only a fault in the buffer's last line can come from where it was cut.
-                if self._buffer.find("\n", error.pos) < 0 and self._read_more():
+                may_be_cut = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos <= _LONGEST_TOKEN
+                if may_be_cut and self._read_more():
                     continue
                 self._advance(error.pos)
                 raise self._file.error(f"line {self.line}", _explain(error)) from None

@@ -1,6 +1,7 @@
 """One row of a data file."""
 
 import dataclasses
+import decimal
 import math
 import numbers
 import re
@@ -17,6 +18,8 @@ __all__ = ["Record"]
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 _COMMA_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _DECIMAL_COMMA = re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][+-]?\d+)?")
+_SPACED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}( \d{3})+([.,]\d+)?")
+_TYPOGRAPHY = str.maketrans("−－．，\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}", "--.,  ")
 _WORDS_IN_A_SENTENCE = 4
 
 
@@ -53,7 +56,7 @@ class Record:
     def text(self, name: str) -> str:
         """A column's text. A number, as JSON files often hold for a short answer, is written out."""
         value = self.get(name)
-        if isinstance(value, str) or (_is_number(value) and abs(value) < math.inf):
+        if isinstance(value, str) or (_is_number(value) and math.isfinite(float(str(value)))):
             return str(value)
         raise DataError(f"column {name!r} should be text, but is {reprlib.repr(value)}.")
 
@@ -104,7 +107,9 @@ def number_readings(text: object) -> set[float]:
     """Every number that a text may mean: none for "abc", one for "1,5", two for "1,500"."""
     if not isinstance(text, str):
         return set()
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = text.strip().translate(_TYPOGRAPHY)
+    if _SPACED_THOUSANDS.fullmatch(text):
+        return {float(text.replace(" ", "").replace(",", "."))}
     readings = set()
     if _PLAIN_NUMBER.fullmatch(text) or _COMMA_THOUSANDS.fullmatch(text):
         readings.add(float(text.replace(",", "")))
@@ -114,4 +119,4 @@ def number_readings(text: object) -> set[float]:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return isinstance(value, numbers.Real | decimal.Decimal) and not isinstance(value, bool)

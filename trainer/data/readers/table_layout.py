@@ -3,6 +3,7 @@
 import collections
 import csv
 import dataclasses
+import itertools
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,7 @@ from trainer.errors import DataError
 _DELIMITERS = "\t,;|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n?')
 _MOST_TITLE_ROWS = 10
+_NO_NUMBER = "nan", "inf", "na", "null", "none"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,7 +108,7 @@ def _without_title(rows: list[_Row]) -> list[_Row]:
         return rows  # A single column, where a title can't be told from the header.
     usual_width = max(widths, key=lambda width: (width > 1, widths[width], width))
     start = 0
-    for i, (row, following) in enumerate(zip(rows[:_MOST_TITLE_ROWS], rows[1:], strict=False)):
+    for i, (row, following) in enumerate(itertools.pairwise(rows[: _MOST_TITLE_ROWS + 1])):
         width = len(trimmed(row.cells))
         if width >= usual_width:
             break
@@ -142,7 +144,7 @@ def _check_no_header(file: DataFile, rows: list[_Row], names: Sequence[str]) -> 
     first, *body = rows
     cells, ours = [folded(cell) for cell in trimmed(first.cells)], [folded(name) for name in names]
     word_above_numbers = len(body) > 1 and any(
-        cell.isidentifier() and _is_numeric(body, i) for i, cell in enumerate(cells)
+        cell.isidentifier() and cell not in _NO_NUMBER and _is_numeric(body, i) for i, cell in enumerate(cells)
     )
     if cells != ours and not any(map(number_readings, cells)) and (word_above_numbers or len({*cells} & {*ours}) > 1):
         raise file.error(

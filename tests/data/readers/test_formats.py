@@ -1,0 +1,141 @@
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from trainer.data.readers import FileFormat, limits, plain_text, read
+from trainer.errors import ConfigError, DataError
+
+FILES = {
+    "a.jsonl": ('{"a": "x"}\n{"a": "café"}\n', [{"a": "x"}, {"a": "café"}]),
+    "a.json": ('[{"a": "x"},\n{"a": "café"}]\n', [{"a": "x"}, {"a": "café"}]),
+    "a.CSV": ('a,b\n"café\nnoir",x\n', [{"a": "café\nnoir", "b": "x"}]),
+    "a.conll": ("x\tO\ncafé\tO\n", [{"tokens": ["x", "café"], "tags": ["O", "O"]}]),
+    "a.txt": ("x\ncafé\n", [{"text": "x\ncafé\n"}]),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_encodings_line_ends_and_gzip_change_nothing(rows, name):
+    text, expected = FILES[name]
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        for end in ("\n", "\r\n", "\r"):
+            content = text.replace("\n", end).encode(encoding)
+            assert rows(name, content) == rows(f"{name}.gz", gzip.compress(content)) == expected
+    assert rows(name, gzip.compress(text.encode())) == rows(f"{name}.gz", text) == expected
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_another_encoding_must_be_named(rows, name):
+    text, expected = FILES[name]
+    with pytest.raises(DataError, match=r"line 2.*0xe9 after '.*caf'.*format\.encoding"):
+        rows(name, text.encode("cp1252"))
+    assert rows(name, text.encode("cp1252"), encoding="cp1252") == expected
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_damaged_gzip_is_never_an_early_end(rows, name):
+    content = gzip.compress(FILES[name][0].encode())
+    wrong_checksum = content[:-8] + bytes([content[-8] ^ 1]) + content[-7:]
+    for damaged in [wrong_checksum, *(content[:end] for end in range(2, len(content), 3))]:
+        with pytest.raises(DataError, match=f"{name}.gz can't be read"):
+            rows(f"{name}.gz", damaged, on_bad_row=print)
+
+
+def test_rows_stream_up_to_a_failure_that_names_its_line(save):
+    content = gzip.compress("".join(f'{{"a": {i}}}\n' for i in range(30_000)).encode())
+    records = read(save("a.jsonl.gz", content[: len(content) // 2]))
+    assert next(records).values == {"a": 0}
+    with pytest.raises(DataError, match=r"after line \d{5}: it was cut short"):
+        list(records)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_size_limit(rows, name, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_RECORD_SIZE", 100)
+    assert rows(name, FILES[name][0]) == FILES[name][1]
+    with pytest.raises(DataError, match=r"line 2.*over the limit"):
+        rows(name, FILES[name][0].replace("café", "x" * 101))
+
+
+@pytest.mark.parametrize("around", ["{}", "[{}]"])
+def test_the_nesting_limit(rows, around):
+    def nested(depth):
+        return around.format('{"a":' * depth + "1" + "}" * depth)
+
+    assert len(rows("a.json", nested(64))) == 1
+    for depth in (65, 100_000):
+        with pytest.raises(DataError, match=r"line 1.*more than 64 levels"):
+            rows("a.json", nested(depth))
+
+
+def test_long_text_comes_in_pieces_cut_at_line_ends(save, monkeypatch):
+    monkeypatch.setattr(plain_text, "PIECE_SIZE", 6)
+    records = list(read(save("a.txt", "one\ntwo\nthree\n\nfour")))
+    assert [record.values["text"] for record in records] == ["one\ntwo\n", "three\n", "\nfour"]
+    assert [record.origin[-6:] for record in records] == ["line 1", "line 3", "line 4"]
+
+
+def test_parquet_gives_plain_python(rows):
+    written = [{"image": {"bytes": b"\xff\0", "path": None}, "tags": ["a"], "n": i} for i in range(300)]
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(written), sink, row_group_size=70)
+    content = sink.getvalue().to_pybytes()
+    assert rows("a.parquet", content) == rows("part-0", content) == written
+    with pytest.raises(DataError, match="can't be read as Parquet"):
+        rows("a.parquet", content[:-20])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", b"PK\x03\x04\0\0", "Excel workbook"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        ("a.txt", b"\x89PNG" + bytes(50), "doesn't look like text"),
+        ("a.dat", "some words\n", "format.kind"),
+    ],
+)
+def test_other_files_are_named_for_what_they_are(rows, name, content, cause):
+    with pytest.raises(DataError, match=cause):
+        rows(name, content)
+
+
+def test_kind_overrides_the_extension(rows):
+    assert rows("a.json", json.dumps({"a": 1}), kind="text") == [{"text": '{"a": 1}'}]
+
+
+@pytest.mark.parametrize(
+    "setting", [{"kind": "cvs"}, {"names": "text"}, {"names": ["a", "a"]}, {"delimiter": "tab"}, {"encoding": "ansi8"}]
+)
+def test_wrong_settings(rows, setting):
+    with pytest.raises(ConfigError, match=f"format.{next(iter(setting))}"):
+        rows("a.csv", "a,b\n", **setting)
+
+
+NAMES = {
+    "stsb-captions": ["genre", "file", "year", "id", "score", "sentence1", "sentence2"],
+    "goemotions": ["text", "labels", "id"],
+}
+COUNTS = {
+    "hh-rlhf-helpful": {"train.jsonl.gz": 1249, "test-explicit.jsonl.gz": 200},
+    "ultrafeedback": {"train.jsonl": 1000},
+    "llms-from-scratch-preference": {"train.json": 935},
+    "llama-factory-dpo-demo": {"train.json": 250},
+    "dolly": {"train.jsonl": 3000},
+    "tiny-shakespeare": {"train.txt": 1},
+    "banking77": {"train.csv": 10003, "test.csv": 3080},
+    "stsb-captions": {"sts-train.csv": 1000, "sts-dev.csv": 375, "sts-test.csv": 375},
+    "emobank": {"train.csv": 8062, "dev.csv": 1000, "test.csv": 1000},
+    "goemotions": {"train.tsv": 43410, "test.tsv": 5427},
+    "wnut17": {"wnut17train.conll": 3394, "emerging.dev.conll": 1009, "emerging.test.annotated": 1287},
+    "xquad-en": {"train.json": 970, "test.json": 220},
+    "vqa-rad": {"train.json": 1146},
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_real_data_has_its_published_row_counts(shared_data, name):
+    format = FileFormat(names=NAMES.get(name))
+    assert {file: sum(1 for _ in read(shared_data / name / file, format)) for file in COUNTS[name]} == COUNTS[name]

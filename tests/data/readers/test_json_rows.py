@@ -1,0 +1,97 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainer.data.readers import json_rows, read
+from trainer.errors import DataError
+
+ROWS = [{"a": "x\u2028y", "b": [1, {"c": None}]}, {"a": "007", "b": []}]
+LAYOUTS = {
+    "lines": lambda rows: "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
+    "array": json.dumps,
+    "indented array": lambda rows: json.dumps(rows, indent=2, ensure_ascii=False),
+    "indented objects": lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows),
+}
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(), st.lists, max_leaves=4
+)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.data"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_content_decides_the_layout(rows, layout, name):
+    assert rows(name, LAYOUTS[layout](ROWS)) == ROWS
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.lists(st.fixed_dictionaries({"a": VALUES, "b": VALUES}), max_size=3), st.integers(1, 40))
+def test_rows_survive_wherever_the_stream_is_cut(rows, written, chunk):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "_CHUNK", chunk)
+        for layout in LAYOUTS.values():
+            assert rows("a.json", layout(written)) == written
+
+
+def test_every_truncation_of_an_array_is_an_error(rows):
+    text = json.dumps(ROWS, indent=1)
+    for end in range(1, len(text)):
+        with pytest.raises(DataError, match=r"a\.json, line \d+"):
+            rows("a.json", text[:end], on_bad_row=print)
+
+
+def test_origins_and_folder(save):
+    file = save("a.json", '\n[\n {"a": 1},\n\n {\n"a": 2}]')
+    assert [record.origin for record in read(file)] == [f"{file}, line 3 (row 1)", f"{file}, line 5 (row 2)"]
+    assert str(next(read(file)).folder) == str(file.parent)
+
+
+@pytest.mark.parametrize("line", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    {
+        '{"a": "cut': "not valid JSON",
+        '{"a": 1,': "not valid JSON",
+        "{'a': 1}": "double quotes",
+        '"text"': "must be an object",
+        '{"a": 1, "a": 2}': "'a' appears twice",
+        r'{"a": "\ud83d"}': "half of a character",
+    }.items(),
+)
+def test_a_bad_line_is_named_and_can_be_skipped(rows, bad, cause, line):
+    lines = ['{"a": 1}', '{"a": 2}']
+    lines.insert(line - 1, bad)
+    with pytest.raises(DataError, match=f"a.jsonl, line {line}: .*{cause}"):
+        rows("a.jsonl", "\n".join(lines))
+    skipped = []
+    assert rows("a.jsonl", "\n".join(lines), skipped.append) == [{"a": 1}, {"a": 2}]
+    assert len(skipped) == 1
+
+
+@pytest.mark.parametrize("text", ['[{"a": 1},\n{"a": x}]', '[{"a": 1}\n{"a": 2}]', '[{"a": 1}]\n[{"a": 2}]'])
+def test_a_broken_array_cannot_be_skipped(rows, text):
+    with pytest.raises(DataError, match="line 2"):
+        rows("a.json", text, on_bad_row=print)
+
+
+def squad(*questions):
+    return json.dumps({"data": [{"title": "T", "paragraphs": [{"context": "It is blue.", "qas": questions}]}]})
+
+
+def test_squad_gives_a_record_for_each_question(rows):
+    blue = [{"text": "blue", "answer_start": 6}]
+    text = squad(
+        {"id": "q1", "question": "Colour?", "answers": blue},
+        {"id": "q2", "question": "Size?", "answers": [], "plausible_answers": blue, "is_impossible": True},
+    )
+    shared = {"title": "T", "context": "It is blue."}
+    assert rows("a.json", text) == [
+        {"id": "q1", "question": "Colour?", "answers": {"text": ["blue"], "answer_start": [6]}, **shared},
+        {"id": "q2", "question": "Size?", "answers": {"text": [], "answer_start": []}, **shared},
+    ]
+
+
+def test_a_bad_squad_question_is_named(rows):
+    with pytest.raises(DataError, match="article 1, paragraph 1, question 1: 'answer_start' is missing"):
+        rows("a.json", squad({"question": "Colour?", "answers": [{"text": "blue"}]}))
