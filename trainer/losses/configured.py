@@ -1,0 +1,96 @@
+"""Bases of the losses that take a `LossConfig`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from trainer.errors import ConfigError
+from trainer.from_root import from_root
+from trainer.keys import Key
+from trainer.losses.base import Loss
+from trainer.losses.containers import LossConfig
+from trainer.losses.inputs import entry, spread
+from trainer.losses.normalization import Factor, Weighting, factor_of, number_sequences, parse_factor
+
+__all__ = ["ConfiguredLoss", "TokenLoss"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConfiguredLoss(Loss):
+    """A loss that follows a `LossConfig`, and refuses the settings that it can't follow."""
+
+    config: LossConfig = LossConfig()
+
+    def __post_init__(self) -> None:
+        if self.config.reduction == "none":
+            self.refuse("reduction", "a run needs one number to minimize")
+        if self.config.reduction and parse_factor(self.config.loss_normalizing_factor) not in (
+            Factor.NUM_REAL_TARGET_TOKENS,
+            factor_of(self.config),
+        ):
+            self.refuse("loss_normalizing_factor", f"reduction={self.config.reduction!r} takes its place")
+
+    @property
+    def breaks_on_nan(self) -> bool:
+        return self.config.break_on_nan
+
+    def refuse(self, field: str, reason: str) -> None:
+        """Raises an error unless this field of the config has its default value."""
+        if (value := getattr(self.config, field)) != getattr(LossConfig, field):
+            raise ConfigError(f"{type(self).__name__} can't use config.{field}={value!r}: {reason}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenLoss(ConfiguredLoss):
+    """A loss with a label at each token, on a packed or a padded batch.
+
+    Attributes:
+        batch: Where to look for `segment_ids` (a packed batch), `attention_mask` and `example_mask`.
+        max_length: What a packed example counts as under `NUM_TOTAL_TARGET_TOKENS`.
+    """
+
+    labels: Key = "batch.labels"
+    batch: Key = "batch"
+    max_length: int | None = from_root("train_ds.max_length", None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.config.problem_type != "single_label_classification":
+            self.refuse("problem_type", "each token has a single label")
+
+    def weigh(self, counted: jax.Array, batch: Any, mask: Any, *, shifted: bool = False) -> Weighting:
+        """Weighs the positions of `counted` that are no padding. If `shifted`, a padded row has one label less."""
+        rows = Rows.of(batch, counted.shape)
+        length: int | None = self.max_length if rows.sequences is not None else counted.shape[-1] - shifted
+        if length is None and factor_of(self.config) is Factor.NUM_TOTAL_TARGET_TOKENS:
+            self.refuse("loss_normalizing_factor", "on a packed batch it needs this loss's max_length")
+        weights = spread(mask, counted.shape)
+        return Weighting.from_config(
+            counted & rows.real & (weights != 0),
+            self.config,
+            weights=weights,
+            sequences=rows.sequences,
+            num_positions=rows.num_examples * (length or 0),
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rows:
+    """Where the examples are in rows of tokens. `sequences` numbers them in a packed row, and is otherwise `None`."""
+
+    real: jax.Array
+    sequences: jax.Array | None
+    num_examples: jax.Array
+
+    @classmethod
+    def of(cls, batch: Any, shape: tuple[int, ...]) -> "Rows":
+        segment_ids, example_mask = entry(batch, "segment_ids"), entry(batch, "example_mask")
+        if segment_ids is None:
+            examples = spread(example_mask, shape[:-1]) != 0
+            real = examples[..., None] & (spread(entry(batch, "attention_mask"), shape) != 0)
+            return cls(real=real, sequences=None, num_examples=examples.sum())
+        real, sequences = segment_ids != 0, number_sequences(jnp.asarray(segment_ids))
+        starts = jnp.diff(sequences, axis=-1, prepend=-1) != 0
+        return cls(real=real, sequences=sequences, num_examples=(starts & real).sum())

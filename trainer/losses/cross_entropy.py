@@ -1,0 +1,118 @@
+"""The cross-entropy that every loss function and class uses."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import xlogy
+
+from trainer.errors import ConfigError
+from trainer.losses.containers import LossConfig, LossMetrics
+from trainer.losses.normalization import Quotient, Weighting
+from trainer.losses.token_scores import TokenScores
+from trainer.states import Average, State
+
+__all__ = ["CrossEntropy"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CrossEntropy:
+    """The cross-entropy of one batch and its by-products, each as a mergeable state."""
+
+    loss: State
+    z_loss: State
+    weight_sum: State
+    accuracy: State
+
+    @classmethod
+    def of(
+        cls, scores: TokenScores, labels: jax.Array, weighting: Weighting, config: LossConfig, num_classes: Any = None
+    ) -> Self:
+        """`num_classes` is for rows of logits that are padded, and so have fewer classes than `scores.vocab_size`."""
+        if config.reduction is None:
+            classes = scores.vocab_size if num_classes is None else num_classes
+            losses = _smoothed_over_other_classes(scores, config.label_smoothing, classes)
+        else:
+            losses = _smoothed_over_all_classes(scores, config.label_smoothing)
+        z_losses = config.z_loss * scores.logsumexp**2 if config.z_loss else jnp.zeros_like(losses)
+        reduce = weighting.unreduced if config.reduction == "none" else weighting.reduce
+        return cls(
+            loss=reduce(losses + z_losses),
+            z_loss=reduce(z_losses),
+            weight_sum=Quotient(total=weighting.weights.sum()),
+            accuracy=Average.of(scores.argmax == labels, weighting.weights),
+        )
+
+    @classmethod
+    def from_logits(cls, logits: Any, labels: Any, weighting: Weighting, config: LossConfig) -> Self:
+        return cls.of(score_labels(logits, labels, weighting.counted), labels, weighting, config)
+
+    def by_products(self) -> dict[str, State]:
+        return {"accuracy": self.accuracy, "z_loss": self.z_loss, "weight_sum": self.weight_sum}
+
+    def compute(self) -> LossMetrics:
+        values = {name: state.compute() for name, state in self.by_products().items()}
+        return LossMetrics(loss=self.loss.compute(), **values)
+
+
+def check_labels(logits: Any, labels: Any) -> None:
+    if logits.shape[:-1] != labels.shape:
+        raise ConfigError(
+            f"logits of shape {logits.shape} need one class index each, so labels of shape {logits.shape[:-1]}, "
+            f"not {labels.shape}."
+        )
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise ConfigError(f"labels must be integer class indices, not {labels.dtype}.")
+
+
+def score_labels(logits: Any, labels: Any, counted: jax.Array) -> TokenScores:
+    """Scores each label by the logits at its own position."""
+    logits, labels = jnp.asarray(logits), jnp.asarray(labels)
+    check_labels(logits, labels)
+    return TokenScores.from_logits(logits, labels, counted)
+
+
+def score_next_tokens(logits: Any, labels: Any, counted: jax.Array, lookback: Any = None) -> TokenScores:
+    """Scores each label by the logits one place before it, or `lookback` places. A row's first label scores 0."""
+    logits, labels = jnp.asarray(logits), jnp.asarray(labels)
+    check_labels(logits, labels)
+    if lookback is None:
+        logits = logits[..., :-1, :]
+    else:
+        sources = jnp.arange(labels.shape[-1]) - lookback
+        logits = jnp.take_along_axis(logits, sources[..., 1:, None], axis=-2, mode="clip")
+    return jax.tree.map(pad_front, TokenScores.from_logits(logits, labels[..., 1:], counted[..., 1:]))
+
+
+def has_predecessor(shape: tuple[int, ...], sequences: Any = None) -> jax.Array:
+    """Which positions follow another of their own sequence, and so can be predicted."""
+    sequences = jnp.zeros(shape, jnp.int32) if sequences is None else sequences
+    return pad_front(sequences[..., 1:] == sequences[..., :-1])
+
+
+def pad_front(values: jax.Array) -> jax.Array:
+    """Lines up values for the shifted labels with the unshifted ones."""
+    return jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(1, 0)])
+
+
+def binary_cross_entropy(logits: jax.Array, labels: jax.Array | float, smoothing: float = 0.0) -> jax.Array:
+    labels = labels * (1 - smoothing) + smoothing / 2
+    return -labels * jax.nn.log_sigmoid(logits) - (1 - labels) * jax.nn.log_sigmoid(-logits)
+
+
+def _smoothed_over_all_classes(scores: TokenScores, smoothing: float) -> jax.Array:
+    """PyTorch's smoothing."""
+    if not smoothing:  # A logit of -inf is fine unless smoothing gives its class some probability.
+        return -scores.log_prob
+    return -(1 - smoothing) * scores.log_prob - smoothing * (scores.mean_logit - scores.logsumexp)
+
+
+def _smoothed_over_other_classes(scores: TokenScores, smoothing: float, num_classes: Any) -> jax.Array:
+    """T5X's smoothing, less the entropy of the smoothed label, so that the least possible loss is 0."""
+    if not smoothing:
+        return -scores.log_prob
+    on, off = 1.0 - smoothing, smoothing / jnp.maximum(num_classes - 1, 1)
+    other_log_probs = num_classes * (scores.mean_logit - scores.logsumexp) - scores.log_prob
+    entropy = -xlogy(on, on) - smoothing * jnp.log(off)
+    return -on * scores.log_prob - off * other_log_probs - entropy

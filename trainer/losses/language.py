@@ -1,0 +1,71 @@
+"""Next-token losses."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from trainer.errors import ConfigError
+from trainer.keys import Key
+from trainer.losses.configured import Rows, TokenLoss
+from trainer.losses.containers import LossConfig
+from trainer.losses.cross_entropy import CrossEntropy, has_predecessor, score_labels, score_next_tokens
+from trainer.losses.inputs import entry, scores_or_logits
+from trainer.losses.token_scores import IGNORE_INDEX, TokenScores
+from trainer.states import State
+
+__all__ = ["CausalLM"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CausalLM(TokenLoss):
+    """Next-token cross-entropy. Logs `accuracy`, `z_loss` and `weight_sum`.
+
+    Attributes:
+        preds: A decoder's output with `scores`, or logits `[B, T, V]`, bare or under the name `logits`.
+        labels: Not shifted: each token's own id where it is a target.
+        mask: Weights over the labels.
+    """
+
+    preds: Key = "preds"
+
+    def get_state(self, **inputs: Any) -> State:
+        return self._cross_entropy(**inputs).loss
+
+    def get_metrics(self, **inputs: Any) -> dict[str, State]:
+        return self._cross_entropy(**inputs).by_products()
+
+    def _cross_entropy(self, preds: Any, labels: Any, batch: Any, mask: Any = None) -> CrossEntropy:
+        output, config = scores_or_logits(preds), self.config
+        if isinstance(output, TokenScores):
+            self.refuse("shift_tokens", "the model's scores are already those of the next token")
+        shifted = config.shift_tokens and not isinstance(output, TokenScores)
+        weighting = self.weigh(targets_of(output, labels, batch, config), batch, mask, shifted=shifted)
+        scores = scores_of(output, labels, weighting.counted, batch, config)
+        if config.num_labels != scores.vocab_size:
+            self.refuse("num_labels", f"the model's vocabulary has {scores.vocab_size} tokens")
+        return CrossEntropy.of(scores, labels, weighting, config)
+
+
+def targets_of(output: Any, labels: Any, batch: Any, config: LossConfig = LossConfig()) -> jax.Array:
+    """Which labels a model's scores or logits can be judged on."""
+    counted = jnp.asarray(labels) != config.ignore_index
+    if isinstance(output, TokenScores):
+        if output.log_prob.shape != counted.shape:
+            raise ConfigError(f"the model's scores have shape {output.log_prob.shape}, the labels {counted.shape}.")
+        return counted & (labels != IGNORE_INDEX)
+    if config.shift_tokens:
+        return counted & has_predecessor(counted.shape, Rows.of(batch, counted.shape).sequences)
+    return counted
+
+
+def scores_of(
+    output: Any, labels: Any, counted: jax.Array, batch: Any, config: LossConfig = LossConfig()
+) -> TokenScores:
+    """A model's scores, or its logits turned into scores that line up with the labels."""
+    if isinstance(output, TokenScores):
+        return jax.tree.map(lambda values: jnp.where(counted, values, 0), output)
+    if config.shift_tokens:
+        return score_next_tokens(output, labels, counted, entry(batch, "lookback"))
+    return score_labels(output, labels, counted)

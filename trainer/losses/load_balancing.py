@@ -1,0 +1,111 @@
+"""The Switch Transformer's load-balancing loss (arXiv 2101.03961), in transformers' convention."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from trainer.errors import ConfigError
+from trainer.keys import Key
+from trainer.losses.base import Loss
+from trainer.losses.inputs import zero_unless
+from trainer.losses.normalization import divide
+from trainer.states import State
+
+__all__ = ["LoadBalancing", "auxiliary_load_balancing_loss_func"]
+
+
+class Routing(State):
+    """For each layer and expert, the tokens sent there and the router's probabilities summed over tokens."""
+
+    routed: jax.Array
+    probabilities: jax.Array
+    num_tokens: jax.Array
+
+    @classmethod
+    def of(cls, router_logits: Any, top_k: int, mask: Any) -> Self:
+        logits = _stacked(router_logits)
+        num_experts = logits.shape[-1]
+        if not 1 <= top_k <= num_experts:
+            raise ConfigError(f"top_k must be between 1 and the {num_experts} experts, not {top_k}.")
+        if mask is None:
+            mask = jnp.ones(logits.shape[1:-1] if logits.ndim > 2 else logits.shape[0])
+        real = jnp.reshape(jnp.asarray(mask) != 0, (-1, 1))
+        is_layered = math.prod(logits.shape[1:-1]) == len(real)
+        is_one_layer = math.prod(logits.shape[:-1]) == len(real)
+        is_concatenated = logits.ndim == 2 and len(logits) % len(real) == 0
+        if not (is_layered or is_one_layer or is_concatenated):
+            raise ConfigError(f"a mask of shape {jnp.shape(mask)} does not fit router logits of shape {logits.shape}.")
+        probabilities = jax.nn.softmax(zero_unless(real, logits.reshape(-1, len(real), num_experts)))
+        is_chosen = jax.nn.one_hot(jax.lax.top_k(probabilities, top_k)[1], num_experts).sum(-2)
+        return cls(
+            routed=(is_chosen * real).sum(1),
+            probabilities=(probabilities * real).sum(1),
+            num_tokens=real.sum(dtype=jnp.float32),
+        )
+
+    def compute(self) -> jax.Array:
+        shares = divide(self.routed.mean(0), self.num_tokens)
+        return len(shares) * (shares * divide(self.probabilities.mean(0), self.num_tokens)).sum()
+
+
+class BusiestShare(State):
+    """The share of a layer's assignments that its busiest expert gets, averaged over layers."""
+
+    routed: jax.Array
+
+    def compute(self) -> jax.Array:
+        return divide(self.routed.max(-1), self.routed.sum(-1)).mean()
+
+
+class EntropyShare(State):
+    """The entropy of a layer's assignments as a share of the most possible, averaged over layers."""
+
+    routed: jax.Array
+
+    def compute(self) -> jax.Array:
+        shares = divide(self.routed, self.routed.sum(-1, keepdims=True))
+        return divide(jax.scipy.special.entr(shares).sum(-1).mean(), math.log(shares.shape[-1]))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoadBalancing(Loss):
+    """Pushes routers to use their experts evenly over the whole update. Even routing gives `top_k`.
+
+    Logs `experts/entropy_share` (1 when even) and `experts/busiest_share` (1 / experts when even).
+
+    Attributes:
+        router_logits: `[layers, ..., experts]`, or one array for each layer.
+        mask: Nonzero at real tokens.
+    """
+
+    top_k: int
+    router_logits: Key = "preds.router_logits"
+    mask: Key | None = "batch.segment_ids"
+
+    def get_state(self, router_logits: Any, mask: Any = None) -> Routing:
+        if router_logits is None:
+            raise ConfigError(f"LoadBalancing found nothing at {self.router_logits!r}. Does the model have experts?")
+        return Routing.of(router_logits, self.top_k, mask)
+
+    def get_metrics(self, **inputs: Any) -> dict[str, State]:
+        routed = self.get_state(**inputs).routed
+        return {"experts/entropy_share": EntropyShare(routed), "experts/busiest_share": BusiestShare(routed)}
+
+
+def auxiliary_load_balancing_loss_func(
+    gate_logits: Any, num_experts: int, top_k: int, attention_mask: Any = None
+) -> jax.Array:
+    """The loss over all layers' unmasked tokens, from a tuple of `[B·T, E]` or one stacked array. `None` gives 0."""
+    if gate_logits is None:
+        return jnp.zeros((), jnp.float32)
+    logits = _stacked(gate_logits)
+    if logits.shape[-1] != num_experts:
+        raise ConfigError(f"num_experts is {num_experts}, but the gate logits have {logits.shape[-1]} columns.")
+    return Routing.of(logits, top_k, attention_mask).compute()
+
+
+def _stacked(router_logits: Any) -> jax.Array:
+    return jnp.stack(router_logits) if isinstance(router_logits, list | tuple) else jnp.asarray(router_logits)

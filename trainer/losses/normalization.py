@@ -1,0 +1,154 @@
+"""From a loss at each position to one number, in a way that does not depend on how the batch is split."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from trainer.losses.containers import (
+    LossConfig,
+    SpecialLossNormalizingFactor,
+    convert_special_loss_normalizing_factor_to_enum,
+)
+from trainer.states import Average, State
+
+__all__ = ["Mixture", "Quotient", "Weighting"]
+
+Factor = SpecialLossNormalizingFactor
+
+
+class Quotient(State):
+    """A sum, divided by any number of other sums that depend on the batch alone."""
+
+    total: jax.Array
+    divisors: tuple[jax.Array, ...] = ()
+
+    def compute(self) -> jax.Array:
+        value = self.total
+        for divisor in self.divisors:
+            value = divide(value, divisor)
+        return value
+
+    def coupling(self) -> Self:
+        return self.replace(total=jnp.zeros_like(self.total))
+
+
+class Mixture(State):
+    """The sum of several states' values, times `scale`. Each part keeps its own denominator."""
+
+    parts: tuple[State, ...]
+    scale: float = struct.field(pytree_node=False, default=1.0)
+
+    def merge(self, other: Self) -> Self:
+        return self.replace(parts=tuple(a.merge(b) for a, b in zip(self.parts, other.parts, strict=True)))
+
+    def compute(self) -> Any:
+        return self.scale * sum(part.compute() for part in self.parts)
+
+    def coupling(self) -> Self:
+        return self.replace(parts=tuple(part.coupling() for part in self.parts))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Weighting:
+    """What each position weighs in a loss, and what the weighted sum is divided by.
+
+    Attributes:
+        weights: 1 where a position counts, times any given weight.
+        shares: What each position's loss is multiplied by: `weights`, unless each sequence is averaged first.
+        divisors: Those that add up over microbatches.
+        constant: The divisor that does not.
+    """
+
+    weights: jax.Array
+    shares: jax.Array
+    divisors: tuple[jax.Array, ...] = ()
+    constant: Any = 1.0
+
+    @classmethod
+    def of(
+        cls, counted: jax.Array, factor: Any, *, weights: Any = None, sequences: Any = None, num_positions: Any = None
+    ) -> Self:
+        """Applies a normalizing factor.
+
+        Args:
+            counted: Which positions count. The last axis runs along a sequence, or along several if packed.
+            factor: As `LossConfig.loss_normalizing_factor`.
+            weights: Given weights, which broadcast to `counted`.
+            sequences: If packed, the index of each position's sequence in its row, at most the row's width.
+            num_positions: The divisor of `NUM_TOTAL_TARGET_TOKENS`, by default the size of `counted`.
+        """
+        factor = parse_factor(factor)
+        if weights is None or factor is Factor.NO_WEIGHT_NUM_REAL_TARGET_TOKENS:
+            weights = 1
+        weights = jnp.where(counted, jnp.asarray(weights, jnp.float32), 0)
+        if not isinstance(factor, Factor):
+            return cls(weights=weights, shares=weights, constant=1.0 if factor is None else factor)
+        shares, divisor = weights, weights.sum()
+        if factor is Factor.NUM_TOTAL_TARGET_TOKENS:
+            divisor = jnp.asarray(counted.size if num_positions is None else num_positions, jnp.float32)
+        elif factor is Factor.AVERAGE_PER_SEQUENCE:
+            shares, divisor = _average_per_sequence(weights, sequences)
+        return cls(weights=weights, shares=shares, divisors=(divisor,))
+
+    @classmethod
+    def from_config(cls, counted: jax.Array, config: LossConfig, *, num_items: Any = None, **layout: Any) -> Self:
+        """Like `of`, under all of a config's settings. `num_items` replaces the factor's divisor."""
+        weighting = cls.of(counted, factor_of(config), **layout)
+        if num_items is not None:
+            weighting = dataclasses.replace(weighting, divisors=(), constant=num_items)
+        if config.divide_weight_sum:
+            weighting = dataclasses.replace(weighting, divisors=(*weighting.divisors, weighting.weights.sum()))
+        return weighting
+
+    @property
+    def counted(self) -> jax.Array:
+        return self.weights != 0
+
+    def unreduced(self, values: jax.Array) -> Quotient:
+        """Each position's part of the loss."""
+        parts = jnp.where(self.counted, values, 0) * self.shares
+        return Quotient(total=divide(parts, self.constant), divisors=self.divisors)
+
+    def reduce(self, values: jax.Array) -> Quotient:
+        parts = self.unreduced(values)
+        return parts.replace(total=parts.total.sum())
+
+    def mean(self, values: jax.Array) -> Average:
+        """The weighted mean, whatever the factor."""
+        return Average.of(values, self.weights)
+
+
+def divide(total: Any, count: Any) -> Any:
+    """`total / count`, where a count of 0 divides by 1."""
+    return total / (count + (count == 0))
+
+
+def parse_factor(factor: Any) -> Any:
+    return convert_special_loss_normalizing_factor_to_enum(factor) if isinstance(factor, str) else factor
+
+
+def factor_of(config: LossConfig) -> Any:
+    """The factor in force: a `reduction` takes the place of `loss_normalizing_factor`."""
+    if config.reduction is None:
+        return parse_factor(config.loss_normalizing_factor)
+    return Factor.NUM_REAL_TARGET_TOKENS if config.reduction == "mean" else None
+
+
+def number_sequences(segment_ids: jax.Array, positions: Any = None) -> jax.Array:
+    """Numbers the sequences of each packed row. One starts where the segment changes or the position is 0."""
+    starts = segment_ids != jnp.roll(segment_ids, 1, axis=-1)
+    return jnp.cumsum(starts if positions is None else starts | (positions == 0), axis=-1)
+
+
+def _average_per_sequence(weights: jax.Array, sequences: Any) -> tuple[jax.Array, jax.Array]:
+    """Weights that sum to 1 in each sequence, and the number of sequences that have any."""
+    if sequences is None:
+        totals = at_position = weights.sum(-1, keepdims=True)
+    else:
+        sum_row = jnp.vectorize(lambda w, s: jax.ops.segment_sum(w, s, len(w) + 1), signature="(t),(t)->(s)")
+        totals = sum_row(weights, sequences)
+        at_position = jnp.take_along_axis(totals, sequences, axis=-1)
+    return divide(weights, at_position), (totals != 0).sum(dtype=jnp.float32)
