@@ -1,15 +1,13 @@
 """A thin wrapper over a transformers tokenizer and its chat template."""
 
-import contextlib
 import dataclasses
 import datetime
 import functools
 import hashlib
 import json
-import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -75,6 +73,11 @@ class Tokenizer:
         return bool(self.hf.chat_template)
 
     @functools.cached_property
+    def appends_eos(self) -> bool:
+        """Whether `encode` ends every text with EOS."""
+        return self.encode("a")[-1:] == [self.eos_id] != self.encode("a", add_special_tokens=False)[-1:]
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of all that decides the token ids, the same wherever the files lie."""
         if self.hf.is_fast:
@@ -115,9 +118,9 @@ class Tokenizer:
         )
         return [bool(flag) for flag in encoded["assistant_masks"]]
 
-    @property
-    def template_reads_date(self) -> bool:
-        return "strftime_now" in str(self.hf.chat_template)
+    def template_mentions(self, name: str) -> bool:
+        """Whether the chat template has this name in it. One that doesn't can't be using it."""
+        return name in str(self.hf.chat_template)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the files that transformers loads, with the chat template in use, to a local folder."""
@@ -162,14 +165,13 @@ def _template_text(text_or_path: str) -> str:
 
 @functools.cache
 def _load(name: str | None, chat_template: str | None) -> Tokenizer:
-    with _no_warnings_from_transformers():  # It regrets that PyTorch is absent.
-        import transformers
+    import transformers
 
     if name is None:
         eos = transformers.AddedToken("</s>", lstrip=False, rstrip=False, special=True)
         hf = transformers.ByT5Tokenizer(eos_token=eos, extra_ids=0, split_special_tokens=True)
     else:
-        folder = hub.model_folder(name)
+        folder = hub.tokenizer_folder(name)
         try:
             hf = transformers.AutoTokenizer.from_pretrained(os.fspath(folder), trust_remote_code=False)
         except Exception as error:  # Missing and broken files surface as many kinds of error.
@@ -180,16 +182,3 @@ def _load(name: str | None, chat_template: str | None) -> Tokenizer:
     if chat_template is not None:
         hf.chat_template = chat_template
     return Tokenizer(hf=hf, name=name or "the byte tokenizer")
-
-
-@contextlib.contextmanager
-def _no_warnings_from_transformers() -> Iterator[None]:
-    def is_error(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.ERROR
-
-    logger = logging.getLogger("transformers")
-    logger.addFilter(is_error)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_error)

@@ -1,0 +1,129 @@
+"""Tokenizes a row, and finds where its prompt ends."""
+
+import dataclasses
+from typing import Any
+
+from trainer.data.text.layouts import Row, shared_length
+from trainer.data.text.messages import is_system
+from trainer.data.text.tokenizer import Message, Tokenizer
+from trainer.errors import ConfigError, DataError
+
+__all__ = ["Split", "encode_with_eos", "placeholder_spans", "prompt_frame", "render_prompt", "split"]
+
+# Private-use characters: put in a message's place, they show which text is the template's own.
+_PROBES = ("\ue000", "\U000f0000")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Split:
+    """A row's token ids.
+
+    Attributes:
+        prompt: The ids that the prompt alone shares with every prompt plus completion.
+        completions: The ids that follow.
+        unmatched: The rest of the prompt's ids when it is tokenized alone. Usually empty.
+    """
+
+    prompt: list[int]
+    completions: tuple[list[int], ...]
+    unmatched: list[int]
+
+    @property
+    def length(self) -> int:
+        """What `max_length` limits."""
+        return len(self.prompt) + max(map(len, self.completions))
+
+
+def split(tokenizer: Tokenizer, row: Row) -> Split:
+    """Tokenizes prompt and completion together, since tokens can merge across the join."""
+    prompt = _encode_prompt(tokenizer, row, _expand(render_prompt(tokenizer, row), row)[0])
+    sequences = [_encode_whole(tokenizer, row, completion) for completion in row.completions]
+    end = min(shared_length(prompt, sequence) for sequence in sequences)
+    return Split(prompt=prompt[:end], completions=tuple(ids[end:] for ids in sequences), unmatched=prompt[end:])
+
+
+def encode_with_eos(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Plain text with the tokenizer's special tokens and an EOS, whether the text, the tokenizer or neither has one."""
+    if tokenizer.eos_id is None:
+        raise ConfigError(f"The tokenizer of {tokenizer.name} has no EOS token to end a text with.")
+    ids = _encode_open_ended(tokenizer, text)
+    return ids if text and ids[-1:] == [tokenizer.eos_id] else [*ids, tokenizer.eos_id]
+
+
+def render_prompt(tokenizer: Tokenizer, row: Row) -> str:
+    """The text that the model continues, with placeholders not yet expanded."""
+    if isinstance(row.prompt, str):
+        return row.prompt
+    if row.prompt:
+        return tokenizer.render(row.prompt, add_generation_prompt=True, **row.variables)
+    # Templates can't render no messages, so take what they put before an opening answer.
+    first, second = (tokenizer.render([{"role": "assistant", "content": text}], **row.variables) for text in _PROBES)
+    return first[: shared_length(first, second)]
+
+
+def prompt_frame(tokenizer: Tokenizer, row: Row, tokens: Split) -> tuple[int, int]:
+    """How many of the prompt's first and last tokens are a frame around what was said.
+
+    For a string that is BOS. For a chat it is the system message and tools with the header after them, and the
+    generation prompt. The second count is negative if `tokens.unmatched` reaches back into a message.
+    """
+    if isinstance(row.prompt, str):
+        return int(tokens.prompt[:1] == [tokenizer.bos_id]), 0
+    said = [i for i, message in enumerate(row.prompt) if not is_system(message)]
+    if not said:
+        return len(tokens.prompt), 0
+    messages = [_probe(message) if i in (said[0], said[-1]) else message for i, message in enumerate(row.prompt)]
+    probed = tokenizer.encode_rendered(tokenizer.render(messages, add_generation_prompt=True, **row.variables))
+    alone = tokens.prompt + tokens.unmatched
+    head = shared_length(tokens.prompt, probed)
+    return head, shared_length(alone[head:][::-1], probed[::-1]) - len(tokens.unmatched)
+
+
+def placeholder_spans(tokenizer: Tokenizer, row: Row) -> list[range]:
+    """The positions that each expanded placeholder takes in the prompt's tokens."""
+    if not row.placeholders:
+        return []
+    text, spans = _expand(render_prompt(tokenizer, row), row)
+    ids = _encode_prompt(tokenizer, row, text)
+
+    def position(character: int) -> int:
+        return shared_length(ids, _encode_prompt(tokenizer, row, text[:character]))
+
+    return [range(position(span.start), position(span.stop)) for span in spans]
+
+
+def _encode_prompt(tokenizer: Tokenizer, row: Row, text: str) -> list[int]:
+    return _encode_open_ended(tokenizer, text) if isinstance(row.prompt, str) else tokenizer.encode_rendered(text)
+
+
+def _encode_whole(tokenizer: Tokenizer, row: Row, completion: Any) -> list[int]:
+    whole = row.prompt + completion
+    if isinstance(whole, str):
+        return encode_with_eos(tokenizer, _expand(whole, row)[0])
+    return tokenizer.encode_rendered(_expand(tokenizer.render(whole, **row.variables), row)[0]) if whole else []
+
+
+def _encode_open_ended(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Without the EOS that some tokenizers put after every text."""
+    ids = tokenizer.encode(text)
+    return ids[:-1] if tokenizer.appends_eos and ids[-1:] == [tokenizer.eos_id] else ids
+
+
+def _expand(text: str, row: Row) -> tuple[str, list[range]]:
+    """Expands as many of the placeholders as the text holds, and says which characters they became."""
+    done, spans = "", []
+    for placeholder in row.placeholders:
+        before, found, text = text.partition(placeholder.text)
+        done += before
+        if not found:
+            break
+        spans.append(range(len(done), len(done) + len(placeholder.expansion)))
+        done += placeholder.expansion
+    if extra := next((placeholder.text for placeholder in row.placeholders if placeholder.text in text), None):
+        raise DataError(f"the text holds {extra!r} more often than the {len(row.placeholders)} times expected.")
+    return done + text, spans
+
+
+def _probe(message: Message) -> Message:
+    in_parts = isinstance(message.get("content"), list)
+    return {**message, "content": [{"type": "text", "text": _PROBES[0]}] if in_parts else _PROBES[0]}
