@@ -1,0 +1,19 @@
+"""Linen modules that read and write Hugging Face checkpoints."""
+
+from trainer.models.decoder import Decoder, DecoderOutput
+from trainer.models.loading import FromPretrained
+from trainer.models.pretrained import Pretrained
+from trainer.models.reward import RewardModel, RewardOutput
+from trainer.models.sampling import generate
+from trainer.models.weight_names import WeightNames
+
+__all__ = [
+    "Decoder",
+    "DecoderOutput",
+    "FromPretrained",
+    "Pretrained",
+    "RewardModel",
+    "RewardOutput",
+    "WeightNames",
+    "generate",
+]

@@ -1,0 +1,180 @@
+"""Decoder-only language models, pretrained or from scratch."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from trainer import losses
+from trainer.checkpoints.init_transform import InitTransform
+from trainer.errors import ConfigError, ModelError
+from trainer.losses.base import Loss
+from trainer.losses.token_scores import TokenScores
+from trainer.models.families import FAMILIES, Architecture, Family, architecture_of
+from trainer.models.layers import Embed
+from trainer.models.pretrained import Pretrained
+from trainer.models.scoring import project, score_labels
+from trainer.models.stack import SHARDING_RULES, Cache, DecoderStack
+from trainer.models.weight_names import WeightNames
+
+__all__ = ["Decoder", "DecoderOutput"]
+
+_SCRATCH_FIELDS = ("vocab_size", "width", "depth", "heads", "key_heads", "mlp_width", "num_experts", "top_k")
+
+
+class DecoderOutput(struct.PyTreeNode):
+    scores: TokenScores
+    """[R, W], aligned with the labels."""
+    router_logits: jax.Array | None = None
+    """[layers, R, W, experts], if the model has experts."""
+
+
+class DecoderBase(Pretrained, kw_only=True):
+    """A decoder of any family, without a head."""
+
+    remat: bool | None = None
+    """Whether to recompute each layer in the backward pass. By default, when activations would pass 2 GiB a device."""
+    unroll: int = 1
+    """How many layers are compiled as one loop body. Compilation time grows with it."""
+
+    def __post_init__(self) -> None:
+        if self.unroll < 1:
+            raise ConfigError(f"model.unroll must be at least 1, not {self.unroll}.")
+        super().__post_init__()
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.config.model_type]
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.config)
+
+    @property
+    def max_positions(self) -> int | None:
+        """The longest sequence that the model can compute, if its positions are learned."""
+        return self.architecture.max_positions
+
+    def check_length(self, length: int) -> None:
+        if (limit := self.max_positions) is not None and length > limit:
+            raise ModelError(f"{self.pretrained} has only {limit} positions, too few for {length} tokens.")
+
+    def model_types(self) -> Sequence[str]:
+        return list(FAMILIES)
+
+    def own_losses(self) -> Mapping[str, Loss]:
+        if not (top_k := self.architecture.top_k):
+            return {}
+        return {"load_balancing": losses.LoadBalancing(top_k=top_k, weight=self.config.router_aux_loss_coef)}
+
+    def sharding_rules(self) -> Sequence[tuple[str, Any]]:
+        return SHARDING_RULES
+
+
+class Decoder(DecoderBase, kw_only=True):
+    """A language model. Without `pretrained` it is a new Llama, or with experts a Mixtral, of the size given here."""
+
+    vocab_size: int = 384
+    """The default suits the byte tokenizer."""
+    width: int = 128
+    depth: int = 4
+    heads: int = 4
+    key_heads: int | None = None
+    """By default as many as `heads`."""
+    mlp_width: int | None = None
+    """By default three times `width`."""
+    num_experts: int | None = None
+    top_k: int = 2
+    """How many experts each token goes to."""
+
+    def setup(self) -> None:
+        arch = self.architecture
+        self.model = DecoderStack(arch, remat=self.remat, unroll=self.unroll)
+        self.lm_head = None if arch.tied_embeddings else Embed(arch.vocab_size, arch.width)
+
+    def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> DecoderOutput:
+        """Scores the labels of a packed batch in the causal layout. Dropout is always off."""
+        output = self.model(batch)
+        scores = score_labels(output.hidden, self._table(), batch["labels"], batch["lookback"])
+        return DecoderOutput(scores, output.router_logits)
+
+    def logits(self, input_ids: jax.Array, attention_mask: jax.Array | None = None) -> jax.Array:
+        """Float32 logits [R, W, vocabulary] for one sequence a row. Positions count only the unmasked tokens."""
+        self.check_length(input_ids.shape[1])
+        return project(self.model(plain_batch(input_ids, attention_mask)).hidden, self._table())
+
+    def next_logits(
+        self, batch: Mapping[str, jax.Array], cache: Cache, slot: jax.Array | int
+    ) -> tuple[jax.Array, Cache]:
+        """Writes the tokens into the cache from `slot` on, and gives the logits [R, vocabulary] after the last."""
+        output = self.model(batch, cache=cache, slot=slot)
+        assert output.cache is not None
+        return project(output.hidden[:, -1], self._table()), output.cache
+
+    def _table(self) -> jax.Array:
+        return (self.lm_head or self.model.embed_tokens).weight
+
+    def weight_names(self) -> WeightNames:
+        names = self.family.names
+        tied = {"lm_head.weight": names.name("model.embed_tokens.embedding", ())}
+        return dataclasses.replace(names, tied=tied if self.config.tie_word_embeddings else {}, peft_task="CAUSAL_LM")
+
+    def initial_weights(self) -> InitTransform:
+        ignored = [name for name in _SCRATCH_FIELDS if getattr(self, name) != getattr(Decoder, name)]
+        if self.pretrained is not None and ignored:
+            logging.getLogger("trainer").info("%s has its own size: ignoring %s.", self.pretrained, ", ".join(ignored))
+        return super().initial_weights()
+
+    def export_config(self) -> dict[str, Any]:
+        return self.source_config() | {"architectures": [self.family.language_model]}
+
+    def source_config(self) -> dict[str, Any]:
+        if self.pretrained is not None:
+            return super().source_config()
+        self._check_size()
+        config = {
+            "model_type": "llama",
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.width,
+            "intermediate_size": self.mlp_width or 3 * self.width,
+            "num_hidden_layers": self.depth,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.key_heads or self.heads,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 10_000.0,
+            "tie_word_embeddings": False,
+            "bos_token_id": None,
+            "eos_token_id": None,
+        }
+        if self.num_experts is None:
+            return config
+        experts = {"num_local_experts": self.num_experts, "num_experts_per_tok": self.top_k}
+        return config | experts | {"model_type": "mixtral", "router_aux_loss_coef": 0.01}
+
+    def _check_size(self) -> None:
+        for name in _SCRATCH_FIELDS:
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ConfigError(f"model.{name} must be at least 1, not {value}.")
+        if self.width % (2 * self.heads):
+            raise ConfigError(f"model.width={self.width} must be an even multiple of model.heads={self.heads}.")
+        if self.heads % (self.key_heads or self.heads):
+            raise ConfigError(f"model.heads={self.heads} must be a multiple of model.key_heads={self.key_heads}.")
+        if self.num_experts is not None and self.top_k > self.num_experts:
+            raise ConfigError(f"model.top_k={self.top_k} is more than model.num_experts={self.num_experts}.")
+
+
+def plain_batch(input_ids: jax.Array, attention_mask: jax.Array | None = None) -> dict[str, jax.Array]:
+    """The causal layout for one sequence a row."""
+    present = (
+        jnp.ones(input_ids.shape, jnp.int32) if attention_mask is None else (attention_mask != 0).astype(jnp.int32)
+    )
+    return {
+        "input_ids": input_ids,
+        "segment_ids": present,
+        "branch_ids": jnp.zeros_like(present),
+        "positions": jnp.maximum(present.cumsum(1) - 1, 0),
+    }

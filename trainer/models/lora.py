@@ -1,0 +1,136 @@
+"""Low-rank adapters: three leaves beside a `Linear` weight, and peft's format for them."""
+
+import dataclasses
+import math
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from trainer import hub, trees
+from trainer.errors import ConfigError, ModelError, suggest
+from trainer.models.weight_names import WeightNames
+
+PEFT_PREFIX = "base_model.model."
+DOWN, UP, SCALE = "lora_A", "lora_B", "lora_scale"
+
+_PLAIN = {"peft_type": "LORA", "bias": "none", "layers_to_transform": None}
+_UNIMPLEMENTED = (
+    "alora_invocation_tokens",
+    "alpha_pattern",
+    "arrow_config",
+    "layer_replication",
+    "lora_bias",
+    "rank_pattern",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_dora",
+    "use_qalora",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lora:
+    """Adds `scale * B @ A` to the weights of the target layers."""
+
+    rank: int
+    scale: float
+    targets: Sequence[str] | None
+    """Ends of the layers' names, or shell-style patterns. None stands for every linear layer but the heads."""
+
+    def add_to(self, params: Mapping[str, Any], names: WeightNames, key: jax.Array) -> dict[str, Any]:
+        """Flat parameters with fresh adapters, which change nothing until they are trained."""
+        extended = dict(params)
+        for number, layer in enumerate(self._layers(params, names)):
+            *stack, outputs, inputs = params[f"{layer}.weight"].shape
+            bound = inputs**-0.5
+            shape = (*stack, self.rank, inputs)
+            extended[f"{layer}.{DOWN}"] = jax.random.uniform(
+                jax.random.fold_in(key, number), shape, None, -bound, bound
+            )
+            extended[f"{layer}.{UP}"] = jnp.zeros((*stack, outputs, self.rank))
+            extended[f"{layer}.{SCALE}"] = jnp.full(stack, self.scale, jnp.float32)
+        return extended
+
+    def _layers(self, params: Mapping[str, Any], names: WeightNames) -> list[str]:
+        linear = {
+            path.removesuffix(".weight"): names.name(path, (0,) * names.stacked_axes(path)).removesuffix(".weight")
+            for path, leaf in sorted(params.items())
+            if path.endswith(".weight") and leaf.ndim == names.stacked_axes(path) + 2 and not names.is_head(path)
+        }
+        if self.targets is None:
+            return [layer for layer in linear if not trees.matches(layer, names.no_lora)]
+        chosen: set[str] = set()
+        for target in self.targets:
+            patterns = [target, f"*.{target}"]
+            found = {layer for layer, name in linear.items() if any(trees.matches(n, patterns) for n in (layer, name))}
+            if not found:
+                choices = sorted({name.rpartition(".")[2] for name in linear.values()})
+                raise ConfigError(
+                    f"model.lora_targets: no linear layer is named {target!r}. {suggest(target, choices)}"
+                )
+            chosen |= found
+        return sorted(chosen)
+
+
+def is_adapter(path: str) -> bool:
+    return path.rpartition(".")[2] in (DOWN, UP, SCALE)
+
+
+def merged(params: Mapping[str, Any], path: str) -> Any:
+    """The parameter at `path` with its adapter, if it has one, added in."""
+    layer = path.removesuffix(".weight")
+    if f"{layer}.{DOWN}" not in params:
+        return params[path]
+    return _merge(params[path], *(params[f"{layer}.{leaf}"] for leaf in (DOWN, UP, SCALE)))
+
+
+@jax.jit
+def _merge(weight: jax.Array, down: jax.Array, up: jax.Array, scale: jax.Array) -> jax.Array:
+    return weight.astype(jnp.float32) + scale[..., None, None] * jnp.matmul(up, down, precision="highest")
+
+
+def read_peft_config(folder: pathlib.Path) -> Lora:
+    """An adapter's rank and scale. Its targets are whichever layers it has tensors for."""
+    path = folder / "adapter_config.json"
+    config = hub.read_json(path)
+    refused = [name for name in _UNIMPLEMENTED if config.get(name)]
+    refused += [name for name, plain in _PLAIN.items() if config.get(name, plain) != plain]
+    # The other initializations also change the base weights, which the adapter does not record.
+    if config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
+        refused.append("init_lora_weights")
+    if refused:
+        raise ModelError(f"{path} sets {refused[0]}={config[refused[0]]!r}, which is not implemented.")
+    rank = config.get("r", 8)
+    scale = config.get("lora_alpha", 8) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return Lora(rank=rank, scale=scale, targets=None)
+
+
+def peft_config(params: Mapping[str, Any], names: WeightNames, base: str) -> dict[str, Any]:
+    """The `adapter_config.json` for flat parameters on the host: their adapters and heads."""
+
+    def modules(paths: list[str]) -> list[str]:
+        tensors = (name for path in paths for name in names.tensors(path, params[path].shape).values())
+        return sorted(
+            {name.removesuffix(f".{DOWN}.weight").removesuffix(".weight").removesuffix(".bias") for name in tensors}
+        )
+
+    downs = [path for path in params if path.endswith(DOWN)]
+    layer = downs[0].removesuffix(f".{DOWN}")
+    rank = params[downs[0]].shape[-2]
+    alpha = round(float(params[f"{layer}.{SCALE}"].flat[0]) * rank, 5)
+    return {
+        "peft_type": "LORA",
+        "task_type": names.peft_task,
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "fan_in_fan_out": names.is_transposed(f"{layer}.weight"),
+        "target_modules": modules(downs),
+        "modules_to_save": modules([path for path in params if names.is_head(path)]) or None,
+        "inference_mode": True,
+    }
