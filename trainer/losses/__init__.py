@@ -8,13 +8,32 @@ from trainer.losses.containers import (
     SpecialLossNormalizingFactor,
     convert_special_loss_normalizing_factor_to_enum,
 )
+from trainer.losses.functions import (
+    compute_weighted_cross_entropy,
+    compute_weighted_cross_entropy_and_accuracy,
+    cross_entropy_loss_and_accuracy,
+    dynamic_cross_entropy_loss,
+    get_loss_normalizing_factor_and_weights,
+    onehot,
+    sigmoid_cross_entropy_with_logits,
+)
+from trainer.losses.heads import QuestionAnswering, SequenceClassification, TokenClassification
 from trainer.losses.language import CausalLM
 from trainer.losses.load_balancing import LoadBalancing, auxiliary_load_balancing_loss_func
+from trainer.losses.model_loss import FunctionLoss, ModelLoss
 from trainer.losses.padded_pairs import concatenated_inputs, get_batch_log_probs
 from trainer.losses.pair_losses import PAIR_LOSSES, PairLoss, pair_loss
 from trainer.losses.pairs import Completions, Pairs, completion_log_probs
 from trainer.losses.preference import DPO, BradleyTerry
+from trainer.losses.task_functions import (
+    ForCausalLMLoss,
+    ForQuestionAnsweringLoss,
+    ForSequenceClassificationLoss,
+    ForTokenClassification,
+    fixed_cross_entropy,
+)
 from trainer.losses.token_scores import IGNORE_INDEX, TokenScores
+from trainer.losses.vision import VisionCausalLM, VisionLossMetrics, vision_causal_lm_loss
 
 __all__ = [
     "DPO",
@@ -25,20 +44,40 @@ __all__ = [
     "BradleyTerry",
     "CausalLM",
     "Completions",
+    "ForCausalLMLoss",
+    "ForQuestionAnsweringLoss",
+    "ForSequenceClassificationLoss",
+    "ForTokenClassification",
+    "FunctionLoss",
     "LoadBalancing",
     "Loss",
     "LossConfig",
     "LossMetrics",
+    "ModelLoss",
     "PairLoss",
     "Pairs",
+    "QuestionAnswering",
+    "SequenceClassification",
     "SigmoidCrossEntropy",
     "SoftmaxCrossEntropy",
     "SpecialLossNormalizingFactor",
+    "TokenClassification",
     "TokenScores",
+    "VisionCausalLM",
+    "VisionLossMetrics",
     "auxiliary_load_balancing_loss_func",
     "completion_log_probs",
+    "compute_weighted_cross_entropy",
+    "compute_weighted_cross_entropy_and_accuracy",
     "concatenated_inputs",
     "convert_special_loss_normalizing_factor_to_enum",
+    "cross_entropy_loss_and_accuracy",
+    "dynamic_cross_entropy_loss",
+    "fixed_cross_entropy",
     "get_batch_log_probs",
+    "get_loss_normalizing_factor_and_weights",
+    "onehot",
     "pair_loss",
+    "sigmoid_cross_entropy_with_logits",
+    "vision_causal_lm_loss",
 ]

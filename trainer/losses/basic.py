@@ -10,7 +10,7 @@ from trainer.errors import ConfigError
 from trainer.keys import Key
 from trainer.losses.base import Loss
 from trainer.losses.containers import LossConfig, check_smoothing
-from trainer.losses.cross_entropy import CrossEntropy, binary_cross_entropy
+from trainer.losses.cross_entropy import binary_cross_entropy, cross_entropy_of_logits
 from trainer.losses.inputs import spread, zero_unless
 from trainer.losses.normalization import Weighting
 from trainer.losses.token_scores import IGNORE_INDEX
@@ -58,7 +58,7 @@ class SoftmaxCrossEntropy(Loss):
     def get_state(self, logits: Any, labels: Any, mask: Any = None) -> State:
         config = LossConfig(reduction="mean", label_smoothing=self.label_smoothing)
         weighting = Weighting.from_config(labels != IGNORE_INDEX, config, weights=spread(mask, labels.shape))
-        return CrossEntropy.from_logits(logits, labels, weighting, config).loss
+        return cross_entropy_of_logits(logits, labels, weighting, config).loss
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
 """The cross-entropy that every loss function and class uses."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,51 +10,45 @@ from jax.scipy.special import xlogy
 
 from trainer.errors import ConfigError
 from trainer.losses.containers import LossConfig, LossMetrics
-from trainer.losses.normalization import Quotient, Weighting
+from trainer.losses.normalization import Weighting
 from trainer.losses.token_scores import TokenScores
 from trainer.states import Average, State
 
-__all__ = ["CrossEntropy"]
+__all__ = ["LossStates", "cross_entropy", "cross_entropy_of_logits"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CrossEntropy:
-    """The cross-entropy of one batch and its by-products, each as a mergeable state."""
+class LossStates:
+    """The loss of one batch and its by-products. A class merges the states; a function computes them at once."""
 
     loss: State
-    z_loss: State
-    weight_sum: State
-    accuracy: State
-
-    @classmethod
-    def of(
-        cls, scores: TokenScores, labels: jax.Array, weighting: Weighting, config: LossConfig, num_classes: Any = None
-    ) -> Self:
-        """`num_classes` is for rows of logits that are padded, and so have fewer classes than `scores.vocab_size`."""
-        if config.reduction is None:
-            classes = scores.vocab_size if num_classes is None else num_classes
-            losses = _smoothed_over_other_classes(scores, config.label_smoothing, classes)
-        else:
-            losses = _smoothed_over_all_classes(scores, config.label_smoothing)
-        z_losses = config.z_loss * scores.logsumexp**2 if config.z_loss else jnp.zeros_like(losses)
-        reduce = weighting.unreduced if config.reduction == "none" else weighting.reduce
-        return cls(
-            loss=reduce(losses + z_losses),
-            z_loss=reduce(z_losses),
-            weight_sum=Quotient(total=weighting.weights.sum()),
-            accuracy=Average.of(scores.argmax == labels, weighting.weights),
-        )
-
-    @classmethod
-    def from_logits(cls, logits: Any, labels: Any, weighting: Weighting, config: LossConfig) -> Self:
-        return cls.of(score_labels(logits, labels, weighting.counted), labels, weighting, config)
-
-    def by_products(self) -> dict[str, State]:
-        return {"accuracy": self.accuracy, "z_loss": self.z_loss, "weight_sum": self.weight_sum}
+    by_products: Mapping[str, State]
 
     def compute(self) -> LossMetrics:
-        values = {name: state.compute() for name, state in self.by_products().items()}
+        values = {name: state.compute() for name, state in self.by_products.items()}
         return LossMetrics(loss=self.loss.compute(), **values)
+
+
+def cross_entropy(
+    scores: TokenScores, labels: jax.Array, weighting: Weighting, config: LossConfig, num_classes: Any = None
+) -> LossStates:
+    """`num_classes` is for rows of logits that are padded, and so have fewer classes than `scores.vocab_size`."""
+    if config.reduction is None:
+        classes = scores.vocab_size if num_classes is None else num_classes
+        losses = _smoothed_over_other_classes(scores, config.label_smoothing, classes)
+    else:
+        losses = _smoothed_over_all_classes(scores, config.label_smoothing)
+    z_losses = config.z_loss * scores.logsumexp**2 if config.z_loss else jnp.zeros_like(losses)
+    by_products = {
+        "accuracy": Average.of(scores.argmax == labels, weighting.weights),
+        "z_loss": weighting.reduce(z_losses),
+        "weight_sum": weighting.weight_sum(),
+    }
+    return LossStates(loss=weighting.reduce(losses + z_losses), by_products=by_products)
+
+
+def cross_entropy_of_logits(logits: Any, labels: Any, weighting: Weighting, config: LossConfig) -> LossStates:
+    return cross_entropy(score_labels(logits, labels, weighting.counted), labels, weighting, config)
 
 
 def check_labels(logits: Any, labels: Any) -> None:
@@ -89,6 +84,14 @@ def has_predecessor(shape: tuple[int, ...], sequences: Any = None) -> jax.Array:
     """Which positions follow another of their own sequence, and so can be predicted."""
     sequences = jnp.zeros(shape, jnp.int32) if sequences is None else sequences
     return pad_front(sequences[..., 1:] == sequences[..., :-1])
+
+
+def for_shifted_labels(values: Any, labels: Any, name: str) -> jax.Array:
+    """A column that is as long as the labels, or already one shorter, lined up with the shifted labels."""
+    values, shifted = jnp.asarray(values), labels[..., 1:].shape
+    if values.shape not in (labels.shape, shifted):
+        raise ConfigError(f"{name} must have shape {labels.shape} or {shifted}, not {values.shape}.")
+    return values if values.shape == shifted else values[..., 1:]
 
 
 def pad_front(values: jax.Array) -> jax.Array:

@@ -10,12 +10,20 @@ from trainer.errors import ConfigError
 from trainer.keys import Key
 from trainer.losses.configured import Rows, TokenLoss
 from trainer.losses.containers import LossConfig
-from trainer.losses.cross_entropy import CrossEntropy, has_predecessor, score_labels, score_next_tokens
+from trainer.losses.cross_entropy import (
+    LossStates,
+    cross_entropy,
+    has_predecessor,
+    score_labels,
+    score_next_tokens,
+)
 from trainer.losses.inputs import entry, scores_or_logits
 from trainer.losses.token_scores import IGNORE_INDEX, TokenScores
 from trainer.states import State
 
 __all__ = ["CausalLM"]
+
+_DEFAULTS = LossConfig()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,9 +42,9 @@ class CausalLM(TokenLoss):
         return self._cross_entropy(**inputs).loss
 
     def get_metrics(self, **inputs: Any) -> dict[str, State]:
-        return self._cross_entropy(**inputs).by_products()
+        return dict(self._cross_entropy(**inputs).by_products)
 
-    def _cross_entropy(self, preds: Any, labels: Any, batch: Any, mask: Any = None) -> CrossEntropy:
+    def _cross_entropy(self, preds: Any, labels: Any, batch: Any, mask: Any = None) -> LossStates:
         output, config = scores_or_logits(preds), self.config
         if isinstance(output, TokenScores):
             self.refuse("shift_tokens", "the model's scores are already those of the next token")
@@ -45,10 +53,10 @@ class CausalLM(TokenLoss):
         scores = scores_of(output, labels, weighting.counted, batch, config)
         if config.num_labels != scores.vocab_size:
             self.refuse("num_labels", f"the model's vocabulary has {scores.vocab_size} tokens")
-        return CrossEntropy.of(scores, labels, weighting, config)
+        return cross_entropy(scores, labels, weighting, config)
 
 
-def targets_of(output: Any, labels: Any, batch: Any, config: LossConfig = LossConfig()) -> jax.Array:
+def targets_of(output: Any, labels: Any, batch: Any, config: LossConfig = _DEFAULTS) -> jax.Array:
     """Which labels a model's scores or logits can be judged on."""
     counted = jnp.asarray(labels) != config.ignore_index
     if isinstance(output, TokenScores):
@@ -60,9 +68,7 @@ def targets_of(output: Any, labels: Any, batch: Any, config: LossConfig = LossCo
     return counted
 
 
-def scores_of(
-    output: Any, labels: Any, counted: jax.Array, batch: Any, config: LossConfig = LossConfig()
-) -> TokenScores:
+def scores_of(output: Any, labels: Any, counted: jax.Array, batch: Any, config: LossConfig = _DEFAULTS) -> TokenScores:
     """A model's scores, or its logits turned into scores that line up with the labels."""
     if isinstance(output, TokenScores):
         return jax.tree.map(lambda values: jnp.where(counted, values, 0), output)

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from trainer.errors import ConfigError
 from trainer.losses.containers import (
     LossConfig,
     SpecialLossNormalizingFactor,
     convert_special_loss_normalizing_factor_to_enum,
 )
-from trainer.states import Average, State
+from trainer.states import State
 
 __all__ = ["Mixture", "Quotient", "Weighting"]
 
@@ -60,12 +61,14 @@ class Weighting:
         shares: What each position's loss is multiplied by: `weights`, unless each sequence is averaged first.
         divisors: Those that add up over microbatches.
         constant: The divisor that does not.
+        keeps_positions: Leaves each position's part of the loss unsummed.
     """
 
     weights: jax.Array
     shares: jax.Array
     divisors: tuple[jax.Array, ...] = ()
     constant: Any = 1.0
+    keeps_positions: bool = False
 
     @classmethod
     def of(
@@ -83,7 +86,12 @@ class Weighting:
         factor = parse_factor(factor)
         if weights is None or factor is Factor.NO_WEIGHT_NUM_REAL_TARGET_TOKENS:
             weights = 1
-        weights = jnp.where(counted, jnp.asarray(weights, jnp.float32), 0)
+        weights = jnp.asarray(weights, jnp.float32)
+        if weights.ndim > counted.ndim or any(
+            m not in (1, n) for m, n in zip(weights.shape[::-1], counted.shape[::-1], strict=False)
+        ):
+            raise ConfigError(f"weights of shape {weights.shape} do not fit labels of shape {counted.shape}.")
+        weights = jnp.where(counted, weights, 0)
         if not isinstance(factor, Factor):
             return cls(weights=weights, shares=weights, constant=1.0 if factor is None else factor)
         shares, divisor = weights, weights.sum()
@@ -101,24 +109,18 @@ class Weighting:
             weighting = dataclasses.replace(weighting, divisors=(), constant=num_items)
         if config.divide_weight_sum:
             weighting = dataclasses.replace(weighting, divisors=(*weighting.divisors, weighting.weights.sum()))
-        return weighting
+        return dataclasses.replace(weighting, keeps_positions=config.reduction == "none")
 
     @property
     def counted(self) -> jax.Array:
         return self.weights != 0
 
-    def unreduced(self, values: jax.Array) -> Quotient:
-        """Each position's part of the loss."""
-        parts = jnp.where(self.counted, values, 0) * self.shares
-        return Quotient(total=divide(parts, self.constant), divisors=self.divisors)
-
     def reduce(self, values: jax.Array) -> Quotient:
-        parts = self.unreduced(values)
-        return parts.replace(total=parts.total.sum())
+        parts = jnp.where(self.counted, values, 0) * self.shares
+        return Quotient(divide(parts if self.keeps_positions else parts.sum(), self.constant), self.divisors)
 
-    def mean(self, values: jax.Array) -> Average:
-        """The weighted mean, whatever the factor."""
-        return Average.of(values, self.weights)
+    def weight_sum(self) -> Quotient:
+        return Quotient(self.weights.sum())
 
 
 def divide(total: Any, count: Any) -> Any:

@@ -112,7 +112,7 @@ class Pairs(struct.PyTreeNode):
         return Average.of(values, self.weights).compute()
 
     def same_rank(self, values: jax.Array, *, as_in: jax.Array) -> jax.Array:
-        """`values`, reordered so that the k-th smallest is where `as_in` has its k-th smallest. Makes a loss coupled."""
+        """`values` with the k-th smallest where `as_in` has its k-th smallest. A loss that uses it is coupled."""
         order, other_order = (jnp.argsort(jnp.where(self.mask, key, jnp.inf)) for key in (values, as_in))
         return jnp.asarray(values)[order[jnp.argsort(other_order)]]
 

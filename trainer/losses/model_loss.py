@@ -1,0 +1,125 @@
+"""Training on a loss that the model, or a plain function, computes."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from trainer.errors import ConfigError
+from trainer.keys import Key
+from trainer.losses.base import Loss
+from trainer.losses.containers import LossMetrics
+from trainer.losses.inputs import entry, is_array
+from trainer.losses.normalization import Quotient
+from trainer.states import Average, State
+
+__all__ = ["FunctionLoss", "ModelLoss"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelLoss(Loss):
+    """The loss that the model returns: a bare array, a tuple's first element, `["loss"]` or `.loss`.
+
+    A scalar is taken to be a mean over the microbatch, and is weighted by what it is a mean of: `count`, else the
+    output's `weight_sum` or `["count"]`, else the number of examples. Values for each example are averaged. If the
+    output is a `LossMetrics`, its other fields are logged.
+
+    Attributes:
+        batch: Its `example_mask`, or else its leading axis, gives the examples, unless `mask` is set.
+    """
+
+    preds: Key = "preds"
+    batch: Key = "batch"
+    count: Key | None = None
+
+    def get_state(self, *, batch: Any, count: Any = None, mask: Any = None, **inputs: Any) -> State:
+        output = self.output(**inputs)
+        loss = self._loss_in(output)
+        if loss.ndim == 0:
+            return Average.of(loss, _count(output, batch, count, mask))
+        examples = _examples(batch, mask)
+        if loss.shape[: examples.ndim] != examples.shape or not self._may_average(loss.ndim - examples.ndim):
+            raise ConfigError(
+                f"{type(self).__name__} needs a scalar or one value for each example, shape {examples.shape}, "
+                f"and got shape {loss.shape}. For a value at each position, set `mask`."
+            )
+        return Average.of(loss, examples)
+
+    def get_metrics(self, *, batch: Any, count: Any = None, mask: Any = None, **inputs: Any) -> dict[str, State]:
+        output = self.output(**inputs)
+        if not isinstance(output, LossMetrics):
+            return {}
+        fields = output.replace(loss=None, weight_sum=None, other_metrics=None).to_dict()
+        count, metrics = _count(output, batch, count, mask), {}
+        for path, value in jax.tree.leaves_with_path(fields | dict(output.other_metrics or {})):
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            metrics[name] = _average(value, count, batch, mask)
+        return metrics | ({} if output.weight_sum is None else {"weight_sum": Quotient(_float(output.weight_sum))})
+
+    def output(self, *args: Any, **inputs: Any) -> Any:
+        """What holds the loss."""
+        return inputs["preds"]
+
+    def _may_average(self, extra_axes: int) -> bool:
+        return extra_axes == 0  # More axes are likelier to be logits than losses.
+
+    def _loss_in(self, output: Any) -> jax.Array:
+        loss = output if is_array(output) else entry(output, "loss")
+        if loss is None and isinstance(output, tuple | list) and output and not hasattr(output, "loss"):
+            loss = output[0]
+        if not is_array(loss):
+            raise ConfigError(
+                f"{type(self).__name__} found no loss in a {type(output).__name__}. It takes an array, a tuple that "
+                "starts with one, or a dictionary or object with `loss`."
+            )
+        return jnp.asarray(loss)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FunctionLoss(ModelLoss):
+    """A plain `loss_fn(outputs, labels)`, whose result is read as `ModelLoss` reads a model's.
+
+    It may return a scalar, values with the examples along the leading axes, or a `LossMetrics`.
+    """
+
+    loss_fn: Callable[..., Any]
+    labels: Key = "batch.labels"
+
+    def output(self, preds: Any, labels: Any) -> Any:
+        return self.loss_fn(preds, labels)
+
+    def _may_average(self, extra_axes: int) -> bool:
+        return True
+
+
+def _examples(batch: Any, mask: Any) -> jax.Array:
+    """The weight of each example."""
+    for weights in (mask, entry(batch, "example_mask")):
+        if weights is not None:
+            return _float(weights)
+    lengths = {len(leaf) for leaf in jax.tree.leaves(batch) if jnp.ndim(leaf)}
+    if len(lengths) != 1:
+        raise ConfigError(f"can't count the examples of a batch with leading axes {sorted(lengths)}. Set `mask`.")
+    return jnp.ones(lengths.pop())
+
+
+def _count(output: Any, batch: Any, count: Any, mask: Any) -> jax.Array:
+    """What a scalar loss is the mean of."""
+    for found in (count, entry(output, "weight_sum"), output.get("count") if isinstance(output, Mapping) else None):
+        if found is not None:
+            return jax.lax.stop_gradient(_float(found).sum())
+    return _examples(batch, mask).sum()
+
+
+def _average(value: Any, count: jax.Array, batch: Any, mask: Any) -> State:
+    """A value for each example is averaged over the real ones; any other is weighted as the loss is."""
+    value = _float(value)
+    if value.ndim and value.shape == (examples := _examples(batch, mask)).shape:
+        return Average.of(value, examples)
+    return Average.of(value.mean(), count)
+
+
+def _float(value: Any) -> jax.Array:
+    return jnp.asarray(value, jnp.float32)
