@@ -52,8 +52,8 @@ def _readings(text: str, annotation: Any, current: Any, path: Path) -> Iterator[
     if word in ("true", "false"):
         yield word == "true"
     yield from _number_readings(word, prefer_int=type(current) is int or int in options)
-    if options == [Any] and isinstance(current, int | float | Node):
-        return
+    if Any in options and isinstance(current, int | float | Node):
+        return  # A word in place of a number or a node is far more likely a mistake than meant as text.
     yield from _word_readings(text, options)
     if word in ("0", "1"):
         yield word == "1"

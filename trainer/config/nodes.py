@@ -79,6 +79,9 @@ class Node(ConfigDict):
     def __eq__(self, other: object) -> bool:
         return self is other
 
+    def __copy__(self) -> "Node":
+        return Node(self._constructor, fields_of(self))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Node":
         memo[id(self)] = twin = Node(self._constructor, {})
         for field, value in fields_of(self).items():

@@ -32,7 +32,8 @@ def to_json(cfg: Node) -> dict[str, Any]:
 def from_json(data: Mapping[str, Any], modules: Mapping[str, str | os.PathLike[str]] | None = None) -> Node:
     """The config that `to_json` saved. `modules`, from `user_modules`, says where to find the user's code."""
     make_importable()
-    for name, source in (modules or {}).items():
+    # Config files come last, since they import the other modules.
+    for name, source in sorted((modules or {}).items(), key=lambda item: item[0].startswith(CONFIG_MODULE_PREFIX)):
         file = pathlib.Path(source)
         if not file.is_file() or name in sys.modules:
             continue
