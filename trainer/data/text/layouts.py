@@ -104,7 +104,8 @@ def read_demonstration(record: Record, tally: Tally, *, use_chat_template: bool 
             f"there is no 'prompt', 'instruction' or 'messages' column. {suggest('prompt', record.values)} "
             "Map other names with columns={'prompt': ..., 'completion': ...}; plain text needs the Text pipeline."
         )
-    return _row(record, prompt, [_text_or_chat(record, column or "completion")], use_chat_template)
+    column = column or next((name for name in _COMPLETION_COLUMNS if name in record.values), "completion")
+    return _row(record, prompt, [_text_or_chat(record, column)], use_chat_template)
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:

@@ -24,7 +24,7 @@ _REFERENCE_COLUMNS = ("reference_chosen_log_probs", "reference_rejected_log_prob
 class Preference(CompletionPipeline):
     """Preference pairs, each laid out as its prompt, once, followed by both completions.
 
-    A subclass can replace any of the steps: `read_row`, `tokenize_pair`, `pair_values` and `lay_out`.
+    A subclass can replace any of the steps: `read_row`, `tokenize_pair`, `pair_values` and `pair_tokens`.
 
     Attributes:
         extra_columns: Numeric columns to carry into the batch as `extras/<name>`. A dot reaches into an object, as in
@@ -37,7 +37,7 @@ class Preference(CompletionPipeline):
         row = self.read_row(record, tally)
         values = self.pair_values(record)
         if (ids := self.tokenize_pair(row, tally)) is not None:
-            yield Example(tokens=self.lay_out(*ids), values=values, group=row.group)
+            yield Example(tokens=self.pair_tokens(*ids), values=values, group=row.group)
 
     def read_row(self, record: Record, tally: Tally) -> Row:
         """The prompt and both completions, as text or messages, from any layout."""
@@ -74,7 +74,7 @@ class Preference(CompletionPipeline):
             values["reference_log_probs"] = np.array([record.number(column) for column in given], np.float32)
         return values
 
-    def lay_out(self, prompt: list[int], chosen: list[int], rejected: list[int]) -> dict[str, np.ndarray]:
+    def pair_tokens(self, prompt: list[int], chosen: list[int], rejected: list[int]) -> dict[str, np.ndarray]:
         """The example's token columns."""
         return pair_layout(prompt, chosen, rejected)
 

@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 
 from trainer.data.example import Tally
 from trainer.data.text.layouts import Row
-from trainer.data.text.messages import is_system
+from trainer.data.text.messages import is_assistant, is_system
 from trainer.data.text.splitting import Split, placeholder_spans, prompt_frame, render_prompt, split
 from trainer.data.text.tokenizer import Tokenizer
 
@@ -82,8 +82,8 @@ class Truncation:
         if any(map(cut.touches, placeholder_spans(self.tokenizer, row))):
             tally.count(f"dropped: {self.limit} would cut into {row.placeholders[0].text}")
             return None
-        # A whole chat that loses its end still has its earlier answers.
-        if cut.stop <= len(tokens.prompt) and not (row.is_whole_chat and self.mode == "keep_start"):
+        has_earlier_answers = row.is_whole_chat and any(map(is_assistant, row.messages))
+        if cut.stop <= len(tokens.prompt) and not (has_earlier_answers and self.mode == "keep_start"):
             what = "the prompt" if self.mode == "keep_start" else "the system message, tools and template"
             tally.count(f"dropped: no room for a completion after {what} within {self.limit}")
             return None
