@@ -149,7 +149,7 @@ def _fits_class(value: Any, cls: Any) -> bool:
 
 
 def _name(annotation: Any) -> str:
-    names = []
+    names: list[str] = []
     for option in options_of(annotation):
         cls, args = class_of(option), typing.get_args(option)
         if cls is Literal:

@@ -58,10 +58,10 @@ def _problems_of(call: Call) -> Iterator[str]:
             yield f"{label((*call.path, name))}: {constructor.name} needs this field, and it is not set."
     for path, value in [(call.path, constructor.function), *walk(call.fields, call.path)]:
         code = value if isinstance(value, type) or hasattr(value, "__code__") else type(value)
-        if user_file(module_of(code)) and (name := recorder_used_by(code)):
+        if user_file(module_of(code)) and (used := recorder_used_by(code)):
             yield (
-                f"{label(path)}: {code.__name__} uses {name}, whose calls are only recorded. "
-                f"Import {name} outside config.imports() under another name, or move {code.__name__} to a module."
+                f"{label(path)}: {code.__name__} uses {used}, whose calls are only recorded. "
+                f"Import {used} outside config.imports() under another name, or move {code.__name__} to a module."
             )
 
 

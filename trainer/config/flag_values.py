@@ -8,6 +8,7 @@ import math
 import os
 import pathlib
 import re
+import typing
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -91,7 +92,7 @@ def _container_readings(text: str, annotation: Any, current: Any, path: Path) ->
         items.pop()
     pairs = [_split(item, ":", limit=1) or [] for item in items]
     if brackets == "{}" and all(len(pair) == 2 for pair in pairs) and fits({}, annotation):
-        keys = [args[0] for option in options_of(annotation) if len(args := getattr(option, "__args__", ())) == 2]
+        keys = [args[0] for option in options_of(annotation) if len(args := typing.get_args(option)) == 2]
         entries = {parse_value(key, keys[0] if keys else str, None, path): item for key, item in pairs}
         yield {
             key: parse_value(item, item_type(annotation, {}, key), None, (*path, key)) for key, item in entries.items()

@@ -120,7 +120,7 @@ def _decode(data: Any) -> Any:
         case list():
             return [_decode(item) for item in data]
         case {"$call": name, **rest}:
-            fields: dict[Field, Any] = {int(k) if str(k).isdecimal() else str(k): _decode(v) for k, v in rest.items()}
+            fields = {_decode_field(str(key)): _decode(item) for key, item in rest.items()}
             return Node(Constructor(function=_import(name), name=name), fields)
         case {"$name": name}:
             target = _import(name)
@@ -144,6 +144,10 @@ def _decode(data: Any) -> Any:
                     return cls(map(_decode, data[tag]))
             return {key: _decode(item) for key, item in data.items()}
     return data
+
+
+def _decode_field(key: str) -> Field:
+    return int(key) if key.isdecimal() else key
 
 
 def _import(name: str) -> Any:
