@@ -88,6 +88,8 @@ def read_pair(record: Record, tally: Tally, *, use_chat_template: bool = False) 
         given, (prompt, sides) = prompt, _split_shared_prompt(*sides)
         if given and not _repeats(prompt + sides[0], given):
             tally.count("have a prompt that their chosen chat doesn't repeat; the chat's own is used")
+        if isinstance(prompt, str) and _wants_template(record, use_chat_template):
+            sides = [side.lstrip(" ") for side in sides]  # The space only joined them to the prompt.
     return _row(record, prompt, sides, use_chat_template)
 
 
@@ -124,13 +126,17 @@ def _whole_chat(record: Record, chat: Chat, tally: Tally) -> Row:
 
 
 def _row(record: Record, prompt: str | Chat, completions: Sequence[str | Chat], use_chat_template: bool) -> Row:
-    variables = _template_variables(record)
     plain = all(isinstance(part, str) for part in (prompt, *completions))
-    if plain and not (use_chat_template or variables or record.has("system")):
+    if plain and not _wants_template(record, use_chat_template):
         return Row(prompt=prompt, completions=tuple(completions), record=record)
     chat = text_as_chat(prompt, "user") if isinstance(prompt, str) else prompt
     answers = [({"role": "assistant", "content": side},) if isinstance(side, str) else side for side in completions]
+    variables = _template_variables(record)
     return Row(prompt=_with_system(record, chat), completions=tuple(answers), record=record, variables=variables)
+
+
+def _wants_template(record: Record, use_chat_template: bool) -> bool:
+    return use_chat_template or record.has("system") or bool(_template_variables(record))
 
 
 def _with_system(record: Record, chat: Chat) -> Chat:

@@ -42,12 +42,12 @@ def split(tokenizer: Tokenizer, row: Row) -> Split:
     return Split(prompt=prompt[:end], completions=tuple(ids[end:] for ids in sequences), unmatched=prompt[end:])
 
 
-def encode_with_eos(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Plain text with the tokenizer's special tokens and an EOS, whether the text, the tokenizer or neither has one."""
+def encode_with_eos(tokenizer: Tokenizer, text: str, *, even_if_present: bool = False) -> list[int]:
+    """Plain text with the tokenizer's special tokens, and with EOS added unless the text ends with it."""
     if tokenizer.eos_id is None:
         raise ConfigError(f"The tokenizer of {tokenizer.name} has no EOS token to end a text with.")
     ids = _encode_open_ended(tokenizer, text)
-    return ids if text and ids[-1:] == [tokenizer.eos_id] else [*ids, tokenizer.eos_id]
+    return ids if ids[-1:] == [tokenizer.eos_id] and not even_if_present else [*ids, tokenizer.eos_id]
 
 
 def render_prompt(tokenizer: Tokenizer, row: Row) -> str:
@@ -99,7 +99,7 @@ def _encode_prompt(tokenizer: Tokenizer, row: Row, text: str) -> list[int]:
 def _encode_whole(tokenizer: Tokenizer, row: Row, completion: Any) -> list[int]:
     whole = row.prompt + completion
     if isinstance(whole, str):
-        return encode_with_eos(tokenizer, _expand(whole, row)[0])
+        return encode_with_eos(tokenizer, _expand(whole, row)[0], even_if_present=not completion)
     return tokenizer.encode_rendered(_expand(tokenizer.render(whole, **row.variables), row)[0]) if whole else []
 
 
