@@ -1,5 +1,81 @@
-"""Config-driven training for JAX."""
+"""Config-driven training for JAX. Everything public is named here or in a subpackage's `__init__`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from trainer.runtime import avoid_cpu_miscompilation
 
 avoid_cpu_miscompilation()
+
+if TYPE_CHECKING:
+    from trainer import checkpoints, config, data, errors, losses, metrics, models, schedules, summaries, writers
+    from trainer.keys import Key
+    from trainer.microbatches import Microbatches
+    from trainer.model_hooks import ModelHooks
+    from trainer.sharding import ShardingStrategy
+    from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
+    from trainer.train.evaluator import Evaluator
+    from trainer.train.guard import DynamicLossScale, StaticLossScale
+    from trainer.train.rng import RngStream, RngStreams
+    from trainer.train.state import Context, TrainState
+    from trainer.train.step import TrainStep
+    from trainer.train.trainer import Trainer
+
+__all__ = [
+    "Auxiliaries",
+    "AuxiliariesState",
+    "Context",
+    "DynamicLossScale",
+    "Evaluator",
+    "Key",
+    "Microbatches",
+    "ModelHooks",
+    "RngStream",
+    "RngStreams",
+    "ShardingStrategy",
+    "StaticLossScale",
+    "TrainState",
+    "TrainStep",
+    "Trainer",
+    "checkpoints",
+    "config",
+    "data",
+    "errors",
+    "losses",
+    "metrics",
+    "models",
+    "schedules",
+    "summaries",
+    "writers",
+]
+
+# Names are imported on first use, so that `import trainer` does not wait for JAX.
+_HOMES = {
+    "Auxiliaries": "train.auxiliaries",
+    "AuxiliariesState": "train.auxiliaries",
+    "Context": "train.state",
+    "DynamicLossScale": "train.guard",
+    "Evaluator": "train.evaluator",
+    "Key": "keys",
+    "Microbatches": "microbatches",
+    "ModelHooks": "model_hooks",
+    "RngStream": "train.rng",
+    "RngStreams": "train.rng",
+    "ShardingStrategy": "sharding",
+    "StaticLossScale": "train.guard",
+    "TrainState": "train.state",
+    "TrainStep": "train.step",
+    "Trainer": "train.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"trainer.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"trainer.{name}")
+    raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,8 +1,9 @@
 """What the user sees while a run works: messages, and progress as a live bar or as plain lines."""
 
+import math
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Self, TypeVar
 
 import rich.console
@@ -71,6 +72,14 @@ def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[
         for done, item in enumerate(items, 1):
             yield item
             progress.update(done)
+
+
+def table(values: Mapping[str, float | None]) -> str:
+    """Names and numbers in two indented columns."""
+    width = max(map(len, values), default=0)
+    return "\n".join(
+        f"  {name:<{width}}  {math.nan if value is None else value:10.4f}" for name, value in values.items()
+    )
 
 
 def duration(seconds: float) -> str:

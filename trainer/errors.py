@@ -28,6 +28,15 @@ class TrainingError(RuntimeError):
     """A valid run can't go on. The command exits with status 1."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run. The command exits with status 128 plus the signal's number."""
+
+    def __init__(self, signal_number: int, message: str = "Interrupted.", *, forced: bool = False) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+        self.forced = forced  # Raised in the middle of something, so there is no state fit to save.
+
+
 def suggest(name: object, choices: Iterable[object]) -> str:
     """A sentence with the valid name nearest to `name`, or with the valid names if none is near."""
     names = [str(choice) for choice in choices]

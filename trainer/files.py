@@ -15,6 +15,11 @@ def absolute(path: epath.PathLike) -> epath.Path:
     return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
 
 
+def shown(path: epath.PathLike) -> str:
+    """The path as a user would type it here."""
+    return str(path).removeprefix(os.getcwd() + os.sep)
+
+
 def is_remote(path: epath.PathLike) -> bool:
     return "://" in str(path)
 

@@ -28,6 +28,9 @@ class ModelHooks:
         """Whether the parameter at this dotted path stays as it is."""
         return False
 
+    def check_pipeline(self, pipeline: Any) -> None:
+        """Raises a `ConfigError` if the pipeline can give examples that the model can't take."""
+
     def own_losses(self) -> Mapping[str, Loss]:
         """Losses that belong to the architecture. One of the same name in `train_losses` replaces them."""
         return {}

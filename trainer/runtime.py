@@ -51,3 +51,12 @@ def cache_folder() -> pathlib.Path:
     """Where runs share what can be rebuilt: tokens and compiled programs."""
     default = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "trainer"
     return pathlib.Path(os.environ.get("TRAINER_CACHE") or default).expanduser()
+
+
+def enable_compilation_cache() -> None:
+    """Keeps compiled programs between launches, unless the user has chosen a place for them."""
+    import jax
+
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,9 +1,11 @@
 """Parameter trees as flat dictionaries with dotted paths."""
 
 import fnmatch
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import traverse_util
 
 Tree = Any
@@ -28,3 +30,33 @@ def merge(*trees: Mapping[str, Any]) -> dict[str, Any]:
 def matches(path: str, patterns: Iterable[str]) -> bool:
     """Whether a shell-style pattern names `path` or a subtree that holds it."""
     return any(fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*") for pattern in patterns)
+
+
+def subtrees(paths: Iterable[str]) -> list[str]:
+    """The dotted paths and every prefix of them."""
+    return list(dict.fromkeys(path.rsplit(".", cut)[0] for path in paths for cut in range(path.count("."), -1, -1)))
+
+
+def path_name(key_path: Any) -> str:
+    """A JAX key path in dotted form."""
+    return jax.tree_util.keystr(key_path, simple=True, separator=".")
+
+
+def named_leaves(tree: Tree) -> dict[str, Any]:
+    """The leaves of any pytree by dotted path."""
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def partition(tree: Mapping[str, Any], chosen: Callable[[str], bool]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The part of a nested dictionary whose dotted paths are `chosen`, and the rest."""
+    parts: dict[bool, dict[Any, Any]] = {True: {}, False: {}}
+    for path, leaf in traverse_util.flatten_dict(dict(tree)).items():
+        parts[chosen(".".join(path))][path] = leaf
+    return traverse_util.unflatten_dict(parts[True]), traverse_util.unflatten_dict(parts[False])
+
+
+def cast_floats(tree: Tree, dtype: Any) -> Tree:
+    def cast(leaf: Any) -> Any:
+        return leaf.astype(dtype) if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(cast, tree)

@@ -66,12 +66,15 @@ def make_importable(*folders: pathlib.Path) -> None:
     importlib.invalidate_caches()
 
 
+def shipped_folder() -> pathlib.Path:
+    return next((folder for folder in _SHIPPED_FOLDERS if folder.is_dir()), _SHIPPED_FOLDERS[0])
+
+
 def _find(name: str) -> pathlib.Path:
     path = pathlib.Path(name).expanduser()
     if os.path.isfile(path) and (path.suffix or path.name != name):
         return path.resolve()
-    folder = next((folder for folder in _SHIPPED_FOLDERS if folder.is_dir()), _SHIPPED_FOLDERS[0])
-    shipped = {file.stem: file for file in sorted(folder.glob("[!_]*.py"))}
+    shipped = {file.stem: file for file in sorted(shipped_folder().glob("[!_]*.py"))}
     if name in shipped:
         return shipped[name]
     if path.name == name and not path.suffix:

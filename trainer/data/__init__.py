@@ -1,0 +1,31 @@
+"""Data pipelines: from files or arrays to the batches of an update."""
+
+from trainer.data.dataset import Batch, Dataset
+from trainer.data.example import Example, Tally
+from trainer.data.held_out import HeldOut
+from trainer.data.in_memory import InMemory
+from trainer.data.pipeline import InitialModel, Pipeline
+from trainer.data.readers import FileFormat, Record
+from trainer.data.samples import sample_path
+from trainer.data.text.plain_text import Text
+from trainer.data.text.preference import Preference
+from trainer.data.text.sft import SFT
+from trainer.data.token_pipeline import TokenPipeline
+
+__all__ = [
+    "SFT",
+    "Batch",
+    "Dataset",
+    "Example",
+    "FileFormat",
+    "HeldOut",
+    "InMemory",
+    "InitialModel",
+    "Pipeline",
+    "Preference",
+    "Record",
+    "Tally",
+    "Text",
+    "TokenPipeline",
+    "sample_path",
+]

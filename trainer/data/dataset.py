@@ -52,6 +52,7 @@ class Dataset:
     sizes: np.ndarray | None = None
     columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    _collators: dict[int, Collate] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return sum(len(part) for part in self.parts)
@@ -59,6 +60,11 @@ class Dataset:
     @property
     def numbers(self) -> np.ndarray:
         return np.concatenate(self.parts)
+
+    def collator(self, shards: int) -> Collate:
+        if shards not in self._collators:
+            self._collators[shards] = self.pipeline.collator(self, shards)
+        return self._collators[shards]
 
     def updates(self, position: int = 0) -> grain.MapDataset:
         """The example numbers of each update, without end, once `position` examples have been consumed."""

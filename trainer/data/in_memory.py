@@ -56,7 +56,9 @@ class InMemory(Pipeline):
         whole = _Columns(self.data).arrays if isinstance(self.data, Mapping) and not self.transform else None
 
         def gather(numbers: Sequence[int]) -> Tree:
-            return self._stack(dataset.examples, numbers) if whole is None else jax.tree.map(lambda x: x[numbers], whole)
+            return (
+                self._stack(dataset.examples, numbers) if whole is None else jax.tree.map(lambda x: x[numbers], whole)
+            )
 
         def collate(numbers: Sequence[int]) -> Batch:
             size = self.microbatch_size or len(numbers)

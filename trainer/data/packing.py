@@ -56,7 +56,9 @@ class Packer:
             options = [(width, *self._fill(waiting, sizes, width)) for width in self._widths_for(sizes[waiting[0]])]
             if look_ahead and sum(sizes[item] for item in waiting) <= 3 * self.shards * options[-1][0]:
                 # Near the end, a row that is not the fullest may leave a remainder that fits better.
-                costs = [self.cost([(w, rows), *self._plan(rest, sizes, look_ahead=False)]) for w, rows, rest in options]
+                costs = [
+                    self.cost([(w, rows), *self._plan(rest, sizes, look_ahead=False)]) for w, rows, rest in options
+                ]
             else:
                 costs = [self.cost([(w, rows)]) / sum(sizes[i] for row in rows for i in row) for w, rows, _ in options]  # type: ignore[misc]
             width, rows, waiting = options[costs.index(min(costs))]

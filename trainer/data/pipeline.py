@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -70,8 +70,11 @@ class Pipeline:
         """A function from example numbers to a batch that will be split over `shards` devices."""
         raise NotImplementedError
 
-    def prepare(self, dataset: Dataset, blocks: Iterable[Sequence[int]], model: InitialModel) -> Dataset:
-        """Adds columns that need the model, at least for the examples in `blocks`, the batches that are coming."""
+    def prepare(self, dataset: Dataset, blocks: Sequence[Sequence[int]], model: InitialModel) -> Dataset:
+        """Adds columns that need the model, at least for the examples in `blocks`, this launch's batches.
+
+        It is first called with no blocks, to learn the shapes.
+        """
         return dataset
 
     def export(self, folder: epath.Path) -> None:
@@ -83,7 +86,7 @@ class Pipeline:
 
     def __iter__(self) -> Iterator[Tree]:
         """Endless batches, for a look in a notebook."""
-        collate = self.collator(self.dataset, jax.device_count())
+        collate = self.dataset.collator(jax.device_count())
         return iter(self.dataset.updates().map(lambda numbers: collate(numbers).arrays))
 
     @property

@@ -4,7 +4,7 @@ import dataclasses
 import io
 import time
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from etils import epath
@@ -19,27 +19,32 @@ COLUMN = "reference_log_probs"
 _SECONDS_BETWEEN_SAVES = 20
 
 
-def with_reference_scores(dataset: Dataset, blocks: Iterable[Sequence[int]], model: InitialModel) -> Dataset:
+def with_reference_scores(dataset: Dataset, blocks: Sequence[Sequence[int]], model: InitialModel) -> Dataset:
     """Scores the examples in `blocks`, unless nothing reads the scores or the data brings its own."""
     if f"batch.{COLUMN}" not in model.wanted_keys or COLUMN in dataset.examples[0].values:
         return dataset
     scores = np.full((len(dataset.examples), 2), np.nan, np.float32)
     dataset = dataclasses.replace(dataset, columns={**dataset.columns, COLUMN: scores})
-    if not (blocks := list(blocks)):
+    if not blocks:
         return dataset
-    saved = _SavedScores(model.folder and model.folder / "reference" / files.digest(dataset.fingerprint, model.identity))
+    saved = _SavedScores(
+        model.folder and model.folder / "reference" / files.digest(dataset.fingerprint, model.identity)
+    )
     known = saved.load_into(scores)
 
     # A block is what one update is the first to need. It is packed as that update will be, so the policy starts
     # from the very same numbers, and a score is the same whichever launch computed it.
-    missing = []
-    for block in blocks:
-        if new := [number for number in dict.fromkeys(block) if not known[number]]:
+    missing, unknown = [], int((~known[dataset.numbers]).sum())
+    for index in range(len(blocks)):
+        if not unknown:
+            break
+        if new := [number for number in dict.fromkeys(blocks[index]) if not known[number]]:
             known[new] = True
+            unknown -= len(new)
             missing.append(new)
     if missing:
         console.say(f"Scoring {sum(map(len, missing)):,} pairs with the reference model.")
-        collate = dataset.pipeline.collator(dataset, model.shards)
+        collate = dataset.collator(model.shards)
         for block in console.track(missing, "Reference batch", len(missing)):
             for microbatch in each_microbatch(collate(block).arrays):
                 real = microbatch["example_mask"]

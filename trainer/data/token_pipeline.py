@@ -72,7 +72,7 @@ class TokenPipeline(Pipeline):
         """This pipeline with what it learns from its data, such as a set of labels, filled in. Evaluation keeps it."""
         return self
 
-    def lay_out(self, rows: Rows, width: int, slots: int, like: Example) -> dict[str, np.ndarray]:
+    def pack(self, rows: Rows, width: int, slots: int, like: Example) -> dict[str, np.ndarray]:
         """The arrays of one microbatch. Any row may be empty; `like` shows the columns."""
         arrays = {name: _blank(name, column[0], len(rows), width) for name, column in like.tokens.items()}
         arrays |= {name: np.zeros((len(rows), slots, *value.shape), value.dtype) for name, value in like.values.items()}
@@ -126,11 +126,11 @@ class TokenPipeline(Pipeline):
             values = {**example.values, **added, "example_ids": np.int32(number)}
             return dataclasses.replace(example, values=values)
 
-        def lay_out(rows: Rows, width: int) -> dict[str, np.ndarray]:
-            return self.lay_out(rows, width, packer.slots(width), like)
+        def pack(rows: Rows, width: int) -> dict[str, np.ndarray]:
+            return self.pack(rows, width, packer.slots(width), like)
 
         like = fetch(dataset.numbers[0])
-        blanks = {width: lay_out([[]] * shards, width) for width in packer.widths}
+        blanks = {width: pack([[]] * shards, width) for width in packer.widths}
 
         def collate(numbers: Sequence[int]) -> Batch:
             examples = [fetch(number) for number in numbers]
@@ -139,11 +139,11 @@ class TokenPipeline(Pipeline):
                 for width, rows in packer.plan([example.size for example in examples])
             ]
             stacks = tuple(
-                Stack.of([lay_out(rows, width) for used, rows in plan if used == width], blank, packer.capacity(width))
+                Stack.of([pack(rows, width) for used, rows in plan if used == width], blank, packer.capacity(width))
                 for width, blank in blanks.items()
             )
             return Batch(
-                Microbatches(stacks=stacks, sample=lay_out(plan[0][1], packer.widths[-1])),
+                Microbatches(stacks=stacks, sample=pack(plan[0][1], packer.widths[-1])),
                 tokens=sum(example.size for example in examples),
                 positions=sum(width * shards for width, _ in plan),
             )

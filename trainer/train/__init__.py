@@ -1,0 +1,1 @@
+"""The trainer, its step and its loop. Nothing here knows of tokens, preferences or Hugging Face."""

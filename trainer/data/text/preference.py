@@ -2,15 +2,20 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
+from trainer.data.pipeline import InitialModel
 from trainer.data.readers import Record
+from trainer.data.reference import with_reference_scores
 from trainer.data.text.causal import pair_layout
 from trainer.data.text.completion_pipeline import CompletionPipeline
 from trainer.data.text.layouts import Row, read_pair, shared_length
-from trainer.errors import DataError
+from trainer.data.text.tokenizer import Tokenizer
+from trainer.errors import ConfigError, DataError
 
 __all__ = ["PairIds", "Preference"]
 
@@ -29,9 +34,20 @@ class Preference(CompletionPipeline):
     Attributes:
         extra_columns: Numeric columns to carry into the batch as `extras/<name>`. A dot reaches into an object, as in
             "metadata.score_chosen".
+        reference_model: A hub name, folder or module to use as the reference, in place of the model as it was before
+            the first update. Reference columns in the data win over both.
     """
 
     extra_columns: str | Sequence[str] = ()
+    reference_model: Any = None
+
+    def prepare(self, dataset: Dataset, blocks: Sequence[Sequence[int]], model: InitialModel) -> Dataset:
+        if isinstance(self.reference_model, str):
+            theirs = Tokenizer.load(self.reference_model).hf.get_vocab()
+            if theirs != self.loaded_tokenizer.hf.get_vocab():
+                raise ConfigError(f"reference_model: {self.reference_model} has another vocabulary than the model.")
+        reference = model if self.reference_model is None else model.replaced_by(self.reference_model)
+        return with_reference_scores(dataset, blocks, reference)
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         row = self.read_row(record, tally)

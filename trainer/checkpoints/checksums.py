@@ -1,0 +1,33 @@
+"""Checksums of arrays, computed where the arrays are and the same however they are sharded."""
+
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+
+def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
+    return {name: int(value) for name, value in jax.device_get(_checksums(dict(arrays))).items()}
+
+
+@jax.jit
+def _checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    return jax.tree.map(_checksum, arrays)
+
+
+def _checksum(array: jax.Array) -> jax.Array:
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag])
+    if array.dtype != bool:
+        array = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{min(32, 8 * array.dtype.itemsize)}"))
+    words = array.astype(jnp.uint32)
+    position = jnp.uint32(0)
+    for axis in range(words.ndim):
+        stride = jnp.uint32(math.prod(words.shape[axis + 1 :]) % 2**32)
+        position += jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis) * stride
+    # Each step is invertible, so no change to a single word goes unseen; the position makes order count.
+    mixed = (words + position) * jnp.uint32(0x9E3779B1)
+    return ((mixed ^ (mixed >> 15)) * jnp.uint32(0x85EBCA6B)).sum(dtype=jnp.uint32)

@@ -1,0 +1,43 @@
+"""Parsing that every command shares: its own flags, and `--cfg.PATH=VALUE` overrides."""
+
+import argparse
+from typing import Any, NoReturn
+
+from trainer.errors import ConfigError, suggest
+
+_OVERRIDE = "--cfg."
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        self._flags: list[str] = []
+
+    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+        self._flags = [*getattr(self, "_flags", []), *(name for name in names if name.startswith("--"))]
+        return super().add_argument(*names, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See --help.")
+
+    def parse(self, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+        """The flags, and the overrides as `PATH=VALUE`."""
+        overrides, others = [], []
+        words = iter(argv)
+        for word in words:
+            if not word.startswith(_OVERRIDE):
+                others.append(word)
+                continue
+            if "=" not in word:
+                value = next(words, "--")
+                if value.startswith("--"):
+                    raise ConfigError(f"{word} needs a value: {word}=VALUE")
+                word = f"{word}={value}"
+            overrides.append(word.removeprefix(_OVERRIDE))
+        flags, unknown = self.parse_known_args(others)
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            raise ConfigError(
+                f"unknown argument {name}. {suggest(name, self._flags)} Fields are set by --cfg.PATH=VALUE."
+            )
+        return flags, overrides

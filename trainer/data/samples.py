@@ -1,0 +1,10 @@
+"""The small data sets that let each shipped config run with no flags."""
+
+from trainer.config.loading import shipped_folder
+
+__all__ = ["sample_path"]
+
+
+def sample_path(name: str) -> str:
+    """Where a built-in sample is. A config that records this call is the same experiment wherever it is installed."""
+    return str(shipped_folder() / "samples" / name)

@@ -1,0 +1,16 @@
+"""`python -m trainer.main --cfg=configs/dpo.py [--cfg.PATH=VALUE ...]`"""
+
+import sys
+
+from trainer.cli.exits import exit_status
+from trainer.cli.launch import launch
+
+__all__ = ["main"]
+
+
+def main(argv: list[str] | None = None) -> int:
+    return exit_status(launch, sys.argv[1:] if argv is None else argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

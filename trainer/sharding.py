@@ -1,0 +1,128 @@
+"""Where arrays live: the device mesh, and how the state and the batch are split over it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from trainer import trees
+from trainer.errors import ConfigError
+from trainer.from_root import from_root
+from trainer.microbatches import Microbatches, Stack
+from trainer.model_hooks import hooks_of
+from trainer.trees import Tree
+
+__all__ = ["ShardingStrategy"]
+
+AXES = ("dp", "fsdp", "tp", "sp")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ShardingStrategy:
+    """A mesh over all devices. By default it is data-parallel: each device has the whole state.
+
+    Attributes:
+        dp: Devices that split the batch and each hold a copy of the state. By default, all that are left.
+        fsdp: Devices that split the batch and the state.
+        tp: Devices that split the weights of each layer, as `rules` and the model's own rules say.
+        sp: Devices that split each sequence.
+        batch_spec: The mesh axes of a batch's leading dimensions.
+        rules: Pairs of a parameter path pattern and a `PartitionSpec` over the last dimensions, tried before the
+            model's. They also place the optimizer's state. With no match, `fsdp` splits the largest dimension.
+        min_size_to_shard: Arrays with fewer elements, and no rule, are copied to every device.
+    """
+
+    dp: int | None = None
+    fsdp: int = 1
+    tp: int = 1
+    sp: int = 1
+    batch_spec: Sequence[Any] = (("dp", "fsdp"), "sp")
+    rules: Sequence[tuple[str, Any]] = ()
+    min_size_to_shard: int = 2**14
+    model: Any = from_root("model", None)
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        devices = jax.device_count()
+        others = (self.fsdp, self.tp, self.sp)
+        sizes = (max(1, devices // max(1, math.prod(others))) if self.dp is None else self.dp, *others)
+        if min(sizes) < 1 or math.prod(sizes) != devices:
+            asked = " × ".join(f"{axis}={size}" for axis, size in zip(AXES, sizes, strict=True))
+            fitting = ", ".join(f"dp={devices // n} fsdp={n}" for n in range(1, devices + 1) if devices % n == 0)
+            raise ConfigError(
+                f"sharding: {asked} does not fit {devices} device(s). The sizes must multiply to {devices}, "
+                f"as in {fitting}, or with tp or sp in the place of either."
+            )
+        for spec in (self.batch_spec, *(spec for _, spec in self.rules)):
+            if unknown := [axis for entry in spec for axis in _axes(entry) if axis not in AXES]:
+                raise ConfigError(f"sharding: there is no mesh axis {unknown[0]!r}; the axes are {', '.join(AXES)}.")
+        return jax.make_mesh(sizes, AXES, axis_types=(jax.sharding.AxisType.Auto,) * len(AXES))
+
+    @property
+    def batch_shards(self) -> int:
+        """The number of pieces that a batch's first dimension is split into."""
+        return self._size(self.batch_spec[0]) if self.batch_spec else 1
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def of_state(self, state: Tree) -> Tree:
+        """The sharding of each leaf of a train state, or of any tree whose paths end in parameter paths."""
+        rules = [*self.rules, *hooks_of(self.model).sharding_rules()]
+
+        def place(path: Any, leaf: Any) -> NamedSharding:
+            name, shape = trees.path_name(path), np.shape(leaf)
+            for pattern, spec in rules:
+                if len(spec) <= len(shape) and trees.matches(name, [pattern, f"*.{pattern}"]):
+                    return self._fitting([None] * (len(shape) - len(spec)) + list(spec), shape)
+            divisible = [axis for axis, size in enumerate(shape) if size % self.fsdp == 0]
+            if not divisible or math.prod(shape) < self.min_size_to_shard:
+                return self.replicated
+            largest = max(divisible, key=lambda axis: shape[axis])
+            return self._fitting([None] * largest + ["fsdp"], shape)
+
+        return jax.tree.map_with_path(place, state)
+
+    def of_batch(self, batch: Tree) -> Tree:
+        if not isinstance(batch, Microbatches):
+            return jax.tree.map(lambda leaf: self._fitting(self.batch_spec, np.shape(leaf)), batch)
+        stacks = tuple(
+            Stack(
+                arrays=jax.tree.map(lambda leaf: self._fitting((None, *self.batch_spec), leaf.shape), stack.arrays),
+                count=self.replicated,  # type: ignore[arg-type]
+            )
+            for stack in batch.stacks
+        )
+        return Microbatches(stacks=stacks, sample=self.of_batch(batch.sample))
+
+    def put_batch(self, batch: Tree) -> Tree:
+        return jax.device_put(batch, self.of_batch(batch))
+
+    def constrain_state(self, state: Tree) -> Tree:
+        return jax.lax.with_sharding_constraint(state, self.of_state(state))
+
+    def constrain_batch(self, batch: Tree) -> Tree:
+        return jax.lax.with_sharding_constraint(batch, self.of_batch(batch))
+
+    def _fitting(self, spec: Sequence[Any], shape: tuple[int, ...]) -> NamedSharding:
+        """`spec`, but for the dimensions that it does not divide. Those are computed whole, with the same result."""
+        entries = [
+            _axes(entry) if self._size(entry) > 1 and size % self._size(entry) == 0 else None
+            for entry, size in zip(spec, shape, strict=False)
+        ]
+        while entries and entries[-1] is None:
+            entries.pop()
+        return NamedSharding(self.mesh, PartitionSpec(*entries))
+
+    def _size(self, entry: Any) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in _axes(entry))
+
+
+def _axes(entry: Any) -> tuple[str, ...]:
+    return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)

@@ -1,0 +1,101 @@
+"""The exact gradient of a whole update, one microbatch at a time.
+
+The update's loss is a function of the merged states of all its microbatches. A first pass notes each microbatch's
+`coupling`; the second differentiates the loss through one microbatch at a time, with the others' states held fixed.
+For an ordinary loss the coupling is just a count, so the compiler removes the model from the first pass.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from trainer.microbatches import Microbatches, Stack
+from trainer.states import State
+from trainer.trees import Tree
+
+# (params, carry, microbatch, its number) -> (loss states, other states, carry)
+Run = Callable[[Tree, Tree, Tree, jax.Array], tuple[Tree, Tree, Tree]]
+
+
+def accumulate(
+    run: Run, objective: Callable[[Tree], jax.Array], params: Tree, carry: Tree, batch: Tree
+) -> tuple[Tree, Tree, Tree, Tree]:
+    """The gradient of `objective(merged loss states)`, then what `run` would give for the batch in one piece."""
+    if not isinstance(batch, Microbatches):
+
+        def whole(params: Tree) -> tuple[jax.Array, Tree]:
+            result = run(params, carry, batch, jnp.int32(0))
+            return objective(result[0]), result
+
+        grads, result = jax.grad(whole, has_aux=True)(params)
+        return grads, *result
+
+    run = jax.jit(run)  # Traced once for each shape, however often it is used below.
+    stacks = batch.stacks
+    firsts = jnp.cumsum(jnp.array([0, *(stack.count for stack in stacks)], jnp.int32))
+    shapes = [jax.eval_shape(run, params, carry, stack.at_index(0), firsts[0]) for stack in stacks]
+    # For each stack, the states of its microbatches along a leading axis.
+    losses, others = ([_empty(shape[kind], s) for shape, s in zip(shapes, stacks, strict=True)] for kind in (0, 1))
+
+    def note_coupling(which: int, index: jax.Array, losses: list[Tree]) -> list[Tree]:
+        states = run(params, carry, stacks[which].at_index(index), firsts[which] + index)[0]
+        return _with(losses, which, index, _map_states(lambda state: state.coupling(), states))
+
+    def add_gradient(which: int, index: jax.Array, so_far: tuple[Any, ...]) -> tuple[Any, ...]:
+        total, losses, others, carry = so_far
+
+        def piece(params: Tree) -> tuple[jax.Array, Tree]:
+            own_losses, own_others, new_carry = run(params, carry, stacks[which].at_index(index), firsts[which] + index)
+            new_losses = _with(losses, which, index, own_losses)
+            return objective(_merged(new_losses)), (new_losses, _with(others, which, index, own_others), new_carry)
+
+        grads, rest = jax.grad(piece, has_aux=True)(params)
+        return jax.tree.map(jnp.add, total, grads), *rest
+
+    for which, stack in enumerate(stacks):
+        count = jnp.where(firsts[-1] > 1, stack.count, 0)  # A lone microbatch is coupled to nothing.
+        losses = jax.lax.fori_loop(0, count, functools.partial(note_coupling, which), losses)
+    so_far = (jax.tree.map(jnp.zeros_like, params), losses, others, carry)
+    for which, stack in enumerate(stacks):
+        so_far = jax.lax.fori_loop(0, stack.count, functools.partial(add_gradient, which), so_far)
+    grads, losses, others, carry = so_far
+    return grads, _merged(losses), _merged(others), carry
+
+
+def _map_states(function: Callable[..., Any], *trees: Tree) -> Tree:
+    return jax.tree.map(function, *trees, is_leaf=lambda node: isinstance(node, State))
+
+
+def _empty(shapes: Tree, stack: Stack) -> Tree:
+    states = _map_states(lambda state: state.emptied(), jax.tree.map(jnp.zeros_like, shapes))
+    return jax.tree.map(lambda leaf: jnp.full((stack.capacity, *leaf.shape), leaf, leaf.dtype), states)
+
+
+def _with(stacked: list[Tree], which: int, index: jax.Array, states: Tree) -> list[Tree]:
+    changed = jax.tree.map(lambda rows, row: rows.at[index].set(row), stacked[which], states)
+    return [*stacked[:which], changed, *stacked[which + 1 :]]
+
+
+@jax.jit
+def _merged(stacked: list[Tree]) -> Tree:
+    return functools.reduce(_merge, map(_fold, stacked))
+
+
+def _merge(first: Tree, second: Tree) -> Tree:
+    return _map_states(lambda a, b: a.merge(b), first, second)
+
+
+def _fold(stacked: Tree) -> Tree:
+    """Merges along the leading axis by halving, so that the program stays short and a merge may change shapes."""
+
+    def take(index: int | slice) -> Tree:
+        return jax.tree.map(lambda leaf: leaf[index], stacked)
+
+    count = max((len(leaf) for leaf in jax.tree.leaves(stacked)), default=1)
+    if count == 1:
+        return take(0)
+    pairs = _fold(jax.vmap(_merge)(take(slice(0, count - 1, 2)), take(slice(1, count, 2))))
+    return _merge(pairs, take(count - 1)) if count % 2 else pairs

@@ -1,0 +1,70 @@
+"""A run's training and evaluation data, loaded together because one may be split off the other."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Self
+
+from trainer import console, files
+from trainer.data.dataset import Dataset
+from trainer.data.held_out import HeldOut
+from trainer.data.pipeline import InitialModel, Pipeline
+from trainer.errors import ConfigError, UserError
+from trainer.train.evaluator import Evaluator
+
+
+@dataclasses.dataclass(frozen=True)
+class Datasets:
+    train: Dataset
+    evals: Mapping[str, Dataset]
+
+    @classmethod
+    def load(cls, train_ds: Pipeline, eval_ds: Pipeline | HeldOut | None, evals: Mapping[str, Evaluator]) -> Self:
+        with _blaming("train_ds"):
+            train = train_ds.dataset
+        with _blaming("eval_ds"):
+            train, default = _load_eval(eval_ds, train)
+        loaded = {}
+        for name, evaluator in evals.items():
+            with _blaming(f"evals.{name}.ds"):
+                left, dataset = (train, default) if evaluator.ds is eval_ds else _load_eval(evaluator.ds, train)
+                if left is not train:
+                    raise ConfigError("only eval_ds can be split off the training data. Give this one a path.")
+            if dataset is not None:
+                loaded[name] = dataset
+        return cls(train, loaded)
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of what is trained on, in what order."""
+        train, pipeline = self.train, self.train.pipeline
+        order = (pipeline.batch_size, pipeline.shuffle and pipeline.seed + 1, tuple(map(float, pipeline.weights or ())))
+        return files.digest(train.fingerprint, train.numbers.tobytes(), order)
+
+    def prepared(self, model: InitialModel, *, updates: int, evaluators: Mapping[str, object]) -> Self:
+        """With the columns that need the model, for the first `updates` and for the named evaluators."""
+        train = self.train.pipeline.prepare(self.train, self.train.updates()[:updates] if updates else [], model)
+        evals = {
+            name: dataset.pipeline.prepare(dataset, dataset.once() if name in evaluators else [], model)
+            for name, dataset in self.evals.items()
+        }
+        return type(self)(train, evals)
+
+    def describe(self) -> None:
+        for name, dataset in {"train": self.train, **self.evals}.items():
+            tokens = "" if dataset.sizes is None else f", {dataset.sizes[dataset.numbers].sum():,} tokens"
+            console.say("\n  ".join([f"{name}: {len(dataset):,} examples{tokens}", *dataset.notes]))
+
+
+def _load_eval(ds: Pipeline | HeldOut | None, train: Dataset) -> tuple[Dataset, Dataset | None]:
+    if isinstance(ds, HeldOut):
+        return ds.take_from(train)
+    return train, None if ds is None else ds.dataset
+
+
+@contextlib.contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(f"{field}: {error}") from None

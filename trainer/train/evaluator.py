@@ -1,0 +1,89 @@
+"""Evaluation: losses, metrics and summaries over a data set, each example counted once."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from trainer import console
+from trainer.data.dataset import Dataset
+from trainer.data.held_out import HeldOut
+from trainer.data.pipeline import Pipeline
+from trainer.errors import ConfigError
+from trainer.from_root import from_root
+from trainer.losses.base import Loss
+from trainer.metrics.base import Metric
+from trainer.microbatches import each_microbatch, sample_of
+from trainer.summaries.base import Summary
+from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState, needs_update
+from trainer.train.state import TrainState
+from trainer.train.step import TrainStep
+from trainer.trees import Tree
+
+__all__ = ["Evaluator"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluator:
+    """Runs at the end of training, and on a schedule if it has one. Its name in `evals` is its `split` in the logs.
+
+    Attributes:
+        ds: What to evaluate on. With none, this evaluator is off.
+        every: Also run after every so many updates.
+        at_start: Also run before the first update.
+        metrics: By default those of training, less any that read gradients or updates.
+    """
+
+    ds: Pipeline | HeldOut | None = from_root("eval_ds", None)
+    every: int | None = None
+    at_start: bool = False
+    losses: Mapping[str, Loss] = from_root("train_losses", {})
+    metrics: Mapping[str, Metric] = from_root("train_metrics", {})
+    summaries: Mapping[str, Summary] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.every is not None and self.every < 1:
+            raise ConfigError(f"every must be at least 1, not {self.every}.")
+
+    def is_due(self, step: int, last_step: int) -> bool:
+        return step == last_step or (self.at_start if step == 0 else bool(self.every and step % self.every == 0))
+
+    def auxiliaries(self, name: str, model: Any) -> Auxiliaries:
+        metrics = {key: metric for key, metric in self.metrics.items() if not needs_update(metric)}
+        return Auxiliaries(
+            losses=self.losses, metrics=metrics, summaries=self.summaries, model=model, field_prefix=f"evals.{name}."
+        )
+
+
+class Evaluation:
+    """An evaluator at work in one launch. It compiles once for each shape of microbatch."""
+
+    def __init__(self, name: str, evaluator: Evaluator, trainstep: TrainStep) -> None:
+        self.name = name
+        self.aux = evaluator.auxiliaries(name, trainstep.model)
+        self._trainstep = dataclasses.replace(trainstep, aux=self.aux)
+        self._observe = jax.jit(self._states)
+
+    def check(self, state_shapes: TrainState, dataset: Dataset) -> None:
+        """Resolves every key against the real shapes, computing nothing."""
+        batch = dataset.collator(self._trainstep.sharding.batch_shards)(dataset.once()[0])
+        jax.eval_shape(self._observe, state_shapes, sample_of(batch.arrays), np.int32(0))
+
+    def run(self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]) -> dict[str, Any]:
+        sharding = self._trainstep.sharding
+        collate, blocks = dataset.collator(sharding.batch_shards), dataset.once()
+        merged, running, count = AuxiliariesState(), AuxiliariesState(), 0
+        for block in console.track(blocks, f"Evaluating {self.name}, batch", len(blocks)):
+            between_batches()
+            for microbatch in each_microbatch(collate(block).arrays):
+                # The device works on this microbatch while the host merges the one before.
+                finished, running = running, self._observe(state, sharding.put_batch(microbatch), np.int32(count))
+                merged, count = merged.merge(jax.device_get(finished)), count + 1
+        return merged.merge(jax.device_get(running)).compute(dataset.examples)
+
+    def _states(self, state: TrainState, microbatch: Tree, number: jax.Array) -> AuxiliariesState:
+        context = self.aux.update_context(self._trainstep.forward(state, microbatch, train=False, microbatch=number))
+        states = self.aux.states(context, losses=True, metrics=True, summaries=True)
+        return jax.lax.with_sharding_constraint(states, self._trainstep.sharding.replicated)

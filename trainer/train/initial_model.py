@@ -1,0 +1,80 @@
+"""The model before its first update, lent to data pipelines."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+from etils import epath
+
+from trainer import files, trees
+from trainer.checkpoints.checksums import checksums
+from trainer.errors import ConfigError
+from trainer.train.precision import resolve_precision
+from trainer.train.state import TrainState
+from trainer.train.step import TrainStep
+from trainer.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class InitialWeights:
+    """Implements `trainer.data.InitialModel`. It loads the weights only if they are used and not at hand.
+
+    Attributes:
+        at_hand: The train state, as long as no update has been made.
+        digests: Hashes of the weights lent so far, by `label`. They are checkpointed, so that a later launch finds
+            its cached columns without loading the weights, and notices if it would load other ones.
+    """
+
+    trainstep: TrainStep
+    elem_spec: Callable[[], Tree]
+    wanted_keys: frozenset[str]
+    folder: epath.Path | None = None
+    at_hand: TrainState | None = None
+    digests: dict[str, str] = dataclasses.field(default_factory=dict)
+    label: str = "the model"
+    _compiled: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)
+
+    @property
+    def shards(self) -> int:
+        return self.trainstep.sharding.batch_shards
+
+    @property
+    def identity(self) -> str:
+        if self.label not in self.digests:
+            _ = self._state
+        return files.digest(self.digests[self.label], resolve_precision(self.trainstep.precision))
+
+    def apply(self, read: Callable[[Any, Tree], Tree], microbatch: Tree) -> Tree:
+        trainstep = self.trainstep
+
+        def forward(state: TrainState, microbatch: Tree) -> Tree:
+            result = read(trainstep.forward(state, microbatch, train=False).preds, microbatch)
+            return jax.lax.with_sharding_constraint(result, trainstep.sharding.replicated)
+
+        compiled = self._compiled.setdefault(read, jax.jit(forward))
+        return jax.device_get(compiled(self._state, trainstep.sharding.put_batch(microbatch)))
+
+    def replaced_by(self, model: Any) -> Self:
+        ours = self.trainstep
+        label = model if isinstance(model, str) else f"a {type(model).__name__}"
+        if isinstance(model, str):
+            if not hasattr(ours.model, "pretrained"):
+                raise ConfigError(f"{type(ours.model).__name__} loads no checkpoint by name: give a module instead.")
+            model = ours.model.clone(pretrained=model)
+        trainstep = TrainStep(
+            model=model, rng_streams=ours.rng_streams, sharding=ours.sharding, precision=ours.precision
+        )
+        return dataclasses.replace(self, trainstep=trainstep, at_hand=None, label=label)
+
+    @functools.cached_property
+    def _state(self) -> TrainState:
+        state = self.trainstep.init(self.elem_spec(), skip_optimizer=True) if self.at_hand is None else self.at_hand
+        digest = files.digest(sorted(checksums(trees.named_leaves((state.params, state.collections))).items()))
+        if self.digests.setdefault(self.label, digest) != digest:
+            raise ConfigError(
+                f"the initial weights of {self.label} have changed since this run began, and the run needs them again. "
+                "Put them back, or pass --fresh to start again."
+            )
+        return state.replace(opt_state=None, extra=None)

@@ -1,0 +1,63 @@
+"""Makes a model's initial variables, each straight in its shards and only if nothing will overwrite it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from trainer import trees
+from trainer.checkpoints.init_transform import InitTransform
+from trainer.errors import ConfigError, suggest
+from trainer.model_hooks import ModelHooks
+from trainer.sharding import ShardingStrategy
+from trainer.train.state import FROZEN
+from trainer.trees import Tree
+
+
+def materialize(create: Callable[[], Tree], transform: InitTransform, sharding: ShardingStrategy) -> Tree:
+    """`transform` applied to what `create` makes."""
+    create = jax.jit(create)
+    shapes = placed_shapes(jax.eval_shape(create), sharding)
+    overwritten = transform.overwrites(shapes)
+    wanted = {name: shape.sharding for name, shape in trees.named_leaves(shapes).items() if name not in overwritten}
+
+    def create_wanted() -> dict[str, jax.Array]:
+        return {name: leaf for name, leaf in trees.named_leaves(create()).items() if name in wanted}
+
+    made = jax.jit(create_wanted, out_shardings=wanted)() if wanted else {}
+    variables = jax.tree.map_with_path(lambda path, shape: made.get(trees.path_name(path), shape), shapes)
+    results = trees.named_leaves(transform.transform(variables))
+    if odd := sorted(results.keys() ^ trees.named_leaves(shapes).keys()):
+        raise ConfigError(f"init_transform must keep the model's variables, but it added or removed {odd[0]}.")
+
+    def place(path: Any, shape: jax.ShapeDtypeStruct) -> jax.Array:
+        name = trees.path_name(path)
+        value = results.pop(name)
+        if isinstance(value, jax.ShapeDtypeStruct) or value.shape != shape.shape:
+            raise ConfigError(f"init_transform gave no array of shape {shape.shape} for {name}.")
+        # Steps donate the state, so an array that the user's transform may still hold has to be copied.
+        ours = name in overwritten or value is made.get(name)
+        return jax.device_put(value.astype(shape.dtype), shape.sharding, may_alias=ours)
+
+    return jax.tree.map_with_path(place, shapes)
+
+
+def placed_shapes(tree: Tree, sharding: ShardingStrategy) -> Tree:
+    """The shapes of a state or of variables, each with the sharding it should have."""
+    return jax.tree.map(
+        lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place), tree, sharding.of_state(tree)
+    )
+
+
+def split_off_frozen(variables: Tree, hooks: ModelHooks, patterns: Sequence[str]) -> tuple[Tree, dict[str, Tree]]:
+    """The parameters to train, and the collections with the other parameters among them."""
+    collections = dict(variables)
+    params = collections.pop("params")
+    paths = list(trees.flatten(params))
+    for pattern in patterns:
+        if not any(trees.matches(path, [pattern]) for path in paths):
+            raise ConfigError(f"freeze: {pattern!r} matches no parameter. {suggest(pattern, trees.subtrees(paths))}")
+    frozen, trained = trees.partition(params, lambda path: hooks.is_frozen(path) or trees.matches(path, patterns))
+    if frozen and not trained:
+        raise ConfigError("freeze: every parameter is frozen, so there is nothing to train.")
+    return trained, collections | ({FROZEN: frozen} if frozen else {})

@@ -1,0 +1,117 @@
+"""The updates since the last log line: their merged states, their pace, and whether any of them went wrong."""
+
+import base64
+import math
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from flax import serialization
+
+from trainer import console
+from trainer.data.dataset import Batch
+from trainer.errors import TrainingError
+from trainer.train.auxiliaries import AuxiliariesState
+from trainer.train.pace import Pace
+
+if TYPE_CHECKING:
+    from trainer.train.trainer import Trainer
+
+_UPDATES_IN_FLIGHT = 2
+_SECONDS_BETWEEN_CHECKS = 0.5
+
+
+class Interval:
+    """Merges on the host, in order of step. It is checkpointed, so an interruption does not show in the logs."""
+
+    def __init__(self, trainer: "Trainer", saved: str | None) -> None:
+        self._trainer = trainer
+        self._saved = saved
+        self._unread: list[tuple[int, AuxiliariesState]] = []
+        self._merged: AuxiliariesState | None = None
+        self._read_at = time.monotonic()
+        self._pace = Pace()
+        self.latest = AuxiliariesState()
+        self.latest_step = 0
+
+    def add(self, step: int, aux: AuxiliariesState, batch: Batch) -> bool:
+        """Notes an update that may still be running. Says whether `latest` has moved on."""
+        self._unread.append((step, aux))
+        self._pace.add(batch, self._trainer.train_ds.batch_size)
+        if len(self._unread) >= _UPDATES_IN_FLIGHT:
+            # The device has the next update queued, so this leaves it no idle time and keeps Ctrl-C prompt.
+            self._unread[-_UPDATES_IN_FLIGHT][1].guard.skipped.block_until_ready()
+            if time.monotonic() - self._read_at > _SECONDS_BETWEEN_CHECKS:
+                self.read(leave=_UPDATES_IN_FLIGHT - 1)
+                return True
+        return False
+
+    def read(self, leave: int = 0) -> None:
+        """Waits for the updates, but for the last `leave`, and raises if one of them has to end the run."""
+        count = len(self._unread) - leave
+        ready, self._unread = jax.device_get(self._unread[:count]), self._unread[count:]
+        for step, aux in ready:
+            self._check(step, aux)
+            self.latest_step, self.latest = step, aux
+            numbers = aux.replace(summary_states={}, error=None, guard=None)
+            earlier = self._merged or self._restored(numbers)
+            self._merged = numbers if earlier is None else earlier.merge(numbers)
+        self._read_at = time.monotonic()
+        self._pace.mark(unfinished=leave)
+
+    def close(self, examples: Sequence[Any]) -> dict[str, Any]:
+        """The values to log. A new interval begins."""
+        self.read()
+        assert self._merged is not None
+        values = self._merged.compute(examples) | self._pace.values()
+        guard, trainer = self.latest.guard, self._trainer
+        for name, schedule in trainer.schedules.items():
+            # The optimizer's own count leaves out the updates that were skipped.
+            applied = max(0, self.latest_step - 1 - int(guard.skipped))
+            values[f"schedules/{name}"] = float(schedule(applied) if callable(schedule) else schedule)
+        values["metrics/skipped_updates"] = int(guard.skipped)
+        if guard.loss_scale != 1:
+            values["metrics/loss_scale"] = float(guard.loss_scale)
+        self._merged = None
+        self._pace.restart()
+        return values
+
+    def to_note(self) -> str | None:
+        self.read()
+        return self._saved if self._merged is None else base64.b64encode(serialization.to_bytes(self._merged)).decode()
+
+    def resume_timing(self) -> None:
+        """Leaves the time since the last `read`, spent saving or evaluating, out of the pace."""
+        self._pace.skip_pause()
+
+    def describe(self) -> str:
+        loss = sum(float(state.compute()) for state in self.latest.loss_states.values())
+        return f"loss {loss:.4f}  {self._pace.recent}"
+
+    def _restored(self, like: AuxiliariesState) -> AuxiliariesState | None:
+        saved, self._saved = self._saved, None
+        try:
+            return None if saved is None else serialization.from_bytes(like, base64.b64decode(saved))
+        except ValueError:
+            console.say("The metrics have changed, so the next log line covers only the updates of this launch.")
+            return None
+
+    def _check(self, step: int, aux: AuxiliariesState) -> None:
+        if aux.error is not None and (message := aux.error.get()):
+            raise TrainingError(f"step {step}: {message}")
+        if not (in_a_row := int(aux.guard.nonfinite_in_a_row)):
+            return
+        trainer, losses = self._trainer, aux.source.all_losses
+        values = {name: float(state.compute()) for name, state in aux.loss_states.items()}
+        found = ", ".join(f"losses/{name} is {value:.6g}" for name, value in values.items())
+        for name, loss in losses.items():
+            if math.isnan(values[name]) and (trainer.break_on_nan or loss.breaks_on_nan):
+                raise TrainingError(f"step {step}: losses/{name} is NaN. The checkpoints are from before that.")
+        if in_a_row >= trainer.max_nonfinite_updates:
+            raise TrainingError(
+                f"step {step}: the loss or its gradient has not been finite for {in_a_row} updates ({found}). "
+                "The checkpoints hold finite weights. To find the cause, set checkify_error_categories=[nan]."
+            )
+        outcome = "is skipped" if trainer.trainstep.skip_nonfinite else "is applied, as skip_nonfinite is off"
+        console.say(f"step {step}: the loss or its gradient is not finite ({found}). The update {outcome}.")

@@ -1,0 +1,106 @@
+"""Everything about a launch that can be worked out and checked before any weight is loaded."""
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.experimental import checkify
+
+from trainer import console
+from trainer.errors import ConfigError, suggest
+from trainer.model_hooks import hooks_of
+from trainer.train.datasets import Datasets
+from trainer.train.evaluator import Evaluation
+from trainer.train.initial_model import InitialWeights
+from trainer.train.initialize import placed_shapes
+from trainer.train.precision import resolve_precision
+from trainer.train.state import TrainState
+from trainer.trees import Tree
+
+if TYPE_CHECKING:
+    from trainer.train.trainer import Trainer
+
+_CHECKS = {
+    "nan": checkify.nan_checks,
+    "div": checkify.div_checks,
+    "float": checkify.float_checks,
+    "index": checkify.index_checks,
+    "user": checkify.user_checks,
+}
+
+
+class Plan:
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer = trainer
+        self.trainstep = trainer.trainstep
+        self.evaluations = {
+            name: Evaluation(name, trainer.evals[name], self.trainstep) for name in trainer.datasets.evals
+        }
+
+    @functools.cached_property
+    def step_options(self) -> dict[str, Any]:
+        checks: set[Any] = set()
+        for category in self.trainer.checkify_error_categories:
+            if isinstance(category, str) and category not in _CHECKS:
+                raise ConfigError(f"checkify_error_categories: there is no {category!r}. {suggest(category, _CHECKS)}")
+            checks |= _CHECKS[category] if isinstance(category, str) else {category}
+        return {"return_losses": True, "return_metrics": True, "checkify_error_categories": frozenset(checks)}
+
+    @functools.cached_property
+    def batch_shapes(self) -> Tree:
+        train, sharding = self._unscored.train, self.trainstep.sharding
+        batch = train.collator(sharding.batch_shards)(train.updates()[0]).arrays
+
+        def shape(leaf: Any, place: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), sharding=place)
+
+        return jax.tree.map(shape, batch, sharding.of_batch(batch))
+
+    @functools.cached_property
+    def state_shapes(self) -> TrainState:
+        init = functools.partial(self.trainstep.init, self.batch_shapes, skip_transforms=True)
+        return placed_shapes(jax.eval_shape(init), self.trainstep.sharding)
+
+    def check(self) -> None:
+        """Traces the step and the evaluators, so that every key is resolved against the real shapes."""
+        for dataset in (self._unscored.train, *self._unscored.evals.values()):
+            hooks_of(self.trainstep.model).check_pipeline(dataset.pipeline)
+        step = functools.partial(self.trainstep.step, **self.step_options, return_summaries=False)
+        jax.eval_shape(step, self.state_shapes, self.batch_shapes)
+        for name, evaluation in self.evaluations.items():
+            evaluation.check(self.state_shapes, self._unscored.evals[name])
+        best = self.trainer.checkpointer.best_metric
+        if best is not None and (name := best.partition("/")[0]) not in self.evaluations:
+            raise ConfigError(
+                f"checkpointer.best_metric starts with an evaluator's name, not {name!r}. {suggest(name, self.evaluations)}"
+            )
+
+    def describe(self) -> None:
+        shapes, mesh = self.state_shapes, self.trainstep.sharding.mesh
+        trained, every = (
+            sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in (shapes.params, shapes.all_params)
+        )
+        share = "" if trained == every else f", {trained:,} of them trained"
+        console.say(
+            f"{every:,} parameters{share}; {self.trainer.total_steps:,} updates of {self.trainer.train_ds.batch_size} "
+            f"in {resolve_precision(self.trainstep.precision)} on {mesh.size} × {mesh.devices.flat[0].device_kind}"
+        )
+
+    def init_state(self) -> TrainState:
+        state = self.trainstep.init(self.batch_shapes)
+        # A subclass's `init` may have added arrays that are not on the mesh, or that share a buffer with `params`.
+        places = self.trainstep.sharding.of_state(state)
+        return state.replace(extra=jax.device_put(state.extra, places.extra, may_alias=False))
+
+    def datasets(self, *, updates: int, evaluators: Mapping[str, object], **lent: Any) -> Datasets:
+        """The data, with the columns that need the model for the first `updates` and for the named evaluators."""
+        wanted = self.trainstep.aux.wanted_keys.union(*(e.aux.wanted_keys for e in self.evaluations.values()))
+        model = InitialWeights(
+            trainstep=self.trainstep, elem_spec=lambda: self.batch_shapes, wanted_keys=wanted, **lent
+        )
+        return self.trainer.datasets.prepared(model, updates=updates, evaluators=evaluators)
+
+    @functools.cached_property
+    def _unscored(self) -> Datasets:
+        return self.datasets(updates=0, evaluators={})

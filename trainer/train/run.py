@@ -1,0 +1,209 @@
+"""One launch of a run: restore or initialize, update, log, save, evaluate, export."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import grain
+import jax
+from etils import epath
+
+from trainer import console, files
+from trainer.checkpoints.checkpointer import Checkpoints
+from trainer.data.dataset import Batch
+from trainer.errors import ConfigError, Interrupted, TrainingError, suggest
+from trainer.train import export
+from trainer.train.auxiliaries import AuxiliariesState
+from trainer.train.interval import Interval
+from trainer.train.plan import Plan
+from trainer.train.signals import StopRequest
+from trainer.train.state import TrainState
+from trainer.writers.history import History
+
+_PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+
+
+class Run:
+    def __init__(self, plan: Plan, workdir: epath.Path | None) -> None:
+        self._plan, self._trainer, self._workdir = plan, plan.trainer, workdir
+        self._checkpoints = None if workdir is None else Checkpoints(workdir / "checkpoints")
+        restored = self._checkpoints and self._checkpoints.restore_newest(plan.state_shapes)
+        self._state, note = restored or (plan.init_state(), {})
+        self._step = self._saved_step = int(self._state.step)
+        self._position: int = note.get("examples_consumed", 0)
+        self._weight_digests: dict[str, str] = note.get("initial_weights", {})
+        self._interval = Interval(self._trainer, note.get("interval"))
+        self._history = History()
+        self._writers = [self._history, *self._trainer.writers]
+        self._stop = StopRequest()
+
+    def go(self) -> tuple[TrainState, AuxiliariesState]:
+        total, start = self._trainer.total_steps, self._step
+        if start > total:
+            raise ConfigError(f"{self._workdir} is already at step {start}, and the run is to have {total} steps.")
+        end = min(total, start + (self._trainer.stop_after_steps or total))
+        with contextlib.ExitStack() as stack:
+            for writer in self._writers:
+                writer.open(self._workdir, start)
+                stack.callback(writer.close)
+            if start:
+                console.say(
+                    f"This run has finished, at step {start}." if self._finished else f"Resuming at step {start}."
+                )
+            self._prepare_data(end)
+            if self._checkpoints:
+                stack.callback(self._checkpoints.wait)
+            with self._stop:
+                self._train_until(end)
+                self._prune()
+            if self._finished:
+                self._finish()
+            else:
+                console.say(f"Stopped at step {self._step} of {total}. The same command goes on from there.")
+        return self._state, self._interval.latest
+
+    def _prepare_data(self, end: int) -> None:
+        total, evals = self._trainer.total_steps, self._trainer.evals
+        coming = {
+            name: evaluation
+            for name, evaluation in self._plan.evaluations.items()
+            if any(evals[name].is_due(step, total) for step in range(self._step + 1, end + 1)) or self._owes(name)
+        }
+        self._data = self._plan.datasets(
+            updates=end if end > self._step else 0,
+            evaluators=coming,
+            folder=self._workdir,
+            at_hand=None if self._step else self._state,
+            digests=self._weight_digests,
+        )
+
+    def _train_until(self, end: int) -> None:
+        trainer, start = self._trainer, self._step
+        with self._batches() as batches, console.Progress("step", trainer.total_steps, start) as progress:
+            try:
+                self._evaluate()  # A launch may have been killed between saving a step and evaluating it.
+                self._interval.resume_timing()
+                while self._step < end and not self._finished:
+                    self._stop.raise_if_requested()
+                    news = self._update(next(batches))
+                    first_or_last = self._step in (start + 1, end)
+                    saves = self._step == end or self._is_save_step()
+                    evaluates = any(map(self._owes, self._plan.evaluations))
+                    if first_or_last or saves or evaluates:
+                        self._interval.read()
+                    if news or first_or_last:
+                        progress.update(self._interval.latest_step, self._interval.describe(), important=first_or_last)
+                    if saves or evaluates:
+                        if saves or trainer.checkpointer.best_metric:
+                            self._save()
+                        self._evaluate()
+                        self._interval.resume_timing()
+            except Interrupted as interruption:
+                if interruption.forced:
+                    raise
+                self._save()
+                saved = " and saved. The same command goes on from there" if self._checkpoints else ""
+                raise Interrupted(interruption.signal_number, f"Stopped at step {self._step}{saved}.") from None
+
+    def _update(self, batch: Batch) -> bool:
+        """Starts one update and logs it if it is due. Says whether there is a newer result to show."""
+        trainer, interval, examples = self._trainer, self._interval, self._data.train.examples
+        self._step += 1
+        self._position += trainer.train_ds.batch_size
+        logs, summarizes = (
+            self._step % every == 0 or self._step == trainer.total_steps
+            for every in (trainer.log_metrics_every, trainer.log_summaries_every)
+        )
+        summarizes &= bool(trainer.trainstep.aux.summaries)
+        with jax.disable_jit(not trainer.jit):
+            self._state, aux = trainer.trainstep.step(
+                self._state, batch.arrays, **self._plan.step_options, return_summaries=summarizes
+            )
+        news = interval.add(self._step, aux, batch)
+        if summarizes:
+            summaries = aux.replace(loss_states={}, metric_states={}).compute(examples)
+            self._write("train", summaries, to=self._trainer.writers)
+        if logs:
+            self._write("train", interval.close(examples))
+        return news or logs
+
+    @contextlib.contextmanager
+    def _batches(self) -> Iterator[Iterator[Batch]]:
+        """Batches are made and moved to the devices on another thread."""
+        sharding, train = self._trainer.trainstep.sharding, self._data.train
+        collate = train.collator(sharding.batch_shards)
+
+        def make(numbers: Any) -> Batch:
+            batch = collate(numbers)
+            return dataclasses.replace(batch, arrays=sharding.put_batch(batch.arrays))
+
+        batches = iter(train.updates(self._position).map(make).to_iter_dataset(_PREFETCH))
+        with contextlib.closing(batches):
+            yield batches
+
+    def _is_save_step(self) -> bool:
+        return self._step % self._trainer.checkpointer.save_interval_steps == 0
+
+    def _save(self) -> None:
+        interval = self._interval.to_note()
+        if self._checkpoints is None or self._step == self._saved_step:
+            return
+        if self._state.guard.nonfinite_in_a_row and not self._trainer.trainstep.skip_nonfinite:
+            raise TrainingError(f"step {self._step} is not saved: its weights are not finite.")
+        for writer in self._writers:
+            writer.flush()
+        self._prune()
+        note = {"examples_consumed": self._position, "initial_weights": self._weight_digests, "interval": interval}
+        self._checkpoints.save(self._step, self._state, note)
+        self._saved_step = self._step
+
+    def _prune(self) -> None:
+        if self._checkpoints:
+            self._checkpoints.prune(self._trainer.checkpointer.keep_last, also_keep=[self._best_step])
+
+    def _owes(self, name: str) -> bool:
+        """Whether an evaluator is due at this step and has not run."""
+        due = self._trainer.evals[name].is_due(self._step, self._trainer.total_steps)
+        return due and (name, self._step) not in self._history.evaluations
+
+    def _evaluate(self) -> None:
+        for name, evaluation in self._plan.evaluations.items():
+            if self._owes(name):
+                values = evaluation.run(self._state, self._data.evals[name], self._stop.raise_if_requested)
+                split, _, best = (self._trainer.checkpointer.best_metric or "").partition("/")
+                if split == name and best not in values:
+                    raise ConfigError(f"checkpointer.best_metric: {name} has no {best!r}. {suggest(best, values)}")
+                self._write(name, values)
+                if "losses/total" in values and not self._finished:
+                    console.say(f"{name} at step {self._step}: loss {values['losses/total']:.4f}")
+
+    def _write(self, split: str, values: Mapping[str, Any], to: Any = None) -> None:
+        for writer in self._writers if to is None else to:
+            writer.write(self._step, split, values)
+
+    @property
+    def _best_step(self) -> int | None:
+        checkpointer = self._trainer.checkpointer
+        return checkpointer.best_step(self._history.series(checkpointer.best_metric or ""))
+
+    @property
+    def _finished(self) -> bool:
+        """Whether the run has all its steps, or has gone too many evaluations without a better result."""
+        patience = self._trainer.early_stopping_patience
+        if self._step == self._trainer.total_steps or patience is None:
+            return self._step == self._trainer.total_steps
+        evaluated, best = self._history.series(self._trainer.checkpointer.best_metric or ""), self._best_step
+        return best is not None and sum(step > best for step in evaluated) >= patience
+
+    def _finish(self) -> None:
+        if self._step < self._trainer.total_steps:
+            console.say(f"Stopped early: {self._trainer.checkpointer.best_metric} was best at step {self._best_step}.")
+        exported = self._workdir and export.export_final(self._plan, self._state, self._workdir)
+        for (name, step), values in self._history.evaluations.items():
+            if step == self._step:
+                console.say(f"{name} after {step:,} updates:\n{console.table(values)}")
+        if self._workdir:
+            console.say(f"Results are in {files.shown(self._workdir)}")
+        if exported:
+            console.say(f"The trained model is in {files.shown(exported)}")

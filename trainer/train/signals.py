@@ -1,0 +1,33 @@
+"""Turns SIGINT and SIGTERM into a request to stop after the current update."""
+
+import signal
+import threading
+from typing import Any, Self
+
+from trainer.errors import Interrupted
+
+
+class StopRequest:
+    """While active, it notes the first signal. A second one interrupts at once."""
+
+    def __init__(self) -> None:
+        self.signal_number: int | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def raise_if_requested(self) -> None:
+        if self.signal_number is not None:
+            raise Interrupted(self.signal_number)
+
+    def _note(self, number: int, frame: object) -> None:
+        if self.signal_number is not None:
+            raise Interrupted(number, forced=True)
+        self.signal_number = number

@@ -1,0 +1,186 @@
+"""The root of every experiment."""
+
+import contextlib
+import dataclasses
+import errno
+import functools
+import math
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import optax
+
+from trainer import files
+from trainer.checkpoints.checkpointer import Checkpointer
+from trainer.checkpoints.init_transform import InitTransform
+from trainer.config import Node
+from trainer.data.held_out import HeldOut
+from trainer.data.pipeline import Pipeline
+from trainer.errors import ConfigError, TrainingError
+from trainer.from_root import inherit
+from trainer.losses.base import Loss
+from trainer.metrics.base import Metric
+from trainer.sharding import ShardingStrategy
+from trainer.summaries.base import Summary
+from trainer.train import experiment, workdir
+from trainer.train.auxiliaries import AuxiliariesState
+from trainer.train.datasets import Datasets
+from trainer.train.evaluator import Evaluator
+from trainer.train.guard import StaticLossScale
+from trainer.train.plan import Plan
+from trainer.train.precision import Precision
+from trainer.train.rng import RngStreams
+from trainer.train.run import Run
+from trainer.train.state import TrainState
+from trainer.train.step import TrainStep
+from trainer.writers import TensorBoard, Writer
+
+__all__ = ["Trainer"]
+
+_AT_LEAST_ONE = (
+    *("num_train_steps", "stop_after_steps", "early_stopping_patience"),
+    *("log_metrics_every", "log_summaries_every", "max_nonfinite_updates"),
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Trainer:
+    """A data pipeline, a model, losses and an optimizer, joined by keys.
+
+    Attributes:
+        seed: Drives initialization, shuffling, the held-out split and dropout.
+        workdir: The run's directory. With none, nothing is written; the command line picks one under `runs/`.
+        eval_ds: What the evaluators read unless they name their own data. `None` turns them off.
+        schedules: Functions of the step, or numbers, to log. Pass them on with `cfg.ref.schedules[name]`.
+        freeze: Patterns over dotted parameter paths. What they match gets no gradient and no optimizer state.
+        precision: The type of the computation, over float32 weights. By default the best for the device.
+        loss_scale: By default dynamic for float16, and otherwise none.
+        skip_nonfinite: An update whose loss or gradient is not finite changes nothing but the step, and is counted.
+        max_nonfinite_updates: So many of those in a row stop the run.
+        break_on_nan: Stop at the first NaN loss.
+        num_train_steps: The run's length in updates. If unset, `num_epochs` gives it.
+        stop_after_steps: End this launch after so many updates. The run's length and schedules stay as they are.
+        early_stopping_patience: Finish after so many evaluations with no better `checkpointer.best_metric`.
+        writers: Where logs go besides `metrics.jsonl`.
+        checkify_error_categories: `"nan"`, `"div"`, `"float"`, `"index"`, `"user"`, or a set from `checkify`.
+        jit: Turn it off to step through an update in a debugger.
+    """
+
+    # A field's `from_root` defaults may point to any field above it.
+    seed: int = 0
+    workdir: str | os.PathLike[str] | None = None
+    model: nn.Module
+    train_ds: Pipeline
+    eval_ds: Pipeline | HeldOut | None = None
+    optimizer: optax.GradientTransformation
+    schedules: Mapping[str, Callable[[Any], Any] | float] = dataclasses.field(default_factory=dict)
+    rng_streams: RngStreams = RngStreams()
+    sharding: ShardingStrategy = ShardingStrategy()
+    init_transform: InitTransform | None = None
+    freeze: Sequence[str] = ()
+    precision: Precision | None = None
+    loss_scale: StaticLossScale | None = None
+    skip_nonfinite: bool = True
+    max_nonfinite_updates: int = 20
+    break_on_nan: bool = False
+    train_losses: Mapping[str, Loss] = dataclasses.field(default_factory=dict)
+    train_metrics: Mapping[str, Metric] = dataclasses.field(default_factory=dict)
+    train_summaries: Mapping[str, Summary] = dataclasses.field(default_factory=dict)
+    trainstep: TrainStep = TrainStep()
+    evals: Mapping[str, Evaluator] = dataclasses.field(default_factory=lambda: {"eval": Evaluator()})
+    checkpointer: Checkpointer = Checkpointer()
+    num_train_steps: int | None = None
+    num_epochs: float | None = None
+    stop_after_steps: int | None = None
+    early_stopping_patience: int | None = None
+    log_metrics_every: int = 10
+    log_summaries_every: int = 500
+    writers: Sequence[Writer] = dataclasses.field(default_factory=lambda: [TensorBoard()])
+    checkify_error_categories: Collection[Any] = frozenset()
+    jit: bool = True
+
+    def __post_init__(self) -> None:
+        for name in _AT_LEAST_ONE:
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ConfigError(f"{name} must be at least 1, not {value}.")
+        if self.num_epochs is not None and not 0 < self.num_epochs < math.inf:
+            raise ConfigError(f"num_epochs must be above 0, not {self.num_epochs}.")
+        if not 0 <= self.seed < 2**32:
+            raise ConfigError(f"seed must lie between 0 and 2**32 - 1, not {self.seed}.")
+        if self.early_stopping_patience and not self.checkpointer.best_metric:
+            raise ConfigError("early_stopping_patience needs checkpointer.best_metric, such as eval/losses/total.")
+        if "train" in self.evals:
+            raise ConfigError("evals.train: that name is taken by the training split.")
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, inherit(getattr(self, field.name), self))
+
+    def train(
+        self, *, config: Node | None = None, fresh: bool = False, allow_changes: bool = False
+    ) -> tuple[TrainState, AuxiliariesState]:
+        """Trains to the end, going on from the newest checkpoint in `workdir`. Returns the last update's results.
+
+        Args:
+            config: What this trainer was built from, to record in `workdir` and to compare with what is there.
+            fresh: Move a run that is in `workdir` aside and start again.
+            allow_changes: Go on from a run in `workdir` even if its config, data or code differ.
+        """
+        self.check()
+        with _explaining_exhaustion():
+            if self.workdir is None:
+                return Run(self._plan, None).go()
+            folder, record = files.absolute(self.workdir), experiment.describe(config, self.datasets.fingerprint)
+            with workdir.claim(folder, record, fresh=fresh, allow_changes=allow_changes):
+                return Run(self._plan, folder).go()
+
+    def check(self) -> None:
+        """Reads the data and resolves every key against the real shapes, with no weights loaded."""
+        self.datasets.describe()
+        self._plan.check()
+        self._plan.describe()
+
+    def init_state(self) -> TrainState:
+        """The state before the first update."""
+        return self._plan.init_state()
+
+    @functools.cached_property
+    def datasets(self) -> Datasets:
+        return Datasets.load(self.train_ds, self.eval_ds, self.evals)
+
+    @functools.cached_property
+    def total_steps(self) -> int:
+        """The run's length in updates. Batches are always full, so the last may reach into another epoch."""
+        if self.num_train_steps is not None:
+            return self.num_train_steps
+        if self.num_epochs is None:
+            raise ConfigError("set num_train_steps or num_epochs.")
+        return math.ceil(round(self.num_epochs * len(self.datasets.train) / self.train_ds.batch_size, 9))
+
+    @classmethod
+    def derive_num_train_steps(cls, model: Any, train_ds: Any, eval_ds: Any, seed: int, num_epochs: Any) -> int:
+        """What `cfg.ref.num_train_steps` stands for while that field is unset."""
+        fields = {"model": model, "train_ds": train_ds, "eval_ds": eval_ds, "seed": seed, "num_epochs": num_epochs}
+        return Trainer(**fields, optimizer=optax.identity()).total_steps
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return Plan(self)
+
+
+@contextlib.contextmanager
+def _explaining_exhaustion() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+            raise
+        raise TrainingError(
+            "out of memory. Lower train_ds.microbatch_tokens (or microbatch_size), which leaves the results as they "
+            "are, or train_ds.max_length; or set model.remat, model.lora_rank or sharding.fsdp."
+        ) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise TrainingError("the disk is full. The last checkpoint is intact: make room and launch again.") from error
