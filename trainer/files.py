@@ -61,6 +61,18 @@ def file_digest(path: epath.Path) -> str:
     return digest.hexdigest()
 
 
+def stamp(path: epath.PathLike) -> tuple[int, int] | None:
+    """Size and time of last change, which notice an edit without reading the file. None if there is no such file."""
+    try:
+        if is_remote(path):
+            remote = epath.Path(path).stat()
+            return remote.length, remote.mtime
+        local = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return local.st_size, local.st_ctime_ns  # Copying can keep a file's mtime, but not its ctime.
+
+
 def digest(*parts: object) -> str:
     """A short hash of values whose `repr` is the same in every process."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]

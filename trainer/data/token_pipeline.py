@@ -1,5 +1,6 @@
 """The base class of pipelines that go from records to tokens to packed batches."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -67,6 +68,10 @@ class TokenPipeline(Pipeline):
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         """The examples that one row gives. Count in `tally` whatever is dropped or cut; raise `DataError` if bad."""
         raise NotImplementedError
+
+    def linked_files(self, record: Record) -> Iterable[str]:
+        """Other files that `encode` reads for this row. If one changes, appears or goes, the cache is rebuilt."""
+        return ()
 
     def fitted(self) -> Self:
         """This pipeline with what it learns from its data, such as a set of labels, filled in. Evaluation keeps it."""
@@ -199,10 +204,18 @@ class TokenPipeline(Pipeline):
             for field in dataclasses.fields(self)
             if field.name not in _FIELDS_THAT_LEAVE_TOKENS_ALONE
         }
-        key = files.digest(
-            _contents_digest(source), _exact(settings), self.loaded_tokenizer.fingerprint, _code_digest(type(self))
-        )
+        inputs = _contents_digest(source), self._linked_files_digest(source)
+        key = files.digest(inputs, _exact(settings), self.loaded_tokenizer.fingerprint, _code_digest(type(self)))
         return open_store(key, functools.partial(self._examples, source))
+
+    def _linked_files_digest(self, source: Any) -> str:
+        if type(self).linked_files is TokenPipeline.linked_files:
+            return ""
+        paths: set[str] = set()
+        for record in self._read(source, Tally()):
+            with contextlib.suppress(DataError):  # `encode` reports it, with its row.
+                paths.update(self.linked_files(record))
+        return files.digest([(path, files.stamp(path)) for path in sorted(paths)])
 
 
 @dataclasses.dataclass(frozen=True)
