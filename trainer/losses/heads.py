@@ -32,7 +32,7 @@ class SequenceClassification(ConfiguredLoss):
     """Regression, single-label or multi-label classification, from logits `[..., K]`.
 
     Without `config.problem_type`, one logit means regression, integer labels with one axis less than the logits
-    mean single-label, and anything else multi-label.
+    mean single-label, and anything else multi-label. `mask` has one weight for each example.
     """
 
     logits: Key = "preds.logits"

@@ -53,7 +53,7 @@ class Completions(struct.PyTreeNode):
 
 
 class Pairs(struct.PyTreeNode):
-    """N slots for pairs. Some are padding: whatever a loss gives there, even NaN, is left out.
+    """N slots for pairs. Some are padding, which holds zeros and whose losses are left out.
 
     Attributes:
         weights: `[N]`, 0 in padding, else 1 or what the loss's `mask` gives.
