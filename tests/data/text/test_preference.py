@@ -31,8 +31,8 @@ def test_the_real_eos_is_trained_and_padding_is_not(preference):
     pipeline = preference(source=[ROW])
     tokenizer = pipeline.loaded_tokenizer
     assert tokenizer.hf.pad_token_id == tokenizer.eos_id
-    example = pipeline.dataset.examples[0]
-    (labels,) = pipeline.lay_out([[example]], 32, 1, example)["labels"]
+    labels = next(iter(pipeline)).sample["labels"]
+    assert labels.size > pipeline.dataset.examples[0].size
     assert tokenizer.decode(labels[labels >= 0]) == "yes</s>no</s>"
 
 

@@ -59,6 +59,15 @@ def test_the_date_in_a_template_is_fixed_and_the_user_is_told(sft):
     assert "2025-01-01" in report(pipeline, messages=chat("a", "b"))
 
 
+def test_content_takes_the_form_that_the_template_reads():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    only_parts = Tokenizer.load(None, "{% for part in messages[0].content %}{{ part.text }}{% endfor %}")
+    only_text = Tokenizer.load(None, "{{ messages[0].content }}")
+    assert only_parts.render([user("ab")]) == only_text.render([user(parts)]) == "ab"
+    with pytest.raises(DataError, match="type 'image'"):
+        only_text.render([user([{"type": "image"}])])
+
+
 @pytest.mark.parametrize(
     ("template", "error", "message"),
     [

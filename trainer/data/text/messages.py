@@ -65,7 +65,7 @@ def _read_message(raw: Any, where: str) -> Message:
         raise DataError(f"{where} should have a 'role' and a 'content', but is {reprlib.repr(raw)}.")
     # Parquet gives every message every field, as null where it has none.
     names = {"from": "role", "value": "content"}
-    message = {names.get(key, key): value for key, value in raw.items() if value is not None}
+    message = {names.get(str(key), str(key)): value for key, value in raw.items() if value is not None}
     if "role" not in message:
         raise DataError(f"{where} has no 'role' (or 'from'), only {list(message)}.")
     role = str(message["role"]).lower()

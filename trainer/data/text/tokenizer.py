@@ -130,7 +130,7 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise DataError(f"The text holds {text[error.start]!a}, half of a surrogate pair.") from None
+            raise DataError(f"the text holds {text[error.start]!a}, half of a surrogate pair.") from None
         return self.hf.encode(text, verbose=False, **options)
 
     def _template(self, variables: Mapping[str, Any]) -> str:
@@ -142,16 +142,44 @@ class Tokenizer:
         template = self.hf.get_chat_template(tools=variables.get("tools"))
         return _FIXED_CLOCK + template if "strftime_now" in template else template
 
+    @functools.cached_property
+    def _content_type(self) -> type | None:
+        """`str` or `list` if the template shows only that kind of content. Given the other, many drop or garble it."""
+
+        def shows(content: Any) -> bool:
+            try:
+                text = self._run_template([{"role": "user", "content": content}], {}, tokenize=False)
+            except DataError:
+                return False
+            return "a probe" in text and repr("a probe") not in text
+
+        shown = [type(content) for content in ("a probe", [{"type": "text", "text": "a probe"}]) if shows(content)]
+        return shown[0] if len(shown) == 1 else None
+
     def _apply_template(self, messages: Sequence[Message], variables: Mapping[str, Any], **options: Any) -> Any:
+        return self._run_template([_with_content_as(self._content_type, m) for m in messages], variables, **options)
+
+    def _run_template(self, messages: list[Message], variables: Mapping[str, Any], **options: Any) -> Any:
         import jinja2
 
         template = self._template(variables)
         try:
-            return self.hf.apply_chat_template(list(messages), chat_template=template, **variables, **options)
+            return self.hf.apply_chat_template(messages, chat_template=template, **variables, **options)
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(f"The chat template is not valid Jinja: {error.message}") from error
         except Exception as error:  # A template is a program, and can raise anything.
-            raise DataError(f"The chat template of {self.name} refused these messages: {error}") from error
+            raise DataError(f"the chat template refused these messages: {error}") from error
+
+
+def _with_content_as(kind: type | None, message: Message) -> Message:
+    content = message.get("content")
+    if kind is list and isinstance(content, str):
+        return {**message, "content": [{"type": "text", "text": content}]}
+    if kind is str and isinstance(content, list) and message["role"] != "tool":
+        if others := [part["type"] for part in content if "text" not in part or part["type"] != "text"]:
+            raise DataError(f"a message has a part of type {others[0]!r}, but the chat template shows only text.")
+        return {**message, "content": "".join(part["text"] for part in content)}
+    return message
 
 
 def _template_text(text_or_path: str) -> str:
