@@ -3,7 +3,7 @@ import pathlib
 
 import pytest
 
-import trainer  # noqa: F401  Sets XLA flags, which must happen before JAX starts.
+from trainer import runtime  # Importing trainer sets XLA flags, which must happen before JAX starts.
 
 SHARED_DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -41,4 +41,13 @@ def private_cache(tmp_path_factory):
     """Keeps tokens and compiled programs out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        runtime.enable_compilation_cache()  # Many tests compile the same tiny programs.
         yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random Llama with a chat template."""
+    from tests.tiny import tiny_llama
+
+    return tiny_llama(tmp_path_factory.mktemp("tiny"))

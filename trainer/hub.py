@@ -10,7 +10,7 @@ from typing import Any
 
 from trainer.errors import ModelError, suggest
 
-__all__ = ["adapter_folder", "model_folder", "read_json", "tokenizer_folder"]
+__all__ = ["adapter_folder", "image_processor_config", "model_folder", "read_json", "tokenizer_folder"]
 
 # Without this, importing transformers says that "PyTorch was not found", which reads like a fault and is none.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -48,6 +48,14 @@ def tokenizer_folder(name_or_folder: str | os.PathLike[str]) -> pathlib.Path:
     """Like `model_folder`, except that an adapter's own tokenizer comes before its base model's."""
     adapter = adapter_folder(name_or_folder)
     return adapter if adapter and (adapter / "tokenizer_config.json").exists() else model_folder(name_or_folder)
+
+
+def image_processor_config(name_or_folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings of a model's image processor, from either of the files that transformers keeps them in."""
+    folder = model_folder(name_or_folder)
+    whole = folder / "processor_config.json"
+    nested = read_json(whole).get("image_processor") if whole.exists() else None
+    return nested or read_json(folder / "preprocessor_config.json")
 
 
 def read_json(path: pathlib.Path) -> dict[str, Any]:

@@ -42,7 +42,7 @@ CONFIGS = {
     "mixtral": LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 9},
     "gpt2": SIZE | {"model_type": "gpt2", "n_positions": 128},
 }
-# Two attention blocks, with a pair across their border.
+# Three attention blocks, with a pair across their borders.
 PAIRS = random_pairs([(20, 12, 9), (3, 1, 7), (40, 30, 28)], VOCAB)
 BATCH = pack([PAIRS], 160)
 IDS = np.array([PAIRS[2][0]])

@@ -92,8 +92,8 @@ class Dataset:
         kept = tuple(part[~np.isin(part, held)] for part in self.parts)
         if not len(held) or not all(len(part) for part in kept):
             raise DataError(
-                f"{len(self)} examples with {len(group_sizes)} distinct prompts are too few to hold some out. "
-                "Give eval_ds.path, or set eval_ds=None."
+                f"{len(self)} examples with {len(group_sizes)} distinct {self.pipeline.grouped_by}s are too few "
+                "to hold some out. Give eval_ds.path, or set eval_ds=None."
             )
         return dataclasses.replace(self, parts=kept), dataclasses.replace(self, parts=(held,), notes=())
 

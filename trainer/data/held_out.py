@@ -37,12 +37,16 @@ class HeldOut:
 
     def take_from(self, train: Dataset) -> tuple[Dataset, Dataset]:
         """What is left to train on, and what to evaluate."""
-        batch_size = self.batch_size or train.pipeline.batch_size
-        pipeline = dataclasses.replace(train.pipeline, batch_size=batch_size, shuffle=False, weights=None)
+        held = None
         if self.path is None and self.source is None:
             train, held = train.split(min(self.max_examples, max(1, round(self.share * len(train)))))
-            note = "held out from the training data, by prompt; set eval_ds.path to use a file, or eval_ds=None"
-            return train, dataclasses.replace(held, pipeline=pipeline, notes=(note,))
+        train = train.pipeline.learn_from(train)
+        batch_size = self.batch_size or train.pipeline.batch_size
+        pipeline = dataclasses.replace(train.pipeline, batch_size=batch_size, shuffle=False, weights=None)
+        if held is not None:
+            by = pipeline.grouped_by
+            note = f"held out from the training data, by {by}; set eval_ds.path to use a file, or eval_ds=None"
+            return train, dataclasses.replace(train, parts=held.parts, pipeline=pipeline, notes=(note,))
         if not hasattr(pipeline, "source"):
             raise ConfigError(f"{type(pipeline).__name__} takes no path or source: make eval_ds a pipeline of its own.")
         changes: dict[str, Any] = {"path": self.path, "source": self.source}

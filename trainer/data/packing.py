@@ -13,6 +13,7 @@ import numpy as np
 _WIDTH_MULTIPLE = 32
 _MOST_WIDTHS = 4
 _LEAST_SAVING_FOR_A_WIDTH = 0.025
+_LEAST_TOKENS_SAVED_IN_AN_EPOCH = 400
 _CANDIDATE_WIDTHS = 10
 _TRIAL_UPDATES = 24
 _TRIAL_EXAMPLES = 512
@@ -126,7 +127,8 @@ def fit(sizes: np.ndarray, batch_size: int, limit: int, shards: int) -> Packer:
         widths = frozenset([_round_up(largest), *([limit] if smallest <= limit else [])])
     while len(widths) < _MOST_WIDTHS:
         more = cheapest([widths | {width} for width in sorted(candidates)])
-        if trial(more)[0] > (1 - _LEAST_SAVING_FOR_A_WIDTH) * trial(widths)[0]:
+        saving = 1 - trial(more)[0] / trial(widths)[0]
+        if saving < _LEAST_SAVING_FOR_A_WIDTH or saving * sizes.sum() < _LEAST_TOKENS_SAVED_IN_AN_EPOCH:
             break
         widths = more
     return trial(widths)[1]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import jax
 from etils import epath
@@ -52,6 +52,9 @@ class Pipeline:
         weights: Mixes several sources, given as a list, drawing from each in proportion to its weight.
     """
 
+    grouped_by: ClassVar[str] = "prompt"
+    """What the examples that stay on one side of a held-out split share, for messages."""
+
     batch_size: int
     shuffle: bool = True
     seed: int = from_root("seed", 0)
@@ -70,6 +73,13 @@ class Pipeline:
         """A function from example numbers to a batch that will be split over `shards` devices."""
         raise NotImplementedError
 
+    def learn_from(self, train: Dataset) -> Dataset:
+        """`train` with what may be learned only once evaluation data is split off, such as a codebook.
+
+        Evaluation uses the result's pipeline. With nothing left to learn, return `train` itself.
+        """
+        return train
+
     def prepare(self, dataset: Dataset, blocks: Sequence[Sequence[int]], model: InitialModel) -> Dataset:
         """Adds columns that need the model, at least for the examples in `blocks`, this launch's batches.
 
@@ -86,8 +96,9 @@ class Pipeline:
 
     def __iter__(self) -> Iterator[Tree]:
         """Endless batches, for a look in a notebook."""
-        collate = self.dataset.collator(jax.device_count())
-        return iter(self.dataset.updates().map(lambda numbers: collate(numbers).arrays))
+        dataset = self.dataset.pipeline.learn_from(self.dataset)
+        collate = dataset.collator(jax.device_count())
+        return iter(dataset.updates().map(lambda numbers: collate(numbers).arrays))
 
     @property
     def element_spec(self) -> Tree:

@@ -24,7 +24,7 @@ from trainer.data.text.tokenizer import Tokenizer
 from trainer.errors import ConfigError, DataError
 from trainer.from_root import from_root
 from trainer.losses.token_scores import IGNORE_INDEX
-from trainer.microbatches import Microbatches, Stack
+from trainer.microbatches import Microbatches, Stack, each_microbatch
 
 __all__ = ["TokenPipeline"]
 
@@ -95,6 +95,18 @@ class TokenPipeline(Pipeline):
                 start += example.size
         return arrays
 
+    def packer(self, sizes: np.ndarray, shards: int) -> packing.Packer:
+        """What divides an update's examples into the rows of microbatches."""
+        return packing.fit(sizes, self.batch_size, self.microbatch_tokens, shards)
+
+    def token_mask(self, microbatch: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Which of all the positions that the model computes are no padding."""
+        return microbatch["segment_ids"] != 0
+
+    def open_path(self, path: str | Sequence[str]) -> Any:
+        """The source that a `path` means. For what isn't files of rows, return a list of `Record`."""
+        return _Files(readers.find_files(path))
+
     @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.tokenizer, chat_template=self.chat_template)
@@ -123,7 +135,7 @@ class TokenPipeline(Pipeline):
     def collator(self, dataset: Dataset, shards: int) -> Collate:
         sizes = dataset.sizes
         assert sizes is not None
-        packer = packing.fit(sizes[dataset.numbers], self.batch_size, self.microbatch_tokens, shards)
+        packer = self.packer(sizes[dataset.numbers], shards)
 
         def fetch(number: int) -> Example:
             example = dataset.examples[number]
@@ -147,11 +159,10 @@ class TokenPipeline(Pipeline):
                 Stack.of([pack(rows, width) for used, rows in plan if used == width], blank, packer.capacity(width))
                 for width, blank in blanks.items()
             )
-            return Batch(
-                Microbatches(stacks=stacks, sample=pack(plan[0][1], packer.widths[-1])),
-                tokens=sum(example.size for example in examples),
-                positions=sum(width * shards for width, _ in plan),
-            )
+            widest = packer.widths[-1]
+            arrays = Microbatches(stacks, sample=pack([row[: packer.slots(widest)] for row in plan[0][1]], widest))
+            masks = [self.token_mask(microbatch) for microbatch in each_microbatch(arrays)]
+            return Batch(arrays, tokens=sum(int(mask.sum()) for mask in masks), positions=sum(m.size for m in masks))
 
         return collate
 
@@ -162,7 +173,7 @@ class TokenPipeline(Pipeline):
         if self.source is None:
             if self.path is None:
                 raise ConfigError("give a path or a source.")
-            return [_Files(readers.find_files(path)) for path in self._sources(self.path)]
+            return [self.open_path(path) for path in self._sources(self.path)]
         sources = self._sources(self.source)
         if not all(hasattr(source, "__len__") and hasattr(source, "__getitem__") for source in sources):
             raise ConfigError("source needs __len__ and __getitem__.")
@@ -225,6 +236,8 @@ class _Files:
 
 def _record(source: Any, number: int) -> Record:
     values = source[number]
+    if isinstance(values, Record):
+        return values
     if not isinstance(values, Mapping):
         raise DataError(f"source[{number}] is a {type(values).__name__}; records must be dictionaries.")
     return Record(values=dict(values), origin=f"source[{number}]", folder=None)

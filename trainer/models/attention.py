@@ -25,7 +25,7 @@ _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class _Tokens(NamedTuple):
-    index: jax.Array
+    place: jax.Array
     segment: jax.Array
     branch: jax.Array
     position: jax.Array
@@ -45,9 +45,9 @@ class CausalMask(struct.PyTreeNode):
     ) -> Self:
         rows, width = segment_ids.shape
         # Small blocks skip more and stay in a CPU's cache; an accelerator needs large ones to be kept busy.
-        size = min(width, block_size or (128 if jax.default_backend() == "cpu" else 512))
-        index = jnp.broadcast_to(jnp.arange(width), (rows, width))
-        tokens = _Tokens(*(_blocks(x, size) for x in (index, segment_ids, branch_ids, positions)))
+        size = min(width, block_size or (64 if jax.default_backend() == "cpu" else 512))
+        places = jnp.broadcast_to(jnp.arange(width), (rows, width))
+        tokens = _Tokens(*(_blocks(x, size) for x in (places, segment_ids, branch_ids, positions)))
         nearest = jax.lax.map(lambda queries: _distance(queries, tokens).min((1, 2, 3)), tokens)
         return cls(tokens, nearest)
 
@@ -69,7 +69,7 @@ def attend(
 ) -> jax.Array:
     """Scaled queries [R, W, H, D] attend to keys [R, W, K, D] fewer than `window` positions back. Padding gives 0."""
     rows, width, heads, depth = query.shape
-    count, _, size = mask.tokens.index.shape
+    count, _, size = mask.tokens.place.shape
     key_heads = key.shape[2]
     query, key, value = (
         _blocks(x, size).swapaxes(2, 3).reshape(count, rows, key_heads, -1, depth) for x in (query, key, value)
@@ -100,7 +100,7 @@ def _distance(queries: _Tokens, keys: _Tokens) -> jax.Array:
     """[..., B, B]: how many positions back each key is, or `NO_WINDOW` if the query may not see it."""
     q, k = _Tokens(*(x[..., :, None] for x in queries)), _Tokens(*(x[..., None, :] for x in keys))
     same_example = (q.segment == k.segment) & (q.segment != 0)
-    visible = same_example & (k.index <= q.index) & ((k.branch == 0) | (k.branch == q.branch))
+    visible = same_example & (k.place <= q.place) & ((k.branch == 0) | (k.branch == q.branch))
     return jnp.where(visible, q.position - k.position, NO_WINDOW)
 
 

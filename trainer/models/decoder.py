@@ -40,6 +40,8 @@ class DecoderBase(Pretrained, kw_only=True):
     """Whether to recompute each layer in the backward pass. By default, when activations would pass 2 GiB a device."""
     unroll: int = 1
     """How many layers are compiled as one loop body. Compilation time grows with it."""
+    aux_loss_scale: float = 1.0
+    """With experts, the load-balancing loss has this weight times the config's `router_aux_loss_coef`."""
 
     def __post_init__(self) -> None:
         if self.unroll < 1:
@@ -63,13 +65,26 @@ class DecoderBase(Pretrained, kw_only=True):
         if (limit := self.max_positions) is not None and length > limit:
             raise ModelError(f"{self.pretrained} has only {limit} positions, too few for {length} tokens.")
 
+    def check_pipeline(self, pipeline: Any) -> None:
+        limit, size = self.max_positions, self.architecture.vocab_size
+        if limit is not None and getattr(pipeline, "max_length", 0) > limit:
+            raise ConfigError(
+                f"max_length={pipeline.max_length} is more than the {limit} positions of {self.pretrained}."
+            )
+        # A model's own tokenizer is trusted: some list special tokens that only a larger sibling has vectors for.
+        is_own = self.pretrained is not None and getattr(pipeline, "tokenizer", None) == self.pretrained
+        if not is_own and hasattr(type(pipeline), "loaded_tokenizer") and pipeline.loaded_tokenizer.vocab_size > size:
+            tokenizer = pipeline.loaded_tokenizer
+            raise ConfigError(f"The tokenizer has {tokenizer.vocab_size} tokens, but the model's vocab_size is {size}.")
+
     def model_types(self) -> Sequence[str]:
         return list(FAMILIES)
 
     def own_losses(self) -> Mapping[str, Loss]:
         if not (top_k := self.architecture.top_k):
             return {}
-        return {"load_balancing": losses.LoadBalancing(top_k=top_k, weight=self.config.router_aux_loss_coef)}
+        weight = self.aux_loss_scale * self.config.router_aux_loss_coef
+        return {"load_balancing": losses.LoadBalancing(top_k=top_k, weight=weight)}
 
     def sharding_rules(self) -> Sequence[tuple[str, Any]]:
         return SHARDING_RULES

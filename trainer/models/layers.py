@@ -35,7 +35,8 @@ def activation(name: str) -> Callable[[jax.Array], jax.Array]:
 
 def parameter(module: nn.Module, name: str, shape: tuple[int, ...], init: Any = _NORMAL) -> jax.Array:
     """`module.param`, without tracing the initializer again each time the model is applied."""
-    if module.has_variable("params", name) and (value := module.get_variable("params", name)).shape == shape:
+    value: jax.Array | None = module.get_variable("params", name)
+    if value is not None and value.shape == shape:
         return value
     return module.param(name, init, shape, jnp.float32)
 
@@ -55,7 +56,7 @@ class Linear(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         y = _project(x, parameter(self, "weight", (self.features, x.shape[-1])))
         if self.has_variable("params", "lora_A"):
-            down, up, scale = (self.get_variable("params", name) for name in ("lora_A", "lora_B", "lora_scale"))
+            down, up, scale = (self.variables["params"][name] for name in ("lora_A", "lora_B", "lora_scale"))
             y += _project(_project(x, down) * scale.astype(x.dtype), up)
         if self.use_bias:
             y += parameter(self, "bias", (self.features,), nn.initializers.zeros).astype(x.dtype)

@@ -46,7 +46,7 @@ def score_labels(
 
 
 def _take(x: jax.Array, places: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, row_places: jnp.take(row, row_places, axis=0, mode="clip"))(x, places)
+    return jax.vmap(lambda row, row_places: jnp.take(row, row_places, axis=0, mode="clip"))(x, places.clip(0))
 
 
 # The loops have run-time trip counts, which JAX can't differentiate in reverse.
@@ -60,7 +60,8 @@ def _forward(table: jax.Array, hidden: jax.Array, labels: jax.Array, chunk_count
         logits = project(hidden[chunk], table)
         peak = logits.max(-1, keepdims=True)
         logsumexp = peak[..., 0] + jnp.log(jnp.exp(logits - peak).sum(-1))
-        label_logit = jnp.take_along_axis(logits, labels[chunk][..., None], axis=-1, mode="clip")[..., 0]
+        label = labels[chunk][..., None].clip(0, len(table) - 1)
+        label_logit = jnp.take_along_axis(logits, label, axis=-1)[..., 0]
         # The first place with the peak. As a minimum it is vectorized on a CPU, which argmax is not.
         argmax = jnp.where(logits == peak, jnp.arange(len(table)), len(table) - 1).min(-1)
         values = (label_logit - logsumexp, logsumexp, logits.mean(-1), argmax)

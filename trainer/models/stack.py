@@ -22,8 +22,8 @@ SHARDING_RULES = (
     *((f"*.{name}.weight", PartitionSpec("fsdp", "tp")) for name in ("o_proj", "down_proj")),
     ("*.experts.w[13]", PartitionSpec("tp", "fsdp")),
     ("*.experts.w2", PartitionSpec("fsdp", "tp")),
-    ("*.embed_tokens.embedding", PartitionSpec("tp", "fsdp")),
-    ("lm_head.embedding", PartitionSpec("tp", "fsdp")),
+    ("*.embed_tokens.embedding", PartitionSpec(("tp", "fsdp"), None)),
+    ("lm_head.embedding", PartitionSpec(("tp", "fsdp"), None)),
 )
 
 _MOST_ACTIVATION_BYTES = 2 * 2**30
@@ -67,6 +67,14 @@ def _norm(architecture: Architecture, name: str) -> nn.Module:
     return RMSNorm(architecture.epsilon, architecture.norm_offset, name=name)
 
 
+def _split_like_batch(x: jax.Array) -> jax.Array:
+    """Left alone, the compiler may split activations as the weights are split, and move them in every layer."""
+    sizes = jax.sharding.get_abstract_mesh().shape
+    if not {"dp", "fsdp", "sp"} <= set(sizes) or len(x) % (sizes["dp"] * sizes["fsdp"]) or x.shape[1] % sizes["sp"]:
+        return x
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(("dp", "fsdp"), "sp"))
+
+
 class SelfAttention(nn.Module):
     architecture: Architecture
 
@@ -93,7 +101,8 @@ class SelfAttention(nn.Module):
             )
         if cache is not None and x.shape[1] == 1:
             back = shared.slot - jnp.arange(cache.keys.shape[1])
-            output = attend_to_cache(query, *cache, (back >= 0) & (back <= shared.positions) & (back < layer.window))
+            allowed = (back >= 0) & (back <= shared.positions) & (back < layer.window)
+            output = attend_to_cache(query, cache.keys, cache.values, allowed)
         else:
             output = attend(query, key, value, shared.mask, layer.window)
         return Linear(arch.width, arch.output_bias, name="o_proj")(output.reshape(*x.shape[:2], -1)), cache
@@ -118,7 +127,7 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, layer: _PerLayer, shared: _Shared) -> tuple[jax.Array, Any]:
-        arch = self.architecture
+        arch, x = self.architecture, _split_like_batch(x)
         y, cache = SelfAttention(arch, name="self_attn")(_norm(arch, "input_layernorm")(x), layer, shared)
         x += _norm(arch, "post_attention_layernorm")(y) if arch.norm_outputs else y
 
@@ -128,7 +137,7 @@ class Layer(nn.Module):
         else:
             y, router_logits = Mlp(arch, name="mlp")(y), None
         x += _norm(arch, "post_feedforward_layernorm")(y) if arch.norm_outputs else y
-        return x, (router_logits, cache)
+        return _split_like_batch(x), (router_logits, cache)
 
 
 class DecoderStack(nn.Module):
@@ -176,7 +185,7 @@ class DecoderStack(nn.Module):
         remat = self._activation_bytes(x) > _MOST_ACTIVATION_BYTES if self.remat is None else self.remat
         layers = nn.scan(
             nn.remat(Layer, policy=None if remat else _KEEP_PRODUCTS, prevent_cse=remat and self.unroll > 1),
-            variable_axes={"params": 0},
+            variable_axes={"params": 0, "intermediates": 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast),
             unroll=min(self.unroll, arch.depth),

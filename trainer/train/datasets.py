@@ -24,6 +24,7 @@ class Datasets:
             train = train_ds.dataset
         with _blaming("eval_ds"):
             train, default = _load_eval(eval_ds, train)
+        train = train.pipeline.learn_from(train)
         loaded = {}
         for name, evaluator in evals.items():
             with _blaming(f"evals.{name}.ds"):

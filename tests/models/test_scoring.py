@@ -1,0 +1,54 @@
+import jax
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainer.losses.token_scores import TokenScores
+from trainer.models.scoring import score_labels
+
+SHAPE, VOCAB = (2, 13), 11
+
+
+@jax.jit
+def chunked_and_whole(hidden, table, labels, lookback, weights):
+    def whole(hidden, table):
+        logits = (hidden @ table.T)[np.arange(SHAPE[0])[:, None], np.arange(SHAPE[1]) - lookback]
+        return TokenScores.from_logits(logits, labels, labels != -100)
+
+    def with_gradients(score):
+        def total(hidden, table):
+            scores = score(hidden, table)
+            values = (scores.log_prob, scores.logsumexp, scores.mean_logit)
+            return sum((weight * value).sum() for weight, value in zip(weights, values, strict=True)), scores
+
+        return jax.tree.leaves(jax.grad(total, (0, 1), has_aux=True)(hidden, table))
+
+    return with_gradients(lambda *inputs: score_labels(*inputs, labels, lookback, chunk_size=4)), with_gradients(whole)
+
+
+def draw(seed, share):
+    random = np.random.default_rng(seed)
+    labels = np.where(random.random(SHAPE) < share, random.integers(0, VOCAB, SHAPE), -100)
+    labels[:, :3] = -100
+    hidden, table, weights = (random.standard_normal(s, np.float32) for s in [(*SHAPE, 5), (VOCAB, 5), (3, *SHAPE)])
+    return hidden, table, labels, random.integers(1, 4, SHAPE), weights
+
+
+@settings(derandomize=True, max_examples=20, deadline=None)
+@given(seed=st.integers(0, 1000), share=st.sampled_from([0, 0.2, 0.6, 1]))
+def test_scores_and_gradients_match_whole_logits(seed, share):
+    for ours, expected in zip(*chunked_and_whole(*draw(seed, share)), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-5, equal_nan=False)
+
+
+def test_nan_at_an_unscored_position_stays_there():
+    hidden, *rest = draw(0, 0.5)
+    hidden[:, -1] = np.nan
+    assert all(np.isfinite(leaf).all() for leaf in chunked_and_whole(hidden, *rest)[0])
+
+
+def test_a_label_outside_the_vocabulary_gives_nan():
+    hidden, table, labels, *rest = draw(0, 1)
+    labels[1, 5] = VOCAB
+    log_prob = chunked_and_whole(hidden, table, labels, *rest)[0][2]
+    assert np.argwhere(np.isnan(log_prob)).tolist() == [[1, 5]]
