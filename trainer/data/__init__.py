@@ -7,10 +7,14 @@ from trainer.data.in_memory import InMemory
 from trainer.data.pipeline import InitialModel, Pipeline
 from trainer.data.readers import FileFormat, Record
 from trainer.data.samples import sample_path
+from trainer.data.text.padded_preference import PaddedPreference
 from trainer.data.text.plain_text import Text
 from trainer.data.text.preference import Preference
+from trainer.data.text.seq2seq_preference import Seq2SeqPreference
 from trainer.data.text.sft import SFT
 from trainer.data.token_pipeline import TokenPipeline
+from trainer.data.vision.codebook import PatchCodebook
+from trainer.data.vision.vision_text import VisionText
 
 __all__ = [
     "SFT",
@@ -21,11 +25,15 @@ __all__ = [
     "HeldOut",
     "InMemory",
     "InitialModel",
+    "PaddedPreference",
+    "PatchCodebook",
     "Pipeline",
     "Preference",
     "Record",
+    "Seq2SeqPreference",
     "Tally",
     "Text",
     "TokenPipeline",
+    "VisionText",
     "sample_path",
 ]

@@ -5,9 +5,11 @@ from trainer.models.loading import FromPretrained
 from trainer.models.pretrained import Pretrained
 from trainer.models.reward import RewardModel, RewardOutput
 from trainer.models.sampling import generate
+from trainer.models.t5 import T5
 from trainer.models.weight_names import WeightNames
 
 __all__ = [
+    "T5",
     "Decoder",
     "DecoderOutput",
     "FromPretrained",

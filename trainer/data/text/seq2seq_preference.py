@@ -1,0 +1,99 @@
+"""Preference pairs for an encoder-decoder.
+
+| Column | Meaning |
+|---|---|
+| `encoder_input_ids`, `encoder_segment_ids` | the prompts, one for each pair |
+| `labels`, `segment_ids` | the decoder's targets: each pair's chosen, then its rejected completion |
+| `branch_ids` | 1 for chosen, 2 for rejected |
+
+A pair starts at the same place in both rows, and takes as much room as its longer side.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from trainer.data.example import Example, Tally
+from trainer.data.text.layouts import Row
+from trainer.data.text.messages import Chat
+from trainer.data.text.preference import Preference
+from trainer.data.text.splitting import Split, render_prompt
+from trainer.data.text.tokenizer import Message
+from trainer.data.token_pipeline import Rows
+from trainer.errors import DataError
+
+__all__ = ["Seq2SeqPreference"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Seq2SeqPreference(Preference):
+    """Prompt and completions are tokenized separately, each with the tokenizer's special tokens.
+
+    A chat prompt goes through the chat template if there is one. Otherwise a lone user message is its text, and
+    anything longer is a transcript. A chat completion is the text of its one message.
+    """
+
+    def split_row(self, row: Row, tally: Tally) -> tuple[Row, Split]:
+        tokenizer = self.loaded_tokenizer
+        if not isinstance(row.prompt, str) and (tokenizer.has_chat_template or self.use_chat_template):
+            prompt = render_prompt(tokenizer, row)
+            prompt_ids = tokenizer.encode_rendered(prompt)
+        else:
+            prompt = row.prompt if isinstance(row.prompt, str) else self._transcript(row, tally)
+            prompt_ids = tokenizer.encode(prompt)
+        texts = tuple(map(_answer, row.completions))
+        ids = tuple([] if side == () else tokenizer.encode(t) for side, t in zip(row.completions, texts, strict=True))
+        if not prompt.strip():
+            tally.count("have an empty prompt")
+        if not all(text.strip() for text in texts):
+            tally.count("have an empty completion")
+        if any(tokenizer.hf.unk_token_id in side for side in (prompt_ids, *ids)):
+            tally.count(f"have characters that the tokenizer turns into {tokenizer.hf.unk_token}")
+        as_text = dataclasses.replace(row, prompt=prompt, completions=texts)
+        return as_text, Split(prompt=prompt_ids, completions=ids, unmatched=[])
+
+    def pair_tokens(self, prompt: list[int], chosen: list[int], rejected: list[int]) -> dict[str, np.ndarray]:
+        return {
+            "encoder_input_ids": np.array(prompt, np.int32),
+            "encoder_segment_ids": np.ones(len(prompt), np.int32),
+            "labels": np.array(chosen + rejected, np.int32),
+            "branch_ids": np.repeat(np.array([1, 2], np.int32), [len(chosen), len(rejected)]),
+        }
+
+    def pack(self, rows: Rows, width: int, slots: int, like: Example) -> dict[str, np.ndarray]:
+        arrays = super().pack(rows, width, slots, like)
+        arrays["encoder_segment_ids"] *= arrays["segment_ids"]
+        arrays["segment_ids"] *= arrays["branch_ids"] != 0
+        return arrays
+
+    def token_mask(self, microbatch: Mapping[str, np.ndarray]) -> np.ndarray:
+        return np.stack([microbatch["encoder_segment_ids"], microbatch["segment_ids"]]) != 0
+
+    def _transcript(self, row: Row, tally: Tally) -> str:
+        tally.note(
+            f"{self.loaded_tokenizer.name} has no chat template, so a lone user message is used as it is, and a longer "
+            "chat becomes 'User: ... Assistant:'. Set chat_template for another form."
+        )
+        for name in row.variables:
+            tally.count(f"have {name!r}, which is ignored without a chat template")
+        if [message["role"] for message in row.messages] == ["user"]:
+            return _text(row.messages[0])
+        turns = [f"{message['role'].capitalize()}: {_text(message)}" for message in row.messages]
+        return "\n\n".join([*turns, "Assistant:"]) if turns else ""
+
+
+def _answer(completion: str | Chat) -> str:
+    if isinstance(completion, str):
+        return completion
+    if len(completion) > 1:
+        raise DataError(f"a completion has {len(completion)} messages, but an encoder-decoder answers with one.")
+    return "".join(map(_text, completion))
+
+
+def _text(message: Message) -> str:
+    content = message.get("content", "")
+    parts = content if isinstance(content, list) else [{"text": content}]
+    if message.get("tool_calls") or not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
+        raise DataError("a message holds a tool call or something else that isn't text, which can't be written out.")
+    return "".join(part["text"] for part in parts)

@@ -1,0 +1,1 @@
+"""Sequences that mix text tokens and discrete image tokens."""
