@@ -1,5 +1,6 @@
 """Finds a pretrained model's files: in a local folder, in the Hugging Face cache, or on the hub."""
 
+import concurrent.futures
 import functools
 import json
 import os
@@ -15,8 +16,13 @@ __all__ = ["adapter_folder", "image_processor_config", "model_folder", "read_jso
 # Without this, importing transformers says that "PyTorch was not found", which reads like a fault and is none.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
-_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
-_WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors")
+_SMALL_FILES = (
+    *("generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -80,7 +86,8 @@ def _folder(name_or_folder: str | os.PathLike[str], weights: bool) -> pathlib.Pa
         raise ModelError(f"{name} is a file. Give the folder that holds the model's config.json.")
     if not _HUB_NAME.fullmatch(name):
         raise ModelError(f"There is no model folder {name!r}.{_nearest_folder(path)}")
-    return _snapshot(name, weights)
+    folder = _snapshot(name, weights=False)
+    return _snapshot(name, weights=True) if weights else folder
 
 
 def _nearest_folder(path: pathlib.Path) -> str:
@@ -95,29 +102,53 @@ def _snapshot(name: str, weights: bool) -> pathlib.Path:
     import huggingface_hub
     from huggingface_hub import errors, utils
 
-    patterns = [*_SMALL_FILES, *(_WEIGHT_FILES if weights else ())]
-    download = functools.partial(
-        huggingface_hub.snapshot_download, name, allow_patterns=patterns, ignore_patterns="*/*"
-    )
-    try:
-        # Only with the repository's listing at hand can the client tell a whole snapshot from a part of one.
-        huggingface_hub.get_cached_repo_tree(name)
-        return pathlib.Path(download(local_files_only=True))
-    except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.HFValidationError):
-        pass
     quiet = not (weights and sys.stderr.isatty()) and not utils.are_progress_bars_disabled()
     try:
         if quiet:
             utils.disable_progress_bars()
-        return pathlib.Path(download())
+        return _download(name, weights)
     except Exception as error:  # The client lets its HTTP library's own exceptions through.
-        config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        config = not isinstance(error, errors.HFValidationError) and huggingface_hub.try_to_load_from_cache(
+            name, "config.json"
+        )
         if isinstance(config, str) and (not weights or any(pathlib.Path(config).parent.glob("*.safetensors"))):
             return pathlib.Path(config).parent
         raise ModelError(_explain(name, error)) from None
     finally:
         if quiet:
             utils.enable_progress_bars()
+
+
+def _download(name: str, weights: bool) -> pathlib.Path:
+    """Asks for files by name, as transformers does: not every mirror can list a repository."""
+    config = _fetch(name, None, "config.json") or _fetch(name, None, "adapter_config.json")
+    if config is None:
+        raise FileNotFoundError(name)
+    fetch = functools.partial(_fetch, name, config.parent.name)
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(fetch, _WEIGHT_FILES if weights else _SMALL_FILES))
+        if weights and (index := config.parent / "model.safetensors.index.json").exists():
+            list(pool.map(fetch, set(read_json(index).get("weight_map", {}).values())))
+    return config.parent
+
+
+def _fetch(name: str, revision: str | None, file: str) -> pathlib.Path | None:
+    """The file, or None if the repository has none of that name."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    if cached := huggingface_hub.try_to_load_from_cache(name, file, revision=revision):
+        return pathlib.Path(cached) if isinstance(cached, str) else None
+    try:
+        return pathlib.Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+    except errors.EntryNotFoundError as error:
+        if _status(error) == 404:
+            return None
+        raise
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None) or getattr(error.__cause__, "response", None), "status_code", None)
 
 
 def _explain(name: str, error: BaseException) -> str:
@@ -127,8 +158,7 @@ def _explain(name: str, error: BaseException) -> str:
         error = error.__cause__
     if isinstance(error, errors.GatedRepoError):
         return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+    if _status(error) in (401, 403, 404) or type(error) in (FileNotFoundError, errors.HFValidationError):
         path = pathlib.Path(name)
         local = _nearest_folder(path) if "/" in name and path.parent.is_dir() else ""
         return (
