@@ -15,6 +15,7 @@ from trainer.data.text.sft import SFT
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.data.vision.codebook import PatchCodebook
 from trainer.data.vision.vision_text import VisionText
+from trainer.data.vlm.pipelines import VisionPreference, VisionSFT
 
 __all__ = [
     "SFT",
@@ -34,6 +35,8 @@ __all__ = [
     "Tally",
     "Text",
     "TokenPipeline",
+    "VisionPreference",
+    "VisionSFT",
     "VisionText",
     "sample_path",
 ]

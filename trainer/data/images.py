@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 
 from trainer import files
 from trainer.data.readers import Record
+from trainer.data.text.messages import parse_json
 from trainer.errors import DataError
 
 __all__ = ["MAX_PIXELS", "ImageReference", "image_digest", "image_paths", "image_references", "read_image"]
@@ -33,7 +34,7 @@ def image_references(record: Record, folder: epath.PathLike | None = None) -> li
             or uint8 arrays.
         folder: What paths are relative to; by default the data file's folder.
     """
-    given = {column: _listed(record.get(column)) for column in ("image", "images") if record.has(column)}
+    given = {column: _listed(record.get(column), column) for column in ("image", "images") if record.has(column)}
     given = {column: values for column, values in given.items() if values}
     if len(given) > 1:
         raise DataError("columns 'image' and 'images' are both given. Keep one of them.")
@@ -69,7 +70,9 @@ def image_digest(reference: ImageReference) -> str:
     return hashlib.sha256(_contents(reference)).hexdigest()[:24]
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: Any, column: str) -> list[Any]:
+    if isinstance(value, str) and value.startswith(('["', "[]")):  # A list in a cell of a table.
+        value = parse_json(value, f"column {column!r}")
     if isinstance(value, list | tuple):
         return list(value)
     return [] if isinstance(value, str) and not value.strip() else [value]  # An empty cell of a table.

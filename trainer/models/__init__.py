@@ -6,6 +6,7 @@ from trainer.models.pretrained import Pretrained
 from trainer.models.reward import RewardModel, RewardOutput
 from trainer.models.sampling import generate
 from trainer.models.t5 import T5
+from trainer.models.vision_language import VisionLanguageModel
 from trainer.models.weight_names import WeightNames
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Pretrained",
     "RewardModel",
     "RewardOutput",
+    "VisionLanguageModel",
     "WeightNames",
     "generate",
 ]

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: the record of a run's numbers, which the run itself also consults."""
+"""The records that every run keeps: `metrics.jsonl`, which the run itself also consults, and `texts.jsonl`."""
 
 import json
 import math
@@ -7,10 +7,12 @@ from typing import Any
 
 from etils import epath
 
-from trainer import console, files
+from trainer import console, files, hosts
+from trainer.summaries.base import TextValue
 from trainer.writers.base import Writer
 
 FILE_NAME = "metrics.jsonl"
+TEXTS_FILE_NAME = "texts.jsonl"
 
 
 class History(Writer):
@@ -18,30 +20,56 @@ class History(Writer):
 
     def __init__(self) -> None:
         self.evaluations: dict[tuple[str, int], dict[str, Any]] = {}
-        self._file: epath.Path | None = None
+        self._workdir: epath.Path | None = None
+        self._unwritten: dict[str, str] = {}
 
     def open(self, workdir: epath.Path | None, step: int) -> None:
         if workdir is None:
             return
-        self._file = workdir / FILE_NAME
-        rows = [row for row in read_rows(self._file) if step and row["step"] <= step]
-        files.write_atomically(self._file, "".join(f"{json.dumps(row)}\n" for row in rows).encode())
-        for row in rows:
+
+        def rows_that_hold(name: str) -> list[dict[str, Any]]:
+            return [row for row in read_rows(workdir / name) if step and row["step"] <= step]
+
+        def forget_later_steps() -> None:
+            for name in (FILE_NAME, TEXTS_FILE_NAME):
+                if (workdir / name).exists():
+                    files.write_atomically(workdir / name, "".join(map(_line, rows_that_hold(name))).encode())
+
+        hosts.on_first(forget_later_steps)
+        for row in rows_that_hold(FILE_NAME):
             self._remember(row)
+        self._workdir = workdir if hosts.is_first() else None
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if isinstance(value, TextValue):
+                self._add(TEXTS_FILE_NAME, {"step": step, "split": split, "name": name, "texts": list(value.texts)})
         numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
-        row = {"step": step, "split": split} | {k: v if math.isfinite(v) else None for k, v in numbers.items()}
-        self._remember(row)
-        if self._file is not None:
-            with self._file.open("a") as file:
-                file.write(f"{json.dumps(row)}\n")
+        if numbers or split != "train":
+            row = {"step": step, "split": split} | {k: v if math.isfinite(v) else None for k, v in numbers.items()}
+            self._remember(row)
+            self._add(FILE_NAME, row)
+
+    def flush(self) -> None:
+        while self._workdir and self._unwritten:
+            name, text = self._unwritten.popitem()
+            files.append(self._workdir / name, text)
+
+    def close(self) -> None:
+        self.flush()
 
     def series(self, metric: str) -> dict[int, float]:
         """The finite values of an evaluator's metric, such as `"eval/losses/total"`, by step."""
         wanted, _, name = metric.partition("/")
         rows = {step: row for (split, step), row in self.evaluations.items() if split == wanted}
         return {step: row[name] for step, row in rows.items() if row.get(name) is not None}
+
+    def _add(self, name: str, row: Mapping[str, Any]) -> None:
+        if self._workdir:
+            self._unwritten[name] = self._unwritten.get(name, "") + _line(row)
+            # Remote storage can't append, so there the training rows wait for the next checkpoint.
+            if row["split"] != "train" or not files.is_remote(self._workdir):
+                self.flush()
 
     def _remember(self, row: dict[str, Any]) -> None:
         if row["split"] != "train":
@@ -50,7 +78,7 @@ class History(Writer):
 
 
 def read_rows(file: epath.Path) -> list[dict[str, Any]]:
-    """The rows of a `metrics.jsonl`, without a last line that a kill cut short."""
+    """The rows of either file, without a last line that a kill cut short."""
     rows = []
     lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
     for number, line in enumerate(lines, 1):
@@ -60,3 +88,7 @@ def read_rows(file: epath.Path) -> list[dict[str, Any]]:
         except (ValueError, KeyError, TypeError):
             console.say(f"{file}, line {number} is damaged and is left out: {line[:200]!r}")
     return rows
+
+
+def _line(row: Mapping[str, Any]) -> str:
+    return f"{json.dumps(row)}\n"

@@ -1,0 +1,17 @@
+"""Direct preference optimization of a pretrained vision-language model, on pairs with any number of images.
+
+python -m trainer.main --cfg=configs/vlm_dpo.py --cfg.train_ds.path=pairs.jsonl
+"""
+
+from trainer import config
+
+with config.imports():
+    import trainer
+
+
+def get_config():
+    cfg = config.load("dpo")
+    cfg.model = trainer.models.VisionLanguageModel(pretrained="HuggingFaceTB/SmolVLM-256M-Instruct")
+    cfg.train_ds = trainer.data.VisionPreference(path=trainer.data.sample_path("shape_questions.parquet"), batch_size=8)
+    cfg.eval_ds.share = 0.15
+    return cfg

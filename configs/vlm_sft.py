@@ -1,0 +1,17 @@
+"""Supervised fine-tuning of a pretrained vision-language model, on rows with any number of images.
+
+python -m trainer.main --cfg=configs/vlm_sft.py --cfg.train_ds.path=questions.jsonl
+"""
+
+from trainer import config
+
+with config.imports():
+    import trainer
+
+
+def get_config():
+    cfg = config.load("sft")
+    cfg.model = trainer.models.VisionLanguageModel(pretrained="HuggingFaceTB/SmolVLM-256M-Instruct")
+    cfg.train_ds = trainer.data.VisionSFT(path=trainer.data.sample_path("shape_questions.parquet"), batch_size=8)
+    cfg.eval_ds.share = 0.15
+    return cfg

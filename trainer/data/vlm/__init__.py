@@ -1,0 +1,1 @@
+"""Images beside text, for vision-language models."""

@@ -1,0 +1,58 @@
+"""Gives a prompt one marker for each of its row's images."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trainer.data.text.layouts import Row
+from trainer.data.text.tokenizer import Message
+from trainer.data.vlm.tiling import IMAGE_TOKEN
+from trainer.errors import DataError
+
+__all__ = ["with_markers"]
+
+_IMAGE_PART = {"type": "image"}
+
+
+def with_markers(row: Row, images: int) -> Row:
+    """A marker is "<image>" in text, or a part of type "image". A prompt with none gets them all before its text."""
+    for completion in row.completions:
+        answers = [{"content": completion}] if isinstance(completion, str) else completion
+        if any(_IMAGE_PART in _parts(answer) for answer in answers):
+            raise DataError(f"a completion holds an image or {IMAGE_TOKEN!r}. Images belong in the prompt.")
+    if isinstance(row.prompt, str):
+        return dataclasses.replace(row, prompt=IMAGE_TOKEN * _missing(row.prompt.count(IMAGE_TOKEN), images) + row.prompt)
+    contents = [list(_parts(message)) for message in row.prompt]
+    if missing := _missing(sum(parts.count(_IMAGE_PART) for parts in contents), images):
+        roles = [message["role"] for message in row.prompt]
+        if "user" not in roles:
+            raise DataError("the row has an image, but no message by the user to put it in.")
+        contents[roles.index("user")][:0] = [_IMAGE_PART] * missing
+    messages = [
+        {**message, "content": parts} if _IMAGE_PART in parts else message
+        for message, parts in zip(row.prompt, contents, strict=True)
+    ]
+    return dataclasses.replace(row, prompt=tuple(messages))
+
+
+def _missing(markers: int, images: int) -> int:
+    if markers not in (0, images):
+        raise DataError(f"the prompt marks {markers} image(s), but column 'image' or 'images' gives {images}.")
+    return images - markers
+
+
+def _parts(message: Message) -> Iterator[Mapping[str, Any]]:
+    """A message's text and images in order, however they were written."""
+    content = message.get("content")
+    if not isinstance(content, list):
+        content = [{"type": "text", "text": content}] if isinstance(content, str) else []
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind == "image":
+            yield _IMAGE_PART
+        elif kind == "text" and isinstance(part.get("text"), str):
+            for number, text in enumerate(part["text"].split(IMAGE_TOKEN)):
+                yield from [_IMAGE_PART] if number else []
+                yield from [{"type": "text", "text": text}] if text else []
+        else:
+            raise DataError(f"a message has a part of type {kind!r}; it should be an 'image', or a 'text' with text.")

@@ -1,0 +1,78 @@
+"""Several processes that train one model: joining them, and what only the first of them does."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from trainer import console, errors
+from trainer.errors import ConfigError
+
+SECONDS_TO_NOTICE_A_DEATH = 30
+
+_MESSAGE_BYTES = 8192
+_SHARED_ERRORS = (errors.ConfigError, errors.DataError, errors.ModelError, errors.TrainingError)
+
+
+def join(*, coordinator: str | None, count: int | None, index: int | None, detect: bool) -> None:
+    """Connects to the other processes. Nothing is looked up in the environment unless `detect` asks for it."""
+    given = [value is not None for value in (coordinator, count, index)]
+    if not detect and not any(given):
+        return
+    if not detect and not all(given):
+        raise ConfigError("give all of --coordinator=HOST:PORT, --num_processes and --process_id, or --detect_cluster.")
+    host, _, port = (coordinator or "").rpartition(":")
+    if coordinator is not None and not (host and port.isdecimal()):
+        raise ConfigError(f"--coordinator must be HOST:PORT, not {coordinator!r}.")
+    if count is not None and index is not None and not 0 <= index < count:
+        raise ConfigError(f"--process_id must lie between 0 and {count - 1}, not {index}.")
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            index,
+            cluster_detection_method=None if detect else "deactivate",
+            coordinator_bind_address=coordinator if host in ("localhost", "127.0.0.1") else None,
+            heartbeat_timeout_seconds=SECONDS_TO_NOTICE_A_DEATH,
+            shutdown_timeout_seconds=SECONDS_TO_NOTICE_A_DEATH,
+        )
+    except ValueError as error:
+        raise ConfigError(f"--detect_cluster found no Slurm, Open MPI, TPU or Kubernetes job: {error}") from None
+    if not is_first():
+        console.silence()
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def on_first(action: Callable[[], Any]) -> Any:
+    """Runs `action` on the first process while the others wait. All get its small JSON result, or its error."""
+    if jax.process_count() == 1:
+        return action()
+    outcome: dict[str, Any] = {}
+    if is_first():
+        try:
+            outcome = {"result": action()}
+        except Exception as error:
+            kind = next((n for n, cls in enumerate(_SHARED_ERRORS) if isinstance(error, cls)), -1)
+            _broadcast({"kind": kind, "message": str(error)[:1000]})
+            raise
+    outcome = _broadcast(outcome)
+    if "kind" in outcome:
+        raise _SHARED_ERRORS[outcome["kind"]](outcome["message"])
+    return outcome["result"]
+
+
+def highest(value: int) -> int:
+    """The highest of every process's value. It waits for the work that the devices have been given."""
+    return value if jax.process_count() == 1 else int(multihost_utils.process_allgather(np.int32(value)).max())
+
+
+def _broadcast(outcome: dict[str, Any]) -> dict[str, Any]:
+    message = np.frombuffer(json.dumps(outcome).encode().ljust(_MESSAGE_BYTES), np.uint8)
+    return json.loads(multihost_utils.broadcast_one_to_all(message).astype(np.uint8).tobytes())
