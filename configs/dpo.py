@@ -15,5 +15,6 @@ def get_config():
     cfg.train_ds = trainer.data.Preference(path=trainer.data.sample_path("preferences.jsonl"), batch_size=8)
     cfg.eval_ds.share = 0.1
     cfg.train_losses = {"dpo": trainer.losses.DPO(beta=0.1)}
+    cfg.evals = {"eval": trainer.Evaluator(summaries={"answers": trainer.summaries.Answers(prompts=[])})}
     cfg.schedules.learning_rate.peak = 5e-6
     return cfg

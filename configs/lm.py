@@ -14,6 +14,7 @@ def get_config():
     cfg.model = trainer.models.Decoder(width=128, depth=3, heads=4)
     cfg.train_ds = trainer.data.Text(path=trainer.data.sample_path("text.txt"), batch_size=16, max_length=128)
     cfg.train_losses = {"lm": trainer.losses.CausalLM(config=trainer.losses.LossConfig())}
+    cfg.evals = {"eval": trainer.Evaluator(summaries={"answers": trainer.summaries.Answers(prompts=[])})}
     cfg.schedules.learning_rate.peak = 3e-3
     cfg.num_epochs = 2
     cfg.log_metrics_every = 10

@@ -14,5 +14,6 @@ def get_config():
     cfg.model = trainer.models.Decoder(pretrained="HuggingFaceTB/SmolLM2-135M-Instruct")
     cfg.train_ds = trainer.data.SFT(path=trainer.data.sample_path("instructions.jsonl"), batch_size=8)
     cfg.train_losses = {"lm": trainer.losses.CausalLM(config=trainer.losses.LossConfig())}
+    cfg.evals = {"eval": trainer.Evaluator(summaries={"answers": trainer.summaries.Answers(prompts=[])})}
     cfg.schedules.learning_rate.peak = 5e-5
     return cfg

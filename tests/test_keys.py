@@ -18,7 +18,11 @@ def test_lookup_goes_through_attributes_mappings_and_sequences():
 
 @pytest.mark.parametrize(
     ("key", "message"),
-    [("batch.lables", "Did you mean 'labels'"), ("pred.y", "Did you mean 'preds'"), ("grads.w", "no value at this point")],
+    [
+        ("batch.lables", "Did you mean 'labels'"),
+        ("pred.y", "Did you mean 'preds'"),
+        ("grads.w", "no value at this point"),
+    ],
 )
 def test_a_wrong_key_gets_a_hint(key, message):
     with pytest.raises(ConfigError, match=message):

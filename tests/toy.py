@@ -66,7 +66,9 @@ def logged(workdir, split="train"):
 
     lines = (pathlib.Path(workdir) / "metrics.jsonl").read_text().splitlines()
     rows = [json.loads(line, parse_constant=refuse) for line in lines]
-    return [{k: v for k, v in row.items() if not k.startswith("perf/")} for row in rows if split in (None, row["split"])]
+    return [
+        {k: v for k, v in row.items() if not k.startswith("perf/")} for row in rows if split in (None, row["split"])
+    ]
 
 
 def saved_steps(workdir):

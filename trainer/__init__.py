@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trainer.model_hooks import ModelHooks
     from trainer.sharding import ShardingStrategy
     from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
+    from trainer.train.callbacks import Callback
     from trainer.train.evaluator import Evaluator
     from trainer.train.guard import DynamicLossScale, StaticLossScale
     from trainer.train.rng import RngStream, RngStreams
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Auxiliaries",
     "AuxiliariesState",
+    "Callback",
     "Context",
     "DynamicLossScale",
     "Evaluator",
@@ -53,6 +55,7 @@ __all__ = [
 _HOMES = {
     "Auxiliaries": "train.auxiliaries",
     "AuxiliariesState": "train.auxiliaries",
+    "Callback": "train.callbacks",
     "Context": "train.state",
     "DynamicLossScale": "train.guard",
     "Evaluator": "train.evaluator",

@@ -25,6 +25,10 @@ def say(message: str) -> None:
     _console.print(printable(message))
 
 
+def silence() -> None:
+    _console.quiet = True
+
+
 class Progress:
     """Shows how far a job has come and how long it has left."""
 
@@ -72,6 +76,11 @@ def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[
         for done, item in enumerate(items, 1):
             yield item
             progress.update(done)
+
+
+def quoted(title: str, text: str) -> str:
+    """`text` under a title, with a bar before each line, so that it can't pass for a message."""
+    return "\n".join([f"{title}:", *(f"  │ {line}" for line in text.split("\n"))])
 
 
 def table(values: Mapping[str, float | None]) -> str:

@@ -24,6 +24,10 @@ class ModelError(UserError):
     """A pretrained model can't be found, read or reproduced faithfully."""
 
 
+class NoTokenizer(ModelError):
+    """A model's folder has no tokenizer that can be loaded."""
+
+
 class TrainingError(RuntimeError):
     """A valid run can't go on. The command exits with status 1."""
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import os
+import uuid
 from collections.abc import Iterator
 
 from etils import epath
@@ -26,9 +27,17 @@ def is_remote(path: epath.PathLike) -> bool:
 
 def write_atomically(path: epath.Path, contents: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.partial")
+    draft = path.with_name(f"{path.name}.partial-{uuid.uuid4().hex[:8]}")  # The points of a sweep share a folder.
     draft.write_bytes(contents)
     draft.replace(path)
+
+
+def append(path: epath.Path, text: str) -> None:
+    if is_remote(path):  # An object in a bucket can only be written whole.
+        path.write_text((path.read_text() if path.exists() else "") + text)
+    else:
+        with open(path, "a") as file:
+            file.write(text)
 
 
 @contextlib.contextmanager

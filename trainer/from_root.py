@@ -12,7 +12,7 @@ from trainer.keys import lookup
 __all__ = ["from_root"]
 
 T = TypeVar("T")
-_REQUIRED: Any = object()
+NO_FALLBACK: Any = object()
 
 
 class FromRoot:
@@ -33,7 +33,7 @@ class FromRoot:
         if obj is None:
             return self
         value = vars(obj).get(self.name, vars(obj).get("_inherited", {}).get(self.name, self.fallback))
-        if value is _REQUIRED:
+        if value is NO_FALLBACK:
             raise ConfigError(f"{type(obj).__name__} has no {self.name}: pass it, or set {self.path} on the Trainer.")
         return value
 
@@ -41,7 +41,7 @@ class FromRoot:
         return f"<the trainer's {self.path}>"
 
 
-def from_root(path: str, fallback: Any = _REQUIRED) -> Any:
+def from_root(path: str, fallback: Any = NO_FALLBACK) -> Any:
     """A default for a dataclass field: the value at `path` in the `Trainer`, or `fallback` where there is none."""
     return FromRoot(path, fallback)
 

@@ -1,12 +1,16 @@
 """Several processes that train one model: joining them, and what only the first of them does."""
 
+import contextlib
+import functools
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, SupportsInt
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trainer import console, errors
 from trainer.errors import ConfigError
@@ -68,9 +72,28 @@ def on_first(action: Callable[[], Any]) -> Any:
     return outcome["result"]
 
 
-def highest(value: int) -> int:
-    """The highest of every process's value. It waits for the work that the devices have been given."""
-    return value if jax.process_count() == 1 else int(multihost_utils.process_allgather(np.int32(value)).max())
+@contextlib.contextmanager
+def entered_on_first(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    """The first process enters `context` before any process goes on."""
+    with contextlib.ExitStack() as stack:
+        on_first(lambda: bool(stack.enter_context(context)))
+        yield
+
+
+def highest(value: int) -> SupportsInt:
+    """The highest of every process's value. Reading it waits for the work that the devices were given before."""
+    if jax.process_count() == 1:
+        return value
+    spread, maximum = _maximum_over_devices()
+    return maximum(jax.make_array_from_callback((jax.device_count(),), spread, lambda _: np.array([value], np.int32)))
+
+
+@functools.cache
+def _maximum_over_devices() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
+    mesh = Mesh(jax.devices(), "all")
+    return NamedSharding(mesh, PartitionSpec("all")), jax.jit(
+        jnp.max, out_shardings=NamedSharding(mesh, PartitionSpec())
+    )
 
 
 def _broadcast(outcome: dict[str, Any]) -> dict[str, Any]:

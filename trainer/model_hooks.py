@@ -39,8 +39,15 @@ class ModelHooks:
         """Pairs of a path pattern and a `PartitionSpec` over the parameter's last axes. The first match counts."""
         return ()
 
-    def export(self, params: Tree, folder: epath.Path, *, tokenizer: Any = None, dtype: str | None = None) -> None:
-        """Writes all parameters, frozen ones too, in the model's own format. By default nothing is written."""
+    def training_flops(self, microbatch: Tree) -> float:
+        """The arithmetic that training on a microbatch of NumPy arrays needs at least, or 0 if that is not known."""
+        return 0
+
+    def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
+        """Writes all parameters, frozen ones too, in the model's own format. By default nothing is written.
+
+        Every process calls it. `folder` already holds the pipeline's files, such as its tokenizer.
+        """
 
 
 def hooks_of(model: Any) -> ModelHooks:

@@ -24,11 +24,11 @@ AXES = ("dp", "fsdp", "tp", "sp")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ShardingStrategy:
-    """A mesh over all devices. By default it is data-parallel: each device has the whole state.
+    """A mesh over all devices. By default it is data-parallel, as long as each device can hold the whole state.
 
     Attributes:
         dp: Devices that split the batch and each hold a copy of the state. By default, all that are left.
-        fsdp: Devices that split the batch and the state.
+        fsdp: Devices that split the batch and the state. With `dp` unset too, as few as it takes for the state to fit.
         tp: Devices that split the weights of each layer, as `rules` and the model's own rules say.
         sp: Devices that split each sequence.
         batch_spec: The mesh axes of a batch's leading dimensions.
@@ -38,7 +38,7 @@ class ShardingStrategy:
     """
 
     dp: int | None = None
-    fsdp: int = 1
+    fsdp: int | None = None
     tp: int = 1
     sp: int = 1
     batch_spec: Sequence[Any] = (("dp", "fsdp"), "sp")
@@ -49,7 +49,7 @@ class ShardingStrategy:
     @functools.cached_property
     def mesh(self) -> Mesh:
         devices = jax.device_count()
-        others = (self.fsdp, self.tp, self.sp)
+        others = (1 if self.fsdp is None else self.fsdp, self.tp, self.sp)
         sizes = (max(1, devices // max(1, math.prod(others))) if self.dp is None else self.dp, *others)
         if min(sizes) < 1 or math.prod(sizes) != devices:
             asked = " × ".join(f"{axis}={size}" for axis, size in zip(AXES, sizes, strict=True))
@@ -81,7 +81,7 @@ class ShardingStrategy:
             for pattern, spec in rules:
                 if len(spec) <= len(shape) and trees.matches(name, [pattern, f"*.{pattern}"]):
                     return self._fitting([None] * (len(shape) - len(spec)) + list(spec), shape)
-            divisible = [axis for axis, size in enumerate(shape) if size % self.fsdp == 0]
+            divisible = [axis for axis, size in enumerate(shape) if size % self._size("fsdp") == 0]
             if not divisible or math.prod(shape) < self.min_size_to_shard:
                 return self.replicated
             largest = max(divisible, key=lambda axis: shape[axis])
@@ -102,7 +102,14 @@ class ShardingStrategy:
         return Microbatches(stacks=stacks, sample=self.of_batch(batch.sample))
 
     def put_batch(self, batch: Tree) -> Tree:
-        return jax.device_put(batch, self.of_batch(batch))
+        """Every process has the whole batch, and gives its own devices their parts."""
+        if jax.process_count() == 1:
+            return jax.device_put(batch, self.of_batch(batch))
+        return jax.tree.map(
+            lambda leaf, place: jax.make_array_from_callback(leaf.shape, place, leaf.__getitem__),
+            batch,
+            self.of_batch(batch),
+        )
 
     def constrain_state(self, state: Tree) -> Tree:
         return jax.lax.with_sharding_constraint(state, self.of_state(state))

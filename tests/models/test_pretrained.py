@@ -1,5 +1,4 @@
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -94,13 +93,12 @@ def test_a_vocabulary_too_small_for_the_tokenizer_is_refused():
         Decoder(vocab_size=256).check_pipeline(Text(path="unread.txt", batch_size=1))
 
 
-def test_a_new_head_is_announced_and_left_to_the_initializer(source, caplog):
+def test_a_new_head_is_announced_and_left_to_the_initializer(source, capsys):
     model = RewardModel(pretrained=str(source))
     shapes = {"params": shapes_of(model)}
     assert set(trees.flatten(shapes)) - model.initial_weights().overwrites(shapes) == {"params.score.weight"}
-    with caplog.at_level(logging.INFO, "trainer"):
-        first_params(model)
-    assert "has no score.weight" in caplog.text
+    first_params(model)
+    assert "random values for score.weight" in capsys.readouterr().out
 
 
 def test_a_sharded_bfloat16_export_loads_again(source, tmp_path, monkeypatch):

@@ -46,7 +46,10 @@ def test_an_infinite_gradient_changes_nothing_and_is_counted(precision, scale):
 
 @pytest.mark.parametrize("skip_nonfinite", [True, False])
 def test_a_scaled_loss_is_unscaled_before_clipping_and_logging(skip_nonfinite):
-    fields = {"optimizer": optax.chain(optax.clip_by_global_norm(3.0), optax.sgd(0.1)), "skip_nonfinite": skip_nonfinite}
+    fields = {
+        "optimizer": optax.chain(optax.clip_by_global_norm(3.0), optax.sgd(0.1)),
+        "skip_nonfinite": skip_nonfinite,
+    }
     plain, plain_aux = make_trainer(**fields).train()
     scaled, scaled_aux = make_trainer(**fields, loss_scale=trainer.StaticLossScale(scale=1024)).train()
     assert_close((scaled.params, scaled_aux.compute()), (plain.params, plain_aux.compute()))

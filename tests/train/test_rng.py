@@ -4,7 +4,9 @@ import optax
 import trainer
 from tests.toy import Mlp, arrays, logged, make_trainer
 
-STREAMS = trainer.RngStreams([trainer.RngStream("noise", eval=True), trainer.RngStream("fixed", per_step=False)], seed=1)
+STREAMS = trainer.RngStreams(
+    [trainer.RngStream("noise", eval=True), trainer.RngStream("fixed", per_step=False)], seed=1
+)
 
 
 def key(streams, name, *moment):

@@ -15,9 +15,9 @@ from trainer.errors import ConfigError, TrainingError
 BATCH = arrays(4)
 
 
-def make_step(cls=trainer.TrainStep, model=Linear(), losses=None, metrics=None, summaries=None, **fields):
+def make_step(cls=trainer.TrainStep, losses=None, metrics=None, summaries=None, **fields):
     aux = trainer.Auxiliaries(losses=losses or {"fit": fit_loss()}, metrics=metrics or {}, summaries=summaries or {})
-    return cls(**{"model": model, "optimizer": optax.sgd(0.1), "aux": aux} | fields)
+    return cls(**{"model": Linear(), "optimizer": optax.sgd(0.1), "aux": aux} | fields)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,9 @@ def test_one_update_matches_the_gradient_worked_by_hand():
     kernel, bias = 2 * BATCH["x"].T @ error / 4, 2 * error.mean(0)
     assert_close(state.params, {"head": {"kernel": 0.5 - 0.1 * kernel, "bias": 0.5 - 0.1 * bias}})
     norm = np.sqrt((kernel**2).sum() + (bias**2).sum())
-    assert_close(aux.compute(), {"losses/total": (error**2).mean(), "losses/fit": (error**2).mean(), "metrics/grad_norm": norm})
+    assert_close(
+        aux.compute(), {"losses/total": (error**2).mean(), "losses/fit": (error**2).mean(), "metrics/grad_norm": norm}
+    )
     assert state.step == 1
 
 
@@ -117,7 +119,9 @@ def test_a_weight_schedule_scales_its_loss():
     for factor in (0, 2, 4):
         state, aux = step.step(state, BATCH, return_losses=True)
         values = aux.compute()
-        assert_close([values["losses/b"], values["losses/total"]], [n * values["losses/a"] for n in (factor, factor + 1)])
+        assert_close(
+            [values["losses/b"], values["losses/total"]], [n * values["losses/a"] for n in (factor, factor + 1)]
+        )
 
 
 def test_frozen_weights_have_no_optimizer_state_and_stay():

@@ -30,6 +30,9 @@ def test_tensorboard_shows_each_step_of_a_resumed_run_once_and_the_summaries(tmp
     events = EventAccumulator(str(tmp_path / "tensorboard" / "train"), size_guidance={"histograms": 0}).Reload()
     scalars = [(event.step, event.value) for event in events.Scalars("losses/fit")]
     assert scalars == [(row["step"], np.float32(row["losses/fit"])) for row in logged(tmp_path)]
-    assert [(event.step, event.histogram_value.num) for event in events.Histograms("summaries/grads")] == [(5, 41), (10, 41)]
+    assert [(event.step, event.histogram_value.num) for event in events.Histograms("summaries/grads")] == [
+        (5, 41),
+        (10, 41),
+    ]
     assert events.Images("summaries/image")[-1].height == 2
     assert events.Tensors("summaries/text/text_summary")[-1].tensor_proto.string_val == [b"<pre>&lt;b&gt;hi</pre>"]

@@ -1,16 +1,18 @@
 """Which steps of a run are saved, which are kept, and which one a launch goes on from."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from etils import epath
 
-from trainer import console, files, trees
+from trainer import console, files, hosts, trees
+from trainer.checkpoints.checksums import digest_of
 from trainer.checkpoints.storage import DamagedCheckpoint, Storage, steps_in
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, TrainingError
 from trainer.trees import Tree
 
 __all__ = ["Checkpointer"]
@@ -47,16 +49,21 @@ class Checkpointer:
 class Checkpoints:
     """The folder of a run's checkpoints: one for each step, and `frozen` for the weights that all of them share."""
 
-    def __init__(self, folder: epath.Path) -> None:
+    def __init__(self, folder: epath.Path, initial_state: Callable[[], Tree]) -> None:
+        """`initial_state` gives the frozen weights again if those on disk are damaged."""
         self.folder = folder
+        self._initial_state = initial_state
         self._storage = Storage()
+        self._frozen_on_disk: str | None = None
 
     def save(self, step: int, state: Tree, note: Mapping[str, Any]) -> None:
         """Starts writing. The state may be donated as soon as this returns."""
         frozen, changing = _split(state)
-        if frozen and not (self.folder / "frozen").exists():
+        if frozen and self._frozen_on_disk is None:
+            hosts.on_first(self._set_aside_unused_frozen)
             self._storage.save(self.folder / "frozen", frozen, {})
-        self._storage.save(self.folder / str(step), changing, note)
+            self._frozen_on_disk = digest_of(frozen)
+        self._storage.save(self.folder / str(step), changing, {**note, "frozen": self._frozen_on_disk})
 
     def wait(self) -> None:
         self._storage.wait()
@@ -65,13 +72,14 @@ class Checkpoints:
         """The state at `step`, in the structure and shardings of `shapes`, and its note."""
         frozen, changing = _split(shapes)
         arrays = self._load(self.folder / str(step), changing)
+        note = self._storage.manifest(self.folder / str(step))["note"]
         if frozen:
-            arrays |= self._load(self.folder / "frozen", frozen)
+            arrays |= self._load_frozen(frozen, note["frozen"])
 
         def fill(path: Any, shape: Any) -> jax.Array:
             return arrays[trees.path_name(path)] if shape.size else jnp.zeros_like(shape, device=shape.sharding)
 
-        return jax.tree.map_with_path(fill, shapes), self._storage.manifest(self.folder / str(step))["note"]
+        return jax.tree.map_with_path(fill, shapes), note
 
     def restore_newest(self, shapes: Tree) -> tuple[Tree, dict[str, Any]] | None:
         """The newest checkpoint that is whole. Damaged ones are set aside."""
@@ -79,20 +87,41 @@ class Checkpoints:
             try:
                 return self.restore(steps[-1], shapes)
             except DamagedCheckpoint as error:
-                if error.folder.name == "frozen":
-                    raise
-                console.say(f"{error}. It is now {files.set_aside(error.folder, 'damaged').name}.")
+                hosts.on_first(functools.partial(_set_aside, error))
         return None
 
     def prune(self, keep_last: int | None, also_keep: Collection[int | None]) -> None:
         """Deletes complete checkpoints beyond those to keep, and what a killed launch left half done."""
         self.wait()
+        hosts.on_first(lambda: self._delete(keep_last, also_keep))
+
+    def _delete(self, keep_last: int | None, also_keep: Collection[int | None]) -> None:
         for step in steps_in(self.folder)[: -keep_last if keep_last else 0]:
             if step not in also_keep:
                 files.set_aside(self.folder / str(step), "deleted")
         for pattern in ("*.deleted-*", "*.orbax-checkpoint-tmp*"):
             for leftover in list(self.folder.glob(pattern)):
                 leftover.rmtree()
+
+    def _set_aside_unused_frozen(self) -> None:
+        """A launch that was killed before its first checkpoint may have left them, and for another model."""
+        if (self.folder / "frozen").exists():
+            files.set_aside(self.folder / "frozen", "unused")
+
+    def _load_frozen(self, shapes: Mapping[str, Any], digest: str) -> dict[str, jax.Array]:
+        folder = self.folder / "frozen"
+        try:
+            frozen = self._load(folder, shapes)
+        except DamagedCheckpoint as error:
+            frozen = _split(self._initial_state())[0]
+            if digest_of(frozen) != digest:
+                raise TrainingError(f"{error}, and the model's source no longer has the same frozen weights.") from None
+            hosts.on_first(functools.partial(_set_aside, error))
+            console.say("The frozen weights were loaded from their source again.")
+            self._storage.save(folder, frozen, {})
+            self.wait()
+        self._frozen_on_disk = digest
+        return frozen
 
     def _load(self, folder: epath.Path, shapes: Mapping[str, Any]) -> dict[str, jax.Array]:
         saved = self._storage.manifest(folder)["arrays"]
@@ -104,6 +133,11 @@ class Checkpoints:
                 f"{here.get(odd[0], 'absent')} here. Choose another workdir, or pass --fresh to start again."
             )
         return self._storage.load(folder, shapes)
+
+
+def _set_aside(error: DamagedCheckpoint) -> None:
+    moved = f" It is now {files.set_aside(error.folder, 'damaged').name}." if error.folder.exists() else ""
+    console.say(f"{error}.{moved}")
 
 
 def _split(state: Tree) -> tuple[dict[str, Any], dict[str, Any]]:

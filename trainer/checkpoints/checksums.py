@@ -6,9 +6,15 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
+from trainer import files
+
 
 def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
     return {name: int(value) for name, value in jax.device_get(_checksums(dict(arrays))).items()}
+
+
+def digest_of(arrays: Mapping[str, jax.Array]) -> str:
+    return files.digest(sorted(checksums(arrays).items()))
 
 
 @jax.jit

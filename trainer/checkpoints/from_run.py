@@ -10,7 +10,7 @@ from etils import epath
 from trainer import files, trees
 from trainer.checkpoints.checkpointer import FROZEN_PREFIX
 from trainer.checkpoints.init_transform import InitTransform, Variables
-from trainer.checkpoints.storage import Storage, steps_in
+from trainer.checkpoints.storage import Storage, choose_step
 from trainer.errors import ConfigError, suggest
 
 __all__ = ["FromRun"]
@@ -70,11 +70,7 @@ class FromRun(InitTransform):
     def _saved(self, storage: Storage) -> dict[str, tuple[epath.Path, str, Any]]:
         """For each variable's path: the folder that holds it, its name there, and its shape and dtype."""
         root = files.absolute(self.workdir) / "checkpoints"
-        steps = steps_in(root)
-        if not steps or self.step not in (None, *steps):
-            wanted = "no checkpoint" if self.step is None else f"no checkpoint of step {self.step}, only {steps}"
-            raise ConfigError(f"init_transform: {self.workdir} has {wanted}.")
-        folders = [root / str(steps[-1] if self.step is None else self.step), root / "frozen"]
+        folders = [root / str(choose_step(root, self.step)), root / "frozen"]
         return {
             name.replace(FROZEN_PREFIX, "params.").removeprefix("collections."): (folder, name, entry)
             for folder in folders

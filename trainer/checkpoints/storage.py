@@ -9,9 +9,9 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from trainer import files
+from trainer import files, hosts
 from trainer.checkpoints.checksums import checksums
-from trainer.errors import TrainingError
+from trainer.errors import ConfigError, TrainingError
 
 
 class DamagedCheckpoint(TrainingError):
@@ -55,7 +55,7 @@ class Storage:
 
     def manifest(self, folder: epath.Path) -> dict[str, Any]:
         """The `note`, and under `arrays` the shape, dtype and checksum of each."""
-        contents = dict(self._restore(folder, manifest=ocp.args.JsonRestore())["manifest"])
+        contents = dict(self._restore(folder, "manifest", ocp.args.JsonRestore()))
         if contents.pop("digest", None) != _digest(contents):
             raise DamagedCheckpoint(folder, "its manifest does not match its checksum")
         return contents
@@ -65,25 +65,46 @@ class Storage:
         saved, wanted = self.manifest(folder)["arrays"], dict(shapes)
         restore_args = ocp.checkpoint_utils.construct_restore_args(wanted)
         request = ocp.args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
-        arrays = dict(self._restore(folder, state=request)["state"])
+        arrays = dict(self._restore(folder, "state", request))
         found = checksums({name: array for name, array in arrays.items() if isinstance(array, jax.Array)})
         if wrong := [name for name in wanted if found.get(name) != saved[name]["checksum"]]:
             raise DamagedCheckpoint(folder, f"{wrong[0]} does not match its checksum")
         return arrays
 
-    def _restore(self, folder: epath.Path, **items: Any) -> Any:
-        reader = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
+    def _restore(self, folder: epath.Path, item: str, args: Any) -> Any:
+        # Each process reads by itself. One that met damage would leave the others waiting at orbax's barriers.
+        own = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(
+            primary_host=own, active_processes={own}, barrier_sync_key_prefix=f"read{own}"
+        )
+        handlers = {
+            "state": ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
+            "manifest": ocp.JsonCheckpointHandler(multiprocessing_options=alone),
+        }
+        restored, damage = None, None
         try:
-            return reader.restore(folder, args=ocp.args.Composite(**items))
+            restored = ocp.Checkpointer(handlers[item], multiprocessing_options=alone).restore(folder / item, args=args)
         except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
             raise  # Not the checkpoint's fault.
         except Exception as error:  # Orbax and tensorstore raise all kinds, plain `Exception` too.
-            raise DamagedCheckpoint(folder, _first_line(error)) from error
+            damage = _first_line(error)
+        if int(hosts.highest(damage is not None)):
+            raise DamagedCheckpoint(folder, damage or "another process can't read its part")
+        return restored
 
 
 def steps_in(folder: epath.Path) -> list[int]:
     """The steps that have a checkpoint under `folder`, in order."""
     return sorted(int(child.name) for child in folder.iterdir() if child.name.isdecimal()) if folder.exists() else []
+
+
+def choose_step(folder: epath.Path, step: int | None) -> int:
+    """`step` if it has a checkpoint under `folder`, and for None the newest."""
+    steps = steps_in(folder)
+    if not steps or step not in (None, *steps):
+        lacking = f"no checkpoint of step {step}, only {steps}" if steps else "no checkpoint"
+        raise ConfigError(f"{files.shown(folder.parent)} has {lacking}.")
+    return steps[-1] if step is None else step
 
 
 def _digest(contents: Mapping[str, Any]) -> str:

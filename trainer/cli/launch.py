@@ -18,6 +18,14 @@ def launch(argv: list[str]) -> None:
     parser.add_argument("--check", action="store_true", help="check the config and the data without training")
     parser.add_argument("--fresh", action="store_true", help="move an existing run aside and start again")
     parser.add_argument("--allow_changes", action="store_true", help="resume although config, data or code differ")
+    parser.add_argument("--devices", type=int, metavar="N", help="with --check: plan for so many devices")
+    parser.add_argument(
+        "--device_gb", type=float, metavar="GB", help="with --check: the memory of each (80 with --devices)"
+    )
+    parser.add_argument("--coordinator", metavar="HOST:PORT", help="for several processes: the address of the first")
+    parser.add_argument("--num_processes", type=int, metavar="N", help="for several processes: how many")
+    parser.add_argument("--process_id", type=int, metavar="I", help="for several processes: which this is, from 0")
+    parser.add_argument("--detect_cluster", action="store_true", help="get those from Slurm, a TPU pod or Kubernetes")
     parser.add_argument("--help", "-h", action="store_true", help="show this, and with --cfg every field")
     flags, overrides = parser.parse(argv)
     if flags.help:
@@ -33,19 +41,23 @@ def launch(argv: list[str]) -> None:
         console.say("\n  --cfg.".join(["\nfields:", *config.describe(cfg)]))
         return
 
+    from trainer import hosts
+    from trainer.cli import check
     from trainer.train import experiment
-    from trainer.train.trainer import Trainer
+    from trainer.train.trainer import build_trainer
 
     config.check(cfg)
+    if not flags.check and (flags.devices is not None or flags.device_gb is not None):
+        raise ConfigError("--devices and --device_gb go with --check. For training, set --cfg.sharding.dp or .fsdp.")
+    hosts.join(
+        coordinator=flags.coordinator, count=flags.num_processes, index=flags.process_id, detect=flags.detect_cluster
+    )
     if config.flatten(config.to_json(cfg)).get("workdir", "") is None:
         cfg.workdir = experiment.default_workdir(pathlib.PurePath(flags.cfg).stem, cfg)
     runtime.enable_compilation_cache()
-    trainer = config.build(cfg)
-    if not isinstance(trainer, Trainer):
-        raise ConfigError(f"{flags.cfg}: get_config() must return a trainer.Trainer, not a {type(trainer).__name__}.")
-    console.say(f"workdir: {trainer.workdir}")
     if flags.check:
-        trainer.check()
-        console.say("The config and the data are in order.")
-    else:
-        trainer.train(config=cfg, fresh=flags.fresh, allow_changes=flags.allow_changes)
+        check.check(cfg, device_count=flags.devices, device_gb=flags.device_gb)
+        return
+    trainer = build_trainer(cfg)
+    console.say(f"workdir: {trainer.workdir}")
+    trainer.train(config=cfg, fresh=flags.fresh, allow_changes=flags.allow_changes)

@@ -76,7 +76,8 @@ def _construct(value: Any, built: dict[Call, Any]) -> Any:
         try:
             built[value] = value.constructor.call(fields)
         except UserError as error:
-            error.args = (prefix + str(error).removeprefix(prefix),)
+            if value.written:  # Otherwise it is a call that a reference led to, and the error names its own field.
+                error.args = (prefix + str(error).removeprefix(prefix),)
             raise
         except (ValueError, TypeError, FileNotFoundError) as error:
             raise ConfigError(f"{prefix}{error}") from error

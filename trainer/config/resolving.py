@@ -20,8 +20,7 @@ from trainer.config.nodes import (
 )
 from trainer.config.refs import OPERATORS, Formula, Place, Ref, meaning_of
 from trainer.errors import ConfigError, suggest
-from trainer.from_root import _REQUIRED as NO_FALLBACK
-from trainer.from_root import FromRoot
+from trainer.from_root import NO_FALLBACK, FromRoot
 from trainer.keys import Path
 
 

@@ -61,6 +61,10 @@ class Dataset:
     def numbers(self) -> np.ndarray:
         return np.concatenate(self.parts)
 
+    @property
+    def tokens(self) -> int:
+        return 0 if self.sizes is None else int(self.sizes[self.numbers].sum())
+
     def collator(self, shards: int) -> Collate:
         if shards not in self._collators:
             self._collators[shards] = self.pipeline.collator(self, shards)

@@ -39,6 +39,7 @@ class Tally:
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     first: dict[str, str] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
+    rows: int = 0
     origin: str = ""
     """Where the row being read comes from."""
 

@@ -33,6 +33,7 @@ class ExampleStore(Sequence[Example]):
             self._blob = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._ends, self.sizes, self.groups = np.load(folder / "index.npy", mmap_mode="r").T
         report = json.loads((folder / "report.json").read_text())
+        self.rows: int = report["rows"]
         self.notes: list[str] = report["notes"]
         self.column_names: list[str] = report["columns"]
         self.fingerprint = checksums.split()[0]
@@ -80,7 +81,7 @@ def _write(folder: pathlib.Path, produce: Callable[[Tally], Iterable[Example]]) 
     if not index:
         raise DataError("\n  ".join(["no example is left to use.", *tally.lines()]))
     np.save(folder / "index.npy", np.asarray(index).reshape(-1, 3))
-    (folder / "report.json").write_text(json.dumps({"notes": tally.lines(), "columns": columns}))
+    (folder / "report.json").write_text(json.dumps({"rows": tally.rows, "notes": tally.lines(), "columns": columns}))
     (folder / "checksums").write_text(_checksums(folder))
 
 

@@ -25,7 +25,7 @@ class InitialModel(Protocol):
 
     @property
     def folder(self) -> epath.Path | None:
-        """The run's directory, if it has one."""
+        """Where to keep what is computed, if anywhere."""
 
     @property
     def shards(self) -> int:
@@ -86,6 +86,10 @@ class Pipeline:
         It is first called with no blocks, to learn the shapes.
         """
         return dataset
+
+    def show(self, example: Any) -> str:
+        """An example as `--check` prints it, if there is anything to read in it."""
+        return ""
 
     def export(self, folder: epath.Path) -> None:
         """Adds to an exported model what it takes to feed it, such as a tokenizer."""

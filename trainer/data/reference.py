@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from etils import epath
 
-from trainer import console, files
+from trainer import console, files, hosts
 from trainer.data.dataset import Dataset
 from trainer.data.pipeline import InitialModel
 from trainer.losses.pairs import completion_log_probs
@@ -69,14 +69,17 @@ class _SavedScores:
                     scores[part["numbers"]] = part["scores"]
                     known[part["numbers"]] = True
             except (zipfile.BadZipFile, ValueError, KeyError, EOFError, OSError, RuntimeError):
-                moved = files.set_aside(file, "damaged")
-                console.say(f"A file of reference scores is damaged. It is now {moved} and will be computed again.")
+                if hosts.is_first():
+                    moved = files.set_aside(file, "damaged")
+                    console.say(f"A file of reference scores is damaged. It is now {moved} and will be computed again.")
         return known
 
     def add(self, block: list[int], scores: np.ndarray, *, now: bool) -> None:
         self._unsaved += block
-        if self._folder and (now or time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES):
+        if self._folder and hosts.is_first() and (now or time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES):
             contents = io.BytesIO()
             np.savez(contents, numbers=self._unsaved, scores=scores[self._unsaved])
-            files.write_atomically(self._folder / f"{self._unsaved[0]}.npz", contents.getvalue())
+            files.write_atomically(
+                self._folder / f"{files.digest(list(map(int, self._unsaved)))}.npz", contents.getvalue()
+            )
             self._unsaved, self._last_save = [], time.monotonic()

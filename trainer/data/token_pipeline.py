@@ -129,7 +129,10 @@ class TokenPipeline(Pipeline):
             fingerprint=files.digest([store.fingerprint for store in stores]),
             groups=np.concatenate([store.groups for store in stores]),
             sizes=np.concatenate([store.sizes for store in stores]),
-            notes=tuple(dict.fromkeys(note for store in stores for note in store.notes)),
+            notes=(
+                f"{sum(store.rows for store in stores):,} rows read",
+                *dict.fromkeys(note for store in stores for note in store.notes),
+            ),
         )
 
     def collator(self, dataset: Dataset, shards: int) -> Collate:
@@ -166,6 +169,23 @@ class TokenPipeline(Pipeline):
 
         return collate
 
+    def show(self, example: Example) -> str:
+        """The text, with each stretch of tokens that is trained on between ⟦ and ⟧."""
+        ids = example.tokens.get("input_ids")
+        if ids is None:
+            return ""
+        trained = example.tokens.get("labels", np.full(len(ids), IGNORE_INDEX)) != IGNORE_INDEX
+        kinds = trained + 2 * example.tokens.get("branch_ids", 0)
+        pieces = []
+        for places in np.split(np.arange(len(ids)), np.flatnonzero(np.diff(kinds)) + 1):
+            text, side = self.decode(ids[places]), ("", "\nchosen: ", "\nrejected: ")[kinds[places[0]] // 2]
+            pieces.append(f"{side}⟦{text}⟧" if trained[places[0]] else text)
+        return "".join(pieces)
+
+    def decode(self, ids: np.ndarray) -> str:
+        known, tokenizer = ids < self.loaded_tokenizer.vocab_size, self.loaded_tokenizer
+        return tokenizer.decode(ids[known]) + ("" if known.all() else f"<{(~known).sum()} other tokens>")
+
     def export(self, folder: epath.Path) -> None:
         self.loaded_tokenizer.save(folder)
 
@@ -199,6 +219,7 @@ class TokenPipeline(Pipeline):
     def _examples(self, source: Any, tally: Tally) -> Iterator[Example]:
         for record in console.track(self._read(source, tally), "Tokenizing row"):
             tally.origin = record.origin
+            tally.rows += 1
             try:
                 examples = list(self.encode(record, tally))
             except DataError as error:

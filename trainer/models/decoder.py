@@ -1,7 +1,6 @@
 """Decoder-only language models, pretrained or from scratch."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from trainer import losses
+from trainer import console, losses
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.errors import ConfigError, ModelError
 from trainer.losses.base import Loss
-from trainer.losses.token_scores import TokenScores
+from trainer.losses.token_scores import IGNORE_INDEX, TokenScores
 from trainer.models.families import FAMILIES, Architecture, Family, architecture_of
 from trainer.models.layers import Embed
 from trainer.models.pretrained import Pretrained
@@ -130,6 +129,17 @@ class Decoder(DecoderBase, kw_only=True):
         assert output.cache is not None
         return project(output.hidden[:, -1], self._table()), output.cache
 
+    def training_flops(self, microbatch: Mapping[str, Any]) -> float:
+        arch, real = self.architecture, microbatch["segment_ids"] != 0
+        attention = 2 * (arch.heads + arch.key_heads) * arch.head_size
+        mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.top_k)
+        scored = int((microbatch["labels"] != IGNORE_INDEX).sum())
+        with_weights = arch.width * (arch.depth * (attention + mlp) * int(real.sum()) + arch.vocab_size * scored)
+        seen = microbatch["positions"][real] + 1
+        with_keys = 2 * arch.heads * arch.head_size * sum(int(seen.clip(max=window).sum()) for window in arch.windows)
+        # A product is made once forward, and once backward for each factor that needs a gradient.
+        return 2.0 * ((2 if self.is_frozen("model.norm.weight") else 3) * with_weights + 3 * with_keys)
+
     def _table(self) -> jax.Array:
         return (self.lm_head or self.model.embed_tokens).weight
 
@@ -141,7 +151,7 @@ class Decoder(DecoderBase, kw_only=True):
     def initial_weights(self) -> InitTransform:
         ignored = [name for name in _SCRATCH_FIELDS if getattr(self, name) != getattr(Decoder, name)]
         if self.pretrained is not None and ignored:
-            logging.getLogger("trainer").info("%s has its own size: ignoring %s.", self.pretrained, ", ".join(ignored))
+            console.say(f"{self.pretrained} has its own size, so model.{', model.'.join(ignored)} does not apply.")
         return super().initial_weights()
 
     def export_config(self) -> dict[str, Any]:

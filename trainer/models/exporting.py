@@ -4,7 +4,6 @@ Every process must take part, since weights are gathered from all. Only the firs
 """
 
 import json
-import pathlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ import safetensors.numpy
 from etils import epath
 from jax.experimental import multihost_utils
 
+from trainer import hosts
 from trainer.errors import ConfigError, suggest
 from trainer.models import lora
 from trainer.models.weight_names import WeightNames
@@ -90,9 +90,12 @@ def write_json(path: epath.Path, content: Mapping[str, Any]) -> None:
     _write(path, (json.dumps(content, indent=2) + "\n").encode())
 
 
-def copy_files(source: pathlib.Path, patterns: Iterable[str], folder: epath.Path) -> None:
-    for path in {path for pattern in patterns for path in source.glob(pattern) if path.is_file()}:
-        _write(folder / path.name, path.read_bytes())
+def copy_files(source: epath.PathLike, patterns: Iterable[str], folder: epath.Path) -> None:
+    """Copies the files that `folder` lacks."""
+    for pattern in patterns if hosts.is_first() else ():
+        for path in epath.Path(source).glob(pattern):
+            if not path.is_dir() and not (folder / path.name).exists():
+                _write(folder / path.name, path.read_bytes())
 
 
 def _split(path: str, leaf: np.ndarray, names: WeightNames) -> dict[str, np.ndarray]:
@@ -111,6 +114,6 @@ def _write_tensors(path: epath.Path, tensors: dict[str, np.ndarray]) -> None:
 
 
 def _write(path: epath.Path, content: bytes) -> None:
-    if jax.process_index() == 0:
+    if hosts.is_first():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

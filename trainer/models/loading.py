@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import pathlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 import safetensors
 
-from trainer import hub, trees
+from trainer import console, hub, trees
 from trainer.checkpoints.init_transform import InitTransform, Variables
 from trainer.errors import ConfigError, ModelError
 from trainer.from_root import from_root
@@ -88,7 +87,7 @@ class FromPretrained(InitTransform):
         params = trees.flatten(variables["params"])
         readers = self._readers(params)
         if new := sorted(path for path in params if path not in readers and not lora.is_adapter(path)):
-            logging.getLogger("trainer").info("%s has no %s: starting from random values.", self.source, _some(new))
+            console.say(f"Starting from random values for {_some(new)}, which {self.source} has none for.")
         loaded = {path: _place(params[path], read) for path, read in readers.items()}
         return {**variables, "params": trees.unflatten(params | loaded)}
 

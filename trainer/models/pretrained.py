@@ -10,11 +10,12 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from etils import epath
 
 from trainer import hub, trees
 from trainer.checkpoints.init_transform import InitTransform
-from trainer.errors import ConfigError, ModelError, suggest
+from trainer.errors import ConfigError, ModelError, TrainingError, suggest
 from trainer.model_hooks import ModelHooks
 from trainer.models import exporting, lora
 from trainer.models.loading import FromPretrained, adapter_tensors
@@ -23,6 +24,7 @@ from trainer.trees import Tree
 
 __all__ = ["Pretrained"]
 
+_LORA_FIELDS = ("lora_rank", "lora_alpha", "lora_targets", "frozen_dtype")
 _FROZEN_DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -113,27 +115,40 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             return False
         return not (path.endswith((lora.DOWN, lora.UP)) or self.weight_names().is_head(path))
 
-    def export(self, params: Tree, folder: epath.Path, *, tokenizer: Any = None, dtype: str | None = None) -> None:
+    def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
         """Writes a folder that transformers loads, with adapters merged in and also alone in `adapter/`.
 
-        `tokenizer` is anything with `save(folder)`. Without it, the source's tokenizer files are copied.
+        A tokenizer or processor that is in the folder stays. Otherwise the source's is copied.
         """
         flat, names, folder = trees.flatten(params), self.weight_names(), epath.Path(folder)
         config = self.export_config()
         dtype = exporting.choose_dtype(dtype, sum(leaf.size for leaf in flat.values()), config)
         exporting.write_weights(flat, names, folder, dtype)
         exporting.write_json(folder / "config.json", _with_dtype(config, dtype) | {"dtype": dtype})
-        folders = [folder]
-        if self.pretrained is not None:
-            exporting.copy_files(hub.model_folder(self.pretrained), exporting.COMPANION_FILES, folder)
-            if any(map(lora.is_adapter, flat)):
-                folders.append(folder / "adapter")
-                exporting.write_adapter(flat, names, folders[-1], self._base_name(self.pretrained))
-        for target in folders:
-            if tokenizer is None and self.pretrained is not None:
-                exporting.copy_files(hub.tokenizer_folder(self.pretrained), exporting.TOKENIZER_FILES, target)
-            elif tokenizer is not None and jax.process_index() == 0:
-                tokenizer.save(target)
+        if self.pretrained is None:
+            return
+        exporting.copy_files(hub.model_folder(self.pretrained), exporting.COMPANION_FILES, folder)
+        if not (folder / "tokenizer_config.json").exists():
+            exporting.copy_files(hub.tokenizer_folder(self.pretrained), exporting.TOKENIZER_FILES, folder)
+        if any(map(lora.is_adapter, flat)):
+            exporting.write_adapter(flat, names, folder / "adapter", self._base_name(self.pretrained))
+            exporting.copy_files(folder, exporting.TOKENIZER_FILES, folder / "adapter")
+
+    def check_export(self, params: Tree, folder: epath.Path) -> float:
+        """Loads an export as a new model, and raises unless it holds these weights. Returns the largest rounding."""
+        flat, again = trees.flatten(params), self.clone(pretrained=str(folder), **dict.fromkeys(_LORA_FIELDS))
+        shapes = {path: jax.ShapeDtypeStruct(x.shape, "float32", sharding=x.sharding) for path, x in flat.items()}
+        _, base = trees.partition(trees.unflatten(shapes), lora.is_adapter)
+        loaded = trees.flatten(again.initial_weights().transform({"params": base})["params"])
+        dtype, rounding = again.source_config()["dtype"], 0.0
+        for path, weight in loaded.items():
+            ours = lora.merged(flat, path)
+            if not isinstance(weight, jax.Array) or not (weight == ours.astype(dtype)).all():
+                raise TrainingError(f"the export in {folder} is faulty: {path} does not read back as it was written.")
+            if not jnp.isfinite(weight).all():
+                raise TrainingError(f"the export in {folder} is of no use: {path} is not finite in {dtype}.")
+            rounding = max(rounding, float(abs(weight - ours).max()))
+        return rounding
 
     def _adapter_folder(self) -> pathlib.Path | None:
         return None if self.pretrained is None else hub.adapter_folder(self.pretrained, weights=True)
@@ -152,7 +167,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
                 raise ConfigError("model.lora_rank needs model.pretrained: LoRA would freeze random weights.")
             scale = 2.0 if self.lora_alpha is None else self.lora_alpha / self.lora_rank
             return lora.Lora(rank=self.lora_rank, scale=scale, targets=self.lora_targets)
-        for field in ("lora_alpha", "lora_targets", "frozen_dtype"):
+        for field in _LORA_FIELDS:
             if getattr(self, field) is not None:
                 raise ConfigError(f"model.{field} has no effect without model.lora_rank.")
         return None

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trainer import hub
 from trainer.errors import ConfigError, DataError
 from trainer.models.decoder import Decoder, plain_batch
 from trainer.models.stack import Cache
@@ -32,14 +33,36 @@ def generate(
 
     `params` holds all weights, the frozen ones too. The widest dtype among them is the one computed in.
     """
+    if len(prompts) == 0:
+        return []
+    tokens = generate_array(model, params, prompts, max_new_tokens, eos_ids, temperature, top_p, seed)
+    return [[token for token in row if token >= 0] for row in np.asarray(tokens).tolist()]
+
+
+def end_ids(model: Decoder) -> list[int]:
+    """The tokens that end an answer, as the checkpoint's generation config or else its config names them."""
+    file = model.pretrained and hub.model_folder(model.pretrained) / "generation_config.json"
+    ends = (hub.read_json(file) if file and file.exists() else model.source_config()).get("eos_token_id")
+    return [] if ends is None else np.ravel(ends).tolist()
+
+
+def generate_array(
+    model: Decoder,
+    params: Tree,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    eos_ids: Iterable[int],
+    temperature: float,
+    top_p: float,
+    seed: int,
+) -> jax.Array:
+    """`generate` for use under `jit`: [prompts, max_new_tokens], with -1 after an answer's end."""
     if max_new_tokens < 1:
         raise ConfigError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
     if not temperature >= 0:
         raise ConfigError(f"temperature must be 0 or more, not {temperature}.")
     if not 0 < top_p <= 1:
         raise ConfigError(f"top_p must be above 0 and at most 1, not {top_p}.")
-    if len(prompts) == 0:
-        return []
     longest, vocab_size = max(map(len, prompts)), model.architecture.vocab_size
     model.check_length(longest + max_new_tokens - 1)
     # Padding goes on the left, so that every row writes its next token to the same slot of the cache.
@@ -49,8 +72,7 @@ def generate(
             raise DataError(f"Prompt {row + 1} must have at least one token, and ids from 0 to {vocab_size - 1}.")
         input_ids[row, -len(prompt) :], mask[row, -len(prompt) :] = prompt, 1
     ends = np.array(list(eos_ids), np.int32)
-    tokens = _generate(model, max_new_tokens, temperature, top_p, params, input_ids, mask, ends, jax.random.key(seed))
-    return [[token for token in row if token >= 0] for row in np.asarray(tokens).tolist()]
+    return _generate(model, max_new_tokens, temperature, top_p, params, input_ids, mask, ends, jax.random.key(seed))
 
 
 def pick(logits: jax.Array, key: jax.Array, temperature: float, top_p: float) -> jax.Array:

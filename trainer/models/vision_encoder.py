@@ -76,7 +76,11 @@ def position_ids(patches_per_side: int, positions_per_side: int) -> np.ndarray:
 def _blocks(grid: jax.Array, size: int) -> jax.Array:
     """[B, H, H, C] as its squares of `size` a side, in reading order: [B, squares, size, size, C]."""
     count = grid.shape[1] // size
-    return grid.reshape(len(grid), count, size, count, size, -1).swapaxes(2, 3).reshape(len(grid), count**2, size, size, -1)
+    return (
+        grid.reshape(len(grid), count, size, count, size, -1)
+        .swapaxes(2, 3)
+        .reshape(len(grid), count**2, size, size, -1)
+    )
 
 
 class _PatchEmbedding(nn.Module):

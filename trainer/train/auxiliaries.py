@@ -24,7 +24,7 @@ from trainer.train.state import Context
 
 __all__ = ["Auxiliaries", "AuxiliariesState"]
 
-_PER_MICROBATCH = {"batch", "preds", "interms"}
+PER_MICROBATCH = {"batch", "preds", "interms"}
 _AFTER_UPDATE = {"grads", "updates", "opt_state", "loss_states", "loss_total"}
 
 
@@ -70,12 +70,16 @@ class Auxiliaries:
         context = context.replace(loss_states=loss_states, metric_states={**by_products, **context.metric_states})
         return self._fill(context, whole_update=False)
 
+    def observe_whole(self, context: Context) -> Context:
+        """Adds the states of the metrics and summaries that need no microbatch."""
+        return self._fill(context, whole_update=True)
+
     def update_context(self, context: Context) -> Context:
         """Adds every state that the context of a whole update still lacks."""
         context = self.observe(context)
         if context.loss_total is None:
             context = context.replace(loss_total=self.total(context.loss_states, context.step))
-        context = self._fill(context, whole_update=True)
+        context = self.observe_whole(context)
         if context.grads is None:
             return context
         grad_norm = Average.of(optax.tree.norm(context.grads))
@@ -95,9 +99,9 @@ class Auxiliaries:
         filled = {"metrics": dict(context.metric_states), "summaries": dict(context.summary_states)}
         for group, states in filled.items():
             for name, item in getattr(self, group).items():
-                if name in states or not (whole_update or looks_at_microbatch(item)):
+                if name in states or whole_update == looks_at_microbatch(item):
                     continue
-                if isinstance(context.batch, Microbatches) and _roots(item) & _PER_MICROBATCH:
+                if isinstance(context.batch, Microbatches) and _roots(item) & PER_MICROBATCH:
                     raise ConfigError(
                         f"{self.field_prefix}{group}.{name} reads both a microbatch and the whole update "
                         f"({', '.join(sorted(_roots(item)))}), which never exist together. Split it in two."
@@ -114,7 +118,7 @@ class Auxiliaries:
 
 
 def looks_at_microbatch(item: Metric) -> bool:
-    return bool(_roots(item) & _PER_MICROBATCH) and not needs_update(item)
+    return bool(_roots(item) & PER_MICROBATCH) and not needs_update(item)
 
 
 def needs_update(item: Metric) -> bool:

@@ -29,7 +29,7 @@ class Callback:
         """The evaluator `name` has run."""
 
     def on_save(self, step: int, folder: epath.Path) -> None:
-        """The checkpoint in `folder` is complete. It is written in the background, so training may be further on."""
+        """The checkpoint in `folder` is complete. This is said before the next one is begun, or as the launch ends."""
 
     def on_end(self) -> None:
         """The launch ends, well or not."""

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Self
+from typing import Any, Self
 
 from trainer import console, files
 from trainer.data.dataset import Dataset
@@ -51,10 +51,21 @@ class Datasets:
         }
         return type(self)(train, evals)
 
+    @property
+    def by_split(self) -> dict[str, Dataset]:
+        return {"train": self.train, **self.evals}
+
+    @property
+    def counts(self) -> dict[str, dict[str, Any]]:
+        return {
+            split: {"examples": len(dataset), "tokens": dataset.tokens, "notes": list(dataset.notes)}
+            for split, dataset in self.by_split.items()
+        }
+
     def describe(self) -> None:
-        for name, dataset in {"train": self.train, **self.evals}.items():
-            tokens = "" if dataset.sizes is None else f", {dataset.sizes[dataset.numbers].sum():,} tokens"
-            console.say("\n  ".join([f"{name}: {len(dataset):,} examples{tokens}", *dataset.notes]))
+        for split, dataset in self.by_split.items():
+            tokens = f", {dataset.tokens:,} tokens" if dataset.tokens else ""
+            console.say("\n  ".join([f"{split}: {len(dataset):,} examples{tokens}", *dataset.notes]))
 
 
 def _load_eval(ds: Pipeline | HeldOut | None, train: Dataset) -> tuple[Dataset, Dataset | None]:

@@ -18,7 +18,7 @@ from trainer.metrics.base import Metric
 from trainer.microbatches import each_microbatch, sample_of
 from trainer.summaries.base import Summary
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState, needs_update
-from trainer.train.state import TrainState
+from trainer.train.state import Context, TrainState
 from trainer.train.step import TrainStep
 from trainer.trees import Tree
 
@@ -64,17 +64,19 @@ class Evaluation:
         self.name = name
         self.aux = evaluator.auxiliaries(name, trainstep.model)
         self._trainstep = dataclasses.replace(trainstep, aux=self.aux)
-        self._observe = jax.jit(self._states)
+        self._observe = jax.jit(self._microbatch_states)
+        self._observe_weights = jax.jit(self._weight_states)
 
     def check(self, state_shapes: TrainState, dataset: Dataset) -> None:
         """Resolves every key against the real shapes, computing nothing."""
         batch = dataset.collator(self._trainstep.sharding.batch_shards)(dataset.once()[0])
         jax.eval_shape(self._observe, state_shapes, sample_of(batch.arrays), np.int32(0))
+        jax.eval_shape(self._observe_weights, state_shapes)
 
     def run(self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]) -> dict[str, Any]:
-        sharding = self._trainstep.sharding
+        sharding, state = self._trainstep.sharding, state.for_inference
         collate, blocks = dataset.collator(sharding.batch_shards), dataset.once()
-        merged, running, count = AuxiliariesState(), AuxiliariesState(), 0
+        merged, running, count = AuxiliariesState(), self._observe_weights(state), 0
         for block in console.track(blocks, f"Evaluating {self.name}, batch", len(blocks)):
             between_batches()
             for microbatch in each_microbatch(collate(block).arrays):
@@ -83,7 +85,15 @@ class Evaluation:
                 merged, count = merged.merge(jax.device_get(finished)), count + 1
         return merged.merge(jax.device_get(running)).compute(dataset.examples)
 
-    def _states(self, state: TrainState, microbatch: Tree, number: jax.Array) -> AuxiliariesState:
-        context = self.aux.update_context(self._trainstep.forward(state, microbatch, train=False, microbatch=number))
+    def _microbatch_states(self, state: TrainState, microbatch: Tree, number: jax.Array) -> AuxiliariesState:
+        return self._states(
+            self.aux.observe(self._trainstep.forward(state, microbatch, train=False, microbatch=number))
+        )
+
+    def _weight_states(self, state: TrainState) -> AuxiliariesState:
+        context = Context(step=state.step, params=state.params, collections=state.collections)
+        return self._states(self.aux.observe_whole(context))
+
+    def _states(self, context: Context) -> AuxiliariesState:
         states = self.aux.states(context, losses=True, metrics=True, summaries=True)
         return jax.lax.with_sharding_constraint(states, self._trainstep.sharding.replicated)

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import pathlib
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 from etils import epath
 
 from trainer import config, files, trees
+from trainer.train.datasets import Datasets
 
 FORMAT_VERSION = 1
 
@@ -19,19 +21,23 @@ _MAY_CHANGE_ON_RESUME = (
     *("workdir", "num_train_steps", "num_epochs", "stop_after_steps", "early_stopping_patience"),
     *("log_metrics_every", "log_summaries_every", "writers*", "train_metrics", "train_summaries", "evals"),
     *("checkpointer", "checkify_error_categories", "break_on_nan", "max_nonfinite_updates", "jit", "profile_steps"),
+    *("callbacks*", "peak_flops", "shared_cache"),
     *("sharding", "train_ds.microbatch_tokens", "train_ds.microbatch_size", "model.remat", "model.unroll"),
 )
 _SHAPES_HELD_OUT_SPLIT = ("eval_ds.share", "eval_ds.max_examples")
 _LIBRARIES = ("trainer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
 
 
-def describe(cfg: config.Node | None, data_fingerprint: str) -> dict[str, Any]:
+def describe(cfg: config.Node | None, datasets: Datasets, total_steps: int) -> dict[str, Any]:
     """The contents of `config.json`. A run that was made without a config is known by its data alone."""
     modules = {} if cfg is None else config.user_modules(cfg)
     return {
         "format_version": FORMAT_VERSION,
         "config": None if cfg is None else config.to_json(cfg),
-        "data": data_fingerprint,
+        "launched_in": os.getcwd(),
+        "total_steps": total_steps,
+        "data": datasets.fingerprint,
+        "datasets": datasets.counts,
         "modules": {name: files.file_digest(epath.Path(file)) for name, file in modules.items()},
         "module_files": modules,
         "versions": {"python": sys.version.split()[0], **{name: _version(name) for name in _LIBRARIES}},

@@ -1,30 +1,55 @@
 """Writes a trained model in its own format."""
 
+import contextlib
+import pathlib
+import tempfile
+from typing import Any
+
 from etils import epath
 
-from trainer import files
+from trainer import files, hosts
+from trainer.data.pipeline import Pipeline
 from trainer.model_hooks import ModelHooks, hooks_of
-from trainer.train.plan import Plan
 from trainer.train.state import TrainState
+from trainer.trees import Tree
+
+ASSETS = "assets"
 
 
-def can_export(plan: Plan) -> bool:
-    return type(hooks_of(plan.trainstep.model)).export is not ModelHooks.export
+def can_export(model: Any) -> bool:
+    return type(hooks_of(model)).export is not ModelHooks.export
 
 
-def export(plan: Plan, state: TrainState, folder: epath.Path, dtype: str | None = None) -> None:
+def save_assets(pipeline: Pipeline, workdir: epath.Path) -> None:
+    """Keeps what it takes to feed the model, such as its tokenizer, so that a later export needs no data."""
+    with tempfile.TemporaryDirectory() as local:  # transformers writes to local folders only.
+        pipeline.export(epath.Path(local))
+        with files.replacing_folder(workdir / ASSETS) as draft:
+            _copy_folder(pathlib.Path(local), draft)
+
+
+def export(model: Any, params: Tree, workdir: epath.Path, folder: epath.Path, dtype: str | None = None) -> None:
     """The folder appears whole or not at all."""
-    with files.replacing_folder(folder) as draft:
-        hooks_of(plan.trainstep.model).export(state.all_params, draft, dtype=dtype)
-        plan.trainer.datasets.train.pipeline.export(draft)
+    with files.replacing_folder(folder) if hosts.is_first() else contextlib.nullcontext(folder) as draft:
+        hosts.on_first(lambda: _copy_folder(workdir / ASSETS, draft))
+        hooks_of(model).export(params, draft, dtype=dtype)
 
 
-def export_final(plan: Plan, state: TrainState, workdir: epath.Path) -> epath.Path | None:
+def export_final(model: Any, state: TrainState, workdir: epath.Path) -> epath.Path | None:
     """The run's `export/`, written unless it already holds this step."""
-    if not can_export(plan):
+    if not can_export(model):
         return None
     folder, marker, step = workdir / "export", workdir / "export.step", f"{int(state.step)}\n"
-    if not (folder.exists() and marker.exists() and marker.read_text() == step):
-        export(plan, state, folder)
-        files.write_atomically(marker, step.encode())
+    if not hosts.on_first(lambda: folder.exists() and marker.exists() and marker.read_text() == step):
+        export(model, state.for_inference.all_params, workdir, folder)
+        hosts.on_first(lambda: files.write_atomically(marker, step.encode()))
     return folder
+
+
+def _copy_folder(source: pathlib.Path | epath.Path, target: epath.Path) -> None:
+    for child in source.iterdir() if source.exists() else ():
+        if child.is_dir():
+            (target / child.name).mkdir()
+            _copy_folder(child, target / child.name)
+        else:
+            (target / child.name).write_bytes(child.read_bytes())

@@ -9,7 +9,7 @@ import jax
 from etils import epath
 
 from trainer import files, trees
-from trainer.checkpoints.checksums import checksums
+from trainer.checkpoints.checksums import digest_of
 from trainer.errors import ConfigError
 from trainer.train.precision import resolve_precision
 from trainer.train.state import TrainState
@@ -71,10 +71,10 @@ class InitialWeights:
     @functools.cached_property
     def _state(self) -> TrainState:
         state = self.trainstep.init(self.elem_spec(), skip_optimizer=True) if self.at_hand is None else self.at_hand
-        digest = files.digest(sorted(checksums(trees.named_leaves((state.params, state.collections))).items()))
+        digest = digest_of(trees.named_leaves((state.params, state.collections)))
         if self.digests.setdefault(self.label, digest) != digest:
             raise ConfigError(
                 f"the initial weights of {self.label} have changed since this run began, and the run needs them again. "
                 "Put them back, or pass --fresh to start again."
             )
-        return state.replace(opt_state=None, extra=None)
+        return state.replace(opt_state=None, extra=None, ema=None)

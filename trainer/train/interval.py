@@ -25,20 +25,20 @@ _SECONDS_BETWEEN_CHECKS = 0.5
 class Interval:
     """Merges on the host, in order of step. It is checkpointed, so an interruption does not show in the logs."""
 
-    def __init__(self, trainer: "Trainer", saved: str | None) -> None:
+    def __init__(self, trainer: "Trainer", saved: str | None, peak_flops: float | None) -> None:
         self._trainer = trainer
         self._saved = saved
         self._unread: list[tuple[int, AuxiliariesState]] = []
         self._merged: AuxiliariesState | None = None
         self._read_at = time.monotonic()
-        self._pace = Pace()
+        self._pace = Pace(peak_flops)
         self.latest = AuxiliariesState()
         self.latest_step = 0
 
-    def add(self, step: int, aux: AuxiliariesState, batch: Batch) -> bool:
+    def add(self, step: int, aux: AuxiliariesState, batch: Batch, flops: float) -> bool:
         """Notes an update that may still be running. Says whether `latest` has moved on."""
         self._unread.append((step, aux))
-        self._pace.add(batch, self._trainer.train_ds.batch_size)
+        self._pace.add(batch, self._trainer.train_ds.batch_size, flops)
         if len(self._unread) >= _UPDATES_IN_FLIGHT:
             # The device has the next update queued, so this leaves it no idle time and keeps Ctrl-C prompt.
             self._unread[-_UPDATES_IN_FLIGHT][1].guard.skipped.block_until_ready()

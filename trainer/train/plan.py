@@ -1,26 +1,33 @@
 """Everything about a launch that can be worked out and checked before any weight is loaded."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 from jax.experimental import checkify
 
-from trainer import console
+from trainer import console, devices
 from trainer.errors import ConfigError, suggest
+from trainer.keys import keys_of, lookup, parse_path
+from trainer.microbatches import sample_of
 from trainer.model_hooks import hooks_of
+from trainer.train.auxiliaries import PER_MICROBATCH, AuxiliariesState
 from trainer.train.datasets import Datasets
 from trainer.train.evaluator import Evaluation
 from trainer.train.initial_model import InitialWeights
 from trainer.train.initialize import placed_shapes
 from trainer.train.precision import resolve_precision
 from trainer.train.state import TrainState
+from trainer.train.step import TrainStep
 from trainer.trees import Tree
 
 if TYPE_CHECKING:
     from trainer.train.trainer import Trainer
 
+_MOST_MEMORY_FOR_STATE = 0.6  # The rest is for activations.
 _CHECKS = {
     "nan": checkify.nan_checks,
     "div": checkify.div_checks,
@@ -31,15 +38,35 @@ _CHECKS = {
 
 
 class Plan:
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: "Trainer", trainstep: TrainStep) -> None:
         self.trainer = trainer
-        self.trainstep = trainer.trainstep
+        self.trainstep = trainstep
         self.evaluations = {
             name: Evaluation(name, trainer.evals[name], self.trainstep) for name in trainer.datasets.evals
         }
 
+    @classmethod
+    def fitting(cls, trainer: "Trainer", device_bytes: float | None = None) -> Self:
+        """Unless the mesh is given, the plan with the least `fsdp` whose state fits in a device's memory."""
+        plan, sharding = cls(trainer, trainer.trainstep), trainer.trainstep.sharding
+        if sharding.dp is not None or sharding.fsdp is not None or (left := sharding.mesh.shape["dp"]) == 1:
+            return plan
+        shapes, room = plan.state_shapes, _MOST_MEMORY_FOR_STATE * (device_bytes or devices.memory_bytes())
+        held = (shapes, {"gradients": shapes.params, "their sum": shapes.params})
+        for fsdp in (size for size in range(1, left + 1) if left % size == 0):
+            sharding = dataclasses.replace(sharding, fsdp=fsdp)
+            if bytes_per_device(placed_shapes(held, sharding)) <= room:
+                break
+        return plan if fsdp == 1 else cls(trainer, dataclasses.replace(trainer.trainstep, sharding=sharding))
+
     @functools.cached_property
-    def step_options(self) -> dict[str, Any]:
+    def peak_flops(self) -> float | None:
+        """Of all devices together."""
+        each = self.trainer.peak_flops or devices.peak_flops(resolve_precision(self.trainstep.precision))
+        return each and each * jax.device_count()
+
+    @functools.cached_property
+    def _step_options(self) -> dict[str, Any]:
         checks: set[Any] = set()
         for category in self.trainer.checkify_error_categories:
             if isinstance(category, str) and category not in _CHECKS:
@@ -62,19 +89,31 @@ class Plan:
         init = functools.partial(self.trainstep.init, self.batch_shapes, skip_transforms=True)
         return placed_shapes(jax.eval_shape(init), self.trainstep.sharding)
 
+    def step(self, state: TrainState, batch: Tree, *, summaries: bool = False) -> tuple[TrainState, AuxiliariesState]:
+        return self.trainstep.step(state, batch, **self._step_options, return_summaries=summaries)
+
     def check(self) -> None:
         """Traces the step and the evaluators, so that every key is resolved against the real shapes."""
         for dataset in (self._unscored.train, *self._unscored.evals.values()):
             hooks_of(self.trainstep.model).check_pipeline(dataset.pipeline)
-        step = functools.partial(self.trainstep.step, **self.step_options, return_summaries=False)
-        jax.eval_shape(step, self.state_shapes, self.batch_shapes)
+        jax.eval_shape(self.step, self.state_shapes, self.batch_shapes)
         for name, evaluation in self.evaluations.items():
             evaluation.check(self.state_shapes, self._unscored.evals[name])
         best = self.trainer.checkpointer.best_metric
         if best is not None and (name := best.partition("/")[0]) not in self.evaluations:
-            raise ConfigError(
-                f"checkpointer.best_metric starts with an evaluator's name, not {name!r}. {suggest(name, self.evaluations)}"
-            )
+            hint = suggest(name, self.evaluations)
+            raise ConfigError(f"checkpointer.best_metric starts with an evaluator's name, not {name!r}. {hint}")
+
+    def key_shapes(self) -> dict[str, Tree]:
+        """The shapes at every key of the model, the losses and the metrics that reads a microbatch."""
+        keys = sorted({*keys_of(self.trainstep.model).values(), *self.trainstep.aux.wanted_keys})
+
+        def read(state: TrainState, batch: Tree) -> dict[str, Tree]:
+            context = self.trainstep.forward(state, sample_of(batch), train=True)
+            shown = [key for key in keys if parse_path(key)[0] in PER_MICROBATCH]
+            return {key: lookup(context, key) for key in shown if key.partition(".")[0] not in set(shown) - {key}}
+
+        return jax.eval_shape(read, self.state_shapes, self.batch_shapes)
 
     def describe(self) -> None:
         shapes, mesh = self.state_shapes, self.trainstep.sharding.mesh
@@ -82,9 +121,11 @@ class Plan:
             sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in (shapes.params, shapes.all_params)
         )
         share = "" if trained == every else f", {trained:,} of them trained"
+        layout = "".join(f" {axis}={size}" for axis, size in mesh.shape.items() if size > 1)
         console.say(
             f"{every:,} parameters{share}; {self.trainer.total_steps:,} updates of {self.trainer.train_ds.batch_size} "
             f"in {resolve_precision(self.trainstep.precision)} on {mesh.size} × {mesh.devices.flat[0].device_kind}"
+            + layout
         )
 
     def init_state(self) -> TrainState:
@@ -104,3 +145,8 @@ class Plan:
     @functools.cached_property
     def _unscored(self) -> Datasets:
         return self.datasets(updates=0, evaluators={})
+
+
+def bytes_per_device(shapes: Tree) -> int:
+    leaves = jax.tree.leaves(shapes)
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)

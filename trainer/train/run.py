@@ -9,12 +9,15 @@ import grain
 import jax
 from etils import epath
 
-from trainer import console, files
+from trainer import console, files, hosts
 from trainer.checkpoints.checkpointer import Checkpoints
 from trainer.data.dataset import Batch
 from trainer.errors import ConfigError, Interrupted, TrainingError, suggest
+from trainer.microbatches import each_microbatch
+from trainer.model_hooks import hooks_of
 from trainer.train import export
 from trainer.train.auxiliaries import AuxiliariesState
+from trainer.train.callbacks import Profile
 from trainer.train.interval import Interval
 from trainer.train.plan import Plan
 from trainer.train.signals import StopRequest
@@ -27,15 +30,19 @@ _PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
 class Run:
     def __init__(self, plan: Plan, workdir: epath.Path | None) -> None:
         self._plan, self._trainer, self._workdir = plan, plan.trainer, workdir
-        self._checkpoints = None if workdir is None else Checkpoints(workdir / "checkpoints")
+        self._checkpoints = None if workdir is None else Checkpoints(workdir / "checkpoints", plan.init_state)
         restored = self._checkpoints and self._checkpoints.restore_newest(plan.state_shapes)
         self._state, note = restored or (plan.init_state(), {})
         self._step = self._saved_step = int(self._state.step)
         self._position: int = note.get("examples_consumed", 0)
         self._weight_digests: dict[str, str] = note.get("initial_weights", {})
-        self._interval = Interval(self._trainer, note.get("interval"))
+        self._interval = Interval(self._trainer, note.get("interval"), plan.peak_flops)
         self._history = History()
-        self._writers = [self._history, *self._trainer.writers]
+        self._writers = [self._history, *(self._trainer.writers if hosts.is_first() else ())]
+        self._callbacks = list(self._trainer.callbacks)
+        if workdir and self._trainer.profile_steps:
+            self._callbacks.append(Profile(*self._trainer.profile_steps, workdir / "tensorboard" / "profile"))
+        self._being_saved: int | None = None
         self._stop = StopRequest()
 
     def go(self) -> tuple[TrainState, AuxiliariesState]:
@@ -51,9 +58,13 @@ class Run:
                 console.say(
                     f"This run has finished, at step {start}." if self._finished else f"Resuming at step {start}."
                 )
+            if (workdir := self._workdir) and not start:
+                hosts.on_first(lambda: export.save_assets(self._trainer.datasets.train.pipeline, workdir))
             self._prepare_data(end)
-            if self._checkpoints:
-                stack.callback(self._checkpoints.wait)
+            for callback in self._callbacks:
+                callback.on_start(start, self._state)
+                stack.callback(callback.on_end)
+            stack.callback(self._finish_saving)
             with self._stop:
                 self._train_until(end)
                 self._prune()
@@ -73,7 +84,7 @@ class Run:
         self._data = self._plan.datasets(
             updates=end if end > self._step else 0,
             evaluators=coming,
-            folder=self._workdir,
+            folder=files.absolute(shared) if (shared := self._trainer.shared_cache) else self._workdir,
             at_hand=None if self._step else self._state,
             digests=self._weight_digests,
         )
@@ -86,7 +97,7 @@ class Run:
                 self._interval.resume_timing()
                 while self._step < end and not self._finished:
                     self._stop.raise_if_requested()
-                    news = self._update(next(batches))
+                    news = self._update(*next(batches))
                     first_or_last = self._step in (start + 1, end)
                     saves = self._step == end or self._is_save_step()
                     evaluates = any(map(self._owes, self._plan.evaluations))
@@ -106,7 +117,7 @@ class Run:
                 saved = " and saved. The same command goes on from there" if self._checkpoints else ""
                 raise Interrupted(interruption.signal_number, f"Stopped at step {self._step}{saved}.") from None
 
-    def _update(self, batch: Batch) -> bool:
+    def _update(self, batch: Batch, flops: float) -> bool:
         """Starts one update and logs it if it is due. Says whether there is a newer result to show."""
         trainer, interval, examples = self._trainer, self._interval, self._data.train.examples
         self._step += 1
@@ -115,28 +126,29 @@ class Run:
             self._step % every == 0 or self._step == trainer.total_steps
             for every in (trainer.log_metrics_every, trainer.log_summaries_every)
         )
-        summarizes &= bool(trainer.trainstep.aux.summaries)
+        summarizes &= bool(self._plan.trainstep.aux.summaries)
         with jax.disable_jit(not trainer.jit):
-            self._state, aux = trainer.trainstep.step(
-                self._state, batch.arrays, **self._plan.step_options, return_summaries=summarizes
-            )
-        news = interval.add(self._step, aux, batch)
+            self._state, aux = self._plan.step(self._state, batch.arrays, summaries=summarizes)
+        news = interval.add(self._step, aux, batch, flops)
+        for callback in self._callbacks:
+            callback.on_step(self._step, self._state, aux)
         if summarizes:
-            summaries = aux.replace(loss_states={}, metric_states={}).compute(examples)
-            self._write("train", summaries, to=self._trainer.writers)
+            self._write("train", aux.replace(loss_states={}, metric_states={}).compute(examples))
         if logs:
             self._write("train", interval.close(examples))
         return news or logs
 
     @contextlib.contextmanager
-    def _batches(self) -> Iterator[Iterator[Batch]]:
-        """Batches are made and moved to the devices on another thread."""
-        sharding, train = self._trainer.trainstep.sharding, self._data.train
+    def _batches(self) -> Iterator[Iterator[tuple[Batch, float]]]:
+        """Batches, with their FLOPs if those are logged, are made and moved to the devices on another thread."""
+        sharding, train = self._plan.trainstep.sharding, self._data.train
+        count_flops = hooks_of(self._plan.trainstep.model).training_flops
         collate = train.collator(sharding.batch_shards)
 
-        def make(numbers: Any) -> Batch:
+        def make(numbers: Any) -> tuple[Batch, float]:
             batch = collate(numbers)
-            return dataclasses.replace(batch, arrays=sharding.put_batch(batch.arrays))
+            flops = sum(map(count_flops, each_microbatch(batch.arrays))) if self._plan.peak_flops else 0
+            return dataclasses.replace(batch, arrays=sharding.put_batch(batch.arrays)), flops
 
         batches = iter(train.updates(self._position).map(make).to_iter_dataset(_PREFETCH))
         with contextlib.closing(batches):
@@ -156,9 +168,17 @@ class Run:
         self._prune()
         note = {"examples_consumed": self._position, "initial_weights": self._weight_digests, "interval": interval}
         self._checkpoints.save(self._step, self._state, note)
-        self._saved_step = self._step
+        self._saved_step = self._being_saved = self._step
+
+    def _finish_saving(self) -> None:
+        step, self._being_saved = self._being_saved, None
+        if self._checkpoints and step is not None:
+            self._checkpoints.wait()
+            for callback in self._callbacks:
+                callback.on_save(step, self._checkpoints.folder / str(step))
 
     def _prune(self) -> None:
+        self._finish_saving()
         if self._checkpoints:
             self._checkpoints.prune(self._trainer.checkpointer.keep_last, also_keep=[self._best_step])
 
@@ -175,11 +195,13 @@ class Run:
                 if split == name and best not in values:
                     raise ConfigError(f"checkpointer.best_metric: {name} has no {best!r}. {suggest(best, values)}")
                 self._write(name, values)
+                for callback in self._callbacks:
+                    callback.on_evaluation(self._step, name, values)
                 if "losses/total" in values and not self._finished:
                     console.say(f"{name} at step {self._step}: loss {values['losses/total']:.4f}")
 
-    def _write(self, split: str, values: Mapping[str, Any], to: Any = None) -> None:
-        for writer in self._writers if to is None else to:
+    def _write(self, split: str, values: Mapping[str, Any]) -> None:
+        for writer in self._writers:
             writer.write(self._step, split, values)
 
     @property
@@ -199,7 +221,7 @@ class Run:
     def _finish(self) -> None:
         if self._step < self._trainer.total_steps:
             console.say(f"Stopped early: {self._trainer.checkpointer.best_metric} was best at step {self._best_step}.")
-        exported = self._workdir and export.export_final(self._plan, self._state, self._workdir)
+        exported = self._workdir and export.export_final(self._plan.trainstep.model, self._state, self._workdir)
         for (name, step), values in self._history.evaluations.items():
             if step == self._step:
                 console.say(f"{name} after {step:,} updates:\n{console.table(values)}")

@@ -2,8 +2,9 @@
 
 import signal
 import threading
-from typing import Any, Self
+from typing import Any, Self, SupportsInt
 
+from trainer import hosts
 from trainer.errors import Interrupted
 
 
@@ -12,6 +13,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal_number: int | None = None
+        self._agreed: SupportsInt = 0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -24,8 +26,11 @@ class StopRequest:
             signal.signal(number, handler)
 
     def raise_if_requested(self) -> None:
-        if self.signal_number is not None:
-            raise Interrupted(self.signal_number)
+        """Every process raises at the same call, whichever of them got the signal."""
+        earlier, self._agreed = self._agreed, hosts.highest(self.signal_number or 0)
+        # The devices' answer is read one call later, so that waiting for it leaves them no idle time.
+        if number := int(self._agreed if isinstance(self._agreed, int) else earlier):
+            raise Interrupted(number)
 
     def _note(self, number: int, frame: object) -> None:
         if self.signal_number is not None:

@@ -1,7 +1,7 @@
 """What a step reads and writes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 from flax import struct
@@ -25,6 +25,7 @@ class TrainState(struct.PyTreeNode):
         collections: The model's other variables, such as `batch_stats`, and under `"frozen"` the other weights.
         extra: A place for a custom step's own state: any pytree of arrays, made in `init`.
         guard: The loss scale and the count of skipped updates.
+        ema: With `ema_decay`, the moving average of `params`.
     """
 
     step: jax.Array
@@ -33,6 +34,12 @@ class TrainState(struct.PyTreeNode):
     opt_state: Tree
     extra: Tree = None
     guard: GuardState = struct.field(default_factory=GuardState.start)
+    ema: Tree = None
+
+    @property
+    def for_inference(self) -> Self:
+        """The state to evaluate and to export: with the averaged weights, if there are any."""
+        return self if self.ema is None else self.replace(params=self.ema)
 
     @property
     def all_params(self) -> Tree:
@@ -61,3 +68,8 @@ class Context(struct.PyTreeNode):
     opt_state: Tree = None
     metric_states: Mapping[str, State] = struct.field(default_factory=dict)
     summary_states: Mapping[str, State] = struct.field(default_factory=dict)
+
+    @property
+    def all_params(self) -> Tree:
+        """The trained and the frozen weights in one tree."""
+        return trees.merge(self.collections.get(FROZEN, {}), self.params)

@@ -46,6 +46,7 @@ class TrainStep:
     precision: Precision | None = from_root("precision", None)
     loss_scale: StaticLossScale | None = from_root("loss_scale", None)
     skip_nonfinite: bool = from_root("skip_nonfinite", True)
+    ema_decay: float | None = from_root("ema_decay", None)
     aux: Auxiliaries = Auxiliaries()
 
     def _step(self, state: TrainState, batch: Tree) -> tuple[TrainState, Context]:
@@ -131,7 +132,8 @@ class TrainStep:
 
         def start(params: Tree) -> TrainState:
             opt_state = None if skip_optimizer else self.optimizer.init(params)
-            state = TrainState(jnp.int32(0), {}, {}, opt_state, guard=GuardState.start(self._scaler.scale))
+            ema = None if skip_optimizer or self.ema_decay is None else jax.tree.map(jnp.copy, params)
+            state = TrainState(jnp.int32(0), {}, {}, opt_state, guard=GuardState.start(self._scaler.scale), ema=ema)
             return self.sharding.constrain_state(state)
 
         transforms = [] if skip_transforms else [hooks.initial_weights(), self.init_transform]
@@ -170,6 +172,10 @@ class TrainStep:
         updated, context = self._step(state, batch)
         context = self.aux.update_context(context if context.step is not None else context.replace(step=state.step))
         finite = guard.all_finite((context.loss_total, updated.params if context.grads is None else context.grads))
+        if self.ema_decay is not None:
+            # The correction leaves the initial weights out, so that a short run's average is not just those.
+            rate = (1 - self.ema_decay) / (1 - self.ema_decay ** (state.step - state.guard.skipped + 1))
+            updated = updated.replace(ema=optax.incremental_update(updated.params, state.ema, rate))
         if self.skip_nonfinite:
             updated = guard.select(finite, updated, state)
         record = state.guard.after(finite, ~finite & self.skip_nonfinite, self._scaler)

@@ -13,10 +13,11 @@ import flax.linen as nn
 import jax
 import optax
 
-from trainer import files
-from trainer.checkpoints.checkpointer import Checkpointer
+from trainer import files, hosts
+from trainer.checkpoints.checkpointer import Checkpointer, Checkpoints
 from trainer.checkpoints.init_transform import InitTransform
-from trainer.config import Node
+from trainer.checkpoints.storage import choose_step
+from trainer.config import Node, build
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
 from trainer.errors import ConfigError, TrainingError
@@ -27,6 +28,7 @@ from trainer.sharding import ShardingStrategy
 from trainer.summaries.base import Summary
 from trainer.train import experiment, workdir
 from trainer.train.auxiliaries import AuxiliariesState
+from trainer.train.callbacks import Callback
 from trainer.train.datasets import Datasets
 from trainer.train.evaluator import Evaluator
 from trainer.train.guard import StaticLossScale
@@ -61,10 +63,15 @@ class Trainer:
         skip_nonfinite: An update whose loss or gradient is not finite changes nothing but the step, and is counted.
         max_nonfinite_updates: So many of those in a row stop the run.
         break_on_nan: Stop at the first NaN loss.
+        ema_decay: Keeps a moving average of the weights, such as 0.999, which is what is evaluated and exported.
         num_train_steps: The run's length in updates. If unset, `num_epochs` gives it.
         stop_after_steps: End this launch after so many updates. The run's length and schedules stay as they are.
         early_stopping_patience: Finish after so many evaluations with no better `checkpointer.best_metric`.
         writers: Where logs go besides `metrics.jsonl`.
+        callbacks: Code to run after updates, evaluations and saves.
+        profile_steps: The first and the last update to record with `jax.profiler`.
+        peak_flops: One device's FLOP/s at best, for `perf/flops_utilization`, if it is no device that we know.
+        shared_cache: Where reference scores are kept instead of in `workdir`, so that several runs share them.
         checkify_error_categories: `"nan"`, `"div"`, `"float"`, `"index"`, `"user"`, or a set from `checkify`.
         jit: Turn it off to step through an update in a debugger.
     """
@@ -86,6 +93,7 @@ class Trainer:
     skip_nonfinite: bool = True
     max_nonfinite_updates: int = 20
     break_on_nan: bool = False
+    ema_decay: float | None = None
     train_losses: Mapping[str, Loss] = dataclasses.field(default_factory=dict)
     train_metrics: Mapping[str, Metric] = dataclasses.field(default_factory=dict)
     train_summaries: Mapping[str, Summary] = dataclasses.field(default_factory=dict)
@@ -99,6 +107,10 @@ class Trainer:
     log_metrics_every: int = 10
     log_summaries_every: int = 500
     writers: Sequence[Writer] = dataclasses.field(default_factory=lambda: [TensorBoard()])
+    callbacks: Sequence[Callback] = ()
+    profile_steps: tuple[int, int] | None = None
+    peak_flops: float | None = None
+    shared_cache: str | os.PathLike[str] | None = None
     checkify_error_categories: Collection[Any] = frozenset()
     jit: bool = True
 
@@ -108,6 +120,10 @@ class Trainer:
                 raise ConfigError(f"{name} must be at least 1, not {value}.")
         if self.num_epochs is not None and not 0 < self.num_epochs < math.inf:
             raise ConfigError(f"num_epochs must be above 0, not {self.num_epochs}.")
+        if self.ema_decay is not None and not 0 < self.ema_decay < 1:
+            raise ConfigError(f"ema_decay must lie between 0 and 1, not {self.ema_decay}.")
+        if self.profile_steps and not (self.workdir and 1 <= self.profile_steps[0] <= self.profile_steps[1]):
+            raise ConfigError("profile_steps needs a workdir, and a first and a last update such as (3, 5).")
         if not 0 <= self.seed < 2**32:
             raise ConfigError(f"seed must lie between 0 and 2**32 - 1, not {self.seed}.")
         if self.early_stopping_patience and not self.checkpointer.best_metric:
@@ -131,9 +147,24 @@ class Trainer:
         with _explaining_exhaustion():
             if self.workdir is None:
                 return Run(self._plan, None).go()
-            folder, record = files.absolute(self.workdir), experiment.describe(config, self.datasets.fingerprint)
-            with workdir.claim(folder, record, fresh=fresh, allow_changes=allow_changes):
+            folder, record = files.absolute(self.workdir), experiment.describe(config, self.datasets, self.total_steps)
+            with hosts.entered_on_first(workdir.claim(folder, record, fresh=fresh, allow_changes=allow_changes)):
                 return Run(self._plan, folder).go()
+
+    def evaluate(self, step: int | None = None) -> dict[str, dict[str, Any]]:
+        """Every evaluator's values at a checkpoint in `workdir`: by default the newest, and at 0 the initial model."""
+        if self.workdir is None:
+            raise ConfigError("evaluate() needs the workdir of a run.")
+        plan, checkpoints = self._plan, Checkpoints(files.absolute(self.workdir) / "checkpoints", self.init_state)
+        self.check()
+        with _explaining_exhaustion():
+            if step == 0:
+                state, lent = (start := self.init_state()), {"at_hand": start}
+            else:
+                state, note = checkpoints.restore(choose_step(checkpoints.folder, step), plan.state_shapes)
+                lent = {"digests": note["initial_weights"]}
+            data = plan.datasets(updates=0, evaluators=plan.evaluations, **lent)
+            return {name: each.run(state, data.evals[name], lambda: None) for name, each in plan.evaluations.items()}
 
     def check(self) -> None:
         """Reads the data and resolves every key against the real shapes, with no weights loaded."""
@@ -166,7 +197,13 @@ class Trainer:
 
     @functools.cached_property
     def _plan(self) -> Plan:
-        return Plan(self)
+        return Plan.fitting(self)
+
+
+def build_trainer(cfg: Node) -> Trainer:
+    if not isinstance(trainer := build(cfg), Trainer):
+        raise ConfigError(f"get_config() must return a trainer.Trainer, not a {type(trainer).__name__}.")
+    return trainer
 
 
 @contextlib.contextmanager

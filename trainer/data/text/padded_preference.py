@@ -58,6 +58,11 @@ class PaddedPreference(Preference):
             arrays[f"{side}_attention_mask"][:, 0] = 1
         return concatenated_inputs(arrays) | {name: arrays[name][:, 0] for name in (*like.values, "example_mask")}
 
+    def show(self, example: Example) -> str:
+        show, names = super().show, ("input_ids", "labels")
+        sides = {side: Example(tokens={name: example.tokens[f"{side}_{name}"] for name in names}) for side in _SIDES}
+        return "\n".join(f"{side}: {show(sequence)}" for side, sequence in sides.items())
+
     def token_mask(self, microbatch: Mapping[str, np.ndarray]) -> np.ndarray:
         return (microbatch["concatenated_attention_mask"] != 0) & np.tile(microbatch["example_mask"], 2)[:, None]
 

@@ -67,6 +67,10 @@ class Seq2SeqPreference(Preference):
         arrays["segment_ids"] *= arrays["branch_ids"] != 0
         return arrays
 
+    def show(self, example: Example) -> str:
+        answers = {"input_ids": example.tokens["labels"], **example.tokens}
+        return self.decode(example.tokens["encoder_input_ids"]) + super().show(Example(tokens=answers))
+
     def token_mask(self, microbatch: Mapping[str, np.ndarray]) -> np.ndarray:
         return np.stack([microbatch["encoder_segment_ids"], microbatch["segment_ids"]]) != 0
 

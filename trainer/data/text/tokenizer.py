@@ -13,7 +13,7 @@ from typing import Any
 from etils import epath
 
 from trainer import hub
-from trainer.errors import ConfigError, DataError, ModelError
+from trainer.errors import ConfigError, DataError, NoTokenizer
 
 __all__ = ["TEMPLATE_DATE", "Message", "Tokenizer"]
 
@@ -203,10 +203,10 @@ def _load(name: str | None, chat_template: str | None) -> Tokenizer:
         try:
             hf = transformers.AutoTokenizer.from_pretrained(os.fspath(folder), trust_remote_code=False)
         except Exception as error:  # Missing and broken files surface as many kinds of error.
-            raise ModelError(f"Can't load a tokenizer from {name}: {' '.join(str(error).split())[:300]}") from error
+            raise NoTokenizer(f"Can't load a tokenizer from {name}: {' '.join(str(error).split())[:300]}") from error
         # Given only a config.json, transformers builds a tokenizer that knows no words.
         if len(hf) <= len(hf.all_special_ids) + 1:
-            raise ModelError(f"{name} has no tokenizer files. Set the pipeline's tokenizer to a model that has them.")
+            raise NoTokenizer(f"{name} has no tokenizer files. Set the pipeline's tokenizer to a model that has them.")
     if chat_template is not None:
         hf.chat_template = chat_template
     return Tokenizer(hf=hf, name=name or "the byte tokenizer")

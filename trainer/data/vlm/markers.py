@@ -21,7 +21,9 @@ def with_markers(row: Row, images: int) -> Row:
         if any(_IMAGE_PART in _parts(answer) for answer in answers):
             raise DataError(f"a completion holds an image or {IMAGE_TOKEN!r}. Images belong in the prompt.")
     if isinstance(row.prompt, str):
-        return dataclasses.replace(row, prompt=IMAGE_TOKEN * _missing(row.prompt.count(IMAGE_TOKEN), images) + row.prompt)
+        return dataclasses.replace(
+            row, prompt=IMAGE_TOKEN * _missing(row.prompt.count(IMAGE_TOKEN), images) + row.prompt
+        )
     contents = [list(_parts(message)) for message in row.prompt]
     if missing := _missing(sum(parts.count(_IMAGE_PART) for parts in contents), images):
         roles = [message["role"] for message in row.prompt]

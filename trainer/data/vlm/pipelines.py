@@ -59,7 +59,9 @@ class WithImages(CompletionPipeline):
     def tiling(self) -> Tiling:
         if self.processor is None:
             raise ConfigError(f"{type(self).__name__} needs model.pretrained, or a processor of its own.")
-        return Tiling.load(self.processor, tile_size=self.tile_size, image_size=self.image_size, split=self.split_images)
+        return Tiling.load(
+            self.processor, tile_size=self.tile_size, image_size=self.image_size, split=self.split_images
+        )
 
     @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer:
@@ -114,7 +116,6 @@ class WithImages(CompletionPipeline):
     def export(self, folder: epath.Path) -> None:
         super().export(folder)
         self.tiling.save(folder)
-        (folder / _PROCESSOR_TEMPLATE).unlink(missing_ok=True)  # It would hide the template saved with the tokenizer.
 
     def _fingerprint(self, dataset: Dataset) -> str:
         """It covers the pixels and not the paths, so a run goes on after its images have been moved."""

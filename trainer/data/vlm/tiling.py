@@ -104,9 +104,10 @@ class Tiling:
         tile = f"{self.tile_size} pixels a side ({self.tokens_per_tile} tokens)"
         ours = f"is scaled to {self.image_size} pixels and split into tiles" if self.split else "becomes one tile"
         own_split = "on" if self.source.get("do_image_splitting", True) else "off"
+        own_tile = _longest_edge(self.source, "max_image_size")
         return (
             f"Each image {ours} of {tile}; see tile_size and split_images. "
-            f"The checkpoint's own tiles have {_longest_edge(self.source, 'max_image_size')}, with splitting {own_split}."
+            f"The checkpoint's own tiles have {own_tile}, with splitting {own_split}."
         )
 
     def save(self, folder: epath.Path) -> None:

@@ -1,0 +1,70 @@
+"""A run's directory, opened to use its weights and not to train on."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Sequence
+
+import jax
+from etils import epath
+
+from trainer import config, console, files, trees
+from trainer.checkpoints.checkpointer import FROZEN_PREFIX
+from trainer.checkpoints.storage import Storage, choose_step
+from trainer.errors import ConfigError
+from trainer.sharding import ShardingStrategy
+from trainer.train import workdir
+from trainer.train.initialize import placed_shapes
+from trainer.train.trainer import Trainer, build_trainer
+from trainer.trees import Tree
+
+
+class SavedRun:
+    """Opening one runs the code that its config names, so trust it as you would a Python file."""
+
+    def __init__(self, folder: str, overrides: Sequence[str] = ()) -> None:
+        self.folder = files.absolute(folder)
+        self.record = workdir.read_record(self.folder)
+        self._overrides = overrides
+
+    @contextlib.contextmanager
+    def where_launched(self) -> Iterator[None]:
+        """The config's relative paths mean what they meant then, if that directory is still there."""
+        there = self.record["launched_in"]
+        with contextlib.chdir(there if os.path.isdir(there) else "."):
+            yield
+
+    @functools.cached_property
+    def trainer(self) -> Trainer:
+        if self.record["config"] is None:
+            raise ConfigError(f"{self.folder} was trained without a config, so its model can't be built again from it.")
+        cfg = config.from_json(self.record["config"], self.record["module_files"])
+        for name, file in self.record["module_files"].items():
+            if os.path.isfile(file) and files.file_digest(files.absolute(file)) != self.record["modules"][name]:
+                console.say(f"{file} has been edited since the run used it.")
+        cfg.workdir, cfg.num_train_steps = str(self.folder), self.record["total_steps"]
+        return build_trainer(config.override(cfg, self._overrides))
+
+    def choose_step(self, step: int | None) -> int:
+        return choose_step(self.folder / "checkpoints", step)
+
+    def params(self, step: int) -> Tree:
+        """All weights after `step` updates, averaged if the run averaged them, and spread over the devices."""
+        folder = self.folder / "checkpoints"
+        parts = [self._load(folder / str(step), "ema.") or self._load(folder / str(step), "params.")]
+        if Storage().manifest(folder / str(step))["note"]["frozen"]:
+            parts.append(self._load(folder / "frozen", FROZEN_PREFIX))
+        return trees.merge(*parts)
+
+    @property
+    def sharding(self) -> ShardingStrategy:
+        """Whatever mesh the run had, one that fits the devices here."""
+        return dataclasses.replace(self.trainer.sharding, dp=1, fsdp=jax.device_count(), tp=1, sp=1)
+
+    def _load(self, folder: epath.Path, prefix: str) -> Tree:
+        storage = Storage()
+        saved = {name: entry for name, entry in storage.manifest(folder)["arrays"].items() if name.startswith(prefix)}
+        shapes = {name: jax.ShapeDtypeStruct(tuple(entry["shape"]), entry["dtype"]) for name, entry in saved.items()}
+        arrays = storage.load(folder, placed_shapes(shapes, self.sharding)) if shapes else {}
+        return trees.unflatten({name.removeprefix(prefix): array for name, array in arrays.items()})
