@@ -7,11 +7,12 @@ import os
 import pathlib
 import re
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from trainer.errors import ModelError, suggest
 
-__all__ = ["adapter_folder", "image_processor_config", "model_folder", "read_json", "tokenizer_folder"]
+__all__ = ["adapter_folder", "head_labels", "image_processor_config", "model_folder", "read_json", "tokenizer_folder"]
 
 # Without this, importing transformers says that "PyTorch was not found", which reads like a fault and is none.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -62,6 +63,14 @@ def image_processor_config(name_or_folder: str | os.PathLike[str]) -> dict[str, 
     whole = folder / "processor_config.json"
     nested = read_json(whole).get("image_processor") if whole.exists() else None
     return nested or read_json(folder / "preprocessor_config.json")
+
+
+def head_labels(config: Mapping[str, Any], task: str) -> tuple[str, ...] | None:
+    """The labels of a checkpoint whose class ends in `task`, such as "ForTokenClassification", and otherwise None."""
+    if not any(name.endswith(task) for name in config.get("architectures") or ()):
+        return None
+    names = config.get("id2label") or {number: f"LABEL_{number}" for number in range(config.get("num_labels", 2))}
+    return tuple(str(names[key]) for key in sorted(names, key=int))
 
 
 def read_json(path: pathlib.Path) -> dict[str, Any]:

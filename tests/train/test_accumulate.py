@@ -104,8 +104,7 @@ def test_any_counts_of_any_shapes_compile_once_and_count_each_row_once():
 def test_only_a_coupled_loss_runs_the_model_twice(loss, forward_passes):
     step, state, batch = one_update(arrays(8), 2, train_losses={"loss": loss}, optimizer=optax.sgd(1.0))
     program = jax.jit(step.step).lower(state, batch).compile().as_text()
-    loops_with_the_model = [part for part in program.split("\n\n") if " dot(" in part and "ENTRY" not in part]
-    assert len(loops_with_the_model) == forward_passes
+    assert program.count(" tanh(") == forward_passes
 
 
 def test_a_metric_of_both_one_microbatch_and_the_whole_update_is_refused():

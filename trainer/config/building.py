@@ -76,7 +76,7 @@ def _construct(value: Any, built: dict[Call, Any]) -> Any:
         try:
             built[value] = value.constructor.call(fields)
         except UserError as error:
-            if value.written:  # Otherwise it is a call that a reference led to, and the error names its own field.
+            if ".derive_" not in value.constructor.name:  # That reads other fields, and its errors name them.
                 error.args = (prefix + str(error).removeprefix(prefix),)
             raise
         except (ValueError, TypeError, FileNotFoundError) as error:

@@ -7,6 +7,9 @@ from trainer.data.in_memory import InMemory
 from trainer.data.pipeline import InitialModel, Pipeline
 from trainer.data.readers import FileFormat, Record
 from trainer.data.samples import sample_path
+from trainer.data.tasks.classification import Classification
+from trainer.data.tasks.questions import Questions
+from trainer.data.tasks.tagging import Tagging
 from trainer.data.text.padded_preference import PaddedPreference
 from trainer.data.text.plain_text import Text
 from trainer.data.text.preference import Preference
@@ -20,6 +23,7 @@ from trainer.data.vlm.pipelines import VisionPreference, VisionSFT
 __all__ = [
     "SFT",
     "Batch",
+    "Classification",
     "Dataset",
     "Example",
     "FileFormat",
@@ -30,8 +34,10 @@ __all__ = [
     "PatchCodebook",
     "Pipeline",
     "Preference",
+    "Questions",
     "Record",
     "Seq2SeqPreference",
+    "Tagging",
     "Tally",
     "Text",
     "TokenPipeline",

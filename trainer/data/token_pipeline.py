@@ -7,8 +7,8 @@ import hashlib
 import inspect
 import pathlib
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from etils import epath
@@ -28,6 +28,7 @@ from trainer.microbatches import Microbatches, Stack, each_microbatch
 
 __all__ = ["TokenPipeline"]
 
+T = TypeVar("T")
 Rows = Sequence[Sequence[Example]]
 
 _FIELDS_THAT_LEAVE_TOKENS_ALONE = {"batch_size", "shuffle", "seed", "weights", "path", "source", "microbatch_tokens"}
@@ -112,9 +113,18 @@ class TokenPipeline(Pipeline):
         return Tokenizer.load(self.tokenizer, chat_template=self.chat_template)
 
     def records(self) -> Iterator[Record]:
-        """Every readable row of every source, for `fitted`."""
+        """Every readable row of every source."""
         for source in self._open_sources():
             yield from self._read(source, Tally())
+
+    def survey(self, read: Callable[[Record], T]) -> Iterator[T]:
+        """`read(record)` for every row, for `fitted`. A row that it finds bad is treated as in `encode`."""
+        for record in self.records():
+            try:
+                yield read(record)
+            except DataError as error:
+                if not self.skip_bad_rows:
+                    raise DataError(f"{record.origin}: {error}") from None
 
     def load(self) -> Dataset:
         pipeline = self.fitted()

@@ -1,7 +1,23 @@
 """Metrics, and the mergeable states that they and the losses are made of."""
 
 from trainer.metrics.base import Metric
+from trainer.metrics.classification import MicroF1, Pearson, for_problem
 from trainer.metrics.everyday import Accuracy, Mean, TreeNorm
+from trainer.metrics.spans import AnswerMatch, EntityF1
 from trainer.states import Average, Collected, State, Sums
 
-__all__ = ["Accuracy", "Average", "Collected", "Mean", "Metric", "State", "Sums", "TreeNorm"]
+__all__ = [
+    "Accuracy",
+    "AnswerMatch",
+    "Average",
+    "Collected",
+    "EntityF1",
+    "Mean",
+    "Metric",
+    "MicroF1",
+    "Pearson",
+    "State",
+    "Sums",
+    "TreeNorm",
+    "for_problem",
+]

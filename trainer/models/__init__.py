@@ -1,6 +1,7 @@
 """Linen modules that read and write Hugging Face checkpoints."""
 
 from trainer.models.decoder import Decoder, DecoderOutput
+from trainer.models.encoder import SequenceClassifier, SpanPredictor, TokenClassifier
 from trainer.models.loading import FromPretrained
 from trainer.models.pretrained import Pretrained
 from trainer.models.reward import RewardModel, RewardOutput
@@ -17,6 +18,9 @@ __all__ = [
     "Pretrained",
     "RewardModel",
     "RewardOutput",
+    "SequenceClassifier",
+    "SpanPredictor",
+    "TokenClassifier",
     "VisionLanguageModel",
     "WeightNames",
     "generate",

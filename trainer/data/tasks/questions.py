@@ -1,0 +1,115 @@
+"""Questions whose answers are spans of a context."""
+
+import dataclasses
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from trainer.data.example import Example, Tally
+from trainer.data.readers import Record
+from trainer.data.tasks.encoder_pipeline import EncoderPipeline, first_column
+from trainer.errors import ConfigError, DataError
+
+__all__ = ["Questions"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Questions(EncoderPipeline):
+    """Reads `question`, `context`, and SQuAD's `answers` or one `answer`. With no answer, a question has none.
+
+    A long context becomes several examples, its windows. One that lacks the first answer points at its first token.
+
+    Attributes:
+        overlap: The tokens that one window shares with the next, but at most half a window.
+    """
+
+    grouped_by: ClassVar[str] = "context"
+
+    max_length: int = 384
+    overlap: int = 128
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.overlap < 0:
+            raise ConfigError(f"overlap must be 0 or more, not {self.overlap}.")
+
+    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        context, question = record.text("context"), self.pieces(record.text("question"))
+        answers = _answers(record, context)
+        if len(question) > (most := (self.max_length - 3) // 2):
+            tally.count(f"have their question cut to half of max_length={self.max_length}")
+            question = question[:most]
+        encoded = self.loaded_tokenizer.hf(
+            context, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        ids, offsets = encoded["input_ids"], np.array(encoded["offset_mapping"], np.int32).reshape(-1, 2)
+        if not ids:
+            raise DataError("the context is empty.")
+        span = np.empty(0, int)
+        for text, start in answers[:1]:
+            span = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < start + len(text)))
+        room, skip = self.max_length - len(question) - 3, len(question) + 2
+        overlap = min(self.overlap, room // 2)
+        starts = range(0, max(1, len(ids) - overlap), room - overlap)
+        holds = [bool(len(span)) and first <= span[0] and span[-1] < first + room for first in starts]
+        if len(starts) > 1:
+            tally.count(f"have a context that is split into windows of max_length={self.max_length}")
+        if not any(holds):
+            tally.count("have an answer that no window holds whole" if answers else "have no answer")
+        for first, has_answer in zip(starts, holds, strict=True):
+            window = offsets[first : first + room]
+            start_at, end_at = span[[0, -1]] - first + skip if has_answer else (0, 0)
+            places = {"start_positions": start_at, "end_positions": end_at, "context_span": (skip, skip + len(window))}
+            yield Example(
+                tokens=self.frame(question, ids[first : first + room]),
+                values={name: np.array(value, np.int32) for name, value in places.items()},
+                info={
+                    "question": record.origin,
+                    "answers": [text for text, _ in answers],
+                    "text": context[window[0, 0] : window[-1, 1]],
+                    "offsets": window - window[0, 0],
+                },
+                group=context,
+            )
+
+    def show(self, example: Example) -> str:
+        ids, start, end = (
+            example.tokens["input_ids"],
+            *(example.values[f"{side}_positions"] for side in ("start", "end")),
+        )
+        return f"{self.decode(ids[:start])} ⟦{self.decode(ids[start : end + 1])}⟧ {self.decode(ids[end + 1 :])}".strip()
+
+
+def _answers(record: Record, context: str) -> list[tuple[str, int]]:
+    """Each answer's text, and where in the context it starts."""
+    given: Any
+    if first_column(record, ("answers", "answer")) == "answer":
+        start = int(record.number("answer_start")) if record.has("answer_start") else None
+        given = [(text, start)] if (text := record.text("answer")).strip() else []
+    else:
+        given = _listed(record.get("answers"))
+    answers = []
+    for text, start in given:
+        start = context.find(text) if start is None else start
+        if not text.strip() or start < 0 or not context.startswith(text, start):
+            found = f"at {start}, but at {context.find(text)}" if text.strip() and text in context else "anywhere"
+            raise DataError(f"the answer {reprlib.repr(text)} is not in its context {found}.")
+        answers.append((text, start))
+    return answers
+
+
+def _listed(answers: Any) -> list[tuple[str, int | None]]:
+    try:
+        if isinstance(answers, Mapping):
+            starts = answers.get("answer_start") or [None] * len(answers["text"])
+            pairs = list(zip(answers["text"], starts, strict=True))
+        else:
+            pairs = [(a, None) if isinstance(a, str) else (a["text"], a.get("answer_start")) for a in answers]
+        if not isinstance(answers, str) and all(isinstance(t, str) and isinstance(s, int | None) for t, s in pairs):
+            return pairs
+    except (KeyError, TypeError, ValueError):
+        pass
+    expected = '{"text": [...], "answer_start": [...]} or a list of texts'
+    raise DataError(f"column 'answers' should be {expected}, not {reprlib.repr(answers)}.")

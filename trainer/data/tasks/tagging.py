@@ -1,0 +1,65 @@
+"""Sentences with a tag for each word."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+
+from trainer.data.example import Example, Tally
+from trainer.data.readers import Record
+from trainer.data.tasks.encoder_pipeline import first_column
+from trainer.data.tasks.labels import LabelledPipeline, label_text
+from trainer.errors import DataError
+from trainer.losses.token_scores import IGNORE_INDEX
+
+__all__ = ["Tagging"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tagging(LabelledPipeline):
+    """Reads `tokens` and `tags`. A word's first piece carries its tag. A long sentence is split between words."""
+
+    def fitted(self) -> Self:
+        return self.with_labels(
+            (tag for _, tags in self.survey(_words_and_tags) for tag in tags), "ForTokenClassification"
+        )
+
+    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        words, tags = _words_and_tags(record)
+        room, pieces = self.max_length - 2, [self.pieces(word) for word in words]
+        if not words:
+            tally.count("dropped: no words")
+        if not all(pieces):
+            tally.count("have a word that the tokenizer drops, which becomes its unknown token")
+        if sum(map(len, pieces)) > room:
+            tally.count(f"are split, as longer than max_length={self.max_length}")
+        ids: list[int] = []
+        labels: list[int] = []
+        for word, tag in zip(pieces, tags, strict=True):
+            word = word[:room] or [self.loaded_tokenizer.hf.unk_token_id]
+            if len(ids) + len(word) > room:
+                yield self._example(ids, labels, words)
+                ids, labels = [], []
+            ids += word
+            labels += [self.label_set.number(tag)] + [IGNORE_INDEX] * (len(word) - 1)
+        if ids:
+            yield self._example(ids, labels, words)
+
+    def show(self, example: Example) -> str:
+        pieces = self.loaded_tokenizer.hf.convert_ids_to_tokens(example.tokens["input_ids"].tolist())
+        tags = ("" if label == IGNORE_INDEX else f"⟦{self.label_names[label]}⟧" for label in example.tokens["labels"])
+        return " ".join(piece + tag for piece, tag in zip(pieces, tags, strict=True))
+
+    def _example(self, ids: list[int], labels: list[int], words: list[str]) -> Example:
+        tokens = self.frame(ids) | {"labels": np.array([IGNORE_INDEX, *labels, IGNORE_INDEX], np.int32)}
+        return Example(tokens=tokens, group=" ".join(words))
+
+
+def _words_and_tags(record: Record) -> tuple[list[str], list[str]]:
+    columns = first_column(record, ("tokens", "words")), first_column(record, ("tags", "ner_tags", "labels"))
+    values = record.get(columns[0] or "tokens"), record.get(columns[1] or "tags")
+    words, tags = (value.split() if isinstance(value, str) else value for value in values)
+    if not isinstance(words, list) or not isinstance(tags, list) or len(words) != len(tags):
+        raise DataError("the words and their tags must be two lists of one length.")
+    return [str(word) for word in words], [label_text(tag) for tag in tags]

@@ -1,0 +1,123 @@
+"""Measures of predicted spans: named entities, and answers. They keep rows on the host, so they suit evaluators."""
+
+import collections
+import dataclasses
+import re
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainer.keys import Key
+from trainer.losses.token_scores import IGNORE_INDEX
+from trainer.metrics.base import Metric
+from trainer.states import Collected
+
+__all__ = ["AnswerMatch", "EntityF1"]
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EntityF1(Metric):
+    """`f1`, `precision` and `recall` of whole entities, counted as CoNLL's script does.
+
+    Attributes:
+        label_names: Tags such as `B-PER`, `I-PER` and `O`. A tag with no such prefix makes each word an entity.
+    """
+
+    label_names: Sequence[str]
+    logits: Key = "preds.logits"
+    batch: Key = "batch"
+
+    def get_state(self, logits: jax.Array, batch: Mapping[str, jax.Array]) -> Collected:
+        labels = batch["labels"]
+        return Collected.of(
+            (labels != IGNORE_INDEX) | ((batch["positions"] == 0) & (batch["segment_ids"] != 0)),
+            true=labels,
+            predicted=jnp.where(labels == IGNORE_INDEX, labels, logits.argmax(-1)),
+        )
+
+    def compute(self, state: Collected, examples: Sequence[Any]) -> dict[str, float]:
+        # Each example's first token has no label, and stands for an O that keeps sentences apart.
+        rows = state.rows()
+        true, predicted = (
+            entities(["O" if n < 0 else self.label_names[n] for n in rows[side]]) for side in ("true", "predicted")
+        )
+        right = len(true & predicted)
+        return {
+            "f1": 2 * right / max(1, len(true) + len(predicted)),
+            "precision": right / max(1, len(predicted)),
+            "recall": right / max(1, len(true)),
+        }
+
+
+def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+    """The kind, first and last word of each entity in BIO, BIOES or BILOU tags."""
+    found: list[tuple[str, int, int]] = []
+    open_kind = None
+    for place, tag in enumerate(tags):
+        role, kind = (tag[0], tag[2:]) if re.match("[BIESLU]-", tag) else ("S", tag)
+        if role in "IEL" and kind == open_kind:
+            found[-1] = (kind, found[-1][1], place)
+        elif tag != "O":
+            found.append((kind, place, place))
+        open_kind = kind if role in "BI" else None
+    return set(found)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AnswerMatch(Metric):
+    """SQuAD's `exact_match` and `f1`, from 0 to 1, for the best span in any window of each of the `Questions`.
+
+    If some question has no answer, then none is predicted where every window's first token scores above that span.
+    """
+
+    start_logits: Key = "preds.start_logits"
+    end_logits: Key = "preds.end_logits"
+    batch: Key = "batch"
+    max_answer_tokens: int = 30
+
+    def get_state(self, start_logits: jax.Array, end_logits: jax.Array, batch: Mapping[str, jax.Array]) -> Collected:
+        starts = jnp.arange(start_logits.shape[-1])[:, None]
+        ends = starts + jnp.arange(self.max_answer_tokens)
+        first, stop = (batch["context_span"][..., side, None, None] for side in (0, 1))
+        scores = start_logits[..., None] + end_logits[..., jnp.minimum(ends, len(starts) - 1)]
+        scores = jnp.where((starts >= first) & (ends < stop), scores, -jnp.inf).reshape(*scores.shape[:-2], -1)
+        start, more = jnp.divmod(scores.argmax(-1), self.max_answer_tokens)
+        return Collected.of(
+            batch["example_mask"],
+            number=batch["example_ids"],
+            start=start - first[..., 0, 0],
+            more=more,
+            score=scores.max(-1),
+            null_score=start_logits[..., 0] + end_logits[..., 0],
+        )
+
+    def compute(self, state: Collected, examples: Sequence[Any]) -> dict[str, float]:
+        windows, answers = collections.defaultdict(list), {}
+        rows = state.rows()
+        names = ("number", "start", "more", "score", "null_score")
+        for number, start, more, score, null_score in zip(*(rows[name] for name in names), strict=True):
+            info = examples[number].info
+            text = info["text"][info["offsets"][start, 0] : info["offsets"][start + more, 1]]
+            windows[info["question"]].append((score, null_score, text))
+            answers[info["question"]] = info["answers"]
+        may_abstain, results = not all(answers.values()), []
+        for question, candidates in windows.items():
+            score, _, text = max(candidates)
+            text = "" if may_abstain and min(null for _, null, _ in candidates) > score else text
+            results.append(np.max([answer_scores(text, answer) for answer in answers[question] or [""]], axis=0))
+        return dict(zip(("exact_match", "f1"), np.mean(results, axis=0), strict=True))
+
+
+def answer_scores(predicted: str, answer: str) -> tuple[float, float]:
+    """Exact match and F1 over words, regardless of case, punctuation and articles."""
+    ours, theirs = (
+        re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split() for text in (predicted, answer)
+    )
+    shared = (collections.Counter(ours) & collections.Counter(theirs)).total()
+    return float(ours == theirs), 2 * shared / (len(ours) + len(theirs)) if ours or theirs else 1.0
