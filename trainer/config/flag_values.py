@@ -85,12 +85,12 @@ def _word_readings(text: str, options: list[Any]) -> Iterator[Any]:
 
 def _container_readings(text: str, annotation: Any, current: Any, path: Path) -> Iterator[Any]:
     brackets = text[:1] + text[-1:]
-    items = _split(text[1:-1], ",") if brackets in ("[]", "()", "{}") else None
+    items = split_outside_brackets(text[1:-1], ",") if brackets in ("[]", "()", "{}") else None
     if items is None:
         return
     if not items[-1]:
         items.pop()
-    pairs = [_split(item, ":", limit=1) or [] for item in items]
+    pairs = [split_outside_brackets(item, ":", limit=1) or [] for item in items]
     if brackets == "{}" and all(len(pair) == 2 for pair in pairs) and fits({}, annotation):
         keys = [args[0] for option in options_of(annotation) if len(args := typing.get_args(option)) == 2]
         entries = {parse_value(key, keys[0] if keys else str, None, path): item for key, item in pairs}
@@ -114,7 +114,7 @@ def _container_class(cls: Any, brackets: str, current: Any) -> type | None:
     return tuple if fits((), cls) and (brackets == "()" or isinstance(current, tuple)) else list
 
 
-def _split(text: str, separator: str, limit: float = math.inf) -> list[str] | None:
+def split_outside_brackets(text: str, separator: str, limit: float = math.inf) -> list[str] | None:
     """Splits outside brackets and quotes. None if the brackets don't match."""
     pieces, closers = [""], []
     for token in _TOKEN.findall(text):

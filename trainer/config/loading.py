@@ -49,6 +49,28 @@ def load(path_or_name: str | os.PathLike[str]) -> Node:
     return cfg
 
 
+def load_sweep(path_or_name: str) -> dict[str, list[str]] | list[dict[str, str]]:
+    """A config file's `sweep()`, a grid or a list of points, with each value as an override would give it."""
+    file = _find(path_or_name)
+    try:
+        module = run_file(file, f"{CONFIG_MODULE_PREFIX}sweep")
+        sweep = module.sweep() if hasattr(module, "sweep") else None
+        sweep = sweep if sweep is None or isinstance(sweep, dict) else list(sweep)
+    except Exception as error:
+        raise ConfigError(_explain(error, file)) from None
+    if isinstance(sweep, dict) and all(isinstance(values, list | tuple | range) for values in sweep.values()):
+        return {path: [_as_override(value) for value in values] for path, values in sweep.items()}
+    if isinstance(sweep, list) and all(isinstance(point, dict) for point in sweep):
+        return [{path: _as_override(value) for path, value in point.items()} for point in sweep]
+    raise ConfigError(
+        f'give --grid=PATH=A,B, or in {file.name} a sweep() that returns {{"seed": [0, 1]}} or [{{"seed": 0}}, ...].'
+    )
+
+
+def _as_override(value: object) -> str:
+    return repr(value) if isinstance(value, str) and not (value.isidentifier() and value != "None") else str(value)
+
+
 def run_file(file: pathlib.Path, name: str) -> types.ModuleType:
     """Runs a file as the module `name`, never from cached bytecode."""
     make_importable(file.parent)

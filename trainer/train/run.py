@@ -22,6 +22,7 @@ from trainer.train.interval import Interval
 from trainer.train.plan import Plan
 from trainer.train.signals import StopRequest
 from trainer.train.state import TrainState
+from trainer.train.workdir import mark_finished
 from trainer.writers.history import History
 
 _PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
@@ -225,7 +226,8 @@ class Run:
         for (name, step), values in self._history.evaluations.items():
             if step == self._step:
                 console.say(f"{name} after {step:,} updates:\n{console.table(values)}")
-        if self._workdir:
+        if workdir := self._workdir:
+            hosts.on_first(lambda: mark_finished(workdir))
             console.say(f"Results are in {files.shown(self._workdir)}")
         if exported:
             console.say(f"The trained model is in {files.shown(exported)}")

@@ -31,8 +31,16 @@ def claim(folder: epath.Path, record: Mapping[str, Any], *, fresh: bool, allow_c
                 _report(folder, changes, allow_changes)
         elif taken := [name for name in _RESULTS if (folder / name).exists()]:
             raise ConfigError(f"workdir: {folder} has {taken[0]} but no config.json, so it is no run of ours.")
-        files.write_atomically(folder / "config.json", json.dumps(record, indent=2).encode())
+        _write_record(folder, record)
         yield
+
+
+def mark_finished(folder: epath.Path) -> None:
+    _write_record(folder, read_record(folder) | {"finished": True})
+
+
+def _write_record(folder: epath.Path, record: Mapping[str, Any]) -> None:
+    files.write_atomically(folder / "config.json", json.dumps(record, indent=2).encode())
 
 
 def read_record(folder: epath.Path) -> dict[str, Any]:

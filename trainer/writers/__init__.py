@@ -2,5 +2,6 @@
 
 from trainer.writers.base import Writer
 from trainer.writers.tensorboard import TensorBoard
+from trainer.writers.wandb import WandB
 
-__all__ = ["TensorBoard", "Writer"]
+__all__ = ["TensorBoard", "WandB", "Writer"]

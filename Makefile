@@ -1,0 +1,52 @@
+# Every target does its own set-up. `make run ARGS=...` passes flags on, and so do test, bench and chaos.
+.PHONY: install run test quick lint parity parity-quick parity-full bench chaos pins
+
+BIN := .venv/bin
+PARITY := .venv-parity/bin
+SETUP := pyproject.toml $(wildcard requirements/*.txt)
+PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
+QUICK := -m "not slow and not process" --ignore=tests/parity
+
+install: .venv/installed
+
+.venv/installed: $(SETUP)
+	scripts/make_venv .venv test,lint$(EXTRAS:%=,%) 3.13 3.12 3.11
+
+# On 3.11 where there is one, so that the tests meet both JAX versions.
+.venv-parity/installed: $(SETUP)
+	scripts/make_venv .venv-parity test,parity$(EXTRAS:%=,%) 3.11 3.13 3.12
+
+run: install
+	$(BIN)/python -m trainer.main --cfg=configs/dpo.py $(ARGS)
+
+test: install
+	$(BIN)/python $(PYTEST) --ignore=tests/parity $(ARGS)
+
+quick: install
+	$(BIN)/python $(PYTEST) $(QUICK)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/mypy
+
+parity: .venv-parity/installed
+	$(PARITY)/python $(PYTEST) tests/parity $(ARGS)
+
+parity-quick: .venv-parity/installed
+	$(PARITY)/python $(PYTEST) $(QUICK)
+
+parity-full: .venv-parity/installed
+	$(PARITY)/python -m pytest -m slow tests/parity $(ARGS)
+
+bench: install .venv-parity/installed
+	$(BIN)/python experiments/benchmark/compare.py --trl_python=$(PARITY)/python $(ARGS)
+
+chaos: install
+	$(BIN)/python experiments/chaos/kill_often.py $(ARGS)
+
+# After upgrading packages in both environments. torch is pinned without the name of its build.
+pins:
+	$(BIN)/pip freeze --exclude-editable > requirements/py312.txt
+	$(PARITY)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements/py311.txt

@@ -1,0 +1,61 @@
+"""Weights & Biases."""
+
+import html
+import importlib.util
+import json
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from trainer import config, files
+from trainer.errors import ConfigError
+from trainer.summaries.base import HistogramValue, ImagesValue, TextValue
+from trainer.writers.base import Writer
+
+__all__ = ["WandB"]
+
+
+class WandB(Writer):
+    """Logs to one W&B run however often the run is resumed. `options`, such as `mode`, go to `wandb.init`."""
+
+    def __init__(self, project: str = "trainer", **options: Any) -> None:
+        if importlib.util.find_spec("wandb") is None:
+            raise ConfigError("WandB needs the wandb package: pip install wandb")
+        self._options = {"project": project, **options}
+        self._run: Any = None
+
+    def open(self, workdir: epath.Path | None, step: int) -> None:
+        import wandb
+
+        defaults: dict[str, Any] = {}
+        if workdir is not None:
+            if not (id_file := workdir / "wandb.id").exists():
+                files.write_atomically(id_file, uuid.uuid4().hex.encode())
+            saved = json.loads((workdir / "config.json").read_text())["config"]
+            defaults = {"id": id_file.read_text(), "resume": "allow", "name": workdir.name}
+            defaults |= {"config": saved and config.flatten(saved), "dir": None if files.is_remote(workdir) else workdir}
+        self._run = wandb.init(**defaults | self._options)
+        # W&B's own step can't go back, as ours does when a run resumes from an earlier checkpoint.
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
+        self._run.log({"step": step, **{f"{split}/{name}": _for_wandb(value) for name, value in values.items()}})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def _for_wandb(value: Any) -> Any:
+    import wandb
+
+    match value:
+        case ImagesValue(pixels):
+            return [wandb.Image(image) for image in pixels]
+        case TextValue(texts):
+            return wandb.Html("".join(f"<pre>{html.escape(text)}</pre>" for text in texts))
+        case HistogramValue(edges, counts):
+            merged = [counts[start : start + 2].sum() for start in range(0, len(counts), 2)]  # It takes 512 at most.
+            return wandb.Histogram(np_histogram=(merged, [*edges[:-1:2], edges[-1]]))  # type: ignore[arg-type]
+    return value
