@@ -114,3 +114,29 @@ def run(*arguments, **options):
     output, errors = process.communicate()
     assert process.returncode == 0, errors
     return output
+
+
+def train_config(name, workdir, *overrides):
+    """Trains a config in this process, as the launcher would, and returns the trainer and its last state."""
+    cfg = trainer.config.override(trainer.config.load(name), [f"workdir={workdir}", *overrides])
+    built = trainer.config.build(cfg)
+    return built, built.train(config=cfg)[0]
+
+
+def tiny_dpo(model, folder):
+    """Overrides for a DPO run of seconds, which evaluates on its own training file."""
+    pairs = write_pairs(folder / "pairs.jsonl")
+    data = [f"train_ds.path={pairs}", f"eval_ds.path={pairs}", "train_ds.batch_size=3", "train_ds.microbatch_tokens=32"]
+    return [f"model.pretrained={model}", *data, "schedules.learning_rate=1e-3"]
+
+
+def as_flags(overrides):
+    return [f"--cfg.{override}" for override in overrides]
+
+
+def read_until(process, text):
+    assert any(text in line for line in process.stdout), process.stderr.read()
+
+
+def column(workdir, name, split="train"):
+    return [row[name] for row in logged(workdir, split)]

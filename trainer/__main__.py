@@ -3,6 +3,7 @@
 import importlib
 import sys
 
+from trainer import runtime
 from trainer.cli.exits import exit_status
 from trainer.errors import ConfigError, suggest
 
@@ -27,5 +28,10 @@ def _dispatch(argv: list[str]) -> None:
         importlib.import_module(f"trainer.cli.{_COMMANDS[argv[0]][0]}").run(argv[1:])
 
 
+def main(argv: list[str]) -> int:
+    return exit_status(_dispatch, argv)
+
+
 if __name__ == "__main__":
-    sys.exit(exit_status(_dispatch, sys.argv[1:]))
+    runtime.restart_with_huge_pages("trainer")
+    sys.exit(main(sys.argv[1:]))

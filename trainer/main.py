@@ -2,6 +2,7 @@
 
 import sys
 
+from trainer import runtime
 from trainer.cli.exits import exit_status
 from trainer.cli.launch import launch
 
@@ -13,4 +14,5 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    runtime.restart_with_huge_pages("trainer.main")
     sys.exit(main())

@@ -47,6 +47,22 @@ def _jax_has_started() -> bool:
     return False
 
 
+def restart_with_huge_pages(module: str) -> None:
+    """Starts `python -m module` again with glibc asking for huge pages, where Linux gives them only on request.
+
+    On a CPU, JAX allocates a step's memory anew each time, and faulting it in 4 kB at a time takes up to a quarter of
+    the step. glibc reads this setting only as a process starts. Set `GLIBC_TUNABLES` to anything to opt out.
+    """
+    setting = pathlib.Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    is_plain_launch = sys.orig_argv[1:3] == ["-m", module] and "GLIBC_TUNABLES" not in os.environ
+    if is_plain_launch and os.access(setting, os.R_OK) and "[madvise]" in setting.read_text():
+        os.execve(
+            sys.executable,
+            [sys.executable, *sys.orig_argv[1:]],
+            os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"},
+        )
+
+
 def cache_folder() -> pathlib.Path:
     """Where runs share what can be rebuilt: tokens and compiled programs."""
     default = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "trainer"

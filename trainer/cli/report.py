@@ -10,7 +10,9 @@ from trainer.reports.page import RunRecords, page
 
 def run(argv: list[str]) -> None:
     parser = Parser(prog="python -m trainer report", description="Writes one HTML page that compares runs.")
-    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's directory, or a folder of them such as a sweep's")
+    parser.add_argument(
+        "runs", metavar="RUN", nargs="+", help="a run's directory, or a folder of them such as a sweep's"
+    )
     parser.add_argument("--output", default="report.html", help="the page (default: %(default)s)")
     flags, overrides = parser.parse(argv)
     if overrides:

@@ -89,7 +89,9 @@ def _assignments(point: Point) -> list[str]:
 def _workdir(folder: epath.Path, point: Point) -> epath.Path:
     """It does not depend on the other points, so a grid can grow."""
     name = ",".join(f"{path.rpartition('.')[2]}={value}" for path, value in sorted(point.items()))
-    return folder / f"{re.sub(r'[^A-Za-z0-9=,._-]+', '', name)[:_LONGEST_NAME]}-{files.digest(sorted(point.items()))[:6]}"
+    return (
+        folder / f"{re.sub(r'[^A-Za-z0-9=,._-]+', '', name)[:_LONGEST_NAME]}-{files.digest(sorted(point.items()))[:6]}"
+    )
 
 
 def _train(cfg: str, assignments: list[str]) -> bool:

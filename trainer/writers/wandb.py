@@ -35,7 +35,10 @@ class WandB(Writer):
                 files.write_atomically(id_file, uuid.uuid4().hex.encode())
             saved = json.loads((workdir / "config.json").read_text())["config"]
             defaults = {"id": id_file.read_text(), "resume": "allow", "name": workdir.name}
-            defaults |= {"config": saved and config.flatten(saved), "dir": None if files.is_remote(workdir) else workdir}
+            defaults |= {
+                "config": saved and config.flatten(saved),
+                "dir": None if files.is_remote(workdir) else workdir,
+            }
         self._run = wandb.init(**defaults | self._options)
         # W&B's own step can't go back, as ours does when a run resumes from an earlier checkpoint.
         self._run.define_metric("*", step_metric="step")

@@ -1,0 +1,123 @@
+"""How the costs grow with length, data and depth, and what the loop itself costs. Usage: growth.py [MEASURE...]"""
+
+import json
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+import trainer
+
+
+def launch(folder, *flags, until=None):
+    """The seconds and the peak gigabytes of a launch, to its end or to the line that starts with `until`."""
+    command = [sys.executable, "-m", "trainer.main", f"--cfg.workdir={folder / 'run'}", *flags]
+    environment = os.environ | {"TRAINER_CACHE": str(folder / "cache"), "PYTHONUNBUFFERED": "1"}
+    start, process = time.time(), subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
+    reached = any(until and line.startswith(until) for line in process.stdout)
+    seconds = time.time() - start
+    if reached:
+        os.kill(process.pid, 9)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status and not reached:
+        sys.exit(f"{' '.join(command)} failed.")
+    return f"{seconds:.1f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB"
+
+
+def length(folder):
+    (folder / "long.jsonl").write_text(json.dumps({"text": " ".join(["one"] * 8191)}))
+    flags = ["--cfg=lm", "--cfg.model.pretrained=HuggingFaceTB/SmolLM2-135M-Instruct", "--cfg.eval_ds=None"]
+    flags += [f"--cfg.train_ds.path={folder / 'long.jsonl'}", "--cfg.train_ds.max_length=8192"]
+    flags += ["--cfg.train_ds.batch_size=1", "--cfg.num_train_steps=1"]
+    print("One example of 8,192 tokens, launch to export:", launch(folder, *flags))
+
+
+def data(folder):
+    for count in (100_000, 1_000_000):
+        with (folder / "rows.jsonl").open("w") as file:
+            file.writelines(json.dumps({"text": f"Row {n} holds a short sentence."}) + "\n" for n in range(count))
+        flags = ["--cfg=lm", "--cfg.train_ds.tokenizer=openai-community/gpt2", "--cfg.model.vocab_size=50257"]
+        flags += [f"--cfg.train_ds.path={folder / 'rows.jsonl'}", "--fresh"]
+        first, second = (launch(folder, *flags, until="step 1/") for _ in range(2))
+        print(f"{count:,} rows, launch to the end of the first update: {first}; launched again: {second}")
+
+
+def depth(folder):
+    for layers in (8, 80):
+        flags = ["--cfg=lm", f"--cfg.model.depth={layers}", "--cfg.model.width=32", "--fresh"]
+        print(f"{layers} layers, launch to the end of the first update:", launch(folder, *flags, until="step 1/"))
+
+
+def start(folder):
+    """`report_start.py` prints a line as the first update is handed to the device."""
+    config = pathlib.Path(__file__).with_name("report_start.py")
+    launch(folder, f"--cfg={config}", "--cfg.stop_after_steps=1", until="started")
+    for _ in range(3):
+        print(
+            "DPO, launch to the first update:",
+            launch(folder, f"--cfg={config}", "--cfg.stop_after_steps=1", until="started"),
+        )
+
+
+class Mlp(nn.Module):
+    @nn.compact
+    def __call__(self, batch):
+        return nn.Dense(1)(nn.relu(nn.Dense(128)(nn.relu(nn.Dense(128)(batch["x"])))))
+
+
+class Stopwatch(trainer.Callback):
+    def on_step(self, step, state, aux):
+        if step in (500, 3500):
+            jax.block_until_ready(state)
+            self.times = [*getattr(self, "times", []), time.perf_counter()]
+
+
+def overhead(folder):
+    arrays = {name: np.random.rand(4096, size).astype(np.float32) for name, size in (("x", 32), ("y", 1))}
+    model, optimizer = Mlp(), optax.adam(1e-3)
+
+    @jax.jit
+    def update(params, opt_state, batch):
+        grads = jax.grad(lambda params: ((model.apply(params, batch) - batch["y"]) ** 2).mean())(params)
+        updates, opt_state = optimizer.update(grads, opt_state)
+        return optax.apply_updates(params, updates), opt_state
+
+    def bare():
+        params, watch = model.init(jax.random.key(0), arrays), Stopwatch()
+        state = params, optimizer.init(params)
+        for step in range(1, 3501):
+            rows = np.random.randint(4096, size=32)
+            state = update(*state, {name: array[rows] for name, array in arrays.items()})
+            watch.on_step(step, state, None)
+        return (watch.times[1] - watch.times[0]) / 3000
+
+    def ours():
+        trainer.Trainer(
+            model=model,
+            optimizer=optimizer,
+            train_ds=trainer.data.InMemory(data=arrays, batch_size=32),
+            train_losses={"fit": trainer.losses.L2(preds="preds", targets="batch.y")},
+            num_train_steps=3500,
+            log_metrics_every=100,
+            callbacks=[watch := Stopwatch()],
+        ).train()
+        return (watch.times[1] - watch.times[0]) / 3000
+
+    pairs = [(bare(), ours()) for _ in range(3)]
+    ratios = ", ".join(f"{ours / bare:.1f}×" for bare, ours in pairs)
+    print(f"A step of a tiny MLP, over a bare loop's {statistics.median(p[0] for p in pairs) * 1e6:.0f} µs: {ratios}")
+
+
+if __name__ == "__main__":
+    measures = {measure.__name__: measure for measure in (overhead, start, depth, length, data)}
+    for name in sys.argv[1:] or measures:
+        with tempfile.TemporaryDirectory() as scratch:
+            measures[name](pathlib.Path(scratch))

@@ -1,0 +1,101 @@
+"""One timed run of this trainer. Usage: run_ours.py RESULT.json dpo|sft PATH=VALUE..."""
+
+import dataclasses
+import json
+import pathlib
+import resource
+import sys
+import time
+
+import jax
+
+import trainer
+from trainer import config, runtime
+
+compiling, marks = [], {}
+
+
+def note_compilation(event, start, end, **_):
+    if event.startswith("/jax/core/compile/"):
+        compiling.append((start, end))
+
+
+def seconds_compiling(since, until):
+    """Traces nest, so overlapping spans count once."""
+    total = 0.0
+    for start, end in sorted(compiling):
+        total += max(0.0, min(end, until) - max(start, since))
+        since = max(since, end)
+    return total
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TimedPreference(trainer.data.Preference):
+    def prepare(self, dataset, blocks, model):
+        if len(blocks):
+            _ = model.identity  # Checksums the weights, which belongs to starting up.
+            marks["start"] = time.time()
+        return super().prepare(dataset, blocks, model)
+
+
+class Clock(trainer.Callback):
+    def on_start(self, step, state):
+        jax.block_until_ready(state)
+        marks.setdefault("start", time.time())
+
+    def on_step(self, step, state, aux):
+        jax.block_until_ready(state)
+        marks["end"] = time.time()
+        marks["memory"] = peak_memory()
+        marks.setdefault("values", []).append(aux.compute())
+
+
+def peak_memory():
+    stats = jax.local_devices()[0].memory_stats()
+    return stats["peak_bytes_in_use"] if stats else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def matmul_rate():
+    """The best float32 rate of large square products, in FLOP/s."""
+    size, best = 2048 if jax.default_backend() == "cpu" else 8192, 0.0
+    square, multiply = jax.numpy.ones((size, size)), jax.jit(lambda x: jax.numpy.matmul(x, x, precision="highest"))
+    for _ in range(12):
+        start = time.perf_counter()
+        multiply(square).block_until_ready()
+        best = max(best, 2 * size**3 / (time.perf_counter() - start))
+    return best
+
+
+def main(result_file, task, *overrides):
+    jax.monitoring.register_event_time_span_listener(note_compilation)
+    runtime.enable_compilation_cache()
+    run = config.build(config.override(config.load(task), overrides))
+    data = run.train_ds
+    if task == "dpo":
+        data = TimedPreference(**{field.name: getattr(data, field.name) for field in dataclasses.fields(data)})
+    run = dataclasses.replace(run, train_ds=data, callbacks=[Clock()])
+    run.train()
+
+    dataset = run.datasets.train
+    batches = [dataset.collator(jax.device_count())(numbers) for numbers in dataset.updates()[: run.total_steps]]
+    pieces = [stack.at_index(n) for batch in batches for stack in batch.arrays.stacks for n in range(stack.count)]
+    compile_seconds = seconds_compiling(marks["start"], marks["end"])
+    result = {
+        "seconds": marks["end"] - marks["start"] - compile_seconds,
+        "compile_seconds": compile_seconds,
+        "ended": marks["end"],
+        "memory": marks["memory"],
+        "losses": [values["losses/total"] for values in marks["values"]],
+        "grad_norms": [values["metrics/grad_norm"] for values in marks["values"]],
+        "tokens": sum(batch.tokens for batch in batches),
+        "positions": sum(batch.positions for batch in batches),
+        # The reference's forward pass is a third of a training pass.
+        "flops": sum(map(run.model.training_flops, pieces)) * (4 / 3 if task == "dpo" else 1),
+        "matmul_rate": matmul_rate(),
+        "device": jax.devices()[0].device_kind,
+    }
+    pathlib.Path(result_file).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,54 @@
+"""One timed run of TRL, with our optimizer. Usage: run_trl.py RESULT.json dpo|sft MODEL ROWS.jsonl SETTINGS_JSON"""
+
+import copy
+import json
+import pathlib
+import resource
+import sys
+import tempfile
+import time
+
+import datasets
+import torch
+import transformers
+import trl
+
+
+def train(task, model_name, rows, folder, **settings):
+    """Trains on the rows in order, and returns the trainer and the seconds from its construction on."""
+    on_gpu = torch.cuda.is_available()
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    models = {"model": model}
+    if task == "dpo" and not settings.get("precompute_ref_log_probs"):
+        models["ref_model"] = copy.deepcopy(model)
+    same_as_ours = {"lr_scheduler_type": "constant", "train_sampling_strategy": "sequential", "logging_steps": 1}
+    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "output_dir": str(folder)}
+    arguments = getattr(trl, f"{task.upper()}Config")(use_cpu=not on_gpu, **same_as_ours | quiet | settings)
+    dataset = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
+    start = time.time()  # The constructor makes the precomputed reference pass.
+    trainer = getattr(trl, f"{task.upper()}Trainer")(
+        **models, args=arguments, train_dataset=dataset, processing_class=tokenizer
+    )
+    trainer.train()
+    return trainer, time.time() - start
+
+
+def main(result_file, task, model_name, rows_file, settings):
+    rows = [json.loads(line) for line in pathlib.Path(rows_file).read_text().splitlines()]
+    with tempfile.TemporaryDirectory() as folder:
+        trainer, seconds = train(task, model_name, rows, folder, **json.loads(settings))
+    logs = [row for row in trainer.state.log_history if "loss" in row]
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    result = {
+        "seconds": seconds,
+        "ended": time.time(),
+        "memory": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host,
+        "losses": [row["loss"] for row in logs],
+        "grad_norms": [row["grad_norm"] for row in logs],
+    }
+    pathlib.Path(result_file).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,81 @@
+import json
+import shutil
+
+import pytest
+
+from tests.toy import ROOT, as_flags, tiny_dpo
+from trainer.main import main
+
+TOY = f"--cfg={ROOT / 'tests/toy_config.py'}"
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--cfg.train_ds.batchsize=4", "Did you mean 'batch_size'"),
+        ("--cfg.train_ds.batch_size=eight", "train_ds.batch_size: expected int"),
+        ("--cfg.train_losses.dpo.loss_type=sigmod", "Did you mean 'sigmoid'"),
+        ("--cfg.train_losses.dpo.preds=preds.score", "Did you mean 'scores'"),
+        ("--cfg.train_ds.path=pair.jsonl", "pairs.jsonl"),
+        ("--cfg.train_ds.path=columns.jsonl", "line 1: there is no column 'chosen'. Did you mean 'choosen'"),
+        ("--cfg.eval_ds.path=broken.jsonl", "broken.jsonl, line 2"),
+        ("--cfg.model.pretrained=./nowhere", "no model folder"),
+        ("--cfg.sharding.fsdp=3", "as in dp=1 fsdp=1"),
+        ("--cfg.train_ds.max_length=2 --cfg.train_ds.truncation_mode=keep_start", "max_length=2"),
+        ("--cfg.evals.eval.summaries.answers.prompts=[a] --cfg.evals.eval.summaries.answers.top_p=2", "top_p"),
+        ("--coordinator=127.0.0.1:1", "--num_processes"),
+        ("--chek", "Did you mean '--check'"),
+    ],
+)
+def test_a_mistake_exits_with_2_in_a_few_lines_and_writes_nothing(flag, message, tiny_model, tmp_path, capsys):
+    (tmp_path / "columns.jsonl").write_text('{"prompt": "a", "choosen": "b", "rejected": "c"}\n')
+    (tmp_path / "broken.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}\n{"prompt": \n')
+    assert main(["--cfg=dpo", *as_flags(tiny_dpo(tiny_model, tmp_path)), *flag.split()]) == 2
+    errors = capsys.readouterr().err
+    assert message in errors and len(errors.splitlines()) <= 4 and not (tmp_path / "runs").exists()
+
+
+def test_help_lists_the_flags_and_a_configs_fields(capsys):
+    assert main(["--help", "--cfg=dpo"]) == 0
+    output = capsys.readouterr().out
+    assert "--fresh" in output and "--cfg.train_losses.dpo.beta = 0.1" in output
+
+
+def test_check_shows_the_data_keys_and_memory_with_no_weights_and_markup_as_text(tiny_model, tmp_path, capsys):
+    shutil.copytree(tiny_model, "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    flags = as_flags(tiny_dpo("model", tmp_path))
+    (tmp_path / "pairs.jsonl").write_text(
+        json.dumps({"prompt": "[red]\x1b[2J is", "chosen": " blue", "rejected": " it"})
+    )
+    assert main(["--cfg=dpo", "--check", *flags]) == 0
+    output = capsys.readouterr().out
+    for expected in (
+        "1 rows read",
+        "median",
+        "│ [red]\\x1b[2J is\n",
+        "chosen: ⟦ blue<|im_end|>⟧",
+        "batch.input_ids: int32[1, 32]",
+        "optimizer",
+    ):
+        assert expected in output
+    assert not (tmp_path / "runs").exists()
+
+
+def test_the_default_workdir_is_the_same_for_the_same_experiment(tmp_path):
+    for flags in (["--cfg.stop_after_steps=2"], ["--cfg.num_train_steps=4", "--cfg.log_metrics_every=2"]):
+        assert main([TOY, *flags]) == 0
+    assert len(list((tmp_path / "runs").iterdir())) == 1
+    assert main([TOY, "--cfg.seed=1"]) == 0 and len(list((tmp_path / "runs").iterdir())) == 2
+
+
+def test_a_changed_field_is_refused_with_the_difference_unless_it_is_meant(capsys):
+    flags = [TOY, "--cfg.workdir=run", "--cfg.stop_after_steps=2"]
+    assert main(flags) == 0 and main([*flags, "--cfg.optimizer.learning_rate=0.5"]) == 2
+    assert "optimizer.learning_rate: 0.05 -> 0.5" in capsys.readouterr().err
+    assert main([*flags, "--cfg.optimizer.learning_rate=0.5", "--allow_changes"]) == 0
+    assert "Resuming at step 2" in capsys.readouterr().out

@@ -1,0 +1,60 @@
+import collections
+
+import grain
+import numpy as np
+import pytest
+
+from trainer.data import HeldOut, InMemory, Preference
+from trainer.errors import DataError
+
+
+def numbers(count, start=0):
+    return {"n": np.arange(start, start + count)}
+
+
+def drawn(pipeline, updates, position=0):
+    dataset = pipeline.dataset
+    return [int(dataset.examples[n]["n"]) for update in dataset.updates(position)[:updates] for n in update]
+
+
+def test_each_epoch_has_every_example_once_in_a_new_order():
+    first, second = np.reshape(drawn(InMemory(data=numbers(10), batch_size=4), 5), (2, 10)).tolist()
+    assert sorted(first) == sorted(second) == list(range(10)) and first != second
+    assert drawn(InMemory(data=numbers(3), batch_size=2, shuffle=False), 2) == [0, 1, 2, 0]
+
+
+def test_a_mixture_follows_its_weights_and_resumes_exactly():
+    mixture = InMemory(data=[numbers(7), numbers(50, start=100)], weights=[3, 1], batch_size=4)
+    whole = drawn(mixture, 100)
+    assert collections.Counter(n >= 100 for n in whole) == {False: 300, True: 100}
+    assert drawn(mixture, 63, position=148) == whole[148:]
+
+
+def test_going_on_after_200_000_batches_reads_only_the_next_one():
+    class Counting:
+        reads = 0
+
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, number):
+            self.reads += 1
+            return {"n": number}
+
+    dataset = InMemory(data=(source := Counting()), batch_size=8).dataset
+    source.reads = 0
+    batch = dataset.collator(1)(dataset.updates(200_000 * 8)[0])
+    assert source.reads == 8 and batch.arrays["n"].tolist() == dataset.updates()[200_000].tolist()
+
+
+def test_a_grain_source_serves_as_data():
+    source = grain.MapDataset.range(5).map(lambda n: {"n": n * n})
+    assert drawn(InMemory(data=source, batch_size=5, shuffle=False), 1) == [0, 1, 4, 9, 16]
+
+
+def test_a_prompt_is_held_out_with_all_its_pairs():
+    rows = [{"prompt": f"p{n % 10}", "chosen": f" a{n}", "rejected": " b"} for n in range(40)]
+    train, held = HeldOut(share=0.2).take_from(Preference(source=rows, batch_size=2).dataset)
+    assert (len(train), len(held)) == (32, 8) and not set(train.numbers % 10) & set(held.numbers % 10)
+    with pytest.raises(DataError, match="too few"):
+        HeldOut().take_from(Preference(source=rows[::10], batch_size=2).dataset)

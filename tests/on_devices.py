@@ -1,0 +1,15 @@
+"""Trains in one process that has several devices. Usage: python -m tests.on_devices '[[CONFIG, WORKDIR, PATH=VALUE...]]'"""
+
+import json
+import sys
+
+import jax
+
+from tests.toy import train_config
+
+for name, workdir, *overrides in json.loads(sys.argv[1]):
+    _, state = train_config(name, workdir, *overrides)
+    leaves = jax.tree.leaves(state)
+    share = sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves) / sum(leaf.nbytes for leaf in leaves)
+    with open(f"{workdir}/share", "w") as file:
+        file.write(str(share))

@@ -1,0 +1,63 @@
+"""A mesh changes speed and memory only."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.tiny import tiny_llama
+from tests.tiny_bert import tiny_bert
+from tests.tiny_vlm import tiny_vlm
+from tests.toy import ROOT, as_flags, assert_close, logged, run, tiny_dpo, train_config
+
+pytestmark = pytest.mark.process
+ALL_AXES = ["sharding.fsdp=2", "sharding.tp=2", "sharding.sp=2"]
+
+
+def losses(workdir):
+    return [
+        [row[name] for name in ("losses/total", "metrics/grad_norm") if name in row] for row in logged(workdir, None)
+    ]
+
+
+def assert_same_as_on_one_device(name, fields, layouts, devices, folder):
+    train_config(name, folder / "one", *fields)
+    runs = [[str(name), str(folder / str(n)), *fields, *layout] for n, layout in enumerate(layouts)]
+    run(json.dumps(runs), module="tests.on_devices", JAX_NUM_CPU_DEVICES=str(devices))
+    for n in range(len(layouts)):
+        assert_close(losses(folder / str(n)), losses(folder / "one"), rtol=1e-4, atol=0)
+
+
+def test_dpo_on_each_axis_and_fsdp_holds_a_quarter(tmp_path):
+    model = tiny_llama(tmp_path / "model", hidden_size=64)
+    layouts = [["sharding.fsdp=4"], [], ["sharding.tp=4"], ["sharding.sp=4"], ["sharding.dp=2", "sharding.tp=2"]]
+    assert_same_as_on_one_device("dpo", [*tiny_dpo(model, tmp_path), "num_train_steps=3"], layouts, 4, tmp_path)
+    assert 0.25 < float((tmp_path / "0/share").read_text()) < 0.26 and (tmp_path / "1/share").read_text() == "1.0"
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "fields"),
+    [
+        ("moe_lm", None, ["model.width=32", "model.depth=1"]),
+        ("qa", tiny_bert, []),
+        ("vlm_sft", tiny_vlm, ["model.freeze_vision=False", "model.lora_rank=2"]),
+    ],
+)
+def test_other_tasks_on_three_axes_with_a_batch_that_does_not_divide(name, make, fields, tmp_path):
+    fields = [*fields, f"model.pretrained={make and make(tmp_path / 'model')}", "train_ds.batch_size=3"]
+    fields += ["num_train_steps=2", "log_metrics_every=1", "eval_ds.max_examples=2", "train_ds.microbatch_tokens=32"]
+    assert_same_as_on_one_device(name, fields, [ALL_AXES], 8, tmp_path)
+
+
+def test_any_module_is_split_by_size(tmp_path):
+    fields = ["model.width=32768", "optimizer.learning_rate=1e-5", "num_train_steps=3"]
+    assert_same_as_on_one_device(ROOT / "tests/toy_config.py", fields, [["sharding.fsdp=4"]], 4, tmp_path)
+    assert float((tmp_path / "0/share").read_text()) < 0.26
+
+
+def test_a_plan_from_a_config_json_alone_takes_the_least_fsdp_that_fits(tiny_model, tmp_path):
+    (tmp_path / "model").mkdir()
+    shutil.copy(f"{tiny_model}/config.json", tmp_path / "model")
+    flags = as_flags(tiny_dpo(tmp_path / "model", tmp_path))
+    output = run("--cfg=dpo", "--check", "--devices=8", "--device_gb=0.0003", *flags)
+    assert "on 8 × cpu dp=2 fsdp=4" in output and "bytes stand in" in output
