@@ -1,4 +1,4 @@
-"""Trains in one process that has several devices. Usage: python -m tests.on_devices '[[CONFIG, WORKDIR, PATH=VALUE...]]'"""
+"""Trains runs in a process with several devices. The argument is JSON: [[CONFIG, WORKDIR, PATH=VALUE...], ...]."""
 
 import json
 import sys
