@@ -1,0 +1,101 @@
+"""Runs the manual's blocks, each page's in order, with tiny models in place of the hub's and two updates to a run.
+
+A `python` block that starts with `# NAME.py` is saved as that file. One that starts with `cfg.` is a part of a config.
+"""
+
+import dataclasses
+import re
+import shlex
+import subprocess
+import sys
+
+import jax
+import optax
+import pytest
+
+import trainer
+from tests.tiny_bert import tiny_bert
+from tests.tiny_vlm import noise, tiny_vlm
+from tests.toy import ROOT, run, write_pairs, write_rows
+from trainer import __main__ as commands
+from trainer import config, hub, main
+
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("experiments/**/*.md")),
+]
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def newcomers_folder(tiny_model, tmp_path, monkeypatch):
+    models = {"bert": tiny_bert(tmp_path / "bert"), "VLM": tiny_vlm(tmp_path / "vlm"), "": tiny_model}
+    monkeypatch.setattr(
+        hub, "_snapshot", lambda name, weights: tmp_path / next(m for k, m in models.items() if k in name)
+    )
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").mkdir()
+    for n in range(4):
+        noise(n).save(f"photos/{n}.png")
+        (tmp_path / f"photos/{n}.txt").write_text(f"picture {n}")
+    write_pairs(tmp_path / "pairs.jsonl")
+    write_rows(tmp_path / "chats.jsonl", [{"instruction": f"say {n}", "output": "it is"} for n in range(4)])
+    write_rows(
+        tmp_path / "questions.jsonl",
+        [{"image": f"photos/{n}.png", "prompt": "it?", "completion": "it"} for n in range(4)],
+    )
+    (tmp_path / "book.txt").write_text(" ".join(map(str, range(300))))
+    (tmp_path / "emotions.tsv").write_text("".join(f"it is {n}\t{n % 2},2\tid{n}\n" for n in range(8)))
+    return tmp_path
+
+
+def run_python(code, names, folder):
+    if file := re.match(r"# (\w+\.py)\n", code):
+        (folder / file[1]).write_text(code)
+    elif code.startswith("cfg."):
+        source = (
+            f"from trainer import config\nwith config.imports():\n    import trainer\ncfg = config.load('dpo')\n{code}"
+        )
+        exec(source, part := {})
+        config.check(part["cfg"])
+    else:
+        exec(code, names)
+
+
+def run_command(words):
+    match words:
+        case ["make", *targets]:  # CI makes them for real.
+            subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
+        case ["pip", "install", "."]:  # See test_install.py.
+            pass
+        case ["python", "-m", "trainer.main", *flags] if any(flag.startswith("--devices") for flag in flags):
+            run(*flags, f"--cfg.model.pretrained={hub.model_folder('any')}", cwd=".")
+        case ["python", "-m", "trainer.main", *flags]:
+            assert main.main([*flags, "--cfg.num_train_steps=2"]) == 0
+        case ["python", "-m", "trainer", command, *flags]:
+            short = ["--cfg.num_train_steps=2", "--cfg.model.depth=1"] if command == "sweep" else []
+            assert commands.main([command, *flags, *short]) == 0
+        case _:
+            pytest.fail(f"no test runs {words}")
+
+
+@pytest.mark.process
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
+def test_the_blocks_run(page, newcomers_folder):
+    names = {"trainer": trainer, "jax": jax, "optax": optax, "dataclasses": dataclasses, "__name__": __name__}
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "python":
+            run_python(code, names, newcomers_folder)
+        for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
+            run_command(shlex.split(line, comments=True))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_links_lead_somewhere(page):
+    for target, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        assert (file := page.parent / target if target else page).exists(), target
+        assert not heading or f"# {heading.replace('-', ' ')}\n" in file.read_text().lower(), heading
