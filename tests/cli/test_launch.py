@@ -55,7 +55,7 @@ def test_check_shows_the_data_keys_and_memory_with_no_weights_and_markup_as_text
     assert main(["--cfg=dpo", "--check", *flags]) == 0
     output = capsys.readouterr().out
     for expected in (
-        "1 rows read",
+        "rows read: 1",
         "median",
         "│ [red]\\x1b[2J is\n",
         "chosen: ⟦ blue<|im_end|>⟧",

@@ -140,7 +140,7 @@ class TokenPipeline(Pipeline):
             groups=np.concatenate([store.groups for store in stores]),
             sizes=np.concatenate([store.sizes for store in stores]),
             notes=(
-                f"{sum(store.rows for store in stores):,} rows read",
+                f"rows read: {sum(store.rows for store in stores):,}",
                 *dict.fromkeys(note for store in stores for note in store.notes),
             ),
         )

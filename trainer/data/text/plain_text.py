@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterable
+from typing import ClassVar
 
 from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
@@ -20,6 +21,8 @@ class Text(TokenPipeline):
     Each window starts on the last token of the one before, so every token but a document's first is a target once.
     Windows are held out one by one, which lets a file that is a single document give a held-out set.
     """
+
+    grouped_by: ClassVar[str] = "window"
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         text = record.text("text")
