@@ -2,7 +2,9 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from trainer.data.pipeline import Pipeline
 
 __all__ = ["Batch", "Dataset"]
+
+_ENDLESS = 2**60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,12 +76,32 @@ class Dataset:
 
     def updates(self, position: int = 0) -> grain.MapDataset:
         """The example numbers of each update, without end, once `position` examples have been consumed."""
-        streams = [grain.MapDataset.source(part) for part in self.parts]
-        if self.pipeline.shuffle:
-            streams = [stream.shuffle((self.pipeline.seed + n) % 2**32) for n, stream in enumerate(streams)]
-        streams = [stream.repeat() for stream in streams]
-        mixed = streams[0] if len(streams) == 1 else grain.MapDataset.mix(streams, self.pipeline.weights)
-        return mixed[position:].batch(self.pipeline.batch_size, drop_remainder=True, batch_fn=np.array)
+        size, seed = self.pipeline.batch_size, self.pipeline.seed % 2**32
+
+        # Not grain's shuffle and mix, which take longer for a batch's examples than a small model for its step.
+        @functools.lru_cache(maxsize=2 * len(self.parts))
+        def order(source: int, epoch: int) -> np.ndarray:
+            part = self.parts[source]
+            return np.random.RandomState([seed, source, epoch]).permutation(part) if self.pipeline.shuffle else part
+
+        def number_at(position: int) -> int:
+            source, count = self._source_at(position)
+            epoch, place = divmod(count, len(self.parts[source]))
+            return order(source, epoch)[place]
+
+        starts = grain.MapDataset.range(position, _ENDLESS, size)
+        return starts.map(lambda start: np.array([number_at(position) for position in range(start, start + size)]))
+
+    def _source_at(self, position: int) -> tuple[int, int]:
+        """Which source gives the example at `position`, and how many it has given before."""
+        weights = self.pipeline.weights or ()
+        for source in range(len(self.parts) - 1):
+            # Each source takes its share of what those before it have left, evenly spaced.
+            share = weights[source] / sum(weights[source:])
+            if (taken := math.ceil(position * share)) < math.ceil((position + 1) * share):
+                return source, taken
+            position -= taken
+        return len(self.parts) - 1, position
 
     def once(self) -> list[np.ndarray]:
         """The example numbers in batches, each example once. The last batch may be short."""
