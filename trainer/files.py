@@ -26,6 +26,9 @@ def is_remote(path: epath.PathLike) -> bool:
 
 
 def write_atomically(path: epath.Path, contents: bytes) -> None:
+    if is_remote(path):  # An object in a bucket appears whole.
+        path.write_bytes(contents)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.partial-{uuid.uuid4().hex[:8]}")  # The points of a sweep share a folder.
     draft.write_bytes(contents)
@@ -43,6 +46,10 @@ def append(path: epath.Path, text: str) -> None:
 @contextlib.contextmanager
 def replacing_folder(folder: epath.Path) -> Iterator[epath.Path]:
     """Gives an empty folder that takes the place of `folder` if the block succeeds."""
+    if is_remote(folder):  # A bucket can't rename a folder at once, so there it is written in place.
+        folder.rmtree(missing_ok=True)
+        yield folder
+        return
     draft, old = folder.with_name(f"{folder.name}.partial"), folder.with_name(f"{folder.name}.old")
     draft.rmtree(missing_ok=True)
     draft.mkdir(parents=True)
@@ -52,6 +59,19 @@ def replacing_folder(folder: epath.Path) -> Iterator[epath.Path]:
         folder.rename(old)
     draft.rename(folder)
     old.rmtree(missing_ok=True)
+
+
+def copy_folder(source: epath.Path, target: epath.Path) -> None:
+    for child in source.iterdir() if source.exists() else ():
+        if child.is_dir():
+            copy_folder(child, target / child.name)
+        else:
+            write_atomically(target / child.name, child.read_bytes())
+
+
+def delete_folder(folder: epath.Path) -> None:
+    """A kill leaves it whole, or under a name that ends in `.deleted-N`. In a bucket it may leave a part."""
+    (folder if is_remote(folder) else set_aside(folder, "deleted")).rmtree()
 
 
 def set_aside(path: epath.Path, label: str) -> epath.Path:

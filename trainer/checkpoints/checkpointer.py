@@ -98,7 +98,7 @@ class Checkpoints:
     def _delete(self, keep_last: int | None, also_keep: Collection[int | None]) -> None:
         for step in steps_in(self.folder)[: -keep_last if keep_last else 0]:
             if step not in also_keep:
-                files.set_aside(self.folder / str(step), "deleted")
+                files.delete_folder(self.folder / str(step))
         for pattern in ("*.deleted-*", "*.orbax-checkpoint-tmp*"):
             for leftover in list(self.folder.glob(pattern)):
                 leftover.rmtree()

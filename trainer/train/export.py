@@ -1,7 +1,6 @@
 """Writes a trained model in its own format."""
 
 import contextlib
-import pathlib
 import tempfile
 from typing import Any
 
@@ -25,13 +24,13 @@ def save_assets(pipeline: Pipeline, workdir: epath.Path) -> None:
     with tempfile.TemporaryDirectory() as local:  # transformers writes to local folders only.
         pipeline.export(epath.Path(local))
         with files.replacing_folder(workdir / ASSETS) as draft:
-            _copy_folder(pathlib.Path(local), draft)
+            files.copy_folder(epath.Path(local), draft)
 
 
 def export(model: Any, params: Tree, workdir: epath.Path, folder: epath.Path, dtype: str | None = None) -> None:
     """The folder appears whole or not at all."""
     with files.replacing_folder(folder) if hosts.is_first() else contextlib.nullcontext(folder) as draft:
-        hosts.on_first(lambda: _copy_folder(workdir / ASSETS, draft))
+        hosts.on_first(lambda: files.copy_folder(workdir / ASSETS, draft))
         hooks_of(model).export(params, draft, dtype=dtype)
 
 
@@ -44,12 +43,3 @@ def export_final(model: Any, state: TrainState, workdir: epath.Path) -> epath.Pa
         export(model, state.for_inference.all_params, workdir, folder)
         hosts.on_first(lambda: files.write_atomically(marker, step.encode()))
     return folder
-
-
-def _copy_folder(source: pathlib.Path | epath.Path, target: epath.Path) -> None:
-    for child in source.iterdir() if source.exists() else ():
-        if child.is_dir():
-            (target / child.name).mkdir()
-            _copy_folder(child, target / child.name)
-        else:
-            (target / child.name).write_bytes(child.read_bytes())

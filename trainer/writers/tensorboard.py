@@ -2,12 +2,14 @@
 
 import html
 import math
+import tempfile
 import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
 
+from trainer import files
 from trainer.summaries.base import HistogramValue, ImagesValue, TextValue
 from trainer.writers.base import Writer
 
@@ -17,11 +19,14 @@ __all__ = ["TensorBoard"]
 class TensorBoard(Writer):
     def __init__(self) -> None:
         self._folder: epath.Path | None = None
+        self._remote: epath.Path | None = None
         self._first_step = 0
         self._writers: dict[str, Any] = {}
 
     def open(self, workdir: epath.Path | None, step: int) -> None:
         self._folder = None if workdir is None else workdir / "tensorboard"
+        if self._folder and files.is_remote(self._folder):  # tensorboardX would need a storage client of its own.
+            self._remote, self._folder = self._folder, epath.Path(tempfile.mkdtemp())
         self._first_step = step + 1 if step else 0
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
@@ -46,11 +51,17 @@ class TensorBoard(Writer):
     def flush(self) -> None:
         for writer in self._writers.values():
             writer.flush()
+        if self._folder and self._remote:
+            files.copy_folder(self._folder, self._remote)
 
     def close(self) -> None:
         for writer in self._writers.values():
             writer.close()
         self._writers = {}
+        self.flush()
+        if self._folder and self._remote:
+            self._folder.rmtree()
+            self._remote = None
 
     def _writer(self, folder: epath.Path) -> Any:
         import tensorboardX

@@ -1,0 +1,28 @@
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.toy import ROOT, as_flags, logged, saved_steps, tiny_dpo, train_config
+
+
+@pytest.mark.process
+def test_a_run_in_a_bucket_resumes_prunes_and_exports_as_one_on_disk_does(tiny_model, tmp_path):
+    isolated = ["unshare", "--map-root-user", "--net"]
+    if subprocess.run(f"{shlex.join(isolated)} true", shell=True, capture_output=True).returncode:
+        pytest.skip("this system lets no process have a network of its own")
+    fields = [*tiny_dpo(tiny_model, tmp_path), "num_train_steps=4", "checkpointer.save_interval_steps=1"]
+    train_config("dpo", tmp_path / "local", *fields)
+    flags = as_flags([*fields, "workdir=gs://bucket/run", "stop_after_steps=2"])
+    launch = shlex.join([sys.executable, "-m", "trainer.main", "--cfg=dpo", *flags])
+    command = [*isolated, sys.executable, "-m", "tests.fake_bucket", f"{launch} && {launch}"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0 and "Resuming at step 2" in result.stdout, result.stderr
+    remote, local = tmp_path / "bucket/run", tmp_path / "local"
+    assert logged(remote, None) == logged(local, None) and saved_steps(remote) == [3, 4]
+    for name in ("model.safetensors", "tokenizer.json"):
+        assert (remote / "export" / name).read_bytes() == (local / "export" / name).read_bytes()
+    assert len(list(remote.glob("tensorboard/train/events*"))) == 2 and not (tmp_path / "gs:").exists()
