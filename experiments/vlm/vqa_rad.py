@@ -16,7 +16,7 @@ with config.imports():
 def get_config():
     cfg = config.load("vlm_sft")
     cfg.train_ds.columns = {"image": "image_name", "prompt": "question", "completion": "answer"}
-    cfg.train_ds.image_folder = cfg.ref.train_ds.path + "/../images"
+    cfg.train_ds.image_folder = "images"
     cfg.num_train_steps = 40
     pairs = trainer.data.VisionPreference(source=yes_no_pairs(cfg.ref.eval_ds.path), batch_size=8)
     cfg.evals = {

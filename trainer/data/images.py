@@ -32,13 +32,14 @@ def image_references(record: Record, folder: epath.PathLike | None = None) -> li
     Args:
         record: Its images may be paths, bytes, `{"bytes": ..., "path": ...}` as in the hub's Parquet files, PIL images
             or uint8 arrays.
-        folder: What paths are relative to; by default the data file's folder.
+        folder: What paths are relative to, itself relative to the data file's folder.
     """
     given = {column: _listed(record.get(column), column) for column in ("image", "images") if record.has(column)}
     given = {column: values for column, values in given.items() if values}
     if len(given) > 1:
         raise DataError("columns 'image' and 'images' are both given. Keep one of them.")
-    base = epath.Path(folder or record.folder or ".")
+    folder = os.path.expanduser(folder or ".")
+    base = epath.Path(folder) if files.is_remote(folder) else (record.folder or epath.Path()) / folder
     return [_reference(value, column, base) for column, values in given.items() for value in values]
 
 

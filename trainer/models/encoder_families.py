@@ -61,8 +61,7 @@ def _bert(config: Any) -> EncoderShape:
 
 
 def _distilbert(config: Any) -> EncoderShape:
-    if config.sinusoidal_pos_embds:
-        raise ModelError("The model's config sets sinusoidal_pos_embds=True, which is not implemented.")
+    # `sinusoidal_pos_embds` says only how the table of positions was first filled. The checkpoint holds it either way.
     return EncoderShape(
         **_shared(config),
         token_types=0,

@@ -160,11 +160,10 @@ class VisionText(TokenPipeline):
         tokens = vision_layout(ids, ids, ids == self.first_code_id)
         return Example(tokens=tokens, values={"pixels": pixels}, group=files.digest(pixels.tobytes()))
 
-    def _image_column(self, record: Record) -> tuple[Record, epath.Path]:
+    def _image_column(self, record: Record) -> tuple[Record, str | None]:
         if record.has("file_name") and not record.has("image"):  # As the hub's image folders call it.
             record = record.renamed({"image": "file_name"})
-        folder = self.image_folder or "."
-        return record, files.absolute(folder) if _stands_alone(folder) else (record.folder or epath.Path()) / folder
+        return record, self.image_folder
 
     @functools.cached_property
     def _read_pixels(self) -> Callable[[ImageReference], np.ndarray]:
@@ -197,10 +196,6 @@ class _WithCodes(Sequence[Example]):
 
 def _lacks_codes(dataset: Dataset) -> bool:
     return "pixels" in dataset.examples[0].values
-
-
-def _stands_alone(folder: str) -> bool:
-    return folder.startswith("~") or files.is_remote(folder)
 
 
 def _caption(record: Record) -> str:

@@ -38,7 +38,7 @@ class WithImages(CompletionPipeline):
     """Puts the images of the column `image` or `images` into the prompt, and their pixels into the batch.
 
     Attributes:
-        image_folder: What the images' paths are relative to; by default the data file's folder.
+        image_folder: What image paths are relative to, itself relative to the data file.
         tile_size: The side of the squares that the encoder sees. By default the checkpoint's, but at most 256.
         split_images: Shows an image as a grid of tiles as well as whole.
         image_size: The longer edge that an image is scaled to first, which decides the grid. By default as many tiles
