@@ -4,14 +4,13 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from trainer.errors import ConfigError
 from trainer.keys import lookup
 
 __all__ = ["from_root"]
 
-T = TypeVar("T")
 NO_FALLBACK: Any = object()
 
 
@@ -46,11 +45,11 @@ def from_root(path: str, fallback: Any = NO_FALLBACK) -> Any:
     return FromRoot(path, fallback)
 
 
-def inherit(obj: T, root: Any) -> T:
+def inherit(obj: Any, root: Any) -> Any:
     """A copy of `obj` whose `from_root` fields, at any depth, read from `root`. Without such fields, `obj` itself."""
     if type(obj) is dict:
         children = {name: inherit(child, root) for name, child in obj.items()}
-        return obj if all(children[name] is obj[name] for name in obj) else children  # type: ignore[return-value]
+        return obj if all(children[name] is obj[name] for name in obj) else children
     if not dataclasses.is_dataclass(obj) or isinstance(obj, type):
         return obj
     inherited, changed = {}, {}

@@ -38,7 +38,7 @@ def _jax_has_started() -> bool:
     import jax
 
     # JAX has no public query for this, but it refuses another device count once a backend exists.
-    devices = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
+    devices = jax.config.jax_num_cpu_devices
     try:
         jax.config.update("jax_num_cpu_devices", abs(devices) + 1)
     except RuntimeError:
@@ -73,6 +73,6 @@ def enable_compilation_cache() -> None:
     """Keeps compiled programs between launches, unless the user has chosen a place for them."""
     import jax
 
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+    if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

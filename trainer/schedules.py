@@ -37,6 +37,6 @@ class WarmupDecay:
     def __call__(self, step: Any) -> jax.Array:
         warmup = round(self.warmup_share * self.total_steps)
         done = jnp.clip((step - warmup) / max(1, self.total_steps - warmup), 0, 1)
-        left = {"cosine": (1 + jnp.cos(jnp.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[self.decay]
+        left: Any = {"cosine": (1 + jnp.cos(jnp.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[self.decay]
         falling = self.final_share + (1 - self.final_share) * left
         return self.peak * jnp.where(step < warmup, (step + 1) / (warmup + 1), falling)

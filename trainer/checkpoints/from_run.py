@@ -60,7 +60,7 @@ class FromRun(InitTransform):
 
     def _old_names(self, variables: Variables) -> dict[str, str]:
         names = list(trees.named_leaves(variables))
-        old_names = {}
+        old_names: dict[str, str] = {}
         for here, there in (self.paths or {name: name for name in variables if variables[name]}).items():
             if not (inside := [name for name in names if f"{name}.".startswith(f"{here}.")]):
                 raise ConfigError(f"init_transform: the model has no {here}. {suggest(here, trees.subtrees(names))}")

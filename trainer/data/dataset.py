@@ -31,7 +31,8 @@ class Batch:
     positions: int = 0
 
 
-Collate = Callable[[Sequence[int]], Batch]
+Numbers = Sequence[int] | np.ndarray
+Collate = Callable[[Numbers], Batch]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from trainer.data.dataset import Batch, Collate, Concatenation, Dataset
+from trainer.data.dataset import Batch, Collate, Concatenation, Dataset, Numbers
 from trainer.data.pipeline import Pipeline
 from trainer.errors import ConfigError, DataError
 from trainer.microbatches import Microbatches, Stack
@@ -55,12 +55,12 @@ class InMemory(Pipeline):
     def collator(self, dataset: Dataset, shards: int) -> Collate:
         whole = _Columns(self.data).arrays if isinstance(self.data, Mapping) and not self.transform else None
 
-        def gather(numbers: Sequence[int]) -> Tree:
+        def gather(numbers: Numbers) -> Tree:
             return (
                 self._stack(dataset.examples, numbers) if whole is None else jax.tree.map(lambda x: x[numbers], whole)
             )
 
-        def collate(numbers: Sequence[int]) -> Batch:
+        def collate(numbers: Numbers) -> Batch:
             size = self.microbatch_size or len(numbers)
             pieces = [gather(numbers[start : start + size]) for start in range(0, len(numbers), size)]
             if len(pieces) == 1:
@@ -77,7 +77,7 @@ class InMemory(Pipeline):
             return source.arrays
         return self._stack(source, range(0, len(source), -(-len(source) // _RECORDS_FINGERPRINTED)))
 
-    def _stack(self, source: Any, numbers: Sequence[int]) -> Tree:
+    def _stack(self, source: Any, numbers: Numbers) -> Tree:
         records = [source[number] for number in numbers]
         records = [_as_arrays(self.transform(record) if self.transform else record) for record in records]
         first = jax.tree.map(np.shape, records[0])

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 import jax
 from etils import epath
 
-from trainer.data.dataset import Collate, Dataset
+from trainer.data.dataset import Collate, Dataset, Numbers
 from trainer.errors import ConfigError
 from trainer.from_root import from_root
 from trainer.trees import Tree
@@ -80,7 +80,7 @@ class Pipeline:
         """
         return train
 
-    def prepare(self, dataset: Dataset, blocks: Sequence[Sequence[int]], model: InitialModel) -> Dataset:
+    def prepare(self, dataset: Dataset, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
         """Adds columns that need the model, at least for the examples in `blocks`, this launch's batches.
 
         It is first called with no blocks, to learn the shapes.

@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from trainer import console, files, hosts
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import Dataset, Numbers
 from trainer.data.pipeline import InitialModel
 from trainer.losses.pairs import completion_log_probs
 from trainer.microbatches import each_microbatch
@@ -19,7 +19,7 @@ COLUMN = "reference_log_probs"
 _SECONDS_BETWEEN_SAVES = 20
 
 
-def with_reference_scores(dataset: Dataset, blocks: Sequence[Sequence[int]], model: InitialModel) -> Dataset:
+def with_reference_scores(dataset: Dataset, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
     """Scores the examples in `blocks`, unless nothing reads the scores or the data brings its own."""
     if f"batch.{COLUMN}" not in model.wanted_keys or COLUMN in dataset.examples[0].values:
         return dataset

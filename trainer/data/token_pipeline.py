@@ -15,7 +15,7 @@ from etils import epath
 
 from trainer import console, files
 from trainer.data import packing, readers
-from trainer.data.dataset import Batch, Collate, Concatenation, Dataset
+from trainer.data.dataset import Batch, Collate, Concatenation, Dataset, Numbers
 from trainer.data.example import Example, Tally
 from trainer.data.example_store import ExampleStore, open_store
 from trainer.data.pipeline import Pipeline
@@ -162,7 +162,7 @@ class TokenPipeline(Pipeline):
         like = fetch(dataset.numbers[0])
         blanks = {width: pack([[]] * shards, width) for width in packer.widths}
 
-        def collate(numbers: Sequence[int]) -> Batch:
+        def collate(numbers: Numbers) -> Batch:
             examples = [fetch(number) for number in numbers]
             plan = [
                 (width, [[examples[item] for item in row] for row in rows])
@@ -300,7 +300,6 @@ def _exact(value: Any) -> str:
     return repr(value) if isinstance(value, str | bytes | int | float | None) else uuid.uuid4().hex
 
 
-@functools.cache
 def _code_digest(cls: type) -> str:
     """A hash of the code that makes the tokens, so that editing or upgrading it can't leave a stale cache."""
     sources = set(pathlib.Path(__file__).parent.rglob("*.py"))

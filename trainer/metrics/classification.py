@@ -20,7 +20,7 @@ class _F1Counts(Sums):
     """`right`, `predicted` and `true`."""
 
     def compute(self) -> Any:
-        return 2 * self.sums["right"] / max(1, self.sums["predicted"] + self.sums["true"])
+        return 2 * self.sums["right"] / np.maximum(1, self.sums["predicted"] + self.sums["true"])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

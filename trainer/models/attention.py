@@ -51,6 +51,11 @@ class CausalMask(struct.PyTreeNode):
         nearest = jax.lax.map(lambda queries: _distance(queries, tokens).min((1, 2, 3)), tokens)
         return cls(tokens, nearest)
 
+    def dense(self, window: jax.Array | int) -> jax.Array:
+        """[R, N * B, N * B]: which keys each query sees."""
+        tokens = _Tokens(*(x.swapaxes(0, 1).reshape(x.shape[1], -1) for x in self.tokens))
+        return _distance(tokens, tokens) < window
+
     def fold_keys(self, block: jax.Array, window: jax.Array, step: Any, carry: Any) -> Any:
         """Runs `step(key_block, allowed [R, 1, 1, B, B], carry)` for the key blocks that this query block sees."""
         active = self.nearest[block] < window

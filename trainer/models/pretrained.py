@@ -136,7 +136,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def check_export(self, params: Tree, folder: epath.Path) -> float:
         """Loads an export as a new model, and raises unless it holds these weights. Returns the largest rounding."""
-        flat, again = trees.flatten(params), self.clone(pretrained=str(folder), **dict.fromkeys(_LORA_FIELDS))
+        changes: dict[str, Any] = {"pretrained": str(folder), **dict.fromkeys(_LORA_FIELDS)}
+        flat, again = trees.flatten(params), self.clone(**changes)
         shapes = {path: jax.ShapeDtypeStruct(x.shape, "float32", sharding=x.sharding) for path, x in flat.items()}
         _, base = trees.partition(trees.unflatten(shapes), lora.is_adapter)
         loaded = trees.flatten(again.initial_weights().transform({"params": base})["params"])

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from trainer.models import rope
-from trainer.models.attention import COSTLY, CausalMask, attend, attend_to_cache
+from trainer.models.attention import COSTLY, CausalMask, attend_to_cache
 from trainer.models.experts import MixtureOfExperts
 from trainer.models.families import Architecture
+from trainer.models.fused_attention import attend_fastest
 from trainer.models.layers import Embed, LayerNorm, Linear, RMSNorm, activation
 
 __all__ = ["SHARDING_RULES", "Cache", "DecoderStack", "StackOutput"]
@@ -104,7 +105,7 @@ class SelfAttention(nn.Module):
             allowed = (back >= 0) & (back <= shared.positions) & (back < layer.window)
             output = attend_to_cache(query, cache.keys, cache.values, allowed)
         else:
-            output = attend(query, key, value, shared.mask, layer.window)
+            output = attend_fastest(query, key, value, shared.mask, layer.window)
         return Linear(arch.width, arch.output_bias, name="o_proj")(output.reshape(*x.shape[:2], -1)), cache
 
 

@@ -133,7 +133,7 @@ class VisionEncoder(nn.Module):
     def __call__(self, tiles: jax.Array) -> jax.Array:
         arch = self.architecture
         x = _PatchEmbedding(arch, name="patch_embedding")(arch.normalize(tiles).astype(self.dtype))
-        positions = position_ids(tiles.shape[1] // arch.patch_size, arch.positions_per_side)
+        positions = jnp.asarray(position_ids(tiles.shape[1] // arch.patch_size, arch.positions_per_side))
         x += Embed(arch.positions_per_side**2, arch.width, name="position_embedding")(positions).astype(self.dtype)
         layers = nn.scan(
             nn.remat(_Layer, prevent_cse=False) if self.remat else _Layer,

@@ -53,8 +53,8 @@ class Answers(Summary):
             raise ConfigError(
                 f"only a Decoder can be sampled from here, and the model is a {type(self.model).__name__}."
             )
-        ends = {*end_ids(self.model), self._tokenizer.eos_id} - {None}
-        options = (self.max_new_tokens, sorted(ends), self.temperature, self.top_p, self.seed)  # type: ignore[type-var]
+        ends = [end for end in (*end_ids(self.model), self._tokenizer.eos_id) if end is not None]
+        options = (self.max_new_tokens, ends, self.temperature, self.top_p, self.seed)
         return generate_array(self.model, params, [self._encode(prompt) for prompt in self.prompts], *options)
 
     def decode(self, tokens: jax.Array) -> list[str]:

@@ -47,7 +47,8 @@ class PredictedImages(Summary):
         )
 
     def compute(self, state: FirstRows, examples: Sequence[Any]) -> ImagesValue:
-        rows, pictures = state.rows(), {}
+        rows = state.rows()
+        pictures: dict[bytes, np.ndarray] = {}
         for number, predicted in zip(rows["number"], rows["predicted"], strict=True):
             example = examples[number]
             if len(pictures) == self.count or "draw" not in example.info:

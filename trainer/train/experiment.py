@@ -58,7 +58,7 @@ def defining_fields(saved_config: Mapping[str, Any]) -> dict[str, Any]:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """How the experiment in `new` departs from that in `old`, a line for each."""
-    lines = []
+    lines: list[str] = []
     if old["config"] and new["config"]:
         before, after = defining_fields(old["config"]), defining_fields(new["config"])
         for path in {**before, **after}:

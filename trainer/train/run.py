@@ -33,6 +33,7 @@ class Run:
         self._plan, self._trainer, self._workdir = plan, plan.trainer, workdir
         self._checkpoints = None if workdir is None else Checkpoints(workdir / "checkpoints", plan.init_state)
         restored = self._checkpoints and self._checkpoints.restore_newest(plan.state_shapes)
+        self._state: TrainState
         self._state, note = restored or (plan.init_state(), {})
         self._step = self._saved_step = int(self._state.step)
         self._position: int = note.get("examples_consumed", 0)

@@ -157,7 +157,7 @@ class TrainStep:
 
     @functools.cached_property
     def _jitted_step(self) -> Any:
-        def train_step(state: TrainState, batch: Tree, wanted: tuple[bool, ...], checks: frozenset[Any]) -> Any:
+        def train_step(state: TrainState, batch: Tree, wanted: tuple[bool, bool, bool], checks: frozenset[Any]) -> Any:
             step = functools.partial(self._guarded_step, *wanted)
             if not checks:
                 return step(state, batch)

@@ -30,7 +30,7 @@ class PaddedPreference(Preference):
     """
 
     def pair_tokens(self, prompt: list[int], chosen: list[int], rejected: list[int]) -> dict[str, np.ndarray]:
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for side, completion in zip(_SIDES, (chosen, rejected), strict=True):
             sequence = sequence_layout(prompt + completion, [False] * len(prompt) + [True] * len(completion))
             columns |= {f"{side}_{name}": sequence[name] for name in ("input_ids", "labels")}

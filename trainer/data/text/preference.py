@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import Dataset, Numbers
 from trainer.data.example import Example, Tally
 from trainer.data.pipeline import InitialModel
 from trainer.data.readers import Record
@@ -41,7 +41,7 @@ class Preference(CompletionPipeline):
     extra_columns: str | Sequence[str] = ()
     reference_model: Any = None
 
-    def prepare(self, dataset: Dataset, blocks: Sequence[Sequence[int]], model: InitialModel) -> Dataset:
+    def prepare(self, dataset: Dataset, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
         if isinstance(self.reference_model, str):
             theirs = Tokenizer.load(self.reference_model).hf.get_vocab()
             if theirs != self.loaded_tokenizer.hf.get_vocab():

@@ -58,7 +58,7 @@ def _integers(record: Record, name: str) -> np.ndarray:
 
 
 def _is_whole(item: object) -> bool:
-    return isinstance(item, int | float | np.integer) and -(2**31) <= item < 2**31 and item == int(item)
+    return bool(isinstance(item, int | float | np.integer) and -(2**31) <= item < 2**31 and item == int(item))
 
 
 def _check_range(name: str, ids: np.ndarray, vocab_size: int | None) -> None:

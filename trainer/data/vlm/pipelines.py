@@ -157,7 +157,7 @@ def _groups_by_image(dataset: Dataset) -> np.ndarray:
             digest = parents[digest]
         return digest
 
-    firsts = {}
+    firsts: dict[int, str] = {}
     for number, example in enumerate(dataset.examples):
         for image in example.info["images"]:
             parents[root(image["digest"])] = root(firsts.setdefault(number, image["digest"]))

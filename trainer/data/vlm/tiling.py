@@ -98,7 +98,7 @@ class Tiling:
             image = image.resize((columns * side, rows * side), resample)
         corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
         parts = [image.crop((left, top, left + side, top + side)) for left, top in corners]
-        return np.stack([*parts, image.resize((side, side), resample)])
+        return np.stack([np.asarray(part) for part in (*parts, image.resize((side, side), resample))])
 
     def describe(self) -> str:
         tile = f"{self.tile_size} pixels a side ({self.tokens_per_tile} tokens)"
