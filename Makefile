@@ -4,8 +4,11 @@
 BIN := .venv/bin
 PARITY := .venv-parity/bin
 SETUP := pyproject.toml $(wildcard requirements/*.txt)
-PYTEST := -m pytest --numprocesses=auto --maxprocesses=4
-QUICK := -m "not slow and not process" --ignore=tests/parity
+PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+QUICK := -m "not slow and not end_to_end" --ignore=tests/parity
+
+# With tiny models most of the time is compilation, and this halves it.
+test quick parity parity-quick: export XLA_FLAGS += --xla_backend_optimization_level=0
 
 install: .venv/installed
 

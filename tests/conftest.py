@@ -40,7 +40,8 @@ def hub_model():
 def private_cache(tmp_path_factory):
     """Keeps tokens and compiled programs out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRAINER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        own = tmp_path_factory.getbasetemp()
+        patch.setenv("TRAINER_CACHE", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"))
         runtime.enable_compilation_cache()  # Many tests compile the same tiny programs.
         yield
 

@@ -10,6 +10,7 @@ from tests.tiny_vlm import tiny_vlm
 from tests.toy import ROOT, column, logged, train_config
 from trainer import config
 
+pytestmark = pytest.mark.end_to_end
 SMALL = ["model.width=32", "model.depth=1"]
 # For each config: its model, other overrides, and a value that its evaluation must log.
 CASES = {

@@ -15,6 +15,7 @@ from tests.toy import ROOT, assert_close, assert_same, column, logged, tiny_dpo,
 from trainer import config
 from trainer.errors import ConfigError
 
+pytestmark = pytest.mark.end_to_end
 COMPARED = ("losses/total", "metrics/grad_norm", "metrics/logps/chosen")
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.toy import ROOT, as_flags, assert_close, logged, read_until, saved_steps, start, tiny_dpo, train_config
 from trainer.hosts import SECONDS_TO_NOTICE_A_DEATH
 
-pytestmark = pytest.mark.process
+pytestmark = pytest.mark.end_to_end
 ENDLESS = [f"--cfg={ROOT / 'tests/toy_config.py'}", "--cfg.num_train_steps=10000000"]
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.toy import ROOT, as_flags, logged, saved_steps, tiny_dpo, train_config
 
 
-@pytest.mark.process
+@pytest.mark.end_to_end
 def test_a_run_in_a_bucket_resumes_prunes_and_exports_as_one_on_disk_does(tiny_model, tmp_path):
     isolated = ["unshare", "--map-root-user", "--net"]
     if subprocess.run(f"{shlex.join(isolated)} true", shell=True, capture_output=True).returncode:

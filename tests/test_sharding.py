@@ -10,7 +10,7 @@ from tests.tiny_bert import tiny_bert
 from tests.tiny_vlm import tiny_vlm
 from tests.toy import ROOT, as_flags, assert_close, logged, run, tiny_dpo, train_config
 
-pytestmark = pytest.mark.process
+pytestmark = pytest.mark.end_to_end
 ALL_AXES = ["sharding.fsdp=2", "sharding.tp=2", "sharding.sp=2"]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.toy import ROOT, logged, read_until, run, saved_steps, start, train_config
 
-pytestmark = pytest.mark.process
+pytestmark = pytest.mark.end_to_end
 TOY = ROOT / "tests/toy_config.py"
 
 

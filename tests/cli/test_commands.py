@@ -13,6 +13,8 @@ from trainer import __main__ as commands
 from trainer import main
 from trainer.console import printable, quoted
 
+pytestmark = pytest.mark.end_to_end
+
 
 @pytest.fixture(scope="module", params=["full", "lora"])
 def run(request, tiny_model, tmp_path_factory):

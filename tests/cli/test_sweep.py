@@ -25,7 +25,7 @@ def results(folder):
     return list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
 
 
-@pytest.mark.process
+@pytest.mark.end_to_end
 def test_points_are_ranked_by_their_mean_over_seeds_and_one_can_run_alone(sweep, tmp_path, capfd):
     assert sweep("--index=1") == 0
     assert [row["status"] for row in results(tmp_path)] == ["1 unfinished"] * 2
@@ -39,7 +39,7 @@ def test_points_are_ranked_by_their_mean_over_seeds_and_one_can_run_alone(sweep,
     ]
 
 
-@pytest.mark.process
+@pytest.mark.end_to_end
 def test_one_failure_does_not_end_the_rest(sweep, tmp_path):
     assert sweep("--grid=model.inputs==wrong,batch.x") == 1
     assert [(row["model.inputs"], row["status"]) for row in results(tmp_path)] == [

@@ -8,7 +8,7 @@ from tests.toy import make_trainer
 wandb = pytest.importorskip("wandb")
 
 
-@pytest.mark.process
+@pytest.mark.end_to_end
 def test_an_offline_run_keeps_its_id_and_every_step_across_a_restart(tmp_path, monkeypatch):
     for name in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))

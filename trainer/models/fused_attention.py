@@ -37,9 +37,9 @@ def attend_fused(kernel: Any, query: jax.Array, key: jax.Array, value: jax.Array
 @functools.cache
 def works(kernel: str, dtype: Any, depth: int) -> bool:
     """Whether the kernel runs here and agrees with `attend`, in value and gradient. JAX has no fallback of its own."""
-    random, places = np.random.default_rng(0), np.arange(128)[None]
+    random, places = np.random.default_rng(0), jnp.arange(128)[None]
     inputs = [jnp.asarray(random.normal(size=(1, 128, heads, depth)) / depth**0.25, dtype) for heads in (4, 2, 2)]
-    mask = CausalMask.create(*map(jnp.asarray, (1 + places // 50, places % 50 // 20, places % 50)))
+    mask = CausalMask.create(1 + places // 50, places % 50 // 20, places % 50)
 
     def results(function: Any) -> list[np.ndarray]:
         output, backward = jax.vjp(lambda *inputs: function(*inputs, mask, NO_WINDOW), *inputs)
