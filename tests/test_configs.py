@@ -12,6 +12,7 @@ from trainer import config
 
 pytestmark = pytest.mark.end_to_end
 SMALL = ["model.width=32", "model.depth=1"]
+LEARN_BY_HEART = [f"eval_ds.path={ROOT}/configs/samples/reviews.csv", "num_train_steps=200"]
 # For each config: its model, other overrides, and a value that its evaluation must log.
 CASES = {
     "lm": (None, SMALL, "accuracy"),
@@ -19,7 +20,7 @@ CASES = {
     "vision_lm": (None, SMALL, "vision_loss"),
     "sft": ("llama", ["train_ds.max_length=64"], "accuracy"),
     "reward": ("llama", ["train_ds.max_length=64", "model.lora_rank=2"], "rewards/accuracy"),
-    "classify": (tiny_bert, ["model.dropout=0.1", "model.lora_rank=2"], "accuracy"),
+    "classify": (tiny_bert, ["model.dropout=0.1", "model.lora_rank=2", *LEARN_BY_HEART], "accuracy"),
     "tag": (tiny_bert, [], "entities/f1"),
     "qa": (tiny_bert, ["train_ds.max_length=64"], "answers/exact_match"),
     "vlm_sft": (tiny_vlm, ["model.lora_rank=2"], "accuracy"),
@@ -46,7 +47,7 @@ def test_the_load_balancing_loss_evens_out_the_experts(tmp_path):
     def imbalance(weight):
         fields = [*SMALL, "model.top_k=1", "num_train_steps=60", f"train_losses.load_balancing.weight={weight}"]
         train_config("moe_lm", tmp_path / str(weight), *fields, "train_ds.batch_size=4")
-        return max(value for name, value in logged(tmp_path / str(weight), "eval")[0].items() if "expert" in name)
+        return column(tmp_path / str(weight), "metrics/experts/busiest_share", "eval")
 
     assert imbalance(0.5) < imbalance(0.0)
 

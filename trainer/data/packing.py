@@ -100,7 +100,7 @@ def fit(sizes: np.ndarray, batch_size: int, limit: int, shards: int) -> Packer:
     trials = max(1, min(_TRIAL_UPDATES, _TRIAL_EXAMPLES // batch_size))
     updates = np.random.RandomState(0).choice(sizes, (trials, batch_size)).tolist()
     smallest, largest = int(sizes.min()), int(sizes.max())
-    limit = max(_WIDTH_MULTIPLE, limit // _WIDTH_MULTIPLE * _WIDTH_MULTIPLE)
+    limit = max(_WIDTH_MULTIPLE, int(limit) // _WIDTH_MULTIPLE * _WIDTH_MULTIPLE)
     useful = min(limit, _round_up(max(largest, *(sum(update) / shards for update in updates))))
     candidates = {_round_up(width) for width in np.linspace(useful / 5, useful, _CANDIDATE_WIDTHS)}
     candidates |= {_round_up(width) for width in np.geomspace(useful, max(useful, largest), 4)}
