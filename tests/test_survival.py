@@ -74,7 +74,9 @@ def test_a_full_disk_ends_the_run_with_the_last_checkpoint_intact(tmp_path):
     command = f"{sys.executable} -m trainer.main --cfg={TOY} --cfg.workdir={disk}/run --cfg.{' --cfg.'.join(fields)}"
     script = f"{mount} && {command}; status=$?; cp -r {disk}/run {tmp_path}; exit $status"
     result = subprocess.run([*private, script], capture_output=True, text=True, cwd=ROOT, env=os.environ, timeout=200)
-    assert result.returncode == 1 and "the disk is full" in result.stderr and "Traceback" not in result.stderr
+    assert result.returncode == 1 and "the disk is full" in result.stderr and "Traceback" not in result.stderr, (
+        result.stderr
+    )
     assert saved_steps(tmp_path / "run")
     for name in ("run", "unbroken"):
         train_config(TOY, tmp_path / name, *fields)

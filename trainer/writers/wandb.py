@@ -37,7 +37,7 @@ class WandB(Writer):
             defaults = {"id": id_file.read_text(), "resume": "allow", "name": workdir.name}
             defaults |= {
                 "config": saved and config.flatten(saved),
-                "dir": None if files.is_remote(workdir) else workdir,
+                "dir": None if files.is_remote(workdir) else str(workdir),
             }
         self._run = wandb.init(**defaults | self._options)
         # W&B's own step can't go back, as ours does when a run resumes from an earlier checkpoint.
