@@ -67,8 +67,18 @@ def test_weights_that_changed_under_a_run_are_not_taken_as_its_reference(tiny_mo
     fields = [*tiny_dpo(shutil.copytree(tiny_model, tmp_path / "model"), tmp_path), "num_train_steps=6"]
     train_config("dpo", tmp_path / "run", *fields, "stop_after_steps=1")
     tiny_llama(tmp_path / "model", seed=1)
-    with pytest.raises(ConfigError, match=r"initial weights .* have changed"):
-        train_config("dpo", tmp_path / "run", *fields)
+    run = config.build(config.override(config.load("dpo"), [*fields, f"workdir={tmp_path / 'run'}"]))
+    with pytest.raises(ConfigError, match="different experiment:\n  the initial weights"):
+        run.train()
+    with pytest.raises(ConfigError, match="the run needs them again"):
+        run.train(allow_changes=True)
+
+
+def test_the_pairs_ahead_are_scored_after_a_change_of_batch_size(fields, tmp_path):
+    train_config("dpo", tmp_path, *fields, "stop_after_steps=2")
+    changes = [f"workdir={tmp_path}", "train_ds.batch_size=1", "stop_after_steps=2"]
+    state, _ = config.build(config.override(config.load("dpo"), [*fields, *changes])).train(allow_changes=True)
+    assert (state.step, state.guard.skipped) == (4, 0)
 
 
 def test_another_checkpoint_as_the_reference_equals_its_scores_as_columns(tiny_model, tmp_path, capsys):

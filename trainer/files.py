@@ -50,7 +50,7 @@ def replacing_folder(folder: epath.Path) -> Iterator[epath.Path]:
         folder.rmtree(missing_ok=True)
         yield folder
         return
-    draft, old = folder.with_name(f"{folder.name}.partial"), folder.with_name(f"{folder.name}.old")
+    draft, old = (folder.with_name(f".{folder.name}.trainer-{role}") for role in ("draft", "replaced"))
     draft.rmtree(missing_ok=True)
     draft.mkdir(parents=True)
     yield draft
@@ -87,6 +87,16 @@ def file_digest(path: epath.Path) -> str:
     with path.open("rb") as file:
         while block := file.read(_READ_SIZE):
             digest.update(block)
+    return digest.hexdigest()
+
+
+def sampled_digest(path: epath.Path, blocks: int = 256) -> str:
+    """A hash of evenly spaced blocks, which tells two files of trained weights apart without reading them whole."""
+    size, digest = path.stat().length, hashlib.sha256()
+    with path.open("rb") as file:
+        for start in range(0, size, max(4096, size // blocks)):
+            file.seek(start)
+            digest.update(file.read(4096))
     return digest.hexdigest()
 
 

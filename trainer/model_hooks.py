@@ -12,6 +12,8 @@ from trainer.trees import Tree
 
 __all__ = ["ModelHooks"]
 
+INITIAL_WEIGHTS = "initial weights"
+
 
 class ModelHooks:
     """A mixin for linen modules. Any module trains without it: it then gets these defaults."""
@@ -23,6 +25,10 @@ class ModelHooks:
     def initial_weights(self) -> InitTransform:
         """Loads the model's own weights. Runs before the trainer's `init_transform`."""
         return InitTransform()
+
+    def fingerprints(self) -> Mapping[str, str]:
+        """Hashes of what the model takes from outside its config, such as `"labels"`, so that a change is noticed."""
+        return {}
 
     def is_frozen(self, path: str) -> bool:
         """Whether the parameter at this dotted path stays as it is."""

@@ -40,7 +40,7 @@ PHASES = {
     "training": (lambda workdir, since, output: "\nstep " in output.read_text(), 0.2),
     "saving": (lambda workdir, since, output: has_changed(workdir, "checkpoints/*tmp*", since), 0.06),
     "evaluating": (lambda workdir, since, output: is_evaluating(workdir, since), 0.03),
-    "exporting": (lambda workdir, since, output: has_changed(workdir, "export.partial", since), 0.004),
+    "exporting": (lambda workdir, since, output: has_changed(workdir, ".export.*-draft", since), 0.004),
 }
 
 

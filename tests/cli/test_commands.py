@@ -46,6 +46,7 @@ def test_eval_gives_what_the_run_logged_at_that_step(run, step, tmp_path):
 
 
 def test_export_needs_no_data_and_keeps_to_its_step_and_dtype(run, tmp_path, capsys):
+    (tmp_path / "last.old").mkdir()
     data = (run.parent / "pairs.jsonl").rename(tmp_path / "away")
     try:
         assert (
@@ -55,7 +56,7 @@ def test_export_needs_no_data_and_keeps_to_its_step_and_dtype(run, tmp_path, cap
         )
     finally:
         data.rename(run.parent / "pairs.jsonl")
-    assert capsys.readouterr().out.count("every weight is in place") == 2
+    assert capsys.readouterr().out.count("every weight is in place") == 2 and (tmp_path / "last.old").exists()
     for file in filter(pathlib.Path.is_file, (run / "export").rglob("*")):
         assert file.read_bytes() == (tmp_path / "last" / file.relative_to(run / "export")).read_bytes()
     last, early = (safetensors.numpy.load_file(tmp_path / name / "model.safetensors") for name in ("last", "4"))
@@ -82,3 +83,16 @@ def test_mistakes_exit_with_2(run, tmp_path, capsys):
         (("evl",), "Did you mean 'eval'"),
     ]:
         assert command(*arguments) == 2 and message in capsys.readouterr().err
+
+
+def test_eval_refuses_to_hold_out_rows_of_changed_data(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (book := tmp_path / "book.txt").write_text(" ".join(map(str, range(300))))
+    fields = ["workdir=run", "train_ds.path=book.txt", "model.depth=1", "model.width=8", "num_train_steps=1"]
+    assert main.main(["--cfg=lm", *as_flags(fields)]) == 0
+    (tmp_path / "moved").mkdir()
+    book = book.rename(tmp_path / "moved/story.txt")
+    monkeypatch.chdir(book.parent)
+    assert command("eval", "../run", "--cfg.train_ds.path=story.txt") == 0
+    book.write_text(book.read_text() * 2)
+    assert command("eval", "../run", "--cfg.train_ds.path=story.txt") == 2 and "has changed" in capsys.readouterr().err

@@ -182,3 +182,50 @@ def test_the_best_checkpoint_is_kept_and_early_stopping_survives_a_restart(tmp_p
     assert run.train()[0].step == run.train()[0].step == 8
     assert saved_steps(tmp_path) == [2, 8]
     assert "best at step 2" in capsys.readouterr().out
+
+
+def test_an_early_stop_runs_every_evaluator_and_needs_a_schedule(tmp_path):
+    ds, best = trainer.data.InMemory(data={**arrays(), "y": -arrays()["y"]}, batch_size=20), "eval/losses/total"
+    fields = {"checkpointer": Checkpointer(best_metric=best), "early_stopping_patience": 1, "eval_ds": ds}
+    with pytest.raises(ConfigError, match=r"set evals\.eval\.every"):
+        make_trainer(**fields).train()
+    make_trainer(
+        workdir=tmp_path, evals={"test": trainer.Evaluator(), "eval": trainer.Evaluator(every=2)}, **fields
+    ).train()
+    assert [row["step"] for row in logged(tmp_path, "test")] == [4]
+
+
+def test_other_evaluation_data_is_evaluated_and_the_old_results_are_kept_apart(tmp_path):
+    for seed in (1, 2, 2):
+        make_trainer(workdir=tmp_path, eval_ds=trainer.data.InMemory(data=arrays(seed=seed), batch_size=20)).train()
+    old, new = logged(tmp_path, None)[10:]
+    assert (old["split"], new["split"]) == ("eval.old-1", "eval") and old["losses/fit"] != new["losses/fit"]
+
+
+def test_a_refused_launch_leaves_the_record_alone(tmp_path):
+    make_trainer(workdir=tmp_path).train()
+    record = (tmp_path / "config.json").read_text()
+    for changes in ({"num_train_steps": 5}, {"model": Mlp(width=9), "num_train_steps": 20}):
+        with pytest.raises(ConfigError):
+            make_trainer(workdir=tmp_path, **changes).train(allow_changes=True)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(ConfigError, match="without its checkpoints"):
+        make_trainer(workdir=tmp_path).train()
+    assert (tmp_path / "config.json").read_text() == record and len(logged(tmp_path)) == 10
+
+
+def test_a_users_own_assets_are_not_taken_over(tmp_path):
+    (tmp_path / "assets").mkdir()
+    with pytest.raises(ConfigError, match="has assets but no config"):
+        make_trainer(workdir=tmp_path).train()
+
+
+def test_storage_that_is_unavailable_is_not_taken_for_damage(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise ValueError("UNAVAILABLE: try later")
+
+    make_trainer(workdir=tmp_path).train()
+    monkeypatch.setattr("orbax.checkpoint.Checkpointer.restore", fail)
+    with pytest.raises(trainer.errors.TrainingError, match="Launch again"):
+        make_trainer(workdir=tmp_path).train()
+    assert saved_steps(tmp_path) == [10]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from trainer import files, trees
+from trainer import console, files, trees
 from trainer.checkpoints.checkpointer import FROZEN_PREFIX
 from trainer.checkpoints.init_transform import InitTransform, Variables
 from trainer.checkpoints.storage import Storage, choose_step
@@ -18,7 +18,7 @@ __all__ = ["FromRun"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FromRun(InitTransform):
-    """Loads all or part of a checkpoint's variables.
+    """Loads all or part of a checkpoint's variables: the trained ones, not their moving average.
 
     Attributes:
         workdir: The other run's directory.
@@ -49,6 +49,9 @@ class FromRun(InitTransform):
                 )
             shape = jax.ShapeDtypeStruct(leaf.shape, entry["dtype"], sharding=leaf.sharding)
             requests.setdefault(folder, {})[stored_as] = shape
+        sources = ["params"] if self.paths is None else self.paths.values()
+        if unused := sorted(name for name in saved.keys() - old_names.values() if trees.matches(name, sources)):
+            console.say(f"init_transform: the model has no place for {len(unused)} saved arrays, such as {unused[0]}.")
         loaded = {name: x for folder, shapes in requests.items() for name, x in storage.load(folder, shapes).items()}
 
         def replace(path: Any, leaf: Any) -> Any:

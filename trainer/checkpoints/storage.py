@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,11 @@ from etils import epath
 from trainer import files, hosts
 from trainer.checkpoints.checksums import checksums
 from trainer.errors import ConfigError, TrainingError
+
+_NOT_THE_CHECKPOINTS_FAULT = re.compile(
+    r"\b(Permission|Timeout|Connection\w*|Http)Error|Too many open files"
+    r"|UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
+)
 
 
 class DamagedCheckpoint(TrainingError):
@@ -84,9 +90,11 @@ class Storage:
         restored, damage = None, None
         try:
             restored = ocp.Checkpointer(handlers[item], multiprocessing_options=alone).restore(folder / item, args=args)
-        except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
-            raise  # Not the checkpoint's fault.
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            raise
         except Exception as error:  # Orbax and tensorstore raise all kinds, plain `Exception` too.
+            if _NOT_THE_CHECKPOINTS_FAULT.search(f"{error!r} {error.__cause__!r}"):
+                raise TrainingError(f"could not read {folder}: {_first_line(error)}. Launch again to retry.") from error
             damage = _first_line(error)
         if int(hosts.highest(damage is not None)):
             raise DamagedCheckpoint(folder, damage or "another process can't read its part")

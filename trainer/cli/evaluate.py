@@ -30,6 +30,14 @@ def run(argv: list[str]) -> None:
             trainer = dataclasses.replace(trainer, evals={"eval": evaluator}, early_stopping_patience=None)
         if not trainer.datasets.evals:
             raise ConfigError(f"{flags.run} had no evaluation data. Name a file: python -m trainer eval RUN FILE")
+        if trainer.datasets.fingerprint != saved.record["data"]:
+            if any(
+                dataset.fingerprint == trainer.datasets.train.fingerprint for dataset in trainer.datasets.evals.values()
+            ):
+                raise ConfigError(
+                    "the training data has changed, so the run's held-out rows are not known. Name a FILE."
+                )
+            console.say("The training data is no longer what the run was trained on.")
         results = trainer.evaluate(step)
     numbers = {
         split: {name: value if math.isfinite(value) else None for name, value in values.items() if type(value) is float}

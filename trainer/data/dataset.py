@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import grain
 import numpy as np
 
+from trainer import files
 from trainer.errors import DataError
 from trainer.trees import Tree
 
@@ -65,6 +66,11 @@ class Dataset:
     @property
     def numbers(self) -> np.ndarray:
         return np.concatenate(self.parts)
+
+    @property
+    def selection(self) -> str:
+        """A hash of the examples in use."""
+        return files.digest(self.fingerprint, self.numbers.tobytes())
 
     @property
     def tokens(self) -> int:

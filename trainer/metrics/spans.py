@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trainer.errors import ConfigError
 from trainer.keys import Key
 from trainer.losses.token_scores import IGNORE_INDEX
 from trainer.metrics.base import Metric
@@ -32,6 +33,12 @@ class EntityF1(Metric):
     label_names: Sequence[str]
     logits: Key = "preds.logits"
     batch: Key = "batch"
+
+    def __post_init__(self) -> None:
+        if all(name.isdecimal() for name in self.label_names):
+            raise ConfigError(
+                "the tags are numbers, so no entity can be told. Name them in order: train_ds.labels=[O,...]."
+            )
 
     def get_state(self, logits: jax.Array, batch: Mapping[str, jax.Array]) -> Collected:
         labels = batch["labels"]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from trainer import console, hub
+from trainer import console, files, hub
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.errors import ConfigError
 from trainer.models.encoder_families import ENCODER_FAMILIES, EncoderFamily
@@ -112,6 +112,9 @@ class _Classifier(_Encoder, kw_only=True):
     @property
     def keeps_head(self) -> bool:
         return hub.head_labels(self.source_config(), self.task) == self.label_names
+
+    def fingerprints(self) -> Mapping[str, str]:
+        return {**super().fingerprints(), "labels": files.digest(self.label_names)}
 
     def initial_weights(self) -> InitTransform:
         if not self.keeps_head and (theirs := hub.head_labels(self.source_config(), self.task)):

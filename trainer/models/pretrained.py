@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from trainer import hub, trees
+from trainer import files, hub, trees
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.errors import ConfigError, ModelError, TrainingError, suggest
-from trainer.model_hooks import ModelHooks
+from trainer.model_hooks import INITIAL_WEIGHTS, ModelHooks
 from trainer.models import exporting, lora
 from trainer.models.loading import FromPretrained, adapter_tensors
 from trainer.models.weight_names import WeightNames
@@ -99,6 +99,10 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def initial_weights(self) -> InitTransform:
         return InitTransform() if self.pretrained is None else FromPretrained(source=self.pretrained, model=self)
+
+    def fingerprints(self) -> Mapping[str, str]:
+        local = sorted(files.absolute(self.pretrained).glob("*.safetensors")) if self.pretrained else []
+        return {INITIAL_WEIGHTS: files.digest([files.sampled_digest(file) for file in local])} if local else {}
 
     def extend_params(self, params: Tree, key: jax.Array) -> Tree:
         if (adapter := self._lora()) is None:

@@ -38,13 +38,14 @@ class Datasets:
     @property
     def fingerprint(self) -> str:
         """A hash of what is trained on, in what order."""
-        train, pipeline = self.train, self.train.pipeline
+        pipeline = self.train.pipeline
         order = (pipeline.batch_size, pipeline.shuffle and pipeline.seed + 1, tuple(map(float, pipeline.weights or ())))
-        return files.digest(train.fingerprint, train.numbers.tobytes(), order)
+        return files.digest(self.train.selection, order)
 
-    def prepared(self, model: InitialModel, *, updates: int, evaluators: Mapping[str, object]) -> Self:
-        """With the columns that need the model, for the first `updates` and for the named evaluators."""
-        train = self.train.pipeline.prepare(self.train, self.train.updates()[:updates] if updates else [], model)
+    def prepared(self, model: InitialModel, *, examples: int, evaluators: Mapping[str, object]) -> Self:
+        """With the columns that need the model, for the first `examples` drawn and for the named evaluators."""
+        updates, offset = divmod(examples, self.train.pipeline.batch_size)  # The batch size may have been changed.
+        train = self.train.pipeline.prepare(self.train, self.train.updates(offset)[:updates] if updates else [], model)
         evals = {
             name: dataset.pipeline.prepare(dataset, dataset.once() if name in evaluators else [], model)
             for name, dataset in self.evals.items()

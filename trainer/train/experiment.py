@@ -12,6 +12,7 @@ from typing import Any
 from etils import epath
 
 from trainer import config, files, trees
+from trainer.model_hooks import hooks_of
 from trainer.train.datasets import Datasets
 
 FORMAT_VERSION = 1
@@ -28,7 +29,7 @@ _SHAPES_HELD_OUT_SPLIT = ("eval_ds.share", "eval_ds.max_examples")
 _LIBRARIES = ("trainer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
 
 
-def describe(cfg: config.Node | None, datasets: Datasets, total_steps: int) -> dict[str, Any]:
+def describe(cfg: config.Node | None, model: Any, datasets: Datasets, total_steps: int) -> dict[str, Any]:
     """The contents of `config.json`. A run that was made without a config is known by its data alone."""
     modules = {} if cfg is None else config.user_modules(cfg)
     return {
@@ -37,6 +38,8 @@ def describe(cfg: config.Node | None, datasets: Datasets, total_steps: int) -> d
         "launched_in": os.getcwd(),
         "total_steps": total_steps,
         "data": datasets.fingerprint,
+        "evaluation_data": {name: dataset.selection for name, dataset in datasets.evals.items()},
+        "model": dict(hooks_of(model).fingerprints()),
         "datasets": datasets.counts,
         "modules": {name: files.file_digest(epath.Path(file)) for name, file in modules.items()},
         "module_files": modules,
@@ -65,11 +68,16 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
             replaced_above = any(line.startswith(f"{parent}: ") for parent in trees.subtrees([path]) for line in lines)
             if before.get(path) != after.get(path) and not replaced_above:
                 lines.append(f"{path}: {json.dumps(before.get(path))} -> {json.dumps(after.get(path))}")
-        edited = [name for name, digest in new["modules"].items() if old["modules"].get(name, digest) != digest]
-        lines += [f"{new['module_files'][name]} was edited" for name in edited]
+        lines += [f"{new['module_files'][name]} was edited" for name in changed(old["modules"], new["modules"])]
+    lines += [f"the {name} of the model have changed" for name in changed(old["model"], new["model"])]
     if old["data"] != new["data"]:
         lines.append("the training examples or their order differ")
     return lines
+
+
+def changed(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """The names that have a hash in both, and not the same."""
+    return [name for name, digest in new.items() if old.get(name, digest) != digest]
 
 
 def default_workdir(name: str, cfg: config.Node) -> str:

@@ -13,6 +13,7 @@ from trainer.train.state import TrainState
 from trainer.trees import Tree
 
 ASSETS = "assets"
+_MARKER = "export.step"
 
 
 def can_export(model: Any) -> bool:
@@ -34,11 +35,16 @@ def export(model: Any, params: Tree, workdir: epath.Path, folder: epath.Path, dt
         hooks_of(model).export(params, draft, dtype=dtype)
 
 
+def outdate(workdir: epath.Path) -> None:
+    """Training goes on, so `export/` will have to be written again."""
+    (workdir / _MARKER).unlink(missing_ok=True)
+
+
 def export_final(model: Any, state: TrainState, workdir: epath.Path) -> epath.Path | None:
     """The run's `export/`, written unless it already holds this step."""
     if not can_export(model):
         return None
-    folder, marker, step = workdir / "export", workdir / "export.step", f"{int(state.step)}\n"
+    folder, marker, step = workdir / "export", workdir / _MARKER, f"{int(state.step)}\n"
     if not hosts.on_first(lambda: folder.exists() and marker.exists() and marker.read_text() == step):
         export(model, state.for_inference.all_params, workdir, folder)
         hosts.on_first(lambda: files.write_atomically(marker, step.encode()))

@@ -103,6 +103,8 @@ class Plan:
         if best is not None and (name := best.partition("/")[0]) not in self.evaluations:
             hint = suggest(name, self.evaluations)
             raise ConfigError(f"checkpointer.best_metric starts with an evaluator's name, not {name!r}. {hint}")
+        if best is not None and not self.trainer.evals[name].every:
+            raise ConfigError(f"checkpointer.best_metric needs evaluations to choose from: set evals.{name}.every.")
 
     def key_shapes(self) -> dict[str, Tree]:
         """The shapes at every key of the model, the losses and the metrics that reads a microbatch."""
@@ -134,17 +136,17 @@ class Plan:
         places = self.trainstep.sharding.of_state(state)
         return state.replace(extra=jax.device_put(state.extra, places.extra, may_alias=False))
 
-    def datasets(self, *, updates: int, evaluators: Mapping[str, object], **lent: Any) -> Datasets:
-        """The data, with the columns that need the model for the first `updates` and for the named evaluators."""
+    def datasets(self, *, examples: int, evaluators: Mapping[str, object], **lent: Any) -> Datasets:
+        """`Datasets.prepared`, with the initial model."""
         wanted = self.trainstep.aux.wanted_keys.union(*(e.aux.wanted_keys for e in self.evaluations.values()))
         model = InitialWeights(
             trainstep=self.trainstep, elem_spec=lambda: self.batch_shapes, wanted_keys=wanted, **lent
         )
-        return self.trainer.datasets.prepared(model, updates=updates, evaluators=evaluators)
+        return self.trainer.datasets.prepared(model, examples=examples, evaluators=evaluators)
 
     @functools.cached_property
     def _unscored(self) -> Datasets:
-        return self.datasets(updates=0, evaluators={})
+        return self.datasets(examples=0, evaluators={})
 
 
 def bytes_per_device(shapes: Tree) -> int:

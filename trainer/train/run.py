@@ -1,8 +1,8 @@
 """One launch of a run: restore or initialize, update, log, save, evaluate, export."""
 
 import contextlib
-import dataclasses
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import grain
@@ -11,7 +11,7 @@ from etils import epath
 
 from trainer import console, files, hosts
 from trainer.checkpoints.checkpointer import Checkpoints
-from trainer.data.dataset import Batch
+from trainer.data.dataset import Batch, Numbers
 from trainer.errors import ConfigError, Interrupted, TrainingError, suggest
 from trainer.microbatches import each_microbatch
 from trainer.model_hooks import hooks_of
@@ -19,17 +19,19 @@ from trainer.train import export
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.callbacks import Profile
 from trainer.train.interval import Interval
-from trainer.train.plan import Plan
+from trainer.train.plan import Plan, bytes_per_device
 from trainer.train.signals import StopRequest
 from trainer.train.state import TrainState
-from trainer.train.workdir import mark_finished
+from trainer.train.workdir import mark_finished, take_over
 from trainer.writers.history import History
 
 _PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+_MOST_BATCHES_TOGETHER, _BYTES_TOGETHER = 32, 2**17
 
 
 class Run:
-    def __init__(self, plan: Plan, workdir: epath.Path | None) -> None:
+    def __init__(self, plan: Plan, workdir: epath.Path | None, record: Mapping[str, Any]) -> None:
+        self._record = record
         self._plan, self._trainer, self._workdir = plan, plan.trainer, workdir
         self._checkpoints = None if workdir is None else Checkpoints(workdir / "checkpoints", plan.init_state)
         restored = self._checkpoints and self._checkpoints.restore_newest(plan.state_shapes)
@@ -52,6 +54,7 @@ class Run:
         if start > total:
             raise ConfigError(f"{self._workdir} is already at step {start}, and the run is to have {total} steps.")
         end = min(total, start + (self._trainer.stop_after_steps or total))
+        hosts.on_first(self._prepare_workdir)
         with contextlib.ExitStack() as stack:
             for writer in self._writers:
                 writer.open(self._workdir, start)
@@ -60,8 +63,6 @@ class Run:
                 console.say(
                     f"This run has finished, at step {start}." if self._finished else f"Resuming at step {start}."
                 )
-            if (workdir := self._workdir) and not start:
-                hosts.on_first(lambda: export.save_assets(self._trainer.datasets.train.pipeline, workdir))
             self._prepare_data(end)
             for callback in self._callbacks:
                 callback.on_start(start, self._state)
@@ -76,15 +77,24 @@ class Run:
                 console.say(f"Stopped at step {self._step} of {total}. The same command goes on from there.")
         return self._state, self._interval.latest
 
+    def _prepare_workdir(self) -> None:
+        if self._workdir:
+            take_over(self._workdir, self._record)
+            if self._step < self._trainer.total_steps:
+                export.outdate(self._workdir)
+            if not self._step:
+                export.save_assets(self._trainer.datasets.train.pipeline, self._workdir)
+
     def _prepare_data(self, end: int) -> None:
-        total, evals = self._trainer.total_steps, self._trainer.evals
+        trainer, steps = self._trainer, range(self._step + 1, end + 1)
+        total, may_end_early = trainer.total_steps, bool(trainer.early_stopping_patience)
         coming = {
             name: evaluation
             for name, evaluation in self._plan.evaluations.items()
-            if any(evals[name].is_due(step, total) for step in range(self._step + 1, end + 1)) or self._owes(name)
+            if may_end_early or self._owes(name) or any(trainer.evals[name].is_due(step, total) for step in steps)
         }
         self._data = self._plan.datasets(
-            updates=end if end > self._step else 0,
+            examples=self._position + len(steps) * trainer.train_ds.batch_size if steps else 0,
             evaluators=coming,
             folder=files.absolute(shared) if (shared := self._trainer.shared_cache) else self._workdir,
             at_hand=None if self._step else self._state,
@@ -112,6 +122,7 @@ class Run:
                             self._save()
                         self._evaluate()
                         self._interval.resume_timing()
+                self._evaluate()  # If the run has just stopped early, every evaluator is due.
             except Interrupted as interruption:
                 if interruption.forced:
                     raise
@@ -147,14 +158,18 @@ class Run:
         count_flops = hooks_of(self._plan.trainstep.model).training_flops
         collate = train.collator(sharding.batch_shards)
 
-        def make(numbers: Any) -> tuple[Batch, float]:
-            batch = collate(numbers)
-            flops = sum(map(count_flops, each_microbatch(batch.arrays))) if self._plan.peak_flops else 0
-            return dataclasses.replace(batch, arrays=sharding.put_batch(batch.arrays)), flops
+        def make(updates: Sequence[Numbers]) -> list[tuple[Batch, float]]:
+            made = []
+            for batch in map(collate, updates):
+                flops = sum(map(count_flops, each_microbatch(batch.arrays))) if self._plan.peak_flops else 0
+                made.append((Batch(sharding.put_batch(batch.arrays), batch.tokens, batch.positions), flops))
+            return made
 
-        batches = iter(train.updates(self._position).map(make).to_iter_dataset(_PREFETCH))
-        with contextlib.closing(batches):
-            yield batches
+        # Small batches come several at a time: handing one to this thread takes longer than a small model's step.
+        together = min(_MOST_BATCHES_TOGETHER, 1 + _BYTES_TOGETHER // (1 + bytes_per_device(self._plan.batch_shapes)))
+        groups = iter(train.updates(self._position).batch(together, batch_fn=make).to_iter_dataset(_PREFETCH))
+        with contextlib.closing(groups):
+            yield itertools.chain.from_iterable(groups)
 
     def _is_save_step(self) -> bool:
         return self._step % self._trainer.checkpointer.save_interval_steps == 0
@@ -186,7 +201,7 @@ class Run:
 
     def _owes(self, name: str) -> bool:
         """Whether an evaluator is due at this step and has not run."""
-        due = self._trainer.evals[name].is_due(self._step, self._trainer.total_steps)
+        due = self._finished or self._trainer.evals[name].is_due(self._step, self._trainer.total_steps)
         return due and (name, self._step) not in self._history.evaluations
 
     def _evaluate(self) -> None:

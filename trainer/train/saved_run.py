@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import glob
 import os
 from collections.abc import Iterator, Sequence
 
@@ -13,8 +14,9 @@ from trainer import config, console, files, trees
 from trainer.checkpoints.checkpointer import FROZEN_PREFIX
 from trainer.checkpoints.storage import Storage, choose_step
 from trainer.errors import ConfigError
+from trainer.model_hooks import INITIAL_WEIGHTS, hooks_of
 from trainer.sharding import ShardingStrategy
-from trainer.train import workdir
+from trainer.train import experiment, workdir
 from trainer.train.initialize import placed_shapes
 from trainer.train.trainer import Trainer, build_trainer
 from trainer.trees import Tree
@@ -26,7 +28,7 @@ class SavedRun:
     def __init__(self, folder: str, overrides: Sequence[str] = ()) -> None:
         self.folder = files.absolute(folder)
         self.record = workdir.read_record(self.folder)
-        self._overrides = overrides
+        self._overrides = list(map(_with_absolute_path, overrides))
 
     @contextlib.contextmanager
     def where_launched(self) -> Iterator[None]:
@@ -44,7 +46,12 @@ class SavedRun:
             if os.path.isfile(file) and files.file_digest(files.absolute(file)) != self.record["modules"][name]:
                 console.say(f"{file} has been edited since the run used it.")
         cfg.workdir, cfg.num_train_steps = str(self.folder), self.record["total_steps"]
-        return build_trainer(config.override(cfg, self._overrides))
+        trainer = build_trainer(config.override(cfg, self._overrides))
+        for name in experiment.changed(self.record["model"], hooks_of(trainer.trainstep.model).fingerprints()):
+            if name != INITIAL_WEIGHTS:
+                raise ConfigError(f"the {name} of the model are no longer those that {self.folder} was trained with.")
+            console.say("The model's initial weights have changed since the run. Its own checkpoints are not affected.")
+        return trainer
 
     def choose_step(self, step: int | None) -> int:
         return choose_step(self.folder / "checkpoints", step)
@@ -68,3 +75,10 @@ class SavedRun:
         shapes = {name: jax.ShapeDtypeStruct(tuple(entry["shape"]), entry["dtype"]) for name, entry in saved.items()}
         arrays = storage.load(folder, placed_shapes(shapes, self.sharding)) if shapes else {}
         return trees.unflatten({name.removeprefix(prefix): array for name, array in arrays.items()})
+
+
+def _with_absolute_path(override: str) -> str:
+    """A path that is given now is meant from here, not from where the run was launched."""
+    field, _, value = override.partition("=")
+    is_path = field.endswith(("path", "pretrained", "tokenizer")) and glob.glob(value)
+    return f"{field}={os.path.abspath(value)!r}" if is_path else override

@@ -9,7 +9,7 @@ from trainer.errors import Interrupted
 
 
 class StopRequest:
-    """While active, it notes the first signal. A second one interrupts at once."""
+    """While active, it notes the first signal. A second Ctrl-C interrupts at once; a scheduler may repeat SIGTERM."""
 
     def __init__(self) -> None:
         self.signal_number: int | None = None
@@ -33,6 +33,6 @@ class StopRequest:
             raise Interrupted(number)
 
     def _note(self, number: int, frame: object) -> None:
-        if self.signal_number is not None:
+        if self.signal_number == number == signal.SIGINT:
             raise Interrupted(number, forced=True)
         self.signal_number = number

@@ -146,10 +146,11 @@ class Trainer:
         self.check()
         with _explaining_exhaustion():
             if self.workdir is None:
-                return Run(self._plan, None).go()
-            folder, record = files.absolute(self.workdir), experiment.describe(config, self.datasets, self.total_steps)
+                return Run(self._plan, None, {}).go()
+            folder = files.absolute(self.workdir)
+            record = experiment.describe(config, self.trainstep.model, self.datasets, self.total_steps)
             with hosts.entered_on_first(workdir.claim(folder, record, fresh=fresh, allow_changes=allow_changes)):
-                return Run(self._plan, folder).go()
+                return Run(self._plan, folder, record).go()
 
     def evaluate(self, step: int | None = None) -> dict[str, dict[str, Any]]:
         """Every evaluator's values at a checkpoint in `workdir`: by default the newest, and at 0 the initial model."""
@@ -163,7 +164,7 @@ class Trainer:
             else:
                 state, note = checkpoints.restore(choose_step(checkpoints.folder, step), plan.state_shapes)
                 lent = {"digests": note["initial_weights"]}
-            data = plan.datasets(updates=0, evaluators=plan.evaluations, **lent)
+            data = plan.datasets(examples=0, evaluators=plan.evaluations, **lent)
             return {name: each.run(state, data.evals[name], lambda: None) for name, each in plan.evaluations.items()}
 
     def check(self) -> None:

@@ -12,27 +12,38 @@ from trainer import console, files
 from trainer.checkpoints.storage import steps_in
 from trainer.errors import ConfigError
 from trainer.train import experiment
+from trainer.writers import history
 
-_RESULTS = ("checkpoints", "export", "metrics.jsonl")
+_RESULTS = ("assets", "checkpoints", "export", history.FILE_NAME, history.TEXTS_FILE_NAME)
 _MOST_DIFFERENCES_SHOWN = 8
 
 
 @contextlib.contextmanager
 def claim(folder: epath.Path, record: Mapping[str, Any], *, fresh: bool, allow_changes: bool) -> Iterator[None]:
-    """Locks the directory, makes sure that it holds this experiment or none, and writes `config.json`."""
+    """Locks the directory, and makes sure that it holds this experiment or none."""
     if fresh and (folder / "config.json").exists():
         with _locked(folder):
             read_record(folder)  # Only a run is ever moved.
             console.say(f"The old run is now {files.set_aside(folder, 'old')}.")
     with _locked(folder):
         if (folder / "config.json").exists():
-            changes = experiment.differences(read_record(folder), record)
-            if changes and steps_in(folder / "checkpoints"):
+            old, has_checkpoints = read_record(folder), bool(steps_in(folder / "checkpoints"))
+            if old.get("finished") and not has_checkpoints:
+                raise ConfigError(f"{folder} holds a finished run without its checkpoints. --fresh moves it aside.")
+            if has_checkpoints and (changes := experiment.differences(old, record)):
                 _report(folder, changes, allow_changes)
         elif taken := [name for name in _RESULTS if (folder / name).exists()]:
             raise ConfigError(f"workdir: {folder} has {taken[0]} but no config.json, so it is no run of ours.")
-        _write_record(folder, record)
         yield
+
+
+def take_over(folder: epath.Path, record: Mapping[str, Any]) -> None:
+    """Writes `config.json`, once nothing can refuse the launch. What was evaluated on other data gets another name."""
+    before = read_record(folder)["evaluation_data"] if (folder / "config.json").exists() else {}
+    for name in experiment.changed(before, record["evaluation_data"]):
+        if new_name := history.set_split_aside(folder, name):
+            console.say(f"The data of {name} has changed, so its earlier results are now called {new_name}.")
+    _write_record(folder, {**record, "evaluation_data": before | record["evaluation_data"]})
 
 
 def mark_finished(folder: epath.Path) -> None:

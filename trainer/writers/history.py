@@ -1,8 +1,9 @@
 """The records that every run keeps: `metrics.jsonl`, which the run itself also consults, and `texts.jsonl`."""
 
+import itertools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from etils import epath
@@ -27,16 +28,8 @@ class History(Writer):
         if workdir is None:
             return
 
-        def rows_that_hold(name: str) -> list[dict[str, Any]]:
-            return [row for row in read_rows(workdir / name) if step and row["step"] <= step]
-
-        def forget_later_steps() -> None:
-            for name in (FILE_NAME, TEXTS_FILE_NAME):
-                if (workdir / name).exists():
-                    files.write_atomically(workdir / name, "".join(map(_line, rows_that_hold(name))).encode())
-
-        hosts.on_first(forget_later_steps)
-        for row in rows_that_hold(FILE_NAME):
+        hosts.on_first(lambda: _rewrite(workdir, lambda row: row if step and row["step"] <= step else None))
+        for row in read_rows(workdir / FILE_NAME):
             self._remember(row)
         self._workdir = workdir if hosts.is_first() else None
 
@@ -88,6 +81,20 @@ def read_rows(file: epath.Path) -> list[dict[str, Any]]:
         except (ValueError, KeyError, TypeError):
             console.say(f"{file}, line {number} is damaged and is left out: {line[:200]!r}")
     return rows
+
+
+def set_split_aside(workdir: epath.Path, split: str) -> str | None:
+    """Renames a split's rows to `SPLIT.old-N`, and gives that name if there were any."""
+    splits = {row["split"] for row in read_rows(workdir / FILE_NAME)}
+    name = next(f"{split}.old-{n}" for n in itertools.count(1) if f"{split}.old-{n}" not in splits)
+    _rewrite(workdir, lambda row: row | {"split": name} if row["split"] == split else row)
+    return name if split in splits else None
+
+
+def _rewrite(workdir: epath.Path, change: Callable[[dict[str, Any]], dict[str, Any] | None]) -> None:
+    for file in (workdir / FILE_NAME, workdir / TEXTS_FILE_NAME):
+        if file.exists():
+            files.write_atomically(file, "".join(map(_line, filter(None, map(change, read_rows(file))))).encode())
 
 
 def _line(row: Mapping[str, Any]) -> str:

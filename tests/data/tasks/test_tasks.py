@@ -26,6 +26,8 @@ def texts(name, *values):
         (texts("label", 10, "2", 2.0), ("2", "10"), [1, 0, 0]),
         (texts("labels", "1,0", "1", ""), ("0", "1"), [[1, 1], [0, 1], [0, 0]]),
         (texts("label", ["x"], ["y", "x"]), ("x", "y"), [[1, 0], [1, 1]]),
+        (texts("labels", [0, 1.0, 0], "[1, 1, 0]"), ("0", "1", "2"), [[0, 1, 0], [1, 1, 0]]),
+        (texts("labels", "x; y", "y"), ("x", "y"), [[1, 1], [0, 1]]),
         (texts("score", "1,5", 2), ("score",), [[1.5], [2]]),
         (texts("label", 1, "0.25"), ("score",), [[1], [0.25]]),
     ],
@@ -96,3 +98,10 @@ def test_windows_cover_the_context_and_point_at_the_answer_where_they_hold_it(lo
 def test_an_answer_that_is_not_in_its_context_is_reported_with_its_row(load, answers, message):
     with pytest.raises(DataError, match=rf"source\[0\]: .*{message}"):
         load(Questions, [{"context": "a b", "question": "q", "answers": answers}])
+
+
+def test_one_answer_may_be_given_bare_and_null_means_none(load):
+    rows = [
+        {"context": "a b c", "question": "q", **given} for given in ({"answers": {"text": "b c"}}, {"answer": None})
+    ]
+    assert [example.info["answers"] for example in load(Questions, rows).examples] == [["b c"], []]

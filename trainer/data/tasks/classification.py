@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
@@ -23,6 +23,7 @@ ProblemType = Literal["single_label_classification", "multi_label_classification
 _TASK = "ForSequenceClassification"
 _FIRST_TEXT = ("text", "sentence", "sentence1", "premise")
 _SECOND_TEXT = ("text_pair", "sentence2", "hypothesis")
+_SEPARATOR = re.compile("[,;|]")
 _TARGET = ("label", "labels", "score")
 
 
@@ -34,10 +35,12 @@ class Classification(LabelledPipeline):
         problem_type: By default a `score` or a fraction means regression, and a list, or commas in `labels`, means
             several labels.
         score_columns: For regression on several numbers, their columns.
+        multi_hot: Whether a list has a 0 or 1 for each label, instead of naming some. By default, if every row's could.
     """
 
     problem_type: ProblemType | None = None
     score_columns: Sequence[str] = ()
+    multi_hot: bool | None = None
 
     @functools.cached_property
     def problem(self) -> ProblemType:
@@ -48,8 +51,10 @@ class Classification(LabelledPipeline):
 
     def fitted(self) -> Self:
         if self.problem != "regression":
-            in_data = (label for labels in self.survey(self._labels_of) for label in labels)
-            return dataclasses.replace(self, problem_type=self.problem).with_labels(in_data, _TASK)
+            multi_hot = all(self.survey(_flags)) if self.multi_hot is None else self.multi_hot
+            known = dataclasses.replace(self, problem_type=self.problem, multi_hot=multi_hot)
+            read = (lambda record: map(str, range(len(_flags(record))))) if multi_hot else known._labels_of
+            return known.with_labels((label for labels in self.survey(read) for label in labels), _TASK)
         names, head = tuple(self.score_columns or ["score"]), self.head_labels(_TASK) or ()
         return dataclasses.replace(
             self, problem_type=self.problem, labels=head if len(head) == len(names) == 1 else names
@@ -59,6 +64,8 @@ class Classification(LabelledPipeline):
         columns = [first_column(record, _FIRST_TEXT) or "text", first_column(record, _SECOND_TEXT)]
         texts = [record.text(column) for column in columns if column]
         pieces = [self.pieces(text) for text in texts]
+        if self.problem == "single_label_classification" and _SEPARATOR.search(self._labels_of(record)[0]):
+            tally.count("have a separator in their label, which is taken as one name; see problem_type")
         if not all(pieces):
             tally.count("have an empty text")
         if (excess := sum(map(len, pieces)) + len(pieces) + 1 - self.max_length) > 0:
@@ -79,6 +86,10 @@ class Classification(LabelledPipeline):
         if self.problem == "regression":
             columns = self.score_columns or [_target_column(record)]
             return np.array([record.number(column) for column in columns], np.float32)
+        if self.multi_hot:
+            if len(flags := _flags(record)) != len(self.label_names):
+                raise DataError(f"the labels should be a list of {len(self.label_names)} zeros and ones.")
+            return np.array(flags, np.float32)
         numbers = [self.label_set.number(label) for label in self._labels_of(record)]
         if self.problem == "single_label_classification":
             return np.array(numbers[0], np.int32)
@@ -96,12 +107,19 @@ class Classification(LabelledPipeline):
         return [label_text(label) for label in (value if isinstance(value, list) else [value])]
 
 
+def _flags(record: Record) -> list[Any]:
+    """The row's labels if they are a list of zeros and ones, and otherwise nothing."""
+    value = record.get(_target_column(record))
+    value = parse_json(value, "labels") if isinstance(value, str) and value.startswith("[") else value
+    return value if isinstance(value, list) and len(value) > 1 and all(flag in (0, 1) for flag in value) else []
+
+
 def _problem_shown_by(record: Record) -> ProblemType:
     value = record.get(column := _target_column(record))
     readings = {value} if isinstance(value, float) else number_readings(value)
     if column == "score":
         return "regression"
-    if isinstance(value, list) or str(value).startswith("[") or (column == "labels" and "," in str(value)):
+    if isinstance(value, list) or str(value).startswith("[") or (column == "labels" and _SEPARATOR.search(str(value))):
         return "multi_label_classification"
     if any(reading % 1 for reading in readings):
         if "," in str(value):

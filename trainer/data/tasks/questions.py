@@ -9,7 +9,8 @@ import numpy as np
 
 from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
-from trainer.data.tasks.encoder_pipeline import EncoderPipeline, first_column
+from trainer.data.readers.record import folded
+from trainer.data.tasks.encoder_pipeline import EncoderPipeline
 from trainer.errors import ConfigError, DataError
 
 __all__ = ["Questions"]
@@ -85,9 +86,9 @@ class Questions(EncoderPipeline):
 def _answers(record: Record, context: str) -> list[tuple[str, int]]:
     """Each answer's text, and where in the context it starts."""
     given: Any
-    if first_column(record, ("answers", "answer")) == "answer":
+    if not record.has("answers") and "answer" in map(folded, record.values):
         start = int(record.number("answer_start")) if record.has("answer_start") else None
-        given = [(text, start)] if (text := record.text("answer")).strip() else []
+        given = [(text, start)] if record.has("answer") and (text := record.text("answer")).strip() else []
     else:
         given = _listed(record.get("answers"))
     answers = []
@@ -102,6 +103,8 @@ def _answers(record: Record, context: str) -> list[tuple[str, int]]:
 
 def _listed(answers: Any) -> list[tuple[str, int | None]]:
     try:
+        if isinstance(answers, Mapping) and isinstance(answers["text"], str):
+            answers = [answers]
         if isinstance(answers, Mapping):
             starts = answers.get("answer_start") or [None] * len(answers["text"])
             pairs = list(zip(answers["text"], starts, strict=True))
