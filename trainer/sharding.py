@@ -103,13 +103,12 @@ class ShardingStrategy:
 
     def put_batch(self, batch: Tree) -> Tree:
         """Every process has the whole batch, and gives its own devices their parts."""
+        leaves, structure = jax.tree.flatten(batch)
+        places = tuple(jax.tree.leaves(self.of_batch(batch)))
         if jax.process_count() == 1:
-            return jax.device_put(batch, self.of_batch(batch))
-        return jax.tree.map(
-            lambda leaf, place: jax.make_array_from_callback(leaf.shape, place, leaf.__getitem__),
-            batch,
-            self.of_batch(batch),
-        )
+            return structure.unflatten(_placer(places)(*leaves))
+        pairs = zip(leaves, places, strict=True)
+        return structure.unflatten(jax.make_array_from_callback(x.shape, place, x.__getitem__) for x, place in pairs)
 
     def constrain_state(self, state: Tree) -> Tree:
         return jax.lax.with_sharding_constraint(state, self.of_state(state))
@@ -129,6 +128,12 @@ class ShardingStrategy:
 
     def _size(self, entry: Any) -> int:
         return math.prod(self.mesh.shape[axis] for axis in _axes(entry))
+
+
+@functools.cache
+def _placer(places: tuple[NamedSharding, ...]) -> Any:
+    """A jitted identity, which moves small arrays several times as fast as `device_put`."""
+    return jax.jit(lambda *leaves: leaves, in_shardings=places, out_shardings=places)
 
 
 def _axes(entry: Any) -> tuple[str, ...]:
