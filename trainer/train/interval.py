@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 from flax import serialization
 
 from trainer import console
@@ -50,13 +51,16 @@ class Interval:
     def read(self, leave: int = 0) -> None:
         """Waits for the updates, but for the last `leave`, and raises if one of them has to end the run."""
         count = len(self._unread) - leave
-        ready, self._unread = jax.device_get(self._unread[:count]), self._unread[count:]
-        for step, aux in ready:
-            self._check(step, aux)
-            self.latest_step, self.latest = step, aux
-            numbers = aux.replace(summary_states={}, error=None, guard=None)
-            earlier = self._merged or self._restored(numbers)
-            self._merged = numbers if earlier is None else earlier.merge(numbers)
+        ready, self._unread = self._unread[:count], self._unread[count:]
+        if ready:
+            self.latest_step, self.latest = jax.device_get(ready[-1])
+            if self.latest.error is not None or self.latest.guard.finite_in_a_row < len(ready):
+                for step, aux in jax.device_get(ready):
+                    self._check(step, aux)
+            for states in jax.tree.map(np.asarray, [(aux.loss_states, aux.metric_states) for _, aux in ready]):
+                numbers = AuxiliariesState(*states, source=self.latest.source)
+                earlier = self._merged or self._restored(numbers)
+                self._merged = numbers if earlier is None else earlier.merge(numbers)
         self._read_at = time.monotonic()
         self._pace.mark(unfinished=leave)
 
