@@ -5,6 +5,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 
 from trainer.errors import ConfigError
@@ -43,6 +44,10 @@ class StaticLossScale:
         if not 0 < self.scale < float("inf"):
             raise ConfigError(f"scale must be positive, not {self.scale}.")
 
+    def current(self, saved: jax.Array) -> jax.Array | float:
+        """The scale of this update. As a constant 1, it is compiled away."""
+        return self.scale
+
     def next_scale(self, scale: jax.Array, finite_in_a_row: jax.Array) -> jax.Array:
         """The scale of the next update. `finite_in_a_row` is 0 after an overflow."""
         return jnp.float32(self.scale)
@@ -55,13 +60,17 @@ class DynamicLossScale(StaticLossScale):
     scale: float = 2.0**15
     growth_interval: int = 2000
 
+    def current(self, saved: jax.Array) -> jax.Array:
+        return saved
+
     def next_scale(self, scale: jax.Array, finite_in_a_row: jax.Array) -> jax.Array:
         grown = jnp.where(finite_in_a_row % self.growth_interval == 0, scale * 2, scale)
         return jnp.clip(jnp.where(finite_in_a_row == 0, scale / 2, grown), 2.0**-14, 2.0**32)
 
 
-def all_finite(tree: Tree) -> jax.Array:
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
+def all_finite(loss: jax.Array, grads: Tree) -> jax.Array:
+    """By the norm, which is computed anyway. One so large that it overflows would wreck clipping and Adam too."""
+    return jnp.isfinite(loss) & jnp.isfinite(optax.tree.norm(grads))
 
 
 def select(condition: jax.Array, new: Tree, old: Tree) -> Tree:

@@ -58,6 +58,8 @@ class TrainStep:
         if not self.aux.all_losses:
             raise ConfigError("train_losses is empty, so there is nothing to minimize.")
 
+        scale = self._scaler.current(state.guard.loss_scale)
+
         def run(params: Tree, mutable: Tree, microbatch: Tree, number: jax.Array) -> tuple[Tree, Tree, Tree]:
             now = state.replace(params=params, collections={**state.collections, **mutable})
             seen = self.aux.observe(self.forward(now, microbatch, train=True, microbatch=number))
@@ -65,7 +67,7 @@ class TrainStep:
             return seen.loss_states, (seen.metric_states, seen.summary_states), updated
 
         def scaled_loss(loss_states: Tree) -> jax.Array:
-            return self.aux.total(loss_states, state.step) * state.guard.loss_scale
+            return self.aux.total(loss_states, state.step) * scale
 
         mutable = {name: tree for name, tree in state.collections.items() if name != FROZEN}
         grads, losses, (metrics, summaries), mutable = accumulate(run, scaled_loss, state.params, mutable, batch)
@@ -75,7 +77,7 @@ class TrainStep:
             collections={**state.collections, **mutable},
             loss_states=losses,
             loss_total=self.aux.total(losses, state.step),
-            grads=self.sharding.constrain_state(jax.tree.map(lambda grad: grad / state.guard.loss_scale, grads)),
+            grads=self.sharding.constrain_state(jax.tree.map(lambda grad: grad / scale, grads)),
             metric_states=metrics,
             summary_states=summaries,
         )
@@ -171,7 +173,7 @@ class TrainStep:
     ) -> tuple[TrainState, AuxiliariesState]:
         updated, context = self._step(state, batch)
         context = self.aux.update_context(context if context.step is not None else context.replace(step=state.step))
-        finite = guard.all_finite((context.loss_total, updated.params if context.grads is None else context.grads))
+        finite = guard.all_finite(context.loss_total, updated.params if context.grads is None else context.grads)
         if self.ema_decay is not None:
             # The correction leaves the initial weights out, so that a short run's average is not just those.
             rate = (1 - self.ema_decay) / (1 - self.ema_decay ** (state.step - state.guard.skipped + 1))
