@@ -93,6 +93,9 @@ def describe(changes):
 def search_trl(case):
     """TRL's fastest settings: starting in float32, each change is kept if it helps."""
     best = {"bf16": False, "per_device_train_batch_size": 1, "gradient_checkpointing": False}
+    if case.flags.no_search:
+        case.trl(best := best | {"bf16": True})
+        return best
     case.trl(best)
     check_agreement(case.runs["ours, float32"][0], case.runs[describe(best)][0])
     own = {"precompute_ref_log_probs": True} if case.task == "dpo" else {"packing": True}
@@ -143,6 +146,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--cases", default="hh,ultrafeedback,dolly" + (",long" if shutil.which("nvidia-smi") else ""))
     parser.add_argument("--with_defaults", default="hh", help="the cases on which TRL's defaults run too")
+    parser.add_argument("--no_search", action="store_true", help="give TRL the settings that were its best on hh")
     parser.add_argument("--updates", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=2)
     flags = parser.parse_args()

@@ -5,7 +5,7 @@ from trainer import config
 
 def get_config():
     cfg = config.load("dpo")
-    cfg.num_train_steps = 20
+    cfg.num_train_steps = 12
     cfg.schedules["learning_rate"] = 5e-6
     return cfg
 
