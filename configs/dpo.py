@@ -13,6 +13,7 @@ def get_config():
     cfg = config.load("base")
     cfg.model = trainer.models.Decoder(pretrained="HuggingFaceTB/SmolLM2-135M-Instruct")
     cfg.train_ds = trainer.data.Preference(path=trainer.data.sample_path("preferences.jsonl"), batch_size=8)
+    cfg.num_epochs = 3
     cfg.eval_ds.share = 0.1
     cfg.train_losses = {"dpo": trainer.losses.DPO(beta=0.1)}
     cfg.evals = {"eval": trainer.Evaluator(summaries={"answers": trainer.summaries.Answers(prompts=[])})}

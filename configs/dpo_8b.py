@@ -10,6 +10,7 @@ def get_config():
     cfg = config.load("dpo")
     cfg.model.pretrained = "Qwen/Qwen3-8B"
     cfg.model.remat = True
+    cfg.num_epochs = 1
     cfg.precision = "bfloat16"
     cfg.train_ds.batch_size = 128
     cfg.train_ds.max_length = 2048

@@ -18,4 +18,5 @@ def get_config():
         microbatch_tokens=512,  # T5's attention is dense, so its cost for each token grows with the row.
     )
     cfg.schedules.learning_rate.peak = 1e-4
+    cfg.num_epochs = 1
     return cfg

@@ -11,4 +11,5 @@ def get_config():
     cfg.model = trainer.models.RewardModel(pretrained=cfg.model.pretrained)
     cfg.train_losses = {"reward": trainer.losses.BradleyTerry()}
     cfg.schedules.learning_rate.peak = 2e-5
+    cfg.num_epochs = 1
     return cfg

@@ -14,4 +14,5 @@ def get_config():
     cfg.model = trainer.models.VisionLanguageModel(pretrained="HuggingFaceTB/SmolVLM-256M-Instruct")
     cfg.train_ds = trainer.data.VisionPreference(path=trainer.data.sample_path("shape_questions.parquet"), batch_size=8)
     cfg.eval_ds.share = 0.15
+    cfg.num_epochs = 1
     return cfg

@@ -36,7 +36,7 @@ def compare(task, model, rate, rows, folder, names, ours=(), **theirs):
         folder / "run",
         *(f"model.pretrained={model}", f"train_ds.path={write_rows(folder / 'rows.jsonl', rows)}", "eval_ds=None"),
         *(f"train_ds.batch_size={BATCH}", "train_ds.shuffle=False", "train_ds.microbatch_tokens=256"),
-        *(f"schedules.learning_rate={rate}", "precision=float32", *ours),
+        *(f"schedules.learning_rate={rate}", "precision=float32", "num_epochs=1", *ours),
     )
     settings = {"learning_rate": rate, "per_device_train_batch_size": BATCH, "max_steps": STEPS, "bf16": False}
     trl, _ = train_trl(task, model, rows, folder / "trl", gradient_checkpointing=False, **settings | theirs)
