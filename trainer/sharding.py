@@ -106,9 +106,10 @@ class ShardingStrategy:
         leaves, structure = jax.tree.flatten(batch)
         places = tuple(jax.tree.leaves(self.of_batch(batch)))
         if jax.process_count() == 1:
-            return structure.unflatten(_placer(places)(*leaves))
+            return jax.tree.unflatten(structure, _placer(places)(*leaves))
         pairs = zip(leaves, places, strict=True)
-        return structure.unflatten(jax.make_array_from_callback(x.shape, place, x.__getitem__) for x, place in pairs)
+        placed = [jax.make_array_from_callback(leaf.shape, place, leaf.__getitem__) for leaf, place in pairs]
+        return jax.tree.unflatten(structure, placed)
 
     def constrain_state(self, state: Tree) -> Tree:
         return jax.lax.with_sharding_constraint(state, self.of_state(state))

@@ -57,8 +57,8 @@ class Interval:
             if self.latest.error is not None or self.latest.guard.finite_in_a_row < len(ready):
                 for step, aux in jax.device_get(ready):
                     self._check(step, aux)
-            for states in jax.tree.map(np.asarray, [(aux.loss_states, aux.metric_states) for _, aux in ready]):
-                numbers = AuxiliariesState(*states, source=self.latest.source)
+            for losses, metrics in jax.tree.map(np.asarray, [(aux.loss_states, aux.metric_states) for _, aux in ready]):
+                numbers = AuxiliariesState(losses, metrics, source=self.latest.source)
                 earlier = self._merged or self._restored(numbers)
                 self._merged = numbers if earlier is None else earlier.merge(numbers)
         self._read_at = time.monotonic()
