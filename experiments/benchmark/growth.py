@@ -16,6 +16,8 @@ import optax
 
 import trainer
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def launch(folder, *flags, until=None):
     """The seconds and the peak gigabytes of a launch, to its end or to the line that starts with `until`."""
@@ -34,7 +36,7 @@ def launch(folder, *flags, until=None):
 
 def length(folder):
     (folder / "long.jsonl").write_text(json.dumps({"text": " ".join(["one"] * 8191)}))
-    flags = ["--cfg=lm", "--cfg.model.pretrained=HuggingFaceTB/SmolLM2-135M-Instruct", "--cfg.eval_ds=None"]
+    flags = ["--cfg=lm", f"--cfg.model.pretrained={SMOLLM}", "--cfg.eval_ds=None"]
     flags += [f"--cfg.train_ds.path={folder / 'long.jsonl'}", "--cfg.train_ds.max_length=8192"]
     flags += ["--cfg.train_ds.batch_size=1", "--cfg.num_train_steps=1"]
     print("One example of 8,192 tokens, launch to export:", launch(folder, *flags))
@@ -65,6 +67,16 @@ def start(folder):
             "DPO, launch to the first update:",
             launch(folder, f"--cfg={config}", "--cfg.stop_after_steps=1", until="started"),
         )
+
+
+def padding(folder):
+    root = pathlib.Path(__file__).resolve().parents[3] / "shared" / "data"
+    files = ["hh-rlhf-helpful/train.jsonl.gz", "ultrafeedback/train.jsonl", "dolly/train.jsonl"]
+    for file, pipeline in zip(files, [trainer.data.Preference, trainer.data.Preference, trainer.data.SFT], strict=True):
+        dataset = pipeline(path=str(root / file), tokenizer=SMOLLM, batch_size=8).dataset
+        batches = [dataset.collator(1)(numbers) for numbers in dataset.updates()[: len(dataset) // 8]]
+        share = 1 - sum(batch.tokens for batch in batches) / sum(batch.positions for batch in batches)
+        print(f"Padding over an epoch of {file}: {share:.1%}")
 
 
 class Mlp(nn.Module):
@@ -117,7 +129,7 @@ def overhead(folder):
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (overhead, start, depth, length, data)}
+    measures = {measure.__name__: measure for measure in (overhead, start, padding, depth, length, data)}
     for name in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as scratch:
             measures[name](pathlib.Path(scratch))
