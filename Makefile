@@ -1,5 +1,5 @@
 # Every target does its own set-up. `make run ARGS=...` passes flags on, and so do test, bench and chaos.
-.PHONY: install run test quick lint parity parity-quick parity-full bench chaos pins
+.PHONY: install run test quick lint parity parity-quick slow bench chaos pins
 
 BIN := .venv/bin
 PARITY := .venv-parity/bin
@@ -7,8 +7,9 @@ SETUP := pyproject.toml $(wildcard requirements/*.txt)
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 QUICK := -m "not slow and not end_to_end" --ignore=tests/parity
 
-# With tiny models most of the time is compilation, and this halves it.
-test quick parity parity-quick: export XLA_FLAGS += --xla_backend_optimization_level=0
+# With tiny models most of the time is compilation, and these halve it.
+FAST_COMPILE := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1
+test quick parity parity-quick: export XLA_FLAGS += $(FAST_COMPILE)
 
 install: .venv/installed
 
@@ -40,8 +41,8 @@ parity: .venv-parity/installed
 parity-quick: .venv-parity/installed
 	$(PARITY)/python $(PYTEST) $(QUICK)
 
-parity-full: .venv-parity/installed
-	$(PARITY)/python -m pytest -m slow tests/parity $(ARGS)
+slow: .venv-parity/installed
+	$(PARITY)/python -m pytest -m slow $(ARGS)
 
 bench: install .venv-parity/installed
 	$(BIN)/python experiments/benchmark/compare.py --trl_python=$(PARITY)/python $(ARGS)

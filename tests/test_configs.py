@@ -1,4 +1,4 @@
-"""Every shipped config trains on its own sample, with a tiny model in place of the download."""
+"""The shipped configs train on their own samples, with a tiny model in place of the download."""
 
 import json
 
@@ -16,8 +16,6 @@ LEARN_BY_HEART = [f"eval_ds.path={ROOT}/configs/samples/reviews.csv", "num_train
 # For each config: its model, other overrides, and a value that its evaluation must log.
 CASES = {
     "lm": (None, SMALL, "accuracy"),
-    "moe_lm": (None, SMALL, "accuracy"),
-    "vision_lm": (None, SMALL, "vision_loss"),
     "sft": ("llama", ["train_ds.max_length=64"], "accuracy"),
     "reward": ("llama", ["train_ds.max_length=64", "model.lora_rank=2"], "rewards/accuracy"),
     "classify": (tiny_bert, ["model.dropout=0.1", "model.lora_rank=2", *LEARN_BY_HEART], "accuracy"),

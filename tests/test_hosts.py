@@ -60,7 +60,7 @@ def test_sigterm_to_one_process_stops_both_at_the_same_step(tmp_path):
     assert all(f"Stopped at step {saved_steps(tmp_path)[-1]} and saved" in errors for _, errors in outputs)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_if_one_dies_the_other_exits(victim, tmp_path):
     with two_processes(*ENDLESS, f"--cfg.workdir={tmp_path}") as processes:
         read_until(processes[0], "step 1/")

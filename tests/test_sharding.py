@@ -38,9 +38,12 @@ def test_dpo_on_each_axis_and_fsdp_holds_a_quarter(tmp_path):
 @pytest.mark.parametrize(
     ("name", "make", "fields"),
     [
-        ("moe_lm", None, ["model.width=32", "model.depth=1"]),
+        pytest.param("moe_lm", None, ["model.width=32", "model.depth=1"], marks=pytest.mark.slow),
         ("qa", tiny_bert, []),
-        ("vlm_sft", tiny_vlm, ["model.freeze_vision=False", "model.lora_rank=2"]),
+        pytest.param("vlm_sft", tiny_vlm, ["model.freeze_vision=False", "model.lora_rank=2"], marks=pytest.mark.slow),
+        pytest.param("classify", tiny_bert, [], marks=pytest.mark.slow),
+        pytest.param("tag", tiny_bert, [], marks=pytest.mark.slow),
+        pytest.param("vision_lm", None, ["model.width=32", "model.depth=1"], marks=pytest.mark.slow),
     ],
 )
 def test_other_tasks_on_three_axes_with_a_batch_that_does_not_divide(name, make, fields, tmp_path):

@@ -42,7 +42,7 @@ def log_probs(folder):
     )
 
 
-@pytest.mark.parametrize("kind", ["original", "flan"])
+@pytest.mark.parametrize("kind", ["original", pytest.param("flan", marks=pytest.mark.slow)])
 def test_log_probabilities_gradient_and_export_match(kind, hub_model, tmp_path):
     source = hub_model(FLAN) if kind == "flan" else tiny_t5(tmp_path / "source", hub_model(FLAN))
     rows, run = write_rows(tmp_path / "rows.jsonl", ROWS), tmp_path / "run"

@@ -54,6 +54,7 @@ def test_chosen_steps_are_profiled(tmp_path):
     assert len(list(tmp_path.glob("tensorboard/profile/**/*.xplane.pb"))) == 1
 
 
+@pytest.mark.end_to_end
 def test_utilization_is_the_needed_flops_over_time_and_peak(tmp_path):
     model = trainer.models.Decoder(width=8, depth=1, heads=2, mlp_width=16, vocab_size=300)
     ds = trainer.data.Text(source=[{"text": "abc"}], batch_size=1)

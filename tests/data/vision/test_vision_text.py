@@ -32,6 +32,7 @@ def test_16_image_tokens_with_a_limit_of_12_are_dropped_and_counted():
         VisionText(source=[{"image": noise(0), "text": "a"}], image_size=16, max_length=12, batch_size=1).load()
 
 
+@pytest.mark.end_to_end
 def test_each_part_keeps_its_own_denominator_under_accumulation(tmp_path):
     random = np.random.RandomState(0)
     rows = [
@@ -59,6 +60,7 @@ def test_each_part_keeps_its_own_denominator_under_accumulation(tmp_path):
     assert_close(*results)
 
 
+@pytest.mark.end_to_end
 def test_the_sample_beats_the_unigram_baseline_and_shows_its_images(tmp_path):
     run, _ = train_config("vision_lm", tmp_path, *SMALL, "num_train_steps=80", "schedules.learning_rate=1e-2")
     for name, baseline in baselines(run.datasets.train, run.datasets.evals["eval"]).items():

@@ -23,6 +23,7 @@ def make(folder, cls=VisionSFT, rows=None, **fields):
     )
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("cls", [VisionSFT, VisionPreference])
 def test_rows_with_none_one_or_two_images_give_the_same_packed_together_as_apart(folder, cls):
     results = []
