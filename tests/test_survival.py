@@ -34,7 +34,8 @@ def test_signals_save_a_second_launch_is_refused_and_a_kill_leaves_no_lock(tmp_p
 
 
 def test_kills_in_every_phase_end_in_the_weights_and_logs_of_an_unbroken_run():
-    assert "are those of an unbroken run" in run("--kills=5", module="experiments.chaos.kill_often")
+    output = run("--kills=5", module="experiments.chaos.kill_often")
+    assert output.startswith("5 kills") and "while saving" in output and "are those of an unbroken run" in output
 
 
 def write_config(folder, source, field):

@@ -13,7 +13,7 @@ def get_config():
     cfg.train_ds.batch_size = 2
     cfg.train_ds.max_length = 96
     cfg.train_ds.microbatch_tokens = 32
-    cfg.schedules.learning_rate.peak = 1e-3
+    cfg.schedules["learning_rate"] = 1e-3
     cfg.evals["eval"].every = 6
     cfg.checkpointer.save_interval_steps = 4
     return cfg
