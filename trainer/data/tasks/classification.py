@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
-from trainer.data.readers.record import number_readings
+from trainer.data.readers.record import folded, number_readings
 from trainer.data.tasks.encoder_pipeline import first_column
 from trainer.data.tasks.labels import LabelledPipeline, label_text
 from trainer.data.text.messages import parse_json
@@ -101,9 +101,10 @@ class Classification(LabelledPipeline):
             return [label_text(value)]
         if isinstance(value, str):
             value = (
-                parse_json(value, "labels") if value.startswith("[") else filter(str.strip, re.split("[,;|]", value))
+                parse_json(value, "labels")
+                if value.startswith("[")
+                else list(filter(str.strip, _SEPARATOR.split(value)))
             )
-            return [label_text(label) for label in value]
         return [label_text(label) for label in (value if isinstance(value, list) else [value])]
 
 
@@ -129,5 +130,5 @@ def _problem_shown_by(record: Record) -> ProblemType:
 
 
 def _target_column(record: Record) -> str:
-    others = [name for name in record.values if name.strip().casefold() not in (*_FIRST_TEXT, *_SECOND_TEXT)]
+    others = [name for name in record.values if folded(name) not in (*_FIRST_TEXT, *_SECOND_TEXT)]
     return first_column(record, _TARGET) or (others[0] if len(others) == 1 else "label")
