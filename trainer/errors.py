@@ -41,6 +41,13 @@ class Interrupted(KeyboardInterrupt):
         self.forced = forced  # Raised in the middle of something, so there is no state fit to save.
 
 
+def check_at_least_one(owner: object, *fields: str) -> None:
+    """Raises for the first of these fields that is set and below 1."""
+    for name in fields:
+        if (value := getattr(owner, name)) is not None and value < 1:
+            raise ConfigError(f"{name} must be at least 1, not {value}.")
+
+
 def suggest(name: object, choices: Iterable[object]) -> str:
     """A sentence with the valid name nearest to `name`, or with the valid names if none is near."""
     names = [str(choice) for choice in choices]

@@ -12,7 +12,7 @@ from etils import epath
 from trainer import console, files, hosts, trees
 from trainer.checkpoints.checksums import digest_of
 from trainer.checkpoints.storage import DamagedCheckpoint, Storage, steps_in
-from trainer.errors import ConfigError, TrainingError
+from trainer.errors import ConfigError, TrainingError, check_at_least_one
 from trainer.trees import Tree
 
 __all__ = ["Checkpointer"]
@@ -37,9 +37,7 @@ class Checkpointer:
     best_mode: Literal["min", "max"] = "min"
 
     def __post_init__(self) -> None:
-        for name in ("save_interval_steps", "keep_last"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ConfigError(f"{name} must be at least 1, not {value}.")
+        check_at_least_one(self, "save_interval_steps", "keep_last")
 
     def best_step(self, values: Mapping[int, float]) -> int | None:
         """The earliest step with the best value."""

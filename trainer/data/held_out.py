@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainer.data.dataset import Dataset
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, check_at_least_one
 
 __all__ = ["HeldOut"]
 
@@ -31,9 +31,7 @@ class HeldOut:
     def __post_init__(self) -> None:
         if not 0 < self.share < 1:
             raise ConfigError(f"share must lie between 0 and 1, not {self.share}.")
-        for name in ("batch_size", "max_examples"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ConfigError(f"{name} must be at least 1, not {value}.")
+        check_at_least_one(self, "batch_size", "max_examples")
 
     def take_from(self, train: Dataset) -> tuple[Dataset, Dataset]:
         """What is left to train on, and what to evaluate."""

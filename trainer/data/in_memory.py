@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.data.dataset import Batch, Collate, Concatenation, Dataset, Numbers
 from trainer.data.pipeline import Pipeline
-from trainer.errors import ConfigError, DataError
+from trainer.errors import DataError, check_at_least_one
 from trainer.microbatches import Microbatches, Stack
 from trainer.trees import Tree
 
@@ -36,8 +36,7 @@ class InMemory(Pipeline):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.microbatch_size is not None and self.microbatch_size < 1:
-            raise ConfigError(f"microbatch_size must be at least 1, not {self.microbatch_size}.")
+        check_at_least_one(self, "microbatch_size")
 
     def load(self) -> Dataset:
         sources = [_Columns(data) if isinstance(data, Mapping) else data for data in self._sources(self.data)]

@@ -11,7 +11,7 @@ from trainer import console
 from trainer.data.dataset import Dataset
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
-from trainer.errors import ConfigError
+from trainer.errors import check_at_least_one
 from trainer.from_root import from_root
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
@@ -44,8 +44,7 @@ class Evaluator:
     summaries: Mapping[str, Summary] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.every is not None and self.every < 1:
-            raise ConfigError(f"every must be at least 1, not {self.every}.")
+        check_at_least_one(self, "every")
 
     def is_due(self, step: int, last_step: int) -> bool:
         return step == last_step or (self.at_start if step == 0 else bool(self.every and step % self.every == 0))

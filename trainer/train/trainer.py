@@ -20,7 +20,7 @@ from trainer.checkpoints.storage import choose_step
 from trainer.config import Node, build
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
-from trainer.errors import ConfigError, TrainingError
+from trainer.errors import ConfigError, TrainingError, check_at_least_one
 from trainer.from_root import inherit
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
@@ -115,9 +115,7 @@ class Trainer:
     jit: bool = True
 
     def __post_init__(self) -> None:
-        for name in _AT_LEAST_ONE:
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ConfigError(f"{name} must be at least 1, not {value}.")
+        check_at_least_one(self, *_AT_LEAST_ONE)
         if self.num_epochs is not None and not 0 < self.num_epochs < math.inf:
             raise ConfigError(f"num_epochs must be above 0, not {self.num_epochs}.")
         if self.ema_decay is not None and not 0 < self.ema_decay < 1:
