@@ -4,21 +4,24 @@ One row width would waste a fifth of a small update, and each further width cost
 chosen for the data set, and every update uses the combination of them that wastes least.
 """
 
+import bisect
 import dataclasses
 import functools
-from collections.abc import Sequence
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-_WIDTH_MULTIPLE = 32
-_MOST_WIDTHS = 4
 _LEAST_SAVING_FOR_A_WIDTH = 0.025
 _LEAST_TOKENS_SAVED_IN_AN_EPOCH = 400
 _CANDIDATE_WIDTHS = 10
 _TRIAL_UPDATES = 24
 _TRIAL_EXAMPLES = 512
-# Every microbatch reads all the weights and adds to all the gradients, which takes about as long as these tokens.
-_MICROBATCH_OVERHEAD = 48
+_TRIAL_SHARDS = 8
+# No search looks at more examples than this at once, which keeps planning linear in the size of an update.
+_SEARCHED_EXAMPLES = 32
 
 Rows = list[list[int]]
 Plan = list[tuple[int, Rows]]
@@ -34,6 +37,8 @@ class Packer:
     batch_size: int
     smallest: int
     largest: int
+    overhead: int = 48
+    """Every microbatch reads all the weights and adds to all the gradients, which takes as long as these tokens."""
 
     def slots(self, width: int) -> int:
         """The most examples that a row can hold."""
@@ -41,98 +46,178 @@ class Packer:
 
     def capacity(self, width: int) -> int:
         """The most microbatches of this width that an update can have."""
-        # Any two rows of one width hold more than that width between them, or they would be one.
-        rows = min(self.batch_size, 2 * self.batch_size * self.largest // width + 1)
-        return -(-rows // self.shards)
+        # A row is closed only when no waiting example fits, so each but the last holds `width // largest` or more.
+        return math.ceil(self.batch_size / (self.shards * max(1, width // self.largest)))
 
     def plan(self, sizes: Sequence[int]) -> Plan:
-        return self._plan(sorted(range(len(sizes)), key=lambda item: -sizes[item]), sizes, look_ahead=True)
+        plan = self._plan(_Waiting(sizes, range(len(sizes))), look_ahead=True)
+        for width in self.widths if self.shards > 1 else ():
+            _even_out([row for used, rows in plan if used == width for row in rows], sizes, width)
+        return plan
 
     def cost(self, plan: Plan) -> int:
-        return sum(width + _MICROBATCH_OVERHEAD for width, _ in plan)
+        return sum(width + self.overhead for width, _ in plan)
 
-    def _plan(self, waiting: list[int], sizes: Sequence[int], *, look_ahead: bool) -> Plan:
+    def _plan(self, waiting: "_Waiting", *, look_ahead: bool) -> Plan:
         plan: Plan = []
         while waiting:
-            options = [(width, *self._fill(waiting, sizes, width)) for width in self._widths_for(sizes[waiting[0]])]
-            if look_ahead and sum(sizes[item] for item in waiting) <= 3 * self.shards * options[-1][0]:
-                # Near the end, a row that is not the fullest may leave a remainder that fits better.
-                costs = [
-                    self.cost([(w, rows), *self._plan(rest, sizes, look_ahead=False)]) for w, rows, rest in options
-                ]
-            else:
-                costs = [self.cost([(w, rows)]) / sum(sizes[i] for row in rows for i in row) for w, rows, _ in options]  # type: ignore[misc]
-            width, rows, waiting = options[costs.index(min(costs))]
-            plan.append((width, rows))
+            widths = self._widths_for(waiting.largest)
+            # Near the end, a row that is not the fullest may leave a remainder that fits better.
+            near_end = look_ahead and waiting.tokens <= 3 * self.shards * widths[-1]
+            width = widths[0] if len(widths) == 1 else min(widths, key=lambda w: self._try(w, waiting, near_end))
+            plan.append((width, [waiting.take_row(width) for _ in range(self.shards)]))
         return plan
 
     def _widths_for(self, size: int) -> list[int]:
         fitting = [width for width in self.widths if width >= size]
         return [width for width in fitting if width <= self.limit] or fitting[:1]
 
-    def _fill(self, waiting: list[int], sizes: Sequence[int], width: int) -> tuple[Rows, list[int]]:
-        """A row for each device, made of the largest example waiting and whichever others fill it best."""
-        rows = []
-        for _ in range(self.shards):
-            row = waiting[:1] + _best_subset(waiting[1:], sizes, width - sizes[waiting[0]]) if waiting else []
-            rows.append(row)
-            waiting = [item for item in waiting if item not in row]
-        return rows, waiting
+    def _try(self, width: int, waiting: "_Waiting", to_the_end: bool) -> float:
+        """The cost of one more microbatch: together with all that follow it, or else for each token it holds."""
+        tokens, few = waiting.tokens, len(waiting) <= _SEARCHED_EXAMPLES
+        rows = [waiting.take_row(width) for _ in range(self.shards)]
+        cost: float = width + self.overhead
+        if not to_the_end:
+            cost /= tokens - waiting.tokens
+        elif few:
+            cost += self.cost(self._plan(waiting.copy(), look_ahead=False))
+        else:
+            cost += self._cost_of_full_rows(waiting.tokens)
+        waiting.add(itertools.chain(*rows))
+        return cost
+
+    def _cost_of_full_rows(self, tokens: int) -> int:
+        """About what these tokens cost, when there are so many examples to choose from that every row can be filled."""
+        costs = []
+        for first, last in itertools.product(self._widths_for(self.smallest), repeat=2):
+            count, rest = divmod(math.ceil(tokens / self.shards), first)
+            costs.append(count * (first + self.overhead) + math.ceil(rest / last) * (last + self.overhead))
+        return min(costs)
 
 
-def _best_subset(items: list[int], sizes: Sequence[int], room: int) -> list[int]:
-    """The items whose sizes come closest to `room` without passing it."""
-    reachable = [1]  # Bit s of entry n: some of the first n items sum to s.
-    for item in items:
-        if reachable[-1] >> room:
+class _Waiting:
+    """The examples that have no row yet, sorted by size."""
+
+    def __init__(self, sizes: Sequence[int], items: Iterable[int]) -> None:
+        self._sizes = sizes
+        self._entries = sorted((sizes[item], -item) for item in items)
+        self.tokens = sum(size for size, _ in self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def largest(self) -> int:
+        return self._entries[-1][0]
+
+    def copy(self) -> "_Waiting":
+        return _Waiting(self._sizes, (-negated for _, negated in self._entries))
+
+    def add(self, items: Iterable[int]) -> None:
+        for item in items:
+            bisect.insort(self._entries, (self._sizes[item], -item))
+            self.tokens += self._sizes[item]
+
+    def take_row(self, width: int) -> list[int]:
+        """Removes the largest example and whichever others fill its row best."""
+        row, room = [], width
+        while fitting := bisect.bisect(self._entries, (room, 1)):
+            places = range(fitting - 1, -1, -math.ceil(fitting / _SEARCHED_EXAMPLES))
+            chosen = _best_subset(self._entries, places, room) if row else [fitting - 1]
+            row += [-self._entries[place][1] for place in chosen]
+            room -= sum(self._entries.pop(place)[0] for place in reversed(chosen))
+        self.tokens -= width - room
+        return row
+
+
+def _best_subset(entries: Sequence[tuple[int, int]], places: range, room: int) -> list[int]:
+    """The places whose sizes come closest to `room` without passing it, in reverse order."""
+    sums, in_room = 1, (2 << room) - 1
+    reachable = []  # Bit s of entry n: some of the first n sizes sum to s.
+    for place in places:
+        reachable.append(sums)
+        sums = (sums | sums << entries[place][0]) & in_room
+        if sums >> room:
             break
-        reachable.append((reachable[-1] | reachable[-1] << sizes[item]) & ((2 << room) - 1))
-    total, chosen = reachable[-1].bit_length() - 1, []
-    for count in range(len(reachable) - 1, 0, -1):
-        if not reachable[count - 1] >> total & 1:
-            chosen.append(items[count - 1])
-            total -= sizes[items[count - 1]]
+    total, chosen = sums.bit_length() - 1, []
+    for count in reversed(range(len(reachable))):
+        if not reachable[count] >> total & 1:
+            chosen.append(places[count])
+            total -= entries[places[count]][0]
     return chosen
 
 
-def fit(sizes: np.ndarray, batch_size: int, limit: int, shards: int) -> Packer:
-    """Chooses widths by trying them on sample updates. The result depends on the arguments only."""
-    trials = max(1, min(_TRIAL_UPDATES, _TRIAL_EXAMPLES // batch_size))
-    updates = np.random.RandomState(0).choice(sizes, (trials, batch_size)).tolist()
-    smallest, largest = int(sizes.min()), int(sizes.max())
-    limit = max(_WIDTH_MULTIPLE, int(limit) // _WIDTH_MULTIPLE * _WIDTH_MULTIPLE)
-    useful = min(limit, _round_up(max(largest, *(sum(update) / shards for update in updates))))
-    candidates = {_round_up(width) for width in np.linspace(useful / 5, useful, _CANDIDATE_WIDTHS)}
-    candidates |= {_round_up(width) for width in np.geomspace(useful, max(useful, largest), 4)}
-    candidates |= {min(useful, _round_up(largest * n)) for n in (1, 2, 3, 4)}
+def _even_out(rows: Rows, sizes: Sequence[int], width: int) -> None:
+    """Deals the rows' examples again, each to the emptiest row. Rows that are too full for that stay as they are."""
+    dealt: Rows = [[] for _ in rows]
+    loads = [(0, row) for row in range(len(rows))]
+    for item in sorted(itertools.chain(*rows), key=lambda item: -sizes[item]):
+        load, row = loads[0]
+        if load + sizes[item] > width:
+            return
+        dealt[row].append(item)
+        heapq.heapreplace(loads, (load + sizes[item], row))
+    for old, new in zip(rows, dealt, strict=True):
+        old[:] = new
 
-    @functools.cache
-    def trial(widths: frozenset[int]) -> tuple[int, Packer]:
-        packer = Packer(
+
+def fit(
+    sizes: np.ndarray, batch_size: int, limit: int, shards: int, *, multiple: int = 32, most_widths: int = 4
+) -> Packer:
+    """Chooses widths by trying them on sample updates. The result depends on the arguments only.
+
+    Args:
+        multiple: What every width is a multiple of. A smaller `limit` takes its place.
+        most_widths: The most widths to choose. Examples longer than `limit` get one of their own in any case.
+    """
+    overhead = 3 * multiple // 2  # A device that wants wide rows computes more tokens in the time it reads a weight.
+    multiple = min(multiple, int(limit))
+    limit = int(limit) // multiple * multiple
+    smallest, largest = int(sizes.min()), int(sizes.max())
+    trial_shards = min(shards, _TRIAL_SHARDS)
+    updates = _sample_updates(sizes, batch_size, math.ceil(batch_size * trial_shards / shards))
+
+    def round_up(size: float) -> int:
+        return max(1, math.ceil(round(size) / multiple)) * multiple
+
+    useful = min(limit, round_up(max(largest, *(sum(update) / trial_shards for update in updates))))
+    candidates = {round_up(width) for width in np.linspace(useful / 5, useful, _CANDIDATE_WIDTHS)}
+    candidates |= {round_up(width) for width in np.geomspace(useful, max(useful, largest), 4)}
+    candidates |= {min(useful, round_up(largest * n)) for n in (1, 2, 3, 4)}
+
+    def packer(widths: frozenset[int], shards: int) -> Packer:
+        return Packer(
             widths=tuple(sorted(widths)),
             limit=limit,
             shards=shards,
             batch_size=batch_size,
             smallest=smallest,
             largest=largest,
+            overhead=overhead,
         )
-        return sum(packer.cost(packer.plan(update)) for update in updates), packer
 
-    def cheapest(choices: list[frozenset[int]]) -> frozenset[int]:
-        return min(choices, key=lambda widths: trial(widths)[0])
+    @functools.cache
+    def cost(widths: frozenset[int]) -> int:
+        trial = packer(widths, trial_shards)
+        return sum(trial.cost(trial.plan(update)) for update in updates)
 
     if largest <= limit:
-        widths = cheapest([frozenset([width]) for width in sorted(candidates) if width >= largest])
+        widths = min((frozenset([width]) for width in sorted(candidates) if width >= largest), key=cost)
     else:
-        widths = frozenset([_round_up(largest), *([limit] if smallest <= limit else [])])
-    while len(widths) < _MOST_WIDTHS:
-        more = cheapest([widths | {width} for width in sorted(candidates)])
-        saving = 1 - trial(more)[0] / trial(widths)[0]
+        widths = frozenset([round_up(largest), *([limit] if smallest <= limit else [])])
+    while len(widths) < most_widths:
+        more = min((widths | {width} for width in sorted(candidates)), key=cost)
+        saving = 1 - cost(more) / cost(widths)
         if saving < _LEAST_SAVING_FOR_A_WIDTH or saving * sizes.sum() < _LEAST_TOKENS_SAVED_IN_AN_EPOCH:
             break
         widths = more
-    return trial(widths)[1]
+    return packer(widths, shards)
 
 
-def _round_up(size: float) -> int:
-    return -(-round(size) // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE or _WIDTH_MULTIPLE
+def _sample_updates(sizes: np.ndarray, batch_size: int, kept: int) -> list[list[int]]:
+    """Random updates, each scaled down to `kept` examples with nearly the same mean and the same largest size."""
+    count = max(1, min(_TRIAL_UPDATES, _TRIAL_EXAMPLES // kept))
+    updates = np.sort(np.random.RandomState(0).choice(sizes, (count, batch_size)))
+    means = np.stack([similar.mean(1) for similar in np.array_split(updates, kept, axis=1)], axis=1)
+    means[:, -1] = updates[:, -1]
+    return np.ceil(means).astype(int).tolist()
