@@ -171,7 +171,7 @@ def fit(
         most_widths: The most widths to choose. Examples longer than `limit` get one of their own in any case.
     """
     overhead = 3 * multiple // 2  # A device that wants wide rows computes more tokens in the time it reads a weight.
-    multiple = min(multiple, int(limit))
+    multiple = int(min(multiple, limit))
     limit = int(limit) // multiple * multiple
     smallest, largest = int(sizes.min()), int(sizes.max())
     trial_shards = min(shards, _TRIAL_SHARDS)
