@@ -32,6 +32,10 @@ class TrainingError(RuntimeError):
     """A valid run can't go on. The command exits with status 1."""
 
 
+class StorageError(TrainingError):
+    """A file could not be read or written. That says nothing about its contents."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal ended the run. The command exits with status 128 plus the signal's number."""
 

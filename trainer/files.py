@@ -1,15 +1,45 @@
 """Writing so that a kill at any moment leaves the old contents or the new, and setting damaged files aside."""
 
 import contextlib
+import errno
 import hashlib
 import itertools
 import os
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from etils import epath
 
+from trainer.errors import StorageError
+
+T = TypeVar("T")
+
+SECONDS_BEFORE_RETRIES = (0.2, 1.0, 3.0)
+
 _READ_SIZE = 1 << 22
+
+
+def retry(action: Callable[[], T], purpose: str) -> T:
+    """Calls `action` until it meets no I/O error, and in the end raises a `StorageError`: "could not PURPOSE: ...".
+
+    A `FileNotFoundError` is an answer and not a failure, so it is passed on at once.
+    """
+    pauses = iter(SECONDS_BEFORE_RETRIES)
+    while True:
+        try:
+            return action()
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            if (pause := next(pauses, None)) is None:
+                raise StorageError(f"could not {purpose}: {reason_of(error)}. Launch again to retry.") from error
+            time.sleep(pause)
+
+
+def reason_of(error: OSError) -> str:
+    return "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror or str(error)
 
 
 def absolute(path: epath.PathLike) -> epath.Path:
