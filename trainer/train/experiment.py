@@ -22,8 +22,9 @@ _MAY_CHANGE_ON_RESUME = (
     *("workdir", "num_train_steps", "num_epochs", "stop_after_steps", "early_stopping_patience"),
     *("log_metrics_every", "log_summaries_every", "writers*", "train_metrics", "train_summaries", "evals"),
     *("checkpointer", "checkify_error_categories", "break_on_nan", "max_nonfinite_updates", "jit", "profile_steps"),
-    *("callbacks*", "peak_flops", "shared_cache"),
-    *("sharding", "train_ds.microbatch_tokens", "train_ds.microbatch_size", "model.remat", "model.unroll"),
+    *("callbacks*", "peak_flops", "shared_cache", "deterministic"),
+    *("sharding", "train_ds.microbatch_tokens", "train_ds.microbatch_size"),
+    *("model.remat", "model.unroll", "model.attention"),
 )
 _SHAPES_HELD_OUT_SPLIT = ("eval_ds.share", "eval_ds.max_examples")
 _LIBRARIES = ("trainer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
