@@ -9,8 +9,24 @@ SHARED_DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 def unavailable(reason):
-    """Skips the test, except in CI, where everything it needs has to be there."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    """Skips the test for want of something that CI has."""
+    pytest.skip(reason)
+
+
+def _failed_if_skipped_in_ci(report):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"No test may be skipped in CI. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _failed_if_skipped_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _failed_if_skipped_in_ci((yield))
 
 
 @pytest.fixture(scope="session")

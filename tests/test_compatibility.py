@@ -1,21 +1,63 @@
-"""Runs that earlier releases stored. Never make a fixture again: add one for each new format."""
+"""What earlier releases offered and stored. Never make a fixture again: `fixtures/pin_release.py` adds new ones."""
 
 import json
 import shutil
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
-from tests.toy import ROOT, assert_close, logged
+from tests.fixtures.interface import interface
+from tests.toy import ROOT, assert_close, logged, run, start
 from trainer import __main__ as commands
 from trainer import main
 
+RELEASES = sorted((ROOT / "tests/fixtures").glob("release-*"))
+STOPPED_RUNS = [
+    pytest.param(release, name, expected, id=f"{release.name}-{name}")
+    for release in RELEASES
+    for name, expected in json.loads((release / "expected.json").read_text()).items()
+]
 
-@pytest.mark.parametrize("fixture", sorted((ROOT / "tests/fixtures").glob("format-*")), ids=lambda path: path.name)
-def test_a_stored_run_resumes_to_the_losses_of_its_own_release(fixture, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(fixture, tmp_path / "copy"))
-    stored = json.loads((fixture / "expected.json").read_text())
-    assert commands.main(["export", "run", "exported"]) == commands.main(["report", "run"]) == 0
-    assert main.main(stored["flags"]) == 0
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_no_name_argument_field_or_flag_of_a_release_is_lost(release):
+    today, released = interface(), json.loads((release / "interface.json").read_text())
+    assert [name for name in released if name not in today] == []
+    assert [f"{name} {part}" for name in released for part in released[name].split() if part not in today[name]] == []
+
+
+def resume(flags, capsys):
+    assert main.main(flags) == 0, capsys.readouterr().err
     output = capsys.readouterr().out
-    assert "Resuming at step" in output and "Scoring" not in output and "damaged" not in output
+    assert "Resuming at step 3" in output and "damaged" not in output
+    return output
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize(("release", "name", "expected"), STOPPED_RUNS)
+def test_a_run_that_a_release_stopped_exports_and_resumes(release, name, expected, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
+    assert commands.main(["export", name, "exported", "--dtype=float32"]) == 0, capsys.readouterr().err
+    exported = safetensors.numpy.load_file("exported/model.safetensors")
+    assert_close({key: np.linalg.norm(weight) for key, weight in exported.items()}, expected["norms"])
+    resume(expected["flags"], capsys)
+    assert_close([row["losses/total"] for row in logged(name, None)], expected["losses"], rtol=1e-4)
+    assert safetensors.numpy.load_file(f"{name}/export/model.safetensors").keys() == exported.keys()
+
+
+def test_a_run_of_the_first_format_resumes_with_its_reference_scores(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(copy := shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "copy"))
+    stored = json.loads((copy / "expected.json").read_text())
+    assert commands.main(["export", "run", "exported"]) == commands.main(["report", "run"]) == 0
+    assert "Scoring" not in resume(stored["flags"], capsys)
     assert_close([row["losses/total"] for row in logged("run", None)], stored["losses"], rtol=1e-4)
+
+
+def test_a_skipped_test_or_module_fails_in_ci(tmp_path):
+    (tmp_path / "test_module.py").write_text("import pytest\npytest.importorskip('no_such_library')")
+    (tmp_path / "test_one.py").write_text("import pytest\n@pytest.mark.skip(reason='not today')\ndef test(): pass")
+    command = ["-p", "tests.conftest", "--continue-on-collection-errors"]
+    assert "2 skipped" in run(*command, module="pytest", cwd=tmp_path, CI="")
+    output = start(*command, module="pytest", cwd=tmp_path, CI="1").communicate()[0]
+    assert "2 errors" in output and "no_such_library" in output and "not today" in output
