@@ -30,7 +30,7 @@ def check(cfg: config.Node, *, device_count: int | None, device_gb: float | None
     trainer = _with_data(cfg, planning=device_count is not None)
     trainer.datasets.describe()
     _show_data(trainer.datasets.train)
-    available = device_gb * 1e9 if device_gb else devices.memory_bytes()
+    available = device_gb * 1e9 if device_gb else devices.current().memory_bytes
     plan = Plan.fitting(trainer, available)
     plan.check()
     _show_keys(plan)

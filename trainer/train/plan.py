@@ -51,7 +51,7 @@ class Plan:
         plan, sharding = cls(trainer, trainer.trainstep), trainer.trainstep.sharding
         if sharding.dp is not None or sharding.fsdp is not None or (left := sharding.mesh.shape["dp"]) == 1:
             return plan
-        shapes, room = plan.state_shapes, _MOST_MEMORY_FOR_STATE * (device_bytes or devices.memory_bytes())
+        shapes, room = plan.state_shapes, _MOST_MEMORY_FOR_STATE * (device_bytes or devices.current().memory_bytes)
         held = (shapes, {"gradients": shapes.params, "their sum": shapes.params})
         for fsdp in (size for size in range(1, left + 1) if left % size == 0):
             sharding = dataclasses.replace(sharding, fsdp=fsdp)
@@ -62,8 +62,8 @@ class Plan:
     @functools.cached_property
     def peak_flops(self) -> float | None:
         """Of all devices together."""
-        each = self.trainer.peak_flops or devices.peak_flops(resolve_precision(self.trainstep.precision))
-        return each and each * jax.device_count()
+        each = self.trainer.peak_flops or devices.current().peak_flops(resolve_precision(self.trainstep.precision))
+        return each and each * devices.current().count
 
     @functools.cached_property
     def _step_options(self) -> dict[str, Any]:
