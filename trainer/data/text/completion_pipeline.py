@@ -4,7 +4,10 @@ import dataclasses
 import typing
 from collections.abc import Sequence
 
+from etils import epath
+
 from trainer.data.example import Tally
+from trainer.data.text.exporting import export_tokenizer, trained_ids
 from trainer.data.text.layouts import Placeholder, Row
 from trainer.data.text.messages import Chat
 from trainer.data.text.splitting import Split, placeholder_spans, split
@@ -42,6 +45,11 @@ class CompletionPipeline(TokenPipeline):
         """
         return ()
 
+    def export(self, folder: epath.Path) -> None:
+        tokenizer = self.loaded_tokenizer
+        ends = [token for token in (*tokenizer.turn_end_ids, tokenizer.eos_id) if token is not None]
+        export_tokenizer(self, folder, trained_ids(self, ends))
+
     @property
     def truncation(self) -> Truncation:
         return Truncation(tokenizer=self.loaded_tokenizer, max_length=self.max_length, mode=self.truncation_mode)
@@ -74,6 +82,11 @@ class CompletionPipeline(TokenPipeline):
             return
         if tokenizer.template_mentions("strftime_now"):
             tally.note(f"The chat template asks for today's date. It gets {TEMPLATE_DATE}, so that runs repeat.")
+        if not tokenizer.turn_end_ids:
+            tally.note(
+                "The chat template ends an answer with no special token, so no stop token is trained. If the model "
+                "doesn't already know where to stop, set chat_template to one that ends each answer with EOS."
+            )
         messages = [message for chat in (row.prompt, *row.completions) if not isinstance(chat, str) for message in chat]
         calls = ["tool_calls"] if any(message.get("tool_calls") for message in messages) else []
         for name in (*row.variables, *calls):

@@ -17,6 +17,7 @@ from trainer.data.text.messages import (
     read_chat,
     text_as_chat,
 )
+from trainer.data.text.prefixes import shared_length
 from trainer.errors import DataError, suggest
 
 __all__ = ["Placeholder", "Row", "read_demonstration", "read_pair", "shared_length"]
@@ -108,12 +109,6 @@ def read_demonstration(record: Record, tally: Tally, *, use_chat_template: bool 
         )
     column = column or next((name for name in _COMPLETION_COLUMNS if name in record.values), "completion")
     return _row(record, prompt, [_text_or_chat(record, column)], use_chat_template)
-
-
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How many leading items are equal."""
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 def _whole_chat(record: Record, chat: Chat, tally: Tally) -> Row:

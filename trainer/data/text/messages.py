@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.data.text.tokenizer import Message
+from trainer.data.text.tool_calls import Message, read_calls
 from trainer.errors import DataError, suggest
 
 __all__ = ["ASSISTANT_MARKER", "Chat", "is_assistant", "is_system", "parse_json", "read_chat", "text_as_chat"]
@@ -73,11 +73,9 @@ def _read_message(raw: Any, where: str) -> Message:
         raise DataError(f"{where} has the unknown role {message['role']!r}. {suggest(role, _ROLES)}")
     message["role"] = _ROLES[role]
     if role == "function_call":
-        calls = parse_json(message.get("content"), where)
-        calls = calls if isinstance(calls, list) else [calls]
-        if not all(isinstance(call, Mapping) and "name" in call for call in calls):
-            raise DataError(f"{where} should be a function call with a 'name' and 'arguments'.")
-        message.update(content="", tool_calls=[{"type": "function", "function": call} for call in calls])
+        message.update(content="", tool_calls=parse_json(message.get("content"), where) or [None])
+    if calls := parse_json(message.get("tool_calls"), f"'tool_calls' in {where}"):
+        message["tool_calls"] = read_calls(calls, where)
     if "content" not in message and not message.get("tool_calls"):
         raise DataError(f"{where} has no 'content' (or 'value'), only {list(message)}.")
     if message["role"] != "tool" and not _is_content(message.get("content", "")):

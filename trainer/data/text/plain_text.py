@@ -5,9 +5,12 @@ import hashlib
 from collections.abc import Iterable
 from typing import ClassVar
 
+from etils import epath
+
 from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
 from trainer.data.text.causal import sequence_layout
+from trainer.data.text.exporting import export_tokenizer
 from trainer.data.text.splitting import encode_with_eos
 from trainer.data.token_pipeline import TokenPipeline
 
@@ -32,3 +35,7 @@ class Text(TokenPipeline):
         for start in range(0, len(ids) - 1, self.max_length - 1):
             tokens = sequence_layout(ids[start : start + self.max_length])
             yield Example(tokens=tokens, group=hashlib.sha256(tokens["input_ids"].tobytes()).hexdigest())
+
+    def export(self, folder: epath.Path) -> None:
+        eos_id = self.loaded_tokenizer.eos_id
+        export_tokenizer(self, folder, [] if eos_id is None else [eos_id])

@@ -1,35 +1,23 @@
 """A thin wrapper over a transformers tokenizer and its chat template."""
 
 import dataclasses
-import datetime
 import functools
 import hashlib
 import json
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
+import pathlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from etils import epath
 
 from trainer import hub
+from trainer.data.text.chat_template import TEMPLATE_DATE, ChatTemplate
+from trainer.data.text.tokenizer_files import copy_tokenizer, write_tokenizer
+from trainer.data.text.tool_calls import Message
 from trainer.errors import ConfigError, DataError, NoTokenizer
 
 __all__ = ["TEMPLATE_DATE", "Message", "Tokenizer"]
-
-Message = Mapping[str, Any]
-
-TEMPLATE_DATE = datetime.date(2025, 1, 1)
-"""What a chat template is told when it asks for today's date, so that every launch sees the same tokens."""
-
-_DATE_DIRECTIVES = ("%-d", "%-m", *(f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTUwWxXyYzZ"))
-# A macro hides the function of the same name that transformers gives to templates.
-_FIXED_CLOCK = (
-    "{% macro strftime_now(format) %}{{ format"
-    + "".join(f" | replace({code!r}, {TEMPLATE_DATE.strftime(code)!r})" for code in _DATE_DIRECTIVES)
-    + " }}{% endmacro %}\n"
-)
-_GENERATION_TAG = re.compile(r"{%[-+]?\s*generation\s*[-+]?%}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,10 +27,14 @@ class Tokenizer:
     Attributes:
         hf: The transformers tokenizer. It is shared by all who load the same name, so don't change it.
         name: What messages call it.
+        folder: Where its files are, if it has any.
+        new_template: The chat template in use, if it is not the one in those files.
     """
 
     hf: Any
     name: str
+    folder: pathlib.Path | None = None
+    new_template: str | None = None
 
     @staticmethod
     def load(name_or_folder: str | os.PathLike[str] | None, chat_template: str | None = None) -> "Tokenizer":
@@ -71,6 +63,24 @@ class Tokenizer:
     @property
     def has_chat_template(self) -> bool:
         return bool(self.hf.chat_template)
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(hf=self.hf, name=self.name)
+
+    @functools.cached_property
+    def turn_end_ids(self) -> list[int]:
+        """The tokens with which the chat template ends an answer or a tool call. Some templates have none."""
+        if not self.has_chat_template:
+            return []
+        added = {number: token for number, token in self.hf.added_tokens_decoder.items() if token.content.strip()}
+
+        def last_marker(text: str) -> list[int]:
+            return [token for token in self.encode_rendered(text) if token in added][-1:]
+
+        ends = [token for ending in self.template.answer_endings for token in last_marker(ending)]
+        after_call = [token for token in last_marker(self.template.call_ending) if added[token].special]
+        return list(dict.fromkeys(ends + after_call)) if ends else []
 
     @functools.cached_property
     def appends_eos(self) -> bool:
@@ -103,28 +113,24 @@ class Tokenizer:
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = False, **variables: Any) -> str:
         """A chat as text. `variables`, such as `tools`, go to the template."""
-        return self._apply_template(messages, variables, tokenize=False, add_generation_prompt=add_generation_prompt)
+        return self.template.render(messages, variables, add_generation_prompt=add_generation_prompt)
 
     def generation_mask(self, messages: Sequence[Message], **variables: Any) -> list[bool] | None:
         """Which tokens of the rendered chat lie between `{% generation %}` tags; None if tags can't tell."""
-        if not self.hf.is_fast or not _GENERATION_TAG.search(self._template(variables)):
-            return None
-        encoded = self._apply_template(
-            messages,
-            variables,
-            return_dict=True,
-            return_assistant_tokens_mask=True,
-            tokenizer_kwargs={"verbose": False, "split_special_tokens": False},
-        )
-        return [bool(flag) for flag in encoded["assistant_masks"]]
+        has_tags = self.template.has_generation_tags(variables)
+        return self.template.generation_mask(messages, variables) if has_tags else None
 
     def template_mentions(self, name: str) -> bool:
         """Whether the chat template has this name in it. One that doesn't can't be using it."""
         return name in str(self.hf.chat_template)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: str | os.PathLike[str], *, beside_own_model: bool = False) -> None:
         """Writes the files that transformers loads, with the chat template in use, to a local folder."""
-        self.hf.save_pretrained(os.fspath(folder))
+        target = pathlib.Path(os.fspath(folder))
+        if self.folder is None:
+            write_tokenizer(self.hf, target)
+        else:
+            copy_tokenizer(self.hf, self.folder, target, self.new_template, beside_own_model=beside_own_model)
 
     def _encode(self, text: str, **options: bool) -> list[int]:
         try:
@@ -132,54 +138,6 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise DataError(f"the text holds {text[error.start]!a}, half of a surrogate pair.") from None
         return self.hf.encode(text, verbose=False, **options)
-
-    def _template(self, variables: Mapping[str, Any]) -> str:
-        if not self.has_chat_template:
-            raise ConfigError(
-                f"The data holds chats or instructions, but {self.name} has no chat template. "
-                "Set the pipeline's chat_template to Jinja text or a file, or use a chat model."
-            )
-        template = self.hf.get_chat_template(tools=variables.get("tools"))
-        return _FIXED_CLOCK + template if "strftime_now" in template else template
-
-    @functools.cached_property
-    def _content_type(self) -> type | None:
-        """`str` or `list` if the template shows only that kind of content. Given the other, many drop or garble it."""
-
-        def shows(content: Any) -> bool:
-            try:
-                text = self._run_template([{"role": "user", "content": content}], {}, tokenize=False)
-            except DataError:
-                return False
-            return "a probe" in text and repr("a probe") not in text
-
-        shown = [type(content) for content in ("a probe", [{"type": "text", "text": "a probe"}]) if shows(content)]
-        return shown[0] if len(shown) == 1 else None
-
-    def _apply_template(self, messages: Sequence[Message], variables: Mapping[str, Any], **options: Any) -> Any:
-        return self._run_template([_with_content_as(self._content_type, m) for m in messages], variables, **options)
-
-    def _run_template(self, messages: list[Message], variables: Mapping[str, Any], **options: Any) -> Any:
-        import jinja2
-
-        template = self._template(variables)
-        try:
-            return self.hf.apply_chat_template(messages, chat_template=template, **variables, **options)
-        except jinja2.TemplateSyntaxError as error:
-            raise ConfigError(f"The chat template is not valid Jinja: {error.message}") from error
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise DataError(f"the chat template refused these messages: {error}") from error
-
-
-def _with_content_as(kind: type | None, message: Message) -> Message:
-    content = message.get("content")
-    if kind is list and isinstance(content, str):
-        return {**message, "content": [{"type": "text", "text": content}]}
-    if kind is str and isinstance(content, list) and message["role"] != "tool":
-        if others := [part["type"] for part in content if "text" not in part or part["type"] != "text"]:
-            raise DataError(f"a message has a part of type {others[0]!r}, but the chat template shows only text.")
-        return {**message, "content": "".join(part["text"] for part in content)}
-    return message
 
 
 def _template_text(text_or_path: str) -> str:
@@ -196,6 +154,7 @@ def _load(name: str | None, chat_template: str | None) -> Tokenizer:
     import transformers
 
     if name is None:
+        folder = None
         eos = transformers.AddedToken("</s>", lstrip=False, rstrip=False, special=True)
         hf = transformers.ByT5Tokenizer(eos_token=eos, extra_ids=0, split_special_tokens=True)
     else:
@@ -207,6 +166,7 @@ def _load(name: str | None, chat_template: str | None) -> Tokenizer:
         # Given only a config.json, transformers builds a tokenizer that knows no words.
         if len(hf) <= len(hf.all_special_ids) + 1:
             raise NoTokenizer(f"{name} has no tokenizer files. Set the pipeline's tokenizer to a model that has them.")
-    if chat_template is not None:
-        hf.chat_template = chat_template
-    return Tokenizer(hf=hf, name=name or "the byte tokenizer")
+    new_template = None if chat_template == hf.chat_template else chat_template
+    if new_template is not None:
+        hf.chat_template = new_template
+    return Tokenizer(hf=hf, name=name or "the byte tokenizer", folder=folder, new_template=new_template)

@@ -1,0 +1,32 @@
+"""What a text pipeline adds to an export: its tokenizer, and the tokens that it taught the model to stop at."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+from etils import epath
+
+from trainer.data.token_pipeline import TokenPipeline
+
+__all__ = ["export_tokenizer", "trained_ids"]
+
+_EXAMPLES_SEARCHED = 2_000
+
+
+def export_tokenizer(pipeline: TokenPipeline, folder: epath.Path, stop_ids: Sequence[int]) -> None:
+    """Writes the tokenizer, and the stop tokens as a generation config that the model's export merges with its own."""
+    pipeline.loaded_tokenizer.save(folder, beside_own_model="tokenizer" not in vars(pipeline))
+    if stop_ids:
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(stop_ids)}) + "\n")
+
+
+def trained_ids(pipeline: TokenPipeline, candidates: Sequence[int]) -> list[int]:
+    """The candidates that are targets, in a sample of examples spread over the data."""
+    examples, missing = pipeline.dataset.examples, set(candidates)
+    for number in np.unique(np.linspace(0, len(examples) - 1, _EXAMPLES_SEARCHED, dtype=int)):
+        for name, column in examples[number].tokens.items():
+            if name.endswith("labels"):
+                missing = {token for token in missing if token not in column}
+        if not missing:
+            break
+    return [token for token in dict.fromkeys(candidates) if token not in missing]
