@@ -55,6 +55,10 @@ class ModelHooks:
         Every process calls it. `folder` already holds the pipeline's files, such as its tokenizer.
         """
 
+    def export_bytes(self, shapes: Tree) -> int:
+        """What `export` needs on each device beside the parameters, given their shapes with shardings. 0 if unknown."""
+        return 0
+
 
 def hooks_of(model: Any) -> ModelHooks:
     return model if isinstance(model, ModelHooks) else ModelHooks()

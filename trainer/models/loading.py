@@ -3,10 +3,9 @@
 import dataclasses
 import functools
 import pathlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 import safetensors
 
@@ -14,16 +13,14 @@ from trainer import console, hub, trees
 from trainer.checkpoints.init_transform import InitTransform, Variables
 from trainer.errors import ConfigError, ModelError
 from trainer.from_root import from_root
-from trainer.models import lora
+from trainer.models import layerwise, lora
+from trainer.models.layerwise import Reader, Window
 from trainer.models.weight_names import Index, WeightNames
 
 __all__ = ["FromPretrained"]
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _NAMES_SHOWN = 3
-
-Window = tuple[slice, ...]
-Reader = Callable[[Window], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +85,8 @@ class FromPretrained(InitTransform):
         readers = self._readers(params)
         if new := sorted(path for path in params if path not in readers and not lora.is_adapter(path)):
             console.say(f"Starting from random values for {_some(new)}, which {self.source} has none for.")
-        loaded = {path: _place(params[path], read) for path, read in readers.items()}
+        axes = self.model.weight_names().stacked_axes
+        loaded = {path: layerwise.load(params[path], axes(path), read) for path, read in readers.items()}
         return {**variables, "params": trees.unflatten(params | loaded)}
 
     def _readers(self, params: Mapping[str, Any]) -> dict[str, Reader]:
@@ -143,29 +141,15 @@ class FromPretrained(InitTransform):
                 raise ModelError(f"{self.source}: {tensor.name} has shape {tensor.shape}; the model needs {expected}.")
             if tensor.dtype not in _FLOATS:
                 raise ModelError(f"{self.source}: {tensor.name} is {tensor.dtype}. Quantized weights can't be loaded.")
-        return functools.partial(_read_stack, leaf, tensors, transposed)
+        return functools.partial(_read, tensors, transposed)
 
 
-def _read_stack(leaf: Any, tensors: Mapping[Index, Tensor], transposed: bool, window: Window) -> np.ndarray:
-    axes = len(next(iter(tensors)))
-    spans = [range(size)[part] for size, part in zip(leaf.shape, window, strict=True)]
-    inner = tuple(slice(span.start, span.stop) for span in spans[axes:])
-    values = _filled(leaf, 0, window)
-    for place in np.ndindex(*values.shape[:axes]):
-        tensor = tensors[tuple(span[i] for span, i in zip(spans, place, strict=False))]
-        values[place] = tensor.read(inner[::-1]).T if transposed else tensor.read(inner)
-    return values
+def _read(tensors: Mapping[Index, Tensor], transposed: bool, index: Index, window: Window) -> np.ndarray:
+    return tensors[index].read(window[::-1]).T if transposed else tensors[index].read(window)
 
 
-def _filled(leaf: Any, value: float, window: Window) -> np.ndarray:
-    shape = [len(range(size)[part]) for size, part in zip(leaf.shape, window, strict=True)]
-    return np.full(shape, value, leaf.dtype)
-
-
-def _place(leaf: Any, read: Reader) -> jax.Array:
-    if (sharding := getattr(leaf, "sharding", None)) is None:
-        return jax.device_put(read((slice(None),) * len(leaf.shape)))
-    return jax.make_array_from_callback(leaf.shape, sharding, read, leaf.dtype)  # type: ignore[arg-type]
+def _filled(leaf: Any, value: float, index: Index, window: Window) -> np.ndarray:
+    return np.full(leaf.shape[len(index) :], value, leaf.dtype)[window]
 
 
 def _some(names: Iterable[str]) -> str:

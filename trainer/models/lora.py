@@ -8,9 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from trainer import hub, trees
 from trainer.errors import ConfigError, ModelError, suggest
+from trainer.models import layerwise
 from trainer.models.weight_names import WeightNames
 
 PEFT_PREFIX = "base_model.model."
@@ -79,17 +81,17 @@ def is_adapter(path: str) -> bool:
     return path.rpartition(".")[2] in (DOWN, UP, SCALE)
 
 
-def merged(params: Mapping[str, Any], path: str) -> Any:
-    """The parameter at `path` with its adapter, if it has one, added in."""
-    layer = path.removesuffix(".weight")
-    if f"{layer}.{DOWN}" not in params:
-        return params[path]
-    return _merge(params[path], *(params[f"{layer}.{leaf}"] for leaf in (DOWN, UP, SCALE)))
+def parts(params: Mapping[str, Any], path: str) -> list[Any]:
+    """The parameter at `path`, followed by the three leaves of its adapter if it has one."""
+    adapter = (f"{path.removesuffix('.weight')}.{leaf}" for leaf in (DOWN, UP, SCALE))
+    return [params[name] for name in (path, *adapter) if name in params]
 
 
-@jax.jit
-def _merge(weight: jax.Array, down: jax.Array, up: jax.Array, scale: jax.Array) -> jax.Array:
-    return weight.astype(jnp.float32) + scale[..., None, None] * jnp.matmul(up, down, precision="highest")
+def merge(weight: np.ndarray, down: np.ndarray, up: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """One layer's weight with its adapter added in. In float64, the order of the sums doesn't reach the result."""
+    merged = (float(scale) * up.astype(np.float64)) @ down.astype(np.float64)
+    merged += weight
+    return merged.astype(np.float32)
 
 
 def read_peft_config(folder: pathlib.Path) -> Lora:
@@ -109,7 +111,7 @@ def read_peft_config(folder: pathlib.Path) -> Lora:
 
 
 def peft_config(params: Mapping[str, Any], names: WeightNames, base: str) -> dict[str, Any]:
-    """The `adapter_config.json` for flat parameters on the host: their adapters and heads."""
+    """The `adapter_config.json` for flat parameters: their adapters and heads."""
 
     def modules(paths: list[str]) -> list[str]:
         tensors = (name for path in paths for name in names.tensors(path, params[path].shape).values())
@@ -120,7 +122,8 @@ def peft_config(params: Mapping[str, Any], names: WeightNames, base: str) -> dic
     downs = [path for path in params if path.endswith(DOWN)]
     layer = downs[0].removesuffix(f".{DOWN}")
     rank = params[downs[0]].shape[-2]
-    alpha = round(float(params[f"{layer}.{SCALE}"].flat[0]) * rank, 5)
+    scales = params[f"{layer}.{SCALE}"]
+    alpha = round(float(layerwise.gather(scales, (0,) * scales.ndim)) * rank, 5)
     return {
         "peft_type": "LORA",
         "task_type": names.peft_task,

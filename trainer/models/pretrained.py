@@ -10,15 +10,14 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from etils import epath
 
-from trainer import files, hub, trees
+from trainer import console, files, hub, trees
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.errors import ConfigError, ModelError, TrainingError, suggest
 from trainer.model_hooks import INITIAL_WEIGHTS, ModelHooks
 from trainer.models import exporting, lora
-from trainer.models.loading import FromPretrained, adapter_tensors
+from trainer.models.loading import FromPretrained, Tensor, adapter_tensors, list_tensors
 from trainer.models.weight_names import WeightNames
 from trainer.trees import Tree
 
@@ -126,9 +125,16 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         """
         flat, names, folder = trees.flatten(params), self.weight_names(), epath.Path(folder)
         config = self.export_config()
-        dtype = exporting.choose_dtype(dtype, sum(leaf.size for leaf in flat.values()), config)
-        exporting.write_weights(flat, names, folder, dtype)
-        exporting.write_json(folder / "config.json", _with_dtype(config, dtype) | {"dtype": dtype})
+        chosen = exporting.choose_dtype(dtype, sum(leaf.size for leaf in flat.values()), config)
+        source = self._base_tensors(names)
+        survival = exporting.write_weights(flat, names, folder, chosen, source=source, convert_unchanged=bool(dtype))
+        if survival.update:
+            console.say(survival.describe(chosen))
+        elif source:
+            console.say("The exported weights are those of the base model: training has changed none.")
+        elif chosen != "float32":
+            console.say(f"There are no base weights to compare with, so the update kept in {chosen} is not measured.")
+        exporting.write_json(folder / "config.json", _with_dtype(config, chosen) | {"dtype": chosen})
         if self.pretrained is None:
             return
         exporting.copy_files(hub.model_folder(self.pretrained), exporting.COMPANION_FILES, folder)
@@ -138,22 +144,26 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             exporting.write_adapter(flat, names, folder / "adapter", self._base_name(self.pretrained))
             exporting.copy_files(folder, exporting.TOKENIZER_FILES, folder / "adapter")
 
+    def export_bytes(self, shapes: Tree) -> int:
+        return exporting.device_bytes(trees.flatten(shapes), self.weight_names())
+
     def check_export(self, params: Tree, folder: epath.Path) -> float:
-        """Loads an export as a new model, and raises unless it holds these weights. Returns the largest rounding."""
+        """Opens an export as a new model, and raises unless it holds these weights. Returns the largest rounding."""
         changes: dict[str, Any] = {"pretrained": str(folder), **dict.fromkeys(_LORA_FIELDS)}
-        flat, again = trees.flatten(params), self.clone(**changes)
-        shapes = {path: jax.ShapeDtypeStruct(x.shape, "float32", sharding=x.sharding) for path, x in flat.items()}
-        _, base = trees.partition(trees.unflatten(shapes), lora.is_adapter)
-        loaded = trees.flatten(again.initial_weights().transform({"params": base})["params"])
-        dtype, rounding = again.source_config()["dtype"], 0.0
-        for path, weight in loaded.items():
-            ours = lora.merged(flat, path)
-            if not isinstance(weight, jax.Array) or not (weight == ours.astype(dtype)).all():
-                raise TrainingError(f"the export in {folder} is faulty: {path} does not read back as it was written.")
-            if not jnp.isfinite(weight).all():
-                raise TrainingError(f"the export in {folder} is of no use: {path} is not finite in {dtype}.")
-            rounding = max(rounding, float(abs(weight - ours).max()))
-        return rounding
+        _, merged = trees.partition(params, lora.is_adapter)
+        loaded = self.clone(**changes).initial_weights().overwrites({"params": merged})
+        if missing := sorted(trees.flatten({"params": merged}).keys() - loaded):
+            raise TrainingError(f"the export in {folder} is faulty: {missing[0]} is not read back from it.")
+        stored = list_tensors(hub.model_folder(folder, weights=True))
+        return exporting.check_weights(trees.flatten(params), self.weight_names(), stored)
+
+    def _base_tensors(self, names: WeightNames) -> dict[str, Tensor]:
+        """The base model's tensors by canonical name, if they are still there. An export can do without."""
+        try:
+            stored = list_tensors(hub.model_folder(self.pretrained, weights=True)) if self.pretrained else {}
+        except ModelError:
+            return {}
+        return {names.canonical(name): tensor for name, tensor in stored.items() if not names.is_unused(name)}
 
     def _adapter_folder(self) -> pathlib.Path | None:
         return None if self.pretrained is None else hub.adapter_folder(self.pretrained, weights=True)
