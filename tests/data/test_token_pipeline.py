@@ -47,3 +47,12 @@ def test_a_broken_line_in_mid_file_stops_the_reading_unless_it_is_to_be_skipped(
         Text(path=str(path), batch_size=1).load()
     dataset = Text(path=str(path), batch_size=1, skip_bad_rows=True).load()
     assert len(dataset) == 2 and "1 skipped as bad" in dataset.notes[1]
+
+
+def test_titles_and_repeated_headers_are_counted(tmp_path):
+    (path := tmp_path / "a.csv").write_text("My data\ntext,id\none,a\ntext,id\ntwo,b\n")
+    assert Text(path=str(path), batch_size=1).load().notes[:3] == (
+        "rows read: 2",
+        f"1 passed over as a title above the header (first: {path}, line 1)",
+        f"1 passed over as the same as the header (first: {path}, line 4)",
+    )

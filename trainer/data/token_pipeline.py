@@ -20,6 +20,8 @@ from trainer.data.example import Example, Tally
 from trainer.data.example_store import ExampleStore, open_store
 from trainer.data.pipeline import Pipeline
 from trainer.data.readers import FileFormat, Record
+from trainer.data.readers.columnar import class_names
+from trainer.data.readers.data_file import PassedOver
 from trainer.data.text.tokenizer import Tokenizer
 from trainer.errors import ConfigError, DataError
 from trainer.from_root import from_root
@@ -216,10 +218,15 @@ class TokenPipeline(Pipeline):
             tally.origin = str(error)
             tally.count("skipped as bad")
 
+        def on_passed_over(row: PassedOver) -> None:
+            tally.origin = row.origin
+            tally.count(row.what)
+
+        records: Iterable[Record]
         if isinstance(source, _Files):
-            records = (record for file in source.paths for record in readers.read(file, self.format, on_bad_row))
+            records = (r for file in source.paths for r in readers.read(file, self.format, on_bad_row, on_passed_over))
         else:
-            records = (_record(source, number) for number in range(len(source)))
+            records = _records(source)
         for record in records:
             try:
                 yield record.renamed(self.columns)
@@ -265,13 +272,21 @@ class _Files:
     paths: Sequence[epath.Path]
 
 
-def _record(source: Any, number: int) -> Record:
-    values = source[number]
-    if isinstance(values, Record):
-        return values
-    if not isinstance(values, Mapping):
-        raise DataError(f"source[{number}] is a {type(values).__name__}; records must be dictionaries.")
-    return Record(values=dict(values), origin=f"source[{number}]", folder=None)
+def _records(source: Any) -> Iterator[Record]:
+    names = _class_names(source)
+    for number in range(len(source)):
+        values = source[number]
+        if isinstance(values, Mapping):
+            values = Record(values=dict(values), origin=f"source[{number}]", class_names=names)
+        if not isinstance(values, Record):
+            raise DataError(f"source[{number}] is a {type(values).__name__}; records must be dictionaries.")
+        yield values
+
+
+def _class_names(source: Any) -> Mapping[str, Sequence[str]]:
+    """Those of a Hugging Face data set."""
+    features = getattr(source, "features", None)
+    return class_names(features.to_dict()) if type(features).__name__ == "Features" else {}  # type: ignore[union-attr]
 
 
 def _blank(name: str, entry: np.ndarray, rows: int, width: int) -> np.ndarray:
@@ -281,7 +296,7 @@ def _blank(name: str, entry: np.ndarray, rows: int, width: int) -> np.ndarray:
 def _contents_digest(source: Any) -> str:
     if isinstance(source, _Files):
         return files.digest([(str(path), str(files.absolute(path)), files.file_digest(path)) for path in source.paths])
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr(_class_names(source)).encode())
     for number in range(len(source)):
         digest.update(_exact(source[number]).encode(errors="backslashreplace"))
     return digest.hexdigest()

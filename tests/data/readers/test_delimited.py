@@ -89,3 +89,10 @@ def test_ambiguous_headers_are_refused(rows):
     with pytest.raises(DataError, match=r"format\.delimiter"):
         rows("a.csv", "a,b;c\nx,y;z\n")
     assert rows("a.csv", "a,b;c\nx,y;z\n", delimiter=";") == [{"a,b": "x,y", "c": "z"}]
+
+
+def test_a_total_with_no_gaps_is_known_by_its_sum(rows):
+    text = 'text,score\na,"1,5"\nb,2.25\nTotal,{}\n'
+    assert len(rows("a.csv", text.format(4))) == 3
+    with pytest.raises(DataError, match=r"line 4: .*total"):
+        rows("a.csv", text.format(3.75))

@@ -64,3 +64,13 @@ def test_nothing_found(create, path, message):
     create("data/train.jsonl pictures/a.png")
     with pytest.raises(DataError, match=message):
         find_files(path)
+
+
+def test_a_saved_data_set_gives_the_shards_that_it_lists(create, tmp_path):
+    create("d/train/data-1.arrow d/train/data-0.arrow d/train/cache-f3.arrow d/train/dataset_info.json")
+    (tmp_path / "d/train/state.json").write_text('{"_data_files": [{"filename": "data-1.arrow"}]}')
+    (tmp_path / "d/dataset_dict.json").write_text('{"splits": ["train"]}')
+    assert found("d") == found("d/train") == "d/train/data-1.arrow"
+    (tmp_path / "d/dataset_dict.json").write_text('{"splits": ["train", "test"]}')
+    with pytest.raises(DataError, match="such as d/train"):
+        find_files("d")

@@ -1,7 +1,12 @@
+import bz2
 import gzip
+import io
 import json
+import lzma
+import zipfile
 
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 
@@ -42,6 +47,80 @@ def test_damaged_gzip_is_never_an_early_end(rows, name):
     for damaged in [wrong_checksum, *(content[:end] for end in range(2, len(content), 3))]:
         with pytest.raises(DataError, match=f"{name}.gz can't be read"):
             rows(f"{name}.gz", damaged, on_bad_row=print)
+
+
+def zipped(files):
+    contents = io.BytesIO()
+    with zipfile.ZipFile(contents, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return contents.getvalue()
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("suffix", ["bz2", "xz", "zst", "zip"])
+def test_other_compressions_are_read_and_a_cut_is_never_an_early_end(rows, name, suffix):
+    text, expected = FILES[name]
+    content = {
+        "bz2": bz2.compress,
+        "xz": lzma.compress,
+        "zst": lambda data: pyarrow.compress(data, "zstd", asbytes=True),
+        "zip": lambda data: zipped({f"folder/{name}": data, f"__MACOSX/._{name}": ""}),
+    }[suffix](text.encode())
+    name = "download.zip" if suffix == "zip" else f"{name}.{suffix}"
+    assert rows(name, content) == expected
+    for end in range(6, len(content), 7):
+        with pytest.raises(DataError, match="can't be read"):
+            rows(name, content[:end], on_bad_row=print)
+
+
+def test_a_zip_of_several_files_is_refused_with_their_names(rows):
+    with pytest.raises(DataError, match=r"one file.*train\.csv.*test\.csv"):
+        rows("a.zip", zipped({"train.csv": "a\nb", "test.csv": "a\nc"}))
+
+
+@pytest.mark.parametrize("layout", [pyarrow.ipc.new_file, pyarrow.ipc.new_stream])
+def test_arrow_is_read_in_both_layouts_with_the_names_of_its_classes(save, layout):
+    features = {"label": {"_type": "ClassLabel", "names": ["no", "yes"]}, "n": {"_type": "Value"}}
+    written = [{"label": n % 2, "n": n} for n in range(300)]
+    table = pyarrow.Table.from_pylist(written, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    with layout(sink := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table, 200)
+    records = list(read(save("a.arrow", sink.getvalue())))
+    assert [record.values for record in records] == written
+    assert records[0].renamed({"target": "Label"}).class_names == {"target": ("no", "yes")}
+    with pytest.raises(DataError, match="can't be read as Arrow"):
+        list(read(save("a.feather", sink.getvalue()[:-500])))
+
+
+def workbook(**sheets):
+    """An OpenDocument spreadsheet with these rows in each sheet."""
+
+    def cell(value):
+        kind = "string" if isinstance(value, str) else f'float" office:value="{value}'
+        return f'<table:table-cell office:value-type="{kind}"><text:p>{value}</text:p></table:table-cell>'
+
+    def row(values):
+        return f"<table:table-row>{''.join(map(cell, values)) or '<table:table-cell/>'}</table:table-row>"
+
+    tables = (f'<table:table table:name="{n}">{"".join(map(row, rows))}</table:table>' for n, rows in sheets.items())
+    content = f"<office:document-content>{''.join(tables)}</office:document-content>"
+    kind = "application/vnd.oasis.opendocument.spreadsheet"
+    return zipped({"mimetype": kind, "META-INF/manifest.xml": "<manifest/>", "content.xml": content})
+
+
+def test_a_sheet_reads_as_its_csv_would(rows, save):
+    sheet = [[], ["My data"], ["text", "label"], ["007", 1.0], [], ["b", 0.25]]
+    expected, passed = [{"text": "007", "label": "1"}, {"text": "b", "label": "0.25"}], []
+    records = list(read(save("a.ods", workbook(empty=[], data=sheet)), on_passed_over=passed.append))
+    assert [record.values for record in records] == expected
+    assert [row.origin[-5:] for row in (*passed, *records)] == ["row 2", "row 4", "row 6"]
+    both = workbook(notes=[["Hello"]], data=sheet)
+    assert rows("a.ods", both, sheet="data") == expected
+    with pytest.raises(DataError, match=r"'notes', 'data'.*format\.sheet"):
+        rows("a.ods", both)
+    with pytest.raises(DataError, match="can't be read as a spreadsheet"):
+        rows("a.xlsx", both[:-30])
 
 
 def test_rows_stream_up_to_a_failure_that_names_its_line(save):

@@ -95,3 +95,11 @@ def test_squad_gives_a_record_for_each_question(rows):
 def test_a_bad_squad_question_is_named(rows):
     with pytest.raises(DataError, match="article 1, paragraph 1, question 1: 'answer_start' is missing"):
         rows("a.json", squad({"question": "Colour?", "answers": [{"text": "blue"}]}))
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_the_columns_that_pandas_writes_are_read_as_rows(rows, indent):
+    frame = {"a": {"7": "x", "2": "y"}, "b": {"7": [1], "2": None}}
+    text = json.dumps(frame, indent=indent)
+    assert rows("a.json", text) == [{"a": "x", "b": [1]}, {"a": "y", "b": None}]
+    assert rows("a.json", f"{text}\n{text}") == [frame, frame]

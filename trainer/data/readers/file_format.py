@@ -13,11 +13,12 @@ class FileFormat:
     """How to read a file. Whatever is left unset is worked out from its name and content.
 
     Attributes:
-        kind: "json", "csv", "tsv", "parquet", "conll" or "text", in place of the extension.
-        names: The columns of a CSV or TSV file that has no header, or of a CoNLL file.
+        kind: "json", "csv", "tsv", "spreadsheet", "parquet", "arrow", "conll" or "text", in place of the extension.
+        names: The columns of a table that has no header, or of a CoNLL file.
         delimiter: The character between the cells of a CSV or TSV file.
         quoting: Whether double quotes can enclose a cell, as in CSV. If False they are ordinary text.
         encoding: A Python codec's name, for text that is not UTF-8, UTF-16 or UTF-32.
+        sheet: The name of the sheet to read, in a workbook with several.
     """
 
     kind: str | None = None
@@ -25,6 +26,7 @@ class FileFormat:
     delimiter: str | None = None
     quoting: bool | None = None
     encoding: str | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if self.names is not None:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import glob
+import json
 import os
 import posixpath
 import re
@@ -11,12 +12,12 @@ from etils import epath
 
 from trainer.data.readers.formats import kind_by_extension
 from trainer.data.readers.hub_files import HubAddress
+from trainer.data.readers.unpacking import HIDDEN, unpacked_name
 from trainer.errors import DataError, suggest
 
 __all__ = ["find_files"]
 
 _WILDCARD = re.compile(r"[*?[]")
-_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|__pycache__/)")
 _NOT_DATA = re.compile(
     r"(^|/)(readme([-_]\w\w)?|licen[cs]e|notice|citation|changelog)(\.(md|txt|rst|cff))?$"
     r"|(^|/)(_success|thumbs\.db|desktop\.ini)$|\.(jpe?g|png|gif|bmp|webp|tiff?)$",
@@ -44,7 +45,7 @@ def _find(path: str) -> list[epath.Path]:
     place = epath.Path(os.path.expanduser(path))
     try:
         if place.is_dir():
-            return [place / name for name in _choose_in_folder(path, list(_walk(place)))]
+            return [place / name for name in _saved_data_set(place) or _choose_in_folder(path, list(_walk(place)))]
         if place.exists():
             return [place]
         folder = next(parent for parent in place.parents if not _WILDCARD.search(parent.name) and parent.is_dir())
@@ -53,12 +54,29 @@ def _find(path: str) -> list[epath.Path]:
             names = [name for name in _walk(folder, pattern) if not _NOT_DATA.search(name)]
             if names:
                 return [folder / name for name in sorted(names)]
-        nearest = suggest(pattern[0], sorted(each.name for each in folder.iterdir() if not _HIDDEN.search(each.name)))
+        nearest = suggest(pattern[0], sorted(each.name for each in folder.iterdir() if not HIDDEN.search(each.name)))
         raise DataError(f"No data file matches {path}: there is no {'/'.join(pattern)!r} in {folder}. {nearest}")
     except StopIteration:
         raise DataError(f"{path} doesn't exist.") from None
     except (OSError, ImportError) as error:  # Remote storage needs its own package.
         raise DataError(f"{path} can't be opened: {error}") from error
+
+
+def _saved_data_set(folder: epath.Path) -> list[str]:
+    """The files of a folder that `datasets` saved. It may also hold cached results and the shards of earlier saves."""
+    try:
+        if (folder / "dataset_dict.json").exists():
+            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+            if len(splits) != 1:
+                raise DataError(
+                    f"The folder {folder} holds the splits {splits}. Give one, such as {folder / splits[0]}"
+                )
+            return [f"{splits[0]}/{name}" for name in _saved_data_set(folder / splits[0])]
+        if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
+            return [file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+    except (json.JSONDecodeError, UnicodeError, LookupError, TypeError) as error:
+        raise DataError(f"The description of the saved data set in {folder} is damaged: {error!r}") from None
+    return []
 
 
 def _find_on_hub(path: str) -> list[epath.Path]:
@@ -71,7 +89,7 @@ def _find_on_hub(path: str) -> list[epath.Path]:
         chosen = [prefix + name for name in _choose_in_folder(path, [name.removeprefix(prefix) for name in needed])]
     else:
         matching = (name for name in names if _matches(name.split("/"), address.path.split("/")))
-        chosen = needed = sorted(name for name in matching if not _HIDDEN.search(name) and not _NOT_DATA.search(name))
+        chosen = needed = sorted(name for name in matching if not HIDDEN.search(name) and not _NOT_DATA.search(name))
     if not chosen:
         raise DataError(f"No data file matches {path}. {suggest(address.path, names)}")
     folder = address.download(needed, cached=cached)
@@ -82,7 +100,7 @@ def _walk(folder: epath.Path, pattern: Sequence[str] = ("**",), above: tuple[str
     """The relative names of the visible files that match. epath's own glob has no `**`."""
     for entry in folder.iterdir():
         parts = (*above, entry.name)
-        if _HIDDEN.search(f"{entry.name}/"):
+        if HIDDEN.search(f"{entry.name}/"):
             continue
         if not entry.is_dir():
             if _matches(parts, pattern):
@@ -101,7 +119,7 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 def _choose_in_folder(folder: str, names: list[str]) -> list[str]:
     """A folder's data files, provided that they look like parts of one whole."""
-    names = sorted(name for name in names if not _HIDDEN.search(name) and not _NOT_DATA.search(name))
+    names = sorted(name for name in names if not HIDDEN.search(name) and not _NOT_DATA.search(name))
     if not names:
         raise DataError(f"The folder {folder} has no data files.")
     if mixture := _mixture(names):
@@ -123,8 +141,8 @@ def _mixture(names: list[str]) -> str | None:
     side_files = {bool(_SIDE_FILE.match(posixpath.basename(name).lower())) for name in names}
     if len(splits) > 1 or len(side_files) > 1 or len(set(map(kind_by_extension, names))) > 1:
         return "files that may not all be data of one kind"
-    if len({name.removesuffix(".gz") for name in names}) < len(names):
-        return "a file both gzipped and not"
+    if len({unpacked_name(name) for name in names}) < len(names):
+        return "a file both compressed and not"
     return None
 
 

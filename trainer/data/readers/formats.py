@@ -1,21 +1,22 @@
 """The table of file formats, and `read`, which picks from it."""
 
-import csv
 import functools
 import os
 from collections.abc import Callable, Iterator
 
 from etils import epath
 
+from trainer.data.readers.columnar import read_arrow, read_parquet
 from trainer.data.readers.conll import looks_like_conll, read_conll
-from trainer.data.readers.data_file import READ_FAILURES, DataFile, Rows
+from trainer.data.readers.data_file import DataFile, PassedOver, Rows
 from trainer.data.readers.delimited import read_delimited
 from trainer.data.readers.file_format import FileFormat
 from trainer.data.readers.json_rows import read_json
-from trainer.data.readers.parquet import read_parquet
 from trainer.data.readers.plain_text import read_text
 from trainer.data.readers.record import Record
-from trainer.errors import ConfigError, DataError, suggest
+from trainer.data.readers.spreadsheet import read_spreadsheet
+from trainer.data.readers.unpacking import unpacked, unpacked_name
+from trainer.errors import ConfigError, DataError, UserError, suggest
 
 __all__ = ["read"]
 
@@ -25,7 +26,9 @@ _READERS: dict[str, tuple[Callable[[DataFile], Rows], tuple[str, ...]]] = {
     "json": (read_json, ("json", "jsonl", "ndjson")),
     "csv": (functools.partial(read_delimited, usual_delimiter=","), ("csv",)),
     "tsv": (functools.partial(read_delimited, usual_delimiter="\t"), ("tsv", "tab")),
+    "spreadsheet": (read_spreadsheet, ("xlsx", "xlsm", "xlsb", "xls", "ods")),
     "parquet": (read_parquet, ("parquet", "pq")),
+    "arrow": (read_arrow, ("arrow", "arrows", "feather", "ipc")),
     "conll": (read_conll, ("conll", "conllu", "iob", "iob2", "bio")),
     "text": (read_text, ("txt", "text", "md")),
 }
@@ -36,46 +39,57 @@ def read(
     file: str | os.PathLike[str],
     format: FileFormat = FileFormat(),  # noqa: B008  It is frozen.
     on_bad_row: Callable[[DataError], None] | None = None,
+    on_passed_over: Callable[[PassedOver], None] | None = None,
 ) -> Iterator[Record]:
     """The records of one file, in order.
 
     A bad row raises a `DataError` with its file and line; or it goes to `on_bad_row`, and reading goes on.
-    A fault that leaves the rest of the file in doubt always raises.
+    A fault that leaves the rest of the file in doubt always raises. Titles and repeated headers go to `on_passed_over`.
     """
-    data_file = DataFile(path=epath.Path(file), format=format)
+    for row in _rows(DataFile(path=epath.Path(file), format=format)):
+        if isinstance(row, Record):
+            yield row
+        elif isinstance(row, PassedOver):
+            if on_passed_over:
+                on_passed_over(row)
+        elif on_bad_row:
+            on_bad_row(row)
+        else:
+            raise row
+
+
+def _rows(file: DataFile) -> Rows:
     progress = ""
     try:
-        for row in _choose_reader(data_file)(data_file):
-            if isinstance(row, Record):
-                progress = row.origin
-                yield row
-            elif on_bad_row:
-                on_bad_row(row)
-            else:
-                raise row
-    except (*READ_FAILURES, csv.Error) as error:
-        place = f" after {progress.removeprefix(f'{data_file.name}, ')}" if progress else ""
+        for row in _choose_reader(file)(file):
+            progress = row.origin if isinstance(row, Record) else progress
+            yield row
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # Storage, codecs and each decompressor have errors of their own.
+        place = f" after {progress.removeprefix(f'{file.name}, ')}" if progress else ""
         cause = "it was cut short" if isinstance(error, EOFError) else getattr(error, "strerror", None) or error
-        raise DataError(f"{data_file.name} can't be read{place}: {cause}.") from error
+        raise DataError(f"{file.name} can't be read{place}: {cause}.") from error
 
 
 def kind_by_extension(name: str) -> str | None:
-    return _KIND_OF_EXTENSION.get(os.path.splitext(name.lower().removesuffix(".gz"))[1][1:])
+    return _KIND_OF_EXTENSION.get(os.path.splitext(unpacked_name(name.lower()))[1][1:])
 
 
 def _choose_reader(file: DataFile) -> Callable[[DataFile], Rows]:
     kind = file.format.kind or _guess_kind(file)
-    if kind not in _KIND_OF_EXTENSION:  # Any extension can stand for its kind.
+    kind = _KIND_OF_EXTENSION.get(kind, kind)  # Any extension can stand for its kind.
+    if kind not in _READERS:
         raise ConfigError(f"format.kind={kind!r} is unknown. {suggest(kind, _READERS)}")
-    reader, _ = _READERS[_KIND_OF_EXTENSION[kind]]
+    reader, _ = _READERS[kind]
     return reader
 
 
 def _guess_kind(file: DataFile) -> str:
-    kind = kind_by_extension(file.path.name)
-    if kind not in (None, "text"):  # Tagged corpora and tables often come as .txt.
-        return str(kind)
-    with file.open_bytes() as stream:
+    with unpacked(file.path) as (name, stream):
+        kind = kind_by_extension(name)
+        if kind not in (None, "text"):  # Tagged corpora and tables often come as .txt.
+            return str(kind)
         if stream.read(5) == b"PAR1\x15":
             return "parquet"
     if file.format.delimiter:

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from trainer.data.readers import limits
 from trainer.data.readers.data_file import DataFile, Rows
+from trainer.data.readers.record import Record
 from trainer.data.readers.squad import is_squad, read_squad
 
 _CHUNK = 1 << 16
@@ -21,10 +22,28 @@ def read_json(file: DataFile) -> Rows:
         if scanner.peek() == "[":
             yield from _read_array(file, scanner)
         elif scanner.peek() == "{" and _objects_span_lines(file):
-            while scanner.peek():
-                yield from _rows_in(file, f"line {scanner.line}", scanner.value())
+            yield from _by_row(file, _read_objects(file, scanner))
         else:
-            yield from _read_lines(file)
+            yield from _by_row(file, _read_lines(file))
+
+
+def _by_row(file: DataFile, rows: Rows) -> Rows:
+    """`rows`, unless they are just the one object that pandas writes by default: `{column: {row number: value}}`."""
+    first = list(itertools.islice(rows, 1))
+    columns = first[0].values if first and isinstance(first[0], Record) else {}
+    index: Any = next(iter(columns.values()), None)
+    is_table = all(isinstance(column, dict) and column.keys() == index.keys() for column in columns.values())
+    if index and is_table and all(map(str.isdecimal, index)):
+        first += itertools.islice(rows, 1)
+        if len(first) == 1:
+            yield from (file.record(f"index {n}", {name: columns[name][n] for name in columns}) for n in index)
+            return
+    yield from itertools.chain(first, rows)
+
+
+def _read_objects(file: DataFile, scanner: "_Scanner") -> Rows:
+    while scanner.peek():
+        yield from _rows_in(file, f"line {scanner.line}", scanner.value())
 
 
 def _read_lines(file: DataFile) -> Rows:

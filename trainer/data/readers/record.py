@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -33,11 +33,13 @@ class Record:
         values: Plain Python values, as the file has them.
         origin: Where the row is, such as "train.jsonl, line 12".
         folder: What paths in the row are relative to.
+        class_names: For each column of class numbers that the file has names for, those names in order.
     """
 
     values: dict[str, Any]
     origin: str = ""
     folder: epath.Path | None = None
+    class_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict, repr=False)
 
     def has(self, name: str) -> bool:
         """Whether the column is there and is not null."""
@@ -73,6 +75,10 @@ class Record:
             raise DataError(f"column {name!r} should be a finite number, but is {reprlib.repr(value)}.")
         return number
 
+    def names_of_classes(self, name: str) -> Sequence[str]:
+        """What the file calls the classes that a column numbers, if it says."""
+        return self.class_names.get(self._find(name) or name, ())
+
     def renamed(self, columns: Mapping[str, str]) -> "Record":
         """The record with our names for the file's, given as `{our name: the file's name}`."""
         sources = {}
@@ -80,8 +86,12 @@ class Record:
             if (source := self._find(theirs)) is None:
                 raise self._missing(theirs, f"It is asked for by columns={{{ours!r}: {theirs!r}}}.")
             sources[ours] = source
-        kept = {column: value for column, value in self.values.items() if column not in sources.values()}
-        return dataclasses.replace(self, values=kept | {ours: self.values[source] for ours, source in sources.items()})
+        sources = {column: column for column in self.values if column not in sources.values()} | sources
+        return dataclasses.replace(
+            self,
+            values={ours: self.values[source] for ours, source in sources.items()},
+            class_names={ours: names for ours, source in sources.items() if (names := self.class_names.get(source))},
+        )
 
     def _find(self, name: str) -> str | None:
         if name in self.values:

@@ -1,0 +1,81 @@
+"""Parquet, and Arrow as Feather and the `datasets` library write it, a few rows at a time."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any
+
+from trainer.data.readers.data_file import DataFile, Rows
+from trainer.errors import DataError
+
+_ROWS_AT_ONCE = 128  # Few, because a row may hold images.
+
+Table = tuple[Any, Iterator[Any]]
+"""A schema, and its record batches."""
+
+
+def read_parquet(file: DataFile) -> Rows:
+    return _read(file, "Parquet", _open_parquet)
+
+
+def read_arrow(file: DataFile) -> Rows:
+    return _read(file, "Arrow", _open_arrow)
+
+
+def class_names(features: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    """The names of each `ClassLabel` column, or column of lists of them, among features as `datasets` saves them."""
+    found = {}
+    for column, feature in features.items():
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(feature, Mapping) and feature.get("_type") == "ClassLabel":
+            found[column] = tuple(map(str, feature.get("names") or ()))
+    return found
+
+
+def _read(file: DataFile, kind: str, open_table: Callable[[IO[bytes]], Table]) -> Rows:
+    import pyarrow  # Slow to import, and most runs don't need it.
+
+    done = 0
+    with file.open_bytes() as stream:
+        try:
+            schema, batches = open_table(stream)
+            if len(set(schema.names)) < len(schema.names):
+                raise ValueError(f"two columns have the same name, among {schema.names}")
+            described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+            names = class_names(described.get("info", {}).get("features") or {})
+            for batch in batches:
+                batch.validate(full=True)
+                for start in range(0, len(batch), _ROWS_AT_ONCE):
+                    for values in batch.slice(start, _ROWS_AT_ONCE).to_pylist(maps_as_pydicts="strict"):
+                        done += 1
+                        yield file.record(f"row {done}", values, names)
+        except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
+            place = f" past row {done}" if done else ""
+            raise DataError(f"{file.name} can't be read as {kind}{place}: {error}") from None
+
+
+def _open_parquet(stream: IO[bytes]) -> Table:
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
+
+    def batches() -> Iterator[Any]:
+        rows = 0
+        for batch in table.iter_batches(batch_size=_ROWS_AT_ONCE):
+            rows += len(batch)
+            yield batch
+        if rows != table.metadata.num_rows:
+            raise ValueError(f"it declares {table.metadata.num_rows} rows and holds {rows}.")
+
+    return table.schema_arrow, batches()
+
+
+def _open_arrow(stream: IO[bytes]) -> Table:
+    import pyarrow.ipc
+
+    try:
+        table = pyarrow.ipc.open_file(stream)
+    except pyarrow.ArrowInvalid:  # `.arrow` names both of Arrow's layouts, and each has its own reader.
+        stream.seek(0)
+        batches = pyarrow.ipc.open_stream(stream)
+        return batches.schema, iter(batches)
+    return table.schema, map(table.get_batch, range(table.num_record_batches))
