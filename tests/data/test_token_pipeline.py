@@ -1,12 +1,22 @@
-"""The cache of tokens."""
+"""The cache of tokens, and the rows that suit a device."""
 
 import dataclasses
+import errno
+import hashlib
+import importlib
+import pathlib
+import subprocess
+import sys
 
+import numpy as np
 import pytest
+from flax import serialization
+from PIL import Image
 
 from tests.toy import write_rows
-from trainer.data import Text
-from trainer.errors import DataError
+from trainer import devices, files
+from trainer.data import Example, PaddedPreference, Text, TokenPipeline, example_store
+from trainer.errors import ConfigError, DataError, StorageError
 
 ENCODED = []
 
@@ -56,3 +66,147 @@ def test_titles_and_repeated_headers_are_counted(tmp_path):
         f"1 passed over as a title above the header (first: {path}, line 1)",
         f"1 passed over as the same as the header (first: {path}, line 4)",
     )
+
+
+def test_rows_suit_the_device_unless_their_size_is_given():
+    source, sizes = [{"text": "a" * 100}], np.random.RandomState(0).randint(20, 900, 1000)
+    pipeline = Text(source=source, batch_size=64)
+    assert pipeline.microbatch_tokens == PaddedPreference(batch_size=1).microbatch_tokens == 1024
+    target = dataclasses.replace(devices.current(), row_tokens=4096, row_multiple=512, most_row_widths=1)
+    with devices.planning_for(target):
+        (width,) = pipeline.packer(sizes, 1).widths
+        assert pipeline.microbatch_tokens == 4096 and width > 1024 and width % 512 == 0
+        assert Text(source=source, batch_size=64, microbatch_tokens=128).packer(sizes // 10, 1).widths == (128,)
+    with pytest.raises(ConfigError, match="microbatch_tokens must be at least 1"):
+        Text(batch_size=1, microbatch_tokens=0)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINER_CACHE", str(tmp_path))
+    monkeypatch.setattr(files, "SECONDS_BEFORE_RETRIES", (0, 0))
+    return tmp_path / "examples"
+
+
+def load(text):
+    return Text(source=[{"text": text}], batch_size=1).load()
+
+
+def entries(cache):
+    return {file.parent for file in cache.glob("*/examples.msgpack")}
+
+
+def test_a_source_with_images_is_reused_until_a_pixel_or_colour_differs():
+    def rows_with(pixel, colour):
+        image = Image.new("P", (4, 4), pixel)
+        image.putpalette([colour, 0, 0] * 2)
+        return rows_tokenized(None, source=[{"text": "a", "image": image, "file": pathlib.Path("a.png")}])
+
+    assert [rows_with(0, 9), rows_with(0, 9), rows_with(1, 9), rows_with(0, 8)] == [1, 0, 1, 1]
+
+
+def test_editing_a_module_that_encode_imports_rebuilds_the_tokens(tmp_path, monkeypatch):
+    (package := tmp_path / "own_code").mkdir()
+    (package / "helper.py").write_text("from . import constants")
+    (package / "constants.py").write_text("A = 1")
+    (package / "unused.py").write_text("A = 1")
+    (package / "data.py").write_text(
+        "from trainer.data import Text\nclass Own(Text):\n    calls = []\n    def encode(self, *args):\n"
+        "        import own_code.helper\n        self.calls.append(1)\n        return super().encode(*args)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    own, counts = importlib.import_module("own_code.data").Own, []
+    for edited in ("unused.py", "unused.py", "constants.py"):
+        (package / edited).write_text(f"A = {len(counts) + 2}")
+        own(source=[{"text": "a"}], batch_size=1).load()
+        counts.append(len(own.calls))
+    assert counts == [1, 1, 2]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OneOfMany(TokenPipeline):
+    def encode(self, record, tally):
+        labels = (np.arange(10_000) == record.get("label")).astype(np.float32)
+        yield Example(tokens={"input_ids": np.ones(2, np.int32)}, values={"labels": labels})
+
+
+def test_mostly_empty_values_take_little_room_and_keep_their_fingerprint(cache):
+    pipeline = OneOfMany(source=[{"label": 7}, {"label": -1}], batch_size=1)
+    dataset, written = pipeline.load(), [next(pipeline.encode(record, None)) for record in pipeline.records()]
+    assert (entries(cache).pop() / "examples.msgpack").stat().st_size < 500
+    for read, example in zip(dataset.examples, written, strict=True):
+        np.testing.assert_array_equal(read.values["labels"], example.values["labels"], strict=True)
+    dense = b"".join(serialization.msgpack_serialize(dataclasses.asdict(example)) for example in written)
+    assert dataset.fingerprint == files.digest([hashlib.sha256(dense).hexdigest()])
+
+
+def test_pruning_takes_what_was_used_longest_ago(cache, monkeypatch):
+    load("a" * 900)
+    (first,) = entries(cache)
+    load("b" * 900)
+    (second,) = entries(cache) - {first}
+    load("a" * 900)
+    monkeypatch.setenv("TRAINER_CACHE_GB", str(2.5 * sum(file.stat().st_size for file in first.iterdir()) / 1e9))
+    load("c" * 900)
+    assert len(entries(cache)) == 2 and first.exists() and not second.exists()
+
+
+def test_pruning_spares_what_is_in_use_and_what_is_not_ours(cache, monkeypatch):
+    load("annotated")
+    (annotated,) = entries(cache)
+    (annotated / "notes.txt").write_text("mine")
+    (cache / "mine").mkdir()
+    (cache / "mine" / "examples.msgpack").write_text("mine")
+    monkeypatch.setenv("TRAINER_CACHE_GB", "0")
+    live = load("live")
+    load("passing")
+    load("last")
+    assert len(entries(cache)) == 4 and len(list(annotated.iterdir())) == 5 and live.examples[0].size
+    del live
+    load("one more")
+    assert len(entries(cache)) == 3
+
+
+def test_another_process_keeps_its_tokens_until_it_is_killed(cache, monkeypatch):
+    load("theirs")
+    (theirs,) = entries(cache)
+    hold = "import filelock, sys; (lock := filelock.FileLock(sys.argv[1])).acquire(); print(flush=True); input()"
+    command = [sys.executable, "-c", hold, cache / ".claims" / f"{theirs.name}-{'0' * 32}.lock"]
+    monkeypatch.setenv("TRAINER_CACHE_GB", "0")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        load("ours")
+        assert theirs.exists()
+        other.kill()
+    load("more of ours")
+    assert not theirs.exists()
+
+
+def failing(function, code, times):
+    failures = iter(range(times))
+
+    def call(*args):
+        if next(failures, None) is not None:
+            raise OSError(code, "It failed")
+        return function(*args)
+
+    return call
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE])
+def test_a_failed_read_is_retried_then_reported_and_is_no_damage(cache, monkeypatch, code):
+    before, names = load("a").fingerprint, sorted(cache.iterdir())
+    monkeypatch.setattr(files, "file_digest", failing(files.file_digest, code, 5))
+    with pytest.raises(StorageError, match=r"read the token cache .*It failed"):
+        load("a")
+    assert load("a").fingerprint == before and sorted(cache.iterdir()) == names
+
+
+def test_a_failed_write_is_retried_then_reported_and_leaves_nothing(cache, monkeypatch):
+    monkeypatch.setattr(example_store, "_BYTES_WRITTEN_AT_ONCE", 1)
+    monkeypatch.setattr(np, "save", failing(np.save, errno.ENOSPC, 5))
+    with pytest.raises(StorageError, match=r"TRAINER_CACHE.*the disk is full"):
+        load("a")
+    assert not entries(cache)
+    dataset = Text(source=[{"text": "one"}, {"text": "two"}], batch_size=1).load()
+    assert [dataset.pipeline.show(example)[:5] for example in dataset.examples] == ["o⟦ne<", "t⟦wo<"]

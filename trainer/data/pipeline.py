@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol
 import jax
 from etils import epath
 
+from trainer import devices
 from trainer.data.dataset import Collate, Dataset, Numbers
 from trainer.errors import ConfigError
 from trainer.from_root import from_root
@@ -101,7 +102,7 @@ class Pipeline:
     def __iter__(self) -> Iterator[Tree]:
         """Endless batches, for a look in a notebook."""
         dataset = self.dataset.pipeline.learn_from(self.dataset)
-        collate = dataset.collator(jax.device_count())
+        collate = dataset.collator(devices.current().count)
         return iter(dataset.updates().map(lambda numbers: collate(numbers).arrays))
 
     @property

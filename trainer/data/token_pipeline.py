@@ -4,17 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import inspect
-import pathlib
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
 from etils import epath
 
-from trainer import console, files
+from trainer import console, devices, files
 from trainer.data import packing, readers
+from trainer.data.cache_key import code_digest, describe
 from trainer.data.dataset import Batch, Collate, Concatenation, Dataset, Numbers
 from trainer.data.example import Example, Tally
 from trainer.data.example_store import ExampleStore, open_store
@@ -36,6 +34,16 @@ Rows = Sequence[Sequence[Example]]
 _FIELDS_THAT_LEAVE_TOKENS_ALONE = {"batch_size", "shuffle", "seed", "weights", "path", "source", "microbatch_tokens"}
 
 
+class _RowTokens:
+    """A field whose default is None, and that reads as a number: the one given, or else the device's."""
+
+    def __set__(self, pipeline: Any, value: int | None) -> None:
+        vars(pipeline)["microbatch_tokens"] = value
+
+    def __get__(self, pipeline: Any, owner: type | None = None) -> int | None:
+        return None if pipeline is None else vars(pipeline)["microbatch_tokens"] or devices.current().row_tokens
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenPipeline(Pipeline):
     """Reads, tokenizes, caches and packs. A subclass writes `encode`.
@@ -48,7 +56,8 @@ class TokenPipeline(Pipeline):
         tokenizer: A hub name or folder; by default the model's. With none, bytes are the tokens.
         chat_template: A template, or a file holding one, to use in place of the tokenizer's.
         max_length: The most tokens in a sequence.
-        microbatch_tokens: Tokens per device in one forward pass. A longer example gets a longer row.
+        microbatch_tokens: Tokens per device in one forward pass; by default what suits the device, 1,024 on a CPU.
+            A longer example gets a longer row.
         skip_bad_rows: Count the rows that can't be used and go on, instead of stopping at the first.
     """
 
@@ -59,14 +68,15 @@ class TokenPipeline(Pipeline):
     tokenizer: str | None = from_root("model.pretrained", None)
     chat_template: str | None = None
     max_length: int = 1024
-    microbatch_tokens: int = 1024
+    microbatch_tokens: int = _RowTokens()  # type: ignore[assignment]
     skip_bad_rows: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, least in (("max_length", 2), ("microbatch_tokens", 1)):
-            if getattr(self, name) < least:
-                raise ConfigError(f"{name} must be at least {least}, not {getattr(self, name)}.")
+        given_tokens = vars(self)["microbatch_tokens"]  # Asking the device this early would start JAX.
+        for name, value, least in (("max_length", self.max_length, 2), ("microbatch_tokens", given_tokens, 1)):
+            if value is not None and value < least:
+                raise ConfigError(f"{name} must be at least {least}, not {value}.")
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         """The examples that one row gives. Count in `tally` whatever is dropped or cut; raise `DataError` if bad."""
@@ -75,6 +85,10 @@ class TokenPipeline(Pipeline):
     def linked_files(self, record: Record) -> Iterable[str]:
         """Other files that `encode` reads for this row. If one changes, appears or goes, the cache is rebuilt."""
         return ()
+
+    def without_paths(self, example: Example) -> Example:
+        """The example less whatever tells where the data lies, so that a run knows its data after a move."""
+        return example
 
     def fitted(self) -> Self:
         """This pipeline with what it learns from its data, such as a set of labels, filled in. Evaluation keeps it."""
@@ -100,7 +114,11 @@ class TokenPipeline(Pipeline):
 
     def packer(self, sizes: np.ndarray, shards: int) -> packing.Packer:
         """What divides an update's examples into the rows of microbatches."""
-        return packing.fit(sizes, self.batch_size, self.microbatch_tokens, shards)
+        target = devices.current()
+        limit = self.microbatch_tokens or target.row_tokens  # A subclass may declare the field anew.
+        return packing.fit(
+            sizes, self.batch_size, limit, shards, multiple=target.row_multiple, most_widths=target.most_row_widths
+        )
 
     def token_mask(self, microbatch: Mapping[str, np.ndarray]) -> np.ndarray:
         """Which of all the positions that the model computes are no padding."""
@@ -139,6 +157,7 @@ class TokenPipeline(Pipeline):
             examples=examples,
             parts=examples.parts,
             fingerprint=files.digest([store.fingerprint for store in stores]),
+            fingerprint_without_paths=files.digest([store.fingerprint_without_paths for store in stores]),
             groups=np.concatenate([store.groups for store in stores]),
             sizes=np.concatenate([store.sizes for store in stores]),
             notes=(
@@ -254,8 +273,8 @@ class TokenPipeline(Pipeline):
             if field.name not in _FIELDS_THAT_LEAVE_TOKENS_ALONE
         }
         inputs = _contents_digest(source), self._linked_files_digest(source)
-        key = files.digest(inputs, _exact(settings), self.loaded_tokenizer.fingerprint, _code_digest(type(self)))
-        return open_store(key, functools.partial(self._examples, source))
+        key = files.digest(inputs, describe(settings), self.loaded_tokenizer.fingerprint, code_digest(type(self)))
+        return open_store(key, functools.partial(self._examples, source), self.without_paths)
 
     def _linked_files_digest(self, source: Any) -> str:
         if type(self).linked_files is TokenPipeline.linked_files:
@@ -295,31 +314,9 @@ def _blank(name: str, entry: np.ndarray, rows: int, width: int) -> np.ndarray:
 
 def _contents_digest(source: Any) -> str:
     if isinstance(source, _Files):
-        return files.digest([(str(path), str(files.absolute(path)), files.file_digest(path)) for path in source.paths])
+        digests = [files.retry(functools.partial(files.file_digest, path), f"read {path}") for path in source.paths]
+        return files.digest([(str(path), str(files.absolute(path))) for path in source.paths], digests)
     digest = hashlib.sha256(repr(_class_names(source)).encode())
     for number in range(len(source)):
-        digest.update(_exact(source[number]).encode(errors="backslashreplace"))
+        digest.update(describe(source[number]).encode(errors="backslashreplace"))
     return digest.hexdigest()
-
-
-def _exact(value: Any) -> str:
-    """Text that differs whenever the value does. For an object that can't be described, it is never the same."""
-    if isinstance(value, Mapping):
-        return repr([(key, _exact(child)) for key, child in value.items()])
-    if isinstance(value, list | tuple):
-        return repr([_exact(child) for child in value])
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value).__name__ + _exact(vars(value))
-    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
-        return repr((value.shape, value.dtype, hashlib.sha256(value.tobytes()).hexdigest()))
-    return repr(value) if isinstance(value, str | bytes | int | float | None) else uuid.uuid4().hex
-
-
-def _code_digest(cls: type) -> str:
-    """A hash of the code that makes the tokens, so that editing or upgrading it can't leave a stale cache."""
-    sources = set(pathlib.Path(__file__).parent.rglob("*.py"))
-    try:
-        sources |= {pathlib.Path(inspect.getfile(base)) for base in cls.__mro__ if issubclass(base, Pipeline)}
-        return files.digest(cls.__qualname__, [source.read_bytes() for source in sorted(sources)])
-    except (OSError, TypeError):  # Defined in a notebook.
-        return uuid.uuid4().hex
