@@ -7,17 +7,25 @@ import pytest
 
 from tests.toy import ROOT, as_flags, logged, saved_steps, tiny_dpo, train_config
 
+_UPLOAD = """
+import sys
+from etils import epath
+for file in epath.Path(sys.argv[1]).iterdir():
+    epath.Path("gs://bucket/base", file.name).write_bytes(file.read_bytes())
+"""
+
 
 @pytest.mark.end_to_end
-def test_a_run_in_a_bucket_resumes_prunes_and_exports_as_one_on_disk_does(tiny_model, tmp_path):
+def test_a_run_in_a_bucket_from_a_model_there_resumes_prunes_and_exports_as_on_disk(tiny_model, tmp_path):
     isolated = ["unshare", "--map-root-user", "--net"]
     if subprocess.run(f"{shlex.join(isolated)} true", shell=True, capture_output=True).returncode:
         pytest.skip("this system lets no process have a network of its own")
     fields = [*tiny_dpo(tiny_model, tmp_path), "num_train_steps=4", "checkpointer.save_interval_steps=1"]
     train_config("dpo", tmp_path / "local", *fields)
-    flags = as_flags([*fields, "workdir=gs://bucket/run", "stop_after_steps=2"])
+    flags = as_flags([*fields, "workdir=gs://bucket/run", "model.pretrained=gs://bucket/base", "stop_after_steps=2"])
     launch = shlex.join([sys.executable, "-m", "trainer.main", "--cfg=dpo", *flags])
-    command = [*isolated, sys.executable, "-m", "tests.fake_bucket", f"{launch} && {launch}"]
+    upload = shlex.join([sys.executable, "-c", _UPLOAD, tiny_model])
+    command = [*isolated, sys.executable, "-m", "tests.fake_bucket", f"{upload} && {launch} && {launch}"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0 and "Resuming at step 2" in result.stdout, result.stderr

@@ -55,6 +55,9 @@ class ModelHooks:
         Every process calls it. `folder` already holds the pipeline's files, such as its tokenizer.
         """
 
+    def keep_for_export(self, folder: epath.Path) -> None:
+        """Copies what `export` reads from outside the run into a local folder, which the run keeps."""
+
     def export_bytes(self, shapes: Tree) -> int:
         """What `export` needs on each device beside the parameters, given their shapes with shardings. 0 if unknown."""
         return 0

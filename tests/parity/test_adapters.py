@@ -1,15 +1,20 @@
-"""peft makes of an encoder's or T5's trained adapter what transformers makes of the merged export."""
+"""peft makes of a trained adapter what transformers makes of the merged export."""
 
 import numpy as np
 import pytest
 
+from tests.decoding import load, logits_of
+from tests.tiny import tiny_llama
 from tests.tiny_bert import tiny_bert
 from tests.toy import train_config
+from trainer import trees
+from trainer.models import Decoder
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
+from tests.parity.test_decoder import perturb, their_logits  # noqa: E402
 from tests.parity.test_t5 import FLAN, tiny_t5  # noqa: E402
 
 
@@ -26,3 +31,23 @@ def test_the_adapter_gives_the_merged_models_logits(task, auto, hub_model, tmp_p
     adapted = peft.PeftModel.from_pretrained(base, tmp_path / "run/export/adapter")(**inputs).logits.detach()
     np.testing.assert_allclose(adapted, merged(**inputs).logits.detach(), atol=1e-4)
     assert (adapted - before).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_continued_adapter_keeps_and_trains_the_modules_that_it_saved(tied, tmp_path):
+    base, ids = tiny_llama(tmp_path / "base", tie_word_embeddings=tied), [[5, 9, 200, 7]]
+    load_theirs = transformers.AutoModelForCausalLM.from_pretrained
+    saved = ["embed_tokens", "norm", *([] if tied else ["lm_head"])]
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=saved, ensure_weight_tying=tied)
+    theirs = perturb(perturb(peft.get_peft_model(load_theirs(base), settings), only="lora_"), only="modules_to_save")
+    theirs.save_pretrained(tmp_path / "adapter")
+    model = Decoder(pretrained=str(tmp_path / "adapter"))
+    params = trees.flatten(load(model))
+    np.testing.assert_allclose(logits_of(model, trees.unflatten(params), ids), their_logits(theirs, ids), atol=2e-5)
+    trained = {path: 1.1 * leaf for path, leaf in params.items() if not model.is_frozen(path)}
+    assert sum(leaf.size for leaf in trained.values()) == theirs.get_nb_trainable_parameters()[0]
+
+    model.export(params := trees.unflatten(params | trained), tmp_path / "export")
+    adapted = peft.PeftModel.from_pretrained(load_theirs(base), tmp_path / "export/adapter")
+    for each in (adapted, load_theirs(tmp_path / "export")):
+        np.testing.assert_allclose(logits_of(model, params, ids), their_logits(each, ids), atol=2e-5)

@@ -4,9 +4,8 @@ Every process must take part, since tensors are gathered from all, one at a time
 """
 
 import functools
-import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,22 +14,12 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from trainer import hosts
+from trainer import files, hosts
 from trainer.errors import ConfigError, TrainingError, suggest
-from trainer.models import layerwise, lora, rounding
+from trainer.models import companions, layerwise, lora, rounding
 from trainer.models.loading import Tensor
 from trainer.models.weight_names import WeightNames
 
-TOKENIZER_FILES = (
-    "tokenizer*",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-)
-COMPANION_FILES = ("generation_config.json", "*processor_config.json")
 SHARD_BYTES = 2 * 2**30
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -101,13 +90,23 @@ def check_weights(params: Mapping[str, Any], names: WeightNames, stored: Mapping
     return hosts.on_first(lambda: max(errors))
 
 
-def write_adapter(params: Mapping[str, Any], names: WeightNames, folder: epath.Path, base: str) -> None:
-    """Writes the adapters and the heads, in float32. `base` is the model that they apply to."""
-    paths = [path for path in params if path.endswith((lora.DOWN, lora.UP)) or names.is_head(path)]
+def write_adapter(
+    params: Mapping[str, Any], names: WeightNames, folder: epath.Path, base: str, in_full: Sequence[str]
+) -> None:
+    """Writes the adapters, and the parameters that were trained `in_full`, in float32. They apply to `base`."""
+    paths = [*(path for path in params if path.endswith((lora.DOWN, lora.UP))), *in_full]
+    config = lora.peft_config(params, names, base)
     tensors: dict[str, np.ndarray] = {}
-    _visit_tensors(params, paths, names, lambda name, _, trained: tensors.update({lora.PEFT_PREFIX + name: trained}))
-    hosts.on_first(lambda: _write_tensors(folder / "adapter_model.safetensors", tensors))
-    write_json(folder / "adapter_config.json", lora.peft_config(params, names, base))
+    _visit_tensors(params, paths, names, lambda name, _, trained: tensors.update({name: trained}))
+
+    def write() -> None:
+        # peft unties the modules that it saves, so each needs its own copy.
+        tensors.update({copy: tensors[name] for copy, name in names.tied.items() if name in tensors})
+        _write_tensors(folder / "adapter_model.safetensors", {lora.PEFT_PREFIX + n: t for n, t in tensors.items()})
+        companions.write_json(folder / "adapter_config.json", config | lora.peft_modules(tensors))
+        companions.copy_files(folder.parent, (*companions.TOKENIZER_FILES, companions.GENERATION), folder)
+
+    hosts.on_first(write)
 
 
 def device_bytes(shapes: Mapping[str, jax.ShapeDtypeStruct], names: WeightNames) -> int:
@@ -121,18 +120,6 @@ def device_bytes(shapes: Mapping[str, jax.ShapeDtypeStruct], names: WeightNames)
     programs = [layerwise.gatherer(leaf.sharding).lower(leaf, index).compile() for leaf in lora.parts(shapes, path)]
     needs = [program.memory_analysis() for program in programs]
     return sum(need.output_size_in_bytes + need.temp_size_in_bytes for need in needs)
-
-
-def write_json(path: epath.Path, content: Mapping[str, Any]) -> None:
-    _write(path, (json.dumps(content, indent=2) + "\n").encode())
-
-
-def copy_files(source: epath.PathLike, patterns: Iterable[str], folder: epath.Path) -> None:
-    """Copies the files that `folder` lacks."""
-    for pattern in patterns if hosts.is_first() else ():
-        for path in epath.Path(source).glob(pattern):
-            if not path.is_dir() and not (folder / path.name).exists():
-                _write(folder / path.name, path.read_bytes())
 
 
 def _visit_tensors(params: Mapping[str, Any], paths: Iterable[str], names: WeightNames, visit: Visitor) -> None:
@@ -174,9 +161,9 @@ def _assign_files(params: Mapping[str, Any], paths: Iterable[str], names: Weight
 class _Shards:
     """Writes each file as soon as its last tensor has been added."""
 
-    def __init__(self, folder: epath.Path, files: Mapping[str, str]) -> None:
-        self._folder, self._files = folder, files
-        self._last_names = {file: name for name, file in files.items()}
+    def __init__(self, folder: epath.Path, file_of: Mapping[str, str]) -> None:
+        self._folder, self._files = folder, file_of
+        self._last_names = {file: name for name, file in file_of.items()}
         self._pending: dict[str, np.ndarray] = {}
         self._total_size = 0
 
@@ -190,14 +177,8 @@ class _Shards:
     def write_index(self) -> None:
         if len(self._last_names) > 1:
             index = {"metadata": {"total_size": self._total_size}, "weight_map": self._files}
-            write_json(self._folder / "model.safetensors.index.json", index)
+            companions.write_json(self._folder / "model.safetensors.index.json", index)
 
 
 def _write_tensors(path: epath.Path, tensors: dict[str, np.ndarray]) -> None:
-    _write(path, safetensors.numpy.save(tensors, metadata={"format": "pt"}))
-
-
-def _write(path: epath.Path, content: bytes) -> None:
-    if hosts.is_first():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+    files.write_atomically(path, safetensors.numpy.save(tensors, metadata={"format": "pt"}))

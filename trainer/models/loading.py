@@ -74,7 +74,7 @@ class FromPretrained(InitTransform):
     """
 
     source: str
-    """A hub name or a local folder."""
+    """A hub name, a local folder or one in a bucket."""
     model: Any = from_root("model")
 
     def overwrites(self, variables: Variables) -> set[str]:
@@ -130,8 +130,18 @@ class FromPretrained(InitTransform):
                         f"The config of {self.source} ties {copy_name} to {name}, but their values differ. "
                         "Set tie_word_embeddings to false in its config.json."
                     )
-        if adapter:
-            tensors |= {names.canonical(name): tensor for name, tensor in adapter_tensors(adapter).items()}
+        return tensors | (self._adapter_tensors(names, adapter) if adapter else {})
+
+    def _adapter_tensors(self, names: WeightNames, adapter: pathlib.Path) -> dict[str, Tensor]:
+        """peft gives each module that it saves a weight of its own, which a tied model can follow only if all agree."""
+        tensors = {names.canonical(name): tensor for name, tensor in adapter_tensors(adapter).items()}
+        for copy_name, name in names.tied.items():
+            copy, original = tensors.pop(names.canonical(copy_name), None), tensors.get(names.canonical(name))
+            if (copy or original) and not (copy and original and np.array_equal(copy.read(()), original.read(()))):
+                raise ModelError(
+                    f"The adapter {self.source} unties {copy_name} from {name} through modules_to_save, which is not "
+                    "implemented. Merge it with peft, set tie_word_embeddings to false, and train from that model."
+                )
         return tensors
 
     def _reader(self, leaf: Any, tensors: Mapping[Index, Tensor], transposed: bool) -> Reader:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -81,6 +81,10 @@ def is_adapter(path: str) -> bool:
     return path.rpartition(".")[2] in (DOWN, UP, SCALE)
 
 
+def is_adapter_tensor(name: str) -> bool:
+    return is_adapter(name.removesuffix(".weight"))
+
+
 def parts(params: Mapping[str, Any], path: str) -> list[Any]:
     """The parameter at `path`, followed by the three leaves of its adapter if it has one."""
     adapter = (f"{path.removesuffix('.weight')}.{leaf}" for leaf in (DOWN, UP, SCALE))
@@ -111,29 +115,28 @@ def read_peft_config(folder: pathlib.Path) -> Lora:
 
 
 def peft_config(params: Mapping[str, Any], names: WeightNames, base: str) -> dict[str, Any]:
-    """The `adapter_config.json` for flat parameters: their adapters and heads."""
-
-    def modules(paths: list[str]) -> list[str]:
-        tensors = (name for path in paths for name in names.tensors(path, params[path].shape).values())
-        return sorted(
-            {name.removesuffix(f".{DOWN}.weight").removesuffix(".weight").removesuffix(".bias") for name in tensors}
-        )
-
-    downs = [path for path in params if path.endswith(DOWN)]
-    layer = downs[0].removesuffix(f".{DOWN}")
-    rank = params[downs[0]].shape[-2]
+    """The `adapter_config.json` for flat parameters, but for `peft_modules`. Every process must call this."""
+    layer = next(path for path in params if path.endswith(DOWN)).removesuffix(f".{DOWN}")
+    rank = params[f"{layer}.{DOWN}"].shape[-2]
+    base, _, revision = base.partition("@") if hub.is_hub_name(base) else (base, "", "")
     scales = params[f"{layer}.{SCALE}"]
     alpha = round(float(layerwise.gather(scales, (0,) * scales.ndim)) * rank, 5)
     return {
         "peft_type": "LORA",
         "task_type": names.peft_task,
         "base_model_name_or_path": base,
+        "revision": revision or None,
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,
         "bias": "none",
         "fan_in_fan_out": names.is_transposed(f"{layer}.weight"),
-        "target_modules": modules(downs),
-        "modules_to_save": modules([path for path in params if names.is_head(path)]) or None,
         "inference_mode": True,
     }
+
+
+def peft_modules(tensors: Collection[str]) -> dict[str, Any]:
+    """The entries of `adapter_config.json` that list the modules of an adapter with these tensors."""
+    adapted = [name.removesuffix(f".{DOWN}.weight") for name in tensors if name.endswith(f".{DOWN}.weight")]
+    whole = {name.removesuffix(".weight").removesuffix(".bias") for name in tensors if not is_adapter_tensor(name)}
+    return {"target_modules": sorted(adapted), "modules_to_save": sorted(whole) or None}

@@ -12,11 +12,11 @@ import flax.linen as nn
 import jax
 from etils import epath
 
-from trainer import console, files, hub, trees
+from trainer import console, files, hosts, hub, trees
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.errors import ConfigError, ModelError, TrainingError, suggest
 from trainer.model_hooks import INITIAL_WEIGHTS, ModelHooks
-from trainer.models import exporting, lora
+from trainer.models import companions, exporting, lora
 from trainer.models.loading import FromPretrained, Tensor, adapter_tensors, list_tensors
 from trainer.models.weight_names import WeightNames
 from trainer.trees import Tree
@@ -24,6 +24,7 @@ from trainer.trees import Tree
 __all__ = ["Pretrained"]
 
 _LORA_FIELDS = ("lora_rank", "lora_alpha", "lora_targets", "frozen_dtype")
+_NOT_SETTINGS = ("_name_or_path", "transformers_version")
 _FROZEN_DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -35,7 +36,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
     """
 
     pretrained: str | None = None
-    """A hub name or a local folder, of a whole model or of a peft adapter whose training is to continue."""
+    """A whole model, or a peft adapter whose training is to continue: `NAME[@REVISION]` on the hub, or a folder."""
     lora_rank: int | None = None
     """Trains adapters of this rank, and the heads, in place of all weights."""
     lora_alpha: float | None = None
@@ -100,28 +101,35 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         return InitTransform() if self.pretrained is None else FromPretrained(source=self.pretrained, model=self)
 
     def fingerprints(self) -> Mapping[str, str]:
-        local = sorted(files.absolute(self.pretrained).glob("*.safetensors")) if self.pretrained else []
-        return {INITIAL_WEIGHTS: files.digest([files.sampled_digest(file) for file in local])} if local else {}
+        if self.pretrained is None:
+            return {}
+        settings = {key: value for key, value in self.source_config().items() if key not in _NOT_SETTINGS}
+        # The settings stand in full, so that a change can be shown.
+        found = {"settings in config.json": json.dumps(settings, sort_keys=True)}
+        if hub.is_hub_name(self.pretrained):
+            return found | {INITIAL_WEIGHTS: f"revision {hub.commit_of(self.pretrained)}"}
+        folder = self._adapter_folder() or hub.model_folder(self.pretrained, weights=True)
+        digests = [files.sampled_digest(epath.Path(file)) for file in sorted(folder.glob("*.safetensors"))]
+        return found | ({INITIAL_WEIGHTS: files.digest(digests)} if digests else {})
 
     def extend_params(self, params: Tree, key: jax.Array) -> Tree:
         if (adapter := self._lora()) is None:
             return params
         flat, names = trees.flatten(params), self.weight_names()
         if self.frozen_dtype:
-            flat = {
-                path: leaf if names.is_head(path) else leaf.astype(self.frozen_dtype) for path, leaf in flat.items()
-            }
+            flat |= {path: leaf.astype(self.frozen_dtype) for path, leaf in flat.items() if not self._in_full(path)}
         return trees.unflatten(adapter.add_to(flat, names, key))
 
     def is_frozen(self, path: str) -> bool:
         if self.lora_rank is None and self._adapter_folder() is None:
             return False
-        return not (path.endswith((lora.DOWN, lora.UP)) or self.weight_names().is_head(path))
+        return not (path.endswith((lora.DOWN, lora.UP)) or self._in_full(path))
 
     def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
         """Writes a folder that transformers loads, with adapters merged in and also alone in `adapter/`.
 
-        A tokenizer or processor that is in the folder stays. Otherwise the source's is copied.
+        A tokenizer or processor that is in the folder stays. Otherwise the source's is copied. The end tokens of a
+        `generation_config.json` in the folder are added to the source's.
         """
         flat, names, folder = trees.flatten(params), self.weight_names(), epath.Path(folder)
         config = self.export_config()
@@ -134,15 +142,14 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             console.say("The exported weights are those of the base model: training has changed none.")
         elif chosen != "float32":
             console.say(f"There are no base weights to compare with, so the update kept in {chosen} is not measured.")
-        exporting.write_json(folder / "config.json", _with_dtype(config, chosen) | {"dtype": chosen})
-        if self.pretrained is None:
-            return
-        exporting.copy_files(hub.model_folder(self.pretrained), exporting.COMPANION_FILES, folder)
-        if not (folder / "tokenizer_config.json").exists():
-            exporting.copy_files(hub.tokenizer_folder(self.pretrained), exporting.TOKENIZER_FILES, folder)
+        hosts.on_first(lambda: companions.write(self.pretrained, config, chosen, folder))
         if any(map(lora.is_adapter, flat)):
-            exporting.write_adapter(flat, names, folder / "adapter", self._base_name(self.pretrained))
-            exporting.copy_files(folder, exporting.TOKENIZER_FILES, folder / "adapter")
+            in_full = [path for path in flat if not lora.is_adapter(path) and self._in_full(path)]
+            exporting.write_adapter(flat, names, folder / "adapter", self._base_name(), in_full)
+
+    def keep_for_export(self, folder: epath.Path) -> None:
+        if self.pretrained is not None and self._adapter_folder() is None:
+            companions.keep(self.pretrained, {"name": self._base_name(), "tensors": self._tensor_names()}, folder)
 
     def export_bytes(self, shapes: Tree) -> int:
         return exporting.device_bytes(trees.flatten(shapes), self.weight_names())
@@ -168,11 +175,26 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
     def _adapter_folder(self) -> pathlib.Path | None:
         return None if self.pretrained is None else hub.adapter_folder(self.pretrained, weights=True)
 
-    def _base_name(self, name: str) -> str:
-        if folder := self._adapter_folder():
-            name = hub.read_json(folder / "adapter_config.json")["base_model_name_or_path"]
+    def _origin(self) -> dict[str, Any]:
+        """If `pretrained` is a folder from `keep_for_export`, what it knows of the model that it stands for."""
+        file = hub.model_folder(str(self.pretrained)) / companions.ORIGIN
+        return hub.read_json(file) if file.exists() else {}
+
+    def _tensor_names(self) -> list[str]:
+        return self._origin().get("tensors") or list(list_tensors(hub.model_folder(str(self.pretrained), weights=True)))
+
+    def _base_name(self) -> str:
+        folder = self._adapter_folder()
+        name = hub.base_of(folder) if folder else self._origin().get("name", self.pretrained)
         path = pathlib.Path(name).expanduser()
         return str(path.resolve()) if path.is_dir() else name
+
+    def _in_full(self, path: str) -> bool:
+        """Whether LoRA trains the parameter itself: a head, or one of a continued adapter's `modules_to_save`."""
+        names, folder = self.weight_names(), self._adapter_folder()
+        saved = _saved_in_full(folder, files.stamp(folder / "adapter_model.safetensors")) if folder else ()
+        name = _any_layer(names.canonical(names.name(path, (0,) * names.stacked_axes(path))))
+        return names.is_head(path) or any(_any_layer(names.canonical(each)) == name for each in saved)
 
     def _lora(self) -> lora.Lora | None:
         if folder := self._adapter_folder():
@@ -197,9 +219,18 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         layers = [
             names.canonical(name).removesuffix(suffix) for name in adapter_tensors(folder) if name.endswith(suffix)
         ]
-        # A stack of layers is adapted as a whole, so the indices don't count.
-        targets = {re.sub(r"(?<![^.])\d+(?=\.)", "*", layer) for layer in layers}
-        return dataclasses.replace(adapter, targets=sorted(targets))
+        return dataclasses.replace(adapter, targets=sorted(set(map(_any_layer, layers))))
+
+
+def _any_layer(name: str) -> str:
+    """A pattern for the name with any index, since a stack of layers is trained as a whole."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
+
+
+@functools.lru_cache(maxsize=8)
+def _saved_in_full(adapter: pathlib.Path, stamp: object) -> tuple[str, ...]:
+    """The tensors that an adapter replaces. `stamp` keeps the cache from outliving a change to its file."""
+    return tuple(name for name in adapter_tensors(adapter) if not lora.is_adapter_tensor(name))
 
 
 @functools.lru_cache(maxsize=32)
@@ -207,11 +238,3 @@ def _parse_config(text: str) -> Any:
     import transformers
 
     return transformers.AutoConfig.for_model(**json.loads(text))
-
-
-def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
-    """transformers loads each part of a model in the dtype that the part's config names."""
-    return {
-        key: dtype if key in ("dtype", "torch_dtype") else _with_dtype(value, dtype) if type(value) is dict else value
-        for key, value in config.items()
-    }

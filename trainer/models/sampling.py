@@ -10,6 +10,7 @@ import numpy as np
 
 from trainer import hub
 from trainer.errors import ConfigError, DataError
+from trainer.models import companions
 from trainer.models.decoder import Decoder, plain_batch
 from trainer.models.stack import Cache
 from trainer.trees import Tree
@@ -41,9 +42,8 @@ def generate(
 
 def end_ids(model: Decoder) -> list[int]:
     """The tokens that end an answer, as the checkpoint's generation config or else its config names them."""
-    file = model.pretrained and hub.model_folder(model.pretrained) / "generation_config.json"
-    ends = (hub.read_json(file) if file and file.exists() else model.source_config()).get("eos_token_id")
-    return [] if ends is None else np.ravel(ends).tolist()
+    file = companions.generation_file(model.pretrained)
+    return companions.end_ids(hub.read_json(file) if file else model.source_config())
 
 
 def generate_array(
