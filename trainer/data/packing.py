@@ -120,7 +120,8 @@ class _Waiting:
 
     def take_row(self, width: int) -> list[int]:
         """Removes the largest example and whichever others fill its row best."""
-        row, room = [], width
+        row: list[int] = []
+        room = width
         while fitting := bisect.bisect(self._entries, (room, 1)):
             places = range(fitting - 1, -1, -math.ceil(fitting / _SEARCHED_EXAMPLES))
             chosen = _best_subset(self._entries, places, room) if row else [fitting - 1]

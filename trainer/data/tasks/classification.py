@@ -1,19 +1,25 @@
 """One text or a pair of texts, with a label, several labels or scores."""
 
+import ast
+import collections
+import contextlib
 import dataclasses
 import functools
+import json
+import math
 import re
+import reprlib
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, cast, get_args
 
 import numpy as np
 
+from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded, number_readings
 from trainer.data.tasks.encoder_pipeline import first_column
-from trainer.data.tasks.labels import LabelledPipeline, label_text
-from trainer.data.text.messages import parse_json
+from trainer.data.tasks.labels import LabelledPipeline, class_name, label_text, marks_for_no_label
 from trainer.errors import DataError
 
 __all__ = ["Classification"]
@@ -25,6 +31,9 @@ _FIRST_TEXT = ("text", "sentence", "sentence1", "premise")
 _SECOND_TEXT = ("text_pair", "sentence2", "hypothesis")
 _SEPARATOR = re.compile("[,;|]")
 _TARGET = ("label", "labels", "score")
+_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d*)?|True|False"""
+_PRINTED_LIST = re.compile(rf"[\[({{]\s*(?:(?:{_ITEM})(?:[,\s]+|(?=.$)))*[\])}}]|set\(\)")
+_ONE_ITEM_IN_PARENTHESES = re.compile(rf"\((?:{_ITEM})\)")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,14 +60,28 @@ class Classification(LabelledPipeline):
 
     def fitted(self) -> Self:
         if self.problem != "regression":
-            multi_hot = all(self.survey(_flags)) if self.multi_hot is None else self.multi_hot
+            may_be_flags = self.multi_hot is None and self.problem == "multi_label_classification"
+            multi_hot = all(self.survey(_flags)) if may_be_flags else bool(self.multi_hot)
             known = dataclasses.replace(self, problem_type=self.problem, multi_hot=multi_hot)
-            read = (lambda record: map(str, range(len(_flags(record))))) if multi_hot else known._labels_of
-            return known.with_labels((label for labels in self.survey(read) for label in labels), _TASK)
+            if self.labels is not None:
+                return known.with_labels((), _TASK)
+            column, class_names = next(self.survey(_target_and_class_names), ("label", ()))
+            counts = collections.Counter(label for labels in self.survey(known._names_in) for label in labels)
+            for mark in marks_for_no_label(counts, class_names):
+                del counts[mark]
+            if not self.problem_type and self.problem == "single_label_classification" and not class_names:
+                _check_labels_repeat(counts, column)
+            return known.with_labels(counts.elements(), _TASK, class_names)
         names, head = tuple(self.score_columns or ["score"]), self.head_labels(_TASK) or ()
         return dataclasses.replace(
             self, problem_type=self.problem, labels=head if len(head) == len(names) == 1 else names
         )
+
+    def load(self) -> Dataset:
+        dataset = super().load()
+        fitted = cast(Classification, dataset.pipeline)
+        note = fitted._describe(example.values["labels"] for example in dataset.examples)
+        return dataclasses.replace(dataset, notes=(*dataset.notes, note))
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         columns = [first_column(record, _FIRST_TEXT) or "text", first_column(record, _SECOND_TEXT)]
@@ -72,7 +95,8 @@ class Classification(LabelledPipeline):
             tally.count(f"truncated to max_length={self.max_length}")
             for _ in range(excess):
                 max(pieces, key=len).pop()
-        yield Example(tokens=self.frame(*pieces), values={"labels": self._target_array(record)}, group=texts[0])
+        target = self._target_array(record, tally)
+        yield Example(tokens=self.frame(*pieces), values={"labels": target}, group=texts[0])
 
     def show(self, example: Example) -> str:
         target = example.values["labels"]
@@ -82,7 +106,16 @@ class Classification(LabelledPipeline):
             shown = [self.label_names[n] for n in (np.flatnonzero(target) if target.ndim else [int(target)])]
         return f"{super().show(example)} ⟦{', '.join(shown)}⟧"
 
-    def _target_array(self, record: Record) -> np.ndarray:
+    def _describe(self, targets: Iterable[np.ndarray]) -> str:
+        if self.problem == "single_label_classification":
+            return f"single-label classification with {self.label_counts(targets)}"
+        if self.problem == "multi_label_classification":
+            return f"multi-label classification with {self.label_counts(np.flatnonzero(t != 0) for t in targets)}"
+        columns = zip(self.label_names, np.transpose(list(targets)), strict=True)
+        ranges = (f"{name!r} from {row.min():g} to {row.max():g} (mean {row.mean():.4g})" for name, row in columns)
+        return f"regression on {', '.join(ranges)}"
+
+    def _target_array(self, record: Record, tally: Tally) -> np.ndarray:
         if self.problem == "regression":
             columns = self.score_columns or [_target_column(record)]
             return np.array([record.number(column) for column in columns], np.float32)
@@ -90,43 +123,79 @@ class Classification(LabelledPipeline):
             if len(flags := _flags(record)) != len(self.label_names):
                 raise DataError(f"the labels should be a list of {len(self.label_names)} zeros and ones.")
             return np.array(flags, np.float32)
-        numbers = [self.label_set.number(label) for label in self._labels_of(record)]
+        numbers = self.label_numbers(self._labels_of(record), _target_and_class_names(record)[1], tally)
         if self.problem == "single_label_classification":
             return np.array(numbers[0], np.int32)
-        return np.isin(np.arange(len(self.label_names)), numbers).astype(np.float32)
+        target = np.zeros(len(self.label_names), np.float32)
+        target[numbers] = 1
+        return target
+
+    def _names_in(self, record: Record) -> list[str]:
+        if self.multi_hot:
+            return [str(number) for number in range(len(_flags(record)))]
+        _, class_names = _target_and_class_names(record)
+        return [class_name(label, class_names) for label in self._labels_of(record)]
 
     def _labels_of(self, record: Record) -> list[str]:
         value = record.get(_target_column(record))
         if self.problem == "single_label_classification":
             return [label_text(value)]
-        if isinstance(value, str):
-            value = (
-                parse_json(value, "labels")
-                if value.startswith("[")
-                else list(filter(str.strip, _SEPARATOR.split(value)))
-            )
-        return [label_text(label) for label in (value if isinstance(value, list) else [value])]
+        if (labels := _as_list(value)) is None:
+            labels = list(filter(str.strip, _SEPARATOR.split(value))) if isinstance(value, str) else [value]
+        return [label_text(label) for label in labels]
+
+
+def _as_list(value: Any) -> list[Any] | None:
+    """A list, or one in a table's cell as JSON, Python or NumPy print it. None for anything else."""
+    if isinstance(value, list | tuple | set | frozenset | np.ndarray):
+        return list(value)
+    if not isinstance(value, str):
+        return None
+    text = value.strip()
+    with contextlib.suppress(ValueError, RecursionError):
+        if text.startswith("["):
+            return json.loads(text)
+    with contextlib.suppress(ValueError, SyntaxError):
+        if _PRINTED_LIST.fullmatch(text) and not _ONE_ITEM_IN_PARENTHESES.fullmatch(text):
+            return [ast.literal_eval(item) for item in re.findall(_ITEM, text)]
+    if text.startswith(("[", "('", '("', "{'", '{"')):
+        raise DataError(f'{reprlib.repr(value)} is no list of labels such as ["a", "b"].')
+    return None
+
+
+def _check_labels_repeat(counts: collections.Counter[str], column: str) -> None:
+    """A column that isn't named as the label is more likely to be something else, so fewer rows are enough to tell."""
+    if counts.total() >= (50 if column in _TARGET else 5) and len(counts) > 0.9 * counts.total():
+        raise DataError(
+            f"column {column!r} has {len(counts):,} different values in {counts.total():,} rows, as an id or a "
+            "measurement would. Name the labels' column with columns={'label': ...}, or set problem_type."
+        )
 
 
 def _flags(record: Record) -> list[Any]:
     """The row's labels if they are a list of zeros and ones, and otherwise nothing."""
-    value = record.get(_target_column(record))
-    value = parse_json(value, "labels") if isinstance(value, str) and value.startswith("[") else value
-    return value if isinstance(value, list) and len(value) > 1 and all(flag in (0, 1) for flag in value) else []
+    column, class_names = _target_and_class_names(record)
+    flags = _as_list(record.get(column)) or []
+    return flags if not class_names and len(flags) > 1 and all(flag in (0, 1) for flag in flags) else []
 
 
 def _problem_shown_by(record: Record) -> ProblemType:
     value = record.get(column := _target_column(record))
-    readings = {value} if isinstance(value, float) else number_readings(value)
-    if column == "score":
+    readings = {value} if isinstance(value, float | np.floating) else number_readings(value)
+    if column == "score" and not record.names_of_classes(column):
         return "regression"
-    if isinstance(value, list) or str(value).startswith("[") or (column == "labels" and _SEPARATOR.search(str(value))):
+    if _as_list(value) is not None or (column == "labels" and _SEPARATOR.search(str(value))):
         return "multi_label_classification"
-    if any(reading % 1 for reading in readings):
+    if any(math.isfinite(reading) and reading % 1 for reading in readings):
         if "," in str(value):
             raise DataError(f"{value!r} may be a number or two labels. Set problem_type.")
         return "regression"
     return "single_label_classification"
+
+
+def _target_and_class_names(record: Record) -> tuple[str, Sequence[str]]:
+    column = _target_column(record)
+    return column, record.names_of_classes(column)
 
 
 def _target_column(record: Record) -> str:

@@ -1,15 +1,16 @@
 """Sentences with a tag for each word."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Iterable, Sequence
+from typing import Self, cast
 
 import numpy as np
 
+from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
 from trainer.data.tasks.encoder_pipeline import first_column
-from trainer.data.tasks.labels import LabelledPipeline, label_text
+from trainer.data.tasks.labels import LabelledPipeline, class_name, label_text
 from trainer.errors import DataError
 from trainer.losses.token_scores import IGNORE_INDEX
 
@@ -21,12 +22,18 @@ class Tagging(LabelledPipeline):
     """Reads `tokens` and `tags`. A word's first piece carries its tag. A long sentence is split between words."""
 
     def fitted(self) -> Self:
-        return self.with_labels(
-            (tag for _, tags in self.survey(_words_and_tags) for tag in tags), "ForTokenClassification"
-        )
+        class_names = next(self.survey(_words_and_tags), ((), (), ()))[2] if self.labels is None else ()
+        tags = (class_name(tag, names) for _, tags, names in self.survey(_words_and_tags) for tag in tags)
+        return self.with_labels(tags, "ForTokenClassification", class_names)
+
+    def load(self) -> Dataset:
+        dataset = super().load()
+        tags = (example.tokens["labels"] for example in dataset.examples)
+        counts = cast(Tagging, dataset.pipeline).label_counts(some[some != IGNORE_INDEX] for some in tags)
+        return dataclasses.replace(dataset, notes=(*dataset.notes, f"tagging with {counts}"))
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
-        words, tags = _words_and_tags(record)
+        words, tags, class_names = _words_and_tags(record)
         room, pieces = self.max_length - 2, [self.pieces(word) for word in words]
         if not words:
             tally.count("dropped: no words")
@@ -36,13 +43,13 @@ class Tagging(LabelledPipeline):
             tally.count(f"are split, as longer than max_length={self.max_length}")
         ids: list[int] = []
         labels: list[int] = []
-        for word, tag in zip(pieces, tags, strict=True):
+        for word, tag in zip(pieces, self.label_numbers(tags, class_names, tally), strict=True):
             word = word[:room] or [self.loaded_tokenizer.hf.unk_token_id]
             if len(ids) + len(word) > room:
                 yield self._example(ids, labels, words)
                 ids, labels = [], []
             ids += word
-            labels += [self.label_set.number(tag)] + [IGNORE_INDEX] * (len(word) - 1)
+            labels += [tag] + [IGNORE_INDEX] * (len(word) - 1)
         if ids:
             yield self._example(ids, labels, words)
 
@@ -56,10 +63,15 @@ class Tagging(LabelledPipeline):
         return Example(tokens=tokens, group=" ".join(words))
 
 
-def _words_and_tags(record: Record) -> tuple[list[str], list[str]]:
+def _words_and_tags(record: Record) -> tuple[list[str], list[str], Sequence[str]]:
+    """Also the file's names for its tags, if they are numbers that it has names for."""
     columns = first_column(record, ("tokens", "words")), first_column(record, ("tags", "ner_tags", "labels"))
     values = record.get(columns[0] or "tokens"), record.get(columns[1] or "tags")
     words, tags = (value.split() if isinstance(value, str) else value for value in values)
     if not isinstance(words, list) or not isinstance(tags, list) or len(words) != len(tags):
         raise DataError("the words and their tags must be two lists of one length.")
-    return [str(word) for word in words], [label_text(tag) for tag in tags]
+    return (
+        [str(word) for word in words],
+        [label_text(tag) for tag in tags],
+        record.names_of_classes(columns[1] or "tags"),
+    )
