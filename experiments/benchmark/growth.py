@@ -1,5 +1,7 @@
 """How the costs grow with length, data and depth, and what the loop itself costs. Usage: growth.py [MEASURE...]"""
 
+import dataclasses
+import gzip
 import json
 import os
 import pathlib
@@ -13,10 +15,16 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
+from PIL import Image
 
 import trainer
+from trainer.data import packing
+from trainer.data.text.causal import pair_layout
+from trainer.data.text.tokenizer import Tokenizer
+from trainer.errors import DataError
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT = "distilbert/distilbert-base-uncased"
 
 
 def launch(folder, *flags, until=None):
@@ -79,6 +87,86 @@ def padding(folder):
         print(f"Padding over an epoch of {file}: {share:.1%}")
 
 
+def cpu_seconds(action, *args, **kwargs):
+    start = time.process_time()
+    action(*args, **kwargs)
+    return time.process_time() - start
+
+
+def cache_megabytes(folder):
+    return sum(file.stat().st_size for file in (folder / "cache").rglob("*") if file.is_file()) / 1e6
+
+
+def pair_sizes():
+    """Like UltraFeedback's pairs: about 550 tokens on average, and up to 2,048."""
+    return np.random.RandomState(0).lognormal(6.1, 0.7, 20_000).clip(21, 2048).astype(int)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PairsOfSize(trainer.data.TokenPipeline):
+    def encode(self, record, tally):
+        yield trainer.data.Example(tokens=pair_layout(*[[1] * (record.get("size") // 3)] * 3))
+
+
+def widths(folder):
+    for batch_size in (640, 6400):
+        seconds = cpu_seconds(packing.fit, pair_sizes(), batch_size, 1024, 1)
+        print(f"Choosing row widths for batches of {batch_size:,}: {seconds:.2f} CPU s")
+
+
+def collate(folder):
+    source = [{"size": size} for size in pair_sizes().tolist()]
+    for shards in (26, 256):
+        dataset = PairsOfSize(source=source, batch_size=8 * shards, microbatch_tokens=4096).dataset
+        collator, updates = dataset.collator(shards), list(dataset.updates()[:9])
+        seconds = statistics.median(cpu_seconds(collator, numbers) for numbers in updates)
+        share = statistics.mean(1 - batch.tokens / batch.positions for batch in map(collator, updates))
+        print(f"Collating {8 * shards:,} pairs for {shards} devices: {seconds:.3f} CPU s, {share:.1%} padding")
+
+
+def labels(folder):
+    Tokenizer.load(BERT)  # Not timed: it imports transformers.
+    for count in (1000, 10_000):
+        source = [{"text": f"Row {n}.", "labels": [f"tag {n}", f"tag {n // 2}"]} for n in range(count)]
+        pipeline = trainer.data.Classification(source=source, tokenizer=BERT, batch_size=8)
+        before, seconds = cache_megabytes(folder), cpu_seconds(pipeline.load)
+        print(f"{count:,} rows with as many labels: {seconds:.1f} CPU s, {cache_megabytes(folder) - before:.1f} MB")
+
+
+def images(folder):
+    for count in (200, 2000):
+        pixels = np.random.RandomState(count).randint(256, size=(count, 64, 64, 3), dtype=np.uint8)
+        source = [{"image": Image.fromarray(each), "text": "Noise."} for each in pixels]
+        for name in ("first", "second"):
+            before = cache_megabytes(folder)
+            seconds = cpu_seconds(trainer.data.VisionText(source=source, batch_size=8).load)
+            print(f"{count:,} PIL images, {name} load: {seconds:.2f} CPU s, {cache_megabytes(folder) - before:.1f} MB")
+
+
+def cache(folder):
+    os.environ["TRAINER_CACHE_GB"] = "0.01"
+    for count in (20, 200):
+        start = time.process_time()
+        for number in range(count):
+            PairsOfSize(source=[{"size": 50_000 + count + number}], batch_size=1).load()
+        seconds = (time.process_time() - start) / count
+        print(
+            f"{count} data sets of 1 MB, limit 10 MB: {seconds:.3f} CPU s each, {cache_megabytes(folder):.1f} MB kept"
+        )
+    del os.environ["TRAINER_CACHE_GB"]
+
+
+def refusal(folder):
+    for megabytes in (200, 2000):
+        member = gzip.compress(b"a" * 1_000_000)
+        (folder / "line.jsonl.gz").write_bytes(gzip.compress(b'{"text": "') + member * megabytes)
+        start = time.process_time()
+        try:
+            trainer.data.Text(path=str(folder / "line.jsonl.gz"), batch_size=1).load()
+        except DataError as error:
+            print(f"One line of {megabytes:,} MB, after {time.process_time() - start:.1f} CPU s: {error}")
+
+
 class Mlp(nn.Module):
     @nn.compact
     def __call__(self, batch):
@@ -129,7 +217,9 @@ def overhead(folder):
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (overhead, start, padding, depth, length, data)}
+    in_order = overhead, start, padding, depth, length, data, widths, collate, labels, images, cache, refusal
+    measures = {measure.__name__: measure for measure in in_order}
     for name in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as scratch:
+            os.environ["TRAINER_CACHE"] = str(pathlib.Path(scratch) / "cache")
             measures[name](pathlib.Path(scratch))
