@@ -84,6 +84,8 @@ def test_stray_quotes_never_swallow_rows(rows, second):
 
 
 def test_ambiguous_headers_are_refused(rows):
+    with pytest.raises(DataError, match="line 1: the header seems to go on in line 2"):
+        rows("a.csv", "Details,,Values\ntext,label,score\na,x,1\nb,y,2\n")
     with pytest.raises(DataError, match="'a' twice"):
         rows("a.csv", "a,a\nx,y\n")
     with pytest.raises(DataError, match=r"format\.delimiter"):

@@ -71,7 +71,7 @@ def test_whole_numbers_are_one_label_however_written_and_keep_their_released_ord
 
 
 def test_spellings_are_merged_and_counted_unless_they_are_listed(load):
-    labels = ("Very  good", "very good", "bad", "very good")
+    labels = ("\N{FULLWIDTH LATIN CAPITAL LETTER V}ery  good.", "very good", "bad", "very good")
     dataset = load(*labels)
     assert dataset.pipeline.label_names == ("bad", "very good") and targets(dataset) == [1, 1, 0, 1]
     assert "1 have a label that is merged" in dataset.notes[1] and "source[0]" in dataset.notes[1]

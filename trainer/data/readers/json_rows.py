@@ -31,12 +31,11 @@ def _by_row(file: DataFile, rows: Rows) -> Rows:
     """`rows`, unless they are just the one object that pandas writes by default: `{column: {row number: value}}`."""
     first = list(itertools.islice(rows, 1))
     columns = first[0].values if first and isinstance(first[0], Record) else {}
-    index: Any = next(iter(columns.values()), None)
-    is_table = all(isinstance(column, dict) and column.keys() == index.keys() for column in columns.values())
-    if index and is_table and all(map(str.isdecimal, index)):
+    is_table = all(isinstance(column, dict) and all(map(str.isdecimal, column)) for column in columns.values())
+    if is_table and (index := dict.fromkeys(itertools.chain(*columns.values()))):
         first += itertools.islice(rows, 1)
         if len(first) == 1:
-            yield from (file.record(f"index {n}", {name: columns[name][n] for name in columns}) for n in index)
+            yield from (file.record(f"index {n}", {name: columns[name].get(n) for name in columns}) for n in index)
             return
     yield from itertools.chain(first, rows)
 

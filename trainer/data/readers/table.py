@@ -137,6 +137,8 @@ def _names(file: DataFile, header: TableRow, body: list[TableRow]) -> list[str]:
             f"this looks like data, not a header: {reprlib.repr(names)}. "
             f"Name the file's {len(header.cells)} columns in order with format.names=[...].",
         )
+    if body and not all(map(str.strip, trimmed(header.cells)[1:])) and _has_word_above_numbers(body):
+        raise file.error(header.where, f"the header seems to go on in {body[0].where}. Keep one row of column names.")
     if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
         raise file.error(
             header.where,
@@ -147,17 +149,21 @@ def _names(file: DataFile, header: TableRow, body: list[TableRow]) -> list[str]:
 
 def _check_no_header(file: DataFile, rows: list[TableRow], names: Sequence[str]) -> None:
     """Keeps a header from being trained on as a row. One that is the same as `names` is passed over later."""
-    first, *body = rows
+    first = rows[0]
     cells, ours = [folded(cell) for cell in trimmed(first.cells)], [folded(name) for name in names]
-    word_above_numbers = len(body) > 1 and any(
-        cell.isidentifier() and cell not in _NO_NUMBER and _is_numeric(body, i) for i, cell in enumerate(cells)
-    )
-    if cells != ours and not any(map(number_readings, cells)) and (word_above_numbers or len({*cells} & {*ours}) > 1):
+    like_a_header = _has_word_above_numbers(rows) or len({*cells} & {*ours}) > 1
+    if cells != ours and not any(map(number_readings, cells)) and like_a_header:
         raise file.error(
             first.where,
             f"this looks like a header: {reprlib.repr(first.cells)}. format.names is for files that have none; "
             "to rename a file's columns, use `columns`.",
         )
+
+
+def _has_word_above_numbers(rows: list[TableRow]) -> bool:
+    first, *body = rows
+    words = (i for i, cell in enumerate(map(folded, first.cells)) if cell.isidentifier() and cell not in _NO_NUMBER)
+    return len(body) > 1 and any(_is_numeric(body, column) for column in words)
 
 
 def _is_numeric(rows: list[TableRow], column: int) -> bool:

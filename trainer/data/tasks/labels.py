@@ -23,6 +23,7 @@ __all__ = ["LabelSet", "LabelledPipeline", "class_name", "label_text", "marks_fo
 
 _LABELS_LISTED = 100
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(\.0*)?")
+_FULL_STOP = re.compile(r"(?<=\w\w)\.$")
 _NO_LABEL = {"n/a", "#n/a", "na", "<na>", "nan", "null", "\\n", "unlabeled", "unlabelled"}
 _NO_LABEL_AMONG_WORDS = {"?", "-", "--", "."}
 _NO_LABEL_AMONG_NUMBERS = {"none", "unknown"}
@@ -150,8 +151,9 @@ def _covers(head: LabelSet, labels: Iterable[str], class_names: Sequence[str]) -
 
 
 def spelling(label: str) -> str:
-    """What the spellings of one label share: `Very  good` and `very good`, or `1` and `1.0`."""
-    label = " ".join(unicodedata.normalize("NFC", label).casefold().split())
+    """What the spellings of one label share: `Very  good.` and `very good`, or `1` and `1.0`."""
+    label = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    label = _FULL_STOP.sub("", label)
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(label)) else label
 
 
