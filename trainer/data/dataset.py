@@ -44,7 +44,6 @@ class Dataset:
         examples: Every example that was loaded, by number.
         parts: The numbers of the examples in use, for each of the mixed sources.
         fingerprint: A hash of the contents, by which a resumed run knows its data.
-        fingerprint_without_paths: For examples that name their files, a hash that stays the same when those move.
         groups: An integer for each example. Equal ones stay on one side of a held-out split.
         sizes: The tokens in each example, for pipelines that pack.
         columns: Values computed after loading, by example number.
@@ -55,7 +54,6 @@ class Dataset:
     examples: Sequence[Any]
     parts: tuple[np.ndarray, ...]
     fingerprint: str
-    fingerprint_without_paths: str | None = None
     groups: np.ndarray | None = None
     sizes: np.ndarray | None = None
     columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -73,10 +71,6 @@ class Dataset:
     def selection(self) -> str:
         """A hash of the examples in use."""
         return files.digest(self.fingerprint, self.numbers.tobytes())
-
-    def without_paths(self) -> Self:
-        """This data set, known by the fingerprint that moving its files leaves the same."""
-        return dataclasses.replace(self, fingerprint=self.fingerprint_without_paths or self.fingerprint)
 
     @property
     def tokens(self) -> int:

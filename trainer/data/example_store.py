@@ -42,7 +42,7 @@ class ExampleStore(Sequence[Example]):
         self.rows: int = report["rows"]
         self.notes: list[str] = report["notes"]
         self.column_names: list[str] = report["columns"]
-        self.fingerprint, self.fingerprint_without_paths = report["fingerprints"]
+        self.fingerprint: str = report["fingerprint"]
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -56,13 +56,13 @@ class ExampleStore(Sequence[Example]):
         return Example(**fields)
 
 
-def open_store(key: str, produce: Produce, without_paths: Callable[[Example], Example]) -> ExampleStore:
+def open_store(key: str, produce: Produce) -> ExampleStore:
     """The store named `key`, filled from `produce` if it isn't in the cache whole."""
     folder, limit, claim = token_cache.folder() / key, token_cache.size_limit(), token_cache.Claim(key)
     try:
         store = _open_if_whole(folder)
         if store is None:
-            _fill(folder, produce, without_paths)
+            _fill(folder, produce)
             store = _open(folder)
             token_cache.prune(("checksums", *_FILES), limit)
     except BaseException:
@@ -87,11 +87,11 @@ def _open_if_whole(folder: pathlib.Path) -> ExampleStore | None:
         return None
 
 
-def _fill(folder: pathlib.Path, produce: Produce, without_paths: Callable[[Example], Example]) -> None:
+def _fill(folder: pathlib.Path, produce: Produce) -> None:
     draft = folder.with_name(f"{folder.name}.partial-{uuid.uuid4().hex[:8]}")
     try:
         _writing(folder, lambda: draft.mkdir(0o700, parents=True, exist_ok=True))
-        _write(draft, produce, without_paths)
+        _write(draft, produce)
         _writing(folder, lambda: folder.exists() or draft.rename(folder))  # Another process may have written the same.
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -101,9 +101,9 @@ def _writing(folder: pathlib.Path, action: Callable[[], T]) -> T:
     return files.retry(action, f"write to the token cache {folder.parent}, which TRAINER_CACHE can move")
 
 
-def _write(folder: pathlib.Path, produce: Produce, without_paths: Callable[[Example], Example]) -> None:
+def _write(folder: pathlib.Path, produce: Produce) -> None:
     tally, index, columns = Tally(), array.array("q"), None
-    pending, end, digests = bytearray(), 0, (hashlib.sha256(), hashlib.sha256())
+    pending, end, digest = bytearray(), 0, hashlib.sha256()
 
     def flush() -> None:
         (folder / "examples.msgpack").touch()
@@ -117,9 +117,7 @@ def _write(folder: pathlib.Path, produce: Produce, without_paths: Callable[[Exam
         if names != (columns := columns or names):
             odd = ", ".join(sorted(set(names) ^ set(columns)))
             raise DataError(f"{tally.origin}: {odd} must be given for every row or for none.")
-        plain, placeless = _serialize(example), without_paths(example)
-        digests[0].update(plain)
-        digests[1].update(plain if placeless is example else _serialize(placeless))
+        digest.update(plain := _serialize(example))
         stored = _serialize_sparsely(example) or plain
         pending += stored
         end += len(stored)
@@ -128,8 +126,7 @@ def _write(folder: pathlib.Path, produce: Produce, without_paths: Callable[[Exam
             _writing(folder, flush)
     if not index:
         raise DataError("\n  ".join(["no example is left to use.", *tally.lines()]))
-    fingerprints = [digest.hexdigest() for digest in digests]
-    report = {"rows": tally.rows, "notes": tally.lines(), "columns": columns, "fingerprints": fingerprints}
+    report = {"rows": tally.rows, "notes": tally.lines(), "columns": columns, "fingerprint": digest.hexdigest()}
 
     def finish() -> None:
         flush()

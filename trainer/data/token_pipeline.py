@@ -86,10 +86,6 @@ class TokenPipeline(Pipeline):
         """Other files that `encode` reads for this row. If one changes, appears or goes, the cache is rebuilt."""
         return ()
 
-    def without_paths(self, example: Example) -> Example:
-        """The example less whatever tells where the data lies, so that a run knows its data after a move."""
-        return example
-
     def fitted(self) -> Self:
         """This pipeline with what it learns from its data, such as a set of labels, filled in. Evaluation keeps it."""
         return self
@@ -157,7 +153,6 @@ class TokenPipeline(Pipeline):
             examples=examples,
             parts=examples.parts,
             fingerprint=files.digest([store.fingerprint for store in stores]),
-            fingerprint_without_paths=files.digest([store.fingerprint_without_paths for store in stores]),
             groups=np.concatenate([store.groups for store in stores]),
             sizes=np.concatenate([store.sizes for store in stores]),
             notes=(
@@ -274,7 +269,7 @@ class TokenPipeline(Pipeline):
         }
         inputs = _contents_digest(source), self._linked_files_digest(source)
         key = files.digest(inputs, describe(settings), self.loaded_tokenizer.fingerprint, code_digest(type(self)))
-        return open_store(key, functools.partial(self._examples, source), self.without_paths)
+        return open_store(key, functools.partial(self._examples, source))
 
     def _linked_files_digest(self, source: Any) -> str:
         if type(self).linked_files is TokenPipeline.linked_files:

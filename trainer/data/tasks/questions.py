@@ -75,9 +75,6 @@ class Questions(EncoderPipeline):
                 group=context,
             )
 
-    def without_paths(self, example: Example) -> Example:
-        return dataclasses.replace(example, info={**example.info, "question": ""})
-
     def show(self, example: Example) -> str:
         ids, start, end = (
             example.tokens["input_ids"],
