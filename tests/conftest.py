@@ -62,6 +62,11 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("trainer.files.SECONDS_BEFORE_RETRIES", (0, 0, 0))
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a tiny random Llama with a chat template."""

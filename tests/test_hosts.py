@@ -52,12 +52,37 @@ def test_a_run_moves_between_two_processes_and_one_device_and_past_a_damaged_che
     assert (workdir / "export/model.safetensors").exists()
 
 
-def test_sigterm_to_one_process_stops_both_at_the_same_step(tmp_path):
-    with two_processes(*ENDLESS, f"--cfg.workdir={tmp_path}") as processes:
+SLOW_WRITER = """
+import atexit, pathlib, time
+import trainer
+from trainer import config
+
+closed = pathlib.Path(__file__).with_name("closed")
+
+class SlowToClose(trainer.writers.Writer):
+    def close(self):
+        time.sleep(2)
+        closed.touch()
+
+class SayAtExit(trainer.Callback):
+    def on_start(self, step, state):
+        atexit.register(lambda: print("closed before exit:", closed.exists()))  # It runs before JAX's shutdown.
+
+def get_config():
+    cfg = config.load("tests/toy_config.py")
+    cfg.writers, cfg.callbacks = [SlowToClose()], [SayAtExit()]
+    return cfg
+"""
+
+
+def test_sigterm_to_one_process_stops_both_at_the_same_step_and_both_wait_for_a_slow_writer(tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_WRITER)
+    with two_processes(*ENDLESS, f"--cfg={tmp_path / 'slow.py'}", f"--cfg.workdir={tmp_path}") as processes:
         read_until(processes[0], "step 1/")
         processes[1].send_signal(signal.SIGTERM)
         outputs = finish(processes, 143)
     assert all(f"Stopped at step {saved_steps(tmp_path)[-1]} and saved" in errors for _, errors in outputs)
+    assert "closed before exit: True" in outputs[1][0]
 
 
 @pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.slow)])

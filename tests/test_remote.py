@@ -25,10 +25,15 @@ def test_a_run_in_a_bucket_from_a_model_there_resumes_prunes_and_exports_as_on_d
     flags = as_flags([*fields, "workdir=gs://bucket/run", "model.pretrained=gs://bucket/base", "stop_after_steps=2"])
     launch = shlex.join([sys.executable, "-m", "trainer.main", "--cfg=dpo", *flags])
     upload = shlex.join([sys.executable, "-c", _UPLOAD, tiny_model])
-    command = [*isolated, sys.executable, "-m", "tests.fake_bucket", f"{upload} && {launch} && {launch}"]
+    # A kill in the middle of a save leaves a step under its final name, without a commit file.
+    script = "import gcsfs; gcsfs.GCSFileSystem().pipe({f'bucket/run/checkpoints/{n}/state/d/0': b'0' for n in (3, 9)})"
+    half_write = shlex.join([sys.executable, "-c", script])
+    launches = " && ".join([upload, launch, half_write, launch])
+    command = [*isolated, sys.executable, "-m", "tests.fake_bucket", launches]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0 and "Resuming at step 2" in result.stdout, result.stderr
+    assert "damaged" not in result.stdout
     remote, local = tmp_path / "bucket/run", tmp_path / "local"
     assert logged(remote, None) == logged(local, None) and saved_steps(remote) == [3, 4]
     for name in ("model.safetensors", "tokenizer.json"):

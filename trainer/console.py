@@ -1,10 +1,12 @@
 """What the user sees while a run works: messages, and progress as a live bar or as plain lines."""
 
+import contextlib
 import math
+import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Self, TypeVar
+from typing import IO, Self, TypeVar
 
 import rich.console
 import rich.progress
@@ -13,7 +15,22 @@ T = TypeVar("T")
 
 _SECONDS_BETWEEN_PLAIN_LINES = 10
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class _Console(rich.console.Console):
+    def on_broken_pipe(self) -> None:
+        """A run goes on when nobody reads its output any more, as after `| head`."""
+        discard(self.file)
+
+
+_console = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+_ignoring_lost_output = contextlib.suppress(OSError)  # The terminal has hung up, or the log's disk is full.
+
+
+def discard(stream: IO[str]) -> None:
+    """From now on, whatever is written to `stream` goes nowhere."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def printable(text: str) -> str:
@@ -22,7 +39,8 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    _console.print(printable(message))
+    with _ignoring_lost_output:
+        _console.print(printable(message))
 
 
 def silence() -> None:
@@ -47,13 +65,15 @@ class Progress:
         self._task = self._bar.add_task(title, total=total, completed=done)
 
     def __enter__(self) -> Self:
-        if _console.is_terminal:
-            self._bar.start()
+        if not self._bar.disable:
+            with _ignoring_lost_output:
+                self._bar.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        if _console.is_terminal:
-            self._bar.stop()
+        if not self._bar.disable:
+            with _ignoring_lost_output:
+                self._bar.stop()
 
     def update(self, done: int, detail: str = "", *, important: bool = False) -> None:
         """Off a terminal, a line is printed now and then, and always if `important`."""

@@ -1,6 +1,7 @@
 """Errors that the command line prints without a traceback."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 __all__ = ["ConfigError", "DataError", "ModelError", "TrainingError", "UserError"]
@@ -34,6 +35,13 @@ class TrainingError(RuntimeError):
 
 class StorageError(TrainingError):
     """A file could not be read or written. That says nothing about its contents."""
+
+
+def stop_signals() -> list[signal.Signals]:
+    """The signals that end a run. Windows has no SIGHUP, and under `nohup` it stays ignored."""
+    hangup = getattr(signal, "SIGHUP", None)
+    hangups = [hangup] if hangup and signal.getsignal(hangup) != signal.SIG_IGN else []
+    return [signal.SIGINT, signal.SIGTERM, *hangups]
 
 
 class Interrupted(KeyboardInterrupt):

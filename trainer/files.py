@@ -1,4 +1,4 @@
-"""Writing so that a kill at any moment leaves the old contents or the new, and setting damaged files aside."""
+"""Reading and writing that retry I/O errors, and that leave the old contents or the new after a kill."""
 
 import contextlib
 import errno
@@ -17,6 +17,7 @@ from trainer.errors import StorageError
 T = TypeVar("T")
 
 SECONDS_BEFORE_RETRIES = (0.2, 1.0, 3.0)
+STORAGE_ERRORS = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT)
 
 _READ_SIZE = 1 << 22
 
@@ -26,16 +27,27 @@ def retry(action: Callable[[], T], purpose: str) -> T:
 
     A `FileNotFoundError` is an answer and not a failure, so it is passed on at once.
     """
-    pauses = iter(SECONDS_BEFORE_RETRIES)
-    while True:
+    for pause in SECONDS_BEFORE_RETRIES:
         try:
             return action()
         except FileNotFoundError:
             raise
-        except OSError as error:
-            if (pause := next(pauses, None)) is None:
-                raise StorageError(f"could not {purpose}: {reason_of(error)}. Launch again to retry.") from error
+        except OSError:
             time.sleep(pause)
+    with reporting_errors(purpose):
+        return action()
+
+
+@contextlib.contextmanager
+def reporting_errors(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"could not {purpose}: {reason_of(error)}. What was saved before is intact. Launch again to retry."
+        ) from error
 
 
 def reason_of(error: OSError) -> str:
@@ -55,22 +67,73 @@ def is_remote(path: epath.PathLike) -> bool:
     return "://" in str(path)
 
 
+def exists(path: epath.Path) -> bool:
+    """Unlike `path.exists()`, this does not answer no when the storage fails to answer."""
+
+    def look() -> bool:
+        try:
+            return path.exists() if is_remote(path) else bool(os.stat(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    return retry(look, f"read {path}")
+
+
+def names_in(folder: epath.Path) -> list[str]:
+    """The sorted names in a folder, and none if there is no such folder."""
+
+    def look() -> list[str]:
+        try:
+            return sorted(child.name for child in folder.iterdir() if child != folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    return retry(look, f"read {folder}")
+
+
+def read(path: epath.Path) -> bytes:
+    return retry(path.read_bytes, f"read {path}")
+
+
+def draft_of(path: epath.Path) -> epath.Path:
+    """A name beside `path` that no other attempt or process uses."""
+    return path.with_name(f"{path.name}.partial-{uuid.uuid4().hex[:8]}")
+
+
 def write_atomically(path: epath.Path, contents: bytes) -> None:
-    if is_remote(path):  # An object in a bucket appears whole.
-        path.write_bytes(contents)
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.partial-{uuid.uuid4().hex[:8]}")  # The points of a sweep share a folder.
-    draft.write_bytes(contents)
-    draft.replace(path)
+    def write() -> None:
+        if is_remote(path):  # An object in a bucket appears whole.
+            path.write_bytes(contents)
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(draft := draft_of(path), "wb") as file:
+                file.write(contents)
+                file.flush()
+                os.fsync(file.fileno())  # Without this, a power cut can leave the new name with no contents.
+            draft.replace(path)
+        finally:
+            with contextlib.suppress(OSError):
+                os.remove(draft)
+
+    retry(write, f"write {path}")
 
 
-def append(path: epath.Path, text: str) -> None:
+def append(path: epath.Path, contents: bytes) -> None:
     if is_remote(path):  # An object in a bucket can only be written whole.
-        path.write_text((path.read_text() if path.exists() else "") + text)
-    else:
-        with open(path, "a") as file:
-            file.write(text)
+        write_atomically(path, (read(path) if exists(path) else b"") + contents)
+        return
+    if not exists(path):
+        write_atomically(path, contents)
+        return
+    end = retry(lambda: os.path.getsize(path), f"read {path}")
+
+    def write() -> None:
+        with open(path, "r+b") as file:
+            file.seek(end)  # A failed attempt may have written a part.
+            file.write(contents)
+
+    retry(write, f"write {path}")
 
 
 @contextlib.contextmanager
@@ -92,23 +155,30 @@ def replacing_folder(folder: epath.Path) -> Iterator[epath.Path]:
 
 
 def copy_folder(source: epath.Path, target: epath.Path) -> None:
-    for child in source.iterdir() if source.exists() else ():
-        if child.is_dir():
-            copy_folder(child, target / child.name)
+    for name in names_in(source):
+        if (source / name).is_dir():
+            copy_folder(source / name, target / name)
         else:
-            write_atomically(target / child.name, child.read_bytes())
+            write_atomically(target / name, read(source / name))
 
 
-def delete_folder(folder: epath.Path) -> None:
-    """A kill leaves it whole, or under a name that ends in `.deleted-N`. In a bucket it may leave a part."""
-    (folder if is_remote(folder) else set_aside(folder, "deleted")).rmtree()
+def delete(path: epath.Path) -> None:
+    """Deletes a file, or a folder with all in it."""
+    retry(lambda: path.rmtree(missing_ok=True), f"delete {path}")
+
+
+def move(path: epath.Path, target: epath.Path) -> None:
+    retry(lambda: path.rename(target), f"move {path} to {target}")
+
+
+def free_name(path: epath.Path, label: str) -> epath.Path:
+    """`NAME.LABEL-N` beside `path`, with the first N that is free."""
+    names = (path.with_name(f"{path.name}.{label}-{n}") for n in itertools.count(1))
+    return next(name for name in names if not exists(name))
 
 
 def set_aside(path: epath.Path, label: str) -> epath.Path:
-    """Renames `path` to `NAME.LABEL-N`, with the first N that is free."""
-    names = (path.with_name(f"{path.name}.{label}-{n}") for n in itertools.count(1))
-    target = next(name for name in names if not name.exists())
-    path.rename(target)
+    move(path, target := free_name(path, label))
     return target
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, SupportsInt
 
@@ -12,11 +13,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from trainer import console, errors
+from trainer import clusters, console, errors
 from trainer.errors import ConfigError
 
 SECONDS_TO_NOTICE_A_DEATH = 30
 
+_START_ALL = "Run the same command on all of them, with --detect_cluster."
 _MESSAGE_BYTES = 8192
 _SHARED_ERRORS = (errors.ConfigError, errors.DataError, errors.ModelError, errors.TrainingError)
 
@@ -25,6 +27,8 @@ def join(*, coordinator: str | None, count: int | None, index: int | None, detec
     """Connects to the other processes. Nothing is looked up in the environment unless `detect` asks for it."""
     given = [value is not None for value in (coordinator, count, index)]
     if not detect and not any(given):
+        if (workers := clusters.tpu_workers(os.environ)) > 1:
+            raise ConfigError(f"this machine is one of {workers} in a TPU pod. {_START_ALL}")
         return
     if not detect and not all(given):
         raise ConfigError("give all of --coordinator=HOST:PORT, --num_processes and --process_id, or --detect_cluster.")
@@ -33,14 +37,20 @@ def join(*, coordinator: str | None, count: int | None, index: int | None, detec
         raise ConfigError(f"--coordinator must be HOST:PORT, not {coordinator!r}.")
     if count is not None and index is not None and not 0 <= index < count:
         raise ConfigError(f"--process_id must lie between 0 and {count - 1}, not {index}.")
+    one_machine = host in ("localhost", "127.0.0.1")
+    if not one_machine and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+        # Only process 0 writes this cache. With a program from there, it would skip autotuning that the others wait in.
+        jax.config.update("jax_enable_compilation_cache", False)
+    gpus, unused_gpus = clusters.slurm_gpus(os.environ) if detect else (None, 0)
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
     try:
         jax.distributed.initialize(
             coordinator,
             count,
             index,
+            local_device_ids=gpus,
             cluster_detection_method=None if detect else "deactivate",
-            coordinator_bind_address=coordinator if host in ("localhost", "127.0.0.1") else None,
+            coordinator_bind_address=coordinator if one_machine else None,
             heartbeat_timeout_seconds=SECONDS_TO_NOTICE_A_DEATH,
             shutdown_timeout_seconds=SECONDS_TO_NOTICE_A_DEATH,
         )
@@ -48,6 +58,10 @@ def join(*, coordinator: str | None, count: int | None, index: int | None, detec
         raise ConfigError(f"--detect_cluster found no Slurm, Open MPI, TPU or Kubernetes job: {error}") from None
     if not is_first():
         console.silence()
+    if unused_gpus:
+        console.say(
+            f"{unused_gpus} of this node's GPUs are not used. Start one task for each GPU, or one for each node."
+        )
 
 
 def is_first() -> bool:
@@ -58,6 +72,8 @@ def on_first(action: Callable[[], Any]) -> Any:
     """Runs `action` on the first process while the others wait. All get its small JSON result, or its error."""
     if jax.process_count() == 1:
         return action()
+    if not jax.distributed.is_initialized():  # A TPU finds the other hosts of its pod by itself.
+        raise ConfigError(f"this process is one of {jax.process_count()}, and they have not joined. {_START_ALL}")
     outcome: dict[str, Any] = {}
     if is_first():
         try:
@@ -78,6 +94,10 @@ def entered_on_first(context: contextlib.AbstractContextManager[Any]) -> Iterato
     with contextlib.ExitStack() as stack:
         on_first(lambda: bool(stack.enter_context(context)))
         yield
+
+
+def wait_for_all() -> None:
+    int(highest(0))
 
 
 def highest(value: int) -> SupportsInt:

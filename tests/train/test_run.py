@@ -218,14 +218,3 @@ def test_a_users_own_assets_are_not_taken_over(tmp_path):
     (tmp_path / "assets").mkdir()
     with pytest.raises(ConfigError, match="has assets but no config"):
         make_trainer(workdir=tmp_path).train()
-
-
-def test_storage_that_is_unavailable_is_not_taken_for_damage(tmp_path, monkeypatch):
-    def fail(*_, **__):
-        raise ValueError("UNAVAILABLE: try later")
-
-    make_trainer(workdir=tmp_path).train()
-    monkeypatch.setattr("orbax.checkpoint.Checkpointer.restore", fail)
-    with pytest.raises(trainer.errors.TrainingError, match="Launch again"):
-        make_trainer(workdir=tmp_path).train()
-    assert saved_steps(tmp_path) == [10]

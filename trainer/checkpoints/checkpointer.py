@@ -1,8 +1,9 @@
 """Which steps of a run are saved, which are kept, and which one a launch goes on from."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal
 
 import jax
@@ -10,8 +11,9 @@ import jax.numpy as jnp
 from etils import epath
 
 from trainer import console, files, hosts, trees
+from trainer.checkpoints import steps
 from trainer.checkpoints.checksums import digest_of
-from trainer.checkpoints.storage import DamagedCheckpoint, Storage, steps_in
+from trainer.checkpoints.storage import DamagedCheckpoint, Storage, can_retry_saves
 from trainer.errors import ConfigError, TrainingError, check_at_least_one
 from trainer.trees import Tree
 
@@ -53,26 +55,47 @@ class Checkpoints:
         self._initial_state = initial_state
         self._storage = Storage()
         self._frozen_on_disk: str | None = None
+        self._being_saved: epath.Path | None = None
+        self._last_save_failed = False
+        self._kept_for_others: set[int] = set()
 
     def save(self, step: int, state: Tree, note: Mapping[str, Any]) -> None:
-        """Starts writing. The state may be donated as soon as this returns."""
+        """Starts writing, and after a failure also waits. The state may be donated as soon as this returns."""
         frozen, changing = _split(state)
         if frozen and self._frozen_on_disk is None:
             hosts.on_first(self._set_aside_unused_frozen)
             self._storage.save(self.folder / "frozen", frozen, {})
             self._frozen_on_disk = digest_of(frozen)
-        self._storage.save(self.folder / str(step), changing, {**note, "frozen": self._frozen_on_disk})
+        folder, note = self.folder / str(step), {**note, "frozen": self._frozen_on_disk}
+        if not self._last_save_failed:
+            with self._noting_failure(folder):
+                self._storage.start_saving(folder, changing, note)
+                self._being_saved = folder
+        if self._last_save_failed:
+            self._storage.save(folder, changing, note)
+            self._last_save_failed = False
 
-    def wait(self) -> None:
-        self._storage.wait()
+    def wait(self) -> bool:
+        """Waits for the last save. If that failed and another may succeed, it says so and returns False."""
+        folder, self._being_saved = self._being_saved, None
+        if folder is not None:
+            with self._noting_failure(folder):
+                self._storage.wait()
+            # The error may have come after the checkpoint was complete.
+            self._last_save_failed = self._last_save_failed and not files.exists(folder)
+        return not self._last_save_failed
 
-    def restore(self, step: int, shapes: Tree) -> tuple[Tree, dict[str, Any]]:
-        """The state at `step`, in the structure and shardings of `shapes`, and its note."""
+    def restore(self, step: int, shapes: Tree, *, repair: bool = False) -> tuple[Tree, dict[str, Any]]:
+        """The state at `step`, in the structure and shardings of `shapes`, and its note.
+
+        Only the launch that holds the run may `repair`, which writes damaged frozen weights again.
+        """
         frozen, changing = _split(shapes)
-        arrays = self._load(self.folder / str(step), changing)
-        note = self._storage.manifest(self.folder / str(step))["note"]
+        with contextlib.nullcontext() if repair else steps.reading_step(self.folder, step):
+            arrays = self._load(self.folder / str(step), changing)
+            note = self._storage.manifest(self.folder / str(step))["note"]
         if frozen:
-            arrays |= self._load_frozen(frozen, note["frozen"])
+            arrays |= self._load_frozen(frozen, note["frozen"], repair)
 
         def fill(path: Any, shape: Any) -> jax.Array:
             return arrays[trees.path_name(path)] if shape.size else jnp.zeros_like(shape, device=shape.sharding)
@@ -80,12 +103,23 @@ class Checkpoints:
         return jax.tree.map_with_path(fill, shapes), note
 
     def restore_newest(self, shapes: Tree) -> tuple[Tree, dict[str, Any]] | None:
-        """The newest checkpoint that is whole. Damaged ones are set aside."""
-        while steps := steps_in(self.folder):
+        """The newest checkpoint that is whole. Only once that has loaded are the damaged ones after it set aside."""
+        damage: list[DamagedCheckpoint] = []
+        for step in reversed(steps.steps_in(self.folder)):
             try:
-                return self.restore(steps[-1], shapes)
+                restored = self.restore(step, shapes, repair=True)
             except DamagedCheckpoint as error:
-                hosts.on_first(functools.partial(_set_aside, error))
+                damage.append(error)
+                continue
+            for each in damage:
+                hosts.on_first(functools.partial(_set_aside, each))
+            return restored
+        if damage:
+            raise TrainingError(
+                "no checkpoint of this run loads, and nothing was changed."
+                + "".join(f"\n  {each}" for each in damage)
+                + "\nPut back a copy of one, or pass --fresh to move the run aside and start again."
+            )
         return None
 
     def prune(self, keep_last: int | None, also_keep: Collection[int | None]) -> None:
@@ -93,20 +127,34 @@ class Checkpoints:
         self.wait()
         hosts.on_first(lambda: self._delete(keep_last, also_keep))
 
+    @contextlib.contextmanager
+    def _noting_failure(self, folder: epath.Path) -> Iterator[None]:
+        with files.reporting_errors(f"save {folder}"):
+            try:
+                yield
+            except OSError as error:
+                if not can_retry_saves(folder):
+                    raise
+                self._last_save_failed = True
+                console.say(f"Saving step {folder.name} failed: {files.reason_of(error)}. The run will save again.")
+
     def _delete(self, keep_last: int | None, also_keep: Collection[int | None]) -> None:
-        for step in steps_in(self.folder)[: -keep_last if keep_last else 0]:
-            if step not in also_keep:
-                files.delete_folder(self.folder / str(step))
-        for pattern in ("*.deleted-*", "*.orbax-checkpoint-tmp*"):
-            for leftover in list(self.folder.glob(pattern)):
-                leftover.rmtree()
+        for step in steps.steps_in(self.folder)[: -keep_last if keep_last else 0]:
+            if step in also_keep or step in self._kept_for_others:
+                continue
+            if foreign := steps.foreign_files(self.folder / str(step)):
+                console.say(f"Step {step} is not pruned, because its folder also holds {foreign[0]}.")
+                self._kept_for_others.add(step)
+            else:
+                steps.delete_step(self.folder, step)
+        steps.delete_leftovers(self.folder)
 
     def _set_aside_unused_frozen(self) -> None:
         """A launch that was killed before its first checkpoint may have left them, and for another model."""
-        if (self.folder / "frozen").exists():
+        if files.exists(self.folder / "frozen"):
             files.set_aside(self.folder / "frozen", "unused")
 
-    def _load_frozen(self, shapes: Mapping[str, Any], digest: str) -> dict[str, jax.Array]:
+    def _load_frozen(self, shapes: Mapping[str, Any], digest: str, repair: bool) -> dict[str, jax.Array]:
         folder = self.folder / "frozen"
         try:
             frozen = self._load(folder, shapes)
@@ -114,10 +162,10 @@ class Checkpoints:
             frozen = _split(self._initial_state())[0]
             if digest_of(frozen) != digest:
                 raise TrainingError(f"{error}, and the model's source no longer has the same frozen weights.") from None
-            hosts.on_first(functools.partial(_set_aside, error))
-            console.say("The frozen weights were loaded from their source again.")
-            self._storage.save(folder, frozen, {})
-            self.wait()
+            if repair:
+                hosts.on_first(functools.partial(_set_aside, error))
+                self._storage.save(folder, frozen, {})
+            console.say("The saved frozen weights were damaged, so they were loaded from their source again.")
         self._frozen_on_disk = digest
         return frozen
 
@@ -134,7 +182,7 @@ class Checkpoints:
 
 
 def _set_aside(error: DamagedCheckpoint) -> None:
-    moved = f" It is now {files.set_aside(error.folder, 'damaged').name}." if error.folder.exists() else ""
+    moved = f" It is now {files.set_aside(error.folder, 'damaged').name}." if files.exists(error.folder) else ""
     console.say(f"{error}.{moved}")
 
 

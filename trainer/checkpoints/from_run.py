@@ -10,7 +10,8 @@ from etils import epath
 from trainer import console, files, trees
 from trainer.checkpoints.checkpointer import FROZEN_PREFIX
 from trainer.checkpoints.init_transform import InitTransform, Variables
-from trainer.checkpoints.storage import Storage, choose_step
+from trainer.checkpoints.steps import reading_step
+from trainer.checkpoints.storage import Storage
 from trainer.errors import ConfigError, suggest
 
 __all__ = ["FromRun"]
@@ -35,8 +36,13 @@ class FromRun(InitTransform):
         return set(self._old_names(variables))
 
     def transform(self, variables: Variables) -> Variables:
+        root = files.absolute(self.workdir) / "checkpoints"
+        with reading_step(root, self.step) as step:
+            return self._load(variables, [root / str(step), root / "frozen"])
+
+    def _load(self, variables: Variables, folders: list[epath.Path]) -> Variables:
         storage, leaves, old_names = Storage(), trees.named_leaves(variables), self._old_names(variables)
-        saved = self._saved(storage)
+        saved = self._saved(storage, folders)
         requests: dict[epath.Path, dict[str, Any]] = {}
         for name, old in old_names.items():
             if old not in saved:
@@ -70,14 +76,12 @@ class FromRun(InitTransform):
             old_names |= {name: there + name.removeprefix(here) for name in inside}
         return old_names
 
-    def _saved(self, storage: Storage) -> dict[str, tuple[epath.Path, str, Any]]:
+    def _saved(self, storage: Storage, folders: list[epath.Path]) -> dict[str, tuple[epath.Path, str, Any]]:
         """For each variable's path: the folder that holds it, its name there, and its shape and dtype."""
-        root = files.absolute(self.workdir) / "checkpoints"
-        folders = [root / str(choose_step(root, self.step)), root / "frozen"]
         return {
             name.replace(FROZEN_PREFIX, "params.").removeprefix("collections."): (folder, name, entry)
             for folder in folders
-            if folder.exists()
+            if files.exists(folder)
             for name, entry in storage.manifest(folder)["arrays"].items()
             if name.startswith(("params.", "collections."))
         }

@@ -1,9 +1,12 @@
 """One orbax checkpoint: named arrays, a JSON note, and checksums of both."""
 
+import contextlib
+import errno
 import json
 import logging
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,12 +15,15 @@ from etils import epath
 
 from trainer import files, hosts
 from trainer.checkpoints.checksums import checksums
-from trainer.errors import ConfigError, TrainingError
+from trainer.checkpoints.steps import choose_step as choose_step
+from trainer.errors import ConfigError, StorageError, TrainingError
 
-_NOT_THE_CHECKPOINTS_FAULT = re.compile(
-    r"\b(Permission|Timeout|Connection\w*|Http)Error|Too many open files"
-    r"|UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
+# Tensorstore raises a ValueError for everything, and tells the system's or the server's error only in its text.
+_SYSTEM_ERROR = re.compile(r"os_error_code='(\d+)'")
+_SERVER_ERROR = re.compile(
+    r"\b(Connection\w*|Http)Error|\b(UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED)\b"
 )
+_READ, _DAMAGED, _UNREADABLE = range(3)
 
 
 class DamagedCheckpoint(TrainingError):
@@ -29,39 +35,47 @@ class DamagedCheckpoint(TrainingError):
 
 
 class Storage:
-    """Writes in the background, one checkpoint at a time. A folder gets its name only once it is complete."""
+    """Writes one checkpoint at a time, and reads them."""
 
     def __init__(self) -> None:
         # Orbax logs every failure at length before raising it, and we report what it raises.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
         self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
-        self._writing: epath.Path | None = None
 
-    def save(self, folder: epath.Path, arrays: Mapping[str, jax.Array], note: Mapping[str, Any]) -> None:
-        self.wait()
+    def start_saving(self, folder: epath.Path, arrays: Mapping[str, jax.Array], note: Mapping[str, Any]) -> None:
+        """Writes in the background. This and `wait` raise an `OSError` if writing fails."""
         described = {
             name: {"shape": list(arrays[name].shape), "dtype": str(arrays[name].dtype), "checksum": checksum}
             for name, checksum in checksums(arrays).items()
         }
         contents = {"note": note, "arrays": described}
         manifest = ocp.args.JsonSave({**contents, "digest": _digest(contents)})
-        self._writing = folder
-        try:
+        with _raising_os_errors():
             self._orbax.save(folder, args=ocp.args.Composite(state=ocp.args.StandardSave(arrays), manifest=manifest))
-        except (OSError, ValueError) as error:
-            raise _not_saved(folder, error) from error
 
     def wait(self) -> None:
-        folder, self._writing = self._writing, None
-        if folder is not None:
-            try:
-                self._orbax.wait_until_finished()
-            except (OSError, ValueError) as error:
-                raise _not_saved(folder, error) from error
+        with _raising_os_errors():
+            self._orbax.wait_until_finished()
+
+    def save(self, folder: epath.Path, arrays: Mapping[str, jax.Array], note: Mapping[str, Any]) -> None:
+        """Writes and waits. It tries again after an error where that is safe."""
+
+        def attempt() -> None:
+            # Parts of a failed attempt may still be at work, so the next one writes somewhere else.
+            self.start_saving(draft := files.draft_of(folder), arrays, note)
+            self.wait()
+            draft.rename(folder)
+
+        if can_retry_saves(folder):
+            files.retry(attempt, f"save {folder}")
+        else:
+            with files.reporting_errors(f"save {folder}"):
+                self.start_saving(folder, arrays, note)
+                self.wait()
 
     def manifest(self, folder: epath.Path) -> dict[str, Any]:
         """The `note`, and under `arrays` the shape, dtype and checksum of each."""
-        contents = dict(self._restore(folder, "manifest", ocp.args.JsonRestore()))
+        contents = dict(_restore(folder, "manifest", ocp.args.JsonRestore()))
         if contents.pop("digest", None) != _digest(contents):
             raise DamagedCheckpoint(folder, "its manifest does not match its checksum")
         return contents
@@ -71,58 +85,101 @@ class Storage:
         saved, wanted = self.manifest(folder)["arrays"], dict(shapes)
         restore_args = ocp.checkpoint_utils.construct_restore_args(wanted)
         request = ocp.args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
-        arrays = dict(self._restore(folder, "state", request))
-        found = checksums({name: array for name, array in arrays.items() if isinstance(array, jax.Array)})
-        if wrong := [name for name in wanted if found.get(name) != saved[name]["checksum"]]:
+        arrays = dict(_restore(folder, "state", request))
+        if wrong := [name for name, found in checksums(arrays).items() if found != saved[name]["checksum"]]:
             raise DamagedCheckpoint(folder, f"{wrong[0]} does not match its checksum")
         return arrays
 
-    def _restore(self, folder: epath.Path, item: str, args: Any) -> Any:
-        # Each process reads by itself. One that met damage would leave the others waiting at orbax's barriers.
-        own = jax.process_index()
-        alone = ocp.options.MultiprocessingOptions(
-            primary_host=own, active_processes={own}, barrier_sync_key_prefix=f"read{own}"
-        )
-        handlers = {
-            "state": ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
-            "manifest": ocp.JsonCheckpointHandler(multiprocessing_options=alone),
-        }
-        restored, damage = None, None
+
+def can_retry_saves(folder: epath.Path) -> bool:
+    """One of several processes can't start a save again by itself. A bucket's clients have retried already."""
+    return jax.process_count() == 1 and not files.is_remote(folder)
+
+
+def _restore(folder: epath.Path, item: str, args: Any) -> Any:
+    """Every process gets the item, or every process raises the same kind of error."""
+    # Each process reads by itself. One that failed would leave the others waiting at orbax's barriers.
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=own, active_processes={own}, barrier_sync_key_prefix=f"read{own}"
+    )
+    handler = ocp.PyTreeCheckpointHandler if item == "state" else ocp.JsonCheckpointHandler
+
+    def read() -> Any:
+        reader = ocp.Checkpointer(handler(multiprocessing_options=alone), multiprocessing_options=alone)
+        restored = reader.restore(folder / item, args=args)
+        if missing := [name for name, value in restored.items() if isinstance(value, jax.ShapeDtypeStruct)]:
+            raise ValueError(f"{missing[0]} is missing")
+        return restored
+
+    restored, outcome = None, _READ
+    failure: TrainingError = DamagedCheckpoint(folder, "another process found damage in its part")
+    try:
+        restored = files.retry(lambda: _read_or_find_damage(folder, read), f"read {folder}")
+    except (DamagedCheckpoint, StorageError) as error:
+        failure, outcome = error, _UNREADABLE if isinstance(error, StorageError) else _DAMAGED
+    worst = int(hosts.highest(outcome))
+    if worst == _READ:
+        return restored
+    if worst == _UNREADABLE != outcome:
+        raise StorageError(f"another process could not read {folder}. Launch again to retry.")
+    if worst == _DAMAGED and folder.name.isdecimal() and not files.exists(folder):
+        raise ConfigError(f"step {folder.name} was pruned while it was being read. Try a newer step.")
+    raise failure
+
+
+def _read_or_find_damage(folder: epath.Path, read: Callable[[], Any]) -> Any:
+    """Damage is a read that fails twice with no I/O error, while the storage answers for every file.
+
+    Once is not enough, since orbax takes a file for missing if asking about it fails.
+    """
+    for _ in range(2):
         try:
-            restored = ocp.Checkpointer(handlers[item], multiprocessing_options=alone).restore(folder / item, args=args)
+            return read()
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax and tensorstore raise all kinds, plain `Exception` too.
-            if _NOT_THE_CHECKPOINTS_FAULT.search(f"{error!r} {error.__cause__!r}"):
-                raise TrainingError(f"could not read {folder}: {_first_line(error)}. Launch again to retry.") from error
-            damage = _first_line(error)
-        if int(hosts.highest(damage is not None)):
-            raise DamagedCheckpoint(folder, damage or "another process can't read its part")
-        return restored
+            if io_error := _io_error_behind(error):
+                raise io_error from None
+            reason = _reason(error)
+        _list_all(folder)
+    raise DamagedCheckpoint(folder, reason)
 
 
-def steps_in(folder: epath.Path) -> list[int]:
-    """The steps that have a checkpoint under `folder`, in order."""
-    return sorted(int(child.name) for child in folder.iterdir() if child.name.isdecimal()) if folder.exists() else []
+def _list_all(folder: epath.Path) -> None:
+    for name in files.names_in(folder):
+        if files.exists(folder / name):
+            _list_all(folder / name)
 
 
-def choose_step(folder: epath.Path, step: int | None) -> int:
-    """`step` if it has a checkpoint under `folder`, and for None the newest."""
-    steps = steps_in(folder)
-    if not steps or step not in (None, *steps):
-        lacking = f"no checkpoint of step {step}, only {steps}" if steps else "no checkpoint"
-        raise ConfigError(f"{files.shown(folder.parent)} has {lacking}.")
-    return steps[-1] if step is None else step
+@contextlib.contextmanager
+def _raising_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise _io_error_behind(error) or OSError(_reason(error)) from None
+
+
+def _io_error_behind(error: BaseException) -> OSError | None:
+    for cause in _causes(error):
+        if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
+            return OSError(cause.errno, cause.strerror or str(cause))
+        if (code := _SYSTEM_ERROR.search(str(cause))) and (number := int(code[1])) != errno.ENOENT:
+            return OSError(number, os.strerror(number))
+        if _SERVER_ERROR.search(repr(cause)):
+            return OSError(_reason(cause))
+    return None
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    return [error, *(_causes(error.__cause__) if error.__cause__ else ())]
+
+
+def _reason(error: BaseException) -> str:
+    """The first line of the innermost error, without the settings that tensorstore appends."""
+    cause = _causes(error)[-1]
+    return re.split(r"\n| \[(?:tensorstore_spec|source)", str(cause))[0][:400] or type(cause).__name__
 
 
 def _digest(contents: Mapping[str, Any]) -> str:
     return files.digest(json.dumps(contents, sort_keys=True))
-
-
-def _not_saved(folder: epath.Path, error: Exception) -> TrainingError:
-    reason = "the disk is full" if "No space left" in str(error) else _first_line(error)
-    return TrainingError(f"could not save {folder}: {reason}. The checkpoints before it are intact.")
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).splitlines() or [type(error).__name__])[0][:200]

@@ -5,6 +5,7 @@ import json
 import math
 
 from trainer import console, files, runtime
+from trainer.checkpoints.checkpointer import Checkpointer
 from trainer.cli.flags import Parser
 from trainer.data.held_out import HeldOut
 from trainer.errors import ConfigError
@@ -27,7 +28,10 @@ def run(argv: list[str]) -> None:
         trainer = saved.trainer
         if paths:
             evaluator = dataclasses.replace(trainer.evals.get("eval", Evaluator()), ds=HeldOut(path=paths))
-            trainer = dataclasses.replace(trainer, evals={"eval": evaluator}, early_stopping_patience=None)
+            # The run's choice of a best step may rest on an evaluator that is left out here.
+            trainer = dataclasses.replace(
+                trainer, evals={"eval": evaluator}, checkpointer=Checkpointer(), early_stopping_patience=None
+            )
         if not trainer.datasets.evals:
             raise ConfigError(f"{flags.run} had no evaluation data. Name a file: python -m trainer eval RUN FILE")
         if trainer.datasets.fingerprint != saved.record["data"]:

@@ -1,34 +1,53 @@
 """Turns the way a command ends into a message and an exit status."""
 
+import contextlib
+import inspect
 import signal
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from trainer.console import printable
-from trainer.errors import Interrupted, TrainingError, UserError
+from trainer import console, files
+from trainer.errors import Interrupted, TrainingError, UserError, stop_signals
 
 
 def exit_status(command: Callable[[list[str]], None], argv: list[str]) -> int:
     """0 if it finished, 2 for a user's mistake, 1 for a run that can't go on, 128 + N after signal N."""
-    previous = signal.signal(signal.SIGTERM, _interrupt)
+    previous = {number: signal.signal(number, _interrupt) for number in stop_signals() if number != signal.SIGINT}
     sys.unraisablehook = _report_unraisable
     try:
         command(argv)
     except (UserError, TrainingError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        _complain(f"error: {error}")
         return 2 if isinstance(error, UserError) else 1
+    except OSError as error:
+        if error.errno not in files.STORAGE_ERRORS:
+            raise
+        _complain(f"error: {error.filename or 'a file'}: {files.reason_of(error)}. Launch again to retry.")
+        return 1
     except KeyboardInterrupt as interruption:
-        print(str(interruption) or "Interrupted.", file=sys.stderr)
+        _complain(str(interruption) or "Interrupted.")
         return 128 + getattr(interruption, "signal_number", signal.SIGINT)
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        for stream in (sys.stdout, sys.stderr):  # If Python's own last flush failed, it would change the status.
+            try:
+                stream.flush()
+            except OSError:
+                console.discard(stream)
     return 0
 
 
+def _complain(message: str) -> None:
+    with contextlib.suppress(OSError):  # The terminal or the pipe may be gone.
+        print(console.printable(message), file=sys.stderr)
+
+
 def _report_unraisable(unraisable: Any) -> None:
-    """After a failed save, each write that was still under way finds orbax's event loop gone, and says so at length."""
-    if str(unraisable.exc_value) != "Event loop is closed":
+    """After orbax fails, each read or write that was still under way finds its event loop gone, and says so."""
+    is_orbax_task = inspect.iscoroutine(task := unraisable.object) and "orbax" in task.cr_code.co_filename
+    if not is_orbax_task and str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)
 
 

@@ -4,18 +4,15 @@ import copy
 import itertools
 import pathlib
 import re
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping
-
-from etils import epath
 
 from trainer import config, console, files
 from trainer.cli.flags import Parser
 from trainer.config.flag_values import split_outside_brackets
 from trainer.config.loading import load_sweep
-from trainer.errors import ConfigError, Interrupted, TrainingError
+from trainer.errors import ConfigError, Interrupted, TrainingError, stop_signals
 from trainer.reports.ranking import Outcome, Ranking
 from trainer.train import experiment
 
@@ -40,18 +37,19 @@ def run(argv: list[str]) -> None:
     points = _points(dict(map(_axis, flags.grid)) if flags.grid else load_sweep(flags.cfg))
     if flags.index is not None and not 0 <= flags.index < len(points):
         raise ConfigError(f"--index must lie between 0 and {len(points) - 1}, not {flags.index}.")
-    for point in points:
-        config.check(config.override(copy.deepcopy(cfg), _assignments(point)))
+    configs = {_folder_name(point): config.override(copy.deepcopy(cfg), _assignments(point)) for point in points}
+    for each in configs.values():
+        config.check(each)
     name = f"{pathlib.PurePath(flags.cfg).stem}-sweep"
-    folder = files.absolute(config.build(cfg, "workdir") or experiment.default_workdir(name, cfg))
+    folder = files.absolute(config.build(cfg, "workdir") or experiment.default_workdir(name, cfg, points=configs))
 
-    failed = set()
+    workdirs, failed = [folder / name for name in configs], set()
     for index in range(len(points)) if flags.index is None else [flags.index]:
         console.say(f"\nPoint {index} (of 0 to {len(points) - 1}): {' '.join(_assignments(points[index]))}")
-        places = [f"workdir={str(_workdir(folder, points[index]))!r}", f"shared_cache={str(folder / 'cache')!r}"]
+        places = [f"workdir={str(workdirs[index])!r}", f"shared_cache={str(folder / 'cache')!r}"]
         if not _train(flags.cfg, [*overrides, *_assignments(points[index]), *places]):
             failed.add(index)
-    outcomes = [Outcome.read(point, _workdir(folder, point), failed=n in failed) for n, point in enumerate(points)]
+    outcomes = [Outcome.read(point, workdirs[n], failed=n in failed) for n, point in enumerate(points)]
     ranking = Ranking(outcomes, flags.metric, flags.mode or ("min" if "loss" in flags.metric else "max"))
     files.write_atomically(folder / "results.csv", ranking.csv().encode())
     console.say(f"\n{ranking.table()}\nThe table is in {files.shown(folder / 'results.csv')}")
@@ -86,26 +84,23 @@ def _assignments(point: Point) -> list[str]:
     return [f"{path}={value}" for path, value in point.items()]
 
 
-def _workdir(folder: epath.Path, point: Point) -> epath.Path:
+def _folder_name(point: Point) -> str:
     """It does not depend on the other points, so a grid can grow."""
     name = ",".join(f"{path.rpartition('.')[2]}={value}" for path, value in sorted(point.items()))
-    return (
-        folder / f"{re.sub(r'[^A-Za-z0-9=,._-]+', '', name)[:_LONGEST_NAME]}-{files.digest(sorted(point.items()))[:6]}"
-    )
+    return f"{re.sub(r'[^A-Za-z0-9=,._-]+', '', name)[:_LONGEST_NAME]}-{files.digest(sorted(point.items()))[:6]}"
 
 
 def _train(cfg: str, assignments: list[str]) -> bool:
     """In a process of its own, so that whatever happens to it leaves the other points alone."""
     command = [sys.executable, "-m", "trainer.main", f"--cfg={cfg}", *(f"--cfg.{each}" for each in assignments)]
-    sys.stdout.flush()
     with subprocess.Popen(command) as process:
         try:
             status = process.wait()
         except KeyboardInterrupt as interruption:
-            if isinstance(interruption, Interrupted):  # Ctrl-C has reached it already; SIGTERM has not.
+            if isinstance(interruption, Interrupted):  # Ctrl-C has reached it already; another signal may not have.
                 process.terminate()
             process.wait()
             raise
-    if status - 128 in (signal.SIGINT, signal.SIGTERM):
+    if status - 128 in stop_signals():
         raise Interrupted(status - 128, "The sweep was interrupted. The same command goes on with it.")
     return status == 0

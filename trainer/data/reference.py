@@ -63,9 +63,14 @@ class _SavedScores:
 
     def load_into(self, scores: np.ndarray) -> np.ndarray:
         known = np.zeros(len(scores), bool)
-        for file in sorted(self._folder.glob("*.npz")) if self._folder else ():
+        folder = self._folder
+        for file in [folder / name for name in files.names_in(folder) if name.endswith(".npz")] if folder else ():
             try:
-                with np.load(io.BytesIO(file.read_bytes())) as part:
+                contents = files.read(file)
+            except FileNotFoundError:  # Another process has just set it aside.
+                continue
+            try:
+                with np.load(io.BytesIO(contents)) as part:
                     scores[part["numbers"]] = part["scores"]
                     known[part["numbers"]] = True
             except (zipfile.BadZipFile, ValueError, KeyError, EOFError, OSError, RuntimeError):

@@ -15,7 +15,7 @@ from trainer.data.dataset import Batch, Numbers
 from trainer.errors import ConfigError, Interrupted, TrainingError, suggest
 from trainer.microbatches import each_microbatch
 from trainer.model_hooks import hooks_of
-from trainer.train import export
+from trainer.train import experiment, export
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.callbacks import Profile
 from trainer.train.interval import Interval
@@ -37,7 +37,8 @@ class Run:
         restored = self._checkpoints and self._checkpoints.restore_newest(plan.state_shapes)
         self._state: TrainState
         self._state, note = restored or (plan.init_state(), {})
-        self._step = self._saved_step = int(self._state.step)
+        self._step = int(self._state.step)
+        self._saved_step: int | None = self._step
         self._position: int = note.get("examples_consumed", 0)
         self._weight_digests: dict[str, str] = note.get("initial_weights", {})
         self._interval = Interval(self._trainer, note.get("interval"), plan.peak_flops)
@@ -50,6 +51,17 @@ class Run:
         self._stop = StopRequest()
 
     def go(self) -> tuple[TrainState, AuxiliariesState]:
+        # The first process may close its writers slowly, and JAX gives the others only a short time at exit.
+        try:
+            self._launch()
+        except Interrupted as interruption:
+            if not interruption.forced:
+                hosts.wait_for_all()
+            raise
+        hosts.wait_for_all()
+        return self._state, self._interval.latest
+
+    def _launch(self) -> None:
         total, start = self._trainer.total_steps, self._step
         if start > total:
             raise ConfigError(f"{self._workdir} is already at step {start}, and the run is to have {total} steps.")
@@ -70,16 +82,17 @@ class Run:
             stack.callback(self._finish_saving)
             with self._stop:
                 self._train_until(end)
+                self._save_and_wait()
                 self._prune()
             if self._finished:
                 self._finish()
             else:
                 console.say(f"Stopped at step {self._step} of {total}. The same command goes on from there.")
-        return self._state, self._interval.latest
 
     def _prepare_workdir(self) -> None:
         if self._workdir:
-            take_over(self._workdir, self._record)
+            settings = {} if self._record["config"] else {"settings": experiment.settings_of(self._trainer)}
+            take_over(self._workdir, {**self._record, **settings}, resuming=self._step > 0)
             if self._step < self._trainer.total_steps:
                 export.outdate(self._workdir)
             if not self._step:
@@ -126,7 +139,7 @@ class Run:
             except Interrupted as interruption:
                 if interruption.forced:
                     raise
-                self._save()
+                self._save_and_wait()
                 saved = " and saved. The same command goes on from there" if self._checkpoints else ""
                 raise Interrupted(interruption.signal_number, f"Stopped at step {self._step}{saved}.") from None
 
@@ -187,12 +200,21 @@ class Run:
         self._checkpoints.save(self._step, self._state, note)
         self._saved_step = self._being_saved = self._step
 
+    def _save_and_wait(self) -> None:
+        """Ends with this step saved, or with an error."""
+        for _ in range(2):  # If saving fails in the background, the second round saves again and retries.
+            self._save()
+            self._finish_saving()
+
     def _finish_saving(self) -> None:
         step, self._being_saved = self._being_saved, None
-        if self._checkpoints and step is not None:
-            self._checkpoints.wait()
-            for callback in self._callbacks:
-                callback.on_save(step, self._checkpoints.folder / str(step))
+        if not self._checkpoints or step is None:
+            return
+        if not self._checkpoints.wait():
+            self._saved_step = None
+            return
+        for callback in self._callbacks:
+            callback.on_save(step, self._checkpoints.folder / str(step))
 
     def _prune(self) -> None:
         self._finish_saving()

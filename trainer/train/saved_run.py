@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import glob
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -12,8 +13,9 @@ from etils import epath
 
 from trainer import config, console, files, trees
 from trainer.checkpoints.checkpointer import FROZEN_PREFIX
-from trainer.checkpoints.storage import Storage, choose_step
-from trainer.errors import ConfigError
+from trainer.checkpoints.steps import reading_step
+from trainer.checkpoints.storage import Storage
+from trainer.errors import ConfigError, ModelError
 from trainer.model_hooks import INITIAL_WEIGHTS, hooks_of
 from trainer.sharding import ShardingStrategy
 from trainer.train import experiment, workdir
@@ -29,13 +31,21 @@ class SavedRun:
         self.folder = files.absolute(folder)
         self.record = workdir.read_record(self.folder)
         self._overrides = list(map(_with_absolute_path, overrides))
+        self._steps_in_use = contextlib.ExitStack()
+        weakref.finalize(self, self._steps_in_use.close)
 
     @contextlib.contextmanager
     def where_launched(self) -> Iterator[None]:
         """The config's relative paths mean what they meant then, if that directory is still there."""
         there = self.record["launched_in"]
         with contextlib.chdir(there if os.path.isdir(there) else "."):
-            yield
+            try:
+                yield
+            except ModelError as error:
+                base = config.flatten(self.record["config"]).get("model.pretrained")
+                if not base or os.path.isdir(os.path.expanduser(base)):
+                    raise
+                raise ModelError(f"{error}\nIf {base} has moved, add --cfg.model.pretrained=FOLDER.") from None
 
     @functools.cached_property
     def trainer(self) -> Trainer:
@@ -54,7 +64,8 @@ class SavedRun:
         return trainer
 
     def choose_step(self, step: int | None) -> int:
-        return choose_step(self.folder / "checkpoints", step)
+        """`step`, or the newest. A live run does not prune it for as long as this object exists."""
+        return self._steps_in_use.enter_context(reading_step(self.folder / "checkpoints", step))
 
     def params(self, step: int) -> Tree:
         """All weights after `step` updates, averaged if the run averaged them, and spread over the devices."""

@@ -1,11 +1,11 @@
-"""Turns SIGINT and SIGTERM into a request to stop after the current update."""
+"""Turns SIGINT, SIGTERM and SIGHUP into a request to stop after the current update."""
 
 import signal
 import threading
 from typing import Any, Self, SupportsInt
 
 from trainer import hosts
-from trainer.errors import Interrupted
+from trainer.errors import Interrupted, stop_signals
 
 
 class StopRequest:
@@ -18,7 +18,7 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+            self._previous = {number: signal.signal(number, self._note) for number in stop_signals()}
         return self
 
     def __exit__(self, *error: object) -> None:

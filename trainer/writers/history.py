@@ -11,6 +11,7 @@ from etils import epath
 from trainer import console, files, hosts
 from trainer.summaries.base import TextValue
 from trainer.writers.base import Writer
+from trainer.writers.log_file import LogFile
 
 FILE_NAME = "metrics.jsonl"
 TEXTS_FILE_NAME = "texts.jsonl"
@@ -21,8 +22,7 @@ class History(Writer):
 
     def __init__(self) -> None:
         self.evaluations: dict[tuple[str, int], dict[str, Any]] = {}
-        self._workdir: epath.Path | None = None
-        self._unwritten: dict[str, str] = {}
+        self._files: dict[str, LogFile] = {}
 
     def open(self, workdir: epath.Path | None, step: int) -> None:
         if workdir is None:
@@ -31,7 +31,8 @@ class History(Writer):
         hosts.on_first(lambda: _rewrite(workdir, lambda row: row if step and row["step"] <= step else None))
         for row in read_rows(workdir / FILE_NAME):
             self._remember(row)
-        self._workdir = workdir if hosts.is_first() else None
+        if hosts.is_first():
+            self._files = {name: LogFile(workdir / name) for name in (FILE_NAME, TEXTS_FILE_NAME)}
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -44,9 +45,8 @@ class History(Writer):
             self._add(FILE_NAME, row)
 
     def flush(self) -> None:
-        while self._workdir and self._unwritten:
-            name, text = self._unwritten.popitem()
-            files.append(self._workdir / name, text)
+        for file in self._files.values():
+            file.flush()
 
     def close(self) -> None:
         self.flush()
@@ -58,10 +58,9 @@ class History(Writer):
         return {step: row[name] for step, row in rows.items() if row.get(name) is not None}
 
     def _add(self, name: str, row: Mapping[str, Any]) -> None:
-        if self._workdir:
-            self._unwritten[name] = self._unwritten.get(name, "") + _line(row)
-            # Remote storage can't append, so there the training rows wait for the next checkpoint.
-            if row["split"] != "train" or not files.is_remote(self._workdir):
+        if self._files:
+            self._files[name].append(_line(row))
+            if row["split"] != "train":
                 self.flush()
 
     def _remember(self, row: dict[str, Any]) -> None:
@@ -73,7 +72,7 @@ class History(Writer):
 def read_rows(file: epath.Path) -> list[dict[str, Any]]:
     """The rows of either file, without a last line that a kill cut short."""
     rows = []
-    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    lines = files.read(file).split(b"\n")[:-1] if files.exists(file) else []
     for number, line in enumerate(lines, 1):
         try:
             row = json.loads(line)
@@ -93,9 +92,9 @@ def set_split_aside(workdir: epath.Path, split: str) -> str | None:
 
 def _rewrite(workdir: epath.Path, change: Callable[[dict[str, Any]], dict[str, Any] | None]) -> None:
     for file in (workdir / FILE_NAME, workdir / TEXTS_FILE_NAME):
-        if file.exists():
-            files.write_atomically(file, "".join(map(_line, filter(None, map(change, read_rows(file))))).encode())
+        if files.exists(file):
+            files.write_atomically(file, b"".join(map(_line, filter(None, map(change, read_rows(file))))))
 
 
-def _line(row: Mapping[str, Any]) -> str:
-    return f"{json.dumps(row)}\n"
+def _line(row: Mapping[str, Any]) -> bytes:
+    return f"{json.dumps(row)}\n".encode()

@@ -2,76 +2,75 @@
 
 import html
 import math
-import tempfile
+import struct
+import time
 import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
 
-from trainer import files
 from trainer.summaries.base import HistogramValue, ImagesValue, TextValue
 from trainer.writers.base import Writer
+from trainer.writers.log_file import LogFile
 
 __all__ = ["TensorBoard"]
 
 
 class TensorBoard(Writer):
+    # tensorboardX only encodes the events. Its own writer's thread dies at an I/O error, and the run would then hang.
+
     def __init__(self) -> None:
         self._folder: epath.Path | None = None
-        self._remote: epath.Path | None = None
         self._first_step = 0
-        self._writers: dict[str, Any] = {}
+        self._files: dict[str, LogFile] = {}
 
     def open(self, workdir: epath.Path | None, step: int) -> None:
         self._folder = None if workdir is None else workdir / "tensorboard"
-        if self._folder and files.is_remote(self._folder):  # tensorboardX would need a storage client of its own.
-            self._remote, self._folder = self._folder, epath.Path(tempfile.mkdtemp())
         self._first_step = step + 1 if step else 0
+        self._files = {}
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         if self._folder is None:
             return
-        writer = self._writer(self._folder / split)
-        for tag, value in values.items():
-            match value:
-                case ImagesValue(pixels) if len(pixels):
-                    writer.add_images(tag, pixels, step, dataformats="NHWC")
-                case TextValue(texts):
-                    # TensorBoard renders Markdown, except inside <pre>.
-                    writer.add_text(tag, "\n\n".join(f"<pre>{html.escape(text)}</pre>" for text in texts), step)
-                case HistogramValue(edges, counts, total, squares) if len(counts):
-                    limits, heights = edges[1:].tolist(), counts.tolist()
-                    writer.add_histogram_raw(
-                        tag, edges[0], edges[-1], sum(heights), total, squares, limits, heights, step
-                    )
-                case int() | float() if math.isfinite(value):
-                    writer.add_scalar(tag, value, step)
+        if split not in self._files:
+            name = f"events.out.tfevents.{int(time.time())}.{uuid.uuid4().hex[:8]}"
+            self._files[split] = LogFile(self._folder / split / name)
+            # The start of a session hides what earlier launches wrote about this step and later ones.
+            header = _event(0, file_version="brain.Event:2") + _event(self._first_step, session_log={"status": "START"})
+            self._files[split].append(header)
+        summaries = filter(None, (_summary(tag, value) for tag, value in values.items()))
+        self._files[split].append(_event(step, summary={"value": [each.value[0] for each in summaries]}))
 
     def flush(self) -> None:
-        for writer in self._writers.values():
-            writer.flush()
-        if self._folder and self._remote:
-            files.copy_folder(self._folder, self._remote)
+        for file in self._files.values():
+            file.flush()
 
     def close(self) -> None:
-        for writer in self._writers.values():
-            writer.close()
-        self._writers = {}
         self.flush()
-        if self._folder and self._remote:
-            self._folder.rmtree()
-            self._remote = None
 
-    def _writer(self, folder: epath.Path) -> Any:
-        import tensorboardX
 
-        if folder.name not in self._writers:
-            self._writers[folder.name] = tensorboardX.SummaryWriter(
-                str(folder),
-                purge_step=self._first_step,
-                flush_secs=10,
-                # Two files opened in one second would otherwise get one name.
-                filename_suffix=f".{uuid.uuid4().hex[:8]}",
-            )
-        return self._writers[folder.name]
+def _summary(tag: str, value: Any) -> Any:
+    from tensorboardX import summary
+
+    match value:
+        case ImagesValue(pixels) if len(pixels):
+            return summary.image(tag, pixels, dataformats="NHWC")
+        case TextValue(texts):
+            # TensorBoard renders Markdown, except inside <pre>.
+            return summary.text(tag, "\n\n".join(f"<pre>{html.escape(text)}</pre>" for text in texts))
+        case HistogramValue(edges, counts, total, squares) if len(counts):
+            limits, heights = edges[1:].tolist(), counts.tolist()
+            return summary.histogram_raw(tag, edges[0], edges[-1], sum(heights), total, squares, limits, heights)
+        case int() | float() if math.isfinite(value):
+            return summary.scalar(tag, value)
+    return None
+
+
+def _event(step: int, **contents: Any) -> bytes:
+    """One record of an event file: a length and an event, each followed by its checksum."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    event = Event(wall_time=time.time(), step=step, **contents).SerializeToString()
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(event)), event))

@@ -31,10 +31,10 @@ class WandB(Writer):
 
         defaults: dict[str, Any] = {}
         if workdir is not None:
-            if not (id_file := workdir / "wandb.id").exists():
+            if not files.exists(id_file := workdir / "wandb.id"):
                 files.write_atomically(id_file, uuid.uuid4().hex.encode())
-            saved = json.loads((workdir / "config.json").read_text())["config"]
-            defaults = {"id": id_file.read_text(), "resume": "allow", "name": workdir.name}
+            saved = json.loads(files.read(workdir / "config.json"))["config"]
+            defaults = {"id": files.read(id_file).decode(), "resume": "allow", "name": workdir.name}
             defaults |= {
                 "config": saved and config.flatten(saved),
                 "dir": None if files.is_remote(workdir) else str(workdir),
