@@ -48,7 +48,7 @@ bench: install .venv-parity/installed
 	$(BIN)/python experiments/benchmark/compare.py --trl_python=$(PARITY)/python $(ARGS)
 
 chaos: install
-	$(BIN)/python experiments/chaos/kill_often.py $(ARGS)
+	$(BIN)/python experiments/chaos/break_often.py $(ARGS)
 
 # After upgrading packages in both environments. torch is pinned without the name of its build.
 pins:

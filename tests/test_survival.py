@@ -33,9 +33,33 @@ def test_signals_save_a_second_launch_is_refused_and_a_kill_leaves_no_lock(tmp_p
     assert logged(tmp_path / "run") == logged(tmp_path / "unbroken")
 
 
-def test_kills_in_every_phase_end_in_the_weights_and_logs_of_an_unbroken_run():
-    output = run("--kills=5", module="experiments.chaos.kill_often")
-    assert output.startswith("5 kills") and "while saving" in output and "are those of an unbroken run" in output
+def test_a_run_whose_terminal_hangs_up_is_saved(tmp_path):
+    screen, terminal = os.openpty()
+    command = [sys.executable, "-m", "trainer.main", f"--cfg={TOY}", f"--cfg.workdir={tmp_path}"]
+    options = {"cwd": ROOT, "env": os.environ | {"TERM": "xterm"}, "stdout": terminal, "stderr": terminal}
+    process = subprocess.Popen([*command, "--cfg.num_train_steps=10000000"], **options)
+    os.close(terminal)
+    try:
+        with open(screen, errors="replace") as shown:
+            assert any("/10,000,000" in line for line in shown)
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(timeout=120) == 128 + signal.SIGHUP
+    finally:
+        process.kill()
+    assert saved_steps(tmp_path)[-1] == logged(tmp_path)[-1]["step"]
+
+
+def test_a_closed_pipe_costs_nothing(tmp_path):
+    with start(f"--cfg={TOY}", f"--cfg.workdir={tmp_path}", PYTHONUNBUFFERED="") as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait(), saved_steps(tmp_path)) == ("", 0, [10])
+
+
+def test_kills_a_hangup_and_failing_storage_end_in_the_weights_and_logs_of_an_unbroken_run():
+    output = run("--faults=5", module="experiments.chaos.break_often", PYTHONPATH=f"{ROOT}:{ROOT}/experiments/chaos")
+    assert output.startswith("5 faults") and "are those of an unbroken run" in output
+    assert all(fault in output for fault in ("while saving", "SIGHUP", "on reads", "on writes"))
 
 
 def write_config(folder, source, field):
