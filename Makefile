@@ -20,6 +20,11 @@ install: .venv/installed
 .venv-parity/installed: $(SETUP)
 	scripts/make_venv .venv-parity test,parity$(EXTRAS:%=,%) 3.11 3.13 3.12
 
+# Exports must load in the previous transformers too. It lies beside the environment's own and shares its torch.
+.venv-parity/transformers-4/installed: .venv-parity/installed
+	$(PARITY)/python -m pip install --quiet --disable-pip-version-check --upgrade --no-deps --target $(@D) -r requirements/transformers4.txt
+	touch $@
+
 run: install
 	$(BIN)/python -m trainer.main --cfg=configs/dpo.py $(ARGS)
 
@@ -35,7 +40,7 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-parity: .venv-parity/installed
+parity: .venv-parity/installed .venv-parity/transformers-4/installed
 	$(PARITY)/python $(PYTEST) tests/parity $(ARGS)
 
 parity-quick: .venv-parity/installed

@@ -23,6 +23,9 @@ __all__ = ["adapter_folder", "head_labels", "image_processor_config", "model_fol
 # Without this, importing transformers says that "PyTorch was not found", which reads like a fault and is none.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
+ORIGIN = "origin.json"
+"""In a folder that stands in for a model and has only its small files: the name of that model and of its tensors."""
+
 _SMALL_FILES = (
     *("generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -34,13 +37,8 @@ _CONFIG_FILES = ("config.json", "adapter_config.json")
 # Without any other file a model fails to load. Without these it would load, and behave differently.
 _QUIETLY_MISSED = ("tokenizer_config.json", "chat_template.jinja", "generation_config.json")
 _IN_A_BUCKET = (
-    *_CONFIG_FILES,
-    *_SMALL_FILES,
-    "*.model",
-    "LICENSE*",
-    "NOTICE*",
-    "*.safetensors",
-    "*.safetensors.index.json",
+    *(*_CONFIG_FILES, *_SMALL_FILES, ORIGIN),
+    *("*.model", "LICENSE*", "NOTICE*", "*.safetensors", "*.safetensors.index.json"),
 )
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?")
 _COPY_SIZE = 2**26

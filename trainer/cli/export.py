@@ -1,8 +1,8 @@
 """`python -m trainer export RUN DIR`"""
 
-from trainer import console, files, runtime
+from trainer import console, files, hub, runtime
 from trainer.cli.flags import Parser
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, ModelError
 from trainer.models.pretrained import Pretrained
 from trainer.train import export
 from trainer.train.saved_run import SavedRun
@@ -19,14 +19,31 @@ def run(argv: list[str]) -> None:
     saved, folder = SavedRun(flags.run, overrides), files.absolute(flags.folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{flags.folder} is in use. Name a new or empty folder.")
+    if stand_in := _stand_in_for_the_base_model(saved, overrides):
+        console.say("The base model is not where it was. The run's copy of its settings stands in for it.")
+        saved = SavedRun(flags.run, [f"model.pretrained={stand_in!r}", *overrides])
     step = saved.choose_step(flags.step)
     with saved.where_launched():
         model = saved.trainer.trainstep.model
         if not export.can_export(model):
             raise ConfigError(f"{type(model).__name__} has no format of its own. Its weights are in RUN/checkpoints.")
         params = saved.params(step)
-        export.export(model, params, saved.folder, folder, flags.dtype)
+        export.export(model, params, saved.folder, folder, flags.dtype, step=step)
         console.say(f"Step {step} is in {flags.folder}")
         if isinstance(model, Pretrained) and not files.is_remote(folder):
             rounding = model.check_export(params, folder)
             console.say(f"Read back, every weight is in place. The dtype changed none by more than {rounding:.2g}.")
+
+
+def _stand_in_for_the_base_model(saved: SavedRun, overrides: list[str]) -> str | None:
+    """The folder that the run kept, if the base model is gone and no other is named."""
+    kept = saved.folder / export.ASSETS / export.BASE_MODEL
+    base = (saved.record["config"] or {}).get("model", {}).get("pretrained")
+    if not isinstance(base, str) or any(override.startswith("model.pretrained=") for override in overrides):
+        return None
+    try:
+        with saved.where_launched():
+            hub.read_json(hub.model_folder(base) / "config.json")
+    except ModelError:
+        return str(kept) if files.exists(kept / "config.json") else None
+    return None

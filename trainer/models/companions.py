@@ -19,8 +19,6 @@ TOKENIZER_FILES = (
     "chat_template.*",
 )
 GENERATION = "generation_config.json"
-ORIGIN = "origin.json"
-"""In a copy of a base model's small files: the name of that model and of its tensors."""
 
 _OTHER_FILES = ("*processor_config.json", "LICENSE*", "NOTICE*")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -45,7 +43,7 @@ def write(source: str | None, config: Mapping[str, Any], dtype: str, folder: epa
 def keep(source: str, origin: Mapping[str, Any], folder: epath.Path) -> None:
     """Copies all that `write` reads, so that `folder` can stand in for `source`."""
     copy_files(hub.model_folder(source), ("config.json", GENERATION, *_OTHER_FILES, *TOKENIZER_FILES), folder)
-    write_json(folder / ORIGIN, origin)
+    write_json(folder / hub.ORIGIN, origin)
 
 
 def generation_file(source: str | None) -> pathlib.Path | None:

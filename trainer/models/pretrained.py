@@ -177,7 +177,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def _origin(self) -> dict[str, Any]:
         """If `pretrained` is a folder from `keep_for_export`, what it knows of the model that it stands for."""
-        file = hub.model_folder(str(self.pretrained)) / companions.ORIGIN
+        file = hub.model_folder(str(self.pretrained)) / hub.ORIGIN
         return hub.read_json(file) if file.exists() else {}
 
     def _tensor_names(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 from etils import epath
@@ -9,10 +10,14 @@ from etils import epath
 from trainer import files, hosts
 from trainer.data.pipeline import Pipeline
 from trainer.model_hooks import ModelHooks, hooks_of
+from trainer.train import export_folder
+from trainer.train.model_card import model_card
 from trainer.train.state import TrainState
 from trainer.trees import Tree
 
 ASSETS = "assets"
+BASE_MODEL = "base_model"
+"""The folder in `assets/` with what the model's export reads from outside the run."""
 _MARKER = "export.step"
 
 
@@ -22,17 +27,49 @@ def can_export(model: Any) -> bool:
 
 def save_assets(pipeline: Pipeline, workdir: epath.Path) -> None:
     """Keeps what it takes to feed the model, such as its tokenizer, so that a later export needs no data."""
+    _keep(pipeline.export, workdir / ASSETS)
+
+
+def keep_base_model(model: Any, workdir: epath.Path) -> None:
+    """Keeps the base model's small files, so that a later export needs nothing but the run."""
+    if can_export(model):
+        _keep(hooks_of(model).keep_for_export, workdir / ASSETS / BASE_MODEL)
+
+
+def _keep(write: Callable[[epath.Path], None], folder: epath.Path) -> None:
     with tempfile.TemporaryDirectory() as local:  # transformers writes to local folders only.
-        pipeline.export(epath.Path(local))
-        with files.replacing_folder(workdir / ASSETS) as draft:
+        write(epath.Path(local))
+        with files.replacing_folder(folder) as draft:
             files.copy_folder(epath.Path(local), draft)
 
 
-def export(model: Any, params: Tree, workdir: epath.Path, folder: epath.Path, dtype: str | None = None) -> None:
-    """The folder appears whole or not at all."""
-    with files.replacing_folder(folder) if hosts.is_first() else contextlib.nullcontext(folder) as draft:
-        hosts.on_first(lambda: files.copy_folder(workdir / ASSETS, draft))
+def export(
+    model: Any, params: Tree, workdir: epath.Path, folder: epath.Path, dtype: str | None = None, *, step: int
+) -> None:
+    """Writes the weights after `step` updates, with the pipeline's files and a model card."""
+    draft = export_folder.draft_for(folder)
+
+    def begin() -> None:
+        files.delete(draft)
+        files.retry(lambda: draft.mkdir(parents=True, exist_ok=True), f"create {draft}")
+        files.copy_folder(workdir / ASSETS, draft)
+        for name in files.names_in(draft):
+            if name == BASE_MODEL or name.startswith(f".{BASE_MODEL}."):  # A kill can leave its draft behind.
+                files.delete(draft / name)
+
+    def finish() -> None:
+        if not files.exists(draft / "README.md"):
+            files.write_atomically(draft / "README.md", model_card(workdir, step).encode())
+        export_folder.publish(draft, folder)
+
+    try:
+        hosts.on_first(begin)
         hooks_of(model).export(params, draft, dtype=dtype)
+        hosts.on_first(finish)
+    finally:
+        if hosts.is_first():
+            with contextlib.suppress(OSError):
+                draft.rmtree(missing_ok=True)
 
 
 def outdate(workdir: epath.Path) -> None:
@@ -46,6 +83,7 @@ def export_final(model: Any, state: TrainState, workdir: epath.Path) -> epath.Pa
         return None
     folder, marker, step = workdir / "export", workdir / _MARKER, f"{int(state.step)}\n"
     if not hosts.on_first(lambda: folder.exists() and marker.exists() and marker.read_text() == step):
-        export(model, state.for_inference.all_params, workdir, folder)
+        hosts.on_first(lambda: keep_base_model(model, workdir))
+        export(model, state.for_inference.all_params, workdir, folder, step=int(state.step))
         hosts.on_first(lambda: files.write_atomically(marker, step.encode()))
     return folder
