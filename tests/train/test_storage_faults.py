@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from tests.toy import Mlp, assert_same, logged, make_trainer, saved_steps
-from trainer import files
+from trainer import ModelHooks, files
 from trainer.checkpoints import Checkpointer
 from trainer.data.reference import _SavedScores
 from trainer.errors import StorageError, TrainingError
@@ -125,6 +125,19 @@ def test_saves_that_keep_failing_end_the_run_with_its_checkpoints_intact(run, ru
     assert saved_steps(run) == [3, 6]
     errors.clear()
     assert_ends_as_unbroken(run, runs)
+
+
+def test_an_export_that_fails_once_is_written_again(run):
+    errors = os_errors(errno.EIO, 1)
+
+    class Exporting(ModelHooks, Mlp):
+        def export(self, params, folder, *, dtype=None):
+            (folder / "weights").write_text("a part" if errors else "all")
+            if errors:
+                raise errors.pop()
+
+    toy(run, model=Exporting(width=500)).train()
+    assert not errors and (run / "export/weights").read_text() == "all"
 
 
 def test_an_append_that_fails_halfway_is_written_once(tmp_path, monkeypatch):

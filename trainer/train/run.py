@@ -11,6 +11,7 @@ from etils import epath
 
 from trainer import console, files, hosts
 from trainer.checkpoints.checkpointer import Checkpoints
+from trainer.checkpoints.storage import can_retry_saves
 from trainer.data.dataset import Batch, Numbers
 from trainer.errors import ConfigError, Interrupted, TrainingError, suggest
 from trainer.microbatches import each_microbatch
@@ -66,7 +67,7 @@ class Run:
         if start > total:
             raise ConfigError(f"{self._workdir} is already at step {start}, and the run is to have {total} steps.")
         end = min(total, start + (self._trainer.stop_after_steps or total))
-        hosts.on_first(self._prepare_workdir)
+        hosts.on_first(lambda: files.retry(self._prepare_workdir, f"write to {self._workdir}"))
         with contextlib.ExitStack() as stack:
             for writer in self._writers:
                 writer.open(self._workdir, start)
@@ -257,10 +258,16 @@ class Run:
         evaluated, best = self._history.series(self._trainer.checkpointer.best_metric or ""), self._best_step
         return best is not None and sum(step > best for step in evaluated) >= patience
 
+    def _export(self, workdir: epath.Path) -> epath.Path | None:
+        def write() -> epath.Path | None:
+            return export.export_final(self._plan.trainstep.model, self._state, workdir)
+
+        return files.retry(write, f"export to {workdir}") if can_retry_saves(workdir) else write()
+
     def _finish(self) -> None:
         if self._step < self._trainer.total_steps:
             console.say(f"Stopped early: {self._trainer.checkpointer.best_metric} was best at step {self._best_step}.")
-        exported = self._workdir and export.export_final(self._plan.trainstep.model, self._state, self._workdir)
+        exported = self._workdir and self._export(self._workdir)
         for (name, step), values in self._history.evaluations.items():
             if step == self._step:
                 console.say(f"{name} after {step:,} updates:\n{console.table(values)}")
