@@ -147,10 +147,13 @@ def test_the_same_model_and_data_under_other_paths_are_the_same_experiment(relea
     moved = [*released, *as_flags(["model.pretrained=moved", "train_ds.path=moved.jsonl", "stop_after_steps=1"])]
     pathlib.Path("other.jsonl").write_text(pathlib.Path("moved.jsonl").read_text().replace("blue", "red"))
     for other in ("model.pretrained=llama-bfloat16", "train_ds.path=other.jsonl"):
-        assert workdir_of([*moved, f"--cfg.{other}"]) != "runs/dpo-0123abcd"
+        assert workdir_of([*moved, f"--cfg.{other}"], follow_moves=True) != "runs/dpo-0123abcd"
         assert main([*moved, f"--cfg.{other}", "--cfg.workdir=runs/dpo-0123abcd"]) == 2
         assert f"{other.partition('=')[0]}: " in capsys.readouterr().err
-    assert main(moved) == 0 and "Resuming at step 3" in capsys.readouterr().out
+    assert (
+        main([*moved, f"--cfg.workdir={workdir_of(moved, follow_moves=True)}"]) == 0
+        and "Resuming at step 3" in capsys.readouterr().out
+    )
 
 
 def test_eval_of_a_file_works_when_another_evaluator_chose_the_best_step(released):

@@ -126,17 +126,20 @@ def changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [name for name, digest in new.items() if old.get(name, digest) != digest]
 
 
-def default_workdir(name: str, cfg: config.Node, points: Mapping[str, config.Node] | None = None) -> str:
+def default_workdir(
+    name: str, cfg: config.Node, *, points: Mapping[str, config.Node] | None = None, follow_moves: bool = False
+) -> str:
     """The directory under `runs/` that holds this experiment, or a new name made from it.
 
     A sweep's directory is known by any of its `points`: their configs, by the name of their folder inside it.
+    `follow_moves` also finds a run whose data or model had another path. That loads the data, which can start JAX.
     """
     own = f"{name}-{files.digest(sorted(defining_fields(config.to_json(cfg)).items()))[:8]}"
     # Looking, and not just hashing, finds a run again after a release has added a field or its data has moved.
     names = [each for each in files.names_in(epath.Path("runs")) if re.fullmatch(rf"{re.escape(name)}-\w{{8}}", each)]
     if own not in names:
         wanted = [_Wanted(inner, each) for inner, each in (points or {"": cfg}).items()]
-        for is_same in (_Wanted.has_the_same_fields, _Wanted.has_only_moved):
+        for is_same in (_Wanted.has_the_same_fields, *[_Wanted.has_only_moved] * follow_moves):
             for other, run in itertools.product(names, wanted):
                 with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
                     if is_same(run, json.loads(files.read(epath.Path("runs", other, run.inner, "config.json")))):
