@@ -77,10 +77,20 @@ class ChatTemplate:
         return [bool(flag) for flag in encoded["assistant_masks"]]
 
     @functools.cached_property
+    def frame(self) -> str:
+        """A short chat, which shows the markers that start and end turns."""
+        return self._probe(self._fitted([_QUESTION, _ANSWER, _QUESTION]))
+
+    @functools.cached_property
     def answer_endings(self) -> tuple[str, str]:
         """The text after an answer that ends the chat, and as much of it as also comes before another question."""
         last = self._after(_ANSWER["content"], [_QUESTION, _ANSWER]).removesuffix(self._unasked_header)
-        return last, last[: shared_length(last, self._after(_ANSWER["content"], [_QUESTION, _ANSWER, _QUESTION]))]
+        return last, last[: shared_length(last, self.before_next_question)]
+
+    @functools.cached_property
+    def before_next_question(self) -> str:
+        """The text between an answer and the next question."""
+        return self.frame.partition(_ANSWER["content"])[2].partition(_QUESTION["content"])[0]
 
     @functools.cached_property
     def call_ending(self) -> str:
@@ -97,7 +107,7 @@ class ChatTemplate:
         return header if is_header and self._after(_QUESTION["content"], [_QUESTION]).endswith(header) else ""
 
     def _fitted(self, messages: Sequence[Message]) -> list[Message]:
-        fitted = [self._with_known_role(message) for message in messages]
+        fitted = [self._with_known_role(_without_blanks(message)) for message in messages]
         if any(map(tool_calls.calls_of, fitted)):
             fitted = _rewritten(fitted, self._call_rewrites)
         return [self._with_readable_content(message) for message in fitted]
@@ -112,7 +122,7 @@ class ChatTemplate:
         if (content := message.get("content")) is None:
             return message
         kinds = self._content_types(message["role"])
-        if not isinstance(content, str) and not _is_parts(content):  # A tool's result can be any value.
+        if message["role"] == "tool" and not _is_text(content):  # A result can be any value.
             if isinstance(content, Mapping | list) and dict in kinds:
                 return message
             content = json.dumps(content, ensure_ascii=False, default=str)
@@ -165,6 +175,8 @@ class ChatTemplate:
             for content in (tool_calls.with_empty_content, tool_calls.without_empty_content)
         ]
         needed = max(candidates, key=quality)
+        if not quality(needed)[0]:  # It shows no call, in any form.
+            return [tool_calls.with_empty_content]
         for rewrite in needed[:0:-1]:
             if quality(fewer := [other for other in needed if other is not rewrite]) >= quality(needed):
                 needed = fewer
@@ -189,7 +201,8 @@ class ChatTemplate:
 
     def _run(self, messages: Sequence[Message], variables: Mapping[str, Any], **options: Any) -> Any:
         if variables.get("tools") and self._wants_wrapped_tools:
-            variables = {**variables, "tools": [tool_calls.wrapped(tool) for tool in variables["tools"]]}
+            tools = [tool_calls.wrapped(tool) if isinstance(tool, Mapping) else tool for tool in variables["tools"]]
+            variables = {**variables, "tools": tools}
         return self._apply(messages, variables, **options)
 
     def _apply(self, messages: Sequence[Message], variables: Mapping[str, Any], **options: Any) -> Any:
@@ -217,7 +230,14 @@ def _rewritten(messages: Sequence[Message], rewrites: Sequence[Rewrite]) -> list
     return functools.reduce(lambda chat, rewrite: rewrite(chat), rewrites, list(messages))
 
 
-def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, Mapping) and "type" in part and (len(part) == 1 or part["type"] in part) for part in content
-    )
+def _without_blanks(message: Message) -> Message:
+    """Templates ask whether a field is there, so they take an empty list for a call, and a null for an image."""
+    if isinstance(parts := message.get("content"), list) and (message["role"] != "tool" or _is_text(parts)):
+        message = {**message, "content": [{k: v for k, v in part.items() if v is not None} for part in parts]}
+    return {field: value for field, value in message.items() if field != "tool_calls" or value}
+
+
+def _is_text(content: Any) -> bool:
+    if isinstance(content, list) and content:
+        return all(isinstance(part, Mapping) and part.get("type") == "text" for part in content)
+    return isinstance(content, str)

@@ -21,12 +21,15 @@ def export_tokenizer(pipeline: TokenPipeline, folder: epath.Path, stop_ids: Sequ
 
 
 def trained_ids(pipeline: TokenPipeline, candidates: Sequence[int]) -> list[int]:
-    """The candidates that are targets, in a sample of examples spread over the data."""
-    examples, missing = pipeline.dataset.examples, set(candidates)
+    """The candidates that are targets, in a sample of examples spread over the data. All, if there is no data."""
+    candidates, missing = list(dict.fromkeys(candidates)), set(candidates)
+    if pipeline.path is None and pipeline.source is None:
+        return candidates
+    examples = pipeline.dataset.examples
     for number in np.unique(np.linspace(0, len(examples) - 1, _EXAMPLES_SEARCHED, dtype=int)):
         for name, column in examples[number].tokens.items():
             if name.endswith("labels"):
                 missing = {token for token in missing if token not in column}
         if not missing:
             break
-    return [token for token in dict.fromkeys(candidates) if token not in missing]
+    return [token for token in candidates if token not in missing]

@@ -3,31 +3,30 @@
 import dataclasses
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from trainer.data.example import Tally
 from trainer.data.readers import Record
+from trainer.data.text.columns import COMPLETION_COLUMNS, Columns
 from trainer.data.text.messages import (
     ASSISTANT_MARKER,
     Chat,
     is_assistant,
     is_system,
-    parse_json,
-    read_chat,
+    is_trained,
+    strings_in,
     text_as_chat,
 )
 from trainer.data.text.prefixes import shared_length
+from trainer.data.text.tool_calls import Message, calls_of, without_null_arguments
 from trainer.errors import DataError, suggest
 
-__all__ = ["Placeholder", "Row", "read_demonstration", "read_pair", "shared_length"]
+__all__ = ["NO_PROMPT", "Placeholder", "Row", "read_demonstration", "read_pair", "shared_length"]
 
-_CHAT_COLUMNS = ("messages", "conversations")
-_COMPLETION_COLUMNS = ("completion", "response", "output")
-_NOT_TEMPLATE_VARIABLES = frozenset(
-    "add_generation_prompt chat_template continue_final_message conversation max_length messages padding "  # noqa: SIM905
-    "return_assistant_tokens_mask return_dict return_tensors tokenize tokenizer_kwargs truncation".split()
-)
+NO_PROMPT = "have no 'prompt' column, other columns of text, and no start that chosen and rejected share"
+
+_PROMPT_LIKE_COLUMNS = ("question", "query", "problem", "input", "inputs", "context")
 # Chinese and Japanese have no spaces, so there a word is known to end only at punctuation.
 _UP_TO_LAST_WORD_BREAK = re.compile(r".*[\s。！？，、：；]", re.DOTALL)
 
@@ -66,6 +65,11 @@ class Row:
         return () if isinstance(self.prompt, str) else self.prompt
 
     @property
+    def chats(self) -> list[Chat]:
+        """The prompt's messages followed by those of each completion; none if they are strings."""
+        return [self.messages + completion for completion in self.completions if not isinstance(completion, str)]
+
+    @property
     def group(self) -> str:
         """The prompt as text; of a whole chat, the part before the first answer."""
         if isinstance(self.prompt, str):
@@ -74,13 +78,24 @@ class Row:
         opening = self.prompt[: answers[0]] if self.is_whole_chat and answers else self.prompt
         return json.dumps(opening, sort_keys=True, ensure_ascii=False, default=repr)
 
+    def with_messages(self, change: Callable[[Message], Message]) -> "Row":
+        """The row with each of its messages changed."""
+        prompt, *completions = (
+            part if isinstance(part, str) else tuple(map(change, part)) for part in (self.prompt, *self.completions)
+        )
+        return dataclasses.replace(self, prompt=prompt, completions=tuple(completions))
 
-def read_pair(record: Record, tally: Tally, *, use_chat_template: bool = False) -> Row:
-    """A preference row. Its completions are the chosen and the rejected one."""
-    sides = [_text_or_chat(record, column) for column in ("chosen", "rejected")]
-    prompt = _given_prompt(record)
+
+def read_pair(record: Record, tally: Tally, *, use_chat_template: bool = False, also_used: Collection[str] = ()) -> Row:
+    """A preference row. Its completions are the chosen and the rejected one.
+
+    A column that means something in a known layout is counted if it is neither read here nor among `also_used`.
+    """
+    columns = Columns(record, tally)
+    sides = [columns.text_or_chat(column) for column in ("chosen", "rejected")]
+    prompt = columns.prompt()
     if prompt is None:
-        prompt = _chat_column(record)
+        prompt = columns.chat()
     if isinstance(sides[0], str) != isinstance(sides[1], str):
         raise DataError("columns 'chosen' and 'rejected' should both be text or both be messages.")
     if prompt is None:
@@ -89,53 +104,76 @@ def read_pair(record: Record, tally: Tally, *, use_chat_template: bool = False) 
         given, (prompt, sides) = prompt, _split_shared_prompt(*sides)
         if given and not _repeats(prompt + sides[0], given):
             tally.count("have a prompt that their chosen chat doesn't repeat; the chat's own is used")
-        if isinstance(prompt, str) and _wants_template(record, use_chat_template):
+        if given is None:
+            _check_for_another_prompt(columns, prompt, tally)
+        if isinstance(prompt, str) and (use_chat_template or columns.needs_template()):
             sides = [side.lstrip(" ") for side in sides]  # The space only joined them to the prompt.
-    return _row(record, prompt, sides, use_chat_template)
+    row = _row(columns, prompt, sides, use_chat_template, tally)
+    # Sets of pairs often carry the chosen answer again, for supervised fine-tuning.
+    columns.count_unused([*also_used, *COMPLETION_COLUMNS, *(["messages"] if row.chats else [])])
+    return row
 
 
-def read_demonstration(record: Record, tally: Tally, *, use_chat_template: bool = False) -> Row:
+def read_demonstration(
+    record: Record, tally: Tally, *, use_chat_template: bool = False, also_used: Collection[str] = ()
+) -> Row:
     """A row for supervised fine-tuning: a prompt with a completion, or a whole chat."""
-    column = next(filter(record.has, _COMPLETION_COLUMNS), None)
-    prompt = _given_prompt(record)
-    if (column is None or prompt is None) and (chat := _chat_column(record)) is not None:
-        if column is None:
-            return _whole_chat(record, chat, tally)
-        prompt = chat
-    if prompt is None:
+    columns = Columns(record, tally)
+    column = columns.first_of(COMPLETION_COLUMNS)
+    prompt = columns.prompt()
+    chat = columns.chat() if column is None or prompt is None else None
+    if chat is not None and column is None:
+        if prompt and not _repeats(chat, prompt):
+            tally.count("have a prompt that their chat doesn't repeat; the chat's own is used")
+        row = _whole_chat(columns, chat, tally)
+    elif (prompt := prompt if chat is None else chat) is None:
         raise DataError(
             f"there is no 'prompt', 'instruction' or 'messages' column. {suggest('prompt', record.values)} "
             "Map other names with columns={'prompt': ..., 'completion': ...}; plain text needs the Text pipeline."
         )
-    column = column or next((name for name in _COMPLETION_COLUMNS if name in record.values), "completion")
-    return _row(record, prompt, [_text_or_chat(record, column)], use_chat_template)
+    else:
+        column = column or next((name for name in COMPLETION_COLUMNS if name in record.values), "completion")
+        row = _row(columns, prompt, [columns.text_or_chat(column)], use_chat_template, tally)
+        if columns.history and len(row.completions[0]) == 1 and any(map(is_trained, row.chats[0][-1:])):
+            row = dataclasses.replace(row, is_whole_chat=True)
+    columns.count_unused(also_used)
+    return row
 
 
-def _whole_chat(record: Record, chat: Chat, tally: Tally) -> Row:
-    answers = [i for i, message in enumerate(chat) if is_assistant(message)]
+def _whole_chat(columns: Columns, chat: Chat, tally: Tally) -> Row:
+    answers = [i for i, message in enumerate(chat) if is_trained(message)]
     last = answers[-1] if answers else len(chat)
     if last < len(chat) - 1:
-        tally.count("have messages after the last assistant turn, which are left out")
-    row = _row(record, chat[:last], [chat[last : last + 1]], use_chat_template=True)
-    return dataclasses.replace(row, is_whole_chat=True)
+        tally.count("have messages after the last assistant turn that is trained, which are left out")
+    return dataclasses.replace(_row(columns, chat[:last], [chat[last : last + 1]], True, tally), is_whole_chat=True)
 
 
-def _row(record: Record, prompt: str | Chat, completions: Sequence[str | Chat], use_chat_template: bool) -> Row:
+def _row(
+    columns: Columns, prompt: str | Chat, completions: Sequence[str | Chat], use_chat_template: bool, tally: Tally
+) -> Row:
     plain = all(isinstance(part, str) for part in (prompt, *completions))
-    if plain and not _wants_template(record, use_chat_template):
-        return Row(prompt=prompt, completions=tuple(completions), record=record)
+    if plain and not use_chat_template and not columns.needs_template():
+        return Row(prompt=prompt, completions=tuple(completions), record=columns.record)
     chat = text_as_chat(prompt, "user") if isinstance(prompt, str) else prompt
+    start = int(bool(chat) and is_system(chat[0]))
+    if not _repeats(chat[start:], columns.history):
+        chat = chat[:start] + columns.history + chat[start:]
+    chat = _with_system(columns.system(), chat)
     answers = [({"role": "assistant", "content": side},) if isinstance(side, str) else side for side in completions]
-    variables = _template_variables(record)
-    return Row(prompt=_with_system(record, chat), completions=tuple(answers), record=record, variables=variables)
+    row = Row(prompt=chat, completions=tuple(answers), record=columns.record, variables=columns.variables)
+    if not (calls := _calls(row)):
+        return row
+    cleaned = row.with_messages(lambda message: without_null_arguments(message, row.variables.get("tools", ())))
+    if _calls(cleaned) != calls:
+        tally.count("have tool calls with null arguments, which are left out")
+    return cleaned
 
 
-def _wants_template(record: Record, use_chat_template: bool) -> bool:
-    return use_chat_template or record.has("system") or bool(_template_variables(record))
+def _calls(row: Row) -> list[Any]:
+    return [call for chat in row.chats for message in chat for call in calls_of(message)]
 
 
-def _with_system(record: Record, chat: Chat) -> Chat:
-    system = record.text("system") if record.has("system") else ""
+def _with_system(system: str, chat: Chat) -> Chat:
     if not system:
         return chat
     if not chat or not is_system(chat[0]):
@@ -145,41 +183,23 @@ def _with_system(record: Record, chat: Chat) -> Chat:
     return chat
 
 
-def _template_variables(record: Record) -> dict[str, Any]:
-    def read(column: str, kind: type) -> Any:
-        value = parse_json(record.get(column), f"column {column!r}") if record.has(column) else None
-        if value and not isinstance(value, kind):
-            raise DataError(f"column {column!r} should be a {kind.__name__}, but is a {type(value).__name__}.")
-        return value or None
-
-    variables = {"tools": read("tools", list), **(read("chat_template_kwargs", dict) or {})}
-    if reserved := sorted(_NOT_TEMPLATE_VARIABLES & variables.keys()):
-        raise DataError(f"column 'chat_template_kwargs' can't set {reserved[0]!r}, which the pipeline decides.")
-    return {name: value for name, value in variables.items() if value is not None}
-
-
-def _given_prompt(record: Record) -> str | Chat | None:
-    if record.has("prompt"):
-        return _text_or_chat(record, "prompt")
-    if record.has("instruction"):
-        parts = [record.text(column) for column in ("instruction", "input", "context") if record.has(column)]
-        return ({"role": "user", "content": "\n\n".join(filter(None, parts))},)
-    return None
-
-
-def _chat_column(record: Record) -> Chat | None:
-    column = next(filter(record.has, _CHAT_COLUMNS), None)
-    return None if column is None else read_chat(parse_json(record.get(column), f"column {column!r}"), column)
-
-
-def _text_or_chat(record: Record, column: str) -> Any:
-    value = record.get(column)
-    return read_chat(value, column) if isinstance(value, list | tuple | Mapping) else record.text(column)
+def _check_for_another_prompt(columns: Columns, shared: str | Chat, tally: Tally) -> None:
+    """Without this, a prompt in a column of another name would be left out, and the answers trained alone."""
+    others = columns.unread_texts()
+    for name in others.keys() & _PROMPT_LIKE_COLUMNS:
+        if not _repeats(({"content": shared},) if isinstance(shared, str) else shared, others[name]):
+            raise DataError(
+                f"there is no 'prompt' column, and chosen and rejected don't start with column {name!r}. "
+                f"If that is the prompt, set columns={{'prompt': {name!r}}}."
+            )
+        columns.used.add(name)
+    if others and not shared:
+        tally.count(NO_PROMPT)
 
 
 def _repeats(chat: Chat, prompt: str | Chat) -> bool:
     if isinstance(prompt, str):
-        return any(prompt.strip() in str(message.get("content")) for message in chat)
+        return any(prompt.strip() in text for message in chat for text in strings_in(message.get("content")))
     return shared_length(chat, prompt) == len(prompt)
 
 

@@ -1,17 +1,43 @@
 """Chat messages in the form that templates expect, from the forms that data sets have."""
 
+import ast
 import json
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from trainer.data.text.tool_calls import Message, read_calls
+import numpy as np
+
+from trainer.data.text.tool_calls import Message, calls_of, read_calls
 from trainer.errors import DataError, suggest
 
-__all__ = ["ASSISTANT_MARKER", "Chat", "is_assistant", "is_system", "parse_json", "read_chat", "text_as_chat"]
+__all__ = [
+    "ASSISTANT_MARKER",
+    "MAX_MESSAGES",
+    "REASONING_FIELDS",
+    "WEIGHT_FIELDS",
+    "Chat",
+    "is_assistant",
+    "is_system",
+    "is_trained",
+    "looks_like_chat",
+    "map_strings",
+    "parse_json",
+    "parse_nested",
+    "read_chat",
+    "reasoning_of",
+    "strings_in",
+    "text_as_chat",
+    "weight_of",
+]
 
 Chat = tuple[Message, ...]
+
+MAX_MESSAGES = 10_000
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+WEIGHT_FIELDS = ("weight", "loss_weight", "loss_mask", "loss", "train", "training", "trainable")
+"""What data sets call the number or flag that says whether a turn is trained."""
 
 ASSISTANT_MARKER = "\n\nAssistant:"
 _TURN_MARKER = re.compile(r"\n\n(Human|Assistant):")
@@ -22,6 +48,10 @@ _ROLES = {
     **dict.fromkeys(("observation", "function_response"), "tool"),
     "human": "user",
 }
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_CHAT_START = re.compile(r"""\s*(\[\s*)?{\s*["'](role|content|from|value)["']\s*:""")
+_ROLE_FIELD = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
+_CONTENT_FIELD = re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
 
 
 def is_assistant(message: Message) -> bool:
@@ -32,12 +62,43 @@ def is_system(message: Message) -> bool:
     return message["role"] in ("system", "developer")
 
 
+def weight_of(message: Message) -> Any:
+    """The turn's weight, or None if it has none."""
+    return next((message[field] for field in WEIGHT_FIELDS if field in message), None)
+
+
+def is_trained(message: Message) -> bool:
+    """Whether it is an answer that is not marked as context only."""
+    return is_assistant(message) and weight_of(message) != 0
+
+
+def reasoning_of(message: Message) -> str:
+    """What an answer thinks first, in a field or between `<think>` tags."""
+    inline = message["content"].rpartition("</think>")[0] if isinstance(message.get("content"), str) else ""
+    reasoning = next(filter(None, map(message.get, REASONING_FIELDS)), inline)
+    return str(reasoning).strip().removeprefix("<think>").strip()
+
+
+def looks_like_chat(text: str) -> bool:
+    """Whether a table's cell holds messages written as JSON or Python."""
+    return bool(_CHAT_START.match(text) and _ROLE_FIELD.search(text) and _CONTENT_FIELD.search(text))
+
+
 def read_chat(value: Any, column: str) -> Chat:
     """A column's message, or list of messages, with `role` and `content` or ShareGPT's `from` and `value`."""
-    messages = [value] if isinstance(value, Mapping) else value
+    messages = parse_nested(value, f"column {column!r}")
+    if isinstance(messages, Mapping):
+        messages = _transposed(messages) if isinstance(messages.get("role", messages.get("from")), list) else [messages]
     if not isinstance(messages, list | tuple):
         raise DataError(f"column {column!r} should be a list of messages, but is {reprlib.repr(value)}.")
-    return tuple(_read_message(message, f"message {n} of column {column!r}") for n, message in enumerate(messages, 1))
+    if len(messages) > MAX_MESSAGES:
+        raise DataError(f"column {column!r} has {len(messages):,} messages, over the limit of {MAX_MESSAGES:,}.")
+    chat: list[Message] = []
+    for number, raw in enumerate(messages, 1):
+        message = _read_message(raw, f"message {number} of column {column!r}")
+        is_result = message["role"] == "function" and chat and calls_of(chat[-1])
+        chat.append({**message, "role": "tool"} if is_result else message)
+    return tuple(chat)
 
 
 def text_as_chat(text: str, role: str) -> Chat:
@@ -60,6 +121,51 @@ def parse_json(value: Any, where: str) -> Any:
         raise DataError(f"{where} should be a list, an object or their JSON, but is other text ({error}).") from None
 
 
+def parse_nested(value: Any, where: str) -> Any:
+    """Like `parse_json`, and also reads what pandas makes of a list: Python's notation in a cell, or an array."""
+    try:
+        return _listed(parse_json(value, where))
+    except DataError as error:
+        try:
+            return ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise error from None
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """The strings in nested lists and in the values of objects."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from strings_in(item)
+
+
+def map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """The value with each of the strings that `strings_in` gives changed."""
+    if isinstance(value, Mapping):
+        return {key: map_strings(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_strings(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.ndim == 1:
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_listed(item) for item in value]
+    return {key: _listed(item) for key, item in value.items()} if isinstance(value, Mapping) else value
+
+
+def _transposed(fields: Mapping[str, Any]) -> Any:
+    """`datasets` stores a sequence of objects as one object of lists."""
+    try:
+        return [dict(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True)]
+    except (TypeError, ValueError):
+        return None
+
+
 def _read_message(raw: Any, where: str) -> Message:
     if not isinstance(raw, Mapping):
         raise DataError(f"{where} should have a 'role' and a 'content', but is {reprlib.repr(raw)}.")
@@ -72,18 +178,38 @@ def _read_message(raw: Any, where: str) -> Message:
     if role not in _ROLES:
         raise DataError(f"{where} has the unknown role {message['role']!r}. {suggest(role, _ROLES)}")
     message["role"] = _ROLES[role]
+    if message.get("refusal") and not message.get("content"):
+        message["content"] = message.pop("refusal")
     if role == "function_call":
         message.update(content="", tool_calls=parse_json(message.get("content"), where) or [None])
-    if calls := parse_json(message.get("tool_calls"), f"'tool_calls' in {where}"):
-        message["tool_calls"] = read_calls(calls, where)
-    if "content" not in message and not message.get("tool_calls"):
+    if message.get("function_call") and not calls_of(message):
+        message["tool_calls"] = message.pop("function_call")
+    if "tool_calls" in message:
+        calls = parse_nested(message["tool_calls"], f"'tool_calls' in {where}")
+        message["tool_calls"] = read_calls(calls, where) if calls else []
+    if "content" not in message and not calls_of(message):
         raise DataError(f"{where} has no 'content' (or 'value'), only {list(message)}.")
-    if message["role"] != "tool" and not _is_content(message.get("content", "")):
-        raise DataError(f"{where} should hold text or a list of parts, but holds {reprlib.repr(message['content'])}.")
+    if _is_parts(content := message.get("content", ""), is_result=message["role"] == "tool"):
+        message["content"] = [_read_part(part, where) for part in content]
+    elif message["role"] != "tool" and not isinstance(content, str):
+        raise DataError(f"{where} should hold text or a list of parts, but holds {reprlib.repr(content)}.")
+    if not isinstance(weight := weight_of(message), int | float | np.number | np.bool_ | None):
+        raise DataError(f"{where} should have a weight of 0 or 1, true or false, but has {reprlib.repr(weight)}.")
     return message
 
 
-def _is_content(content: Any) -> bool:
-    if isinstance(content, list):
-        return all(isinstance(part, Mapping) and "type" in part for part in content)
-    return isinstance(content, str)
+def _is_parts(content: Any, *, is_result: bool) -> bool:
+    """A tool's result may be any list, so it is taken for parts only if they are text."""
+    return isinstance(content, list) and all(
+        isinstance(part, Mapping) and "type" in part and (not is_result or part["type"] in _TEXT_TYPES)
+        for part in content
+    )
+
+
+def _read_part(part: Mapping[str, Any], where: str) -> Mapping[str, Any]:
+    if part["type"] not in _TEXT_TYPES:
+        return part
+    text = next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), None)
+    if not isinstance(text, str):
+        raise DataError(f"{where} has a text part with no 'text': {reprlib.repr(part)}.")
+    return {**part, "type": "text", "text": text}

@@ -37,6 +37,10 @@ class PaddedPreference(Preference):
             columns[f"{side}_attention_mask"] = np.ones_like(sequence["input_ids"])
         return columns
 
+    def completion_labels(self, columns: Mapping[str, np.ndarray], side: int) -> np.ndarray:
+        labels = columns[f"{_SIDES[side]}_labels"]
+        return labels[np.argmax(labels != IGNORE_INDEX) :]
+
     def packer(self, sizes: np.ndarray, shards: int) -> packing.Packer:
         smallest, largest = int(sizes.min()), int(sizes.max())
         widths = {math.ceil(largest / part / _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE for part in (1, 2, 4)}

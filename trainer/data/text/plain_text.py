@@ -2,7 +2,8 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from etils import epath
@@ -11,7 +12,8 @@ from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
 from trainer.data.text.causal import sequence_layout
 from trainer.data.text.exporting import export_tokenizer
-from trainer.data.text.splitting import encode_with_eos
+from trainer.data.text.pretokenized import read_sequence
+from trainer.data.text.splitting import stream_with_eos
 from trainer.data.token_pipeline import TokenPipeline
 
 __all__ = ["Text"]
@@ -28,14 +30,26 @@ class Text(TokenPipeline):
     grouped_by: ClassVar[str] = "window"
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
-        text = record.text("text")
-        ids = encode_with_eos(self.loaded_tokenizer, text) if text.strip() else []
-        if len(ids) < 2:
+        tokens = self._tokens(record)
+        window = list(itertools.islice(tokens, self.max_length))
+        if len(window) < 2:
             tally.count("dropped: no text")
-        for start in range(0, len(ids) - 1, self.max_length - 1):
-            tokens = sequence_layout(ids[start : start + self.max_length])
-            yield Example(tokens=tokens, group=hashlib.sha256(tokens["input_ids"].tobytes()).hexdigest())
+        while len(window) > 1:
+            ids, is_target = zip(*window, strict=True)
+            if any(is_target[1:]):
+                columns = sequence_layout(ids, is_target)
+                yield Example(tokens=columns, group=hashlib.sha256(columns["input_ids"].tobytes()).hexdigest())
+            else:
+                tally.count("windows were dropped: no token to train on")
+            window = [window[-1], *itertools.islice(tokens, self.max_length - 1)]
 
     def export(self, folder: epath.Path) -> None:
         eos_id = self.loaded_tokenizer.eos_id
         export_tokenizer(self, folder, [] if eos_id is None else [eos_id])
+
+    def _tokens(self, record: Record) -> Iterator[tuple[int, bool]]:
+        """Each id of the document, and whether it is a target."""
+        if not record.has("text") and record.has("input_ids"):
+            return zip(*read_sequence(record, self.loaded_tokenizer), strict=True)
+        text = record.text("text")
+        return zip(stream_with_eos(self.loaded_tokenizer, text) if text.strip() else (), itertools.repeat(True))

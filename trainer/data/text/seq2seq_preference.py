@@ -15,6 +15,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trainer.data.example import Example, Tally
+from trainer.data.text import oddities
 from trainer.data.text.layouts import Row
 from trainer.data.text.messages import Chat
 from trainer.data.text.preference import Preference
@@ -36,22 +37,29 @@ class Seq2SeqPreference(Preference):
 
     def split_row(self, row: Row, tally: Tally) -> tuple[Row, Split]:
         tokenizer = self.loaded_tokenizer
-        if not isinstance(row.prompt, str) and (tokenizer.has_chat_template or self.use_chat_template):
-            prompt = render_prompt(tokenizer, row)
+        if self._uses_template(row):
+            typed = oddities.with_typed_tokens(tokenizer, row, tally, as_text=self.special_tokens_as_text)
+            prompt = render_prompt(tokenizer, typed)
             prompt_ids = tokenizer.encode_rendered(prompt)
         else:
-            prompt = row.prompt if isinstance(row.prompt, str) else self._transcript(row, tally)
+            prompt = row.prompt if isinstance(row.prompt, str) else _transcript(row)
             prompt_ids = tokenizer.encode(prompt)
+            if row.chats:
+                tally.note(
+                    f"{tokenizer.name} has no chat template, so a lone user message is used as it is, and a longer "
+                    "chat becomes 'User: ... Assistant:'. Set chat_template for another form."
+                )
         texts = tuple(map(_answer, row.completions))
         ids = tuple([] if side == () else tokenizer.encode(t) for side, t in zip(row.completions, texts, strict=True))
         if not prompt.strip():
             tally.count("have an empty prompt")
         if not all(text.strip() for text in texts):
             tally.count("have an empty completion")
-        if any(tokenizer.hf.unk_token_id in side for side in (prompt_ids, *ids)):
-            tally.count(f"have characters that the tokenizer turns into {tokenizer.hf.unk_token}")
-        as_text = dataclasses.replace(row, prompt=prompt, completions=texts)
-        return as_text, Split(prompt=prompt_ids, completions=ids, unmatched=[])
+        tokens = Split(prompt=prompt_ids, completions=ids, unmatched=[])
+        oddities.count_unknown_characters(tokenizer, tokens, tally)
+        if row.chats:
+            self._count_lost_parts(row, tally)
+        return dataclasses.replace(row, prompt=prompt, completions=texts), tokens
 
     def pair_tokens(self, prompt: list[int], chosen: list[int], rejected: list[int]) -> dict[str, np.ndarray]:
         return {
@@ -74,17 +82,19 @@ class Seq2SeqPreference(Preference):
     def token_mask(self, microbatch: Mapping[str, np.ndarray]) -> np.ndarray:
         return np.stack([microbatch["encoder_segment_ids"], microbatch["segment_ids"]]) != 0
 
-    def _transcript(self, row: Row, tally: Tally) -> str:
-        tally.note(
-            f"{self.loaded_tokenizer.name} has no chat template, so a lone user message is used as it is, and a longer "
-            "chat becomes 'User: ... Assistant:'. Set chat_template for another form."
-        )
-        for name in row.variables:
-            tally.count(f"have {name!r}, which is ignored without a chat template")
-        if [message["role"] for message in row.messages] == ["user"]:
-            return _text(row.messages[0])
-        turns = [f"{message['role'].capitalize()}: {_text(message)}" for message in row.messages]
-        return "\n\n".join([*turns, "Assistant:"]) if turns else ""
+    def _uses_template(self, row: Row) -> bool:
+        return bool(row.chats) and (self.loaded_tokenizer.has_chat_template or self.use_chat_template)
+
+    def _render(self, row: Row) -> str:
+        prompt = render_prompt(self.loaded_tokenizer, row) if self._uses_template(row) else _transcript(row)
+        return prompt + _answer(row.completions[0])
+
+
+def _transcript(row: Row) -> str:
+    if [message["role"] for message in row.messages] == ["user"]:
+        return _text(row.messages[0])
+    turns = [f"{message['role'].capitalize()}: {_text(message)}" for message in row.messages]
+    return "\n\n".join([*turns, "Assistant:"]) if turns else ""
 
 
 def _answer(completion: str | Chat) -> str:

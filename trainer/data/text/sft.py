@@ -2,16 +2,18 @@
 
 import bisect
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
 
 from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
+from trainer.data.text import coverage, turns
 from trainer.data.text.causal import sequence_layout
-from trainer.data.text.completion_pipeline import CompletionPipeline
-from trainer.data.text.layouts import Row, read_demonstration, shared_length
-from trainer.data.text.messages import Chat, is_assistant
-from trainer.data.text.splitting import Split, prompt_frame, split
-from trainer.errors import DataError
+from trainer.data.text.completion_pipeline import EMPTIED, CompletionPipeline
+from trainer.data.text.layouts import Row, read_demonstration
+from trainer.data.text.messages import is_assistant, is_trained, reasoning_of
+from trainer.data.text.pretokenized import is_pretokenized, read_sequence
+from trainer.data.text.splitting import Split, split
 
 __all__ = ["SFT"]
 
@@ -30,13 +32,16 @@ class SFT(CompletionPipeline):
     last_turn_only: bool = False
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        if is_pretokenized(record, "input_ids"):
+            yield from self._pretokenized(record, tally)
+            return
         row = self.read_row(record, tally)
         for ids, is_target in self.tokenize(row, tally):
             yield Example(tokens=sequence_layout(ids, is_target), group=row.group)
 
     def read_row(self, record: Record, tally: Tally) -> Row:
         """The prompt and its completion, as text or messages, from any layout."""
-        return read_demonstration(record, tally, use_chat_template=self.use_chat_template)
+        return read_demonstration(record, tally, use_chat_template=self.use_chat_template, also_used=self.other_columns)
 
     def tokenize(self, row: Row, tally: Tally) -> Iterator[tuple[list[int], list[bool]]]:
         """The ids of each of the row's examples, within `max_length`, and which of them are targets."""
@@ -44,12 +49,16 @@ class SFT(CompletionPipeline):
             tally.count("dropped: no assistant turn")
             return
         truncation = self.truncation
-        row, tokens = self._drop_unreached_turns(*self.split_row(row, tally))
+        row, tokens = self.split_row(row, tally)
+        if tokens.has_emptied_turn:
+            tally.count(EMPTIED)
+            return
+        row, tokens = self._drop_unreached_turns(row, tokens)
         while True:
             row, tokens = truncation.drop_old_turns(row, tokens, tally)
             if (cut := truncation.cut(row, tokens, tally)) is None:
                 return
-            is_target, rewritten = self._targets(row, tokens)
+            is_target, rewritten = self._targets(row, tokens, tally)
             if any(cut.apply(is_target)[1:]):
                 yield cut.apply(tokens.prompt + tokens.completions[0]), cut.apply(is_target)
             else:
@@ -59,56 +68,89 @@ class SFT(CompletionPipeline):
             tally.count("extra examples hold an assistant turn that the chat template rewrites later in the chat")
             row, tokens = rewritten
 
-    def _targets(self, row: Row, tokens: Split) -> tuple[list[bool], tuple[Row, Split] | None]:
+    def _pretokenized(self, record: Record, tally: Tally) -> Iterator[Example]:
+        """All before the first target is the prompt."""
+        ids, is_target = read_sequence(record, self.loaded_tokenizer)
+        start = is_target.index(True) if any(is_target) else len(ids)
+        tokens = Split(prompt=ids[:start], completions=(ids[start:],), unmatched=[])
+        if (cut := self.truncation.cut(Row(prompt="", completions=("",), record=record), tokens, tally)) is None:
+            return
+        if any(cut.apply(is_target)[1:]):
+            yield Example(
+                tokens=sequence_layout(cut.apply(ids), cut.apply(is_target)),
+                group=str(ids[:start] if start > 1 else ids),
+            )
+        else:
+            tally.count(f"dropped: no token to train on within {self.truncation.limit}")
+
+    def _targets(self, row: Row, tokens: Split, tally: Tally) -> tuple[list[bool], tuple[Row, Split] | None]:
         """Which tokens are targets, and the latest turn that is not among these tokens as it was written, if any."""
         tokenizer = self.loaded_tokenizer
         ids = tokens.prompt + tokens.completions[0]
-        is_target = [False] * len(tokens.prompt) + [True] * len(tokens.completions[0])
+        (in_completion,) = turns.completion_masks(tokenizer, row, tokens, self.assistant_turns_only)
+        is_target = [False] * len(tokens.prompt) + in_completion
         if not row.is_whole_chat:
             return is_target, None
-        tagged = None if row.placeholders else tokenizer.generation_mask(_chat(row), **row.variables)
-        if tagged and any(tagged):
-            return [
-                tag and (last or not self.last_turn_only) for tag, last in zip(tagged, is_target, strict=True)
-            ], None
-        self._check_turn(row, tokens)
-        for turn in () if self.last_turn_only else reversed(_turns(row)[:-1]):
-            own = split(tokenizer, turn)
-            own_ids = own.prompt + own.completions[0]
-            end = shared_length(own_ids, ids)
-            if tokenizer.decode(own_ids[end:]).strip():  # Trailing whitespace may merge with what follows.
-                return is_target, (turn, own)
-            self._check_turn(turn, own)
-            for position in range(len(own.prompt), end):
-                is_target[position] = True
-        return is_target, None
+        if tagged := self._tagged(row):
+            tagged = tagged[: len(ids)]  # It is longer if the template adds a header that nobody asked for.
+            self._count_untagged(row, ids, tagged, tally)
+            if not self.last_turn_only and self._follows_tags(row):
+                return tagged, None
+        else:
+            turns.check_start(tokenizer, row, tokens)
+        rewritten = None
+        if not self.last_turn_only:
+            spans, rewritten = turns.earlier_answers(tokenizer, row, tokens)
+            for span in spans:
+                is_target[span.start : span.stop] = [True] * len(span)
+        return [tag and target for tag, target in zip(tagged or is_target, is_target, strict=True)], rewritten
 
-    def _check_turn(self, turn: Row, tokens: Split) -> None:
-        if tokens.unmatched and prompt_frame(self.loaded_tokenizer, turn, tokens)[1] < 0:
-            raise DataError(
-                f"can't tell where the assistant's turn after message {len(turn.prompt)} starts: the chat template "
-                "changes the messages before it when it is added. Set chat_template to one with {% generation %} tags."
-            )
+    def _tagged(self, row: Row) -> list[bool] | None:
+        tagged = None if row.placeholders else self.loaded_tokenizer.generation_mask(row.chats[0], **row.variables)
+        return tagged if tagged and any(tagged) else None
+
+    def _count_untagged(self, row: Row, ids: list[int], tagged: list[bool], tally: Tally) -> None:
+        """Counts what a model has to write, and the template's tags leave out."""
+        tokenizer, targets = self.loaded_tokenizer, list(itertools.compress(ids, tagged))
+        if set(targets).isdisjoint(tokenizer.turn_end_ids):
+            tally.note("The chat template's {% generation %} tags hold no end token, so no stop token is trained.")
+        if thoughts := [thought for thought in map(reasoning_of, filter(is_trained, row.chats[0])) if thought]:
+            text, trained = tokenizer.decode(ids), tokenizer.decode(targets)
+            if any(thought not in trained and thought in text for thought in thoughts):
+                tally.count("have reasoning outside the chat template's {% generation %} tags, which is not trained")
+
+    def _follows_tags(self, row: Row) -> bool:
+        """Tags mark every answer alike, so they can't be all there is to go by if some are context only."""
+        return self.last_turn_only or all(map(is_trained, filter(is_assistant, row.messages)))
+
+    def _first_trained_message(self, row: Row) -> int:
+        return 0 if row.is_whole_chat and not self.last_turn_only else len(row.prompt)
+
+    def _lost_parts(self, row: Row) -> list[coverage.Part]:
+        """What an earlier answer loses as the chat goes on is not lost if that answer gets an example of its own."""
+        find = super()._lost_parts
+        lost, chat = find(row), row.chats[0]
+        earlier = {part.turn for part in lost if self._first_trained_message(row) <= part.turn < len(row.prompt)}
+        earlier = {turn for turn in earlier if is_trained(chat[turn])}
+        if not earlier or (self._follows_tags(row) and self._tagged(row)):
+            return lost
+        lost = [part for part in lost if part.turn not in earlier]
+        for turn in sorted(earlier):
+            own = turns.excerpt(row, chat, turn, turn)
+            lost += [dataclasses.replace(part, turn=turn) for part in find(own) if part.turn == len(own.prompt)]
+        return lost
 
     def _drop_unreached_turns(self, row: Row, tokens: Split) -> tuple[Row, Split]:
         """With "keep_start", ends a chat at the turn that crosses the limit. This spares looking for later ones."""
         loses_its_end = self.truncation_mode == "keep_start" and tokens.length > self.max_length
         if not loses_its_end or not row.is_whole_chat or self.last_turn_only or row.placeholders:
             return row, tokens
-        turns = _turns(row)
-        crossing = bisect.bisect_right(
-            turns, self.max_length, hi=len(turns) - 1, key=lambda turn: split(self.loaded_tokenizer, turn).length
-        )
-        return turns[crossing], split(self.loaded_tokenizer, turns[crossing])
+        (chat,) = row.chats
+        answers = [i for i, message in enumerate(chat) if is_trained(message)]
 
+        def length(answer: int) -> int:
+            return split(self.loaded_tokenizer, turns.ending_at(row, chat, answer)).length
 
-def _chat(row: Row) -> Chat:
-    (answer,) = row.completions
-    return row.messages if isinstance(answer, str) else row.messages + answer
-
-
-def _turns(row: Row) -> list[Row]:
-    """A whole chat as it stood at each of its answers."""
-    chat = _chat(row)
-    answers = [i for i, message in enumerate(chat) if is_assistant(message)]
-    return [dataclasses.replace(row, prompt=chat[:i], completions=(chat[i : i + 1],)) for i in answers]
+        crossing = answers[bisect.bisect_right(answers, self.max_length, hi=len(answers) - 1, key=length)]
+        row = turns.ending_at(row, chat, crossing)
+        return row, split(self.loaded_tokenizer, row)

@@ -1,6 +1,8 @@
 """Tokenizes a row, and finds where its prompt ends."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from trainer.data.text.layouts import Row, shared_length
@@ -8,7 +10,16 @@ from trainer.data.text.messages import is_system
 from trainer.data.text.tokenizer import Message, Tokenizer
 from trainer.errors import ConfigError, DataError
 
-__all__ = ["Split", "encode_with_eos", "placeholder_spans", "prompt_frame", "render_prompt", "split"]
+__all__ = [
+    "Split",
+    "encode_with_eos",
+    "placeholder_spans",
+    "probe",
+    "prompt_frame",
+    "render_prompt",
+    "split",
+    "stream_with_eos",
+]
 
 # Private-use characters: put in a message's place, they show which text is the template's own.
 _PROBES = ("\ue000", "\U000f0000")
@@ -22,11 +33,13 @@ class Split:
         prompt: The ids that the prompt alone shares with every prompt plus completion.
         completions: The ids that follow.
         unmatched: The rest of the prompt's ids when it is tokenized alone. Usually empty.
+        has_emptied_turn: The chat template shows nothing of an answer that would be trained.
     """
 
     prompt: list[int]
     completions: tuple[list[int], ...]
     unmatched: list[int]
+    has_emptied_turn: bool = False
 
     @property
     def length(self) -> int:
@@ -44,10 +57,16 @@ def split(tokenizer: Tokenizer, row: Row) -> Split:
 
 def encode_with_eos(tokenizer: Tokenizer, text: str, *, even_if_present: bool = False) -> list[int]:
     """Plain text with the tokenizer's special tokens, and with EOS added unless the text ends with it."""
+    return list(stream_with_eos(tokenizer, text, even_if_present=even_if_present))
+
+
+def stream_with_eos(tokenizer: Tokenizer, text: str, *, even_if_present: bool = False) -> Iterator[int]:
+    """The ids of `encode_with_eos`, one by one. A line end after the text's own EOS doesn't call for another."""
     if tokenizer.eos_id is None:
         raise ConfigError(f"The tokenizer of {tokenizer.name} has no EOS token to end a text with.")
-    ids = _encode_open_ended(tokenizer, text)
-    return ids if ids[-1:] == [tokenizer.eos_id] and not even_if_present else [*ids, tokenizer.eos_id]
+    is_ended = text[-200:].rstrip().endswith(tokenizer.hf.eos_token) and not tokenizer.hf.split_special_tokens
+    end = [] if is_ended and not even_if_present else [tokenizer.eos_id]
+    return itertools.chain(tokenizer.stream(text, append_eos=False), end)
 
 
 def render_prompt(tokenizer: Tokenizer, row: Row) -> str:
@@ -72,7 +91,7 @@ def prompt_frame(tokenizer: Tokenizer, row: Row, tokens: Split) -> tuple[int, in
     said = [i for i, message in enumerate(row.prompt) if not is_system(message)]
     if not said:
         return len(tokens.prompt), 0
-    messages = [_probe(message) if i in (said[0], said[-1]) else message for i, message in enumerate(row.prompt)]
+    messages = [probe(message) if i in (said[0], said[-1]) else message for i, message in enumerate(row.prompt)]
     probed = tokenizer.encode_rendered(tokenizer.render(messages, add_generation_prompt=True, **row.variables))
     alone = tokens.prompt + tokens.unmatched
     head = shared_length(tokens.prompt, probed)
@@ -93,7 +112,9 @@ def placeholder_spans(tokenizer: Tokenizer, row: Row) -> list[range]:
 
 
 def _encode_prompt(tokenizer: Tokenizer, row: Row, text: str) -> list[int]:
-    return _encode_open_ended(tokenizer, text) if isinstance(row.prompt, str) else tokenizer.encode_rendered(text)
+    if isinstance(row.prompt, str):
+        return list(tokenizer.stream(text, append_eos=False))
+    return tokenizer.encode_rendered(text)
 
 
 def _encode_whole(tokenizer: Tokenizer, row: Row, completion: Any) -> list[int]:
@@ -101,12 +122,6 @@ def _encode_whole(tokenizer: Tokenizer, row: Row, completion: Any) -> list[int]:
     if isinstance(whole, str):
         return encode_with_eos(tokenizer, _expand(whole, row)[0], even_if_present=not completion)
     return tokenizer.encode_rendered(_expand(tokenizer.render(whole, **row.variables), row)[0]) if whole else []
-
-
-def _encode_open_ended(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Without the EOS that some tokenizers put after every text."""
-    ids = tokenizer.encode(text)
-    return ids[:-1] if tokenizer.appends_eos and ids[-1:] == [tokenizer.eos_id] else ids
 
 
 def _expand(text: str, row: Row) -> tuple[str, list[range]]:
@@ -124,6 +139,7 @@ def _expand(text: str, row: Row) -> tuple[str, list[range]]:
     return done + text, spans
 
 
-def _probe(message: Message) -> Message:
+def probe(message: Message) -> Message:
+    """The message with other text, which shows where in a rendered chat its own text starts."""
     in_parts = isinstance(message.get("content"), list)
     return {**message, "content": [{"type": "text", "text": _PROBES[0]}] if in_parts else _PROBES[0]}

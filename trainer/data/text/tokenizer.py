@@ -3,21 +3,28 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import os
 import pathlib
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
 
 from trainer import hub
 from trainer.data.text.chat_template import TEMPLATE_DATE, ChatTemplate
+from trainer.data.text.long_text import PIECE_SIZE, encode_in_pieces
+from trainer.data.text.messages import strings_in
 from trainer.data.text.tokenizer_files import copy_tokenizer, write_tokenizer
 from trainer.data.text.tool_calls import Message
 from trainer.errors import ConfigError, DataError, NoTokenizer
 
 __all__ = ["TEMPLATE_DATE", "Message", "Tokenizer"]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_AS_TEXT = "\ufdd0\ufdd7"  # Put before a special token that is meant as text. Unicode keeps both free for such uses.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -73,19 +80,15 @@ class Tokenizer:
         """The tokens with which the chat template ends an answer or a tool call. Some templates have none."""
         if not self.has_chat_template:
             return []
-        added = {number: token for number, token in self.hf.added_tokens_decoder.items() if token.content.strip()}
-
-        def last_marker(text: str) -> list[int]:
-            return [token for token in self.encode_rendered(text) if token in added][-1:]
-
-        ends = [token for ending in self.template.answer_endings for token in last_marker(ending)]
-        after_call = [token for token in last_marker(self.template.call_ending) if added[token].special]
+        ends = [token for ending in self.template.answer_endings for token in self.markers_in(ending)[-1:]]
+        after_call = self.markers_in(self.template.call_ending)[-1:]
+        after_call = [token for token in after_call if self._markers[token].special]
         return list(dict.fromkeys(ends + after_call)) if ends else []
 
     @functools.cached_property
     def appends_eos(self) -> bool:
         """Whether `encode` ends every text with EOS."""
-        return self.encode("a")[-1:] == [self.eos_id] != self.encode("a", add_special_tokens=False)[-1:]
+        return self._added_ids[1][-1:] == [self.eos_id]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -98,13 +101,47 @@ class Tokenizer:
         settings = [self.hf.special_tokens_map, self.hf.split_special_tokens, self.hf.chat_template, TEMPLATE_DATE]
         return hashlib.sha256(json.dumps([rules, settings], sort_keys=True, default=str).encode()).hexdigest()
 
+    @functools.cached_property
+    def special_tokens(self) -> re.Pattern[str]:
+        """Matches the text of a special token, or of another added token with which the template marks turns."""
+        frame = self.template.frame if self.has_chat_template else ""
+        added = self._markers.values()
+        markers = [t.content for t in added if t.special or (t.content in frame and "think" not in t.content)]
+        texts = {text for text in (*self.hf.all_special_tokens, *markers) if text.strip()}
+        return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of plain text."""
-        return self._encode(text, add_special_tokens=add_special_tokens)
+        """The ids of plain text. Special tokens that it already starts or ends with are not added again."""
+        return list(self.stream(text)) if add_special_tokens else self._encode_list(text)
+
+    def stream(self, text: str, *, append_eos: bool = True) -> Iterator[int]:
+        """The ids of `encode`, in memory that doesn't grow with the text, and perhaps without an EOS that it adds."""
+        (before, after), start, end = self._added_ids, text[:200], text[-200:]
+        if before and self.special_tokens.match(start) and self._encode_list(start)[: len(before)] == before:
+            before = []
+        if self.appends_eos and not append_eos:
+            after = after[:-1]
+        if after and self.special_tokens.search(end) and self._encode_list(end)[-len(after) :] == after:
+            after = []
+        return itertools.chain(before, self._encode(text), after)
+
+    def as_text(self, text: str, *, but: Collection[str] = ()) -> str:
+        """Marks the special tokens in a message, so that `encode_rendered` spells them out."""
+        return self.special_tokens.sub(lambda token: token[0] if token[0] in but else _AS_TEXT + token[0], text)
 
     def encode_rendered(self, text: str) -> list[int]:
         """The ids of text from `render`, which spells out its own special tokens."""
-        return self._encode(text, add_special_tokens=False, split_special_tokens=False)
+        if not self._marked_as_text.search(text):
+            return self._encode_list(text, split_special_tokens=False)
+        text, ids = self._marked_as_text.sub(_AS_TEXT, text), []
+        for number, piece in enumerate(re.split(f"(?<!{_AS_TEXT})({self.special_tokens.pattern})", text)):
+            piece, is_text = self._marked_as_text.sub("", piece), number % 2 == 0
+            piece_ids = self._encode_list(piece, split_special_tokens=is_text)
+            for token in self.special_tokens.findall(piece) if is_text else ():
+                if self.hf.convert_tokens_to_ids(token) in piece_ids:
+                    raise DataError(f"a message holds {token!r}, which the tokenizer can't spell out as text.")
+            ids += piece_ids
+        return ids
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         return self.hf.decode(
@@ -117,8 +154,13 @@ class Tokenizer:
 
     def generation_mask(self, messages: Sequence[Message], **variables: Any) -> list[bool] | None:
         """Which tokens of the rendered chat lie between `{% generation %}` tags; None if tags can't tell."""
-        has_tags = self.template.has_generation_tags(variables)
-        return self.template.generation_mask(messages, variables) if has_tags else None
+        if not self.template.has_generation_tags(variables) or _AS_TEXT in "".join(strings_in([messages, variables])):
+            return None
+        return self.template.generation_mask(messages, variables)
+
+    def markers_in(self, text: str) -> list[int]:
+        """The added tokens, special or not, in text from the template."""
+        return [token for token in self.encode_rendered(text) if token in self._markers]
 
     def template_mentions(self, name: str) -> bool:
         """Whether the chat template has this name in it. One that doesn't can't be using it."""
@@ -132,12 +174,34 @@ class Tokenizer:
         else:
             copy_tokenizer(self.hf, self.folder, target, self.new_template, beside_own_model=beside_own_model)
 
-    def _encode(self, text: str, **options: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise DataError(f"the text holds {text[error.start]!a}, half of a surrogate pair.") from None
-        return self.hf.encode(text, verbose=False, **options)
+    @functools.cached_property
+    def _marked_as_text(self) -> re.Pattern[str]:
+        """Matches what `as_text` puts before a token, also as a template's `tojson` writes it."""
+        escaped = re.escape(json.dumps(_AS_TEXT).strip('"'))
+        return re.compile(f"(?:{_AS_TEXT}|{escaped})(?={self.special_tokens.pattern})")
+
+    @functools.cached_property
+    def _markers(self) -> dict[int, Any]:
+        return {number: token for number, token in self.hf.added_tokens_decoder.items() if token.content.strip()}
+
+    @functools.cached_property
+    def _added_ids(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after every text."""
+        word = "a" if self._encode_list("a") else self.decode([min(set(range(self.vocab_size)) - set(self._markers))])
+        bare, framed = self._encode_list(word), self.hf.encode(word, verbose=False)
+        start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
+
+    def _encode_list(self, text: str, **options: bool) -> list[int]:
+        return list(self._encode(text, **options))
+
+    def _encode(self, text: str, **options: bool) -> Iterable[int]:
+        if half := not text.isascii() and _SURROGATE.search(text):
+            raise DataError(f"the text holds {half[0]!a}, half of a surrogate pair.")
+        call = functools.partial(self.hf, add_special_tokens=False, verbose=False, **options)
+        if len(text) > PIECE_SIZE and self.hf.is_fast:
+            return encode_in_pieces(functools.partial(call, return_offsets_mapping=True), text)
+        return call(text, return_attention_mask=False)["input_ids"]
 
 
 def _template_text(text_or_path: str) -> str:

@@ -16,6 +16,7 @@ __all__ = [
     "calls_of",
     "parsed_arguments",
     "read_calls",
+    "read_tools",
     "with_calls",
     "with_empty_content",
     "with_function",
@@ -23,6 +24,7 @@ __all__ = [
     "with_nine_character_ids",
     "with_result_names",
     "without_empty_content",
+    "without_null_arguments",
     "wrapped",
 ]
 
@@ -42,6 +44,41 @@ def read_calls(calls: Any, where: str) -> list[Mapping[str, Any]]:
             call = with_function(call, arguments=call["function"].get("parameters") or {})
         read.append(call)
     return read
+
+
+def read_tools(tools: Any) -> Any:
+    """Descriptions of tools, without the nulls that Arrow gives each for the fields of the others."""
+    if isinstance(tools, list):
+        return [read_tools(item) for item in tools]
+    if not isinstance(tools, Mapping):
+        return tools
+    return {key: read_tools(value) for key, value in tools.items() if value is not None or key in ("default", "const")}
+
+
+def without_null_arguments(message: Message, tools: Sequence[Any]) -> Message:
+    """Arrow gives each call the arguments of all others, as nulls. A null stays only where its tool asks for one."""
+
+    def change(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        functions = (wrapped(tool)["function"] for tool in tools if isinstance(tool, Mapping))
+        schema = next((f.get("parameters") for f in functions if f.get("name") == call["function"]["name"]), None)
+        return with_function(call, arguments=_without_nulls(call["function"]["arguments"], schema))
+
+    return with_calls(message, change)
+
+
+def _without_nulls(value: Any, schema: Any) -> Any:
+    schema = schema if isinstance(schema, Mapping) else {}
+    if isinstance(value, list):
+        return [_without_nulls(item, schema.get("items")) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    fields = schema["properties"] if isinstance(schema.get("properties"), Mapping) else {}
+    required = schema["required"] if isinstance(schema.get("required"), list) else ()
+    return {
+        key: _without_nulls(item, fields.get(key))
+        for key, item in value.items()
+        if item is not None or key in required or re.search("'null'|'nullable': True", repr(fields.get(key)))
+    }
 
 
 def wrapped(call_or_tool: Mapping[str, Any]) -> Mapping[str, Any]:

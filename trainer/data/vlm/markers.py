@@ -1,5 +1,6 @@
 """Gives a prompt one marker for each of its row's images."""
 
+import base64
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,9 +10,19 @@ from trainer.data.text.tokenizer import Message
 from trainer.data.vlm.tiling import IMAGE_TOKEN
 from trainer.errors import DataError
 
-__all__ = ["with_markers"]
+__all__ = ["images_in_parts", "with_markers"]
 
 _IMAGE_PART = {"type": "image"}
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+_IMAGE_FIELDS = ("image", "image_url", "url", "path", "bytes")
+
+
+def images_in_parts(row: Row) -> list[Any]:
+    """The images that the prompt's content parts hold or name, in order. A bare marker gives none."""
+    contents = [message["content"] for message in row.messages if isinstance(message.get("content"), list)]
+    parts = [part for parts in contents for part in parts if isinstance(part, Mapping)]
+    images = [_image_in(part) for part in parts if part.get("type") in _IMAGE_TYPES]
+    return [image for image in images if image is not None]
 
 
 def with_markers(row: Row, images: int) -> Row:
@@ -37,6 +48,20 @@ def with_markers(row: Row, images: int) -> Row:
     return dataclasses.replace(row, prompt=tuple(messages))
 
 
+def _image_in(part: Mapping[str, Any]) -> Any:
+    image = next((part[field] for field in _IMAGE_FIELDS if part.get(field) is not None), None)
+    if isinstance(image, Mapping) and image.get("url"):
+        image = image["url"]
+    if not isinstance(image, str):
+        return image
+    if not image.startswith("data:"):
+        return image.removeprefix("file://") or None
+    try:
+        return base64.b64decode(image.partition(";base64,")[2])
+    except ValueError as error:
+        raise DataError(f"an image's data URL is not valid base64 ({error}).") from None
+
+
 def _missing(markers: int, images: int) -> int:
     if markers not in (0, images):
         raise DataError(f"the prompt marks {markers} image(s), but column 'image' or 'images' gives {images}.")
@@ -50,7 +75,7 @@ def _parts(message: Message) -> Iterator[Mapping[str, Any]]:
         content = [{"type": "text", "text": content}] if isinstance(content, str) else []
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind == "image":
+        if kind in _IMAGE_TYPES:
             yield _IMAGE_PART
         elif kind == "text" and isinstance(part.get("text"), str):
             for number, text in enumerate(part["text"].split(IMAGE_TOKEN)):

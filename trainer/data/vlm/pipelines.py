@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -22,7 +22,7 @@ from trainer.data.text.sft import SFT
 from trainer.data.text.splitting import Split
 from trainer.data.text.tokenizer import Tokenizer
 from trainer.data.vlm.batching import TileCollator
-from trainer.data.vlm.markers import with_markers
+from trainer.data.vlm.markers import images_in_parts, with_markers
 from trainer.data.vlm.tiling import IMAGE_TOKEN, Size, Tiling
 from trainer.errors import ConfigError, DataError, ModelError
 from trainer.from_root import from_root
@@ -35,7 +35,7 @@ _PROCESSOR_FILES = ("config.json", "preprocessor_config.json", "processor_config
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WithImages(CompletionPipeline):
-    """Puts the images of the column `image` or `images` into the prompt, and their pixels into the batch.
+    """Puts a row's images, from a column or from content parts, into the prompt, and their pixels into the batch.
 
     Attributes:
         image_folder: What image paths are relative to, itself relative to the data file.
@@ -80,10 +80,14 @@ class WithImages(CompletionPipeline):
         return dataclasses.replace(dataset, groups=_groups_by_image(dataset), fingerprint=self._fingerprint(dataset))
 
     def linked_files(self, record: Record) -> Iterable[str]:
-        return [*self._processor_files, *image_paths(record, self.image_folder)]
+        return [*self._processor_files, *image_paths(self._with_image_column(record), self.image_folder)]
+
+    @property
+    def other_columns(self) -> Collection[str]:
+        return [*super().other_columns, "image", "images"]
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
-        references = image_references(record, self.image_folder)
+        references = image_references(self._with_image_column(record), self.image_folder)
         # Later steps find them ready, so an image given as an array is turned into a file's bytes only once.
         record = dataclasses.replace(record, values={**record.values, "image": None, "images": references})
         images = []
@@ -117,6 +121,14 @@ class WithImages(CompletionPipeline):
         super().export(folder)
         self.tiling.save(folder)
 
+    def _with_image_column(self, record: Record) -> Record:
+        """A row with no images in a column gets those of its content parts there."""
+        if any(record.has(name) and _is_given(record.get(name)) for name in ("image", "images")):
+            return record
+        return dataclasses.replace(
+            record, values={**record.values, "images": images_in_parts(self.read_row(record, Tally()))}
+        )
+
     def _fingerprint(self, dataset: Dataset) -> str:
         """It covers the pixels and not the paths, so a run goes on after its images have been moved."""
         contents = hashlib.sha256()
@@ -144,6 +156,10 @@ class VisionSFT(WithImages, SFT):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VisionPreference(WithImages, Preference):
     """Preference pairs whose prompt has any number of images. They are encoded once for both completions."""
+
+
+def _is_given(images: object) -> bool:
+    return not isinstance(images, str | list | tuple) or bool(images)
 
 
 def _groups_by_image(dataset: Dataset) -> np.ndarray:
