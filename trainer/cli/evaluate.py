@@ -34,7 +34,8 @@ def run(argv: list[str]) -> None:
             )
         if not trainer.datasets.evals:
             raise ConfigError(f"{flags.run} had no evaluation data. Name a file: python -m trainer eval RUN FILE")
-        if trainer.datasets.fingerprint != saved.record["data"]:
+        trained_on = saved.record["data"]
+        if trainer.datasets.fingerprint != trainer.datasets.former_hashes.get(trained_on, trained_on):
             if any(
                 dataset.fingerprint == trainer.datasets.train.fingerprint for dataset in trainer.datasets.evals.values()
             ):

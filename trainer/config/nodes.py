@@ -230,6 +230,7 @@ def _dataclass_as_node(value: Any) -> Node | None:
     fields: dict[Field, Any] = {}
     for name, parameter in constructor.parameters.items():
         inherited = isinstance(parameter.default, FromRoot) and name not in vars(value)
-        if not inherited and getattr(value, name) is not parameter.default:
+        left_unset = parameter.default is None and getattr(value, "__dict__", {}).get(name, ...) is None
+        if not inherited and not left_unset and getattr(value, name) is not parameter.default:
             fields[name] = getattr(value, name)
     return Node(constructor, fields)

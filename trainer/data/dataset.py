@@ -44,6 +44,7 @@ class Dataset:
         examples: Every example that was loaded, by number.
         parts: The numbers of the examples in use, for each of the mixed sources.
         fingerprint: A hash of the contents, by which a resumed run knows its data.
+        former_fingerprint: What release 0.1.0 called these examples, if that was something else.
         groups: An integer for each example. Equal ones stay on one side of a held-out split.
         sizes: The tokens in each example, for pipelines that pack.
         columns: Values computed after loading, by example number.
@@ -54,6 +55,7 @@ class Dataset:
     examples: Sequence[Any]
     parts: tuple[np.ndarray, ...]
     fingerprint: str
+    former_fingerprint: str | None = None
     groups: np.ndarray | None = None
     sizes: np.ndarray | None = None
     columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)

@@ -114,7 +114,8 @@ class _Classifier(_Encoder, kw_only=True):
         return hub.head_labels(self.source_config(), self.task) == self.label_names
 
     def fingerprints(self) -> Mapping[str, str]:
-        return {**super().fingerprints(), "labels": files.digest(self.label_names)}
+        # Release 0.1.0 recorded "labels", with numbers where a file names its classes. Its data's hash has the order.
+        return {**super().fingerprints(), "label names": files.digest(self.label_names)}
 
     def initial_weights(self) -> InitTransform:
         if not self.keeps_head and (theirs := hub.head_labels(self.source_config(), self.task)):

@@ -42,6 +42,17 @@ class Datasets:
         order = (pipeline.batch_size, pipeline.shuffle and pipeline.seed + 1, tuple(map(float, pipeline.weights or ())))
         return files.digest(self.train.selection, order)
 
+    @property
+    def former_hashes(self) -> dict[str, str]:
+        """Today's hashes of the data, by those that release 0.1.0 recorded for the same data where they differ."""
+        former = {
+            split: dataclasses.replace(dataset, fingerprint=dataset.former_fingerprint or dataset.fingerprint)
+            for split, dataset in self.by_split.items()
+        }
+        hashes = {former[name].selection: dataset.selection for name, dataset in self.evals.items()}
+        hashes[dataclasses.replace(self, train=former["train"]).fingerprint] = self.fingerprint
+        return {old: new for old, new in hashes.items() if old != new}
+
     def prepared(self, model: InitialModel, *, examples: int, evaluators: Mapping[str, object]) -> Self:
         """With the columns that need the model, for the first `examples` drawn and for the named evaluators."""
         updates, offset = divmod(examples, self.train.pipeline.batch_size)  # The batch size may have been changed.

@@ -48,6 +48,7 @@ def describe(cfg: config.Node | None, model: Any, datasets: Datasets, total_step
         "launched_in": os.getcwd(),
         "total_steps": total_steps,
         "data": datasets.fingerprint,
+        "former_hashes": datasets.former_hashes,
         "evaluation_data": {name: dataset.selection for name, dataset in datasets.evals.items()},
         "model": dict(hooks_of(model).fingerprints()),
         "datasets": datasets.counts,
@@ -56,6 +57,12 @@ def describe(cfg: config.Node | None, model: Any, datasets: Datasets, total_step
         "versions": {"python": sys.version.split()[0], **{name: _version(name) for name in _LIBRARIES}},
         "git_commit": _git_commit(),
     }
+
+
+def with_todays_hashes(old: Mapping[str, Any], former_hashes: Mapping[str, str]) -> dict[str, Any]:
+    """An earlier launch's record, with the hashes that its data has today."""
+    evals = {name: former_hashes.get(digest, digest) for name, digest in old.get("evaluation_data", {}).items()}
+    return {**old, "data": former_hashes.get(old["data"], old["data"]), "evaluation_data": evals}
 
 
 def defining_fields(saved_config: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,14 +40,14 @@ def claim(folder: epath.Path, record: Mapping[str, Any], *, fresh: bool, allow_c
             console.say(f"The old run is now {_move_run_aside(folder)}.")
         else:
             with contextlib.suppress(DamagedRecord) if allow_changes else contextlib.nullcontext():
-                _compare(folder, read_record(folder), record, allow_changes)
+                _compare(folder, _earlier_record(folder, record), record, allow_changes)
         yield
 
 
 def take_over(folder: epath.Path, record: Mapping[str, Any], *, resuming: bool) -> None:
     """Writes `config.json`, once nothing can refuse the launch. What was evaluated on other data gets another name."""
     try:
-        old = read_record(folder) if files.exists(folder / _RECORD) else {}
+        old = _earlier_record(folder, record) if files.exists(folder / _RECORD) else {}
     except DamagedRecord:
         old, copy = {}, files.free_name(folder / _RECORD, "damaged")
         files.write_atomically(copy, files.read(folder / _RECORD))
@@ -59,6 +59,10 @@ def take_over(folder: epath.Path, record: Mapping[str, Any], *, resuming: bool) 
         if new_name := history.set_split_aside(folder, name):
             console.say(f"The data of {name} has changed, so its earlier results are now called {new_name}.")
     _write_record(folder, {**record, "evaluation_data": before | record["evaluation_data"]})
+
+
+def _earlier_record(folder: epath.Path, record: Mapping[str, Any]) -> dict[str, Any]:
+    return experiment.with_todays_hashes(read_record(folder), record["former_hashes"])
 
 
 def mark_finished(folder: epath.Path) -> None:

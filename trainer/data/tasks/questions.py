@@ -1,12 +1,14 @@
 """Questions whose answers are spans of a context."""
 
 import dataclasses
+import hashlib
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
+from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded
@@ -35,6 +37,15 @@ class Questions(EncoderPipeline):
         super().__post_init__()
         if self.overlap < 0:
             raise ConfigError(f"overlap must be 0 or more, not {self.overlap}.")
+
+    def load(self) -> Dataset:
+        """The fingerprint leaves out which file a question is in, so a run goes on after its data has moved."""
+        dataset, contents = super().load(), hashlib.sha256()
+        for example in dataset.examples:
+            for column in (*example.tokens.values(), *example.values.values()):
+                contents.update(column.tobytes())
+            contents.update(ascii((example.info.get("text"), example.info.get("answers"))).encode())
+        return dataclasses.replace(dataset, fingerprint=contents.hexdigest(), former_fingerprint=dataset.fingerprint)
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         context, question = record.text("context"), self.pieces(record.text("question"))
