@@ -93,6 +93,18 @@ def test_a_vocabulary_too_small_for_the_tokenizer_is_refused():
         Decoder(vocab_size=256).check_pipeline(Text(path="unread.txt", batch_size=1))
 
 
+def test_a_token_that_was_added_to_the_tokenizer_alone_is_refused_once_the_data_holds_it(source):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer.add_tokens([f"<extra {number}>" for number in range(999)] + ["<memo>"])
+    tokenizer.save_pretrained(source)
+    model = Decoder(pretrained=str(source))
+    model.check_pipeline(Text(source=[{"text": "plain"}], tokenizer=str(source), batch_size=1))
+    with pytest.raises(ConfigError, match="holds the token '<memo>'"):
+        model.check_pipeline(Text(source=[{"text": "a <memo>"}], tokenizer=str(source), batch_size=1))
+
+
 def test_a_new_head_is_announced_and_left_to_the_initializer(source, capsys):
     model = RewardModel(pretrained=str(source))
     shapes = {"params": shapes_of(model)}

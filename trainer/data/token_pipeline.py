@@ -213,7 +213,7 @@ class TokenPipeline(Pipeline):
         return tokenizer.decode(ids[known]) + ("" if known.all() else f"<{(~known).sum()} other tokens>")
 
     def export(self, folder: epath.Path) -> None:
-        self.loaded_tokenizer.save(folder)
+        self.loaded_tokenizer.save(folder, beside_own_model="tokenizer" not in vars(self))
 
     def _open_sources(self) -> list[Any]:
         if self.source is None:
@@ -252,14 +252,14 @@ class TokenPipeline(Pipeline):
             tally.origin = record.origin
             tally.rows += 1
             try:
-                examples = list(self.encode(record, tally))
+                examples = self.encode(record, tally)
+                # A row that is skipped must give nothing. Otherwise a long document's windows needn't be held at once.
+                yield from list(examples) if self.skip_bad_rows else examples
             except DataError as error:
                 tally.origin = f"{record.origin}: {error}"
                 if not self.skip_bad_rows:
                     raise DataError(tally.origin) from None
                 tally.count("skipped as bad")
-            else:
-                yield from examples
 
     def _store(self, source: Any) -> ExampleStore:
         settings = {

@@ -70,11 +70,22 @@ class DecoderBase(Pretrained, kw_only=True):
             raise ConfigError(
                 f"max_length={pipeline.max_length} is more than the {limit} positions of {self.pretrained}."
             )
-        # A model's own tokenizer is trusted: some list special tokens that only a larger sibling has vectors for.
-        is_own = self.pretrained is not None and getattr(pipeline, "tokenizer", None) == self.pretrained
-        if not is_own and hasattr(type(pipeline), "loaded_tokenizer") and pipeline.loaded_tokenizer.vocab_size > size:
-            tokenizer = pipeline.loaded_tokenizer
+        if (
+            not hasattr(type(pipeline), "loaded_tokenizer")
+            or (tokenizer := pipeline.loaded_tokenizer).vocab_size <= size
+        ):
+            return
+        if self.pretrained is None or pipeline.tokenizer != self.pretrained:
             raise ConfigError(f"The tokenizer has {tokenizer.vocab_size} tokens, but the model's vocab_size is {size}.")
+        # A model's own tokenizer may list tokens that only a larger sibling has vectors for, so the data decides.
+        columns = (
+            ids for each in pipeline.dataset.examples for name, ids in each.tokens.items() if "input_ids" in name
+        )
+        if (largest := max((int(ids.max()) for ids in columns), default=0)) >= size:
+            raise ConfigError(
+                f"The data holds the token {tokenizer.decode([largest])!r} (id {largest}), but {self.pretrained} has "
+                f"vectors for only {size} tokens. Resize its embedding first, as with resize_token_embeddings."
+            )
 
     def model_types(self) -> Sequence[str]:
         return list(FAMILIES)

@@ -12,7 +12,7 @@ from trainer.data.readers import Record
 from trainer.data.text import coverage, oddities
 from trainer.data.text.chat_template import TEMPLATE_DATE
 from trainer.data.text.columns import has_chat_columns, with_blank_system
-from trainer.data.text.exporting import export_tokenizer, trained_ids
+from trainer.data.text.exporting import trained_ids, write_stop_tokens
 from trainer.data.text.layouts import NO_PROMPT, Placeholder, Row
 from trainer.data.text.messages import is_trained
 from trainer.data.text.splitting import Split, placeholder_spans, split
@@ -60,9 +60,10 @@ class CompletionPipeline(TokenPipeline):
         return ()
 
     def export(self, folder: epath.Path) -> None:
+        super().export(folder)
         tokenizer = self.loaded_tokenizer
         ends = [token for token in (*tokenizer.turn_end_ids, tokenizer.eos_id) if token is not None]
-        export_tokenizer(self, folder, trained_ids(self, ends))
+        write_stop_tokens(folder, trained_ids(self, ends))
 
     @property
     def truncation(self) -> Truncation:

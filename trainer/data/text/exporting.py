@@ -1,4 +1,4 @@
-"""What a text pipeline adds to an export: its tokenizer, and the tokens that it taught the model to stop at."""
+"""What a text pipeline adds to an export: the tokens that it taught the model to stop at."""
 
 import json
 from collections.abc import Sequence
@@ -8,14 +8,13 @@ from etils import epath
 
 from trainer.data.token_pipeline import TokenPipeline
 
-__all__ = ["export_tokenizer", "trained_ids"]
+__all__ = ["trained_ids", "write_stop_tokens"]
 
 _EXAMPLES_SEARCHED = 2_000
 
 
-def export_tokenizer(pipeline: TokenPipeline, folder: epath.Path, stop_ids: Sequence[int]) -> None:
-    """Writes the tokenizer, and the stop tokens as a generation config that the model's export merges with its own."""
-    pipeline.loaded_tokenizer.save(folder, beside_own_model="tokenizer" not in vars(pipeline))
+def write_stop_tokens(folder: epath.Path, stop_ids: Sequence[int]) -> None:
+    """Writes them as a generation config, which the model's export merges with its own."""
     if stop_ids:
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(stop_ids)}) + "\n")
 

@@ -11,7 +11,7 @@ from etils import epath
 from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
 from trainer.data.text.causal import sequence_layout
-from trainer.data.text.exporting import export_tokenizer
+from trainer.data.text.exporting import write_stop_tokens
 from trainer.data.text.pretokenized import read_sequence
 from trainer.data.text.splitting import stream_with_eos
 from trainer.data.token_pipeline import TokenPipeline
@@ -44,8 +44,9 @@ class Text(TokenPipeline):
             window = [window[-1], *itertools.islice(tokens, self.max_length - 1)]
 
     def export(self, folder: epath.Path) -> None:
+        super().export(folder)
         eos_id = self.loaded_tokenizer.eos_id
-        export_tokenizer(self, folder, [] if eos_id is None else [eos_id])
+        write_stop_tokens(folder, [] if eos_id is None else [eos_id])
 
     def _tokens(self, record: Record) -> Iterator[tuple[int, bool]]:
         """Each id of the document, and whether it is a target."""

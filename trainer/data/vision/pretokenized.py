@@ -1,14 +1,12 @@
 """Records whose images the user's own tokenizer has already turned into ids."""
 
-import reprlib
-
 import numpy as np
 
 from trainer import files
 from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
 from trainer.data.text.causal import sequence_layout
-from trainer.data.text.messages import parse_json
+from trainer.data.text.pretokenized import integers
 from trainer.errors import DataError
 from trainer.losses.token_scores import IGNORE_INDEX
 
@@ -24,10 +22,10 @@ def vision_layout(ids: np.ndarray, labels: np.ndarray, is_image: np.ndarray) -> 
 
 def pretokenized_example(record: Record, tally: Tally, *, max_length: int, vocab_size: int | None) -> Example | None:
     """The row without its padding, or None if it is dropped."""
-    ids = _integers(record, "input_ids")
-    labels = _integers(record, "labels") if record.has("labels") else ids
-    attended = _integers(record, "attention_mask") if record.has("attention_mask") else np.ones_like(ids)
-    is_image = _integers(record, "label_vision_mask")
+    ids = integers(record, "input_ids")
+    labels = integers(record, "labels") if record.has("labels") else ids
+    attended = integers(record, "attention_mask") if record.has("attention_mask") else np.ones_like(ids)
+    is_image = integers(record, "label_vision_mask")
     if len(is_image) == len(ids) - 1:
         is_image = np.pad(is_image, (1, 0))
     for name, column in (("labels", labels), ("attention_mask", attended), ("label_vision_mask", is_image)):
@@ -47,18 +45,6 @@ def pretokenized_example(record: Record, tally: Tally, *, max_length: int, vocab
     if len(ids) > max_length:
         tally.count(f"lost the end of their text to fit max_length={max_length}")
     return Example(tokens=tokens, group=files.digest(ids[is_image].tolist()) if is_image.any() else "")
-
-
-def _integers(record: Record, name: str) -> np.ndarray:
-    value = parse_json(record.get(name), f"column {name!r}")
-    items = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(items, list | tuple) or not all(map(_is_whole, items)):
-        raise DataError(f"column {name!r} should be a list of 32-bit integers, but is {reprlib.repr(value)}.")
-    return np.array(items, np.int32)
-
-
-def _is_whole(item: object) -> bool:
-    return bool(isinstance(item, int | float | np.integer) and -(2**31) <= item < 2**31 and item == int(item))
 
 
 def _check_range(name: str, ids: np.ndarray, vocab_size: int | None) -> None:
