@@ -40,6 +40,7 @@ class Storage:
     def __init__(self) -> None:
         # Orbax logs every failure at length before raising it, and we report what it raises.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
+        logging.getLogger("asyncio").addFilter(_is_not_about_orbax)
         self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
 
     def start_saving(self, folder: epath.Path, arrays: Mapping[str, jax.Array], note: Mapping[str, Any]) -> None:
@@ -179,6 +180,11 @@ def _reason(error: BaseException) -> str:
     """The first line of the innermost error, without the settings that tensorstore appends."""
     cause = _causes(error)[-1]
     return re.split(r"\n| \[(?:tensorstore_spec|source)", str(cause))[0][:400] or type(cause).__name__
+
+
+def _is_not_about_orbax(record: logging.LogRecord) -> bool:
+    """When several of orbax's tasks fail, it raises one error and asyncio logs the others."""
+    return "orbax" not in record.getMessage()
 
 
 def _digest(contents: Mapping[str, Any]) -> str:
