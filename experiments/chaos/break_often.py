@@ -75,7 +75,7 @@ def main():
     # Reference scores are computed in the first launches, and an export only at the end.
     order = {"reference scoring": -1, "exporting": 1}
     kinds = sorted(itertools.islice(itertools.cycle(KINDS), flags.faults), key=lambda kind: order.get(kind, 0))
-    steps, tally = 2 * STRIDE * flags.faults, collections.Counter()
+    steps, tally = STRIDE * (flags.faults + 5), collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         prepare(pathlib.Path(folder))
         unbroken, broken = (pathlib.Path(folder, "storage", name) for name in ("unbroken", "broken"))

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import gc
 import json
 import multiprocessing
 import os
@@ -14,9 +15,12 @@ import time
 CONFIG = pathlib.Path(__file__).with_name("small_dpo.py")
 SECONDS_TO_CALL_IT_HUNG = 600
 
-# Importing takes a third of a launch, so each launch is forked from a process that has imported and done nothing else.
+# Importing takes half of a launch, so each launch is forked from a process that has imported and done nothing else.
 _FORKS = multiprocessing.get_context("forkserver")
-_IMPORTS = ["trainer.main", "trainer.train.trainer", "trainer.models", "trainer.cli.check", "tensorboardX"]
+_IMPORTS = [
+    *("trainer.main", "trainer.train.trainer", "trainer.models", "trainer.cli.check", "tensorboardX", "jinja2.sandbox"),
+    *("transformers.models.auto.tokenization_auto", "transformers.models.byt5.tokenization_byt5"),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +90,7 @@ def launch(workdir, overrides, fault=None):
     if isinstance(fault, Signal):
         has_begun, longest_wait = PHASES[fault.phase]
         while process.is_alive() and not has_begun(workdir, since, output):
-            time.sleep(0.005)
+            time.sleep(0.01)
         time.sleep(random.uniform(0, longest_wait))
         if process.is_alive():
             os.kill(process.pid, fault.number)
@@ -101,6 +105,7 @@ def launch(workdir, overrides, fault=None):
 def _train(flags, fault, storage, output, failures):
     from trainer import files, main
 
+    gc.freeze()  # The collector would otherwise walk, and so copy, all that was imported.
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream.fileno())
     if isinstance(fault, FailingStorage):
