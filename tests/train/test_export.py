@@ -88,7 +88,7 @@ def test_the_card_has_the_base_method_data_settings_and_final_metrics(finished):
     loss = logged(folder / "run", "eval")[-1]["losses/total"]
     wanted = [f"name: {folder / 'base'}", "train_losses.dpo: trainer.losses.DPO(...)", "train_losses.dpo.beta: 0.1"]
     wanted += [f"train_ds.path: {folder / 'pairs.jsonl'}", "train examples: 12", f"eval losses/total: {loss:.6g}"]
-    assert set(wanted) <= set(lines) and not any(line.startswith("base_model") for line in lines)
+    assert set(wanted) <= set(lines) and not any(line.startswith(("base_model", "model.width")) for line in lines)
 
 
 def test_a_users_text_stays_text_in_the_card(finished, tmp_path):

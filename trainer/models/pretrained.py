@@ -139,7 +139,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         if survival.update:
             console.say(survival.describe(chosen))
         elif source:
-            console.say("The exported weights are those of the base model: training has changed none.")
+            console.say("Training has changed none of the base model's weights, so there is no update to keep.")
         elif chosen != "float32":
             console.say(f"There are no base weights to compare with, so the update kept in {chosen} is not measured.")
         hosts.on_first(lambda: companions.write(self.pretrained, config, chosen, folder))

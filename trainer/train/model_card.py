@@ -25,12 +25,7 @@ _WIDEST_VALUE = 200
 
 def model_card(workdir: epath.Path, step: int) -> str:
     record = read_record(workdir)
-    fields = experiment.defining_fields(record["config"]) if record["config"] else {}
-    settings = {
-        path: value
-        for path, value in fields.items()
-        if value is not None and not trees.matches(path, _ROWS_IN_A_CONFIG)
-    }
+    settings = _settings(record["config"]) if record["config"] else {}
     base = settings.get("model.pretrained")
     method = {path: value for path, value in settings.items() if path in _METHOD or _is_a_loss(path)}
     counts = {
@@ -42,7 +37,7 @@ def model_card(workdir: epath.Path, step: int) -> str:
     sections = {
         "Base model": {"name": base, "weights": record["model"].get(INITIAL_WEIGHTS)} if base else {},
         "Method": method,
-        "Data": {path: settings[path] for path in ("train_ds", "train_ds.path") if path in settings} | counts,
+        "Data": {path: value for path, value in settings.items() if path == "train_ds" or _is_a_file(path)} | counts,
         "Final metrics": _final_metrics(workdir, step),
         "Settings": settings,
         "Versions": record["versions"],
@@ -57,6 +52,21 @@ def model_card(workdir: epath.Path, step: int) -> str:
         *(f"## {title}\n\n{_block(values)}" for title, values in sections.items() if values),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _settings(saved_config: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's defaults are left out: its own config has its size, and for a pretrained one they don't apply."""
+    given = [f"model.{name}*" for name in saved_config.get("model", ())]
+    return {
+        path: value
+        for path, value in experiment.defining_fields(saved_config).items()
+        if value is not None and not trees.matches(path, _ROWS_IN_A_CONFIG)
+        if not path.startswith("model.") or trees.matches(path, given)
+    }
+
+
+def _is_a_file(path: str) -> bool:
+    return path.startswith("train_ds.path")
 
 
 def _is_a_loss(path: str) -> bool:
