@@ -185,7 +185,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def _base_name(self) -> str:
         folder = self._adapter_folder()
-        name = hub.base_of(folder) if folder else self._origin().get("name", self.pretrained)
+        name = hub.base_of(folder) if folder else str(self._origin().get("name", self.pretrained))
         path = pathlib.Path(name).expanduser()
         return str(path.resolve()) if path.is_dir() else name
 
