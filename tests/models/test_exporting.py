@@ -78,6 +78,17 @@ def test_what_training_did_not_change_has_the_sources_bytes(source, tmp_path):
     assert differing == ["model.safetensors"]
 
 
+def test_an_export_does_without_the_base_weights_and_says_what_it_cant_measure(source, tmp_path, capsys):
+    model = Decoder(pretrained=str(source))
+    params = nudged(model, f"{UP}.weight", 1e-5)
+    model.export(params, tmp_path / "with", dtype="bfloat16")
+    (source / "model.safetensors").unlink()
+    model.keep_for_export(tmp_path / "kept")
+    Decoder(pretrained=str(tmp_path / "kept")).export(params, tmp_path / "without", dtype="bfloat16")
+    assert "is not measured" in capsys.readouterr().out
+    assert all(file.read_bytes() == (tmp_path / "without" / file.name).read_bytes() for file in tmp_path.glob("with/*"))
+
+
 def test_a_wrong_weight_or_an_overflow_is_named(source, tmp_path):
     model = Decoder(pretrained=str(source))
     model.export(load(model), tmp_path / "export", dtype="bfloat16")

@@ -149,7 +149,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def keep_for_export(self, folder: epath.Path) -> None:
         if self.pretrained is not None and self._adapter_folder() is None:
-            companions.keep(self.pretrained, {"name": self._base_name(), "tensors": self._tensor_names()}, folder)
+            tensors = [tensor.name for tensor in self._base_tensors(self.weight_names()).values()]
+            companions.keep(self.pretrained, {"name": self._base_name(), "tensors": tensors}, folder)
 
     def export_bytes(self, shapes: Tree) -> int:
         return exporting.device_bytes(trees.flatten(shapes), self.weight_names())
@@ -179,9 +180,6 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         """If `pretrained` is a folder from `keep_for_export`, what it knows of the model that it stands for."""
         file = hub.model_folder(str(self.pretrained)) / hub.ORIGIN
         return hub.read_json(file) if file.exists() else {}
-
-    def _tensor_names(self) -> list[str]:
-        return self._origin().get("tensors") or list(list_tensors(hub.model_folder(str(self.pretrained), weights=True)))
 
     def _base_name(self) -> str:
         folder = self._adapter_folder()
