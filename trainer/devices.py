@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -30,6 +31,29 @@ _PEAK_TFLOPS = {
 _AMPERE = 8.0
 _LEAST_MEMORY_FOR_LONG_ROWS = 28e9
 
+# This pass gives wrong embedding gradients in an accumulating loop (openxla/xla#49143), and we have no use for it.
+_TPU_OPTIONS = (("xla_disable_hlo_passes", "while-loop-all-reduce-code-motion"),)
+# These chips can leave collectives to their sparse cores, and multiply meanwhile. By default they wait for each.
+_KINDS_WITH_SPARSE_CORES = ("TPU v5", "TPU v5p", "TPU v6 lite", "TPU v6e")
+_SPARSE_CORE_OPTIONS = (
+    ("xla_tpu_enable_sparse_core_collective_offload_all_gather", "true"),
+    ("xla_tpu_enable_sparse_core_collective_offload_2d_all_gather", "true"),
+    ("xla_tpu_enable_sparse_core_collective_offload_3d_all_gather", "true"),
+    ("xla_tpu_enable_sparse_core_collective_offload_reduce_scatter", "true"),
+    ("xla_tpu_enable_sparse_core_collective_offload_nd_reduce_scatter", "true"),
+    # The scheduler then starts each sum earlier than it thinks is needed, which costs only memory.
+    ("xla_tpu_sparse_core_reduce_scatter_latency_multiplier", 3),
+)
+# With twice the usual fast memory for each operation, a layer's products are a tenth faster. TPUs from v5 on have it.
+_FAST_MEMORY_OPTIONS = (("xla_tpu_scoped_vmem_limit_kib", 32 * 1024),)
+# With one gather for a whole layer, and this scheduler, a GPU's collectives run beside its products.
+_GPU_OPTIONS = (
+    ("xla_gpu_enable_latency_hiding_scheduler", True),
+    ("xla_gpu_all_gather_combine_threshold_bytes", 2 * 10**9),
+)
+
+Options = tuple[tuple[str, Any], ...]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Target:
@@ -46,6 +70,18 @@ class Target:
     row_multiple: int = 32
     most_row_widths: int = 4
     """Each width saves some padding and costs a compilation."""
+    score_chunk: int = 128
+    """The positions whose logits are computed at once."""
+    most_kept_bytes: float = 2 * 2**30
+    """A limit on what layers keep for the backward pass. A CPU shares its memory with other programs."""
+    attention_kernels: tuple[str, ...] = ("blocks",)
+    """The best first. The last needs no trial."""
+    grouped_kernels: tuple[str, ...] = ("loops",)
+    permutes_by_product: bool = False
+    """Whether multiplying by a permutation matrix, which is exact, is faster than slicing the last axis."""
+    compiler_options: Options = ()
+    deterministic_options: Options = ()
+    """What it takes for a program to give the same bits each time that it is compiled and run."""
 
     @classmethod
     def of(cls, devices: Sequence[Any], memory_bytes: float, *, present: bool = True) -> Self:
@@ -53,15 +89,52 @@ class Target:
         target = cls(devices=tuple(devices), memory_bytes=memory_bytes, present=present)
         if first.platform == "cpu":
             return target
-        capability = str(getattr(first, "compute_capability", ""))
-        from_ampere_on = capability.replace(".", "").isdecimal() and float(capability) >= _AMPERE
-        return dataclasses.replace(
+        is_large = memory_bytes >= _LEAST_MEMORY_FOR_LONG_ROWS
+        target = dataclasses.replace(
             target,
-            precision="bfloat16" if first.platform == "tpu" or from_ampere_on else "float32",
-            row_tokens=4096 if memory_bytes >= _LEAST_MEMORY_FOR_LONG_ROWS else 2048,
+            row_tokens=4096 if is_large else 2048,
             row_multiple=512,
             most_row_widths=2,
+            score_chunk=1024 if is_large else 512,
+            most_kept_bytes=math.inf,
+            attention_kernels=("plain",),
+            grouped_kernels=("ragged",),
         )
+        if first.platform == "tpu":
+            options = _TPU_OPTIONS + _SPARSE_CORE_OPTIONS * (first.device_kind in _KINDS_WITH_SPARSE_CORES)
+            options += _FAST_MEMORY_OPTIONS * first.device_kind.startswith(("TPU v5", "TPU v6"))
+            kernels = ("splash", "plain")
+            return dataclasses.replace(
+                target,
+                precision="bfloat16",
+                attention_kernels=kernels,
+                permutes_by_product=True,
+                compiler_options=options,
+            )
+        target = dataclasses.replace(
+            target,
+            compiler_options=_GPU_OPTIONS * (len(devices) > 1),
+            deterministic_options=(("xla_gpu_exclude_nondeterministic_ops", True),),
+        )
+        capability = str(getattr(first, "compute_capability", ""))
+        if not capability.replace(".", "").isdecimal() or float(capability) < _AMPERE:
+            return target
+        return dataclasses.replace(
+            target,
+            precision="bfloat16",
+            attention_kernels=("triton", "cudnn", "plain"),
+            grouped_kernels=("triton", "ragged"),
+        )
+
+    @property
+    def local_device(self) -> Any:
+        """One of this process's devices."""
+        return next(device for device in self.devices if device.process_index == jax.process_index())
+
+    @property
+    def interprets(self) -> bool:
+        """Whether a Pallas kernel is interpreted, which checks its arithmetic where it can't be run."""
+        return self.devices[0].platform == "cpu"
 
     @property
     def count(self) -> int:
@@ -93,6 +166,11 @@ def planning_for(target: Target) -> Iterator[None]:
         yield
     finally:
         _planned.pop()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each kind of device, and each compiler, has its own words for it."""
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
 
 
 @functools.cache

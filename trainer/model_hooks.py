@@ -45,6 +45,21 @@ class ModelHooks:
         """Pairs of a path pattern and a `PartitionSpec` over the parameter's last axes. The first match counts."""
         return ()
 
+    def has_independent_rows(self) -> bool:
+        """Whether any rows of a microbatch are a microbatch too. If so, `dp` sums gradients only once an update."""
+        return False
+
+    def describe_choices(self, microbatch: Tree, dtype: str) -> Sequence[str]:
+        """What the model chooses for the device on microbatches of these shapes, such as a kernel, for the log."""
+        return ()
+
+    def run_time_work(self, microbatch: Tree) -> Mapping[str, float]:
+        """What a compiled program does not show, for the busiest device on a microbatch of NumPy arrays.
+
+        By the name of its scope, that is the trips of a loop, or the FLOPs of one call of a kernel.
+        """
+        return {}
+
     def training_flops(self, microbatch: Tree) -> float:
         """The arithmetic that training on a microbatch of NumPy arrays needs at least, or 0 if that is not known."""
         return 0

@@ -1,13 +1,16 @@
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from trainer import devices
 from trainer.models import Decoder
 from trainer.models.experts import Experts
 
 EXPERTS, TOKENS, WIDTH, INNER = 8, 160, 32, 48
 LAYER = Experts(Decoder(width=WIDTH, mlp_width=INNER, num_experts=EXPERTS).architecture)
-apply = jax.jit(LAYER.apply)
 
 
 def inputs(experts_used=EXPERTS):
@@ -18,15 +21,32 @@ def inputs(experts_used=EXPERTS):
     return {"params": params}, random.standard_normal((2, TOKENS, WIDTH), np.float32), choices
 
 
-@pytest.mark.parametrize("experts_used", [EXPERTS, 3, 2])
-def test_every_token_reaches_its_experts_however_uneven_the_routing(experts_used):
-    variables, x, choices = inputs(experts_used)
+def by_definition(variables, x, choices):
     w1, w3, w2 = (variables["params"][name][choices] for name in ("w1", "w3", "w2"))
-    gate, up = (np.einsum("rwd,rwkid->rwki", x, weight) for weight in (w1, w3))
-    expected = np.einsum("rwki,rwkdi->rwkd", gate / (1 + np.exp(-gate)) * up, w2)
-    np.testing.assert_allclose(apply(variables, x, choices), expected, atol=1e-5)
+    gate, up = (jnp.einsum("rwd,rwkid->rwki", x, weight) for weight in (w1, w3))
+    return jnp.einsum("rwki,rwkdi->rwkd", gate / (1 + jnp.exp(-gate)) * up, w2)
 
 
-def test_two_of_eight_experts_take_under_half_the_work_of_all():
-    dense = 2 * TOKENS * EXPERTS * 3 * 2 * WIDTH * INNER
-    assert 0.25 * dense < apply.lower(*inputs()).compile().cost_analysis()["flops"] < 0.5 * dense
+def with_gradients(function):
+    def results(variables, x, choices):
+        output, backward = jax.vjp(lambda *floats: function(*floats, choices), variables, x)
+        return jax.tree.leaves((output, backward(jnp.cos(output))))
+
+    return jax.jit(results)
+
+
+@pytest.mark.parametrize("kernel", ["loops", "ragged", "triton"])
+def test_every_token_reaches_its_experts_however_uneven_the_routing(kernel):
+    ours, expected = with_gradients(LAYER.apply), with_gradients(by_definition)
+    with devices.planning_for(dataclasses.replace(devices.current(), grouped_kernels=(kernel,))):
+        for experts_used in (EXPERTS, 3, 2):
+            for result, right in zip(ours(*inputs(experts_used)), expected(*inputs(experts_used)), strict=True):
+                np.testing.assert_allclose(result, right, atol=1e-5 * max(1, abs(right).max()))
+
+
+def test_no_weight_is_copied_for_each_tile():
+    wide = Experts(Decoder(width=512, mlp_width=512, num_experts=EXPERTS).architecture)
+    x, choices = jax.ShapeDtypeStruct((1, 256, 512), "float32"), jax.ShapeDtypeStruct((1, 256, 2), "int32")
+    variables = jax.eval_shape(wide.init, jax.random.key(0), x, choices)
+    temporary = jax.jit(wide.apply).lower(variables, x, choices).compile().memory_analysis().temp_size_in_bytes
+    assert temporary < variables["params"]["w1"].size * 4  # A third of the weights.

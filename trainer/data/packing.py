@@ -18,7 +18,7 @@ _LEAST_SAVING_FOR_A_WIDTH = 0.025
 _LEAST_TOKENS_SAVED_IN_AN_EPOCH = 400
 _CANDIDATE_WIDTHS = 10
 _TRIAL_UPDATES = 24
-_TRIAL_EXAMPLES = 512
+_TRIAL_EXAMPLES = 2048
 _TRIAL_SHARDS = 8
 # No search looks at more examples than this at once, which keeps planning linear in the size of an update.
 _SEARCHED_EXAMPLES = 32

@@ -1,6 +1,7 @@
 """Decoder-only language models, pretrained or from scratch."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,17 +9,20 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from trainer import console, losses
+from trainer import console, losses, placement
 from trainer.checkpoints.init_transform import InitTransform
-from trainer.errors import ConfigError, ModelError
+from trainer.errors import ConfigError, ModelError, suggest
 from trainer.losses.base import Loss
-from trainer.losses.token_scores import IGNORE_INDEX, TokenScores
+from trainer.losses.token_scores import TokenScores
+from trainer.models import remat, work
 from trainer.models.families import FAMILIES, Architecture, Family, architecture_of
+from trainer.models.kernels import choice
 from trainer.models.layers import Embed
 from trainer.models.pretrained import Pretrained
 from trainer.models.scoring import project, score_labels
 from trainer.models.stack import SHARDING_RULES, Cache, DecoderStack
 from trainer.models.weight_names import WeightNames
+from trainer.trees import Tree
 
 __all__ = ["Decoder", "DecoderOutput"]
 
@@ -36,15 +40,19 @@ class DecoderBase(Pretrained, kw_only=True):
     """A decoder of any family, without a head."""
 
     remat: bool | None = None
-    """Whether to recompute each layer in the backward pass. By default, when activations would pass 2 GiB a device."""
+    """Whether to recompute each layer in the backward pass. By default, as much of it as memory demands."""
     unroll: int = 1
     """How many layers are compiled as one loop body. Compilation time grows with it."""
+    attention: str | None = None
+    """The kernel: `"triton"`, `"cudnn"`, `"splash"`, `"blocks"` or `"plain"`. By default the best for the device."""
     aux_loss_scale: float = 1.0
     """With experts, the load-balancing loss has this weight times the config's `router_aux_loss_coef`."""
 
     def __post_init__(self) -> None:
         if self.unroll < 1:
             raise ConfigError(f"model.unroll must be at least 1, not {self.unroll}.")
+        if self.attention not in (None, *choice.ATTENTION):
+            raise ConfigError(f"model.attention is {self.attention!r}. {suggest(self.attention, choice.ATTENTION)}")
         super().__post_init__()
 
     @property
@@ -99,6 +107,21 @@ class DecoderBase(Pretrained, kw_only=True):
     def sharding_rules(self) -> Sequence[tuple[str, Any]]:
         return SHARDING_RULES
 
+    def has_independent_rows(self) -> bool:
+        return True
+
+    def run_time_work(self, microbatch: Tree) -> Mapping[str, float]:
+        return work.run_time_work(self.architecture, microbatch)
+
+    def describe_choices(self, microbatch: Tree, dtype: str) -> Sequence[str]:
+        arch, shape = self.architecture, microbatch["segment_ids"].shape
+        tokens = math.prod(shape) // math.prod(map(placement.size_of, placement.current().token_axes(shape)))
+        choices = [f"{choice.attention(self.attention, dtype, arch.head_size, arch.heads // arch.key_heads)} attention"]
+        if arch.experts:
+            inner = arch.mlp_width // placement.size_of(placement.dividing(("tp",), arch.mlp_width))
+            choices.append(f"{choice.grouped_product(dtype, arch.width, inner)} grouped product")
+        return [*choices, remat.describe(arch, remat.kept(arch, self.remat, tokens, dtype))]
+
 
 class Decoder(DecoderBase, kw_only=True):
     """A language model. Without `pretrained` it is a new Llama, or with experts a Mixtral, of the size given here."""
@@ -118,7 +141,7 @@ class Decoder(DecoderBase, kw_only=True):
 
     def setup(self) -> None:
         arch = self.architecture
-        self.model = DecoderStack(arch, remat=self.remat, unroll=self.unroll)
+        self.model = DecoderStack(arch, self.remat, self.unroll, self.attention)
         self.lm_head = None if arch.tied_embeddings else Embed(arch.vocab_size, arch.width)
 
     def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> DecoderOutput:
@@ -141,15 +164,9 @@ class Decoder(DecoderBase, kw_only=True):
         return project(output.hidden[:, -1], self._table()), output.cache
 
     def training_flops(self, microbatch: Mapping[str, Any]) -> float:
-        arch, real = self.architecture, microbatch["segment_ids"] != 0
-        attention = 2 * (arch.heads + arch.key_heads) * arch.head_size
-        mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.top_k)
-        scored = int((microbatch["labels"] != IGNORE_INDEX).sum())
-        with_weights = arch.width * (arch.depth * (attention + mlp) * int(real.sum()) + arch.vocab_size * scored)
-        seen = microbatch["positions"][real] + 1
-        with_keys = 2 * arch.heads * arch.head_size * sum(int(seen.clip(max=window).sum()) for window in arch.windows)
-        # A product is made once forward, and once backward for each factor that needs a gradient.
-        return 2.0 * ((2 if self.is_frozen("model.norm.weight") else 3) * with_weights + 3 * with_keys)
+        return work.training_flops(
+            self.architecture, microbatch, trains_weights=not self.is_frozen("model.norm.weight")
+        )
 
     def _table(self) -> jax.Array:
         return (self.lm_head or self.model.embed_tokens).weight

@@ -1,6 +1,6 @@
 """A mixture of expert MLPs with top-k routing. No token is ever dropped, so none affects another's result.
 
-Shapes: W tokens in a row, D width, E experts, k choices per token, T tiles of B tokens.
+Shapes: R rows of W tokens, D width, E experts, k choices per token.
 """
 
 import functools
@@ -10,15 +10,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
 
-from trainer.models.attention import COSTLY
+from trainer import placement
+from trainer.models import remat
 from trainer.models.families import Architecture
+from trainer.models.kernels import choice
 from trainer.models.layers import activation, parameter
 
-Weights = tuple[jax.Array, ...]
-Mlp = Callable[[Weights, jax.Array], jax.Array]
-
-_SMALLEST_TILE = 16
+_TILE_SIZES = (128, 64, 32, 16)
 
 
 class MixtureOfExperts(nn.Module):
@@ -42,39 +42,32 @@ class Experts(nn.Module):
         """What the chosen experts [R, W, k] make of each token: [R, W, k, D]."""
         count, inner, width = self.architecture.experts, self.architecture.mlp_width, x.shape[-1]
         shapes = {"w1": (count, inner, width), "w3": (count, inner, width), "w2": (count, width, inner)}
-        weights = tuple(parameter(self, name, shape).astype(x.dtype) for name, shape in shapes.items())
-        mlp = functools.partial(_mlp, activation(self.architecture.activation))
-        # Half an expert's fair share: the tiles then hold 1.5 times the assignments, however these fall.
-        tile_size = choices[0].size // (2 * count)
-        if tile_size < _SMALLEST_TILE or 3 * self.architecture.top_k >= 2 * count:
-            return jax.vmap(functools.partial(_through_all, mlp, weights))(x, choices)
-        return jax.vmap(functools.partial(_through_chosen, mlp, weights, tile_size))(x, choices)
+        gate, up, down = (parameter(self, name, shape).astype(x.dtype) for name, shape in shapes.items())
+        axes = placement.dividing(("tp",), inner)
+        kernel = choice.grouped_product(x.dtype, width, inner // placement.size_of(axes))
+        mlps = functools.partial(_through_chosen, kernel, activation(self.architecture.activation))
+        whole, tp = PartitionSpec(), axes or None
+        specs = (whole, whole, PartitionSpec(None, tp), PartitionSpec(None, tp), PartitionSpec(None, None, tp))
+        parts = placement.per_device(mlps, placement.open_axes(), specs, PartitionSpec(tp))(x, choices, gate, up, down)
+        return checkpoint_name(parts.sum(0), remat.DOWN)
 
 
-def _mlp(activate: Callable[[jax.Array], jax.Array], weights: Weights, x: jax.Array) -> jax.Array:
-    def project(x: jax.Array, weight: jax.Array) -> jax.Array:
-        return checkpoint_name(jnp.einsum("tbi,toi->tbo", x, weight), COSTLY)
+def _through_chosen(
+    kernel: str, activate: Callable[[jax.Array], jax.Array], x: jax.Array, choices: jax.Array, *weights: jax.Array
+) -> jax.Array:
+    """[1, R, W, k, D]. Groups the tokens by expert, and pads each group to whole tiles if the kernel has tiles."""
+    (gate, up, down), assigned = weights, choices.ravel()
+    # At most half an expert's fair share, so that padding adds a quarter on average.
+    fitting = (size for size in _TILE_SIZES if size <= len(assigned) // (2 * len(gate)))
+    tile = 1 if kernel == "ragged" else next(fitting, _TILE_SIZES[-1])
+    seen = jax.nn.one_hot(assigned, len(gate), dtype=jnp.int32).cumsum(0)
+    sizes = seen[-1] + -seen[-1] % tile
+    slots = ((sizes.cumsum() - sizes)[assigned] + seen[jnp.arange(len(assigned)), assigned] - 1).reshape(choices.shape)
+    most_rows = (len(assigned) + len(gate) * (tile - 1)) // tile * tile
+    rows = jnp.zeros((most_rows, x.shape[-1]), x.dtype).at[slots].set(x[..., None, :], unique_indices=True)
 
-    gate, up, down = weights
-    return project(activate(project(x, gate)) * project(x, up), down)
+    def project(rows: jax.Array, weight: jax.Array) -> jax.Array:
+        return choice.grouped_function(kernel)(rows, weight, sizes, tile)
 
-
-def _through_all(mlp: Mlp, weights: Weights, x: jax.Array, choices: jax.Array) -> jax.Array:
-    outputs = mlp(weights, jnp.broadcast_to(x, (len(weights[0]), *x.shape)))
-    return outputs[choices, jnp.arange(len(x))[:, None]]
-
-
-def _through_chosen(mlp: Mlp, weights: Weights, tile_size: int, x: jax.Array, choices: jax.Array) -> jax.Array:
-    """Groups the assignments by expert, and pads each group to whole tiles, so that a tile needs one expert."""
-    count, assigned = len(weights[0]), choices.ravel()
-    tile_count = len(assigned) // tile_size + count
-    seen = jax.nn.one_hot(assigned, count, dtype=jnp.int32).cumsum(0)
-    tiles_of = (seen[-1] + tile_size - 1) // tile_size
-    ends = tiles_of.cumsum()
-    slots = ((ends - tiles_of)[assigned] * tile_size + seen[jnp.arange(len(assigned)), assigned] - 1).reshape(
-        choices.shape
-    )
-    owners = (jnp.arange(tile_count)[:, None] >= ends[:-1]).sum(-1)
-    tiles = jnp.zeros((tile_count * tile_size, x.shape[-1]), x.dtype).at[slots].set(x[:, None], unique_indices=True)
-    outputs = mlp(tuple(weight[owners] for weight in weights), tiles.reshape(tile_count, tile_size, -1))
-    return outputs.reshape(tiles.shape)[slots]
+    gated = activate(checkpoint_name(project(rows, gate), remat.GATE)) * checkpoint_name(project(rows, up), remat.UP)
+    return project(gated, down).at[slots].get(unique_indices=True)[None]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trainer.errors import ModelError
-from trainer.models.attention import NO_WINDOW
 from trainer.models.layers import activation
+from trainer.models.mask import NO_WINDOW
 from trainer.models.rope import Rope
 from trainer.models.weight_names import WeightNames
 

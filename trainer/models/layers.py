@@ -41,9 +41,10 @@ def parameter(module: nn.Module, name: str, shape: tuple[int, ...], init: Any = 
     return module.param(name, init, shape, jnp.float32)
 
 
-def _project(x: jax.Array, weight: jax.Array) -> jax.Array:
+def _project(x: jax.Array, weight: jax.Array, head_size: int | None = None) -> jax.Array:
     # As one matrix product: the CPU compiler has faster kernels for it, and for its gradients.
-    return jnp.einsum("ti,oi->to", x.reshape(-1, x.shape[-1]), weight.astype(x.dtype)).reshape(*x.shape[:-1], -1)
+    weight = weight if head_size is None else weight.reshape(-1, head_size, weight.shape[-1])
+    return jnp.einsum("ti,...i->t...", x.reshape(-1, x.shape[-1]), weight.astype(x.dtype)).reshape(*x.shape[:-1], -1)
 
 
 class Linear(nn.Module):
@@ -53,11 +54,12 @@ class Linear(nn.Module):
     use_bias: bool = True
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = _project(x, parameter(self, "weight", (self.features, x.shape[-1])))
+    def __call__(self, x: jax.Array, head_size: int | None = None) -> jax.Array:
+        """`head_size` says that the result will be split into heads, so that a TPU can write it head by head."""
+        y = _project(x, parameter(self, "weight", (self.features, x.shape[-1])), head_size)
         if self.has_variable("params", "lora_A"):
             down, up, scale = (self.variables["params"][name] for name in ("lora_A", "lora_B", "lora_scale"))
-            y += _project(_project(x, down) * scale.astype(x.dtype), up)
+            y += _project(_project(x, down) * scale.astype(x.dtype), up, head_size)
         if self.use_bias:
             y += parameter(self, "bias", (self.features,), nn.initializers.zeros).astype(x.dtype)
         return y
@@ -78,10 +80,14 @@ class Embed(nn.Module):
         self.weight = parameter(self, "embedding", (self.count, self.features))
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        vectors = jnp.take(self.weight, ids, axis=0).astype(self._compute_dtype())
+        vectors = self._look_up(ids).astype(self._compute_dtype())
         if self.padding_id is None:
             return vectors
         return jnp.where((ids == self.padding_id)[..., None], jax.lax.stop_gradient(vectors), vectors)
+
+    @nn.nowrap
+    def _look_up(self, ids: jax.Array) -> jax.Array:
+        return jnp.take(self.weight, ids, axis=0)
 
     def _compute_dtype(self) -> Any:
         """The widest dtype in the whole model, since frozen weights may be stored in a narrower one."""

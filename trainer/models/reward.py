@@ -28,7 +28,7 @@ class RewardModel(DecoderBase, kw_only=True):
 
     @nn.compact
     def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> RewardOutput:
-        output = DecoderStack(self.architecture, remat=self.remat, unroll=self.unroll, name="model")(batch)
+        output = DecoderStack(self.architecture, self.remat, self.unroll, self.attention, name="model")(batch)
         values = Linear(1, use_bias=False, name="score")(output.hidden.astype(jnp.float32))[..., 0]
         slots = jnp.arange(batch["example_mask"].shape[1])[:, None, None] + 1
         segments, branches = (batch[name][:, None, None] for name in ("segment_ids", "branch_ids"))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trainer import devices
 from trainer.errors import ModelError
 
 Settings = Mapping[str, Any]
@@ -42,6 +43,9 @@ class Rope:
 def rotate(x: jax.Array, table: jax.Array) -> jax.Array:
     """Turns the heads [R, W, H, D], pairing feature i with feature i + D / 2."""
     cos, sin = table
+    if devices.current().permutes_by_product:
+        swapped = x @ jnp.roll(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape[-1] // 2, axis=0)
+        return (x * jnp.concatenate([cos, cos], -1) + swapped * jnp.concatenate([-sin, sin], -1)).astype(x.dtype)
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 

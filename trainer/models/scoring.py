@@ -4,16 +4,31 @@ Shapes: R rows, W width, D hidden size, V vocabulary, N chunks of C positions.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
+from trainer import devices, placement
 from trainer.losses.token_scores import IGNORE_INDEX, TokenScores
+from trainer.models.vocabulary import with_table
+from trainer.placement import Shards
 
 __all__ = ["project", "score_labels"]
 
+SCORING = "scoring"
+"""The name of the loops over chunks, in a compiled program."""
+
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+class _Chunks(NamedTuple):
+    """Labels [N, C], the places of the hidden states that predict them, and how many of the N chunks are in use."""
+
+    labels: jax.Array
+    sources: jax.Array
+    in_use: jax.Array
 
 
 def project(hidden: jax.Array, table: jax.Array) -> jax.Array:
@@ -27,37 +42,61 @@ def score_labels(
 ) -> TokenScores:
     """Scores each label [R, W] that is not -100 from the hidden state [R, W, D] `lookback` places before it."""
     rows, width = labels.shape
-    size = min(width, chunk_size or (128 if jax.default_backend() == "cpu" else 1024))
-    counted = labels != IGNORE_INDEX
-    # Each row moves its scored positions to the front. Rows stay apart, since they may be on different devices.
-    order = jnp.pad(jnp.argsort(~counted, axis=1), [(0, 0), (0, -width % size)])
-    in_use = jnp.arange(order.shape[1]) < counted.sum(1, keepdims=True)
-    sources = _take(jnp.broadcast_to(jnp.arange(width) - lookback, labels.shape), order)
-    inputs = jnp.where(in_use[..., None], _take(hidden, sources), 0)
-    chunks = (x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in (inputs, _take(labels, order)))
-    results = _score(table.astype(hidden.dtype), *chunks, (counted.sum(1).max() + size - 1) // size)
-    place = counted.cumsum(1) - 1
-    log_prob, logsumexp, mean_logit, argmax = (
-        jnp.where(counted, _take(result.swapaxes(0, 1).reshape(rows, -1), place), 0) for result in results
-    )
+    row_axes, sequence_axes = placement.current().token_axes((rows, width), also=("tp",))
+    by_row, by_token = PartitionSpec(row_axes or None), PartitionSpec(row_axes or None, sequence_axes or None)
+    sources = jnp.broadcast_to(jnp.arange(width) - lookback, labels.shape).clip(0)
+    places = jnp.broadcast_to(jnp.arange(width), labels.shape)
+
+    def score_own(shards: Shards, part: jax.Array, hidden: jax.Array, places: Any, labels: Any, sources: Any) -> Any:
+        """A device scores the labels that are predicted from its stretch of a row, wherever in the row they are."""
+        sources -= places[:, :1]
+        is_own = (labels != IGNORE_INDEX) & (sources >= 0) & (sources < hidden.shape[1])
+        sources += hidden.shape[1] * jnp.arange(len(hidden))[:, None]
+        flat = (hidden.reshape(-1, hidden.shape[-1]), labels.ravel(), sources.ravel(), is_own.ravel())
+        size = min(places.size, chunk_size or devices.current().score_chunk)
+        return [result.reshape(1, *labels.shape) for result in _score_marked(shards, part, *flat, size)]
+
+    specs = (by_token, by_token, by_row, by_row), PartitionSpec(sequence_axes or None, row_axes or None)
+    results = with_table(score_own, table.astype(hidden.dtype), *specs)(hidden, places, jnp.asarray(labels), sources)
+    log_prob, logsumexp, mean_logit, argmax = (result.sum(0) for result in results)
     # A label outside the vocabulary gives NaN, never the score of some other token.
-    log_prob += jnp.where(counted & ((labels < 0) | (labels >= len(table))), jnp.nan, 0)
+    log_prob += jnp.where((labels != IGNORE_INDEX) & ((labels < 0) | (labels >= len(table))), jnp.nan, 0)
     return TokenScores(log_prob, logsumexp, mean_logit, argmax, vocab_size=len(table))
 
 
-def _take(x: jax.Array, places: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, row_places: jnp.take(row, row_places, axis=0, mode="clip"))(x, places.clip(0))
+def _score_marked(
+    shards: Shards,
+    part: jax.Array,
+    hidden: jax.Array,
+    labels: jax.Array,
+    sources: jax.Array,
+    marked: jax.Array,
+    size: int,
+) -> list[jax.Array]:
+    """Moves the marked labels to the front, scores as many chunks as they fill, and moves the results back."""
+    order = jnp.pad(jnp.argsort(~marked), (0, -len(marked) % size)).reshape(-1, size)
+    in_use = jnp.arange(order.size).reshape(order.shape) < marked.sum()
+    # An index past the end reads zeros, and takes no gradient.
+    chunks = _Chunks(labels[order], jnp.where(in_use, sources[order], len(hidden)), in_use[:, 0].sum().clip(1))
+    results = _score(shards, part, hidden, chunks)
+    return [jnp.where(marked, result.ravel()[(marked.cumsum() - 1).clip(0)], 0) for result in results]
+
+
+def _rows(hidden: jax.Array, sources: jax.Array) -> jax.Array:
+    return hidden.at[sources].get(mode="fill", fill_value=0)
 
 
 # The loops have run-time trip counts, which JAX can't differentiate in reverse.
-@jax.custom_vjp
-def _score(table: jax.Array, hidden: jax.Array, labels: jax.Array, chunk_count: jax.Array) -> Any:
-    return _forward(table, hidden, labels, chunk_count)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _score(shards: Shards, part: jax.Array, hidden: jax.Array, chunks: _Chunks) -> Any:
+    return _forward(shards, part, hidden, chunks)[0]
 
 
-def _forward(table: jax.Array, hidden: jax.Array, labels: jax.Array, chunk_count: jax.Array) -> Any:
+def _forward(shards: Shards, part: jax.Array, hidden: jax.Array, chunks: _Chunks) -> Any:
+    table, (labels, sources, chunk_count) = shards.gather(part), chunks
+
     def step(chunk: jax.Array, results: Any) -> Any:
-        logits = project(hidden[chunk], table)
+        logits = project(_rows(hidden, sources[chunk]), table)
         peak = logits.max(-1, keepdims=True)
         logsumexp = peak[..., 0] + jnp.log(jnp.exp(logits - peak).sum(-1))
         label = labels[chunk][..., None].clip(0, len(table) - 1)
@@ -68,27 +107,30 @@ def _forward(table: jax.Array, hidden: jax.Array, labels: jax.Array, chunk_count
         return tuple(result.at[chunk].set(value) for result, value in zip(results, values, strict=True))
 
     zeros = jnp.zeros(labels.shape, jnp.float32)
-    results = jax.lax.fori_loop(0, chunk_count, step, (zeros, zeros, zeros, zeros.astype(jnp.int32)))
-    return results, (table, hidden, labels, chunk_count, results[1])
+    with jax.named_scope(SCORING):
+        results = jax.lax.fori_loop(0, chunk_count, step, (zeros, zeros, zeros, zeros.astype(jnp.int32)))
+    return results, (table, hidden, chunks, results[1])
 
 
-def _backward(saved: Any, cotangents: Any) -> Any:
-    table, hidden, labels, chunk_count, logsumexp = saved
+def _backward(shards: Shards, saved: Any, cotangents: Any) -> Any:
+    table, hidden, (labels, sources, chunk_count), logsumexp = saved
 
     def step(chunk: jax.Array, carry: Any) -> Any:
         d_table, d_hidden = carry
         label, normalizer, d_log_prob, d_logsumexp, d_mean = (
             x[chunk].reshape(-1, 1) for x in (labels, logsumexp, *cotangents[:3])
         )
-        inputs = hidden[chunk].reshape(len(label), -1)
+        inputs = _rows(hidden, sources[chunk])
         d_logits = jnp.exp(project(inputs, table) - normalizer) * (d_logsumexp - d_log_prob) + d_mean / len(table)
         d_logits = (d_logits + jnp.where(label == jnp.arange(len(table)), d_log_prob, 0)).astype(table.dtype)
-        d_inputs = _product("tv,vd->td", d_logits, table).astype(hidden.dtype).reshape(hidden.shape[1:])
-        return d_table + _product("tv,td->vd", d_logits, inputs), d_hidden.at[chunk].set(d_inputs)
+        d_inputs = _product("tv,vd->td", d_logits, table).astype(hidden.dtype)
+        d_table = jnp.where(chunk == 0, 0, d_table)  # Cheaper than filling it with zeros first.
+        return d_table + _product("tv,td->vd", d_logits, inputs), d_hidden.at[sources[chunk]].add(d_inputs, mode="drop")
 
-    start = (jnp.zeros(table.shape, jnp.float32), jnp.zeros_like(hidden))
-    d_table, d_hidden = jax.lax.fori_loop(0, chunk_count, step, start)
-    return d_table.astype(table.dtype), d_hidden, None, None
+    start = (jax.lax.empty(table.shape, jnp.float32), jnp.zeros_like(hidden))
+    with jax.named_scope(SCORING):
+        d_table, d_hidden = jax.lax.fori_loop(0, chunk_count, step, start)
+    return shards.scatter(d_table, table.dtype), d_hidden, None
 
 
 _score.defvjp(_forward, _backward)

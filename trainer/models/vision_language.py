@@ -46,7 +46,7 @@ class VisionLanguageModel(DecoderBase, kw_only=True):
         arch = self.architecture
         self.vision_model = VisionEncoder(self.vision_architecture, remat=bool(self.remat))
         self.connector = Connector(self.config.scale_factor, arch.width)
-        self.text_model = DecoderStack(arch, remat=self.remat, unroll=self.unroll)
+        self.text_model = DecoderStack(arch, self.remat, self.unroll, self.attention)
         self.lm_head = None if self.config.tie_word_embeddings else Embed(arch.vocab_size, arch.width)
 
     def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> DecoderOutput:

@@ -11,10 +11,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
+from trainer import placement
 from trainer.microbatches import Microbatches, Stack
 from trainer.states import State
 from trainer.trees import Tree
+
+# The names that the two passes over a stack have in a compiled program, before the stack's number.
+COUPLING, GRADIENTS = "coupling_of_stack_", "gradients_of_stack_"
 
 # (params, carry, microbatch, its number) -> (loss states, other states, carry)
 Run = Callable[[Tree, Tree, Tree, jax.Array], tuple[Tree, Tree, Tree]]
@@ -57,12 +62,35 @@ def accumulate(
 
     for which, stack in enumerate(stacks):
         count = jnp.where(firsts[-1] > 1, stack.count, 0)  # A lone microbatch is coupled to nothing.
-        losses = jax.lax.fori_loop(0, count, functools.partial(note_coupling, which), losses)
+        with jax.named_scope(f"{COUPLING}{which}"):
+            losses = jax.lax.fori_loop(0, count, functools.partial(note_coupling, which), losses)
     so_far = (jax.tree.map(jnp.zeros_like, params), losses, others, carry)
     for which, stack in enumerate(stacks):
-        so_far = jax.lax.fori_loop(0, stack.count, functools.partial(add_gradient, which), so_far)
+        with jax.named_scope(f"{GRADIENTS}{which}"):
+            so_far = jax.lax.fori_loop(0, stack.count, functools.partial(add_gradient, which), so_far)
     grads, losses, others, carry = so_far
     return grads, _merged(losses), _merged(others), carry
+
+
+def accumulate_in_replicas(
+    run: Run, objective: Callable[[Tree], jax.Array], params: Tree, carry: Tree, batch: Microbatches
+) -> tuple[Tree, Tree, Tree, Tree]:
+    """`accumulate`, with each replica along `dp` adding up the gradient of its own rows. Those are summed once."""
+    replicas = placement.size_of(("dp",))
+
+    def in_replica(params: Tree, carry: Tree, stacks: tuple[Stack, ...], replica: jax.Array) -> Any:
+        def run_together(params: Tree, carry: Tree, microbatch: Tree, number: jax.Array) -> Any:
+            *states, carry = run(params, carry, microbatch, number * replicas + replica[0])
+            return *(_fold(jax.lax.all_gather(kind, "dp")) for kind in states), carry
+
+        # Every replica has the whole objective, and the gather above gives each state the gradient of all of them.
+        own = batch.replace(stacks=stacks)
+        grads, *rest = accumulate(run_together, lambda states: objective(states) / replicas, params, carry, own)
+        return jax.lax.psum(grads, "dp"), *rest
+
+    whole, stacks = PartitionSpec(), (Stack(PartitionSpec(None, "dp"), PartitionSpec()),) * len(batch.stacks)  # type: ignore[arg-type]
+    separately = placement.per_device(in_replica, ["dp"], (whole, whole, stacks, PartitionSpec("dp")), whole)
+    return separately(params, carry, batch.stacks, jnp.arange(replicas))
 
 
 def _map_states(function: Callable[..., Any], *trees: Tree) -> Tree:

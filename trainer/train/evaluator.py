@@ -63,13 +63,13 @@ class Evaluation:
         self.name = name
         self.aux = evaluator.auxiliaries(name, trainstep.model)
         self._trainstep = dataclasses.replace(trainstep, aux=self.aux)
-        self._observe = jax.jit(self._microbatch_states)
+        self._observe = jax.jit(self._microbatch_states, compiler_options=trainstep.compiler_options)
         self._observe_weights = jax.jit(self._weight_states)
 
     def check(self, state_shapes: TrainState, dataset: Dataset) -> None:
         """Resolves every key against the real shapes, computing nothing."""
         batch = dataset.collator(self._trainstep.sharding.batch_shards)(dataset.once()[0])
-        jax.eval_shape(self._observe, state_shapes, sample_of(batch.arrays), np.int32(0))
+        jax.eval_shape(self._microbatch_states, state_shapes, sample_of(batch.arrays), np.int32(0))
         jax.eval_shape(self._observe_weights, state_shapes)
 
     def run(self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]) -> dict[str, Any]:

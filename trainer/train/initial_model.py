@@ -53,7 +53,7 @@ class InitialWeights:
             result = read(trainstep.forward(state, microbatch, train=False).preds, microbatch)
             return jax.lax.with_sharding_constraint(result, trainstep.sharding.replicated)
 
-        compiled = self._compiled.setdefault(read, jax.jit(forward))
+        compiled = self._compiled.setdefault(read, jax.jit(forward, compiler_options=trainstep.compiler_options))
         return jax.device_get(compiled(self._state, trainstep.sharding.put_batch(microbatch)))
 
     def replaced_by(self, model: Any) -> Self:
@@ -63,9 +63,8 @@ class InitialWeights:
             if not hasattr(ours.model, "pretrained"):
                 raise ConfigError(f"{type(ours.model).__name__} loads no checkpoint by name: give a module instead.")
             model = ours.model.clone(pretrained=model)
-        trainstep = TrainStep(
-            model=model, rng_streams=ours.rng_streams, sharding=ours.sharding, precision=ours.precision
-        )
+        shared = {name: getattr(ours, name) for name in ("rng_streams", "sharding", "precision", "deterministic")}
+        trainstep = TrainStep(model=model, **shared)
         return dataclasses.replace(self, trainstep=trainstep, at_hand=None, label=label)
 
     @functools.cached_property

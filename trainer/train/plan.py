@@ -10,6 +10,7 @@ import jax
 from jax.experimental import checkify
 
 from trainer import console, devices
+from trainer.data.dataset import Batch
 from trainer.errors import ConfigError, suggest
 from trainer.keys import keys_of, lookup, parse_path
 from trainer.microbatches import sample_of
@@ -28,6 +29,10 @@ if TYPE_CHECKING:
     from trainer.train.trainer import Trainer
 
 _MOST_MEMORY_FOR_STATE = 0.6  # The rest is for activations.
+TO_NEED_LESS_MEMORY = (
+    "Lower train_ds.microbatch_tokens (or microbatch_size), which leaves the results as they are, or "
+    "train_ds.max_length; or set model.remat, model.lora_rank or sharding.fsdp."
+)
 _CHECKS = {
     "nan": checkify.nan_checks,
     "div": checkify.div_checks,
@@ -46,16 +51,16 @@ class Plan:
         }
 
     @classmethod
-    def fitting(cls, trainer: "Trainer", device_bytes: float | None = None) -> Self:
+    def fitting(cls, trainer: "Trainer") -> Self:
         """Unless the mesh is given, the plan with the least `fsdp` whose state fits in a device's memory."""
         plan, sharding = cls(trainer, trainer.trainstep), trainer.trainstep.sharding
         if sharding.dp is not None or sharding.fsdp is not None or (left := sharding.mesh.shape["dp"]) == 1:
             return plan
-        shapes, room = plan.state_shapes, _MOST_MEMORY_FOR_STATE * (device_bytes or devices.current().memory_bytes)
+        shapes, room = plan.state_shapes, _MOST_MEMORY_FOR_STATE * devices.current().memory_bytes
         held = (shapes, {"gradients": shapes.params, "their sum": shapes.params})
         for fsdp in (size for size in range(1, left + 1) if left % size == 0):
             sharding = dataclasses.replace(sharding, fsdp=fsdp)
-            if bytes_per_device(placed_shapes(held, sharding)) <= room:
+            if sharding.bytes_per_device(held) <= room:
                 break
         return plan if fsdp == 1 else cls(trainer, dataclasses.replace(trainer.trainstep, sharding=sharding))
 
@@ -74,10 +79,15 @@ class Plan:
             checks |= _CHECKS[category] if isinstance(category, str) else {category}
         return {"return_losses": True, "return_metrics": True, "checkify_error_categories": frozenset(checks)}
 
+    def first_batches(self, count: int) -> list[Batch]:
+        """On the host, and without the values of the columns that need the model."""
+        train = self._unscored.train
+        collate = train.collator(self.trainstep.sharding.batch_shards)
+        return [collate(train.updates()[update]) for update in range(count)]
+
     @functools.cached_property
     def batch_shapes(self) -> Tree:
-        train, sharding = self._unscored.train, self.trainstep.sharding
-        batch = train.collator(sharding.batch_shards)(train.updates()[0]).arrays
+        sharding, batch = self.trainstep.sharding, self.first_batches(1)[0].arrays
 
         def shape(leaf: Any, place: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), sharding=place)
@@ -90,13 +100,25 @@ class Plan:
         return placed_shapes(jax.eval_shape(init), self.trainstep.sharding)
 
     def step(self, state: TrainState, batch: Tree, *, summaries: bool = False) -> tuple[TrainState, AuxiliariesState]:
+        return (self._jitted_step if self.trainstep.compiler_options else self._step)(state, batch, summaries)
+
+    def compile(self) -> jax.stages.Compiled:
+        """The program that `step` runs."""
+        return self._jitted_step.lower(self.state_shapes, self.batch_shapes, False).compile()
+
+    def _step(self, state: TrainState, batch: Tree, summaries: bool = False) -> tuple[TrainState, AuxiliariesState]:
         return self.trainstep.step(state, batch, **self._step_options, return_summaries=summaries)
+
+    @functools.cached_property
+    def _jitted_step(self) -> Any:
+        """Only an outermost `jit` takes compiler options, and `TrainStep.step` may be called inside another."""
+        return jax.jit(self._step, static_argnums=2, donate_argnums=0, compiler_options=self.trainstep.compiler_options)
 
     def check(self) -> None:
         """Traces the step and the evaluators, so that every key is resolved against the real shapes."""
         for dataset in (self._unscored.train, *self._unscored.evals.values()):
             hooks_of(self.trainstep.model).check_pipeline(dataset.pipeline)
-        jax.eval_shape(self.step, self.state_shapes, self.batch_shapes)
+        jax.eval_shape(self._step, self.state_shapes, self.batch_shapes)
         for name, evaluation in self.evaluations.items():
             evaluation.check(self.state_shapes, self._unscored.evals[name])
         best = self.trainer.checkpointer.best_metric
@@ -129,6 +151,10 @@ class Plan:
             f"in {resolve_precision(self.trainstep.precision)} on {mesh.size} × {mesh.devices.flat[0].device_kind}"
             + layout
         )
+        with self.trainstep.computing(shapes):
+            precision = resolve_precision(self.trainstep.precision)
+            if choices := hooks_of(self.trainstep.model).describe_choices(sample_of(self.batch_shapes), precision):
+                console.say("; ".join(choices))
 
     def init_state(self) -> TrainState:
         state = self.trainstep.init(self.batch_shapes)

@@ -1,8 +1,9 @@
 """One optimizer update."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
 
+from trainer import devices
 from trainer.checkpoints.init_transform import Chain, InitTransform
 from trainer.errors import ConfigError
 from trainer.from_root import from_root
@@ -18,8 +20,9 @@ from trainer.microbatches import sample_of
 from trainer.model_hooks import hooks_of
 from trainer.sharding import ShardingStrategy
 from trainer.train import guard, initialize, model_call
-from trainer.train.accumulate import accumulate
+from trainer.train.accumulate import accumulate, accumulate_in_replicas
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
+from trainer.train.compiler_options import compiler_options
 from trainer.train.guard import DynamicLossScale, GuardState, StaticLossScale
 from trainer.train.precision import Precision, resolve_precision
 from trainer.train.rng import RngStreams
@@ -27,6 +30,8 @@ from trainer.train.state import FROZEN, Context, TrainState
 from trainer.trees import Tree
 
 __all__ = ["TrainStep"]
+
+_MOST_MEMORY_PLANNED = 0.92  # The rest is for what an estimate misses, for batches, and for fragmentation.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +53,7 @@ class TrainStep:
     skip_nonfinite: bool = from_root("skip_nonfinite", True)
     ema_decay: float | None = from_root("ema_decay", None)
     aux: Auxiliaries = Auxiliaries()
+    deterministic: bool = from_root("deterministic", False)
 
     def _step(self, state: TrainState, batch: Tree) -> tuple[TrainState, Context]:
         """The update itself, given all of its examples."""
@@ -70,7 +76,12 @@ class TrainStep:
             return self.aux.total(loss_states, state.step) * scale
 
         mutable = {name: tree for name, tree in state.collections.items() if name != FROZEN}
-        grads, losses, (metrics, summaries), mutable = accumulate(run, scaled_loss, state.params, mutable, batch)
+        separately = not mutable and self.sharding.has_separate_replicas(batch)
+        with self.sharding.placing():
+            over_microbatches = accumulate_in_replicas if separately else accumulate
+            grads, losses, (metrics, summaries), mutable = over_microbatches(
+                run, scaled_loss, state.params, mutable, batch
+            )
         # The compiler drops this forward pass unless something reads its `preds`, or shares it if it is the only one.
         return self.forward(state, sample_of(batch), train=True).replace(
             batch=batch,
@@ -96,7 +107,7 @@ class TrainStep:
     def forward(self, state: TrainState, batch: Tree, *, train: bool, microbatch: Any = 0) -> Context:
         """The model's `preds` for one microbatch. Training, evaluation and reference scoring all come through here."""
         batch = self.sharding.constrain_batch(batch)
-        with jax.sharding.use_abstract_mesh(self.sharding.mesh.abstract_mesh):
+        with self.computing(state):
             return model_call.call_model(
                 self.model,
                 Context(step=state.step, batch=batch, params=state.params, collections=state.collections),
@@ -105,6 +116,22 @@ class TrainStep:
                 dtype=resolve_precision(self.precision),
                 keys=self.aux.wanted_keys,
             )
+
+    @contextlib.contextmanager
+    def computing(self, state: TrainState) -> Iterator[None]:
+        """Where the model is applied: it learns of the mesh, and of the memory that is free beside this state."""
+        frozen = state.collections.get(FROZEN, {})
+        # The sum of the gradients; one microbatch's gradients and the weights, both in the type of the computation.
+        in_use = self.sharding.bytes_per_device((state, {"sum": state.params, "in a pass": state.params}))
+        sizes = [sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in (frozen, state.params)]
+        spare = _MOST_MEMORY_PLANNED * devices.current().memory_bytes - in_use
+        with self._products(), self.sharding.placing(spare_bytes=spare, frozen_share=sizes[0] / max(1, sum(sizes))):
+            yield
+
+    @functools.cached_property
+    def compiler_options(self) -> dict[str, Any]:
+        """What the trainer compiles this step and its forward passes with."""
+        return compiler_options(deterministic=self.deterministic)
 
     def init(
         self,
@@ -171,7 +198,8 @@ class TrainStep:
     def _guarded_step(
         self, losses: bool, metrics: bool, summaries: bool, state: TrainState, batch: Tree
     ) -> tuple[TrainState, AuxiliariesState]:
-        updated, context = self._step(state, batch)
+        with self._products():
+            updated, context = self._step(state, batch)
         context = self.aux.update_context(context if context.step is not None else context.replace(step=state.step))
         finite = guard.all_finite(context.loss_total, updated.params if context.grads is None else context.grads)
         if self.ema_decay is not None:
@@ -184,6 +212,11 @@ class TrainStep:
         updated = self.sharding.constrain_state(updated.replace(step=state.step + 1, guard=record))
         aux = self.aux.states(context, losses=losses, metrics=metrics, summaries=summaries).replace(guard=record)
         return updated, jax.lax.with_sharding_constraint(aux, self.sharding.replicated)
+
+    def _products(self) -> contextlib.AbstractContextManager[None]:
+        """Unless they are told otherwise, GPUs round the factors of a float32 product to TF32, and TPUs to bfloat16."""
+        exact = resolve_precision(self.precision) == "float32" and jax.config.jax_default_matmul_precision is None
+        return jax.default_matmul_precision("highest") if exact else contextlib.nullcontext()
 
     @property
     def _scaler(self) -> StaticLossScale:

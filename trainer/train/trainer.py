@@ -13,7 +13,7 @@ import flax.linen as nn
 import jax
 import optax
 
-from trainer import files, hosts
+from trainer import devices, files, hosts
 from trainer.checkpoints.checkpointer import Checkpointer, Checkpoints
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.checkpoints.storage import choose_step
@@ -32,7 +32,7 @@ from trainer.train.callbacks import Callback
 from trainer.train.datasets import Datasets
 from trainer.train.evaluator import Evaluator
 from trainer.train.guard import StaticLossScale
-from trainer.train.plan import Plan
+from trainer.train.plan import TO_NEED_LESS_MEMORY, Plan
 from trainer.train.precision import Precision
 from trainer.train.rng import RngStreams
 from trainer.train.run import Run
@@ -60,6 +60,7 @@ class Trainer:
         freeze: Patterns over dotted parameter paths. What they match gets no gradient and no optimizer state.
         precision: The type of the computation, over float32 weights. By default the best for the device.
         loss_scale: By default dynamic for float16, and otherwise none.
+        deterministic: On a GPU, use only operations that give the same bits each time, at some cost in speed.
         skip_nonfinite: An update whose loss or gradient is not finite changes nothing but the step, and is counted.
         max_nonfinite_updates: So many of those in a row stop the run.
         break_on_nan: Stop at the first NaN loss.
@@ -90,6 +91,7 @@ class Trainer:
     freeze: Sequence[str] = ()
     precision: Precision | None = None
     loss_scale: StaticLossScale | None = None
+    deterministic: bool = False
     skip_nonfinite: bool = True
     max_nonfinite_updates: int = 20
     break_on_nan: bool = False
@@ -210,12 +212,9 @@ def _explaining_exhaustion() -> Iterator[None]:
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+        if not devices.is_out_of_memory(error):
             raise
-        raise TrainingError(
-            "out of memory. Lower train_ds.microbatch_tokens (or microbatch_size), which leaves the results as they "
-            "are, or train_ds.max_length; or set model.remat, model.lora_rank or sharding.fsdp."
-        ) from error
+        raise TrainingError(f"out of memory. {TO_NEED_LESS_MEMORY}") from error
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

@@ -1,0 +1,6 @@
+"""The ways of computing attention and the grouped product, of which each device has its best.
+
+An attention module has two functions. `prepare(mask, window)` gives whatever arrays it needs of the mask, once for all
+layers. `attend(query, key, value, prepared)` takes scaled queries [R, Q, H, D], and keys and values [R, S, K, D]. Its
+result at padding is finite and means nothing.
+"""

@@ -1,0 +1,128 @@
+"""Chooses the first of a device's kernels that passes a trial. JAX has no fallback of its own."""
+
+import concurrent.futures
+import functools
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from trainer import console, devices, hosts, placement
+from trainer.models.mask import CausalMask
+
+Kernel = Callable[..., jax.Array]
+
+ATTENTION = ("blocks", "cudnn", "plain", "splash", "triton")
+_PLAIN_XLA = ("blocks", "plain", "loops")
+_MOST_RELATIVE_ERROR = 0.03  # Rounding to bfloat16 gives a tenth of this, and a wrong mask ten times as much.
+_TRIAL_TILE = 128
+
+
+def attention_module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{name}_attention")  # On first use, since Pallas takes a while.
+
+
+def grouped_function(name: str) -> Kernel:
+    return getattr(importlib.import_module(f"{__package__}.grouped_products"), name)
+
+
+def attention(wanted: str | None, dtype: Any, head_size: int, group: int) -> str:
+    """The name of the kernel for heads of this size, of which `group` share a key head."""
+    target = devices.current()
+    names = (wanted, "plain") if wanted else target.attention_kernels
+    return _first_that_works(target, "attention", _usable(names), (jnp.dtype(dtype), head_size, group))
+
+
+def grouped_product(dtype: Any, inputs: int, outputs: int) -> str:
+    """The name of the kernel for weights [experts, outputs, inputs]."""
+    target, sizes = devices.current(), (math.gcd(inputs, 256), math.gcd(outputs, 256))  # The same blocks divide these.
+    return _first_that_works(target, "grouped product", _usable(target.grouped_kernels), (jnp.dtype(dtype), *sizes))
+
+
+def _usable(names: Sequence[str]) -> tuple[str, ...]:
+    """The compiler can't split a kernel over devices, and only a step tells the model how to."""
+    if placement.is_placed() or devices.current().count == 1 or names[0] in _PLAIN_XLA:
+        return tuple(names)
+    return (names[-1],)
+
+
+@functools.cache
+def _first_that_works(target: devices.Target, job: str, names: tuple[str, ...], case: tuple[Any, ...]) -> str:
+    """The last name is trusted. So is plain XLA."""
+    trial = attention_trial if job == "attention" else grouped_trial
+
+    def passes(name: str) -> bool:
+        try:
+            error = trial(target, name, *case)
+            problem = None if error < _MOST_RELATIVE_ERROR else f"its results are off by {error:.0%}"
+        except Exception as error:  # It depends on the device, the sizes and the versions of JAX and the drivers.
+            problem = (str(error).strip() or type(error).__name__).partition("\n")[0][:200]
+        if not int(hosts.highest(problem is not None)):
+            return True
+        console.say(f"The {name} {job} kernel failed its trial and is not used: {problem or 'on another host'}")
+        return False
+
+    with concurrent.futures.ThreadPoolExecutor(1) as outside_the_trace:
+        works = (name for name in names[:-1] if name in _PLAIN_XLA or outside_the_trace.submit(passes, name).result())
+        return next(works, names[-1])
+
+
+def attention_trial(target: devices.Target, name: str, dtype: Any, head_size: int, group: int) -> float:
+    """The kernel's error on a row of two pairs and padding, with a window."""
+    width = max(128, 2 * target.row_multiple)  # At least two of any kernel's blocks.
+    places = np.arange(width, dtype=np.int32)[None]
+    example = 3 * width // 7
+    branches = 3 * (places % example) // example
+    positions = places % example - (branches == 2) * (example // 3)
+    tokens = (1 + places // example) * (places < 2 * example), branches, positions
+    shapes = [(1, width, heads, head_size) for heads in (2 * group, 2, 2)]
+
+    def run(name: str, inputs: Any, tokens: Any) -> jax.Array:
+        module = attention_module(name)
+        output = module.attend(*inputs, module.prepare(CausalMask.create(*tokens), width // 5))
+        return output[:, : 2 * example]
+
+    return _error(target, run, (name, "plain"), _draw(shapes, head_size**-0.25, dtype), tokens)
+
+
+def grouped_trial(target: devices.Target, name: str, dtype: Any, inputs: int, outputs: int) -> float:
+    """The kernel's error on groups of unequal size, one of them empty."""
+    sizes = np.array([2, 0, 1], np.int32) * _TRIAL_TILE
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+
+    def run(name: str, inputs: Any, sizes: jax.Array) -> jax.Array:
+        if name == "plain":
+            return jnp.einsum("mi,eoi->meo", *inputs)[np.arange(len(owners)), owners]
+        return grouped_function(name)(*inputs, sizes, _TRIAL_TILE)
+
+    shapes = [(len(owners), inputs), (len(sizes), outputs, inputs)]
+    return _error(target, run, (name, "plain"), _draw(shapes, 0.3, dtype), sizes)
+
+
+def _draw(shapes: Sequence[tuple[int, ...]], scale: float, dtype: Any) -> list[np.ndarray]:
+    random = np.random.default_rng(0)
+    return [random.normal(0, scale, shape).astype(dtype) for shape in shapes]
+
+
+def _error(target: devices.Target, run: Any, names: tuple[str, str], inputs: Any, others: Any) -> float:
+    """The largest relative error of the value and the gradients. On an absent device, compiling is the whole trial."""
+
+    def results(name: str, inputs: Any, others: Any) -> list[jax.Array]:
+        with jax.default_matmul_precision("highest" if inputs[0].dtype == jnp.float32 else None):
+            output, backward = jax.vjp(lambda *inputs: run(name, inputs, others), *inputs)
+            return [output, *backward(jnp.sin(jnp.arange(output.size)).reshape(output.shape).astype(output.dtype))]
+
+    mesh = Mesh([target.local_device], "device")
+    jitted = jax.jit(results, static_argnums=0, in_shardings=NamedSharding(mesh, PartitionSpec()))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        if not target.present:
+            jitted.lower(names[0], inputs, others).compile()
+            return 0.0
+        ours, expected = ([np.asarray(x, np.float32) for x in jitted(name, inputs, others)] for name in names)
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(ours, expected, strict=True)]))

@@ -1,0 +1,91 @@
+"""Which tokens of a packed row may see which.
+
+Shapes: R rows, Q queries and K keys in a row, in N and M blocks.
+"""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+__all__ = ["NO_WINDOW", "CausalMask", "Tokens"]
+
+NO_WINDOW = 2**30
+_BLOCK_SIZE = 64  # Small enough to skip most of what is masked, and to stay in a CPU's cache or a GPU's registers.
+
+
+class Tokens(NamedTuple):
+    """What the mask knows of each token. Padding has segment 0."""
+
+    place: jax.Array
+    segment: jax.Array
+    branch: jax.Array
+    position: jax.Array
+
+    @classmethod
+    def of(cls, segment_ids: jax.Array, branch_ids: jax.Array, positions: jax.Array) -> Self:
+        places = jnp.broadcast_to(jnp.arange(segment_ids.shape[1]), segment_ids.shape)
+        return cls(*(jnp.asarray(x, jnp.int32) for x in (places, segment_ids, branch_ids, positions)))
+
+    def padded(self, multiple: int) -> "Tokens":
+        return Tokens(*(pad_rows(x, multiple) for x in self))
+
+    def in_blocks(self, size: int) -> "Tokens":
+        return Tokens(*(in_blocks(x, size) for x in self))
+
+
+class CausalMask(struct.PyTreeNode):
+    """A token sees itself and the earlier tokens of its example that are in the prompt or in its own branch."""
+
+    queries: Tokens
+    """[R, Q]: the tokens of the rows, or this device's stretch of them."""
+    keys: Tokens
+    """[R, K]: all tokens of the rows."""
+    nearest: jax.Array
+    """[R, N, M]: the shortest distance at which a query block sees a key block."""
+    block_size: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(
+        cls, segment_ids: jax.Array, branch_ids: jax.Array, positions: jax.Array, block_size: int | None = None
+    ) -> Self:
+        tokens = Tokens.of(segment_ids, branch_ids, positions)
+        return cls.between(tokens, tokens, block_size)
+
+    @classmethod
+    def between(cls, queries: Tokens, keys: Tokens, block_size: int | None = None) -> Self:
+        size = block_size or _BLOCK_SIZE
+        key_blocks = keys.in_blocks(size)
+        nearest = jax.lax.map(lambda block: distance(block, key_blocks).min((2, 3)), queries.in_blocks(size))
+        return cls(queries, keys, nearest.transpose(2, 0, 1), size)
+
+    def dense(self, window: jax.Array | int, multiple: int = 1) -> jax.Array:
+        """[R, Q, K], padded to a multiple: the keys that each query sees. Padding sees one, so softmax has a value."""
+        queries, keys = self.queries.padded(multiple), self.keys.padded(multiple)
+        is_own = queries.place[:, :, None] == jnp.arange(keys.place.shape[1])
+        return (distance(queries, keys) < window) | (is_own & (queries.segment == 0)[:, :, None])
+
+
+def distance(queries: Tokens, keys: Tokens, *, keys_first: bool = False) -> jax.Array:
+    """[..., Q, K] or [..., K, Q]: how many positions back each key is, or `NO_WINDOW` if the query may not see it."""
+    q = Tokens(*(jnp.expand_dims(x, -2 if keys_first else -1) for x in queries))
+    k = Tokens(*(jnp.expand_dims(x, -1 if keys_first else -2) for x in keys))
+    same_example = (q.segment == k.segment) & (q.segment != 0)
+    visible = same_example & (k.place <= q.place) & ((k.branch == 0) | (k.branch == q.branch))
+    return jnp.where(visible, q.position - k.position, NO_WINDOW)
+
+
+def visits(needed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The indices along the last axis, with those that are needed first, and how many those are."""
+    return jnp.argsort(~needed, axis=-1).astype(jnp.int32), needed.sum(-1, dtype=jnp.int32)
+
+
+def pad_rows(x: jax.Array, multiple: int) -> jax.Array:
+    """[R, W, ...] with zeros added until W is a multiple."""
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2))
+
+
+def in_blocks(x: jax.Array, size: int) -> jax.Array:
+    """[R, W, ...] becomes [blocks, R, size, ...], padded with zeros."""
+    return pad_rows(x, size).reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1)

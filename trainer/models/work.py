@@ -1,0 +1,61 @@
+"""The work that a decoder does on a microbatch of NumPy arrays: what is needed, and what a TPU's kernels really do."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from trainer import devices, placement
+from trainer.losses.token_scores import IGNORE_INDEX
+from trainer.models.families import Architecture
+from trainer.models.kernels import choice
+from trainer.models.mask import CausalMask
+from trainer.models.scoring import SCORING
+
+_SPLASH_PRODUCTS = {"splash_mha_fwd": 2, "splash_mha_dq": 3, "splash_mha_dkv": 4}
+_MATRIX_UNIT = 128
+
+
+def training_flops(arch: Architecture, microbatch: Mapping[str, Any], *, trains_weights: bool) -> float:
+    real = microbatch["segment_ids"] != 0
+    attention = 2 * (arch.heads + arch.key_heads) * arch.head_size
+    mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.top_k)
+    scored = int((microbatch["labels"] != IGNORE_INDEX).sum())
+    with_weights = arch.width * (arch.depth * (attention + mlp) * int(real.sum()) + arch.vocab_size * scored)
+    seen = microbatch["positions"][real] + 1
+    with_keys = 2 * arch.heads * arch.head_size * sum(int(seen.clip(max=window).sum()) for window in arch.windows)
+    # A product is made once forward, and once backward for each factor that needs a gradient.
+    return 2.0 * ((3 if trains_weights else 2) * with_weights + 3 * with_keys)
+
+
+def run_time_work(arch: Architecture, microbatch: Mapping[str, Any]) -> dict[str, float]:
+    """For the busiest device: the chunks that it scores, and the FLOPs of one call of each TPU kernel."""
+    rows, width = microbatch["labels"].shape
+    row_parts, stretches = map(placement.size_of, placement.current().token_axes((rows, width)))
+    scorers = placement.size_of(placement.current().token_axes((rows, width), also=("tp",))[1])
+    scored = (microbatch["labels"] != IGNORE_INDEX).reshape(row_parts, -1, scorers, width // scorers).sum((1, 3))
+    work: dict[str, float] = {SCORING: math.ceil(scored.max() / devices.current().score_chunk)}
+
+    size = choice.attention_module("splash").block_size(width // stretches)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # This runs here, not on the target.
+        nearest = np.asarray(
+            _nearest(size, microbatch["segment_ids"], microbatch["branch_ids"], microbatch["positions"])
+        )
+    # A block of padding is visited too, on the diagonal.
+    visited = np.mean([(nearest < window).sum(2).clip(1) for window in arch.windows], axis=0)
+    blocks = max(part.reshape(row_parts, -1).sum(1).max() for part in np.array_split(visited, stretches, axis=1))
+    heads = arch.heads // placement.size_of(placement.dividing(("tp",), arch.heads))
+    product = 2 * blocks * size**2 * heads * max(_MATRIX_UNIT, arch.head_size)
+    work |= {name: count * product for name, count in _SPLASH_PRODUCTS.items()}
+
+    inner = arch.mlp_width // placement.size_of(placement.dividing(("tp",), arch.mlp_width))
+    assignments = rows * width // (row_parts * stretches) * arch.top_k
+    return work | {"ragged-dot-metadata": 0, "ragged-dot": 2 * assignments * arch.width * inner}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _nearest(block_size: int, segment_ids: jax.Array, branch_ids: jax.Array, positions: jax.Array) -> jax.Array:
+    return CausalMask.create(segment_ids, branch_ids, positions, block_size).nearest

@@ -1,0 +1,35 @@
+"""The XLA options that a run's programs are compiled with."""
+
+import functools
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import SingleDeviceSharding
+
+from trainer import console, devices
+from trainer.errors import ConfigError
+
+
+def compiler_options(*, deterministic: bool) -> dict[str, Any]:
+    """The target's options, but for those that the user has set in the environment."""
+    target = devices.current()
+    needed = dict(target.deterministic_options if deterministic else ())
+    if unknown := [name for name, value in needed.items() if not _is_known(target, name, value)]:
+        raise ConfigError(f"deterministic=True needs the XLA option {unknown[0]}, which this version of JAX lacks.")
+    users = os.environ.get("XLA_FLAGS", "") + os.environ.get("LIBTPU_INIT_ARGS", "")
+    options = target.compiler_options
+    return {name: value for name, value in options if name not in users and _is_known(target, name, value)} | needed
+
+
+@functools.cache
+def _is_known(target: devices.Target, name: str, value: Any) -> bool:
+    """Options come and go between versions of XLA, and it refuses a program with one that it doesn't know."""
+    number = jax.ShapeDtypeStruct((), np.float32, sharding=SingleDeviceSharding(target.local_device))
+    try:
+        jax.jit(lambda x: x).lower(number).compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        console.say(f"This version of XLA does not take the option {name}, so it is left out.")
+        return False
+    return True
