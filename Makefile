@@ -1,5 +1,5 @@
 # Every target does its own set-up. `make run ARGS=...` passes flags on, and so do test, bench and chaos.
-.PHONY: install run test quick lint parity parity-quick slow bench chaos pins
+.PHONY: install run test quick lint parity parity-quick slow bench plans gpu-check chaos pins
 
 BIN := .venv/bin
 PARITY := .venv-parity/bin
@@ -16,6 +16,11 @@ install: .venv/installed
 .venv/installed: $(SETUP)
 	scripts/make_venv .venv test,lint$(EXTRAS:%=,%) 3.13 3.12 3.11
 
+# The compilers of GPUs and TPUs, which take over a gigabyte and exist for Linux only.
+.venv/compilers: .venv/installed
+	scripts/make_venv .venv plan
+	touch $@
+
 # On 3.11 where there is one, so that the tests meet both JAX versions.
 .venv-parity/installed: $(SETUP)
 	scripts/make_venv .venv-parity test,parity$(EXTRAS:%=,%) 3.11 3.13 3.12
@@ -28,7 +33,7 @@ install: .venv/installed
 run: install
 	$(BIN)/python -m trainer.main --cfg=configs/dpo.py $(ARGS)
 
-test: install
+test: install $(if $(filter Linux,$(shell uname)),.venv/compilers)
 	$(BIN)/python $(PYTEST) --ignore=tests/parity $(ARGS)
 
 quick: install
@@ -51,6 +56,17 @@ slow: .venv-parity/installed
 
 bench: install .venv-parity/installed
 	$(BIN)/python experiments/benchmark/compare.py --trl_python=$(PARITY)/python $(ARGS)
+
+plans: .venv/compilers
+	$(BIN)/python experiments/plans/compile_plans.py $(ARGS)
+
+# With PYTHON=python it uses that interpreter's own JAX, and its TRL if it has one. It then installs nothing.
+gpu-check: $(if $(PYTHON),,.venv/cuda)
+	PYTHONPATH=.:$$PYTHONPATH $(or $(PYTHON),$(BIN)/python) experiments/gpu_check/check_gpu.py $(ARGS)
+
+.venv/cuda: .venv/installed
+	scripts/make_venv .venv cuda
+	touch $@
 
 chaos: install
 	$(BIN)/python experiments/chaos/break_often.py $(ARGS)

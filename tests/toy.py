@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import shutil
 import subprocess
 import sys
 
@@ -97,10 +98,12 @@ def write_rows(path, rows):
     return str(path)
 
 
-def start(*arguments, module="trainer.main", cwd=ROOT, **environment):
-    """The real command in a process of its own."""
+def start(*arguments, module="trainer.main", cwd=ROOT, isolated=False, **environment):
+    """The real command in a process of its own. If `isolated`, it has no network, where the system allows that."""
+    no_network = ["unshare", "--map-root-user", "--net"]
+    isolated = isolated and shutil.which("unshare") and subprocess.run([*no_network, "true"]).returncode == 0
     return subprocess.Popen(
-        [sys.executable, "-m", module, *map(str, arguments)],
+        [*(no_network if isolated else ()), sys.executable, "-m", module, *map(str, arguments)],
         cwd=cwd,
         env={**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", **environment},
         stdout=subprocess.PIPE,

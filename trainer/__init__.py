@@ -3,9 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trainer.runtime import avoid_cpu_miscompilation
+from trainer.runtime import avoid_cpu_miscompilation, leave_compilers_unloaded
 
 avoid_cpu_miscompilation()
+leave_compilers_unloaded()
 
 if TYPE_CHECKING:
     from trainer import checkpoints, config, data, errors, losses, metrics, models, schedules, summaries, writers

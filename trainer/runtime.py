@@ -1,6 +1,8 @@
 """Process settings that must be in place before JAX computes anything."""
 
+import glob
 import importlib.metadata
+import importlib.util
 import os
 import pathlib
 import sys
@@ -10,6 +12,7 @@ import warnings
 # 0.10.2 is known to, 0.12.1 is known not to, and the releases between are treated as affected.
 _MISCOMPILING_JAX = ((0, 10), (0, 12))
 _FUSION_FLAG = "--xla_cpu_experimental_ynn_fusion_type"
+_ACCELERATOR_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
 
 
 def safe_xla_flags(jax_version: str, flags: str) -> str:
@@ -32,6 +35,15 @@ def avoid_cpu_miscompilation() -> None:
             f"switched off. Import trainer before using JAX, or set XLA_FLAGS={_FUSION_FLAG}=",
             stacklevel=3,
         )
+
+
+def leave_compilers_unloaded() -> None:
+    """The extra `plan` installs the backends of GPUs and TPUs. With neither here, JAX would try both and complain."""
+    has_both = all(importlib.util.find_spec(package) for package in ("libtpu", "jax_plugins"))
+    if has_both and "JAX_PLATFORMS" not in os.environ and not any(map(glob.glob, _ACCELERATOR_FILES)):
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        if (jax := sys.modules.get("jax")) and not jax.config.jax_platforms:
+            jax.config.update("jax_platforms", "cpu")
 
 
 def _jax_has_started() -> bool:

@@ -1,41 +1,52 @@
 """`--check`: will this run work, and what will it need? No weight is loaded."""
 
-import jax
 import numpy as np
 
-from trainer import config, console, devices, trees
+from trainer import config, console, devices, files, trees
 from trainer.data.dataset import Dataset
 from trainer.errors import ConfigError, NoTokenizer
-from trainer.train.plan import Plan, bytes_per_device
+from trainer.planning import chips, report
+from trainer.train.plan import Plan
 from trainer.train.trainer import Trainer, build_trainer
 
 _EXAMPLES_SHOWN = 3
-_PLANNED_DEVICE_GB = 80
 _BYTES_FOR_TOKENS = (
     "train_ds.tokenizer=None",
     'train_ds.chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}"',
 )
 
 
-def check(cfg: config.Node, *, device_count: int | None, device_gb: float | None) -> None:
-    """With a `device_count`, so many CPU devices stand in for devices that are not here."""
+def check(
+    cfg: config.Node,
+    *,
+    device_count: int | None,
+    device_gb: float | None,
+    chip_name: str | None = None,
+    save_hlo: str | None = None,
+) -> None:
+    """With a chip or a `device_count`, it plans for devices that are not here."""
     for flag, value in (("--devices", device_count), ("--device_gb", device_gb)):
         if value is not None and not value > 0:
             raise ConfigError(f"{flag} must be above 0, not {value}.")
-    if device_count:
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", device_count)
-        device_gb = device_gb or _PLANNED_DEVICE_GB
-    console.say("\n  ".join(["config:", *config.describe(cfg)]))
-    trainer = _with_data(cfg, planning=device_count is not None)
-    trainer.datasets.describe()
-    _show_data(trainer.datasets.train)
-    available = device_gb * 1e9 if device_gb else devices.current().memory_bytes
-    plan = Plan.fitting(trainer, available)
-    plan.check()
-    _show_keys(plan)
-    plan.describe()
-    _show_memory(plan, available)
+    hlo_file = None if save_hlo is None else files.absolute(save_hlo)
+    if hlo_file is not None and (hlo_file.is_dir() or not hlo_file.parent.is_dir()):
+        raise ConfigError(f"--save_hlo needs the name of a file in a folder that exists, not {save_hlo!r}.")
+    chip = None if chip_name is None else chips.named(chip_name)
+    if is_elsewhere := bool(chip or device_count):
+        target = chips.absent_target(chip, device_count or 1, device_gb)
+    else:
+        target = devices.current()
+        target = devices.Target.of(target.devices, device_gb * 1e9) if device_gb else target
+    with devices.planning_for(target):
+        console.say("\n  ".join(["config:", *config.describe(cfg)]))
+        trainer = _with_data(cfg, planning=is_elsewhere)
+        trainer.datasets.describe()
+        _show_data(trainer.datasets.train)
+        plan = Plan.fitting(trainer)
+        plan.check()
+        _show_keys(plan)
+        plan.describe()
+        report.compile_and_show(plan, chip, hlo_file)
     console.say("The config and the data are in order.")
 
 
@@ -68,20 +79,3 @@ def _show_keys(plan: Plan) -> None:
     for key, shapes in plan.key_shapes().items():
         for path, leaf in trees.named_leaves(shapes).items():
             console.say(f"  {key}{'.' if path else ''}{path}: {leaf.dtype}{list(leaf.shape)}")
-
-
-def _show_memory(plan: Plan, available: float) -> None:
-    shapes = plan.state_shapes
-    step = jax.jit(plan.step, donate_argnums=0).lower(shapes, plan.batch_shapes).compile().memory_analysis()
-    assert step is not None
-    total = step.argument_size_in_bytes + step.output_size_in_bytes - step.alias_size_in_bytes + step.temp_size_in_bytes
-    parts = {"weights": bytes_per_device(shapes.all_params), "optimizer": bytes_per_device(shapes.opt_state)}
-    parts |= {"gradients, activations and the rest": total - sum(parts.values()), "total": total}
-    console.say(
-        f"GB on each device, as the compiler estimates them:\n{console.table({k: v / 1e9 for k, v in parts.items()})}"
-    )
-    if total > available:
-        console.say(
-            f"That is more than a device's {available / 1e9:.0f} GB. Lower train_ds.microbatch_tokens or max_length, "
-            "or set model.remat, model.lora_rank or sharding.fsdp."
-        )

@@ -19,9 +19,9 @@ def launch(argv: list[str]) -> None:
     parser.add_argument("--fresh", action="store_true", help="move an existing run aside and start again")
     parser.add_argument("--allow_changes", action="store_true", help="resume although config, data or code differ")
     parser.add_argument("--devices", type=int, metavar="N", help="with --check: plan for so many devices")
-    parser.add_argument(
-        "--device_gb", type=float, metavar="GB", help="with --check: the memory of each (80 with --devices)"
-    )
+    parser.add_argument("--chip", metavar="NAME", help="with --check: compile for a100, h100, l4, v5e, v5p or v6e")
+    parser.add_argument("--device_gb", type=float, metavar="GB", help="with --check: the memory of each device")
+    parser.add_argument("--save_hlo", metavar="FILE", help="with --check: write the compiled program's text")
     parser.add_argument("--coordinator", metavar="HOST:PORT", help="for several processes: the address of the first")
     parser.add_argument("--num_processes", type=int, metavar="N", help="for several processes: how many")
     parser.add_argument("--process_id", type=int, metavar="I", help="for several processes: which this is, from 0")
@@ -47,16 +47,22 @@ def launch(argv: list[str]) -> None:
     from trainer.train.trainer import build_trainer
 
     config.check(cfg)
-    if not flags.check and (flags.devices is not None or flags.device_gb is not None):
-        raise ConfigError("--devices and --device_gb go with --check. For training, set --cfg.sharding.dp or .fsdp.")
+    for flag in ("devices", "chip", "device_gb", "save_hlo"):
+        if not flags.check and getattr(flags, flag) is not None:
+            raise ConfigError(
+                f"--{flag} goes with --check. A run uses the devices that are here, as cfg.sharding says."
+            )
     hosts.join(
         coordinator=flags.coordinator, count=flags.num_processes, index=flags.process_id, detect=flags.detect_cluster
     )
     if config.flatten(config.to_json(cfg)).get("workdir", "") is None:
         cfg.workdir = experiment.default_workdir(pathlib.PurePath(flags.cfg).stem, cfg)
-    runtime.enable_compilation_cache()
+    if flags.chip is None:  # A program for a chip that is not here could not be loaded again.
+        runtime.enable_compilation_cache()
     if flags.check:
-        check.check(cfg, device_count=flags.devices, device_gb=flags.device_gb)
+        check.check(
+            cfg, device_count=flags.devices, device_gb=flags.device_gb, chip_name=flags.chip, save_hlo=flags.save_hlo
+        )
         return
     trainer = build_trainer(cfg)
     console.say(f"workdir: {trainer.workdir}")

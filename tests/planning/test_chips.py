@@ -1,0 +1,113 @@
+"""`--check --chip` with the real compilers, on a small model. They run in a process of their own, with no network."""
+
+import importlib.util
+import json
+import re
+
+import pytest
+
+from tests.conftest import unavailable
+from tests.toy import as_flags, run, write_pairs
+from trainer import main
+from trainer.planning import chips, program
+
+WIDTH, INNER, VOCAB, TOKENS, DEPTH = 256, 768, 1280, 512, 3
+SIZES = {"hidden_size": WIDTH, "intermediate_size": INNER, "vocab_size": VOCAB, "num_hidden_layers": DEPTH}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+EXPERTS = {"model_type": "mixtral", "num_local_experts": 5, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
+
+
+def compiled_for(chip, folder, changes, *fields):
+    """The command's output, and the operations of the program with the loops around each."""
+    if importlib.util.find_spec(chips.named(chip).package) is None:
+        unavailable("the extra `plan` is not installed")
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", **SIZES, **HEADS, **changes}))
+    data = [f"train_ds.path={write_pairs(folder / 'pairs.jsonl')}", "train_ds.batch_size=4", "eval_ds=None"]
+    flags = as_flags([f"model.pretrained={folder}", *data, *fields])
+    check = ["--check", "--devices=4", f"--chip={chip}", f"--save_hlo={folder / 'step.hlo'}"]
+    output = run("--cfg=dpo_8b", *check, *flags, isolated=True, HF_HUB_OFFLINE="1", XLA_FLAGS="")
+    text = (folder / "step.hlo").read_text()
+    return output, text, list(program.walk(program.read(text)))
+
+
+def in_layers(operations):
+    return [operation for operation, loops in operations if loops and loops[-1].trips]
+
+
+def assert_weights_come_whole_and_gradients_leave_in_float32(operations):
+    collectives = [collective for operation in in_layers(operations) for collective in operation.collectives]
+    kinds = {(each.kind, each.dtype) for each in collectives if each.whole_bytes > 50 * WIDTH}
+    assert kinds == {("all-gather", "bf16"), ("reduce-scatter", "f32")}
+    gathers = [op for op in in_layers(operations) for each in op.collectives if each.kind == "all-gather"]
+    assert {operation.phase for operation in gathers} == {"start"}  # They run in the background.
+
+
+@pytest.mark.end_to_end
+def test_on_gpus_a_layer_has_kernels_and_no_run_time_loop_and_dp_sums_once(tmp_path):
+    output, text, operations = compiled_for("h100", tmp_path, EXPERTS, "sharding.fsdp=2", "deterministic=True")
+    assert "in bfloat16 on 4 × NVIDIA H100 80GB HBM3 dp=2 fsdp=2" in output
+    assert "triton attention; triton grouped product; no rematerialization" in output
+    assert re.search(r"run-time loops in a layer.*: 0\n", output) and "reduce-scatter of f32 among 2 devices" in output
+    kernels = {operation.scope.split("/")[-2] for operation in in_layers(operations) if operation.is_kernel}
+    assert {"attention_output_kernel", "attention_key_gradient_kernel", "grouped_weight_gradient"} <= kernels
+    assert_weights_come_whole_and_gradients_leave_in_float32(operations)
+    sums = [
+        loops
+        for op, loops in operations
+        for each in op.collectives
+        if each.kind == "all-reduce" and each.whole_bytes > 1e5
+    ]
+    assert sums and not any(sums)
+    # No device has another's rows, and no array has a weight for each tile.
+    assert not re.search(rf"bf16\[[24],{TOKENS},{WIDTH}\]", text)
+    assert max(map(int, re.findall(rf"\[(\d+),{INNER},{WIDTH}\]", text))) <= 2 * EXPERTS["num_local_experts"]
+
+
+@pytest.mark.end_to_end
+def test_on_tpus_attention_is_splash_and_the_estimate_leaves_nothing_out(tmp_path):
+    output, text, operations = compiled_for("v5p", tmp_path, {}, "sharding.fsdp=4")
+    assert "splash attention; no rematerialization" in output and "nothing is known" not in output
+    kernels = [operation.name.split("_")[2] for operation in in_layers(operations) if operation.is_kernel]
+    assert sorted(kernels) == ["dkv", "dq", "fwd"]  # The forward kernel does not run again.
+    assert_weights_come_whole_and_gradients_leave_in_float32(operations)
+    assert not re.search(rf"\[4,{TOKENS},{WIDTH}\]", text)
+    assert 0 < float(re.search(r"share of peak: ([\d.]+)% on full rows", output)[1]) < 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["a100", "l4", "v5e", "v6e"])
+def test_every_chip_compiles_its_kernels_under_tp_and_sp(chip, tmp_path):
+    output, _, operations = compiled_for(chip, tmp_path, EXPERTS, "sharding.tp=2", "sharding.sp=2")
+    assert "failed" not in output and "nothing is known" not in output
+    assert sum(operation.is_kernel for operation in in_layers(operations)) >= 3 + 9
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--chip=h100"], "--chip goes with --check"),
+        (["--check", "--chip=h10"], "Did you mean 'h100'"),
+        (["--check", "--chip=v5p"], 'pip install ".[plan]"'),
+        (["--check", "--save_hlo=no/such/folder/step.hlo"], "a folder that exists"),
+    ],
+)
+def test_mistakes_are_named(flags, message, monkeypatch, capsys):
+    monkeypatch.setattr(chips.Tpu, "package", "not_installed")
+    assert main.main(["--cfg=dpo", *flags]) == 2 and message in capsys.readouterr().err
+
+
+def test_slices_have_the_shapes_that_are_sold():
+    assert [chips.named("v5p").sides(count) for count in (4, 8, 16, 64, 128)] == [
+        [2, 2, 1],
+        [2, 2, 2],
+        [2, 2, 4],
+        [4, 4, 4],
+        [4, 4, 8],
+    ]
+    assert [chips.named("v5e").sides(count) for count in (1, 4, 8, 32)] == [[1, 1], [2, 2], [2, 4], [4, 8]]
+
+
+@pytest.mark.parametrize(("share", "usable"), [(None, 60), (".9", 72)])
+def test_a_plan_has_the_share_of_a_gpu_that_a_run_has(share, usable, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", share or "")
+    assert chips.named("h100").usable(80) == pytest.approx(usable)

@@ -1,0 +1,178 @@
+"""The chips that a step can be compiled for on a machine that has none."""
+
+import dataclasses
+import importlib.util
+import os
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from trainer.devices import Target
+from trainer.errors import ConfigError, suggest
+
+_GPUS_IN_A_MACHINE = 8
+_DEFAULT_GB = 80
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """What XLA needs to know of a card, from NVIDIA's data sheets."""
+
+    name: str
+    capability: tuple[int, int]
+    cores: int
+    clock_ghz: float
+    memory_bytes: int
+    bandwidth: float
+    cache_mib: int
+    shared_memory_kib: int
+    lanes: int = 128
+    threads: int = 2048
+
+    package = "jax_plugins"
+
+    def devices(self, count: int) -> list[Any]:
+        machines, rest = divmod(count, min(count, _GPUS_IN_A_MACHINE))
+        if rest:
+            raise ConfigError(f"--devices must be at most {_GPUS_IN_A_MACHINE} GPUs, or whole machines of so many.")
+        card = {
+            **dict.fromkeys(["registers_per_core_limit", "registers_per_block_limit"], 65536),
+            **{"block_dim_limit_x": 2**31 - 1, "block_dim_limit_y": 65535, "block_dim_limit_z": 65535},
+            **{"threads_per_warp": 32, "threads_per_block_limit": 1024, "threads_per_core_limit": self.threads},
+            **{"core_count": self.cores, "fpus_per_core": self.lanes, "clock_rate_ghz": self.clock_ghz},
+            **{"device_memory_size": self.memory_bytes, "memory_bandwidth": int(self.bandwidth)},
+            **{"l2_cache_size": self.cache_mib << 20, "shared_memory_per_core": self.shared_memory_kib << 10},
+            **{"shared_memory_per_block": 48 << 10, "shared_memory_per_block_optin": self.shared_memory_kib - 1 << 10},
+            "cuda_compute_capability": "{{ major: {} minor: {} }}".format(*self.capability),
+        }
+        description = (
+            f"gpu_device_info {{ {' '.join(f'{field}: {value}' for field, value in card.items())} }} "
+            f'platform_name: "CUDA" device_description_str: "{self.name}" '
+            "dnn_version_info { major: 9 minor: 12 } runtime_version { major: 13 }"
+        )
+        shape = f"1x{machines}x{count // machines}"
+        return topologies.get_topology_desc(platform="cuda", target_config=description, topology=shape).devices
+
+    def usable(self, memory_bytes: float) -> float:
+        return memory_bytes * gpu_memory_share()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tpu:
+    """A generation of TPU, from Google's documentation.
+
+    Attributes:
+        dimensions: Of the torus that its chips form.
+        memory_bytes: What the runtime leaves to programs.
+        clock_ghz: Turns the compiler's cycles into time. It is the rate at which the matrix units reach their peak.
+        link_bytes: What one link between neighbours carries in a second, in each direction.
+        wraps_from: The shortest side of a slice whose ends are joined.
+    """
+
+    name: str
+    dimensions: int
+    memory_bytes: int
+    clock_ghz: float
+    link_bytes: float
+    wraps_from: int
+
+    package = "libtpu"
+
+    def devices(self, count: int) -> list[Any]:
+        # Without these, libtpu would ask a cloud's metadata server what it runs on, or complain that it can't tell.
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
+        os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+        os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # Its lock guards chips, and no chip is used.
+        sides = self.sides(count)
+        one_host = {"chips_per_host_bounds": [*sides, 1][:3]} if count < 4 else {}
+        return topologies.get_topology_desc(f"{self.name}:{'x'.join(map(str, sides))}", "tpu", **one_host).devices
+
+    def sides(self, count: int) -> list[int]:
+        """The shape of the slice of so many chips, which is as near to a square or a cube as can be."""
+        if count.bit_count() != 1:
+            raise ConfigError(f"--devices must be a power of two for a slice of {self.name} chips, not {count}.")
+        sides = sorted(
+            2 ** len(range(axis, count.bit_length() - 1, self.dimensions)) for axis in range(self.dimensions)
+        )
+        return sides if count > 4 else sides[::-1]
+
+    def bytes_per_second(self, count: int, group: int) -> float:
+        """What a chip receives in a collective of `group` among `count` chips, over one link of each side it spans."""
+        links, spanned = 0, 1
+        for side in sorted(self.sides(count), reverse=True):
+            if spanned < group and side > 1:
+                links += 2 if min(self.sides(count)) >= self.wraps_from and side * spanned <= group else 1
+                spanned *= side
+        return max(1, links) * self.link_bytes
+
+    def usable(self, memory_bytes: float) -> float:
+        return memory_bytes
+
+
+CHIPS: dict[str, Gpu | Tpu] = {
+    "a100": Gpu(
+        name="NVIDIA A100-SXM4-80GB",
+        capability=(8, 0),
+        cores=108,
+        clock_ghz=1.41,
+        memory_bytes=85_000_000_000,
+        bandwidth=2.039e12,
+        cache_mib=40,
+        shared_memory_kib=164,
+        lanes=64,
+    ),
+    "h100": Gpu(
+        name="NVIDIA H100 80GB HBM3",
+        capability=(9, 0),
+        cores=132,
+        clock_ghz=1.98,
+        memory_bytes=84_929_347_584,
+        bandwidth=3.352e12,
+        cache_mib=50,
+        shared_memory_kib=228,
+    ),
+    "l4": Gpu(
+        name="NVIDIA L4",
+        capability=(8, 9),
+        cores=58,
+        clock_ghz=2.04,
+        memory_bytes=23_600_000_000,
+        bandwidth=3e11,
+        cache_mib=48,
+        shared_memory_kib=100,
+        threads=1536,
+    ),
+    "v5e": Tpu(name="v5e", dimensions=2, memory_bytes=16_909_332_480, clock_ghz=1.5, link_bytes=45e9, wraps_from=16),
+    "v5p": Tpu(name="v5p", dimensions=3, memory_bytes=102_786_658_304, clock_ghz=1.75, link_bytes=90e9, wraps_from=4),
+    "v6e": Tpu(name="v6e", dimensions=2, memory_bytes=33_546_035_200, clock_ghz=1.75, link_bytes=90e9, wraps_from=16),
+}
+
+
+def named(name: str) -> Gpu | Tpu:
+    if name.lower() not in CHIPS:
+        raise ConfigError(f"--chip: there is no {name!r}. {suggest(name.lower(), CHIPS)}")
+    return CHIPS[name.lower()]
+
+
+def absent_target(chip: Gpu | Tpu | None, count: int, gigabytes: float | None = None) -> Target:
+    """Devices to compile for. With no chip, CPU devices stand in. Call it before JAX has computed anything."""
+    if chip is not None and importlib.util.find_spec(chip.package) is None:
+        raise ConfigError(
+            "--chip needs the compiler of that chip, which runs on Linux. Install the extra `plan`: "
+            'in a clone, that is pip install ".[plan]".'
+        )
+    jax.config.update("jax_platforms", "cpu")
+    if chip is None:
+        jax.config.update("jax_num_cpu_devices", count)
+        return Target.of(jax.devices(), 1e9 * (gigabytes or _DEFAULT_GB * gpu_memory_share()))
+    jax.devices()  # Registers the plugins.
+    memory = chip.usable(1e9 * gigabytes if gigabytes else chip.memory_bytes)
+    return Target.of(chip.devices(count), memory, present=False)
+
+
+def gpu_memory_share() -> float:
+    """The share of a GPU's memory that XLA takes for a run."""
+    share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    return float(share or 0.75)

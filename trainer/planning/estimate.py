@@ -1,0 +1,143 @@
+"""What one update costs, from the compiled step and from the first updates of the data."""
+
+import collections
+import dataclasses
+import statistics
+from collections.abc import Mapping, Sequence
+
+from trainer import devices
+from trainer.microbatches import Microbatches, each_microbatch
+from trainer.model_hooks import hooks_of
+from trainer.planning.chips import Tpu
+from trainer.planning.program import Collective, Operation, walk
+from trainer.train.accumulate import COUPLING, GRADIENTS
+from trainer.train.plan import Plan
+
+_UPDATES = 8
+# The compiler has no estimate for the following, so these are assumptions, and meant to be on the slow side.
+KERNEL_SHARE_OF_PEAK = 0.4
+LINK_SHARE_OF_PEAK = 0.8
+_COLLECTIVE_LATENCY = 1e-5
+_SPARSE_BYTES_PER_SECOND = 1e11  # Of a gather or scatter of rows that is left to the sparse cores.
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """What the program's text doesn't show, as means over the first updates.
+
+    Attributes:
+        work: The trips of loops and the FLOPs of kernels, by the name of their scope. There is a table for each
+            stack of microbatches, by the name of the stack's loop.
+        flops: The arithmetic that the real tokens need.
+        padding: The share of the computed positions that hold no token.
+    """
+
+    work: Mapping[str, Mapping[str, float]]
+    flops: float
+    padding: float
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Workload":
+        hooks, batches = hooks_of(plan.trainstep.model), plan.first_batches(_UPDATES)
+        seen: dict[str, list[Mapping[str, float]]] = collections.defaultdict(list)
+        with plan.trainstep.computing(plan.state_shapes):
+            for batch in batches:
+                for which, stack in enumerate(batch.arrays.stacks if isinstance(batch.arrays, Microbatches) else ()):
+                    for loop in (f"{COUPLING}{which}", f"{GRADIENTS}{which}"):
+                        seen[loop] += (hooks.run_time_work(stack.at_index(index)) for index in range(int(stack.count)))
+        work = {
+            loop: {loop: len(tables) / len(batches)}
+            | {scope: statistics.fmean(table[scope] for table in tables) for scope in (tables[0] if tables else ())}
+            for loop, tables in seen.items()
+        }
+        flops = sum(hooks.training_flops(each) for batch in batches for each in each_microbatch(batch.arrays))
+        tokens, positions = sum(batch.tokens for batch in batches), sum(batch.positions for batch in batches)
+        return cls(work, flops / len(batches), 1 - tokens / positions if positions else 0)
+
+    def amount(self, operation: Operation) -> float | None:
+        """A loop's trips or a kernel's FLOPs, if they are known."""
+        if operation.trips is not None:
+            return operation.trips
+        scopes = operation.scope.split("/")
+        table = next((self.work[scope] for scope in scopes if scope in self.work), {})
+        own = operation.name if operation.is_kernel else "".join(scopes[-2:-1])
+        return (
+            0
+            if 0 in (table.get(scope) for scope in scopes)
+            else next((n for name, n in table.items() if name in own), None)
+        )
+
+
+def traffic(operations: Sequence[Operation], workload: Workload) -> dict[tuple[str, str, int], tuple[float, float]]:
+    """By kind, type and group size of collective: the arrays moved in an update, and the bytes that a device gets."""
+    totals: dict[tuple[str, str, int], tuple[float, float]] = {}
+    for operation, loops in walk(operations):
+        for collective in operation.collectives:
+            times = 1.0
+            for trips in map(workload.amount, loops):
+                times *= 1 if trips is None else trips
+            count, moved = totals.get(key := (collective.kind, collective.dtype, collective.group), (0, 0))
+            totals[key] = count + times, moved + times * collective.moved_bytes
+    return dict(sorted(totals.items(), key=lambda item: -item[1][1]))
+
+
+class Timeline:
+    """Plays a TPU program in order, with one queue for the links and the sparse cores beside the main core.
+
+    Attributes:
+        seconds: The main core's time in `"operations"`, in `"kernels"` and `"waiting"` for that queue.
+        uncounted: The kernels that count for nothing and the loops that count once, for lack of a figure.
+    """
+
+    def __init__(self, operations: Sequence[Operation], workload: Workload, chip: Tpu) -> None:
+        self._workload, self._chip, self._target = workload, chip, devices.current()
+        self._peak = self._target.peak_flops("bfloat16") or float("nan")
+        self.uncounted: set[str] = set()
+        self.seconds = self._play(operations)
+
+    @property
+    def share_of_peak(self) -> float:
+        return self._workload.flops / (sum(self.seconds.values()) * self._peak * self._target.count)
+
+    def _play(self, operations: Sequence[Operation]) -> dict[str, float]:
+        seconds = dict.fromkeys(["operations", "kernels", "waiting"], 0.0)
+        started: dict[str, tuple[Collective, ...]] = {}
+        ends: dict[str, float] = {}
+        queue_free = 0.0
+        updated = {operation.operands[0] for operation in operations if operation.phase == "update"}
+        for operation in operations:
+            seconds["operations"] += operation.cycles / (self._chip.clock_ghz * 1e9)
+            if operation.body is not None:
+                trips = self._amount(operation, 1)
+                for part, each in self._play(operation.body).items():
+                    seconds[part] += trips * each
+            elif operation.is_kernel:
+                seconds["kernels"] += self._amount(operation, 0) / (self._peak * KERNEL_SHARE_OF_PEAK)
+            now = sum(seconds.values())
+            if operation.name in updated:  # It begins only when its update has given it its operands.
+                started[operation.name] = operation.collectives + started.get("".join(operation.operands[:1]), ())
+            elif busy := self._background_seconds(operation, started):
+                queue_free = ends[operation.name] = max(queue_free, now) + busy
+            elif waits_for := [ends[name] for name in operation.operands if name in ends]:
+                ends[operation.name] = max(waits_for)
+            if operation.name in ends and (
+                operation.phase == "done" or (operation.collectives and not operation.phase)
+            ):
+                seconds["waiting"] += max(0, ends.pop(operation.name) - now)
+        return seconds
+
+    def _background_seconds(self, operation: Operation, started: Mapping[str, tuple[Collective, ...]]) -> float:
+        collectives = started[operation.operands[0]] if operation.phase == "update" else operation.collectives
+        if collectives:
+            rate = LINK_SHARE_OF_PEAK * self._chip.bytes_per_second(self._target.count, collectives[0].group)
+            return _COLLECTIVE_LATENCY + sum(collective.moved_bytes for collective in collectives) / rate
+        if "offload" in operation.name and operation.phase in ("start", "update"):
+            # The table is the largest array, and only the rows are moved. The update's own result holds all arrays.
+            sizes = operation.array_bytes
+            return 2 * max(0, sizes[-1] - 2 * max(sizes[1:-1], default=0), min(sizes)) / _SPARSE_BYTES_PER_SECOND
+        return 0
+
+    def _amount(self, operation: Operation, otherwise: float) -> float:
+        if (amount := self._workload.amount(operation)) is None:
+            self.uncounted.add(operation.scope[-60:] or operation.name)
+        return otherwise if amount is None else amount

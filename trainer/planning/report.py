@@ -1,0 +1,84 @@
+"""Compiles a plan's step, and shows what it needs: memory, collectives and, on a TPU, time."""
+
+import jax
+from etils import epath
+
+from trainer import console, devices, files
+from trainer.model_hooks import hooks_of
+from trainer.planning import estimate, program
+from trainer.planning.chips import Gpu, Tpu
+from trainer.train.plan import TO_NEED_LESS_MEMORY, Plan
+
+_LEAST_BYTES_SHOWN = 1e4
+
+
+def compile_and_show(plan: Plan, chip: Gpu | Tpu | None, hlo_file: epath.Path | None) -> None:
+    if chip is not None:
+        console.say("Compiling, which takes minutes for a large model. Nothing below was run on the chip.")
+    try:
+        compiled = plan.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        reason = str(error).splitlines()[0][:300]
+        console.say(f"The step does not fit, and the compiler gave up: {reason}\n{TO_NEED_LESS_MEMORY}")
+        return
+    text = compiled.as_text() or ""
+    if hlo_file is not None:
+        files.write_atomically(hlo_file, text.encode())
+    _show_memory(plan, compiled)
+    if chip is None and devices.current().count == 1:
+        return
+    operations, workload = program.read(text), estimate.Workload.of(plan)
+    _show_collectives(estimate.traffic(operations, workload))
+    if isinstance(chip, Gpu):
+        console.say(
+            f"run-time loops in a layer, which wait for the host: {program.run_time_loops_in_layers(operations)}"
+        )
+    if isinstance(chip, Tpu):
+        _show_time(estimate.Timeline(operations, workload, chip), workload)
+
+
+def _show_memory(plan: Plan, compiled: jax.stages.Compiled) -> None:
+    shapes, held, step = plan.state_shapes, plan.trainstep.sharding.bytes_per_device, compiled.memory_analysis()
+    assert step is not None
+    total = step.argument_size_in_bytes + step.output_size_in_bytes - step.alias_size_in_bytes + step.temp_size_in_bytes
+    parts = {"weights": held(shapes.all_params), "optimizer": held(shapes.opt_state)}
+    parts |= {"gradients, activations and the rest": total - sum(parts.values()), "total": total}
+    if exporting := hooks_of(plan.trainstep.model).export_bytes(shapes.all_params):
+        parts["while exporting"] = held(shapes) + exporting
+    room = devices.current().memory_bytes
+    table = console.table({name: size / 1e9 for name, size in (parts | {"available to a run": room}).items()})
+    console.say(f"GB on each device, as the compiler estimates them:\n{table}")
+    if max(parts.values()) > room:
+        console.say(f"That is more than a device's {room / 1e9:.0f} GB. {TO_NEED_LESS_MEMORY}")
+
+
+def _show_collectives(traffic: dict[tuple[str, str, int], tuple[float, float]]) -> None:
+    rows = {
+        f"{kind} of {dtype} among {group} devices, {count:,.0f} arrays": moved / 1e9
+        for (kind, dtype, group), (count, moved) in traffic.items()
+        if moved >= _LEAST_BYTES_SHOWN
+    }
+    console.say(
+        f"collectives, in GB that a device receives in an update:\n{console.table(rows)}" if rows else "no collectives"
+    )
+
+
+def _show_time(timeline: estimate.Timeline, workload: estimate.Workload) -> None:
+    seconds = timeline.seconds
+    rows = {
+        "operations, by the compiler's cycles": seconds["operations"],
+        f"kernels, at {estimate.KERNEL_SHARE_OF_PEAK:.0%} of peak on the blocks that they visit": seconds["kernels"],
+        f"waiting for collectives, at {estimate.LINK_SHARE_OF_PEAK:.0%} of the links' rate": seconds["waiting"],
+        "total": sum(seconds.values()),
+    }
+    console.say(f"estimated seconds for an update:\n{console.table(rows)}")
+    if workload.flops:
+        console.say(
+            f"estimated share of peak: {timeline.share_of_peak / (1 - workload.padding):.1%} on full rows, and "
+            f"{timeline.share_of_peak:.1%} on this data, whose rows are {workload.padding:.1%} padding. "
+            "Arithmetic that is masked or done again does not count."
+        )
+    if timeline.uncounted:
+        console.say(f"The real time is longer, since nothing is known of: {', '.join(sorted(timeline.uncounted))}.")
