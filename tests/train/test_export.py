@@ -113,6 +113,14 @@ def test_a_link_as_the_target_stays_and_leads_to_the_model(exists, finished, tmp
     assert {path.name for path in tmp_path.iterdir()} == {"link", "elsewhere"}
 
 
+def test_an_unfinished_run_exports_without_its_base_model(finished, tmp_path):
+    fields = [*tiny_dpo(tiny_llama(tmp_path / "base"), tmp_path), "num_train_steps=2", "stop_after_steps=1"]
+    train_config("dpo", tmp_path / "run", *fields)
+    shutil.rmtree(tmp_path / "base")
+    assert commands.main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    assert contents(tmp_path / "out").keys() == contents(finished[0] / "run/export").keys()
+
+
 def test_an_edited_base_config_is_another_model(finished, capsys):
     folder, flags = finished
     original = (file := folder / "base/config.json").read_text()
@@ -120,7 +128,7 @@ def test_an_edited_base_config_is_another_model(finished, capsys):
         file.write_text(json.dumps(json.loads(original) | {"transformers_version": "9"}, indent=3))
         assert main.main(flags) == 0
         file.write_text(json.dumps(json.loads(original) | {"rope_theta": 500.0}))
-        assert main.main(flags) == 2 and "config.json" in capsys.readouterr().err
+        assert main.main(flags) == 2 and "rope_theta: 10000.0 -> 500.0" in capsys.readouterr().err
     finally:
         file.write_text(original)
 

@@ -181,6 +181,9 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         file = hub.model_folder(str(self.pretrained)) / hub.ORIGIN
         return hub.read_json(file) if file.exists() else {}
 
+    def _tensor_names(self) -> list[str]:
+        return self._origin().get("tensors") or list(list_tensors(hub.model_folder(str(self.pretrained), weights=True)))
+
     def _base_name(self) -> str:
         folder = self._adapter_folder()
         name = hub.base_of(folder) if folder else str(self._origin().get("name", self.pretrained))

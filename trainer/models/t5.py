@@ -7,11 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from trainer import hub
 from trainer.errors import ConfigError, ModelError
 from trainer.models.decoder import DecoderOutput
 from trainer.models.layers import Embed
-from trainer.models.loading import list_tensors
 from trainer.models.pretrained import Pretrained
 from trainer.models.scoring import score_labels
 from trainer.models.t5_stack import T5Shape, T5Stack, Visible
@@ -108,9 +106,7 @@ class T5(Pretrained, kw_only=True):
         if self.source_config().get("tie_word_embeddings") is False:
             return True
         # transformers 5 saves every T5 as tied, so for version 1.1 only the weights can tell.
-        return not self.config.scale_decoder_outputs and "lm_head.weight" in list_tensors(
-            hub.model_folder(str(self.pretrained), weights=True)
-        )
+        return not self.config.scale_decoder_outputs and "lm_head.weight" in self._tensor_names()
 
 
 def _same_example(queries: jax.Array, keys: jax.Array) -> jax.Array:

@@ -53,7 +53,8 @@ class Answers(Summary):
             raise ConfigError(
                 f"only a Decoder can be sampled from here, and the model is a {type(self.model).__name__}."
             )
-        ends = [end for end in (*end_ids(self.model), self._tokenizer.eos_id) if end is not None]
+        tokenizer = self._tokenizer
+        ends = [end for end in (*end_ids(self.model), *tokenizer.turn_end_ids, tokenizer.eos_id) if end is not None]
         options = (self.max_new_tokens, ends, self.temperature, self.top_p, self.seed)
         return generate_array(self.model, params, [self._encode(prompt) for prompt in self.prompts], *options)
 

@@ -86,10 +86,22 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
             if before.get(path) != after.get(path) and not replaced_above:
                 lines.append(f"{path}: {json.dumps(before.get(path))} -> {json.dumps(after.get(path))}")
         lines += [f"{new['module_files'][name]} was edited" for name in changed(old["modules"], new["modules"])]
-    lines += [f"the {name} of the model have changed" for name in changed(old["model"], new["model"])]
+    lines += [
+        f"the {name} of the model have changed{_details(old['model'][name], new['model'][name])}"
+        for name in changed(old["model"], new["model"])
+    ]
     if old["data"] != new["data"]:
         lines.append("the training examples or their order differ")
     return lines
+
+
+def _details(old: str, new: str) -> str:
+    """The entries that differ, if a fingerprint is a JSON object and not a hash."""
+    if not (old.startswith("{") and new.startswith("{")):
+        return ""
+    before, after = json.loads(old), json.loads(new)
+    odd = [key for key in before | after if before.get(key) != after.get(key)]
+    return "".join(f"\n    {key}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}" for key in odd)
 
 
 def settings_of(trainer: Any) -> dict[str, Any]:

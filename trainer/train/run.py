@@ -96,8 +96,8 @@ class Run:
             take_over(self._workdir, {**self._record, **settings}, resuming=self._step > 0)
             if self._step < self._trainer.total_steps:
                 export.outdate(self._workdir)
-            if not self._step:
                 export.save_assets(self._trainer.datasets.train.pipeline, self._workdir)
+                export.keep_base_model(self._plan.trainstep.model, self._workdir)
 
     def _prepare_data(self, end: int) -> None:
         trainer, steps = self._trainer, range(self._step + 1, end + 1)
