@@ -11,7 +11,7 @@ import signal
 import sys
 import tempfile
 
-from launches import FailingStorage, Signal, launch, logged, prepare
+from launches import EVALUATE_EVERY, FailingStorage, Signal, launch, logged, prepare
 
 STRIDE = 8  # The most updates in a launch, so that the run lasts for all the faults.
 MOST_CALLS = {False: 400, True: 250}  # About how often a launch reads, and writes.
@@ -75,7 +75,7 @@ def main():
     # Reference scores are computed in the first launches, and an export only at the end.
     order = {"reference scoring": -1, "exporting": 1}
     kinds = sorted(itertools.islice(itertools.cycle(KINDS), flags.faults), key=lambda kind: order.get(kind, 0))
-    steps, tally = STRIDE * (flags.faults + 5), collections.Counter()
+    steps, tally = EVALUATE_EVERY * (flags.faults + 5), collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         prepare(pathlib.Path(folder))
         unbroken, broken = (pathlib.Path(folder, "storage", name) for name in ("unbroken", "broken"))
@@ -83,8 +83,10 @@ def main():
         checked_launch(unbroken, whole)
         for done, kind in enumerate(kinds, 1):
             overrides = [f"--cfg.num_train_steps={steps}", f"--cfg.stop_after_steps={STRIDE}"]
-            if kind == "exporting":  # A run exports when it ends, so for these kills it is made longer each time.
-                overrides = [*whole, f"--cfg.num_train_steps={steps - STRIDE * (len(kinds) - done)}"]
+            if kind == "exporting":
+                # A run exports when it ends, so for these kills it is made longer each time. It also evaluates when it
+                # ends, so it must end where the unbroken run evaluated.
+                overrides = [*whole, f"--cfg.num_train_steps={steps - EVALUATE_EVERY * (len(kinds) - done)}"]
             while not (result := checked_launch(broken, overrides, fault := draw(kind)))[1]:
                 kind = kind if kind in ("SIGHUP", "reads", "writes") else "starting"  # It ended first, so draw again.
             tally[describe(fault, result[0])] += 1
@@ -93,8 +95,9 @@ def main():
         print(f"{tally.total()} faults:", *(f"{count:4} × {what}" for what, count in sorted(tally.items())), sep="\n")
         if len({(run / "export" / "model.safetensors").read_bytes() for run in (unbroken, broken)}) > 1:
             sys.exit("The weights differ from those of an unbroken run.")
-        if logged(broken) != logged(unbroken):
-            sys.exit("metrics.jsonl differs from that of an unbroken run.")
+        for row, expected in itertools.zip_longest(logged(broken), logged(unbroken)):
+            if row != expected:
+                sys.exit(f"metrics.jsonl has\n{row}\nwhere that of an unbroken run has\n{expected}")
         print(f"The weights and all {len(logged(broken))} lines of metrics.jsonl are those of an unbroken run.")
 
 

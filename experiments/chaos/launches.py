@@ -13,6 +13,7 @@ import sys
 import time
 
 CONFIG = pathlib.Path(__file__).with_name("small_dpo.py")
+EVALUATE_EVERY = 6  # As in that config.
 SECONDS_TO_CALL_IT_HUNG = 600
 
 # Importing takes half of a launch, so each launch is forked from a process that has imported and done nothing else.
@@ -65,7 +66,7 @@ def has_changed(workdir, pattern, since):
 
 def is_evaluating(workdir, since):
     last = logged(workdir)[-1:] if has_changed(workdir, "metrics.jsonl", since) else []
-    return any(row["split"] == "train" and row["step"] % 6 == 0 for row in last)
+    return any(row["split"] == "train" and row["step"] % EVALUATE_EVERY == 0 for row in last)
 
 
 # How to tell that a launch has reached a phase, and the most seconds to wait after that.
