@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 
 from tests.fixtures.interface import interface
+from tests.fixtures.models import write_models
 from tests.toy import ROOT, assert_close, logged, run, start
 from trainer import __main__ as commands
 from trainer import main
@@ -37,13 +38,25 @@ def resume(flags, capsys):
 @pytest.mark.end_to_end
 @pytest.mark.parametrize(("release", "name", "expected"), STOPPED_RUNS)
 def test_a_run_that_a_release_stopped_exports_and_resumes(release, name, expected, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
+    write_models(tmp_path / "copy")
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy", dirs_exist_ok=True))
     assert commands.main(["export", name, "exported", "--dtype=float32"]) == 0, capsys.readouterr().err
     exported = safetensors.numpy.load_file("exported/model.safetensors")
     assert_close({key: np.linalg.norm(weight) for key, weight in exported.items()}, expected["norms"])
     resume(expected["flags"], capsys)
     assert_close([row["losses/total"] for row in logged(name, None)], expected["losses"], rtol=1e-4)
     assert safetensors.numpy.load_file(f"{name}/export/model.safetensors").keys() == exported.keys()
+
+
+def test_a_run_that_held_its_frozen_weights_in_float32_knows_them_in_bfloat16(tmp_path, monkeypatch, capsys):
+    write_models(tmp_path / "copy")
+    monkeypatch.chdir(shutil.copytree(RELEASES[0], tmp_path / "copy", dirs_exist_ok=True))
+    expected = json.loads((RELEASES[0] / "expected.json").read_text())["lora-bfloat16"]
+    for lost in ("reference", "checkpoints/frozen/state"):
+        shutil.rmtree(f"lora-bfloat16/{lost}")
+    assert main.main(expected["flags"]) == 0, capsys.readouterr().err
+    output = capsys.readouterr().out
+    assert "Scoring" in output and "loaded from their source again" in output and "Resuming at step 3" in output
 
 
 def test_a_run_of_the_first_format_resumes_with_its_reference_scores(tmp_path, monkeypatch, capsys):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import trainer
+from tests.fixtures.models import write_models
 from tests.tiny import tiny_llama
 from tests.toy import ROOT, assert_close, assert_same, column, logged, tiny_dpo, train_config, write_rows
 from trainer import config
@@ -152,6 +153,19 @@ def test_lora_saves_frozen_weights_once_and_reloads_them_if_they_are_damaged(fie
     shutil.rmtree(tmp_path / "run/checkpoints/frozen/state")
     assert_same(train_config("dpo", tmp_path / "run", *fields)[1], whole)
     assert "frozen is damaged" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("source", "precision", "held"),
+    [("llama-bfloat16", "bfloat16", "bfloat16"), ("llama", "bfloat16", "float32"), ("llama-bfloat16", None, "float32")],
+)
+def test_frozen_weights_are_held_in_the_compute_type_if_that_loses_nothing(source, precision, held, fields, tmp_path):
+    write_models(tmp_path)
+    changes = [f"model.pretrained={tmp_path / source}", "model.lora_rank=2", f"precision={precision}"]
+    state = trainer.config.build(trainer.config.override(trainer.config.load("dpo"), fields + changes)).init_state()
+    dtypes = {path: leaf.dtype.name for path, leaf in trainer.trees.flatten(state.all_params).items()}
+    assert {dtype for path, dtype in dtypes.items() if "lora_" not in path} == {held}
+    assert {dtype for path, dtype in dtypes.items() if "lora_" in path} == {"float32"}
 
 
 def test_sam_is_plain_dpo_at_radius_0_and_not_otherwise(fields, plain, tmp_path):

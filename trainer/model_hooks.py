@@ -34,6 +34,10 @@ class ModelHooks:
         """Whether the parameter at this dotted path stays as it is."""
         return False
 
+    def is_exact_in(self, path: str, dtype: str) -> bool:
+        """Whether `initial_weights` gives this parameter only values that a 16-bit type holds exactly."""
+        return False
+
     def check_pipeline(self, pipeline: Any) -> None:
         """Raises a `ConfigError` if the pipeline can give examples that the model can't take."""
 

@@ -157,10 +157,13 @@ class Checkpoints:
     def _load_frozen(self, shapes: Mapping[str, Any], digest: str, repair: bool) -> dict[str, jax.Array]:
         folder = self.folder / "frozen"
         try:
-            frozen = self._load(folder, shapes)
+            # Whether they are held in float32 or in the type of the computation depends on the device and the release.
+            saved = {name: entry["dtype"] for name, entry in self._storage.manifest(folder)["arrays"].items()}
+            stored = self._load(folder, {name: x.update(dtype=saved.get(name, x.dtype)) for name, x in shapes.items()})
+            frozen = {name: stored.pop(name).astype(shape.dtype) for name, shape in shapes.items()}
         except DamagedCheckpoint as error:
             frozen = _split(self._initial_state())[0]
-            if digest_of(frozen) != digest:
+            if digest not in (digest_of(frozen), digest_of(frozen, as_float32=frozen)):
                 raise TrainingError(f"{error}, and the model's source no longer has the same frozen weights.") from None
             if repair:
                 hosts.on_first(functools.partial(_set_aside, error))

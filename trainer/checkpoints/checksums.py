@@ -1,7 +1,8 @@
 """Checksums of arrays, computed where the arrays are and the same however they are sharded."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +10,18 @@ import jax.numpy as jnp
 from trainer import files
 
 
-def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
-    return {name: int(value) for name, value in jax.device_get(_checksums(dict(arrays))).items()}
+def checksums(arrays: Mapping[str, jax.Array], as_float32: Collection[str] = ()) -> dict[str, int]:
+    """The arrays named in `as_float32` count by their values, so it doesn't matter that they are held narrower."""
+    return {name: int(value) for name, value in jax.device_get(_checksums(dict(arrays), frozenset(as_float32))).items()}
 
 
-def digest_of(arrays: Mapping[str, jax.Array]) -> str:
-    return files.digest(sorted(checksums(arrays).items()))
+def digest_of(arrays: Mapping[str, jax.Array], as_float32: Collection[str] = ()) -> str:
+    return files.digest(sorted(checksums(arrays, as_float32).items()))
 
 
-@jax.jit
-def _checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    return jax.tree.map(_checksum, arrays)
+@functools.partial(jax.jit, static_argnums=1)
+def _checksums(arrays: dict[str, jax.Array], as_float32: frozenset[str]) -> dict[str, jax.Array]:
+    return {name: _checksum(x.astype(jnp.float32) if name in as_float32 else x) for name, x in arrays.items()}
 
 
 def _checksum(array: jax.Array) -> jax.Array:

@@ -19,6 +19,7 @@ from trainer.models.weight_names import Index, WeightNames
 
 __all__ = ["FromPretrained"]
 
+STORED_AS = {"bfloat16": "BF16", "float16": "F16"}
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _NAMES_SHOWN = 3
 
@@ -85,6 +86,8 @@ class FromPretrained(InitTransform):
         readers = self._readers(params)
         if new := sorted(path for path in params if path not in readers and not lora.is_adapter(path)):
             console.say(f"Starting from random values for {_some(new)}, which {self.source} has none for.")
+        if rounded := [path for path, read in readers.items() if _rounds(read, params[path].dtype.name)]:
+            console.say(f"{_some(rounded)} of {self.source} lose digits. model.frozen_dtype=float32 keeps them.")
         axes = self.model.weight_names().stacked_axes
         loaded = {path: layerwise.load(params[path], axes(path), read) for path, read in readers.items()}
         return {**variables, "params": trees.unflatten(params | loaded)}
@@ -151,11 +154,23 @@ class FromPretrained(InitTransform):
                 raise ModelError(f"{self.source}: {tensor.name} has shape {tensor.shape}; the model needs {expected}.")
             if tensor.dtype not in _FLOATS:
                 raise ModelError(f"{self.source}: {tensor.name} is {tensor.dtype}. Quantized weights can't be loaded.")
-        return functools.partial(_read, tensors, transposed)
+        return _Stored(tensors, transposed)
 
 
-def _read(tensors: Mapping[Index, Tensor], transposed: bool, index: Index, window: Window) -> np.ndarray:
-    return tensors[index].read(window[::-1]).T if transposed else tensors[index].read(window)
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """Reads a parameter from its tensors."""
+
+    tensors: Mapping[Index, Tensor]
+    transposed: bool
+
+    def __call__(self, index: Index, window: Window) -> np.ndarray:
+        return self.tensors[index].read(window[::-1]).T if self.transposed else self.tensors[index].read(window)
+
+
+def _rounds(read: Reader, dtype: str) -> bool:
+    stored = {tensor.dtype for tensor in read.tensors.values()} if isinstance(read, _Stored) else set()
+    return dtype in STORED_AS and bool(stored - {STORED_AS[dtype]})
 
 
 def _filled(leaf: Any, value: float, index: Index, window: Window) -> np.ndarray:

@@ -17,7 +17,7 @@ from trainer.checkpoints.init_transform import InitTransform
 from trainer.errors import ConfigError, ModelError, TrainingError, suggest
 from trainer.model_hooks import INITIAL_WEIGHTS, ModelHooks
 from trainer.models import companions, exporting, lora
-from trainer.models.loading import FromPretrained, Tensor, adapter_tensors, list_tensors
+from trainer.models.loading import STORED_AS, FromPretrained, Tensor, adapter_tensors, list_tensors
 from trainer.models.weight_names import WeightNames
 from trainer.trees import Tree
 
@@ -44,7 +44,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
     lora_targets: str | Sequence[str] | None = None
     """The layers to adapt, such as `["q_proj", "v_proj"]`. By default, every linear layer but the heads."""
     frozen_dtype: str | None = None
-    """Stores the weights that LoRA freezes in this dtype. The precision of the arithmetic stays as it is."""
+    """The dtype of the weights that LoRA freezes. By default that of the computation, if the source has the same."""
 
     def __post_init__(self) -> None:
         if self.lora_rank is not None and self.lora_rank < 1:
@@ -124,6 +124,16 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         if self.lora_rank is None and self._adapter_folder() is None:
             return False
         return not (path.endswith((lora.DOWN, lora.UP)) or self._in_full(path))
+
+    def is_exact_in(self, path: str, dtype: str) -> bool:
+        if self.pretrained is None or self.frozen_dtype or lora.is_adapter(path) or self._in_full(path):
+            return False
+        config = self.source_config()
+        if (config.get("dtype") or config.get("torch_dtype")) != dtype:
+            return False
+        # A config can be wrong about its weights. Those on the hub are not fetched just to see, and loading tells.
+        stored = {} if hub.is_hub_name(self.pretrained) else self._base_tensors(self.weight_names())
+        return all(tensor.dtype == STORED_AS[dtype] for tensor in stored.values())
 
     def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
         """Writes a folder that transformers loads, with adapters merged in and also alone in `adapter/`.

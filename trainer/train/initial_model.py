@@ -12,7 +12,7 @@ from trainer import files, trees
 from trainer.checkpoints.checksums import digest_of
 from trainer.errors import ConfigError
 from trainer.train.precision import resolve_precision
-from trainer.train.state import TrainState
+from trainer.train.state import FROZEN, TrainState
 from trainer.train.step import TrainStep
 from trainer.trees import Tree
 
@@ -70,7 +70,8 @@ class InitialWeights:
     @functools.cached_property
     def _state(self) -> TrainState:
         state = self.trainstep.init(self.elem_spec(), skip_optimizer=True) if self.at_hand is None else self.at_hand
-        digest = digest_of(trees.named_leaves((state.params, state.collections)))
+        narrow = filter(self.trainstep.holds_narrow, trees.flatten(state.collections.get(FROZEN, {})))
+        digest = digest_of(trees.named_leaves((state.params, state.collections)), [f"1.{FROZEN}.{x}" for x in narrow])
         if self.digests.setdefault(self.label, digest) != digest:
             raise ConfigError(
                 f"the initial weights of {self.label} have changed since this run began, and the run needs them again. "

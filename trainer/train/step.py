@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
 
-from trainer import devices
+from trainer import devices, trees
 from trainer.checkpoints.init_transform import Chain, InitTransform
 from trainer.errors import ConfigError
 from trainer.from_root import from_root
@@ -133,6 +133,13 @@ class TrainStep:
         """What the trainer compiles this step and its forward passes with."""
         return compiler_options(deterministic=self.deterministic)
 
+    def holds_narrow(self, path: str) -> bool:
+        """Whether a frozen parameter is held in the 16-bit type of the computation, because that loses nothing."""
+        hooks, precision = hooks_of(self.model), resolve_precision(self.precision)
+        if precision == "float32" or self.init_transform != InitTransform():  # A transform may give any values.
+            return False
+        return (hooks.is_frozen(path) or trees.matches(path, self.freeze)) and hooks.is_exact_in(path, precision)
+
     def init(
         self,
         elem_spec: Tree,
@@ -157,7 +164,11 @@ class TrainStep:
             )
             rngs = self.rng_streams.keys("init")
             variables = model_call.create_variables(self.model, batch, rngs, model_method)
-            return variables | {"params": hooks.extend_params(variables["params"], rngs["params"])}
+            params = jax.tree.map_with_path(held, hooks.extend_params(variables["params"], rngs["params"]))
+            return variables | {"params": params}
+
+        def held(path: Any, leaf: jax.Array) -> jax.Array:
+            return leaf.astype(resolve_precision(self.precision)) if self.holds_narrow(trees.path_name(path)) else leaf
 
         def start(params: Tree) -> TrainState:
             opt_state = None if skip_optimizer else self.optimizer.init(params)

@@ -20,7 +20,7 @@ Kernel = Callable[..., jax.Array]
 
 ATTENTION = ("blocks", "cudnn", "plain", "splash", "triton")
 _PLAIN_XLA = ("blocks", "plain", "loops")
-_MOST_RELATIVE_ERROR = 0.03  # Rounding to bfloat16 gives a tenth of this, and a wrong mask ten times as much.
+MOST_RELATIVE_ERROR = 0.03  # Rounding to bfloat16 gives a tenth of this, and a wrong mask ten times as much.
 _TRIAL_TILE = 128
 
 
@@ -60,7 +60,7 @@ def _first_that_works(target: devices.Target, job: str, names: tuple[str, ...], 
     def passes(name: str) -> bool:
         try:
             error = trial(target, name, *case)
-            problem = None if error < _MOST_RELATIVE_ERROR else f"its results are off by {error:.0%}"
+            problem = None if error < MOST_RELATIVE_ERROR else f"its results are off by {error:.0%}"
         except Exception as error:  # It depends on the device, the sizes and the versions of JAX and the drivers.
             problem = (str(error).strip() or type(error).__name__).partition("\n")[0][:200]
         if not int(hosts.highest(problem is not None)):
