@@ -10,7 +10,7 @@ import time
 import jax
 
 import trainer
-from trainer import config, runtime
+from trainer import config, devices, runtime
 
 compiling, marks = [], {}
 
@@ -92,6 +92,7 @@ def main(result_file, task, *overrides):
         # The reference's forward pass is a third of a training pass.
         "flops": sum(map(run.model.training_flops, pieces)) * (4 / 3 if task == "dpo" else 1),
         "matmul_rate": matmul_rate(),
+        "peak_flops": devices.current().peak_flops(run.precision or devices.current().precision),
         "device": jax.devices()[0].device_kind,
     }
     pathlib.Path(result_file).write_text(json.dumps(result))

@@ -14,6 +14,16 @@ import transformers
 import trl
 
 
+class Clock(transformers.TrainerCallback):
+    """Logging reads the loss, so by then the update has finished on the device."""
+
+    ends = []
+
+    def on_log(self, args, state, control, logs, **_):
+        if "loss" in logs:
+            self.ends.append(time.time())
+
+
 def train(task, model_name, rows, folder, **settings):
     """Trains on the rows in order, and returns the trainer and the seconds from its construction on."""
     on_gpu = torch.cuda.is_available()
@@ -28,7 +38,7 @@ def train(task, model_name, rows, folder, **settings):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
     start = time.time()  # The constructor makes the precomputed reference pass.
     trainer = getattr(trl, f"{task.upper()}Trainer")(
-        **models, args=arguments, train_dataset=dataset, processing_class=tokenizer
+        **models, args=arguments, train_dataset=dataset, processing_class=tokenizer, callbacks=[Clock]
     )
     trainer.train()
     return trainer, time.time() - start
@@ -42,6 +52,7 @@ def main(result_file, task, model_name, rows_file, settings):
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     result = {
         "seconds": seconds,
+        "warm_update_seconds": (Clock.ends[-1] - Clock.ends[0]) / max(1, len(Clock.ends) - 1),
         "ended": time.time(),
         "memory": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host,
         "losses": [row["loss"] for row in logs],

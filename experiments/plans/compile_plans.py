@@ -1,0 +1,76 @@
+"""Compiles `dpo_8b` for chips that are not here, and prints the table of docs/accelerators.md: `make plans`."""
+
+import argparse
+import json
+import pathlib
+import re
+import subprocess
+import sys
+import tempfile
+
+from trainer.planning import program
+
+HERE = pathlib.Path(__file__).resolve().parent
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The plans have only a config.json.
+LONG = ["train_ds.path={long}", "train_ds.max_length=65536", "train_ds.batch_size=8", "sharding.fsdp=8"]
+# For each: the model, the chip, how many, and the fields to set.
+PLANS = {
+    "v5p": ("8b", "v5p", 8, ["sharding.fsdp=8"]),
+    "h100": ("8b", "h100", 8, []),
+    "lora": ("8b", "h100", 1, ["model.lora_rank=16"]),
+    "mixtral": ("mixtral", "h100", 16, ["sharding.fsdp=16", "train_ds.batch_size=256"]),
+    "70b": ("70b", "h100", 64, ["train_ds.batch_size=1024"]),
+    "long": ("8b", "h100", 8, LONG),
+    "long-sp": ("8b", "h100", 32, [*LONG, "sharding.sp=4"]),
+}
+
+
+def compile_plan(name, data, folder):
+    model, chip, count, fields = PLANS[name]
+    long = folder / "long.jsonl"
+    long.write_text(
+        json.dumps({"prompt": " the" * 60_000, "chosen": " one" * 2_700, "rejected": " two" * 2_700}) + "\n"
+    )
+    fields = [f"model.pretrained={HERE / model}", f"train_ds.tokenizer={TOKENIZER}", f"train_ds.path={data}", *fields]
+    flags = [f"--cfg.{field.replace('{long}', str(long))}" for field in [*fields, "eval_ds=None"]]
+    check = ["--check", f"--devices={count}", f"--chip={chip}", f"--save_hlo={folder / name}.hlo"]
+    command = [sys.executable, "-m", "trainer.main", "--cfg=dpo_8b", *check, *flags]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    report = output[re.search(r"^[\d,]+ parameters", output, re.MULTILINE).start() :]
+    print(f"{name}: {report}", flush=True)
+    return report, program.read((folder / f"{name}.hlo").read_text())
+
+
+def forward_layer_bytes(operations):
+    """The whole arrays that are gathered or summed in one trip of the first loop over layers."""
+    layers = (op for op, _ in program.walk(operations) if op.trips and any(each.is_kernel for each in op.body))
+    return sum(collective.whole_bytes for operation in next(layers).body for collective in operation.collectives)
+
+
+def row(name, report, operations):
+    def found(pattern):
+        return match[1] if (match := re.search(pattern, report)) else ""
+
+    cells = [name, found(r" on (\d+ × .*)"), found(r"attention; (?:.*product; )?(.*)")]
+    cells += [f"{float(found(rf'{label} +([0-9.]+)') or 'nan'):.1f}" for label in ("total", "while exporting")]
+    cells += [f"{forward_layer_bytes(operations) / 1e9:.2f}", str(program.run_time_loops_in_layers(operations))]
+    return f"| {' | '.join([*cells, found(r'share of peak: (.*? on this data)')])} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default=HERE.parents[2] / "shared" / "data" / "ultrafeedback" / "train.jsonl")
+    parser.add_argument("--plans", default=",".join(PLANS))
+    parser.add_argument("--keep", type=pathlib.Path, help="a folder for the compiled programs")
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        folder = flags.keep or pathlib.Path(folder)
+        rows = [row(name, *compile_plan(name, flags.data, folder)) for name in flags.plans.split(",")]
+    print(
+        "| Plan | Devices | Layers | GB | GB in export | GB a layer moves, forward | Run-time loops | Share of peak |"
+    )
+    print("\n".join(["|---" * 8 + "|", *rows]))
+
+
+if __name__ == "__main__":
+    main()
