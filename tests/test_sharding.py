@@ -31,6 +31,7 @@ def assert_same_as_on_one_device(name, fields, layouts, devices, folder):
 def test_dpo_on_each_axis_and_fsdp_holds_a_quarter(tmp_path):
     model = tiny_llama(tmp_path / "model", hidden_size=64)
     layouts = [["sharding.fsdp=4"], [], ["sharding.tp=4"], ["sharding.sp=4"], ["sharding.dp=2", "sharding.tp=2"]]
+    layouts.append(["sharding.fsdp=2", "checkify_error_categories=[nan]"])
     assert_same_as_on_one_device("dpo", [*tiny_dpo(model, tmp_path), "num_train_steps=3"], layouts, 4, tmp_path)
     assert 0.25 < float((tmp_path / "0/share").read_text()) < 0.26 and (tmp_path / "1/share").read_text() == "1.0"
 

@@ -49,6 +49,7 @@ class Placement:
 
 
 _current: contextvars.ContextVar[Placement] = contextvars.ContextVar("placement")
+_checking = contextvars.ContextVar("checking", default=False)
 
 
 def current() -> Placement:
@@ -56,8 +57,22 @@ def current() -> Placement:
 
 
 def is_placed() -> bool:
-    """False for a model that is applied outside a step, where nothing is known of how its arrays are split."""
-    return _current.get(None) is not None
+    """False outside a step, where nothing is known of how arrays are split, and while debugging."""
+    return _current.get(None) is not None and not is_debugging()
+
+
+def is_debugging() -> bool:
+    """`checkify` and a debugger can't see into `per_device` or a kernel, so for them all is left to the compiler."""
+    return _checking.get() or jax.config.jax_disable_jit
+
+
+@contextlib.contextmanager
+def checking() -> Iterator[None]:
+    token = _checking.set(True)
+    try:
+        yield
+    finally:
+        _checking.reset(token)
 
 
 @contextlib.contextmanager

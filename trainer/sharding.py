@@ -127,7 +127,7 @@ class ShardingStrategy:
 
     def has_separate_replicas(self, batch: Tree) -> bool:
         """Whether each copy of the state along `dp` can go through its own rows of the microbatches by itself."""
-        if self.mesh.shape["dp"] == 1 or not isinstance(batch, Microbatches) or not self.batch_spec:
+        if "dp" not in placement.open_axes() or not isinstance(batch, Microbatches) or not self.batch_spec:
             return False
         splits_state = any("dp" in axes_of(entry) for _, spec in self._rules for entry in spec)
         has_rows = (

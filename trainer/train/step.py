@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
 
-from trainer import devices, trees
+from trainer import devices, placement, trees
 from trainer.checkpoints.init_transform import Chain, InitTransform
 from trainer.errors import ConfigError
 from trainer.from_root import from_root
@@ -76,8 +76,8 @@ class TrainStep:
             return self.aux.total(loss_states, state.step) * scale
 
         mutable = {name: tree for name, tree in state.collections.items() if name != FROZEN}
-        separately = not mutable and self.sharding.has_separate_replicas(batch)
         with self.sharding.placing():
+            separately = not mutable and self.sharding.has_separate_replicas(batch)
             over_microbatches = accumulate_in_replicas if separately else accumulate
             grads, losses, (metrics, summaries), mutable = over_microbatches(
                 run, scaled_loss, state.params, mutable, batch
@@ -201,7 +201,8 @@ class TrainStep:
             step = functools.partial(self._guarded_step, *wanted)
             if not checks:
                 return step(state, batch)
-            error, (state, aux) = checkify.checkify(step, errors=checks)(state, batch)
+            with placement.checking():
+                error, (state, aux) = checkify.checkify(step, errors=checks)(state, batch)
             return state, aux.replace(error=error)
 
         return jax.jit(train_step, static_argnums=(2, 3), donate_argnums=0)

@@ -47,9 +47,8 @@ def grouped_product(dtype: Any, inputs: int, outputs: int) -> str:
 
 def _usable(names: Sequence[str]) -> tuple[str, ...]:
     """The compiler can't split a kernel over devices, and only a step tells the model how to."""
-    if placement.is_placed() or devices.current().count == 1 or names[0] in _PLAIN_XLA:
-        return tuple(names)
-    return (names[-1],)
+    is_whole = placement.is_placed() or (devices.current().count == 1 and not placement.is_debugging())
+    return tuple(names) if is_whole or names[0] in _PLAIN_XLA else (names[-1],)
 
 
 @functools.cache
