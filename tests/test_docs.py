@@ -73,6 +73,7 @@ def run_command(words):
         case ["pip", "install", "."]:  # See test_install.py.
             pass
         case ["python", "-m", "trainer.main", *flags] if any(flag.startswith("--devices") for flag in flags):
+            flags = [flag for flag in flags if not flag.startswith("--chip")]  # See planning/test_chips.py.
             run(*flags, f"--cfg.model.pretrained={hub.model_folder('any')}", cwd=".")
         case ["python", "-m", "trainer.main", *flags]:
             assert main.main([*flags, "--cfg.num_train_steps=2"]) == 0
