@@ -69,11 +69,12 @@ class CausalMask(struct.PyTreeNode):
 
 def distance(queries: Tokens, keys: Tokens, *, keys_first: bool = False) -> jax.Array:
     """[..., Q, K] or [..., K, Q]: how many positions back each key is, or `NO_WINDOW` if the query may not see it."""
-    q = Tokens(*(jnp.expand_dims(x, -2 if keys_first else -1) for x in queries))
-    k = Tokens(*(jnp.expand_dims(x, -1 if keys_first else -2) for x in keys))
+    xp = queries.place.__array_namespace__()  # NumPy or JAX.
+    q = Tokens(*(xp.expand_dims(x, -2 if keys_first else -1) for x in queries))
+    k = Tokens(*(xp.expand_dims(x, -1 if keys_first else -2) for x in keys))
     same_example = (q.segment == k.segment) & (q.segment != 0)
     visible = same_example & (k.place <= q.place) & ((k.branch == 0) | (k.branch == q.branch))
-    return jnp.where(visible, q.position - k.position, NO_WINDOW)
+    return xp.where(visible, q.position - k.position, NO_WINDOW)
 
 
 def visits(needed: jax.Array) -> tuple[jax.Array, jax.Array]:

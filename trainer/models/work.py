@@ -1,18 +1,16 @@
 """The work that a decoder does on a microbatch of NumPy arrays: what is needed, and what a TPU's kernels really do."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from trainer import devices, placement
 from trainer.losses.token_scores import IGNORE_INDEX
 from trainer.models.families import Architecture
 from trainer.models.kernels import choice
-from trainer.models.mask import CausalMask
+from trainer.models.mask import NO_WINDOW, Tokens, distance
 from trainer.models.scoring import SCORING
 
 _SPLASH_PRODUCTS = {"splash_mha_fwd": 2, "splash_mha_dq": 3, "splash_mha_dkv": 4}
@@ -40,12 +38,8 @@ def run_time_work(arch: Architecture, microbatch: Mapping[str, Any]) -> dict[str
     work: dict[str, float] = {SCORING: math.ceil(scored.max() / devices.current().score_chunk)}
 
     size = choice.attention_module("splash").block_size(width // stretches)
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # This runs here, not on the target.
-        nearest = np.asarray(
-            _nearest(size, microbatch["segment_ids"], microbatch["branch_ids"], microbatch["positions"])
-        )
-    # A block of padding is visited too, on the diagonal.
-    visited = np.mean([(nearest < window).sum(2).clip(1) for window in arch.windows], axis=0)
+    nearest = np.stack([nearest_in_row(microbatch, row, size) for row in range(rows)])
+    visited = np.mean([(nearest < window).sum(2) for window in arch.windows], axis=0)
     blocks = max(part.reshape(row_parts, -1).sum(1).max() for part in np.array_split(visited, stretches, axis=1))
     heads = arch.heads // placement.size_of(placement.dividing(("tp",), arch.heads))
     product = 2 * blocks * size**2 * heads * max(_MATRIX_UNIT, arch.head_size)
@@ -56,6 +50,15 @@ def run_time_work(arch: Architecture, microbatch: Mapping[str, Any]) -> dict[str
     return work | {"ragged-dot-metadata": 0, "ragged-dot": 2 * assignments * arch.width * inner}
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _nearest(block_size: int, segment_ids: jax.Array, branch_ids: jax.Array, positions: jax.Array) -> jax.Array:
-    return CausalMask.create(segment_ids, branch_ids, positions, block_size).nearest
+def nearest_in_row(microbatch: Mapping[str, Any], row: int, size: int) -> np.ndarray:
+    """`CausalMask.nearest` with 0 on the diagonal, which a kernel visits for padding too, and without its cost.
+
+    A block has a few runs of tokens of one example and branch. The nearest pair is a run's first and a run's last.
+    """
+    columns = [microbatch[name][row] for name in ("segment_ids", "branch_ids", "positions")]
+    places = np.arange(len(columns[0]))
+    starts = np.flatnonzero(np.diff([places // size, *columns[:2]], prepend=-1).any(0))
+    firsts, lasts = (Tokens(*(x[ends] for x in (places, *columns))) for ends in (starts, [*starts[1:] - 1, -1]))
+    nearest = np.where(np.eye(math.ceil(len(places) / size)), 0, NO_WINDOW)
+    np.minimum.at(nearest, np.ix_(firsts.place // size, lasts.place // size), distance(firsts, lasts))
+    return nearest

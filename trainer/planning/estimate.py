@@ -39,16 +39,16 @@ class Workload:
     @classmethod
     def of(cls, plan: Plan) -> "Workload":
         hooks, batches = hooks_of(plan.trainstep.model), plan.first_batches(_UPDATES)
-        seen: dict[str, list[Mapping[str, float]]] = collections.defaultdict(list)
+        seen: dict[int, list[Mapping[str, float]]] = collections.defaultdict(list)
         with plan.trainstep.computing(plan.state_shapes):
             for batch in batches:
                 for which, stack in enumerate(batch.arrays.stacks if isinstance(batch.arrays, Microbatches) else ()):
-                    for loop in (f"{COUPLING}{which}", f"{GRADIENTS}{which}"):
-                        seen[loop] += (hooks.run_time_work(stack.at_index(index)) for index in range(int(stack.count)))
+                    seen[which] += (hooks.run_time_work(stack.at_index(index)) for index in range(int(stack.count)))
         work = {
             loop: {loop: len(tables) / len(batches)}
             | {scope: statistics.fmean(table[scope] for table in tables) for scope in (tables[0] if tables else ())}
-            for loop, tables in seen.items()
+            for which, tables in seen.items()
+            for loop in (f"{COUPLING}{which}", f"{GRADIENTS}{which}")
         }
         flops = sum(hooks.training_flops(each) for batch in batches for each in each_microbatch(batch.arrays))
         tokens, positions = sum(batch.tokens for batch in batches), sum(batch.positions for batch in batches)
