@@ -32,6 +32,12 @@ def test_encodings_line_ends_and_gzip_change_nothing(rows, name):
     assert rows(name, gzip.compress(text.encode())) == rows(f"{name}.gz", text) == expected
 
 
+@pytest.mark.parametrize("text", ["中文, and then a line of Latin text\n", "a\0 stray zero\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_the_first_characters_do_not_decide_the_encoding(rows, text, encoding):
+    assert rows("a.txt", text.encode(encoding)) == [{"text": text}]
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_another_encoding_must_be_named(rows, name):
     text, expected = FILES[name]

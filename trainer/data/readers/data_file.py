@@ -1,11 +1,11 @@
 """A file as the readers see it: unpacked, decoded, and able to say where a row is."""
 
+import codecs
 import contextlib
 import dataclasses
 import functools
 import io
 import itertools
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
@@ -19,7 +19,11 @@ from trainer.data.readers.unpacking import unpacked
 from trainer.errors import DataError
 
 SAMPLE_LINES = 200
-_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
+_BYTE_ORDER_MARKS = {
+    "utf-8-sig": codecs.BOM_UTF8,
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # Before UTF-16, whose mark is the start of this one.
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,19 +91,21 @@ class DataFile:
 
     @functools.cached_property
     def _encoding(self) -> str:
+        """Follows fixed rules. A statistical guess could change the text unseen, or differ when a run resumes."""
         with self.open_bytes() as stream:
             head = stream.read(256)
         if head.startswith(b"version https://git-lfs"):
             raise DataError(f"{self.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-        # It serves any text: a byte-order mark decides, or else the zero bytes among the first four. It never guesses
-        # at a legacy encoding, where a wrong guess would change the text without a sign.
-        encoding = json.detect_encoding(head)
-        if self.format.encoding and encoding not in _MARKED_ENCODINGS:
-            return self.format.encoding
-        text = head.decode(encoding, "replace")
-        if text.count("\0") > max(1, len(text) // 50):  # Scraped text has the odd NUL.
-            raise DataError(
-                f"{self.name} doesn't look like text. If it is, set format.encoding. If it is an Excel workbook, "
-                "a zip archive, Parquet or Arrow, give it that extension."
-            )
-        return encoding
+        marked = (encoding for encoding, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks))
+        if encoding := next(marked, self.format.encoding):
+            return encoding
+        if head.count(0) <= max(1, len(head) // 50):  # Scraped text has the odd NUL.
+            return "utf-8"
+        for encoding in ("utf-16-le", "utf-16-be"):
+            text = head.decode(encoding, "replace")
+            if sum("\0" < character <= "\xff" for character in text) > len(text) / 2:
+                return encoding
+        raise DataError(
+            f"{self.name} doesn't look like text. If it is, set format.encoding. If it is an Excel workbook, "
+            "a zip archive, Parquet or Arrow, give it that extension."
+        )
