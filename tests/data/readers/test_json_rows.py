@@ -103,3 +103,10 @@ def test_the_columns_that_pandas_writes_are_read_as_rows(rows, indent):
     text = json.dumps(frame, indent=indent)
     assert rows("a.json", text) == [{"a": "x", "b": [1]}, {"a": "y", "b": None}]
     assert rows("a.json", f"{text}\n{text}") == [frame, frame]
+
+
+def test_a_key_that_keeps_columns_from_being_a_table_is_named(tmp_path):
+    frame = {"a": {"0": "x", "1": "y"}, "version": 2}
+    (tmp_path / "a.json").write_text(json.dumps(frame))
+    (record,) = read(tmp_path / "a.json")
+    assert record.values == frame and "'version' is no column" in record.origin

@@ -96,6 +96,13 @@ def test_chats_in_cells(preference, write):
     assert pair(preference(), prompt="Q", chosen=answer, rejected="no")[1] == answer + "</s>"
 
 
+def test_chats_in_cells_as_pandas_leaves_them(sft):
+    prompt = repr([{"audio": None, **user("Q")}])
+    assert marked(sft(), prompt=prompt, completion="A") == ["<s>[user]Q</s>[assistant]«A</s>»"]
+    with pytest.raises(DataError, match="as NumPy prints it"):
+        encode(sft(), messages=str(np.array(chat("Q", "A"))))
+
+
 def test_bad_parts_and_long_chats_are_refused(sft):
     with pytest.raises(DataError, match="text part with no 'text'"):
         encode(sft(), messages=chat([{"type": "text", "words": "Q"}], "A"))

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.data.text.helpers import encode, marked
+from tests.data.text.helpers import chat, encode, marked, report
 from trainer.data.text.plain_text import Text
 
 
@@ -15,6 +15,11 @@ def test_windows(tiny_tokenizer):
 def test_a_blank_document_is_counted():
     examples, lines = encode(Text(batch_size=1), text=" \n")
     assert not examples and "1 dropped: no text" in lines
+
+
+def test_a_chat_in_place_of_a_document_is_counted():
+    assert "SFT reads them" in report(Text(batch_size=1), text=repr(chat("Q", "A")))
+    assert not report(Text(batch_size=1), text='[{"name": "Q"}]')
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)

@@ -1,5 +1,6 @@
 """JSON Lines and JSON arrays, told apart by content and both streamed."""
 
+import dataclasses
 import itertools
 import json
 import re
@@ -29,15 +30,24 @@ def read_json(file: DataFile) -> Rows:
 
 def _by_row(file: DataFile, rows: Rows) -> Rows:
     """`rows`, unless they are just the one object that pandas writes by default: `{column: {row number: value}}`."""
-    first = list(itertools.islice(rows, 1))
-    columns = first[0].values if first and isinstance(first[0], Record) else {}
-    is_table = all(isinstance(column, dict) and all(map(str.isdecimal, column)) for column in columns.values())
-    if is_table and (index := dict.fromkeys(itertools.chain(*columns.values()))):
-        first += itertools.islice(rows, 1)
-        if len(first) == 1:
-            yield from (file.record(f"index {n}", {name: columns[name].get(n) for name in columns}) for n in index)
-            return
-    yield from itertools.chain(first, rows)
+    first = next(rows, None)
+    values = first.values if isinstance(first, Record) else {}
+    columns = {name: value for name, value in values.items() if _is_column(value)}
+    index = dict.fromkeys(itertools.chain(*columns.values()))
+    if not isinstance(first, Record) or not index:
+        yield from itertools.chain([first] if first else [], rows)
+    elif second := next(rows, None):
+        yield from itertools.chain([first, second], rows)
+    elif others := [name for name in values if name not in columns]:
+        # It may well be one row. If it is not, the error that follows should say why it was taken for one.
+        why = f"read as one row, since {reprlib.repr(others[0])} is no column of a pandas table"
+        yield dataclasses.replace(first, origin=f"{first.origin} ({why})")
+    else:
+        yield from (file.record(f"index {n}", {name: columns[name].get(n) for name in columns}) for n in index)
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(str.isdecimal, value))
 
 
 def _read_objects(file: DataFile, scanner: "_Scanner") -> Rows:

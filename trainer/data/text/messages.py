@@ -49,7 +49,9 @@ _ROLES = {
     "human": "user",
 }
 _TEXT_TYPES = ("text", "input_text", "output_text")
-_CHAT_START = re.compile(r"""\s*(\[\s*)?{\s*["'](role|content|from|value)["']\s*:""")
+# Arrow gives a message the fields of all others, so any field may come first as a null.
+_CHAT_START = re.compile(r"""\s*(\[\s*)?{\s*["']((role|content|from|value|tool_calls)["']\s*:|\w+["']: ?(None|null))""")
+_NUMPY_GAP = re.compile(r"}\s+{'")
 _ROLE_FIELD = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
 _CONTENT_FIELD = re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
 
@@ -129,6 +131,10 @@ def parse_nested(value: Any, where: str) -> Any:
         try:
             return ast.literal_eval(value.strip())
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            if _NUMPY_GAP.search(value):
+                raise DataError(
+                    f"{where} holds an array as NumPy prints it, which may be cut short. Save it as JSON or Parquet."
+                ) from None
             raise error from None
 
 

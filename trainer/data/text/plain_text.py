@@ -12,6 +12,7 @@ from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
 from trainer.data.text.causal import sequence_layout
 from trainer.data.text.exporting import write_stop_tokens
+from trainer.data.text.messages import looks_like_chat
 from trainer.data.text.pretokenized import read_sequence
 from trainer.data.text.splitting import stream_with_eos
 from trainer.data.token_pipeline import TokenPipeline
@@ -30,7 +31,7 @@ class Text(TokenPipeline):
     grouped_by: ClassVar[str] = "window"
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
-        tokens = self._tokens(record)
+        tokens = self._tokens(record, tally)
         window = list(itertools.islice(tokens, self.max_length))
         if len(window) < 2:
             tally.count("dropped: no text")
@@ -48,9 +49,11 @@ class Text(TokenPipeline):
         eos_id = self.loaded_tokenizer.eos_id
         write_stop_tokens(folder, [] if eos_id is None else [eos_id])
 
-    def _tokens(self, record: Record) -> Iterator[tuple[int, bool]]:
+    def _tokens(self, record: Record, tally: Tally) -> Iterator[tuple[int, bool]]:
         """Each id of the document, and whether it is a target."""
         if not record.has("text") and record.has("input_ids"):
             return zip(*read_sequence(record, self.loaded_tokenizer), strict=True)
         text = record.text("text")
+        if looks_like_chat(text):
+            tally.count("have messages as their text, which are trained as written; SFT reads them as a chat")
         return zip(stream_with_eos(self.loaded_tokenizer, text) if text.strip() else (), itertools.repeat(True))
