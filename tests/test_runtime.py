@@ -63,3 +63,18 @@ def test_importing_trainer_loads_no_heavy_library():
 def test_users_text_stays_text_in_the_terminal(capsys):
     console.say("[red]x[/red] :smile: \x1b[2J")
     assert capsys.readouterr().out == "[red]x[/red] :smile: \\x1b[2J\n"
+
+
+def test_the_cache_of_compiled_programs_keeps_to_its_limit(tmp_path):
+    program = """
+from trainer import runtime
+import jax
+runtime._MOST_BYTES_OF_PROGRAMS = 20_000
+runtime.enable_compilation_cache()
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+for n in range(20):
+    jax.jit(lambda x: x + n)(1.0)
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_COMPILATION")}
+    subprocess.run([sys.executable, "-c", program], env=environment | {"TRAINER_CACHE": str(tmp_path)}, check=True)
+    assert 10_000 < sum(file.stat().st_size for file in tmp_path.glob("programs/*-cache")) <= 20_000

@@ -12,6 +12,7 @@ import warnings
 # 0.10.2 is known to, 0.12.1 is known not to, and the releases between are treated as affected.
 _MISCOMPILING_JAX = ((0, 10), (0, 12))
 _FUSION_FLAG = "--xla_cpu_experimental_ynn_fusion_type"
+_MOST_BYTES_OF_PROGRAMS = 5 * 10**9
 _ACCELERATOR_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
 
 
@@ -82,9 +83,12 @@ def cache_folder() -> pathlib.Path:
 
 
 def enable_compilation_cache() -> None:
-    """Keeps compiled programs between launches, unless the user has chosen a place for them."""
+    """Keeps the programs that were used last between launches, unless the user has chosen a place for them."""
     import jax
 
     if not jax.config.jax_compilation_cache_dir:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        # Not release 0.1.0's `compiled`: JAX 0.10 can't add to a limited cache that has entries from an unlimited one.
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
+        if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
+            jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES_OF_PROGRAMS)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
