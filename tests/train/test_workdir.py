@@ -11,10 +11,11 @@ import pytest
 import trainer
 from tests.toy import ROOT, arrays, as_flags, fit_loss, logged, make_trainer, saved_steps
 from trainer import __main__ as commands
+from trainer import files
 from trainer.checkpoints import Checkpointer
 from trainer.errors import ConfigError
 from trainer.main import main
-from trainer.train import experiment
+from trainer.train import experiment, workdir
 from trainer.train.saved_run import SavedRun
 
 TOY = [f"--cfg={ROOT / 'tests/toy_config.py'}", "--cfg.workdir=run"]
@@ -47,7 +48,27 @@ def test_fresh_and_pruning_leave_the_users_files_where_they_are(capsys):
     assert sorted(os.listdir("run.old-1")) == ["assets", "checkpoints", "config.json", "metrics.jsonl"]
 
 
-@pytest.mark.parametrize("name", ["reference/paper.pdf", "tensorboard/other", "config.json"])
+@pytest.mark.parametrize("layout", ["listed", "released", "linked"])
+def test_fresh_moves_an_export_from_under_the_users_files(layout):
+    options = {"workdir": "run", "stop_after_steps": 1}
+    make_trainer(**options).train()
+    if layout == "linked":
+        os.mkdir("elsewhere")
+        os.symlink("../elsewhere", "run/export")
+    names = ["config.json", "model.safetensors", "tokenizer.json", "adapter/adapter_model.safetensors"]
+    write("run/assets/tokenizer.json", *(f"run/export/{name}" for name in names))
+    if layout != "released":
+        pathlib.Path("run/export/.trainer-files.json").write_text(json.dumps(dict.fromkeys(names)))
+    mine = write("run/export/model.gguf", "run/export/adapter/notes.txt")
+    with workdir.claim(files.absolute("run"), {}, fresh=True, allow_changes=False):
+        pass  # This launch ends before it has written its record.
+    make_trainer(**options).train()
+    assert all(map(os.path.exists, mine)) and os.path.islink("run/export") == (layout == "linked")
+    assert all(os.path.exists(f"run.old-1/export/{name}") for name in names)
+    assert not any(os.path.exists(f"run/export/{name}") for name in names)
+
+
+@pytest.mark.parametrize("name", ["export/model.gguf", "reference/paper.pdf", "tensorboard/other", "config.json"])
 def test_a_folder_that_uses_one_of_our_names_is_refused(name):
     write(f"run/{name}")
     with pytest.raises(ConfigError, match=r"no run of ours|not a run's directory"):

@@ -11,12 +11,13 @@ from etils import epath
 from trainer import console, files
 from trainer.checkpoints.steps import steps_in
 from trainer.errors import ConfigError
-from trainer.train import experiment
+from trainer.train import experiment, export_folder
 from trainer.writers import history
 
 _RECORD = "config.json"
+_EXPORT = "export"
 _RESULTS = (
-    *("assets", "export", "export.step", "reference", "tensorboard", "wandb.id"),
+    *("assets", "export.step", "reference", "tensorboard", "wandb.id"),
     *(history.TEXTS_FILE_NAME, history.FILE_NAME, "checkpoints"),
 )
 _MOST_DIFFERENCES_SHOWN = 8
@@ -32,7 +33,8 @@ def claim(folder: epath.Path, record: Mapping[str, Any], *, fresh: bool, allow_c
     with _locked(folder):
         names = files.names_in(folder)
         if _RECORD not in names:
-            if taken := [name for name in _RESULTS if name in names]:
+            taken = [name for name in (*_RESULTS, _EXPORT) if name in names]
+            if taken and not (taken == [_EXPORT] and export_folder.is_vacated(folder / _EXPORT)):
                 raise ConfigError(f"workdir: {folder} has {taken[0]} but no config.json, so it is no run of ours.")
         elif fresh:
             with contextlib.suppress(DamagedRecord):
@@ -116,6 +118,8 @@ def _move_run_aside(folder: epath.Path) -> epath.Path:
     """Moves what a run writes, and nothing else. The record goes last, so that after a kill the rest is still a run."""
     target, names = files.free_name(folder, "old"), files.names_in(folder)
     files.retry(target.mkdir, f"create {target}")
+    if _EXPORT in names:
+        export_folder.move_aside(folder / _EXPORT, target / _EXPORT, assets=folder / "assets")
     for name in (*_RESULTS, _RECORD):
         if name in names:
             files.move(folder / name, target / name)
