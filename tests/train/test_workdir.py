@@ -172,7 +172,7 @@ def test_the_same_model_and_data_under_other_paths_are_the_same_experiment(relea
         assert main([*moved, f"--cfg.{other}", "--cfg.workdir=runs/dpo-0123abcd"]) == 2
         assert f"{other.partition('=')[0]}: " in capsys.readouterr().err
     assert (
-        main([*moved, f"--cfg.workdir={workdir_of(moved, follow_moves=True)}"]) == 0
+        main(moved) == 0
         and "Resuming at step 3" in capsys.readouterr().out
     )
 

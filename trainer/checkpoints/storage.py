@@ -15,7 +15,6 @@ from etils import epath
 
 from trainer import files, hosts
 from trainer.checkpoints.checksums import checksums
-from trainer.checkpoints.steps import choose_step as choose_step
 from trainer.errors import ConfigError, StorageError, TrainingError
 
 # Tensorstore raises a ValueError for everything, and tells the system's or the server's error only in its text.

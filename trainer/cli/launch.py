@@ -56,7 +56,8 @@ def launch(argv: list[str]) -> None:
         coordinator=flags.coordinator, count=flags.num_processes, index=flags.process_id, detect=flags.detect_cluster
     )
     if config.flatten(config.to_json(cfg)).get("workdir", "") is None:
-        cfg.workdir = experiment.default_workdir(pathlib.PurePath(flags.cfg).stem, cfg)
+        name = pathlib.PurePath(flags.cfg).stem
+        cfg.workdir = experiment.default_workdir(name, cfg, follow_moves=not flags.check)
     if flags.chip is None:  # A program for a chip that is not here could not be loaded again.
         runtime.enable_compilation_cache()
     if flags.check:

@@ -16,7 +16,7 @@ import optax
 from trainer import devices, files, hosts
 from trainer.checkpoints.checkpointer import Checkpointer, Checkpoints
 from trainer.checkpoints.init_transform import InitTransform
-from trainer.checkpoints.storage import choose_step
+from trainer.checkpoints.steps import choose_step
 from trainer.config import Node, build
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
