@@ -12,7 +12,7 @@ from trainer.planning import program
 
 HERE = pathlib.Path(__file__).resolve().parent
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The plans have only a config.json.
-LONG = ["train_ds.path={long}", "train_ds.max_length=65536", "train_ds.batch_size=8", "sharding.fsdp=8"]
+LONG = ["train_ds.path={long}", "train_ds.max_length=131072", "train_ds.batch_size=8", "sharding.fsdp=8"]
 # For each: the model, the chip, how many, and the fields to set.
 PLANS = {
     "v5p": ("8b", "v5p", 8, ["sharding.fsdp=8"]),
@@ -29,7 +29,7 @@ def compile_plan(name, data, folder):
     model, chip, count, fields = PLANS[name]
     long = folder / "long.jsonl"
     long.write_text(
-        json.dumps({"prompt": " the" * 60_000, "chosen": " one" * 2_700, "rejected": " two" * 2_700}) + "\n"
+        json.dumps({"prompt": " the" * 125_500, "chosen": " one" * 2_700, "rejected": " two" * 2_700}) + "\n"
     )
     fields = [f"model.pretrained={HERE / model}", f"train_ds.tokenizer={TOKENIZER}", f"train_ds.path={data}", *fields]
     flags = [f"--cfg.{field.replace('{long}', str(long))}" for field in [*fields, "eval_ds=None"]]

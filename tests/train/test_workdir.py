@@ -171,10 +171,7 @@ def test_the_same_model_and_data_under_other_paths_are_the_same_experiment(relea
         assert workdir_of([*moved, f"--cfg.{other}"], follow_moves=True) != "runs/dpo-0123abcd"
         assert main([*moved, f"--cfg.{other}", "--cfg.workdir=runs/dpo-0123abcd"]) == 2
         assert f"{other.partition('=')[0]}: " in capsys.readouterr().err
-    assert (
-        main(moved) == 0
-        and "Resuming at step 3" in capsys.readouterr().out
-    )
+    assert main(moved) == 0 and "Resuming at step 3" in capsys.readouterr().out
 
 
 def test_eval_of_a_file_works_when_another_evaluator_chose_the_best_step(released):

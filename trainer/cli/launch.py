@@ -52,9 +52,13 @@ def launch(argv: list[str]) -> None:
             raise ConfigError(
                 f"--{flag} goes with --check. A run uses the devices that are here, as cfg.sharding says."
             )
-    hosts.join(
-        coordinator=flags.coordinator, count=flags.num_processes, index=flags.process_id, detect=flags.detect_cluster
-    )
+    if flags.chip is None and flags.devices is None:  # A plan for other devices is made by one process alone.
+        hosts.join(
+            coordinator=flags.coordinator,
+            count=flags.num_processes,
+            index=flags.process_id,
+            detect=flags.detect_cluster,
+        )
     if config.flatten(config.to_json(cfg)).get("workdir", "") is None:
         name = pathlib.PurePath(flags.cfg).stem
         cfg.workdir = experiment.default_workdir(name, cfg, follow_moves=not flags.check)
