@@ -98,3 +98,10 @@ def test_a_total_with_no_gaps_is_known_by_its_sum(rows):
     assert len(rows("a.csv", text.format(4))) == 3
     with pytest.raises(DataError, match=r"line 4: .*total"):
         rows("a.csv", text.format(3.75))
+
+
+def test_an_average_is_known_by_its_mean(rows):
+    text = "text,score\na,1\nb,2\nc,{}\nAverage,{}\n"
+    assert len(rows("a.csv", text.format(3, 2))) == len(rows("a.csv", text.format(4, 2.5))) == 4
+    with pytest.raises(DataError, match=r"line 5: .*total"):
+        rows("a.csv", text.format(4, 2.33))

@@ -15,6 +15,7 @@ from trainer.errors import DataError
 _MOST_TITLE_ROWS = 10
 _NO_NUMBER = "nan", "inf", "na", "null", "none"
 _TOTAL = "total", "totals", "grand total", "sum"
+_MEAN = "average", "mean"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,7 +61,7 @@ def table_records(file: DataFile, header: Header, rows: Iterable[TableRow | Data
             continue
         elif [folded(cell) for cell in filled] == names and (width > 1 or row.line == 1):
             yield file.passed_over(row.where, "passed over as the same as the header")
-        elif sums.is_total(filled):
+        elif sums.is_total(filled) or sums.is_mean(filled):
             yield file.error(row.where, f"this looks like a spreadsheet's total, not data: {reprlib.repr(row.cells)}.")
         elif len(filled) <= width <= len(row.cells):
             sums.add(row.cells)
@@ -98,6 +99,17 @@ class _ColumnSums:
             for number in numbers.get(column, ())
         )
         return all(numbers.values()) and (adds_up or (is_label[0] and "" in cells))
+
+    def is_mean(self, cells: list[str]) -> bool:
+        """Whether "Average" starts a row with the mean of a column. Beside a whole number it may well be a review."""
+        if self._rows < 2 or folded(cells[0]).removesuffix(":") not in _MEAN:
+            return False
+        return any(
+            number % 1 and math.isclose(number, self._sums[column] / self._rows, abs_tol=0.005)
+            for column, cell in enumerate(cells)
+            if column in self._sums
+            for number in number_readings(cell)
+        )
 
 
 def trimmed(cells: list[str]) -> list[str]:
