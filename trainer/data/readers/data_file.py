@@ -20,7 +20,7 @@ from trainer.errors import DataError
 
 SAMPLE_LINES = 200
 _BYTE_ORDER_MARKS = {
-    "utf-8-sig": codecs.BOM_UTF8,
+    "utf-8-sig": (codecs.BOM_UTF8,),
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # Before UTF-16, whose mark is the start of this one.
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
