@@ -2,6 +2,8 @@
 
 python -m trainer.main --cfg=dpo --cfg.workdir=runs/margin --cfg.num_train_steps=8 --cfg.eval_ds=None
 python experiments/export_margin/kept_margin.py runs/margin
+
+For LoRA, train with --cfg.num_train_steps=4 --cfg.model.lora_rank=16 --cfg.schedules.learning_rate.peak=5e-5.
 """
 
 import json
