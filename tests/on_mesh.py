@@ -35,7 +35,8 @@ def update(rows):
 
 def gradients(model, layout, precision, batch):
     sharding = trainer.ShardingStrategy(**layout, model=model, min_size_to_shard=64)
-    aux = trainer.Auxiliaries(losses={"dpo": trainer.losses.DPO()}, model=model)
+    inside = {"mixed": trainer.summaries.Histogram(values="interms.model.layers.self_attn.o_proj.__call__")}
+    aux = trainer.Auxiliaries(losses={"dpo": trainer.losses.DPO()}, summaries=inside, model=model)
     step = trainer.TrainStep(model=model, optimizer=optax.sgd(1), sharding=sharding, aux=aux, precision=precision)
     state = step.init(batch, skip_transforms=True)
     random = np.random.default_rng(0)  # Adapters, norms and biases are then no constants.

@@ -30,6 +30,7 @@ _PEAK_TFLOPS = {
 }
 _AMPERE = 8.0
 _LEAST_MEMORY_FOR_LONG_ROWS = 28e9
+_UNKNOWN_MEMORY = 16 * 10**9  # Some allocators keep no count, and then a small card is the safe guess.
 
 # This pass gives wrong embedding gradients in an accumulating loop (openxla/xla#49143), and we have no use for it.
 _TPU_OPTIONS = (("xla_disable_hlo_passes", "while-loop-all-reduce-code-motion"),)
@@ -76,9 +77,13 @@ class Target:
     """A limit on what layers keep for the backward pass. A CPU shares its memory with other programs."""
     attention_kernels: tuple[str, ...] = ("blocks",)
     """The best first. The last needs no trial."""
+    mask_bytes: int = 0
+    """What the best of those needs for each pair of a query and a key."""
     grouped_kernels: tuple[str, ...] = ("loops",)
     permutes_by_product: bool = False
     """Whether multiplying by a permutation matrix, which is exact, is faster than slicing the last axis."""
+    pins_layout: bool = False
+    """Whether the compiler must be kept from storing a layer's input transposed, which costs copies in every layer."""
     compiler_options: Options = ()
     deterministic_options: Options = ()
     """What it takes for a program to give the same bits each time that it is compiled and run."""
@@ -108,7 +113,9 @@ class Target:
                 target,
                 precision="bfloat16",
                 attention_kernels=kernels,
+                mask_bytes=3,
                 permutes_by_product=True,
+                pins_layout=True,
                 compiler_options=options,
             )
         target = dataclasses.replace(
@@ -175,7 +182,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @functools.cache
 def _attached() -> Target:
-    if stats := jax.local_devices()[0].memory_stats():
-        return Target.of(jax.devices(), stats["bytes_limit"])
-    host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")  # CPU devices share their host's memory.
-    return Target.of(jax.devices(), host_bytes // jax.local_device_count())
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":  # CPU devices share their host's memory.
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+    else:
+        memory = (device.memory_stats() or {}).get("bytes_limit") or _UNKNOWN_MEMORY
+    return Target.of(jax.devices(), memory)

@@ -31,14 +31,14 @@ class Placement:
         row_axes: The mesh axes that split a batch's rows.
         sequence_axes: Those that split each row.
         weight_spec: Where the parameter with this path and shape lies.
-        spare_bytes: The memory of one device that the train state and its gradients leave free.
+        spare_bytes: The memory of one device that the train state and its gradients leave free, if that is known.
         frozen_share: The share of the weights that are not trained.
     """
 
     row_axes: Axes = ()
     sequence_axes: Axes = ()
     weight_spec: Callable[[str, tuple[int, ...]], PartitionSpec] = lambda path, shape: PartitionSpec()
-    spare_bytes: float = math.inf
+    spare_bytes: float | None = None
     frozen_share: float = 0.0
 
     def token_axes(self, shape: tuple[int, ...], also: Axes = ()) -> tuple[Axes, Axes]:
@@ -156,6 +156,11 @@ class Shards:
 
     def _splits(self, ndim: int) -> list[tuple[int, Axes]]:
         return [(dimension, axes) for dimension, axes in enumerate(self.split[len(self.split) - ndim :]) if axes]
+
+
+def whole_rows(x: jax.Array, sequence_axes: Axes) -> jax.Array:
+    """Inside `per_device`, the whole of [R, W, ...] from each device's stretch of it."""
+    return Shards(split=((), sequence_axes, *[()] * (x.ndim - 2)), copied=()).gather(x)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

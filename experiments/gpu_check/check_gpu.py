@@ -33,7 +33,8 @@ class Check:
     def __init__(self, flags, folder):
         self.flags, self.folder, self.sizes = flags, folder, TINY_SIZES if flags.tiny else REAL_SIZES
         self.deadline = time.monotonic() + flags.seconds
-        self.environment = {"CUDA_VISIBLE_DEVICES": "0", "TRAINER_CACHE": str(folder / "cache"), **os.environ}
+        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        self.environment = {**os.environ, "CUDA_VISIBLE_DEVICES": first_gpu, "TRAINER_CACHE": str(folder / "cache")}
         self.environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
     def run(self, *command, **options):
@@ -63,7 +64,8 @@ class Check:
             ):
                 time.sleep(0.005)
             victim.kill()
-        resumed = "Resuming at step" in self.run(*command, f"--cfg.workdir={killed}").stdout
+        uncached = self.environment | {"TRAINER_CACHE": str(self.folder / "other cache")}  # So it compiles anew.
+        resumed = "Resuming at step" in self.run(*command, f"--cfg.workdir={killed}", env=uncached).stdout
         same = outcome(unbroken) == outcome(killed)
         ending = "bit for bit as" if same else "UNLIKE"
         print(f"A killed run {'resumed' if resumed else 'DID NOT RESUME'}, and ended {ending} an unbroken one.")
@@ -136,9 +138,9 @@ def main():
     flags, failed = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         check = Check(flags, pathlib.Path(folder))
-        platform = check.run(sys.executable, "-c", "import trainer, jax; print(jax.default_backend())").stdout.strip()
-        if platform == "cpu" and not flags.tiny:
-            sys.exit("JAX finds no GPU here. To try this script on a CPU, pass --tiny.")
+        backend = check.run(sys.executable, "-c", "import trainer, jax; print(jax.default_backend())", check=False)
+        if backend.returncode or (backend.stdout.strip() == "cpu" and not flags.tiny):
+            sys.exit(f"{backend.stderr}JAX finds no GPU here. To try this script on a CPU, pass --tiny.")
         for stage in flags.stages.split(","):
             try:
                 failed += [] if getattr(check, stage)() else [stage]

@@ -15,11 +15,11 @@ EVERYTHING = ("attended", "heads", "mixed", "up", "gate")
 
 def kept_by_8b(spare_gb, setting=None, frozen_share=0.0):
     gpu = devices.Target.of([types.SimpleNamespace(platform="gpu", compute_capability="9.0")], 60e9)
-    here = placement.Placement(spare_bytes=spare_gb * 1e9, frozen_share=frozen_share)
+    here = placement.Placement(spare_bytes=spare_gb and spare_gb * 1e9, frozen_share=frozen_share)
     with pytest.MonkeyPatch.context() as patch, placement.using(here):
         patch.setattr(devices, "current", lambda: gpu)
         return remat.kept(
-            Decoder(pretrained=str(ROOT / "experiments/plans/8b")).architecture, setting, 4096, "bfloat16"
+            Decoder(pretrained=str(ROOT / "experiments/plans/8b")).architecture, setting, 4096, "bfloat16", 4096
         )
 
 
@@ -27,7 +27,7 @@ def test_layers_keep_more_as_memory_grows_unless_they_are_told():
     kept = [kept_by_8b(spare_gb) for spare_gb in range(8, 26)]
     assert sorted(set(kept), key=len) == list(dict.fromkeys(kept)) == [EVERYTHING[:count] for count in range(6)]
     assert kept_by_8b(80, setting=True) == () and kept_by_8b(1, setting=False) == EVERYTHING
-    assert kept_by_8b(80, frozen_share=0.99) == ()
+    assert kept_by_8b(80, frozen_share=0.99) == kept_by_8b(None) == ()
 
 
 def test_what_is_kept_changes_memory_and_not_the_gradients():

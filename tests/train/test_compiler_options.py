@@ -24,6 +24,12 @@ def test_an_option_that_xla_lacks_or_that_the_user_has_set_is_left_out(monkeypat
     assert capsys.readouterr().out.count("does not take the option xla_gone") == 1
 
 
+def test_passes_that_the_user_disables_join_ours(monkeypatch):
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_disable_hlo_passes=theirs --other")
+    with target_with(compiler_options=(("xla_disable_hlo_passes", "ours"),)):
+        assert compiler_options(deterministic=False) == {"xla_disable_hlo_passes": "ours,theirs"}
+
+
 def test_determinism_is_never_left_out_silently():
     with target_with(deterministic_options=(("xla_gone", True),)), pytest.raises(ConfigError, match="xla_gone"):
         compiler_options(deterministic=True)

@@ -120,7 +120,7 @@ class DecoderBase(Pretrained, kw_only=True):
         if arch.experts:
             inner = arch.mlp_width // placement.size_of(placement.dividing(("tp",), arch.mlp_width))
             choices.append(f"{choice.grouped_product(dtype, arch.width, inner)} grouped product")
-        return [*choices, remat.describe(arch, remat.kept(arch, self.remat, tokens, dtype))]
+        return [*choices, remat.describe(arch, remat.kept(arch, self.remat, tokens, dtype, shape[1]))]
 
 
 class Decoder(DecoderBase, kw_only=True):

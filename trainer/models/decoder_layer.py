@@ -6,14 +6,16 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.layout import Layout, with_layout_constraint
 
+from trainer import devices
 from trainer.models import remat, rope
 from trainer.models.attention import attend
 from trainer.models.experts import MixtureOfExperts
 from trainer.models.families import Architecture
 from trainer.models.kernels.plain_attention import attend_where
 from trainer.models.layers import LayerNorm, Linear, RMSNorm, activation
-from trainer.placement import Axes, Shards
+from trainer.placement import Axes, whole_rows
 
 
 class Cache(NamedTuple):
@@ -38,6 +40,10 @@ def make_norm(architecture: Architecture, name: str) -> nn.Module:
     if architecture.layer_norm:
         return LayerNorm(architecture.epsilon, name=name)
     return RMSNorm(architecture.epsilon, architecture.norm_offset, name=name)
+
+
+def _row_major(x: jax.Array) -> jax.Array:
+    return with_layout_constraint(x, Layout(major_to_minor=(0, 1, 2))) if devices.current().pins_layout else x
 
 
 class SelfAttention(nn.Module):
@@ -73,8 +79,8 @@ class SelfAttention(nn.Module):
             output = attend_where(query, cache.keys, cache.values, view.visible_slots)
         else:
             # Each device keeps its own queries, and borrows the keys and values of the whole row for this layer.
-            whole_row = Shards(split=((), self.sequence_axes, (), ()), copied=()).gather
-            output = attend(self.kernel, query, whole_row(key), whole_row(value), view.mask)
+            key, value = (whole_rows(own, self.sequence_axes) for own in (key, value))
+            output = attend(self.kernel, query, key, value, view.mask)
         mixed = Linear(arch.width, arch.output_bias, name="o_proj")(output.reshape(*x.shape[:2], -1))
         return checkpoint_name(mixed, remat.MIXED), cache
 
@@ -103,10 +109,12 @@ class Layer(nn.Module):
     def __call__(self, x: jax.Array, view: View, cache: Cache | None) -> tuple[jax.Array, Any]:
         arch = self.architecture
         attention = SelfAttention(arch, self.kernel, self.sequence_axes, name="self_attn")
-        y, cache = attention(make_norm(arch, "input_layernorm")(x), view, cache)
+        y, cache = attention(make_norm(arch, "input_layernorm")(_row_major(x)), view, cache)
         x += make_norm(arch, "post_attention_layernorm")(y) if arch.norm_outputs else y
 
-        y = make_norm(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm")(x)
+        y = make_norm(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm")(
+            _row_major(x)
+        )
         if arch.experts:
             y, router_logits = MixtureOfExperts(arch, name="block_sparse_moe")(y)
         else:

@@ -44,7 +44,8 @@ class Experts(nn.Module):
         shapes = {"w1": (count, inner, width), "w3": (count, inner, width), "w2": (count, width, inner)}
         gate, up, down = (parameter(self, name, shape).astype(x.dtype) for name, shape in shapes.items())
         axes = placement.dividing(("tp",), inner)
-        kernel = choice.grouped_product(x.dtype, width, inner // placement.size_of(axes))
+        own_inner = inner // placement.size_of(axes)
+        kernel = "loops" if self.is_initializing() else choice.grouped_product(x.dtype, width, own_inner)
         mlps = functools.partial(_through_chosen, kernel, activation(self.architecture.activation))
         whole, tp = PartitionSpec(), axes or None
         specs = (whole, whole, PartitionSpec(None, tp), PartitionSpec(None, tp), PartitionSpec(None, None, tp))

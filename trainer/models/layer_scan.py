@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 
 from trainer.placement import Shards
@@ -28,7 +29,16 @@ def scan_layers(
     """
     if not any(any(each.split) for each in jax.tree.leaves(shards)):
         return jax.lax.scan(lambda x, own: layer(x, *own, shared), x, (weights, per_layer), unroll=unroll)
-    return _scan(_Stack(layer, shards, unroll), x, weights, per_layer, shared)
+    stack = _Stack(layer, shards, unroll)
+    traced = _traced(layer, x, stack.gather(weights, 0), jax.tree.map(lambda entries: entries[0], per_layer), shared)
+    return _scan(dataclasses.replace(stack, layer=traced), x, weights, per_layer, shared)
+
+
+def _traced(function: Callable[..., Any], *inputs: Tree) -> Callable[..., Any]:
+    """`function` as it is traced now. A custom rule is traced later, outside the contexts of Flax and the step."""
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*inputs)
+    run = jax.extend.core.jaxpr_as_fun(jaxpr)
+    return lambda *inputs: jax.tree.unflatten(jax.tree.structure(shapes), run(*jax.tree.leaves(inputs)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

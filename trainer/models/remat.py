@@ -13,16 +13,16 @@ from trainer.models.kernels.plain_attention import ATTENDED
 HEADS, MIXED, DOWN, UP, GATE = "heads", "mixed", "down", "up", "gate"
 
 _MOSTLY_FROZEN = 0.9
-_MOST_BYTES_BESIDE_FROZEN_WEIGHTS = 2 * 2**30
+_MODEST_BYTES = 2 * 2**30
 
 
-def kept(architecture: Architecture, remat: bool | None, tokens: int, dtype: Any) -> tuple[str, ...]:
+def kept(architecture: Architecture, remat: bool | None, tokens: int, dtype: Any, row_width: int) -> tuple[str, ...]:
     """The names of the values to keep, for so many tokens on one device. By default, as many as there is room for."""
     widths = _widths(architecture)
     if remat is not None:
         return () if remat else tuple(widths)
     per_width = architecture.depth * tokens * jnp.dtype(dtype).itemsize
-    room = _room(architecture, tokens, jnp.dtype(dtype).itemsize) / per_width - architecture.width
+    room = _room(architecture, tokens, row_width, jnp.dtype(dtype).itemsize) / per_width - architecture.width
     names = []
     for name, width in widths.items():
         if (room := room - width) < 0:
@@ -55,15 +55,17 @@ def _widths(arch: Architecture) -> dict[str, int]:
     return {name: width for name, width in widths.items() if width}
 
 
-def _room(arch: Architecture, tokens: int, itemsize: int) -> float:
+def _room(arch: Architecture, tokens: int, row_width: int, itemsize: int) -> float:
     """The bytes that are left for kept values, once the rest of a pass has what it needs at its peak."""
     target, here = devices.current(), placement.current()
     # Adapters are chosen to save memory, so they don't spend it on speed unless they are told to.
-    limit = _MOST_BYTES_BESIDE_FROZEN_WEIGHTS if here.frozen_share > _MOSTLY_FROZEN else math.inf
+    limit = _MODEST_BYTES if here.spare_bytes is None or here.frozen_share > _MOSTLY_FROZEN else math.inf
     mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.experts)
     layer_weights = arch.width * (2 * (arch.heads + arch.key_heads) * arch.head_size + mlp)
     # Two layers' whole weights and gradients, and those gradients in float32; a layer's values and their gradients.
     layer = layer_weights * (4 * itemsize + 4) + 4 * tokens * sum(_widths(arch).values()) * itemsize
     # The whole table and its gradient, which is summed in float32; a chunk of logits and their gradient.
     scoring = arch.vocab_size * (arch.width * (2 * itemsize + 4) + target.score_chunk * 8)
-    return min(limit, target.most_kept_bytes, here.spare_bytes - layer - scoring)
+    masks = target.mask_bytes * tokens * row_width * len(set(arch.windows))
+    spare = math.inf if here.spare_bytes is None else here.spare_bytes - layer - scoring - masks
+    return min(limit, target.most_kept_bytes, spare)

@@ -74,7 +74,8 @@ class DecoderStack(nn.Module):
         if arch.max_positions:
             x += Embed(arch.max_positions, arch.width, name="embed_positions")(tokens.position)
         if self.is_initializing():
-            self._create_layers(x, tokens)
+            x, (router_logits, _) = self._create_layers(x, tokens)
+            return StackOutput(make_norm(arch, "norm")(x), router_logits, None)
 
         # Under `tp` the compiler splits the products. Along all other axes, a device sees only its own tokens.
         axes = tuple(axis for axis in placement.open_axes() if axis != "tp")
@@ -101,7 +102,7 @@ class DecoderStack(nn.Module):
         """All layers, on one device's tokens and its parts of the weights."""
         arch, kinds = self.architecture, _kinds(self.architecture)
         kernel = choice.attention(self.attention, x.dtype, arch.head_size, arch.heads // arch.key_heads)
-        mask = CausalMask.between(tokens, jax.tree.map(Shards(split=((), sequence), copied=()).gather, tokens))
+        mask = CausalMask.between(tokens, Tokens(*(placement.whole_rows(own, sequence) for own in tokens)))
         distinct = list(dict.fromkeys(kinds))
         views = jax.tree.map(lambda *xs: jnp.stack(xs), *(_view(kernel, mask, *kind, cache, slot) for kind in distinct))
 
@@ -111,11 +112,13 @@ class DecoderStack(nn.Module):
             x, outputs = module(x, jax.tree.map(lambda stacked: stacked[kind if len(stacked) > 1 else 0], views), cache)
             return x, (*outputs, module.variables.get("intermediates"))
 
-        kept = jax.checkpoint_policies.save_only_these_names(*remat.kept(arch, self.remat, tokens.place.size, x.dtype))
+        kept = jax.checkpoint_policies.save_only_these_names(
+            *remat.kept(arch, self.remat, tokens.place.size, x.dtype, mask.keys.place.shape[1])
+        )
         unroll = min(self.unroll, arch.depth)
         per_layer = jnp.asarray([distinct.index(kind) for kind in kinds]), cache
         weights = jax.tree.map(lambda copies: copies[0], weights)
-        layer = jax.checkpoint(layer, policy=kept, prevent_cse=unroll > 1)
+        layer = jax.checkpoint(layer, policy=kept, prevent_cse=2 * unroll > arch.depth > 1)  # Loops prevent it.
         return scan_layers(layer, x, weights, shards, per_layer, views, unroll)
 
     @nn.nowrap
@@ -125,7 +128,7 @@ class DecoderStack(nn.Module):
         return Shards.of(PartitionSpec(None, *spec[1:]) if weight.ndim > 2 else PartitionSpec(), weight.ndim, axes)
 
     @nn.nowrap
-    def _create_layers(self, x: jax.Array, tokens: Tokens) -> None:
+    def _create_layers(self, x: jax.Array, tokens: Tokens) -> Any:
         layers = nn.scan(
             Layer,
             variable_axes={"params": 0},
@@ -135,7 +138,7 @@ class DecoderStack(nn.Module):
             check_constancy_invariants=False,  # The check would trace the layer twice.
         )
         view = _view("plain", CausalMask.between(tokens, tokens), NO_WINDOW, None, None, jnp.int32(0))
-        layers(self.architecture, "plain", name="layers")(x, view, None)
+        return layers(self.architecture, "plain", name="layers")(x, view, None)
 
 
 def _kinds(arch: Architecture) -> list[tuple[int, Rope | None]]:

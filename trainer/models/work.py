@@ -13,7 +13,8 @@ from trainer.models.kernels import choice
 from trainer.models.mask import NO_WINDOW, Tokens, distance
 from trainer.models.scoring import SCORING
 
-_SPLASH_PRODUCTS = {"splash_mha_fwd": 2, "splash_mha_dq": 3, "splash_mha_dkv": 4}
+# Splash steps through the blocks that it skips too. That is assumed to take as long as half a product of a block.
+_SKIPPED_BLOCK = 0.5
 _MATRIX_UNIT = 128
 
 
@@ -42,8 +43,10 @@ def run_time_work(arch: Architecture, microbatch: Mapping[str, Any]) -> dict[str
     visited = np.mean([(nearest < window).sum(2) for window in arch.windows], axis=0)
     blocks = max(part.reshape(row_parts, -1).sum(1).max() for part in np.array_split(visited, stretches, axis=1))
     heads = arch.heads // placement.size_of(placement.dividing(("tp",), arch.heads))
-    product = 2 * blocks * size**2 * heads * max(_MATRIX_UNIT, arch.head_size)
-    work |= {name: count * product for name, count in _SPLASH_PRODUCTS.items()}
+    skipped = nearest.size / (row_parts * stretches) - blocks
+    product = 2 * size**2 * heads * max(_MATRIX_UNIT, arch.head_size)
+    for kernel, products in {"fwd": 2, "dq": 3, "dkv": 4}.items():
+        work[f"splash_mha_{kernel}"] = (blocks * products + skipped * _SKIPPED_BLOCK) * product
 
     inner = arch.mlp_width // placement.size_of(placement.dividing(("tp",), arch.mlp_width))
     assignments = rows * width // (row_parts * stretches) * arch.top_k
@@ -58,7 +61,8 @@ def nearest_in_row(microbatch: Mapping[str, Any], row: int, size: int) -> np.nda
     columns = [microbatch[name][row] for name in ("segment_ids", "branch_ids", "positions")]
     places = np.arange(len(columns[0]))
     starts = np.flatnonzero(np.diff([places // size, *columns[:2]], prepend=-1).any(0))
-    firsts, lasts = (Tokens(*(x[ends] for x in (places, *columns))) for ends in (starts, [*starts[1:] - 1, -1]))
+    tokens: list[Any] = [places, *columns]
+    firsts, lasts = (Tokens(*(x[ends] for x in tokens)) for ends in (starts, np.append(starts[1:] - 1, -1)))
     nearest = np.where(np.eye(math.ceil(len(places) / size)), 0, NO_WINDOW)
-    np.minimum.at(nearest, np.ix_(firsts.place // size, lasts.place // size), distance(firsts, lasts))
+    np.minimum.at(nearest, np.ix_(starts // size, starts // size), np.asarray(distance(firsts, lasts)))
     return nearest

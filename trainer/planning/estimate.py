@@ -59,13 +59,22 @@ class Workload:
         if operation.trips is not None:
             return operation.trips
         scopes = operation.scope.split("/")
-        table = next((self.work[scope] for scope in scopes if scope in self.work), {})
-        own = operation.name if operation.is_kernel else "".join(scopes[-2:-1])
-        return (
-            0
-            if 0 in (table.get(scope) for scope in scopes)
-            else next((n for name, n in table.items() if name in own), None)
-        )
+        stack = next((scope for scope in scopes if scope in self.work), None)
+        if stack is None:
+            return None
+        if not self.work[stack][stack]:  # These updates have no microbatch of that width.
+            return 0
+        name = operation.name if operation.is_kernel else scopes[-2]  # A loop's scope ends in NAME/while.
+        return next((amount for known, amount in self.work[stack].items() if known in name), None)
+
+    def filled(self) -> "Workload":
+        """As if the padding were tokens like the others, in the same microbatches."""
+        more = 1 / (1 - self.padding)
+        work = {
+            stack: {name: amount * (1 if name == stack else more) for name, amount in table.items()}
+            for stack, table in self.work.items()
+        }
+        return Workload(work, self.flops * more, padding=0)
 
 
 def traffic(operations: Sequence[Operation], workload: Workload) -> dict[tuple[str, str, int], tuple[float, float]]:

@@ -1,5 +1,7 @@
 """Compiles a plan's step, and shows what it needs: memory, collectives and, on a TPU, time."""
 
+from collections.abc import Sequence
+
 import jax
 from etils import epath
 
@@ -36,7 +38,7 @@ def compile_and_show(plan: Plan, chip: Gpu | Tpu | None, hlo_file: epath.Path | 
             f"run-time loops in a layer, which wait for the host: {program.run_time_loops_in_layers(operations)}"
         )
     if isinstance(chip, Tpu):
-        _show_time(estimate.Timeline(operations, workload, chip), workload)
+        _show_time(operations, workload, chip)
 
 
 def _show_memory(plan: Plan, compiled: jax.stages.Compiled) -> None:
@@ -65,18 +67,19 @@ def _show_collectives(traffic: dict[tuple[str, str, int], tuple[float, float]]) 
     )
 
 
-def _show_time(timeline: estimate.Timeline, workload: estimate.Workload) -> None:
+def _show_time(operations: Sequence[program.Operation], workload: estimate.Workload, chip: Tpu) -> None:
+    timeline, full = (estimate.Timeline(operations, each, chip) for each in (workload, workload.filled()))
     seconds = timeline.seconds
     rows = {
         "operations, by the compiler's cycles": seconds["operations"],
-        f"kernels, at {estimate.KERNEL_SHARE_OF_PEAK:.0%} of peak on the blocks that they visit": seconds["kernels"],
+        f"kernels, at {estimate.KERNEL_SHARE_OF_PEAK:.0%} of peak": seconds["kernels"],
         f"waiting for collectives, at {estimate.LINK_SHARE_OF_PEAK:.0%} of the links' rate": seconds["waiting"],
         "total": sum(seconds.values()),
     }
     console.say(f"estimated seconds for an update:\n{console.table(rows)}")
     if workload.flops:
         console.say(
-            f"estimated share of peak: {timeline.share_of_peak / (1 - workload.padding):.1%} on full rows, and "
+            f"estimated share of peak: {full.share_of_peak:.1%} on full rows, and "
             f"{timeline.share_of_peak:.1%} on this data, whose rows are {workload.padding:.1%} padding. "
             "Arithmetic that is masked or done again does not count."
         )

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from typing import Any
 
 import jax
@@ -11,16 +12,20 @@ from jax.sharding import SingleDeviceSharding
 from trainer import console, devices
 from trainer.errors import ConfigError
 
+_PASSES = "xla_disable_hlo_passes"
+
 
 def compiler_options(*, deterministic: bool) -> dict[str, Any]:
-    """The target's options, but for those that the user has set in the environment."""
+    """The target's options, but for those that the user has set in the environment. Lists of passes are joined."""
     target = devices.current()
     needed = dict(target.deterministic_options if deterministic else ())
     if unknown := [name for name, value in needed.items() if not _is_known(target, name, value)]:
         raise ConfigError(f"deterministic=True needs the XLA option {unknown[0]}, which this version of JAX lacks.")
-    users = os.environ.get("XLA_FLAGS", "") + os.environ.get("LIBTPU_INIT_ARGS", "")
-    options = target.compiler_options
-    return {name: value for name, value in options if name not in users and _is_known(target, name, value)} | needed
+    users = os.environ.get("XLA_FLAGS", "") + " " + os.environ.get("LIBTPU_INIT_ARGS", "")
+    options = {name: value for name, value in target.compiler_options if name == _PASSES or name not in users}
+    if _PASSES in options:
+        options[_PASSES] = ",".join([options[_PASSES], *re.findall(rf"--{_PASSES}=(\S+)", users)])
+    return {name: value for name, value in options.items() if _is_known(target, name, value)} | needed
 
 
 @functools.cache

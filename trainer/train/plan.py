@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -100,25 +99,18 @@ class Plan:
         return placed_shapes(jax.eval_shape(init), self.trainstep.sharding)
 
     def step(self, state: TrainState, batch: Tree, *, summaries: bool = False) -> tuple[TrainState, AuxiliariesState]:
-        return (self._jitted_step if self.trainstep.compiler_options else self._step)(state, batch, summaries)
+        return self.trainstep.step(state, batch, **self._step_options, return_summaries=summaries)
 
     def compile(self) -> jax.stages.Compiled:
         """The program that `step` runs."""
-        return self._jitted_step.lower(self.state_shapes, self.batch_shapes, False).compile()
-
-    def _step(self, state: TrainState, batch: Tree, summaries: bool = False) -> tuple[TrainState, AuxiliariesState]:
-        return self.trainstep.step(state, batch, **self._step_options, return_summaries=summaries)
-
-    @functools.cached_property
-    def _jitted_step(self) -> Any:
-        """Only an outermost `jit` takes compiler options, and `TrainStep.step` may be called inside another."""
-        return jax.jit(self._step, static_argnums=2, donate_argnums=0, compiler_options=self.trainstep.compiler_options)
+        step = jax.jit(self.step, donate_argnums=0, compiler_options=self.trainstep.compiler_options)
+        return step.lower(self.state_shapes, self.batch_shapes).compile()
 
     def check(self) -> None:
         """Traces the step and the evaluators, so that every key is resolved against the real shapes."""
         for dataset in (self._unscored.train, *self._unscored.evals.values()):
             hooks_of(self.trainstep.model).check_pipeline(dataset.pipeline)
-        jax.eval_shape(self._step, self.state_shapes, self.batch_shapes)
+        jax.eval_shape(self.step, self.state_shapes, self.batch_shapes)
         for name, evaluation in self.evaluations.items():
             evaluation.check(self.state_shapes, self._unscored.evals[name])
         best = self.trainer.checkpointer.best_metric
@@ -173,8 +165,3 @@ class Plan:
     @functools.cached_property
     def _unscored(self) -> Datasets:
         return self.datasets(examples=0, evaluators={})
-
-
-def bytes_per_device(shapes: Tree) -> int:
-    leaves = jax.tree.leaves(shapes)
-    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)

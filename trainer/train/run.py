@@ -20,7 +20,7 @@ from trainer.train import experiment, export
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.callbacks import Profile
 from trainer.train.interval import Interval
-from trainer.train.plan import Plan, bytes_per_device
+from trainer.train.plan import Plan
 from trainer.train.signals import StopRequest
 from trainer.train.state import TrainState
 from trainer.train.workdir import mark_finished, take_over
@@ -180,7 +180,8 @@ class Run:
             return made
 
         # Small batches come several at a time: handing one to this thread takes longer than a small model's step.
-        together = min(_MOST_BATCHES_TOGETHER, 1 + _BYTES_TOGETHER // (1 + bytes_per_device(self._plan.batch_shapes)))
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._plan.batch_shapes))
+        together = min(_MOST_BATCHES_TOGETHER, 1 + _BYTES_TOGETHER // (1 + size))
         groups = iter(train.updates(self._position).batch(together, batch_fn=make).to_iter_dataset(_PREFETCH))
         with contextlib.closing(groups):
             yield itertools.chain.from_iterable(groups)

@@ -193,10 +193,11 @@ class TrainStep:
     ) -> tuple[TrainState, AuxiliariesState]:
         """`_step`, guarded and jitted. It donates `state`: use the returned one from then on."""
         wanted = (return_losses, return_metrics, return_summaries)
-        return self._jitted_step(state, batch, wanted, frozenset(checkify_error_categories))
+        nested = isinstance(state.step, jax.core.Tracer)  # Only the outermost `jit` can have compiler options.
+        return self._jitted_steps[nested](state, batch, wanted, frozenset(checkify_error_categories))
 
     @functools.cached_property
-    def _jitted_step(self) -> Any:
+    def _jitted_steps(self) -> dict[bool, Any]:
         def train_step(state: TrainState, batch: Tree, wanted: tuple[bool, bool, bool], checks: frozenset[Any]) -> Any:
             step = functools.partial(self._guarded_step, *wanted)
             if not checks:
@@ -205,7 +206,8 @@ class TrainStep:
                 error, (state, aux) = checkify.checkify(step, errors=checks)(state, batch)
             return state, aux.replace(error=error)
 
-        return jax.jit(train_step, static_argnums=(2, 3), donate_argnums=0)
+        jit = functools.partial(jax.jit, train_step, static_argnums=(2, 3), donate_argnums=0)
+        return {False: jit(compiler_options=self.compiler_options), True: jit()}
 
     def _guarded_step(
         self, losses: bool, metrics: bool, summaries: bool, state: TrainState, batch: Tree

@@ -1,4 +1,7 @@
-"""cuDNN's attention. It takes our mask as a dense bias, so it skips the upper triangle and nothing else."""
+"""cuDNN's attention. It takes our mask as a dense bias, so it skips the upper triangle and nothing else.
+
+JAX gives no name to its softmax's statistics, so they can't be kept, and the backward pass runs it forward again.
+"""
 
 from typing import Any
 

@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from trainer.models.mask import CausalMask, Tokens, distance, in_blocks
 
 ATTENDED = "attended"
-"""The name under which every kernel offers its output to be kept for the backward pass."""
+"""The name under which a kernel offers its output to be kept for the backward pass. cuDNN's can't be kept."""
 
 # Finite, so that no NaN arises even on the way. A query that sees no key gets weights exp(MASKED - FLOOR) = 0.
 MASKED, FLOOR = -1e30, -1e29
