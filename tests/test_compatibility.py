@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 from tests.fixtures.interface import interface
-from tests.fixtures.models import write_models
+from tests.fixtures.models import copy_release
 from tests.toy import ROOT, assert_close, logged, run, start
 from trainer import __main__ as commands
 from trainer import main
@@ -38,8 +38,7 @@ def resume(flags, capsys):
 @pytest.mark.end_to_end
 @pytest.mark.parametrize(("release", "name", "expected"), STOPPED_RUNS)
 def test_a_run_that_a_release_stopped_exports_and_resumes(release, name, expected, tmp_path, monkeypatch, capsys):
-    write_models(tmp_path / "copy")
-    monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy", dirs_exist_ok=True))
+    monkeypatch.chdir(copy_release(release, tmp_path / "copy"))
     assert commands.main(["export", name, "exported", "--dtype=float32"]) == 0, capsys.readouterr().err
     exported = safetensors.numpy.load_file("exported/model.safetensors")
     assert_close({key: np.linalg.norm(weight) for key, weight in exported.items()}, expected["norms"])
@@ -49,8 +48,7 @@ def test_a_run_that_a_release_stopped_exports_and_resumes(release, name, expecte
 
 
 def test_a_run_that_held_its_frozen_weights_in_float32_knows_them_in_bfloat16(tmp_path, monkeypatch, capsys):
-    write_models(tmp_path / "copy")
-    monkeypatch.chdir(shutil.copytree(RELEASES[0], tmp_path / "copy", dirs_exist_ok=True))
+    monkeypatch.chdir(copy_release(RELEASES[0], tmp_path / "copy"))
     expected = json.loads((RELEASES[0] / "expected.json").read_text())["lora-bfloat16"]
     for lost in ("reference", "checkpoints/frozen/state"):
         shutil.rmtree(f"lora-bfloat16/{lost}")

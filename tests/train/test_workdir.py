@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import trainer
+from tests.fixtures.models import copy_release
 from tests.toy import ROOT, arrays, as_flags, fit_loss, logged, make_trainer, saved_steps
 from trainer import __main__ as commands
 from trainer import files
@@ -132,7 +133,7 @@ def test_evaluating_never_writes_to_the_checkpoints():
 @pytest.fixture
 def released():
     """The flags of a full DPO run that the release left at step 3, in its default directory."""
-    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
+    copy_release(RELEASE, pathlib.Path())
     shutil.move("full", "runs/dpo-0123abcd")
     return RELEASED["full"]
 
