@@ -3,7 +3,7 @@ import pathlib
 
 import pytest
 
-from trainer import runtime  # Importing trainer sets XLA flags, which must happen before JAX starts.
+from trainer.system import runtime  # Importing trainer sets XLA flags, which must happen before JAX starts.
 
 SHARED_DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -64,7 +64,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr("trainer.files.SECONDS_BEFORE_RETRIES", (0, 0, 0))
+    monkeypatch.setattr("trainer.system.files.SECONDS_BEFORE_RETRIES", (0, 0, 0))
 
 
 @pytest.fixture(scope="session")

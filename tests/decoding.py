@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from trainer import trees
+from trainer.core import trees
 
 
 def pack(rows, width):

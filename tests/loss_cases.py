@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.keys import gather
+from trainer.core.keys import gather
 from trainer.losses import TokenScores, concatenated_inputs
 
 VOCAB = 7

@@ -16,9 +16,10 @@ import optax
 import trainer
 from tests.decoding import pack, random_pairs
 from tests.tiny import tiny_llama
-from trainer import devices, trees
-from trainer.microbatches import Stack
+from trainer.core import trees
+from trainer.core.microbatches import Stack
 from trainer.planning import program
+from trainer.system import devices
 
 WIDTH, VOCAB = 24, 256
 

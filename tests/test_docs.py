@@ -18,7 +18,8 @@ from tests.tiny_bert import tiny_bert
 from tests.tiny_vlm import noise, tiny_vlm
 from tests.toy import ROOT, run, write_pairs, write_rows
 from trainer import __main__ as commands
-from trainer import config, hub, main
+from trainer import config, main
+from trainer.hf import hub
 
 PAGES = [
     ROOT / "README.md",

@@ -6,7 +6,7 @@ import pathlib
 import numpy as np
 import safetensors.numpy
 
-from trainer import hub
+from trainer.hf import hub
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}"

@@ -1,25 +1,29 @@
 """Config-driven training for JAX. Everything public is named here or in a subpackage's `__init__`."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from trainer.runtime import avoid_cpu_miscompilation, leave_compilers_unloaded
+from trainer.compat import OldPaths
+from trainer.system.runtime import avoid_cpu_miscompilation, leave_compilers_unloaded
 
 avoid_cpu_miscompilation()
 leave_compilers_unloaded()
+sys.meta_path.append(OldPaths())
 
 if TYPE_CHECKING:
     from trainer import checkpoints, config, data, errors, losses, metrics, models, schedules, summaries, writers
-    from trainer.keys import Key
-    from trainer.microbatches import Microbatches
-    from trainer.model_hooks import ModelHooks
-    from trainer.sharding import ShardingStrategy
+    from trainer.core.context import Context
+    from trainer.core.keys import Key
+    from trainer.core.microbatches import Microbatches
+    from trainer.models.hooks import ModelHooks
     from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
     from trainer.train.callbacks import Callback
     from trainer.train.evaluator import Evaluator
     from trainer.train.guard import DynamicLossScale, StaticLossScale
     from trainer.train.rng import RngStream, RngStreams
-    from trainer.train.state import Context, TrainState
+    from trainer.train.sharding import ShardingStrategy
+    from trainer.train.state import TrainState
     from trainer.train.step import TrainStep
     from trainer.train.trainer import Trainer
 
@@ -57,15 +61,15 @@ _HOMES = {
     "Auxiliaries": "train.auxiliaries",
     "AuxiliariesState": "train.auxiliaries",
     "Callback": "train.callbacks",
-    "Context": "train.state",
+    "Context": "core.context",
     "DynamicLossScale": "train.guard",
     "Evaluator": "train.evaluator",
-    "Key": "keys",
-    "Microbatches": "microbatches",
-    "ModelHooks": "model_hooks",
+    "Key": "core.keys",
+    "Microbatches": "core.microbatches",
+    "ModelHooks": "models.hooks",
     "RngStream": "train.rng",
     "RngStreams": "train.rng",
-    "ShardingStrategy": "sharding",
+    "ShardingStrategy": "train.sharding",
     "StaticLossScale": "train.guard",
     "TrainState": "train.state",
     "TrainStep": "train.step",

@@ -3,9 +3,9 @@
 import importlib
 import sys
 
-from trainer import runtime
 from trainer.cli.exits import exit_status
 from trainer.errors import ConfigError, suggest
+from trainer.system import runtime
 
 _COMMANDS = {
     "eval": ("evaluate", "evaluates any step of a run on any file"),

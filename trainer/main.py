@@ -2,9 +2,9 @@
 
 import sys
 
-from trainer import runtime
 from trainer.cli.exits import exit_status
 from trainer.cli.launch import launch
+from trainer.system import runtime
 
 __all__ = ["main"]
 

@@ -18,10 +18,10 @@ import optax
 from PIL import Image
 
 import trainer
-from trainer.data import packing
-from trainer.data.text.causal import pair_layout
-from trainer.data.text.tokenizer import Tokenizer
+from trainer.data.chat.tokenizer import Tokenizer
+from trainer.data.layouts import packing
 from trainer.errors import DataError
+from trainer.tokens.layout import pair_layout
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BERT = "distilbert/distilbert-base-uncased"

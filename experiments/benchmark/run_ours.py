@@ -10,7 +10,8 @@ import time
 import jax
 
 import trainer
-from trainer import config, devices, runtime
+from trainer import config
+from trainer.system import devices, runtime
 
 compiling, marks = [], {}
 

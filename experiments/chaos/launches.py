@@ -104,7 +104,8 @@ def launch(workdir, overrides, fault=None):
 
 
 def _train(flags, fault, storage, output, failures):
-    from trainer import files, main
+    from trainer import main
+    from trainer.system import files
 
     gc.freeze()  # The collector would otherwise walk, and so copy, all that was imported.
     for stream in (sys.stdout, sys.stderr):

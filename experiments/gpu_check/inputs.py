@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from trainer.data.text.tokenizer import Tokenizer
+from trainer.data.chat.tokenizer import Tokenizer
 
 
 def write_model(folder, *, width, inner, depth, heads, key_heads, vocabulary):

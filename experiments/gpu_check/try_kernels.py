@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer import devices
 from trainer.models.kernels import choice
-from trainer.models.mask import NO_WINDOW, CausalMask
+from trainer.system import devices
+from trainer.tokens.mask import NO_WINDOW, CausalMask
 
 
 def attention_milliseconds(name, width, head_size):

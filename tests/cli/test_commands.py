@@ -11,7 +11,7 @@ import safetensors.numpy
 from tests.toy import as_flags, assert_close, logged, tiny_dpo
 from trainer import __main__ as commands
 from trainer import main
-from trainer.console import printable, quoted
+from trainer.system.console import printable, quoted
 
 pytestmark = pytest.mark.end_to_end
 

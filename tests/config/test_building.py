@@ -12,8 +12,8 @@ from tests.config.toys import example, made
 from trainer import config
 from trainer.config.annotations import field_type, mismatch
 from trainer.config.constructors import REQUIRED, Constructor
+from trainer.core.keys import Key
 from trainer.errors import ConfigError, DataError
-from trainer.keys import Key
 
 with config.imports():
     import flax.linen as nn

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from tests.config.toys import Color, Format, example
 from trainer import config
+from trainer.core.keys import lookup
 from trainer.errors import ConfigError
-from trainer.keys import lookup
 
 
 def built(*overrides):

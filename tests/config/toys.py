@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from trainer import config
+from trainer.core.from_root import from_root
+from trainer.core.keys import Key
 from trainer.errors import DataError
-from trainer.from_root import from_root
-from trainer.keys import Key
 
 made = []
 

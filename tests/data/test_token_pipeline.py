@@ -14,9 +14,10 @@ from flax import serialization
 from PIL import Image
 
 from tests.toy import write_rows
-from trainer import devices, files
-from trainer.data import Example, PaddedPreference, Text, TokenPipeline, example_store
+from trainer.data import Example, PaddedPreference, Text, TokenPipeline
+from trainer.data.cache import example_store
 from trainer.errors import ConfigError, DataError, StorageError
+from trainer.system import devices, files
 
 ENCODED = []
 

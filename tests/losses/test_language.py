@@ -16,8 +16,8 @@ from tests.loss_cases import (
     state_of,
 )
 from trainer import losses
+from trainer.core.from_root import inherit
 from trainer.errors import ConfigError
-from trainer.from_root import inherit
 from trainer.losses import CausalLM, LossConfig, TokenScores
 
 PADDED = padded_side(1)

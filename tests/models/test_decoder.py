@@ -6,10 +6,10 @@ import pytest
 from jax.experimental import checkify
 
 from tests.decoding import load, logits_of, pack, random_pairs, shapes_of
-from trainer import trees
+from trainer.core import trees
 from trainer.errors import ConfigError, DataError
 from trainer.models import Decoder, generate
-from trainer.models.sampling import pick
+from trainer.models.decoder.sampling import pick
 
 MODEL = Decoder(vocab_size=40, width=16, depth=2, heads=2, key_heads=1)
 PAIRS = random_pairs([(9, 5, 7), (30, 12, 10)], 40)

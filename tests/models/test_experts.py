@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from trainer import devices
 from trainer.models import Decoder
-from trainer.models.experts import Experts
+from trainer.models.layers.experts import Experts
+from trainer.system import devices
 
 EXPERTS, TOKENS, WIDTH, INNER = 8, 160, 32, 48
 LAYER = Experts(Decoder(width=WIDTH, mlp_width=INNER, num_experts=EXPERTS).architecture)

@@ -11,10 +11,11 @@ import safetensors.numpy
 
 from tests.decoding import load, logits_of, shapes_of
 from tests.tiny import tiny_llama
-from trainer import trees
+from trainer.core import trees
 from trainer.data import Text
 from trainer.errors import ConfigError, ModelError
-from trainer.models import Decoder, FromPretrained, RewardModel, exporting, generate
+from trainer.hf import exporting
+from trainer.models import Decoder, FromPretrained, RewardModel, generate
 
 IDS = [[5, 9, 200, 7]]
 

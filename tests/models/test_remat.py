@@ -7,8 +7,9 @@ import pytest
 
 from tests.decoding import load, pack, random_pairs
 from tests.toy import ROOT, assert_close
-from trainer import devices, placement
-from trainer.models import Decoder, remat
+from trainer.models import Decoder
+from trainer.models.layers import remat
+from trainer.system import devices, placement
 
 EVERYTHING = ("attended", "heads", "mixed", "up", "gate")
 

@@ -3,8 +3,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.losses.token_scores import TokenScores
-from trainer.models.scoring import score_labels
+from trainer.models.layers.scoring import score_labels
+from trainer.tokens.scores import TokenScores
 
 SHAPE, VOCAB = (2, 13), 11
 

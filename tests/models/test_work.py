@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.decoding import pack, random_pairs
-from trainer.models.mask import CausalMask
-from trainer.models.work import nearest_in_row
+from trainer.models.decoder.work import nearest_in_row
+from trainer.tokens.mask import CausalMask
 
 
 @settings(derandomize=True, max_examples=20, deadline=None)

@@ -7,7 +7,7 @@ from tests.decoding import load, logits_of
 from tests.tiny import tiny_llama
 from tests.tiny_bert import tiny_bert
 from tests.toy import train_config
-from trainer import trees
+from trainer.core import trees
 from trainer.models import Decoder
 
 torch = pytest.importorskip("torch")

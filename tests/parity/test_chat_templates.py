@@ -15,7 +15,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from trainer.data import SFT, Preference, Record, Tally
-from trainer.data.text.tokenizer import Tokenizer
+from trainer.data.chat.tokenizer import Tokenizer
 from trainer.errors import DataError
 
 trl = pytest.importorskip("trl")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.decoding import load, logits_of, pack, random_pairs, shapes_of
-from trainer import trees
+from trainer.core import trees
 from trainer.models import Decoder, RewardModel, generate
 
 torch = pytest.importorskip("torch")

@@ -8,7 +8,7 @@ import pytest
 
 from tests.tiny_bert import tiny_bert
 from tests.toy import logged, train_config
-from trainer.microbatches import each_microbatch
+from trainer.core.microbatches import each_microbatch
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

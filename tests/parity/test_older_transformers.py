@@ -28,8 +28,8 @@ def outputs_of(folder, auto):
 
 def with_real_tokenizer(folder, name):
     """The tokenizer's files as they were published, which both versions read."""
-    from trainer import hub
-    from trainer.models.companions import TOKENIZER_FILES
+    from trainer.hf import hub
+    from trainer.hf.companions import TOKENIZER_FILES
 
     for pattern in TOKENIZER_FILES:
         for file in folder.glob(pattern):

@@ -7,8 +7,8 @@ import pytest
 
 from trainer.data import readers
 from trainer.data.example import Tally
-from trainer.data.text.preference import Preference
-from trainer.data.text.sft import SFT
+from trainer.data.tasks.preference import Preference
+from trainer.data.tasks.sft import SFT
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")

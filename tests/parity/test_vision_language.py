@@ -8,7 +8,7 @@ from PIL import Image
 from tests.tiny_vlm import tiny_vlm
 from tests.toy import logged, train_config, write_rows
 from trainer import config
-from trainer.microbatches import each_microbatch
+from trainer.core.microbatches import each_microbatch
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

@@ -5,8 +5,8 @@ import types
 
 import pytest
 
-from trainer import devices
 from trainer.planning import chips, estimate, program
+from trainer.system import devices
 
 GROUPS = "replica_groups=mesh['dp'=1,'fsdp'=8] {'fsdp'}"
 TEXT = f"""HloModule step

@@ -11,8 +11,8 @@ import pytest
 
 import trainer
 from tests.toy import Mlp, arrays, assert_close, fit_loss, make_trainer
+from trainer.core.microbatches import Microbatches, Stack
 from trainer.errors import ConfigError
-from trainer.microbatches import Microbatches, Stack
 
 
 class Scale(nn.Module):

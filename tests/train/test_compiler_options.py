@@ -4,8 +4,9 @@ import jax
 import pytest
 
 from tests.toy import tiny_dpo
-from trainer import config, devices
+from trainer import config
 from trainer.errors import ConfigError, TrainingError
+from trainer.system import devices
 from trainer.train.compiler_options import compiler_options
 
 REPEATABLE = ("xla_gpu_exclude_nondeterministic_ops", True)

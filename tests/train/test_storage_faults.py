@@ -9,10 +9,11 @@ import orbax.checkpoint as ocp
 import pytest
 
 from tests.toy import Mlp, assert_same, logged, make_trainer, saved_steps
-from trainer import ModelHooks, files
+from trainer import ModelHooks
 from trainer.checkpoints import Checkpointer
-from trainer.data.reference import _SavedScores
+from trainer.data.model_columns import _SavedScores
 from trainer.errors import StorageError, TrainingError
+from trainer.system import files
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # From orbax's tasks.
 

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from trainer import console, files, hosts, trees
 from trainer.checkpoints import steps
 from trainer.checkpoints.checksums import digest_of
 from trainer.checkpoints.storage import DamagedCheckpoint, Storage, can_retry_saves
+from trainer.core import trees
+from trainer.core.trees import Tree
 from trainer.errors import ConfigError, TrainingError, check_at_least_one
-from trainer.trees import Tree
+from trainer.system import console, files, hosts
 
 __all__ = ["Checkpointer"]
 

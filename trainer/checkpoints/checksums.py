@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import jax
 import jax.numpy as jnp
 
-from trainer import files
+from trainer.system import files
 
 
 def checksums(arrays: Mapping[str, jax.Array], as_float32: Collection[str] = ()) -> dict[str, int]:

@@ -7,12 +7,13 @@ from typing import Any
 import jax
 from etils import epath
 
-from trainer import console, files, trees
 from trainer.checkpoints.checkpointer import FROZEN_PREFIX
 from trainer.checkpoints.init_transform import InitTransform, Variables
 from trainer.checkpoints.steps import reading_step
 from trainer.checkpoints.storage import Storage
+from trainer.core import trees
 from trainer.errors import ConfigError, suggest
+from trainer.system import console, files
 
 __all__ = ["FromRun"]
 

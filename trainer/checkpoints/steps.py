@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import filelock
 from etils import epath
 
-from trainer import files
 from trainer.errors import ConfigError
+from trainer.system import files
 
 _COMMIT_FILE = "commit_success.txt"
 _WRITTEN_BY_ORBAX = {"state", "manifest", "_CHECKPOINT_METADATA", _COMMIT_FILE}

@@ -13,9 +13,9 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from trainer import files, hosts
 from trainer.checkpoints.checksums import checksums
 from trainer.errors import ConfigError, StorageError, TrainingError
+from trainer.system import files, hosts
 
 # Tensorstore raises a ValueError for everything, and tells the system's or the server's error only in its text.
 _SYSTEM_ERROR = re.compile(r"os_error_code='(\d+)'")

@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from trainer import config, console, devices, files, trees
+from trainer import config
+from trainer.core import trees
 from trainer.data.dataset import Dataset
 from trainer.errors import ConfigError, NoTokenizer
 from trainer.planning import chips, report
+from trainer.system import console, devices, files
 from trainer.train.plan import Plan
 from trainer.train.trainer import Trainer, build_trainer
 

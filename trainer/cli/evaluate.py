@@ -4,11 +4,11 @@ import dataclasses
 import json
 import math
 
-from trainer import console, files, runtime
 from trainer.checkpoints.checkpointer import Checkpointer
 from trainer.cli.flags import Parser
 from trainer.data.held_out import HeldOut
 from trainer.errors import ConfigError
+from trainer.system import console, files, runtime
 from trainer.train.evaluator import Evaluator
 from trainer.train.saved_run import SavedRun
 

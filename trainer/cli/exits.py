@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from trainer import console, files
 from trainer.errors import Interrupted, TrainingError, UserError, stop_signals
+from trainer.system import console, files
 
 
 def exit_status(command: Callable[[list[str]], None], argv: list[str]) -> int:

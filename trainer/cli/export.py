@@ -1,10 +1,11 @@
 """`python -m trainer export RUN DIR`"""
 
-from trainer import console, files, hub, runtime
 from trainer.cli.flags import Parser
 from trainer.errors import ConfigError, ModelError
+from trainer.hf import hub
 from trainer.models.pretrained import Pretrained
-from trainer.train import export
+from trainer.runs import export
+from trainer.system import console, files, runtime
 from trainer.train.saved_run import SavedRun
 
 

@@ -2,9 +2,10 @@
 
 import pathlib
 
-from trainer import config, console, runtime
+from trainer import config
 from trainer.cli.flags import Parser
 from trainer.errors import ConfigError
+from trainer.system import console, runtime
 
 
 def launch(argv: list[str]) -> None:
@@ -41,9 +42,9 @@ def launch(argv: list[str]) -> None:
         console.say("\n  --cfg.".join(["\nfields:", *config.describe(cfg)]))
         return
 
-    from trainer import hosts
     from trainer.cli import check
-    from trainer.train import experiment
+    from trainer.runs import record as experiment
+    from trainer.system import hosts
     from trainer.train.trainer import build_trainer
 
     config.check(cfg)

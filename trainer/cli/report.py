@@ -2,10 +2,10 @@
 
 import collections
 
-from trainer import console, files
 from trainer.cli.flags import Parser
 from trainer.errors import ConfigError
-from trainer.reports.page import RunRecords, page
+from trainer.runs.reports.page import RunRecords, page
+from trainer.system import console, files
 
 
 def run(argv: list[str]) -> None:

@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from trainer import console, runtime
 from trainer.cli.flags import Parser
-from trainer.data.text.causal import sequence_layout
 from trainer.summaries.answers import Answers
+from trainer.system import console, runtime
+from trainer.tokens.layout import sequence_layout
 from trainer.train.saved_run import SavedRun
 
 

@@ -8,13 +8,14 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-from trainer import config, console, files
+from trainer import config
 from trainer.cli.flags import Parser
 from trainer.config.flag_values import split_outside_brackets
 from trainer.config.loading import load_sweep
 from trainer.errors import ConfigError, Interrupted, TrainingError, stop_signals
-from trainer.reports.ranking import Outcome, Ranking
-from trainer.train import experiment
+from trainer.runs import record as experiment
+from trainer.runs.reports.ranking import Outcome, Ranking
+from trainer.system import console, files
 
 Point = Mapping[str, str]
 """The text of each swept field's value, by path."""

@@ -14,8 +14,8 @@ from trainer.config.constructors import REQUIRED, Constructor, Field
 from trainer.config.names import is_from_library, package_of
 from trainer.config.nodes import is_container, label
 from trainer.config.resolving import Call
+from trainer.core.keys import Path
 from trainer.errors import suggest
-from trainer.keys import Path
 
 _SCALARS = (bool, int, float, str, bytes, types.NoneType)
 _ARRAY_PACKAGES = ("numpy", "jax", "jaxlib", "jaxtyping")

@@ -10,8 +10,8 @@ from trainer.config.nodes import Node, is_container, label, map_container, walk
 from trainer.config.recording import recorder_used_by
 from trainer.config.refs import Place, Ref
 from trainer.config.resolving import Call, Resolver
+from trainer.core.keys import format_path, parse_path
 from trainer.errors import ConfigError, UserError
-from trainer.keys import format_path, parse_path
 
 _MOST_PROBLEMS_SHOWN = 5
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from trainer.config.annotations import class_of, fits, item_type, mismatch, options_of
 from trainer.config.nodes import Node, label
+from trainer.core.keys import Path
 from trainer.errors import ConfigError
-from trainer.keys import Path
 
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", re.DOTALL)
 _TOKEN = re.compile(rf"(?<!\w)(?:{_QUOTED.pattern})|.", re.DOTALL)

@@ -19,8 +19,8 @@ from trainer.config.nodes import (
 )
 from trainer.config.refs import Ref
 from trainer.config.serializing import decode_config, encode_leaf, to_json
-from trainer.from_root import FromRoot
-from trainer.keys import Path, format_path
+from trainer.core.from_root import FromRoot
+from trainer.core.keys import Path, format_path
 
 _ROOT = "(root)"
 _WIDEST_VALUE = 100

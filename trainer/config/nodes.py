@@ -12,9 +12,9 @@ from ml_collections import ConfigDict
 from trainer.config.constructors import REQUIRED, Constructor, Field, is_linen
 from trainer.config.names import attribute, public_name
 from trainer.config.refs import Formula, Place, Ref, meaning_of
+from trainer.core.from_root import FromRoot
+from trainer.core.keys import Path, format_path
 from trainer.errors import ConfigError, suggest
-from trainer.from_root import FromRoot
-from trainer.keys import Path, format_path
 
 
 class Node(ConfigDict):

@@ -10,9 +10,9 @@ from trainer.config.constructors import REQUIRED, Field
 from trainer.config.flag_values import parse_value
 from trainer.config.nodes import Node, constructor_of, editable, label
 from trainer.config.refs import Place, Ref, meaning_of
+from trainer.core.from_root import FromRoot
+from trainer.core.keys import Path, parse_path
 from trainer.errors import ConfigError, suggest
-from trainer.from_root import FromRoot
-from trainer.keys import Path, parse_path
 
 _ASSIGNMENT = re.compile(r"""((?:\["[^"]*"\]|\['[^']*'\]|[^=])+?)=(.*)""", re.DOTALL)
 

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from trainer.core.keys import Path, format_path
 from trainer.errors import ConfigError
-from trainer.keys import Path, format_path
 
 OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,

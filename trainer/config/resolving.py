@@ -19,9 +19,9 @@ from trainer.config.nodes import (
     walk,
 )
 from trainer.config.refs import OPERATORS, Formula, Place, Ref, meaning_of
+from trainer.core.from_root import NO_FALLBACK, FromRoot
+from trainer.core.keys import Path
 from trainer.errors import ConfigError, suggest
-from trainer.from_root import NO_FALLBACK, FromRoot
-from trainer.keys import Path
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -18,8 +18,8 @@ from trainer.config.names import import_name, public_name
 from trainer.config.nodes import Node, Recorder, constructor_of, editable, fields_of, is_container, label, target_of
 from trainer.config.refs import Formula, Place, Ref, meaning_of
 from trainer.config.resolving import Resolver, Unavailable
+from trainer.core.keys import Path, format_path, parse_path
 from trainer.errors import ConfigError
-from trainer.keys import Path, format_path, parse_path
 
 _COLLECTIONS = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
 

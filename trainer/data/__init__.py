@@ -3,22 +3,22 @@
 from trainer.data.dataset import Batch, Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.held_out import HeldOut
+from trainer.data.images.codebook import PatchCodebook
 from trainer.data.in_memory import InMemory
 from trainer.data.pipeline import InitialModel, Pipeline
 from trainer.data.readers import FileFormat, Record
 from trainer.data.samples import sample_path
 from trainer.data.tasks.classification import Classification
+from trainer.data.tasks.padded_preference import PaddedPreference
+from trainer.data.tasks.plain_text import Text
+from trainer.data.tasks.preference import Preference
 from trainer.data.tasks.questions import Questions
+from trainer.data.tasks.seq2seq_preference import Seq2SeqPreference
+from trainer.data.tasks.sft import SFT
 from trainer.data.tasks.tagging import Tagging
-from trainer.data.text.padded_preference import PaddedPreference
-from trainer.data.text.plain_text import Text
-from trainer.data.text.preference import Preference
-from trainer.data.text.seq2seq_preference import Seq2SeqPreference
-from trainer.data.text.sft import SFT
+from trainer.data.tasks.vision_chat import VisionPreference, VisionSFT
+from trainer.data.tasks.vision_text import VisionText
 from trainer.data.token_pipeline import TokenPipeline
-from trainer.data.vision.codebook import PatchCodebook
-from trainer.data.vision.vision_text import VisionText
-from trainer.data.vlm.pipelines import VisionPreference, VisionSFT
 
 __all__ = [
     "SFT",

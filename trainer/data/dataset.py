@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Self
 import grain
 import numpy as np
 
-from trainer import files
+from trainer.core.trees import Tree
 from trainer.errors import DataError
-from trainer.trees import Tree
+from trainer.system import files
 
 if TYPE_CHECKING:
     from trainer.data.pipeline import Pipeline

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from trainer.core.microbatches import Microbatches, Stack
+from trainer.core.trees import Tree
 from trainer.data.dataset import Batch, Collate, Concatenation, Dataset, Numbers
 from trainer.data.pipeline import Pipeline
 from trainer.errors import DataError, check_at_least_one
-from trainer.microbatches import Microbatches, Stack
-from trainer.trees import Tree
 
 __all__ = ["InMemory"]
 

@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Protocol
 import jax
 from etils import epath
 
-from trainer import devices
+from trainer.core.from_root import from_root
+from trainer.core.trees import Tree
 from trainer.data.dataset import Collate, Dataset, Numbers
 from trainer.errors import ConfigError
-from trainer.from_root import from_root
-from trainer.trees import Tree
+from trainer.system import devices
 
 __all__ = ["InitialModel", "Pipeline"]
 

@@ -10,21 +10,22 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from etils import epath
 
-from trainer import console, devices, files
-from trainer.data import packing, readers
-from trainer.data.cache_key import code_digest, describe
+from trainer.core.from_root import from_root
+from trainer.core.microbatches import Microbatches, Stack, each_microbatch
+from trainer.data import readers
+from trainer.data.cache.example_store import ExampleStore, open_store
+from trainer.data.cache.key import code_digest, describe
+from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.dataset import Batch, Collate, Concatenation, Dataset, Numbers
 from trainer.data.example import Example, Tally
-from trainer.data.example_store import ExampleStore, open_store
+from trainer.data.layouts import packing
 from trainer.data.pipeline import Pipeline
 from trainer.data.readers import FileFormat, Record
 from trainer.data.readers.columnar import class_names
 from trainer.data.readers.data_file import PassedOver
-from trainer.data.text.tokenizer import Tokenizer
 from trainer.errors import ConfigError, DataError
-from trainer.from_root import from_root
-from trainer.losses.token_scores import IGNORE_INDEX
-from trainer.microbatches import Microbatches, Stack, each_microbatch
+from trainer.system import console, devices, files
+from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["TokenPipeline"]
 

@@ -8,7 +8,7 @@ from trainer.losses.containers import (
     SpecialLossNormalizingFactor,
     convert_special_loss_normalizing_factor_to_enum,
 )
-from trainer.losses.functions import (
+from trainer.losses.easydel.functions import (
     compute_weighted_cross_entropy,
     compute_weighted_cross_entropy_and_accuracy,
     cross_entropy_loss_and_accuracy,
@@ -17,23 +17,23 @@ from trainer.losses.functions import (
     onehot,
     sigmoid_cross_entropy_with_logits,
 )
-from trainer.losses.heads import QuestionAnswering, SequenceClassification, TokenClassification
-from trainer.losses.language import CausalLM
-from trainer.losses.load_balancing import LoadBalancing, auxiliary_load_balancing_loss_func
-from trainer.losses.model_loss import FunctionLoss, ModelLoss
-from trainer.losses.padded_pairs import concatenated_inputs, get_batch_log_probs
-from trainer.losses.pair_losses import PAIR_LOSSES, PairLoss, pair_loss
-from trainer.losses.pairs import Completions, Pairs, completion_log_probs
-from trainer.losses.preference import DPO, BradleyTerry
-from trainer.losses.task_functions import (
+from trainer.losses.easydel.task_functions import (
     ForCausalLMLoss,
     ForQuestionAnsweringLoss,
     ForSequenceClassificationLoss,
     ForTokenClassification,
     fixed_cross_entropy,
 )
-from trainer.losses.token_scores import IGNORE_INDEX, TokenScores
+from trainer.losses.heads import QuestionAnswering, SequenceClassification, TokenClassification
+from trainer.losses.language import CausalLM
+from trainer.losses.load_balancing import LoadBalancing, auxiliary_load_balancing_loss_func
+from trainer.losses.model_loss import FunctionLoss, ModelLoss
+from trainer.losses.preference.dpo import DPO, BradleyTerry
+from trainer.losses.preference.padded_pairs import concatenated_inputs, get_batch_log_probs
+from trainer.losses.preference.pair_losses import PAIR_LOSSES, PairLoss, pair_loss
+from trainer.losses.preference.pairs import Completions, Pairs, completion_log_probs
 from trainer.losses.vision import VisionCausalLM, VisionLossMetrics, vision_causal_lm_loss
+from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
 __all__ = [
     "DPO",

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from trainer.keys import Key, keys_of
-from trainer.states import Average, State
+from trainer.core.keys import Key, keys_of
+from trainer.core.states import Average, State
 
 __all__ = ["Loss"]
 

@@ -6,15 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from trainer.core.keys import Key
+from trainer.core.states import Average, State
 from trainer.errors import ConfigError
-from trainer.keys import Key
 from trainer.losses.base import Loss
 from trainer.losses.containers import LossConfig, check_smoothing
 from trainer.losses.cross_entropy import binary_cross_entropy, cross_entropy_of_logits
 from trainer.losses.inputs import spread, zero_unless
 from trainer.losses.normalization import Weighting
-from trainer.losses.token_scores import IGNORE_INDEX
-from trainer.states import Average, State
+from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["L1", "L2", "SigmoidCrossEntropy", "SoftmaxCrossEntropy"]
 

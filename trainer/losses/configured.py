@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from trainer.core.from_root import from_root
+from trainer.core.keys import Key
 from trainer.errors import ConfigError
-from trainer.from_root import from_root
-from trainer.keys import Key
 from trainer.losses.base import Loss
 from trainer.losses.containers import LossConfig
 from trainer.losses.inputs import entry, spread

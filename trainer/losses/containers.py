@@ -13,7 +13,7 @@ import numpy as np
 from flax import struct
 
 from trainer.errors import ConfigError, suggest
-from trainer.losses.token_scores import IGNORE_INDEX
+from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = [
     "LossConfig",

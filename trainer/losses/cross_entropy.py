@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import xlogy
 
+from trainer.core.states import Average, State
 from trainer.errors import ConfigError
 from trainer.losses.containers import LossConfig, LossMetrics
 from trainer.losses.normalization import Weighting
-from trainer.losses.token_scores import TokenScores
-from trainer.states import Average, State
+from trainer.tokens.scores import TokenScores
 
 __all__ = ["LossStates", "cross_entropy", "cross_entropy_of_logits"]
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from trainer.core.keys import Key
+from trainer.core.states import State
 from trainer.errors import ConfigError
-from trainer.keys import Key
 from trainer.losses.configured import ConfiguredLoss, TokenLoss
 from trainer.losses.containers import LossConfig
 from trainer.losses.cross_entropy import (
@@ -19,7 +20,6 @@ from trainer.losses.cross_entropy import (
 )
 from trainer.losses.inputs import spread, zero_unless
 from trainer.losses.normalization import Mixture, Weighting, divide
-from trainer.states import State
 
 __all__ = ["QuestionAnswering", "SequenceClassification", "TokenClassification"]
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trainer.core.states import expand_mask
 from trainer.errors import ConfigError, suggest
-from trainer.losses.token_scores import TokenScores
-from trainer.states import expand_mask
+from trainer.tokens.scores import TokenScores
 
 __all__ = ["column", "entry", "scores_or_logits", "spread", "zero_unless"]
 

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from trainer.core.keys import Key
+from trainer.core.states import State
 from trainer.errors import ConfigError
-from trainer.keys import Key
 from trainer.losses.configured import Rows, TokenLoss
 from trainer.losses.containers import LossConfig
 from trainer.losses.cross_entropy import (
@@ -18,8 +19,7 @@ from trainer.losses.cross_entropy import (
     score_next_tokens,
 )
 from trainer.losses.inputs import entry, scores_or_logits
-from trainer.losses.token_scores import IGNORE_INDEX, TokenScores
-from trainer.states import State
+from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
 __all__ = ["CausalLM"]
 

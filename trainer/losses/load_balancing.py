@@ -7,12 +7,12 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from trainer.core.keys import Key
+from trainer.core.states import State
 from trainer.errors import ConfigError
-from trainer.keys import Key
 from trainer.losses.base import Loss
 from trainer.losses.inputs import zero_unless
 from trainer.losses.normalization import divide
-from trainer.states import State
 
 __all__ = ["LoadBalancing", "auxiliary_load_balancing_loss_func"]
 

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from trainer.core.keys import Key
+from trainer.core.states import Average, State
 from trainer.errors import ConfigError
-from trainer.keys import Key
 from trainer.losses.base import Loss
 from trainer.losses.containers import LossMetrics
 from trainer.losses.inputs import entry, is_array
 from trainer.losses.normalization import Quotient
-from trainer.states import Average, State
 
 __all__ = ["FunctionLoss", "ModelLoss"]
 

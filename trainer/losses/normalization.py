@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from trainer.core.states import State
 from trainer.errors import ConfigError
 from trainer.losses.containers import (
     LossConfig,
     SpecialLossNormalizingFactor,
     convert_special_loss_normalizing_factor_to_enum,
 )
-from trainer.states import State
 
 __all__ = ["Mixture", "Quotient", "Weighting"]
 

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from trainer.keys import Key
+from trainer.core.keys import Key
+from trainer.core.states import State
 from trainer.losses.base import Loss
 from trainer.losses.configured import Rows
 from trainer.losses.cross_entropy import for_shifted_labels, pad_front
-from trainer.losses.functions import mean_over_examples
+from trainer.losses.easydel.functions import mean_over_examples
 from trainer.losses.inputs import column, scores_or_logits, spread
 from trainer.losses.language import scores_of, targets_of
 from trainer.losses.normalization import Mixture
-from trainer.states import State
 
 __all__ = ["VisionCausalLM", "VisionLossMetrics", "vision_causal_lm_loss"]
 

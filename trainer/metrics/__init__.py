@@ -1,10 +1,10 @@
 """Metrics, and the mergeable states that they and the losses are made of."""
 
+from trainer.core.states import Average, Collected, State, Sums
 from trainer.metrics.base import Metric
+from trainer.metrics.basic import Accuracy, Mean, TreeNorm
 from trainer.metrics.classification import MicroF1, Pearson, for_problem
-from trainer.metrics.everyday import Accuracy, Mean, TreeNorm
 from trainer.metrics.spans import AnswerMatch, EntityF1
-from trainer.states import Average, Collected, State, Sums
 
 __all__ = [
     "Accuracy",

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.keys import keys_of
-from trainer.states import State
+from trainer.core.keys import keys_of
+from trainer.core.states import State
 
 __all__ = ["Metric"]
 

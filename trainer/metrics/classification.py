@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trainer.core.keys import Key
+from trainer.core.states import State, Sums
 from trainer.errors import ConfigError, suggest
-from trainer.keys import Key
 from trainer.metrics.base import Metric
-from trainer.metrics.everyday import Accuracy
-from trainer.states import State, Sums
+from trainer.metrics.basic import Accuracy
 
 __all__ = ["MicroF1", "Pearson", "for_problem"]
 

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trainer.core.keys import Key
+from trainer.core.states import Collected
 from trainer.errors import ConfigError
-from trainer.keys import Key
-from trainer.losses.token_scores import IGNORE_INDEX
 from trainer.metrics.base import Metric
-from trainer.states import Collected
+from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["AnswerMatch", "EntityF1"]
 

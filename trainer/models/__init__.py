@@ -1,14 +1,14 @@
 """Linen modules that read and write Hugging Face checkpoints."""
 
-from trainer.models.decoder import Decoder, DecoderOutput
-from trainer.models.encoder import SequenceClassifier, SpanPredictor, TokenClassifier
-from trainer.models.loading import FromPretrained
+from trainer.hf.loading import FromPretrained
+from trainer.hf.weight_names import WeightNames
+from trainer.models.decoder.model import Decoder, DecoderOutput
+from trainer.models.decoder.reward import RewardModel, RewardOutput
+from trainer.models.decoder.sampling import generate
+from trainer.models.encoder.heads import SequenceClassifier, SpanPredictor, TokenClassifier
 from trainer.models.pretrained import Pretrained
-from trainer.models.reward import RewardModel, RewardOutput
-from trainer.models.sampling import generate
-from trainer.models.t5 import T5
-from trainer.models.vision_language import VisionLanguageModel
-from trainer.models.weight_names import WeightNames
+from trainer.models.t5.model import T5
+from trainer.models.vlm.model import VisionLanguageModel
 
 __all__ = [
     "T5",

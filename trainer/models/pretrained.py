@@ -12,14 +12,15 @@ import flax.linen as nn
 import jax
 from etils import epath
 
-from trainer import console, files, hosts, hub, trees
 from trainer.checkpoints.init_transform import InitTransform
+from trainer.core import trees
+from trainer.core.trees import Tree
 from trainer.errors import ConfigError, ModelError, TrainingError, suggest
-from trainer.model_hooks import INITIAL_WEIGHTS, ModelHooks
-from trainer.models import companions, exporting, lora
-from trainer.models.loading import STORED_AS, FromPretrained, Tensor, adapter_tensors, list_tensors
-from trainer.models.weight_names import WeightNames
-from trainer.trees import Tree
+from trainer.hf import companions, exporting, hub, lora
+from trainer.hf.loading import STORED_AS, FromPretrained, Tensor, adapter_tensors, list_tensors
+from trainer.hf.weight_names import WeightNames
+from trainer.models.hooks import INITIAL_WEIGHTS, ModelHooks
+from trainer.system import console, files, hosts
 
 __all__ = ["Pretrained"]
 

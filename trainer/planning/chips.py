@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from trainer.devices import Target
 from trainer.errors import ConfigError, suggest
+from trainer.system.devices import Target
 
 _GPUS_IN_A_MACHINE = 8
 _DEFAULT_GB = 80

@@ -5,11 +5,11 @@ import dataclasses
 import statistics
 from collections.abc import Mapping, Sequence
 
-from trainer import devices
-from trainer.microbatches import Microbatches, each_microbatch
-from trainer.model_hooks import hooks_of
+from trainer.core.microbatches import Microbatches, each_microbatch
+from trainer.models.hooks import hooks_of
 from trainer.planning.chips import Tpu
 from trainer.planning.program import Collective, Operation, walk
+from trainer.system import devices
 from trainer.train.accumulate import COUPLING, GRADIENTS
 from trainer.train.plan import Plan
 

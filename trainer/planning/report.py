@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import jax
 from etils import epath
 
-from trainer import console, devices, files
-from trainer.model_hooks import hooks_of
+from trainer.models.hooks import hooks_of
 from trainer.planning import estimate, program
 from trainer.planning.chips import Gpu, Tpu
+from trainer.system import console, devices, files
 from trainer.train.plan import TO_NEED_LESS_MEMORY, Plan
 
 _LEAST_BYTES_SHOWN = 1e4

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.data.text.tokenizer import Tokenizer
+from trainer.core.from_root import from_root
+from trainer.core.keys import Key
+from trainer.core.trees import Tree
+from trainer.data.chat.tokenizer import Tokenizer
 from trainer.errors import ConfigError
-from trainer.from_root import from_root
-from trainer.keys import Key
-from trainer.models.decoder import Decoder
-from trainer.models.sampling import end_ids, generate_array
+from trainer.models.decoder.model import Decoder
+from trainer.models.decoder.sampling import end_ids, generate_array
 from trainer.summaries.base import Summary, TextValue
 from trainer.summaries.samples import FirstRows
-from trainer.trees import Tree
 
 __all__ = ["Answers"]
 

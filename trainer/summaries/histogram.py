@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.keys import Key
-from trainer.states import Sums, expand_mask
+from trainer.core.keys import Key
+from trainer.core.states import Sums, expand_mask
+from trainer.core.trees import Tree
 from trainer.summaries.base import HistogramValue, Summary
-from trainer.trees import Tree
 
 __all__ = ["Histogram"]
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trainer.core.keys import Key
 from trainer.errors import ConfigError
-from trainer.keys import Key
 from trainer.summaries.base import ImagesValue, Summary
 from trainer.summaries.samples import FirstRows
 

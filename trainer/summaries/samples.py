@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from trainer.core.keys import Key
+from trainer.core.states import Collected
 from trainer.errors import ConfigError
-from trainer.keys import Key
-from trainer.states import Collected
 from trainer.summaries.base import ImagesValue, Summary, TextValue
 
 __all__ = ["FirstRows", "Images", "Text"]

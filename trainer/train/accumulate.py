@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from trainer import placement
-from trainer.microbatches import Microbatches, Stack
-from trainer.states import State
-from trainer.trees import Tree
+from trainer.core.microbatches import Microbatches, Stack
+from trainer.core.states import State
+from trainer.core.trees import Tree
+from trainer.system import placement
 
 # The names that the two passes over a stack have in a compiled program, before the stack's number.
 COUPLING, GRADIENTS = "coupling_of_stack_", "gradients_of_stack_"

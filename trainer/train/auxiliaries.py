@@ -11,16 +11,16 @@ import numpy as np
 import optax
 from flax import struct
 
+from trainer.core.context import Context
+from trainer.core.from_root import from_root
+from trainer.core.keys import gather, parse_path
+from trainer.core.microbatches import Microbatches
+from trainer.core.states import Average, State
 from trainer.errors import ConfigError, UserError
-from trainer.from_root import from_root
-from trainer.keys import gather, parse_path
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
-from trainer.microbatches import Microbatches
-from trainer.model_hooks import hooks_of
-from trainer.states import Average, State
+from trainer.models.hooks import hooks_of
 from trainer.summaries.base import Summary
-from trainer.train.state import Context
 
 __all__ = ["Auxiliaries", "AuxiliariesState"]
 

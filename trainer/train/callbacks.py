@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from trainer import console, files
+from trainer.system import console, files
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.state import TrainState
 

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import SingleDeviceSharding
 
-from trainer import console, devices
 from trainer.errors import ConfigError
+from trainer.system import console, devices
 
 _PASSES = "xla_disable_hlo_passes"
 

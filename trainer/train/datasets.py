@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from trainer import console, files
 from trainer.data.dataset import Dataset
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import InitialModel, Pipeline
 from trainer.errors import ConfigError, UserError
+from trainer.system import console, files
 from trainer.train.evaluator import Evaluator
 
 

@@ -7,20 +7,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from trainer import console
+from trainer.core.context import Context
+from trainer.core.from_root import from_root
+from trainer.core.microbatches import each_microbatch, sample_of
+from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
 from trainer.errors import check_at_least_one
-from trainer.from_root import from_root
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
-from trainer.microbatches import each_microbatch, sample_of
 from trainer.summaries.base import Summary
+from trainer.system import console
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState, needs_update
-from trainer.train.state import Context, TrainState
+from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
-from trainer.trees import Tree
 
 __all__ = ["Evaluator"]
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
+from trainer.core.trees import Tree
 from trainer.errors import ConfigError
-from trainer.trees import Tree
 
 __all__ = ["DynamicLossScale", "StaticLossScale"]
 

@@ -8,13 +8,15 @@ from typing import Any, Self
 import jax
 from etils import epath
 
-from trainer import files, trees
 from trainer.checkpoints.checksums import digest_of
+from trainer.core import trees
+from trainer.core.context import FROZEN
+from trainer.core.trees import Tree
 from trainer.errors import ConfigError
+from trainer.system import files
 from trainer.train.precision import resolve_precision
-from trainer.train.state import FROZEN, TrainState
+from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
-from trainer.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 
-from trainer import trees
 from trainer.checkpoints.init_transform import InitTransform
+from trainer.core import trees
+from trainer.core.context import FROZEN
+from trainer.core.trees import Tree
 from trainer.errors import ConfigError, suggest
-from trainer.model_hooks import ModelHooks
-from trainer.sharding import ShardingStrategy
-from trainer.train.state import FROZEN
-from trainer.trees import Tree
+from trainer.models.hooks import ModelHooks
+from trainer.train.sharding import ShardingStrategy
 
 
 def materialize(create: Callable[[], Tree], transform: InitTransform, sharding: ShardingStrategy) -> Tree:

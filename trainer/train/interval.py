@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from flax import serialization
 
-from trainer import console
 from trainer.data.dataset import Batch
 from trainer.errors import TrainingError
+from trainer.system import console
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.pace import Pace
 

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 from jax.experimental import checkify
 
-from trainer import console, devices
+from trainer.core.keys import keys_of, lookup, parse_path
+from trainer.core.microbatches import sample_of
+from trainer.core.trees import Tree
 from trainer.data.dataset import Batch
 from trainer.errors import ConfigError, suggest
-from trainer.keys import keys_of, lookup, parse_path
-from trainer.microbatches import sample_of
-from trainer.model_hooks import hooks_of
+from trainer.models.hooks import hooks_of
+from trainer.system import console, devices
 from trainer.train.auxiliaries import PER_MICROBATCH, AuxiliariesState
 from trainer.train.datasets import Datasets
 from trainer.train.evaluator import Evaluation
@@ -22,7 +23,6 @@ from trainer.train.initialize import placed_shapes
 from trainer.train.precision import resolve_precision
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
-from trainer.trees import Tree
 
 if TYPE_CHECKING:
     from trainer.train.trainer import Trainer

@@ -2,8 +2,8 @@
 
 from typing import Literal, cast, get_args
 
-from trainer import devices
 from trainer.errors import ConfigError, suggest
+from trainer.system import devices
 
 Precision = Literal["float32", "bfloat16", "float16"]
 

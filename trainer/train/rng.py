@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from trainer.from_root import from_root
+from trainer.core.from_root import from_root
 
 __all__ = ["RngStream", "RngStreams"]
 

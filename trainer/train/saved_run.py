@@ -11,17 +11,20 @@ from collections.abc import Iterator, Sequence
 import jax
 from etils import epath
 
-from trainer import config, console, files, trees
+from trainer import config
 from trainer.checkpoints.checkpointer import FROZEN_PREFIX
 from trainer.checkpoints.steps import reading_step
 from trainer.checkpoints.storage import Storage
+from trainer.core import trees
+from trainer.core.trees import Tree
 from trainer.errors import ConfigError, ModelError
-from trainer.model_hooks import INITIAL_WEIGHTS, hooks_of
-from trainer.sharding import ShardingStrategy
-from trainer.train import experiment, workdir
+from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
+from trainer.runs import directory as workdir
+from trainer.runs import record as experiment
+from trainer.system import console, files
 from trainer.train.initialize import placed_shapes
+from trainer.train.sharding import ShardingStrategy
 from trainer.train.trainer import Trainer, build_trainer
-from trainer.trees import Tree
 
 
 class SavedRun:

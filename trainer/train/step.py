@@ -12,22 +12,25 @@ import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
 
-from trainer import devices, placement, trees
 from trainer.checkpoints.init_transform import Chain, InitTransform
+from trainer.core import trees
+from trainer.core.context import FROZEN, Context
+from trainer.core.from_root import from_root
+from trainer.core.microbatches import sample_of
+from trainer.core.trees import Tree
 from trainer.errors import ConfigError
-from trainer.from_root import from_root
-from trainer.microbatches import sample_of
-from trainer.model_hooks import hooks_of
-from trainer.sharding import ShardingStrategy
-from trainer.train import guard, initialize, model_call
+from trainer.models import protocol
+from trainer.models.hooks import hooks_of
+from trainer.system import devices, placement
+from trainer.train import guard, initialize
 from trainer.train.accumulate import accumulate, accumulate_in_replicas
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
 from trainer.train.compiler_options import compiler_options
 from trainer.train.guard import DynamicLossScale, GuardState, StaticLossScale
 from trainer.train.precision import Precision, resolve_precision
 from trainer.train.rng import RngStreams
-from trainer.train.state import FROZEN, Context, TrainState
-from trainer.trees import Tree
+from trainer.train.sharding import ShardingStrategy
+from trainer.train.state import TrainState
 
 __all__ = ["TrainStep"]
 
@@ -108,7 +111,7 @@ class TrainStep:
         """The model's `preds` for one microbatch. Training, evaluation and reference scoring all come through here."""
         batch = self.sharding.constrain_batch(batch)
         with self.computing(state):
-            return model_call.call_model(
+            return protocol.call_model(
                 self.model,
                 Context(step=state.step, batch=batch, params=state.params, collections=state.collections),
                 train=train,
@@ -163,7 +166,7 @@ class TrainStep:
                 lambda leaf: jnp.zeros(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)), sample_of(elem_spec)
             )
             rngs = self.rng_streams.keys("init")
-            variables = model_call.create_variables(self.model, batch, rngs, model_method)
+            variables = protocol.create_variables(self.model, batch, rngs, model_method)
             params = jax.tree.map_with_path(held, hooks.extend_params(variables["params"], rngs["params"]))
             return variables | {"params": params}
 

@@ -13,29 +13,30 @@ import flax.linen as nn
 import jax
 import optax
 
-from trainer import devices, files, hosts
 from trainer.checkpoints.checkpointer import Checkpointer, Checkpoints
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.checkpoints.steps import choose_step
 from trainer.config import Node, build
+from trainer.core.from_root import inherit
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
 from trainer.errors import ConfigError, TrainingError, check_at_least_one
-from trainer.from_root import inherit
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
-from trainer.sharding import ShardingStrategy
+from trainer.runs import directory as workdir
+from trainer.runs import record as experiment
 from trainer.summaries.base import Summary
-from trainer.train import experiment, workdir
+from trainer.system import devices, files, hosts
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.callbacks import Callback
 from trainer.train.datasets import Datasets
 from trainer.train.evaluator import Evaluator
 from trainer.train.guard import StaticLossScale
+from trainer.train.loop import Run
 from trainer.train.plan import TO_NEED_LESS_MEMORY, Plan
 from trainer.train.precision import Precision
 from trainer.train.rng import RngStreams
-from trainer.train.run import Run
+from trainer.train.sharding import ShardingStrategy
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 from trainer.writers import TensorBoard, Writer

@@ -2,7 +2,7 @@
 
 from etils import epath
 
-from trainer import files
+from trainer.system import files
 
 
 class LogFile:

@@ -9,9 +9,10 @@ from typing import Any
 
 from etils import epath
 
-from trainer import config, files
+from trainer import config
 from trainer.errors import ConfigError
 from trainer.summaries.base import HistogramValue, ImagesValue, TextValue
+from trainer.system import files
 from trainer.writers.base import Writer
 
 __all__ = ["WandB"]

@@ -3,7 +3,7 @@ import json
 from tests.tiny_bert import tiny_bert
 from tests.toy import write_rows
 from trainer.data import HeldOut, Questions, TokenPipeline
-from trainer.train import experiment
+from trainer.runs import record as experiment
 from trainer.train.datasets import Datasets
 
 ROWS = [{"context": f"a b {n}", "question": "q", "answer": "b"} for n in range(3)]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.decoding import pack, random_pairs
 from trainer.models.kernels import blocks_attention, choice, triton_attention
-from trainer.models.mask import NO_WINDOW, CausalMask, Tokens
+from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens
 
 WIDTH, BLOCK = 45, 16
 ROW = st.lists(st.tuples(st.integers(1, 7), st.integers(0, 4), st.integers(0, 4)), max_size=3)

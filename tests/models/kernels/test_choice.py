@@ -3,11 +3,11 @@ import dataclasses
 import jax.numpy as jnp
 import pytest
 
-from trainer import devices
 from trainer.errors import ConfigError
 from trainer.models import Decoder
 from trainer.models.kernels import choice, grouped_products, triton_attention
-from trainer.models.mask import NO_WINDOW
+from trainer.system import devices
+from trainer.tokens.mask import NO_WINDOW
 
 
 def target_with(**kernels):

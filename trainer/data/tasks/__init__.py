@@ -1,1 +1,1 @@
-"""Labelled texts, tagged words and questions, for encoders with a task head."""
+"""The pipeline of each task."""

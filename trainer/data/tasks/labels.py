@@ -13,11 +13,11 @@ from typing import Any, Self
 import numpy as np
 from etils import epath
 
-from trainer import hub
+from trainer.core.from_root import from_root
 from trainer.data.example import Tally
 from trainer.data.tasks.encoder_pipeline import EncoderPipeline
 from trainer.errors import ConfigError, DataError, suggest
-from trainer.from_root import from_root
+from trainer.hf import hub
 
 __all__ = ["LabelSet", "LabelledPipeline", "class_name", "label_text", "marks_for_no_label"]
 

@@ -12,7 +12,7 @@ from trainer.data.readers import Record
 from trainer.data.tasks.encoder_pipeline import first_column
 from trainer.data.tasks.labels import LabelledPipeline, class_name, label_text
 from trainer.errors import DataError
-from trainer.losses.token_scores import IGNORE_INDEX
+from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["Tagging"]
 

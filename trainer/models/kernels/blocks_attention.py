@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from trainer.models.kernels.plain_attention import ATTENDED, FLOOR, MASKED, product
-from trainer.models.mask import CausalMask, Tokens, distance, in_blocks, visits
+from trainer.tokens.mask import CausalMask, Tokens, distance, in_blocks, visits
 
 
 def prepare(mask: CausalMask, window: int) -> tuple[CausalMask, jax.Array]:

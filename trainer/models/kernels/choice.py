@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from trainer import console, devices, hosts, placement
-from trainer.models.mask import CausalMask
+from trainer.system import console, devices, hosts, placement
+from trainer.tokens.mask import CausalMask
 
 Kernel = Callable[..., jax.Array]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from trainer.models.mask import CausalMask, pad_rows
+from trainer.tokens.mask import CausalMask, pad_rows
 
 
 def prepare(mask: CausalMask, window: int) -> jax.Array:

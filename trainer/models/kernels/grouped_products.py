@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pallas_triton
 
-from trainer import devices
+from trainer.system import devices
 
 _dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from trainer.models.mask import CausalMask, Tokens, distance, in_blocks
+from trainer.tokens.mask import CausalMask, Tokens, distance, in_blocks
 
 ATTENDED = "attended"
 """The name under which a kernel offers its output to be kept for the backward pass. cuDNN's can't be kept."""

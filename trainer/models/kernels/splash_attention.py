@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from trainer import devices
 from trainer.models.kernels.plain_attention import ATTENDED
-from trainer.models.mask import CausalMask, pad_rows
+from trainer.system import devices
+from trainer.tokens.mask import CausalMask, pad_rows
 
 _LANES = 128
 _LARGEST_BLOCK = 512

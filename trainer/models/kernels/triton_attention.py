@@ -16,9 +16,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from trainer import devices
 from trainer.models.kernels.plain_attention import ATTENDED, FLOOR, MASKED
-from trainer.models.mask import CausalMask, Tokens, distance, pad_rows, visits
+from trainer.system import devices
+from trainer.tokens.mask import CausalMask, Tokens, distance, pad_rows, visits
 
 _LEAST_HEAD_SIZE = 16
 _WIDEST_NARROW_HEAD = 256  # In bytes. A wider head leaves no shared memory for loading the next block early.

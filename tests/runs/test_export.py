@@ -1,0 +1,148 @@
+"""A run's export: what it needs, what it says of itself, and whose files it touches."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.tiny import tiny_llama
+from tests.tiny_bert import tiny_bert
+from tests.toy import as_flags, logged, tiny_dpo, train_config
+from trainer import __main__ as commands
+from trainer import main
+from trainer.runs import export_folder
+from trainer.runs.model_card import model_card
+from trainer.system import files
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def publish(folder, written):
+    draft = export_folder.draft_for(folder := files.absolute(folder))
+    draft.rmtree(missing_ok=True)
+    for name, content in written.items():
+        files.write_atomically(draft / name, content)
+    export_folder.publish(draft, folder)
+
+
+def test_only_files_that_an_export_wrote_are_replaced(tmp_path, capsys):
+    first = {"README.md": b"1", "config.json": b"1", "model-1.safetensors": b"1", "adapter/a.safetensors": b"1"}
+    publish(folder := tmp_path / "export", first)
+    theirs = {"README.md": b"edited", "model.gguf": b"converted", "adapter/notes.txt": b"mine", "LICENSE": b"mine"}
+    for name, content in theirs.items():
+        (folder / name).write_bytes(content)
+    for content in (b"2", b"3"):
+        ours = dict.fromkeys(["config.json", "model.safetensors", "adapter/a.safetensors"], content)
+        publish(folder, ours | {"README.md": content, "LICENSE": content})
+        assert {name: each for name, each in contents(folder).items() if name[0] != "."} == ours | theirs
+        assert "README.md is yours" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("moves", range(3))
+def test_a_kill_leaves_no_folder_that_loads_as_a_mixture(moves, tmp_path, monkeypatch):
+    names, folder, move, left = (
+        ["config.json", "a.safetensors", "z.safetensors"],
+        tmp_path / "export",
+        files.move,
+        moves,
+    )
+
+    def move_until_killed(path, target):
+        nonlocal left
+        if (left := left - 1) < 0:
+            raise KeyboardInterrupt
+        move(path, target)
+
+    publish(folder, dict.fromkeys(names, b"old"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(files, "move", move_until_killed)
+        publish(folder, dict.fromkeys(names, b"new"))
+    assert b"old" not in contents(folder).values() and not (folder / "config.json").exists()
+    publish(folder, dict.fromkeys(names, b"newest"))
+    assert [(folder / name).read_bytes() for name in names] == [b"newest"] * 3
+
+
+def test_an_export_of_the_first_release_is_replaced_around_the_users_files(tmp_path):
+    (folder := tmp_path / "export").mkdir()
+    for name in ("config.json", "model.safetensors", "README.md", "model.gguf"):
+        (folder / name).write_bytes(b"old")
+    publish(folder, dict.fromkeys(["config.json", "model.safetensors", "README.md"], b"new"))
+    assert sorted(name for name, each in contents(folder).items() if each == b"old") == ["README.md", "model.gguf"]
+    assert (folder / "config.json").read_bytes() == (folder / "model.safetensors").read_bytes() == b"new"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A run from a base model of its own, and the flags that it was launched with."""
+    folder = tmp_path_factory.mktemp("finished")
+    fields = [*tiny_dpo(tiny_llama(folder / "base"), folder), f"workdir={folder / 'run'}", "num_train_steps=2"]
+    flags = ["--cfg=dpo", *as_flags(fields)]
+    assert main.main(flags) == 0
+    return folder, flags
+
+
+def test_the_card_has_the_base_method_data_settings_and_final_metrics(finished):
+    folder, _ = finished
+    lines = [line.strip() for line in (folder / "run/export/README.md").read_text().splitlines()]
+    loss = logged(folder / "run", "eval")[-1]["losses/total"]
+    wanted = [f"name: {folder / 'base'}", "train_losses.dpo: trainer.losses.DPO(...)", "train_losses.dpo.beta: 0.1"]
+    wanted += [f"train_ds.path: {folder / 'pairs.jsonl'}", "train examples: 12", f"eval losses/total: {loss:.6g}"]
+    assert set(wanted) <= set(lines) and not any(line.startswith(("base_model", "model.width")) for line in lines)
+
+
+def test_a_users_text_stays_text_in_the_card(finished, tmp_path):
+    record = json.loads((finished[0] / "run/config.json").read_text())
+    text = "a\n\n# b\r<script>\u2028```\x1b[0m"
+    record["config"]["train_ds"]["path"], record["config"]["model"]["pretrained"] = text, "org/model@v1"
+    (tmp_path / "config.json").write_text(json.dumps(record))
+    (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 1, "split": text, text: 1}) + "\n")
+    card = model_card(files.absolute(tmp_path), 2)
+    assert card.startswith('---\nbase_model: "org/model"\n') and "\x1b" not in card
+    shown = [line for line in card.splitlines() if "<script>" in line or "# b" in line or "```" in line]
+    assert len(shown) == 4 and all(line.startswith("    ") for line in shown)
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_link_as_the_target_stays_and_leads_to_the_model(exists, finished, tmp_path):
+    if exists:
+        (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "elsewhere")
+    assert commands.main(["export", str(finished[0] / "run"), str(tmp_path / "link")]) == 0
+    assert (tmp_path / "link").is_symlink() and contents(tmp_path / "elsewhere") == contents(finished[0] / "run/export")
+    assert {path.name for path in tmp_path.iterdir()} == {"link", "elsewhere"}
+
+
+def test_an_unfinished_run_exports_without_its_base_model(finished, tmp_path):
+    fields = [*tiny_dpo(tiny_llama(tmp_path / "base"), tmp_path), "num_train_steps=2", "stop_after_steps=1"]
+    train_config("dpo", tmp_path / "run", *fields)
+    shutil.rmtree(tmp_path / "base")
+    assert commands.main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    assert contents(tmp_path / "out").keys() == contents(finished[0] / "run/export").keys()
+
+
+def test_an_edited_base_config_is_another_model(finished, capsys):
+    folder, flags = finished
+    original = (file := folder / "base/config.json").read_text()
+    try:
+        file.write_text(json.dumps(json.loads(original) | {"transformers_version": "9"}, indent=3))
+        assert main.main(flags) == 0
+        file.write_text(json.dumps(json.loads(original) | {"rope_theta": 500.0}))
+        assert main.main(flags) == 2 and "rope_theta: 10000.0 -> 500.0" in capsys.readouterr().err
+    finally:
+        file.write_text(original)
+
+
+@pytest.mark.parametrize("name", ["dpo", "classify"])
+def test_a_run_exports_the_same_bytes_without_its_base_model(name, tmp_path, capsys):
+    base = tmp_path / "base"
+    if name == "dpo":
+        fields = [*tiny_dpo(tiny_llama(base), tmp_path), "model.lora_rank=2"]
+    else:
+        fields = [f"model.pretrained={tiny_bert(base)}", "train_ds.batch_size=2"]
+    train_config(name, tmp_path / "run", *fields, "num_train_steps=2", "eval_ds=None")
+    assert "keeps 100.0% of the update" in capsys.readouterr().out
+    shutil.rmtree(base)
+    assert commands.main(["export", str(tmp_path / "run"), str(tmp_path / "again")]) == 0
+    assert contents(tmp_path / "again") == contents(tmp_path / "run/export")

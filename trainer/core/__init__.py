@@ -1,0 +1,1 @@
+"""Small mechanisms that every other package uses: keys, mergeable states, trees and microbatches."""

@@ -1,0 +1,61 @@
+"""One update's examples, split into pieces that each fit in memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import jax
+import numpy as np
+from flax import struct
+
+from trainer.core.trees import Tree
+
+__all__ = ["Microbatches"]
+
+
+class Stack(struct.PyTreeNode):
+    """Microbatches of one shape along a leading axis of fixed length. Only the first `count` are real."""
+
+    arrays: Tree
+    count: jax.Array | np.ndarray
+
+    @classmethod
+    def of(cls, microbatches: Sequence[Tree], like: Tree, capacity: int) -> Self:
+        def stack(blank: np.ndarray, *leaves: np.ndarray) -> np.ndarray:
+            stacked = np.zeros((capacity, *blank.shape), blank.dtype)
+            for slot, leaf in enumerate(leaves):
+                stacked[slot] = leaf
+            return stacked
+
+        return cls(arrays=jax.tree.map(stack, like, *microbatches), count=np.asarray(len(microbatches), np.int32))
+
+    @property
+    def capacity(self) -> int:
+        return jax.tree.leaves(self.arrays)[0].shape[0]
+
+    def at_index(self, index: jax.Array | int) -> Tree:
+        return jax.tree.map(lambda leaf: leaf[index], self.arrays)
+
+
+class Microbatches(struct.PyTreeNode):
+    """Takes the place of a plain batch. The counts vary from update to update and the shapes don't, so a step
+    compiles once.
+
+    Attributes:
+        stacks: One for each shape of microbatch.
+        sample: A copy of one real microbatch, for initialization and for `Context.preds`.
+    """
+
+    stacks: tuple[Stack, ...]
+    sample: Tree
+
+
+def sample_of(batch: Tree) -> Tree:
+    return batch.sample if isinstance(batch, Microbatches) else batch
+
+
+def each_microbatch(batch: Tree) -> Iterator[Tree]:
+    """The real microbatches of a batch on the host."""
+    if isinstance(batch, Microbatches):
+        yield from (stack.at_index(index) for stack in batch.stacks for index in range(int(stack.count)))
+    else:
+        yield batch

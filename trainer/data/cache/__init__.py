@@ -1,0 +1,1 @@
+"""Keeps tokenized examples on disk, so that runs share them."""

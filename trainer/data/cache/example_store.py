@@ -1,0 +1,163 @@
+"""Tokenized examples on disk, memory-mapped, so that they are made once and take no memory."""
+
+import array
+import dataclasses
+import hashlib
+import json
+import mmap
+import pathlib
+import shutil
+import uuid
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from etils import epath
+from flax import serialization
+
+from trainer.data.cache import token_cache
+from trainer.data.example import Example, Tally
+from trainer.errors import DataError
+from trainer.system import console, files
+
+T = TypeVar("T")
+Produce = Callable[[Tally], Iterable[Example]]
+
+_FILES = ("examples.msgpack", "index.npy", "report.json")
+_BYTES_WRITTEN_AT_ONCE = 1 << 22
+_LEAST_SPARSE_LENGTH = 256
+
+
+class ExampleStore(Sequence[Example]):
+    """A folder with the examples end to end, an index of (end offset, size, group), a report and their checksums."""
+
+    def __init__(self, folder: pathlib.Path) -> None:
+        if (folder / "checksums").read_text() != _checksums(folder):
+            raise ValueError("the checksums differ")
+        with (folder / "examples.msgpack").open("rb") as file:
+            self._blob = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._ends, self.sizes, self.groups = np.load(folder / "index.npy", mmap_mode="r").T
+        report = json.loads((folder / "report.json").read_text())
+        self.rows: int = report["rows"]
+        self.notes: list[str] = report["notes"]
+        self.column_names: list[str] = report["columns"]
+        self.fingerprint: str = report["fingerprint"]
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, number: Any) -> Any:
+        start = self._ends[number - 1] if number else 0
+        fields = serialization.msgpack_restore(self._blob[start : self._ends[number]])
+        for name, sparse in fields.pop("sparse", {}).items():
+            fields["values"][name] = np.zeros(sparse["length"], sparse["entries"].dtype)
+            fields["values"][name][sparse["places"]] = sparse["entries"]
+        return Example(**fields)
+
+
+def open_store(key: str, produce: Produce) -> ExampleStore:
+    """The store named `key`, filled from `produce` if it isn't in the cache whole."""
+    folder, limit, claim = token_cache.folder() / key, token_cache.size_limit(), token_cache.Claim(key)
+    try:
+        store = _open_if_whole(folder)
+        if store is None:
+            _fill(folder, produce)
+            store = _open(folder)
+            token_cache.prune(("checksums", *_FILES), limit)
+    except BaseException:
+        claim.release()
+        raise
+    weakref.finalize(store, claim.release)
+    return store
+
+
+def _open(folder: pathlib.Path) -> ExampleStore:
+    return files.retry(lambda: ExampleStore(folder), f"read the token cache {folder}")
+
+
+def _open_if_whole(folder: pathlib.Path) -> ExampleStore | None:
+    if not files.retry(folder.exists, f"read the token cache {folder}"):
+        return None
+    try:
+        return _open(folder)
+    except (FileNotFoundError, ValueError) as error:
+        moved = _writing(folder, lambda: files.set_aside(epath.Path(folder), "damaged"))
+        console.say(f"The token cache is damaged ({error}). It is now {moved} and will be rebuilt.")
+        return None
+
+
+def _fill(folder: pathlib.Path, produce: Produce) -> None:
+    draft = folder.with_name(f"{folder.name}.partial-{uuid.uuid4().hex[:8]}")
+    try:
+        _writing(folder, lambda: draft.mkdir(0o700, parents=True, exist_ok=True))
+        _write(draft, produce)
+        _writing(folder, lambda: folder.exists() or draft.rename(folder))  # Another process may have written the same.
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _writing(folder: pathlib.Path, action: Callable[[], T]) -> T:
+    return files.retry(action, f"write to the token cache {folder.parent}, which TRAINER_CACHE can move")
+
+
+def _write(folder: pathlib.Path, produce: Produce) -> None:
+    tally, index, columns = Tally(), array.array("q"), None
+    pending, end, digest = bytearray(), 0, hashlib.sha256()
+
+    def flush() -> None:
+        (folder / "examples.msgpack").touch()
+        with (folder / "examples.msgpack").open("r+b") as file:
+            file.seek(end - len(pending))  # A retry writes over what the failed attempt left.
+            file.write(pending)
+        pending.clear()
+
+    for example in produce(tally):
+        names = sorted([*example.tokens, *example.values])
+        if names != (columns := columns or names):
+            odd = ", ".join(sorted(set(names) ^ set(columns)))
+            raise DataError(f"{tally.origin}: {odd} must be given for every row or for none.")
+        digest.update(plain := _serialize(example))
+        stored = _serialize_sparsely(example) or plain
+        pending += stored
+        end += len(stored)
+        index.extend([end, example.size, _group_number(example.group or str(len(index)))])
+        if len(pending) > _BYTES_WRITTEN_AT_ONCE:
+            _writing(folder, flush)
+    if not index:
+        raise DataError("\n  ".join(["no example is left to use.", *tally.lines()]))
+    report = {"rows": tally.rows, "notes": tally.lines(), "columns": columns, "fingerprint": digest.hexdigest()}
+
+    def finish() -> None:
+        flush()
+        np.save(folder / "index.npy", np.asarray(index).reshape(-1, 3))
+        (folder / "report.json").write_text(json.dumps(report))
+        (folder / "checksums").write_text(_checksums(folder))
+
+    _writing(folder, finish)
+
+
+def _serialize(example: Example, **more: Any) -> bytes:
+    """Runs know their data by the hash of these bytes, so they must never change."""
+    return serialization.msgpack_serialize(dataclasses.asdict(dataclasses.replace(example, group="")) | more)
+
+
+def _serialize_sparsely(example: Example) -> bytes | None:
+    """With only the nonzero entries of long values that have few, such as 3 labels of 10,000. None if there is none."""
+    sparse = {}
+    for name, value in example.values.items():
+        is_long = isinstance(value, np.ndarray) and value.ndim == 1 and len(value) >= _LEAST_SPARSE_LENGTH
+        if is_long and len(places := np.flatnonzero(value != 0)) < len(value) / 16:
+            sparse[name] = {"length": len(value), "places": places, "entries": value[places]}
+    if not sparse:
+        return None
+    dense = {name: value for name, value in example.values.items() if name not in sparse}
+    return _serialize(dataclasses.replace(example, values=dense), sparse=sparse)
+
+
+def _group_number(group: str) -> int:
+    return int.from_bytes(hashlib.sha256(group.encode(errors="replace")).digest()[:8], "little", signed=True)
+
+
+def _checksums(folder: pathlib.Path) -> str:
+    return "".join(f"{files.file_digest(epath.Path(folder / name))}  {name}\n" for name in _FILES)

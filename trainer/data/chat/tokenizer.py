@@ -1,0 +1,236 @@
+"""A thin wrapper over a transformers tokenizer and its chat template."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+import os
+import pathlib
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from etils import epath
+
+from trainer.data.chat.chat_template import TEMPLATE_DATE, ChatTemplate
+from trainer.data.chat.long_text import PIECE_SIZE, encode_in_pieces
+from trainer.data.chat.messages import strings_in
+from trainer.data.chat.tokenizer_files import copy_tokenizer, write_tokenizer
+from trainer.data.chat.tool_calls import Message
+from trainer.errors import ConfigError, DataError, NoTokenizer
+from trainer.hf import hub
+
+__all__ = ["TEMPLATE_DATE", "Message", "Tokenizer"]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_AS_TEXT = "\ufdd0\ufdd7"  # Put before a special token that is meant as text. Unicode keeps both free for such uses.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Tokenizer:
+    """Turns text and chats into token ids. Get one from `load`.
+
+    Attributes:
+        hf: The transformers tokenizer. It is shared by all who load the same name, so don't change it.
+        name: What messages call it.
+        folder: Where its files are, if it has any.
+        new_template: The chat template in use, if it is not the one in those files.
+    """
+
+    hf: Any
+    name: str
+    folder: pathlib.Path | None = None
+    new_template: str | None = None
+
+    @staticmethod
+    def load(name_or_folder: str | os.PathLike[str] | None, chat_template: str | None = None) -> "Tokenizer":
+        """Loads a model's tokenizer, once in a process.
+
+        Args:
+            name_or_folder: A hub name or a folder. With None the tokens are UTF-8 bytes, and nothing is downloaded.
+            chat_template: Jinja text, or the path of a file with it, to use in place of the model's own.
+        """
+        name = None if name_or_folder is None else os.fspath(name_or_folder)
+        return _load(name, None if chat_template is None else _template_text(chat_template))
+
+    @property
+    def bos_id(self) -> int | None:
+        return self.hf.bos_token_id
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.hf.eos_token_id
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of ids, added tokens included."""
+        return len(self.hf)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.hf.chat_template)
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(hf=self.hf, name=self.name)
+
+    @functools.cached_property
+    def turn_end_ids(self) -> list[int]:
+        """The tokens with which the chat template ends an answer or a tool call. Some templates have none."""
+        if not self.has_chat_template:
+            return []
+        ends = [token for ending in self.template.answer_endings for token in self.markers_in(ending)[-1:]]
+        after_call = self.markers_in(self.template.call_ending)[-1:]
+        after_call = [token for token in after_call if self._markers[token].special]
+        return list(dict.fromkeys(ends + after_call)) if ends else []
+
+    @functools.cached_property
+    def appends_eos(self) -> bool:
+        """Whether `encode` ends every text with EOS."""
+        return self._added_ids[1][-1:] == [self.eos_id]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that decides the token ids, the same wherever the files lie."""
+        if self.hf.is_fast:
+            rules = json.loads(self.hf.backend_tokenizer.to_str())
+            rules.update(truncation=None, padding=None)  # Left over from the latest call.
+        else:
+            rules = {"class": type(self.hf).__name__, "vocabulary": self.hf.get_vocab()}
+        settings = [self.hf.special_tokens_map, self.hf.split_special_tokens, self.hf.chat_template, TEMPLATE_DATE]
+        return hashlib.sha256(json.dumps([rules, settings], sort_keys=True, default=str).encode()).hexdigest()
+
+    @functools.cached_property
+    def special_tokens(self) -> re.Pattern[str]:
+        """Matches the text of a special token, or of another added token with which the template marks turns."""
+        frame = self.template.frame if self.has_chat_template else ""
+        added = self._markers.values()
+        markers = [t.content for t in added if t.special or (t.content in frame and "think" not in t.content)]
+        texts = {text for text in (*self.hf.all_special_tokens, *markers) if text.strip()}
+        return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of plain text. Special tokens that it already starts or ends with are not added again."""
+        return list(self.stream(text)) if add_special_tokens else self._encode_list(text)
+
+    def stream(self, text: str, *, append_eos: bool = True) -> Iterator[int]:
+        """The ids of `encode`, in memory that doesn't grow with the text, and perhaps without an EOS that it adds."""
+        (before, after), start, end = self._added_ids, text[:200], text[-200:]
+        if before and self.special_tokens.match(start) and self._encode_list(start)[: len(before)] == before:
+            before = []
+        if self.appends_eos and not append_eos:
+            after = after[:-1]
+        if after and self.special_tokens.search(end) and self._encode_list(end)[-len(after) :] == after:
+            after = []
+        return itertools.chain(before, self._encode(text), after)
+
+    def as_text(self, text: str, *, but: Collection[str] = ()) -> str:
+        """Marks the special tokens in a message, so that `encode_rendered` spells them out."""
+        return self.special_tokens.sub(lambda token: token[0] if token[0] in but else _AS_TEXT + token[0], text)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The ids of text from `render`, which spells out its own special tokens."""
+        if not self._marked_as_text.search(text):
+            return self._encode_list(text, split_special_tokens=False)
+        text, ids = self._marked_as_text.sub(_AS_TEXT, text), []
+        for number, piece in enumerate(re.split(f"(?<!{_AS_TEXT})({self.special_tokens.pattern})", text)):
+            piece, is_text = self._marked_as_text.sub("", piece), number % 2 == 0
+            piece_ids = self._encode_list(piece, split_special_tokens=is_text)
+            for token in self.special_tokens.findall(piece) if is_text else ():
+                if self.hf.convert_tokens_to_ids(token) in piece_ids:
+                    raise DataError(f"a message holds {token!r}, which the tokenizer can't spell out as text.")
+            ids += piece_ids
+        return ids
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        return self.hf.decode(
+            [int(token) for token in ids], skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+
+    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = False, **variables: Any) -> str:
+        """A chat as text. `variables`, such as `tools`, go to the template."""
+        return self.template.render(messages, variables, add_generation_prompt=add_generation_prompt)
+
+    def generation_mask(self, messages: Sequence[Message], **variables: Any) -> list[bool] | None:
+        """Which tokens of the rendered chat lie between `{% generation %}` tags; None if tags can't tell."""
+        if not self.template.has_generation_tags(variables) or _AS_TEXT in "".join(strings_in([messages, variables])):
+            return None
+        return self.template.generation_mask(messages, variables)
+
+    def markers_in(self, text: str) -> list[int]:
+        """The added tokens, special or not, in text from the template."""
+        return [token for token in self.encode_rendered(text) if token in self._markers]
+
+    def template_mentions(self, name: str) -> bool:
+        """Whether the chat template has this name in it. One that doesn't can't be using it."""
+        return name in str(self.hf.chat_template)
+
+    def save(self, folder: str | os.PathLike[str], *, beside_own_model: bool = False) -> None:
+        """Writes the files that transformers loads, with the chat template in use, to a local folder."""
+        target = pathlib.Path(os.fspath(folder))
+        if self.folder is None:
+            write_tokenizer(self.hf, target)
+        else:
+            copy_tokenizer(self.hf, self.folder, target, self.new_template, beside_own_model=beside_own_model)
+
+    @functools.cached_property
+    def _marked_as_text(self) -> re.Pattern[str]:
+        """Matches what `as_text` puts before a token, also as a template's `tojson` writes it."""
+        escaped = re.escape(json.dumps(_AS_TEXT).strip('"'))
+        return re.compile(f"(?:{_AS_TEXT}|{escaped})(?={self.special_tokens.pattern})")
+
+    @functools.cached_property
+    def _markers(self) -> dict[int, Any]:
+        return {number: token for number, token in self.hf.added_tokens_decoder.items() if token.content.strip()}
+
+    @functools.cached_property
+    def _added_ids(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after every text."""
+        word = "a" if self._encode_list("a") else self.decode([min(set(range(self.vocab_size)) - set(self._markers))])
+        bare, framed = self._encode_list(word), self.hf.encode(word, verbose=False)
+        start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
+
+    def _encode_list(self, text: str, **options: bool) -> list[int]:
+        return list(self._encode(text, **options))
+
+    def _encode(self, text: str, **options: bool) -> Iterable[int]:
+        if half := not text.isascii() and _SURROGATE.search(text):
+            raise DataError(f"the text holds {half[0]!a}, half of a surrogate pair.")
+        call = functools.partial(self.hf, add_special_tokens=False, verbose=False, **options)
+        if len(text) > PIECE_SIZE and self.hf.is_fast:
+            return encode_in_pieces(functools.partial(call, return_offsets_mapping=True), text)
+        return call(text, return_attention_mask=False)["input_ids"]
+
+
+def _template_text(text_or_path: str) -> str:
+    if "{{" in text_or_path or "{%" in text_or_path:
+        return text_or_path
+    path = epath.Path(text_or_path)
+    if not path.exists() or path.is_dir():
+        raise ConfigError(f"chat_template={text_or_path!r} is neither Jinja text nor a file.")
+    return path.read_text()
+
+
+@functools.cache
+def _load(name: str | None, chat_template: str | None) -> Tokenizer:
+    import transformers
+
+    if name is None:
+        folder = None
+        eos = transformers.AddedToken("</s>", lstrip=False, rstrip=False, special=True)
+        hf = transformers.ByT5Tokenizer(eos_token=eos, extra_ids=0, split_special_tokens=True)
+    else:
+        folder = hub.tokenizer_folder(name)
+        try:
+            hf = transformers.AutoTokenizer.from_pretrained(os.fspath(folder), trust_remote_code=False)
+        except Exception as error:  # Missing and broken files surface as many kinds of error.
+            raise NoTokenizer(f"Can't load a tokenizer from {name}: {' '.join(str(error).split())[:300]}") from error
+        # Given only a config.json, transformers builds a tokenizer that knows no words.
+        if len(hf) <= len(hf.all_special_ids) + 1:
+            raise NoTokenizer(f"{name} has no tokenizer files. Set the pipeline's tokenizer to a model that has them.")
+    new_template = None if chat_template == hf.chat_template else chat_template
+    if new_template is not None:
+        hf.chat_template = new_template
+    return Tokenizer(hf=hf, name=name or "the byte tokenizer", folder=folder, new_template=new_template)

@@ -1,0 +1,50 @@
+"""A tokenizer's files in an export: the source's own, so that they load wherever the source's do."""
+
+import json
+import pathlib
+import shutil
+from typing import Any
+
+from trainer.hf import hub
+
+__all__ = ["copy_tokenizer", "write_tokenizer"]
+
+_CONFIG, _TEMPLATE, _PROCESSOR_TEMPLATE = "tokenizer_config.json", "chat_template.jinja", "chat_template.json"
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_FILES = (
+    *("tokenizer.json", "tokenizer.model*", _CONFIG, "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "tekken.json", _TEMPLATE, _PROCESSOR_TEMPLATE),
+)
+
+
+def copy_tokenizer(
+    hf: Any, source: pathlib.Path, folder: pathlib.Path, new_template: str | None, *, beside_own_model: bool
+) -> None:
+    """Copies the files of `hf` byte for byte, except those that hold a template which `new_template` replaces.
+
+    A tokenizer whose files name no class is known by its model's type. Beside another model, its class is written down.
+    """
+    patterns = [*_FILES, *hf.vocab_files_names.values(), *([_NAMED_TEMPLATES] if new_template is None else [])]
+    for path in {path for pattern in patterns for path in source.glob(pattern) if path.is_file()}:
+        (folder / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / path.relative_to(source))
+    config = hub.read_json(folder / _CONFIG) if (folder / _CONFIG).exists() else {}
+    if not config or not (beside_own_model or "tokenizer_class" in config):
+        name = type(hf).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")  # Its name before version 5.
+        _update(folder / _CONFIG, tokenizer_class=name)
+    if new_template is not None:
+        (folder / _TEMPLATE).write_bytes(new_template.encode())
+        for path in (folder / _CONFIG, folder / _PROCESSOR_TEMPLATE):
+            if path.exists() and hub.read_json(path).get("chat_template", new_template) != new_template:
+                _update(path, chat_template=new_template)
+
+
+def write_tokenizer(hf: Any, folder: pathlib.Path) -> None:
+    """Writes a tokenizer that has no files of its own."""
+    hf.save_pretrained(folder)
+    _update(folder / _CONFIG, extra_special_tokens={})  # Version 4 of transformers fails on the empty list of 5.
+
+
+def _update(path: pathlib.Path, **changes: Any) -> None:
+    settings = hub.read_json(path) if path.exists() else {}
+    path.write_text(json.dumps(settings | changes, indent=2) + "\n")

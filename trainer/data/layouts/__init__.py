@@ -1,0 +1,1 @@
+"""Arranges tokenized examples as the arrays of a batch."""

@@ -1,0 +1,161 @@
+"""Pairs of a chosen and a rejected completion."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainer.data.chat import turns
+from trainer.data.chat.messages import is_trained
+from trainer.data.chat.pretokenized import is_pretokenized, read_pair_ids
+from trainer.data.chat.rows import Row, read_pair, shared_length
+from trainer.data.chat.splitting import Split
+from trainer.data.chat.tokenizer import Tokenizer
+from trainer.data.dataset import Dataset, Numbers
+from trainer.data.example import Example, Tally
+from trainer.data.model_columns import with_reference_scores
+from trainer.data.pipeline import InitialModel
+from trainer.data.readers import Record
+from trainer.data.tasks.completion_pipeline import EMPTIED, CompletionPipeline
+from trainer.errors import ConfigError, DataError
+from trainer.tokens.layout import pair_layout
+from trainer.tokens.scores import IGNORE_INDEX
+
+__all__ = ["PairIds", "Preference"]
+
+PairIds = tuple[list[int], list[int], list[int]]
+"""The ids of the prompt, the chosen and the rejected completion."""
+
+_NOTHING_TO_SCORE = "dropped: a completion has no token to score"
+_REFERENCE_COLUMNS = ("reference_chosen_log_probs", "reference_rejected_log_probs")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Preference(CompletionPipeline):
+    """Preference pairs, each laid out as its prompt, once, followed by both completions.
+
+    A subclass can replace any of the steps: `read_row`, `tokenize_pair`, `pair_values` and `pair_tokens`.
+
+    Attributes:
+        extra_columns: Numeric columns to carry into the batch as `extras/<name>`. A dot reaches into an object, as in
+            "metadata.score_chosen".
+        reference_model: A hub name, folder or module to use as the reference, in place of the model as it was before
+            the first update. Reference columns in the data win over both.
+    """
+
+    extra_columns: str | Sequence[str] = ()
+    reference_model: Any = None
+
+    def prepare(self, dataset: Dataset, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
+        if isinstance(self.reference_model, str):
+            theirs = Tokenizer.load(self.reference_model).hf.get_vocab()
+            if theirs != self.loaded_tokenizer.hf.get_vocab():
+                raise ConfigError(f"reference_model: {self.reference_model} has another vocabulary than the model.")
+        reference = model if self.reference_model is None else model.replaced_by(self.reference_model)
+        return with_reference_scores(dataset, blocks, reference)
+
+    @property
+    def other_columns(self) -> Collection[str]:
+        return [*super().other_columns, *self._extra_names]
+
+    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        if is_pretokenized(record, "chosen_ids", "chosen_input_ids"):
+            tokens = read_pair_ids(record, self.loaded_tokenizer)
+            row = Row(prompt=str(tokens.prompt), completions=("", ""), record=record)
+            values, ids = self.pair_values(record), self._cut_pair(row, tokens, tally)
+        else:
+            row = self.read_row(record, tally)
+            values, ids = self.pair_values(record), self.tokenize_pair(row, tally)
+        if ids is None:
+            return
+        if self._leave_out_context(columns := self.pair_tokens(*ids), row):
+            yield Example(tokens=columns, values=values, group=row.group)
+        else:
+            tally.count(_NOTHING_TO_SCORE)
+
+    def read_row(self, record: Record, tally: Tally) -> Row:
+        """The prompt and both completions, as text or messages, from any layout."""
+        return read_pair(record, tally, use_chat_template=self.use_chat_template, also_used=self.other_columns)
+
+    def tokenize_pair(self, row: Row, tally: Tally) -> PairIds | None:
+        """The pair's ids within `max_length`, or None if it is dropped."""
+        if any(side and not isinstance(side, str) and not any(map(is_trained, side)) for side in row.completions):
+            tally.count("dropped: a completion has no answer that is marked to be trained")
+            return None
+        row, tokens = self.split_row(row, tally)
+        if tokens.has_emptied_turn:
+            tally.count(EMPTIED)
+            return None
+        return self._cut_pair(*self.truncation.drop_old_turns(row, tokens, tally), tally)
+
+    def pair_values(self, record: Record) -> dict[str, np.ndarray]:
+        """The row's numbers: its extra columns, and its reference log-probabilities if it has them."""
+        values = {f"extras/{name}": np.array(_nested_number(record, name), np.float32) for name in self._extra_names}
+        given = [column for column in _REFERENCE_COLUMNS if record.has(column)]
+        if len(given) == 1:
+            raise DataError(f"only {given[0]!r} is given. Give both of {_REFERENCE_COLUMNS}, or neither.")
+        if given:
+            values["reference_log_probs"] = np.array([record.number(column) for column in given], np.float32)
+        return values
+
+    def pair_tokens(self, prompt: list[int], chosen: list[int], rejected: list[int]) -> dict[str, np.ndarray]:
+        """The example's token columns."""
+        return pair_layout(prompt, chosen, rejected)
+
+    def completion_labels(self, columns: Mapping[str, np.ndarray], side: int) -> np.ndarray:
+        """The part of the columns from `pair_tokens` that holds the chosen (0) or rejected (1) labels, as a view."""
+        places = np.flatnonzero(columns["branch_ids"] == side + 1)
+        return columns["labels"][places[0] : places[-1] + 1]
+
+    @property
+    def _extra_names(self) -> Sequence[str]:
+        return [self.extra_columns] if isinstance(self.extra_columns, str) else self.extra_columns
+
+    def _cut_pair(self, row: Row, tokens: Split, tally: Tally) -> PairIds | None:
+        truncation = self.truncation
+        if (cut := truncation.cut(row, tokens, tally)) is None:
+            return None
+        prompt = cut.apply(tokens.prompt)
+        chosen, rejected = (ids[: self.max_length - len(prompt)] for ids in tokens.completions)
+        if () in row.completions or min(len(chosen), len(rejected)) < (1 if prompt else 2):
+            tally.count(_NOTHING_TO_SCORE)
+            return None
+        if tokens.completions[0] == tokens.completions[1]:
+            tally.count("have the same chosen and rejected tokens, so they teach no preference")
+        elif chosen == rejected:
+            tally.count(f"dropped: chosen and rejected differ only beyond {truncation.limit}")
+            return None
+        elif _one_starts_the_other(row):
+            tally.count("have one completion that is the start of the other")
+        return prompt, chosen, rejected
+
+    def _leave_out_context(self, columns: dict[str, np.ndarray], row: Row) -> bool:
+        """Takes the turns that are context only out of the labels. Returns whether both sides have targets left."""
+        if any(turns.has_context(side, self.assistant_turns_only) for side in row.completions):
+            row, tokens = self.split_row(row, Tally())
+            masks = turns.completion_masks(self.loaded_tokenizer, row, tokens, self.assistant_turns_only)
+            for side, mask in enumerate(masks):
+                labels = self.completion_labels(columns, side)
+                labels[~np.array(mask[: len(labels)])] = IGNORE_INDEX
+                if (labels == IGNORE_INDEX).all():
+                    return False
+        return True
+
+
+def _one_starts_the_other(row: Row) -> bool:
+    chosen, rejected = (
+        side if isinstance(side, str) else "".join(str(message.get("content", "")) for message in side)
+        for side in row.completions
+    )
+    return 0 < shared_length(chosen, rejected) == min(len(chosen), len(rejected)) < max(len(chosen), len(rejected))
+
+
+def _nested_number(record: Record, name: str) -> float:
+    outer, dot, inner = name.partition(".")
+    if record.has(name) or not dot or not record.has(outer) or not isinstance(record.get(outer), Mapping):
+        return record.number(name)
+    try:
+        return _nested_number(Record(dict(record.get(outer))), inner)
+    except DataError as error:
+        raise DataError(f"in column {outer!r}, {error}") from None

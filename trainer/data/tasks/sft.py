@@ -1,0 +1,156 @@
+"""Demonstrations to imitate: prompts with completions, and whole chats."""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+
+from trainer.data.chat import coverage, turns
+from trainer.data.chat.messages import is_assistant, is_trained, reasoning_of
+from trainer.data.chat.pretokenized import is_pretokenized, read_sequence
+from trainer.data.chat.rows import Row, read_demonstration
+from trainer.data.chat.splitting import Split, split
+from trainer.data.example import Example, Tally
+from trainer.data.readers import Record
+from trainer.data.tasks.completion_pipeline import EMPTIED, CompletionPipeline
+from trainer.tokens.layout import sequence_layout
+
+__all__ = ["SFT"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SFT(CompletionPipeline):
+    """Supervised fine-tuning, with the loss on a prompt's completion or on every assistant turn of a chat.
+
+    Where a template shows an answer differently once the chat goes on (without its reasoning, say), that answer
+    becomes an example of its own, so that each is trained as the model would have to write it.
+
+    Attributes:
+        last_turn_only: Of a chat, train only the last assistant turn.
+    """
+
+    last_turn_only: bool = False
+
+    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        if is_pretokenized(record, "input_ids"):
+            yield from self._pretokenized(record, tally)
+            return
+        row = self.read_row(record, tally)
+        for ids, is_target in self.tokenize(row, tally):
+            yield Example(tokens=sequence_layout(ids, is_target), group=row.group)
+
+    def read_row(self, record: Record, tally: Tally) -> Row:
+        """The prompt and its completion, as text or messages, from any layout."""
+        return read_demonstration(record, tally, use_chat_template=self.use_chat_template, also_used=self.other_columns)
+
+    def tokenize(self, row: Row, tally: Tally) -> Iterator[tuple[list[int], list[bool]]]:
+        """The ids of each of the row's examples, within `max_length`, and which of them are targets."""
+        if () in row.completions:
+            tally.count("dropped: no assistant turn")
+            return
+        truncation = self.truncation
+        row, tokens = self.split_row(row, tally)
+        if tokens.has_emptied_turn:
+            tally.count(EMPTIED)
+            return
+        row, tokens = self._drop_unreached_turns(row, tokens)
+        while True:
+            row, tokens = truncation.drop_old_turns(row, tokens, tally)
+            if (cut := truncation.cut(row, tokens, tally)) is None:
+                return
+            is_target, rewritten = self._targets(row, tokens, tally)
+            if any(cut.apply(is_target)[1:]):
+                yield cut.apply(tokens.prompt + tokens.completions[0]), cut.apply(is_target)
+            else:
+                tally.count(f"dropped: no token to train on within {truncation.limit}")
+            if rewritten is None:
+                return
+            tally.count("extra examples hold an assistant turn that the chat template rewrites later in the chat")
+            row, tokens = rewritten
+
+    def _pretokenized(self, record: Record, tally: Tally) -> Iterator[Example]:
+        """All before the first target is the prompt."""
+        ids, is_target = read_sequence(record, self.loaded_tokenizer)
+        start = is_target.index(True) if any(is_target) else len(ids)
+        tokens = Split(prompt=ids[:start], completions=(ids[start:],), unmatched=[])
+        if (cut := self.truncation.cut(Row(prompt="", completions=("",), record=record), tokens, tally)) is None:
+            return
+        if any(cut.apply(is_target)[1:]):
+            yield Example(
+                tokens=sequence_layout(cut.apply(ids), cut.apply(is_target)),
+                group=str(ids[:start] if start > 1 else ids),
+            )
+        else:
+            tally.count(f"dropped: no token to train on within {self.truncation.limit}")
+
+    def _targets(self, row: Row, tokens: Split, tally: Tally) -> tuple[list[bool], tuple[Row, Split] | None]:
+        """Which tokens are targets, and the latest turn that is not among these tokens as it was written, if any."""
+        tokenizer = self.loaded_tokenizer
+        ids = tokens.prompt + tokens.completions[0]
+        (in_completion,) = turns.completion_masks(tokenizer, row, tokens, self.assistant_turns_only)
+        is_target = [False] * len(tokens.prompt) + in_completion
+        if not row.is_whole_chat:
+            return is_target, None
+        if tagged := self._tagged(row):
+            tagged = tagged[: len(ids)]  # It is longer if the template adds a header that nobody asked for.
+            self._count_untagged(row, ids, tagged, tally)
+            if not self.last_turn_only and self._follows_tags(row):
+                return tagged, None
+        else:
+            turns.check_start(tokenizer, row, tokens)
+        rewritten = None
+        if not self.last_turn_only:
+            spans, rewritten = turns.earlier_answers(tokenizer, row, tokens)
+            for span in spans:
+                is_target[span.start : span.stop] = [True] * len(span)
+        return [tag and target for tag, target in zip(tagged or is_target, is_target, strict=True)], rewritten
+
+    def _tagged(self, row: Row) -> list[bool] | None:
+        tagged = None if row.placeholders else self.loaded_tokenizer.generation_mask(row.chats[0], **row.variables)
+        return tagged if tagged and any(tagged) else None
+
+    def _count_untagged(self, row: Row, ids: list[int], tagged: list[bool], tally: Tally) -> None:
+        """Counts what a model has to write, and the template's tags leave out."""
+        tokenizer, targets = self.loaded_tokenizer, list(itertools.compress(ids, tagged))
+        if set(targets).isdisjoint(tokenizer.turn_end_ids):
+            tally.note("The chat template's {% generation %} tags hold no end token, so no stop token is trained.")
+        if thoughts := [thought for thought in map(reasoning_of, filter(is_trained, row.chats[0])) if thought]:
+            text, trained = tokenizer.decode(ids), tokenizer.decode(targets)
+            if any(thought not in trained and thought in text for thought in thoughts):
+                tally.count("have reasoning outside the chat template's {% generation %} tags, which is not trained")
+
+    def _follows_tags(self, row: Row) -> bool:
+        """Tags mark every answer alike, so they can't be all there is to go by if some are context only."""
+        return self.last_turn_only or all(map(is_trained, filter(is_assistant, row.messages)))
+
+    def _first_trained_message(self, row: Row) -> int:
+        return 0 if row.is_whole_chat and not self.last_turn_only else len(row.prompt)
+
+    def _lost_parts(self, row: Row) -> list[coverage.Part]:
+        """What an earlier answer loses as the chat goes on is not lost if that answer gets an example of its own."""
+        find = super()._lost_parts
+        lost, chat = find(row), row.chats[0]
+        earlier = {part.turn for part in lost if self._first_trained_message(row) <= part.turn < len(row.prompt)}
+        earlier = {turn for turn in earlier if is_trained(chat[turn])}
+        if not earlier or (self._follows_tags(row) and self._tagged(row)):
+            return lost
+        lost = [part for part in lost if part.turn not in earlier]
+        for turn in sorted(earlier):
+            own = turns.excerpt(row, chat, turn, turn)
+            lost += [dataclasses.replace(part, turn=turn) for part in find(own) if part.turn == len(own.prompt)]
+        return lost
+
+    def _drop_unreached_turns(self, row: Row, tokens: Split) -> tuple[Row, Split]:
+        """With "keep_start", ends a chat at the turn that crosses the limit. This spares looking for later ones."""
+        loses_its_end = self.truncation_mode == "keep_start" and tokens.length > self.max_length
+        if not loses_its_end or not row.is_whole_chat or self.last_turn_only or row.placeholders:
+            return row, tokens
+        (chat,) = row.chats
+        answers = [i for i, message in enumerate(chat) if is_trained(message)]
+
+        def length(answer: int) -> int:
+            return split(self.loaded_tokenizer, turns.ending_at(row, chat, answer)).length
+
+        crossing = answers[bisect.bisect_right(answers, self.max_length, hi=len(answers) - 1, key=length)]
+        row = turns.ending_at(row, chat, crossing)
+        return row, split(self.loaded_tokenizer, row)

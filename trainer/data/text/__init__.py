@@ -1,1 +1,0 @@
-"""Text and chats as tokens, and the pipelines that train on them."""

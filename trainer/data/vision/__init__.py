@@ -1,1 +1,0 @@
-"""Sequences that mix text tokens and discrete image tokens."""

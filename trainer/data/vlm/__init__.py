@@ -1,1 +1,0 @@
-"""Images beside text, for vision-language models."""

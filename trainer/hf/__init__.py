@@ -1,0 +1,1 @@
+"""Finds, reads and writes Hugging Face checkpoints."""

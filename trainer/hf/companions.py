@@ -1,0 +1,100 @@
+"""The small files that go with exported weights. One that needs no change is a copy of the source's, byte for byte."""
+
+import json
+import pathlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from etils import epath
+
+from trainer.hf import hub
+from trainer.system import files
+
+TOKENIZER_FILES = (
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+)
+GENERATION = "generation_config.json"
+
+_OTHER_FILES = ("*processor_config.json", "LICENSE*", "NOTICE*")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+
+
+def write(source: str | None, config: Mapping[str, Any], dtype: str, folder: epath.Path) -> None:
+    """Completes an export of a model trained from `source`. What the pipeline has put into `folder` comes first."""
+    config = _with_dtype(config, dtype)
+    original = hub.model_folder(source) / "config.json" if source else None
+    if original and config == hub.read_json(original) and any(config.get(key) for key in _DTYPE_KEYS):
+        _copy(original, folder / "config.json")
+    else:
+        write_json(folder / "config.json", config | {"dtype": dtype})
+    _write_generation_config(source, config, folder)
+    if source:
+        copy_files(hub.model_folder(source), _OTHER_FILES, folder)
+        if not any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES):
+            copy_files(hub.tokenizer_folder(source), TOKENIZER_FILES, folder)
+
+
+def keep(source: str, origin: Mapping[str, Any], folder: epath.Path) -> None:
+    """Copies all that `write` reads, so that `folder` can stand in for `source`."""
+    copy_files(hub.model_folder(source), ("config.json", GENERATION, *_OTHER_FILES, *TOKENIZER_FILES), folder)
+    write_json(folder / hub.ORIGIN, origin)
+
+
+def generation_file(source: str | None) -> pathlib.Path | None:
+    """A model's generation config, if it has one. An adapter's own comes before its base model's."""
+    folders = [hub.adapter_folder(source), hub.model_folder(source)] if source else []
+    return next((folder / GENERATION for folder in folders if folder and (folder / GENERATION).exists()), None)
+
+
+def end_ids(settings: Mapping[str, Any]) -> list[int]:
+    ends = settings.get("eos_token_id")
+    return [] if ends is None else ends if isinstance(ends, list) else [ends]
+
+
+def write_json(path: epath.Path, content: Mapping[str, Any]) -> None:
+    files.write_atomically(path, (json.dumps(content, indent=2) + "\n").encode())
+
+
+def copy_files(source: epath.PathLike, patterns: Iterable[str], folder: epath.Path) -> None:
+    """Copies the files that `folder` lacks."""
+    for pattern in patterns:
+        for path in epath.Path(source).glob(pattern):
+            if not path.is_dir() and not (folder / path.name).exists():
+                _copy(path, folder / path.name)
+
+
+def _copy(source: epath.PathLike, target: epath.Path) -> None:
+    files.write_atomically(target, files.retry(epath.Path(source).read_bytes, f"read {source}"))
+
+
+def _write_generation_config(source: str | None, config: Mapping[str, Any], folder: epath.Path) -> None:
+    """The source's, with the end tokens that the pipeline trained added to its own."""
+    file, target = generation_file(source), folder / GENERATION
+    # Without the file transformers reads these ids from config.json, and with it, it doesn't.
+    theirs = hub.read_json(file) if file else {key: config[key] for key in _TOKEN_KEYS if config.get(key) is not None}
+    trained = json.loads(target.read_text()) if target.exists() else {}
+    merged = theirs | {key: value for key, value in trained.items() if key != "eos_token_id"}
+    if added := [end for end in end_ids(trained) if end not in end_ids(theirs)]:
+        merged["eos_token_id"] = end_ids(theirs) + added
+    if merged != theirs:
+        merged.pop("_from_model_config", None)  # It would let transformers 4 derive the file from config.json again.
+        write_json(target, merged)
+    elif file:
+        _copy(file, target)
+    else:
+        target.unlink(missing_ok=True)
+
+
+def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    """transformers loads each part of a model in the dtype that the part's config names."""
+    return {
+        key: dtype if key in _DTYPE_KEYS else _with_dtype(value, dtype) if type(value) is dict else value
+        for key, value in config.items()
+    }

@@ -1,0 +1,279 @@
+"""Finds a pretrained model's files: in a local folder, in a bucket, in the Hugging Face cache, or on the hub."""
+
+import concurrent.futures
+import fnmatch
+import functools
+import json
+import os
+import pathlib
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import filelock
+from etils import epath
+
+from trainer.errors import ModelError, suggest
+from trainer.system import console, files, runtime
+
+__all__ = ["adapter_folder", "head_labels", "image_processor_config", "model_folder", "read_json", "tokenizer_folder"]
+
+# Without this, importing transformers says that "PyTorch was not found", which reads like a fault and is none.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+ORIGIN = "origin.json"
+"""In a folder that stands in for a model and has only its small files: the name of that model and of its tensors."""
+
+_SMALL_FILES = (
+    *("generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+_CONFIG_FILES = ("config.json", "adapter_config.json")
+# Without any other file a model fails to load. Without these it would load, and behave differently.
+_QUIETLY_MISSED = ("tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+_IN_A_BUCKET = (
+    *(*_CONFIG_FILES, *_SMALL_FILES, ORIGIN),
+    *("*.model", "LICENSE*", "NOTICE*", "*.safetensors", "*.safetensors.index.json"),
+)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?")
+_COPY_SIZE = 2**26
+
+
+def model_folder(name_or_folder: str | os.PathLike[str], *, weights: bool = False) -> pathlib.Path:
+    """The folder with a model's config and tokenizer, and with `weights=True` its safetensors files.
+
+    For a peft adapter, that is its base model's. A hub name may end in `@REVISION`. A model that is in the cache is
+    used without asking the hub. One in a bucket is copied to the cache.
+    """
+    if (adapter := adapter_folder(name_or_folder)) is None:
+        return _folder(name_or_folder, weights)
+    base = base_of(adapter)
+    if not base or pathlib.Path(base).resolve() == adapter.resolve():
+        raise ModelError(f"{adapter / 'adapter_config.json'} must name another model in base_model_name_or_path.")
+    try:
+        return _folder(base, weights)
+    except ModelError as error:
+        raise ModelError(f"The base model of the adapter {name_or_folder} is not available. {error}") from None
+
+
+def adapter_folder(name_or_folder: str | os.PathLike[str], *, weights: bool = False) -> pathlib.Path | None:
+    """The folder of a peft adapter, or None if the name is that of a whole model."""
+    folder = _folder(name_or_folder, weights=False)
+    if (folder / "config.json").exists() or not (folder / "adapter_config.json").exists():
+        return None
+    return _folder(name_or_folder, weights)
+
+
+def base_of(adapter: pathlib.Path) -> str:
+    """The name of an adapter's base model, with its revision if the adapter pins one."""
+    config = read_json(adapter / "adapter_config.json")
+    base, revision = config.get("base_model_name_or_path") or "", config.get("revision")
+    return f"{base}@{revision}" if revision and is_hub_name(base) else base
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and not os.path.exists(name)
+
+
+def commit_of(name: str) -> str:
+    """The commit that a hub name stands for here."""
+    return _snapshot(name, weights=False).name
+
+
+def tokenizer_folder(name_or_folder: str | os.PathLike[str]) -> pathlib.Path:
+    """Like `model_folder`, except that an adapter's own tokenizer comes before its base model's."""
+    adapter = adapter_folder(name_or_folder)
+    return adapter if adapter and (adapter / "tokenizer_config.json").exists() else model_folder(name_or_folder)
+
+
+def image_processor_config(name_or_folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings of a model's image processor, from either of the files that transformers keeps them in."""
+    folder = model_folder(name_or_folder)
+    whole = folder / "processor_config.json"
+    nested = read_json(whole).get("image_processor") if whole.exists() else None
+    return nested or read_json(folder / "preprocessor_config.json")
+
+
+def head_labels(config: Mapping[str, Any], task: str) -> tuple[str, ...] | None:
+    """The labels of a checkpoint whose class ends in `task`, such as "ForTokenClassification", and otherwise None."""
+    if not any(name.endswith(task) for name in config.get("architectures") or ()):
+        return None
+    names = config.get("id2label") or {number: f"LABEL_{number}" for number in range(config.get("num_labels", 2))}
+    return tuple(str(names[key]) for key in sorted(names, key=int))
+
+
+def read_json(path: pathlib.Path) -> dict[str, Any]:
+    """One of a model's JSON files."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise ModelError(f"{path.parent} has no {path.name}.") from None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{path} can't be read: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} should hold a JSON object.")
+    return content
+
+
+def _folder(name_or_folder: str | os.PathLike[str], weights: bool) -> pathlib.Path:
+    name = os.fspath(name_or_folder)
+    if files.is_remote(name):
+        return _copy_from_bucket(name, weights)
+    path = pathlib.Path(name).expanduser()
+    if name and path.is_dir():
+        return path
+    if path.is_file():
+        raise ModelError(f"{name} is a file. Give the folder that holds the model's config.json.")
+    if not _HUB_NAME.fullmatch(name):
+        raise ModelError(f"There is no model folder {name!r}.{_nearest_folder(path)}")
+    folder = _snapshot(name, weights=False)
+    return _snapshot(name, weights=True) if weights else folder
+
+
+def _nearest_folder(path: pathlib.Path) -> str:
+    while not path.parent.is_dir():
+        path = path.parent
+    folders = sorted(child.name for child in path.parent.glob("[!.]*") if child.is_dir())
+    return f" {path.parent} has no {path.name!r}. {suggest(path.name, folders)}"
+
+
+@functools.cache
+def _copy_from_bucket(address: str, weights: bool) -> pathlib.Path:
+    stamps = _list_bucket(address)
+    folder = runtime.cache_folder() / "models" / files.digest(address.rstrip("/"), stamps)
+    wanted = [name for name in stamps if weights or not name.endswith(".safetensors")]
+
+    def copy(name: str) -> None:
+        draft = folder / f"{name}.partial"
+        with (epath.Path(address) / name).open("rb") as source, draft.open("wb") as target:
+            shutil.copyfileobj(source, target, _COPY_SIZE)
+        draft.replace(folder / name)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    # The processes of one machine share the copy.
+    with filelock.FileLock(folder / ".lock"), concurrent.futures.ThreadPoolExecutor(8) as pool:
+        try:
+            list(pool.map(copy, [name for name in wanted if not (folder / name).exists()]))
+        except Exception as error:  # Each kind of storage has its own exceptions.
+            raise ModelError(f"{address} can't be copied to {folder}: {_first_line(error)}") from None
+    return folder
+
+
+@functools.cache
+def _list_bucket(address: str) -> dict[str, tuple[int, int]]:
+    """The size and time of each of the model's files."""
+    try:
+        paths = sorted(epath.Path(address).iterdir())
+        stats = {path.name: path.stat() for path in paths if any(fnmatch.fnmatch(path.name, p) for p in _IN_A_BUCKET)}
+    except (FileNotFoundError, NotADirectoryError):
+        stats = {}
+    except Exception as error:  # Each kind of storage has its own exceptions.
+        raise ModelError(f"{address} can't be read: {_first_line(error)}") from None
+    if not stats:
+        raise ModelError(f"There is no model in {address}. Give the folder that holds the model's config.json.")
+    return {name: (stat.length, stat.mtime) for name, stat in stats.items()}
+
+
+@functools.cache
+def _snapshot(name: str, weights: bool) -> pathlib.Path:
+    from huggingface_hub import utils
+
+    quiet = not (weights and sys.stderr.isatty()) and not utils.are_progress_bars_disabled()
+    repository, _, revision = name.partition("@")
+    try:
+        if quiet:
+            utils.disable_progress_bars()
+        return _download(repository, revision or None, weights)
+    except Exception as error:  # The client lets its HTTP library's own exceptions through.
+        raise ModelError(_explain(name, error)) from None
+    finally:
+        if quiet:
+            utils.enable_progress_bars()
+
+
+def _download(name: str, revision: str | None, weights: bool) -> pathlib.Path:
+    """Asks for files by name, as transformers does: not every mirror can list a repository."""
+    import huggingface_hub
+
+    cached = (huggingface_hub.try_to_load_from_cache(name, file, revision=revision) for file in _CONFIG_FILES)
+    folder = next((pathlib.Path(config).parent for config in cached if isinstance(config, str)), None)
+    if folder is None:
+        # The config comes last, so that a download that fails doesn't look like a cached model the next time.
+        _fetch_all(name, revision, _SMALL_FILES)
+        config = _fetch(name, revision, "config.json") or _fetch(name, revision, "adapter_config.json")
+        if config is None:
+            raise FileNotFoundError(name)
+        folder = config.parent
+    try:
+        _fetch_all(name, folder.name, _WEIGHT_FILES if weights else _SMALL_FILES)
+        if weights and (index := folder / "model.safetensors.index.json").exists():
+            _fetch_all(name, folder.name, set(read_json(index).get("weight_map", {}).values()))
+    except Exception as error:
+        if not _is_out_of_reach(error) or (weights and not any(folder.glob("*.safetensors"))):
+            raise
+        in_cache = functools.partial(huggingface_hub.try_to_load_from_cache, name, revision=folder.name)
+        unknown = [file for file in _QUIETLY_MISSED if in_cache(file) is None]
+        if unknown and not weights and not huggingface_hub.is_offline_mode():
+            console.say(f"The hub can't be asked, so {name} is used as it is cached, without {' or '.join(unknown)}.")
+    return folder
+
+
+def _is_out_of_reach(error: Exception) -> bool:
+    """Whether the hub can't be asked from here, as opposed to a download that has failed."""
+    from huggingface_hub import errors
+
+    return _status(error) in (401, 403) or (isinstance(error, errors.LocalEntryNotFoundError) and not _status(error))
+
+
+def _fetch_all(name: str, revision: str | None, names: Iterable[str]) -> None:
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(functools.partial(_fetch, name, revision), names))
+
+
+def _fetch(name: str, revision: str | None, file: str) -> pathlib.Path | None:
+    """The file, or None if the repository has none of that name."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    if cached := huggingface_hub.try_to_load_from_cache(name, file, revision=revision):
+        return pathlib.Path(cached) if isinstance(cached, str) else None
+    try:
+        return pathlib.Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+    except errors.EntryNotFoundError as error:
+        if _status(error) == 404:
+            return None
+        raise
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None) or getattr(error.__cause__, "response", None), "status_code", None)
+
+
+def _explain(name: str, error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    repository, _, revision = name.partition("@")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repository} has no revision {revision!r}."
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated. Accept its terms at https://huggingface.co/{repository}, then run `hf auth login`."
+    if _status(error) in (401, 403, 404) or type(error) in (FileNotFoundError, errors.HFValidationError):
+        path = pathlib.Path(name)
+        local = _nearest_folder(path) if "/" in name and path.parent.is_dir() else ""
+        return (
+            f"{name!r} is neither a local folder nor a model that the hub will give you. "
+            f"Check the spelling; for a private model, run `hf auth login`.{local}"
+        )
+    reason = _first_line(error)
+    return f"{name!r} is not a local folder, is wholly or partly not in the cache, and can't be fetched: {reason}"
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

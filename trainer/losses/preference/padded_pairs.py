@@ -1,0 +1,100 @@
+"""Preference pairs in the padded layout: all chosen rows, then all rejected ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainer.errors import ConfigError, suggest
+from trainer.losses.cross_entropy import has_predecessor, score_labels, score_next_tokens
+from trainer.losses.normalization import divide
+from trainer.tokens.scores import IGNORE_INDEX
+
+__all__ = ["concatenated_inputs", "get_batch_log_probs"]
+
+_SIDES = ("chosen", "rejected")
+_TRUNCATION_MODES = ("keep_end", "keep_start")
+
+
+def get_batch_log_probs(
+    logits: Any,
+    labels: Any,
+    average_log_prob: bool = False,
+    label_pad_token_id: int = IGNORE_INDEX,
+    is_encoder_decoder: bool = False,
+) -> jax.Array:
+    """Each row's summed (or mean) label log-probability, shifted by one unless encoder-decoder."""
+    log_probs, counted = label_log_probs(logits, labels, jnp.asarray(labels) != label_pad_token_id, is_encoder_decoder)
+    return divide(log_probs.sum(-1), counted.sum(-1)) if average_log_prob else log_probs.sum(-1)
+
+
+def label_log_probs(
+    logits: Any, labels: Any, counted: jax.Array, is_encoder_decoder: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """Each label's log-probability, 0 where it does not count, and where it does."""
+    if is_encoder_decoder:
+        return score_labels(logits, labels, counted).log_prob, counted
+    return score_next_tokens(logits, labels, counted).log_prob, counted & has_predecessor(counted.shape)
+
+
+def concatenated_inputs(
+    batch: Mapping[str, Any],
+    is_encoder_decoder: bool = False,
+    label_pad_token_id: int = IGNORE_INDEX,
+    padding_value: int = 0,
+    truncation_mode: str = "keep_end",
+    fixed_max_length: int | None = None,
+) -> dict[str, Any]:
+    """Pads `chosen_*` and `rejected_*` to one length and stacks them, chosen first, as `concatenated_*`.
+
+    The columns are `input_ids`, `attention_mask` and `labels`. A row with more real tokens than `fixed_max_length`
+    is cut as `truncation_mode` says. For an encoder-decoder, the inputs are the prompt's, repeated. NumPy arrays
+    stay NumPy arrays, so a data pipeline can call this too.
+    """
+    if truncation_mode not in _TRUNCATION_MODES:
+        raise ConfigError(f"unknown truncation_mode {truncation_mode!r}. {suggest(truncation_mode, _TRUNCATION_MODES)}")
+    if fixed_max_length is not None and fixed_max_length < 1:
+        raise ConfigError(f"fixed_max_length must be 1 or more, not {fixed_max_length}.")
+    xp: Any = jnp if any(isinstance(values, jax.Array) for values in batch.values()) else np
+
+    def read(name: str) -> Any:
+        if name not in batch:
+            raise ConfigError(f"the batch has no {name!r}. It has {', '.join(batch) or 'nothing'}.")
+        return xp.asarray(batch[name])
+
+    fills = {"input_ids": padding_value, "attention_mask": 0, "labels": label_pad_token_id}
+    main = "labels" if is_encoder_decoder else "input_ids"
+    others = [] if is_encoder_decoder else [name for name in fills if any(f"{s}_{name}" in batch for s in _SIDES)]
+    sides = [{name: read(f"{side}_{name}") for name in (main, *others)} for side in _SIDES]
+    if len(sides[0][main]) != len(sides[1][main]):
+        raise ConfigError(f"there are {len(sides[0][main])} chosen rows and {len(sides[1][main])} rejected ones.")
+    length = fixed_max_length or max(side[main].shape[-1] for side in sides)
+
+    fitted = []
+    for name, side in zip(_SIDES, sides, strict=True):
+        if len({values.shape for values in side.values()}) > 1:
+            raise ConfigError(f"the {name}_* columns differ in shape: { ({k: v.shape for k, v in side.items()}) }.")
+        real = side["attention_mask"] != 0 if "attention_mask" in side else side[main] != fills[main]
+        places = _first_kept(real, length, truncation_mode, xp)[..., None] + xp.arange(length)
+        fitted.append({column: _take(values, places, fills[column], xp) for column, values in side.items()})
+    result = {f"concatenated_{name}": xp.concatenate([side[name] for side in fitted]) for name in fitted[0]}
+    if is_encoder_decoder:
+        for name in ("input_ids", "attention_mask"):
+            result[f"concatenated_{name}"] = xp.concatenate([read(f"prompt_{name}")] * 2)
+    return result
+
+
+def _first_kept(real: Any, length: int, truncation_mode: str, xp: Any) -> Any:
+    """Where each row's window of `length` starts. Padding, on either side, is cut before any real token is."""
+    width = real.shape[-1]
+    if width <= length:
+        return xp.zeros(real.shape[:-1], "int32")
+    first, end = real.argmax(-1), width - real[..., ::-1].argmax(-1)
+    return first if truncation_mode == "keep_start" else xp.maximum(first, end - length)
+
+
+def _take(values: Any, places: Any, fill: int, xp: Any) -> Any:
+    padded = xp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, places.shape[-1])], constant_values=fill)
+    return xp.take_along_axis(padded, places, axis=-1)

@@ -1,0 +1,235 @@
+"""Decoder-only language models, pretrained or from scratch."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from trainer import losses
+from trainer.checkpoints.init_transform import InitTransform
+from trainer.core.trees import Tree
+from trainer.errors import ConfigError, ModelError, suggest
+from trainer.hf.weight_names import WeightNames
+from trainer.losses.base import Loss
+from trainer.models.decoder import work
+from trainer.models.decoder.families import FAMILIES, Architecture, Family, architecture_of
+from trainer.models.decoder.stack import SHARDING_RULES, Cache, DecoderStack
+from trainer.models.kernels import choice
+from trainer.models.layers import remat
+from trainer.models.layers.basic import Embed
+from trainer.models.layers.scoring import project, score_labels
+from trainer.models.pretrained import Pretrained
+from trainer.system import console, placement
+from trainer.tokens.scores import TokenScores
+
+__all__ = ["Decoder", "DecoderOutput"]
+
+_SCRATCH_FIELDS = ("vocab_size", "width", "depth", "heads", "key_heads", "mlp_width", "num_experts", "top_k")
+
+
+class DecoderOutput(struct.PyTreeNode):
+    scores: TokenScores
+    """[R, W], aligned with the labels."""
+    router_logits: jax.Array | None = None
+    """[layers, R, W, experts], if the model has experts."""
+
+
+class DecoderBase(Pretrained, kw_only=True):
+    """A decoder of any family, without a head."""
+
+    remat: bool | None = None
+    """Whether to recompute each layer in the backward pass. By default, as much of it as memory demands."""
+    unroll: int = 1
+    """How many layers are compiled as one loop body. Compilation time grows with it."""
+    attention: str | None = None
+    """The kernel: `"triton"`, `"cudnn"`, `"splash"`, `"blocks"` or `"plain"`. By default the best for the device."""
+    aux_loss_scale: float = 1.0
+    """With experts, the load-balancing loss has this weight times the config's `router_aux_loss_coef`."""
+
+    def __post_init__(self) -> None:
+        if self.unroll < 1:
+            raise ConfigError(f"model.unroll must be at least 1, not {self.unroll}.")
+        if self.attention not in (None, *choice.ATTENTION):
+            raise ConfigError(f"model.attention is {self.attention!r}. {suggest(self.attention, choice.ATTENTION)}")
+        super().__post_init__()
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.config.model_type]
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.config)
+
+    @property
+    def max_positions(self) -> int | None:
+        """The longest sequence that the model can compute, if its positions are learned."""
+        return self.architecture.max_positions
+
+    def check_length(self, length: int) -> None:
+        if (limit := self.max_positions) is not None and length > limit:
+            raise ModelError(f"{self.pretrained} has only {limit} positions, too few for {length} tokens.")
+
+    def check_pipeline(self, pipeline: Any) -> None:
+        limit, size = self.max_positions, self.architecture.vocab_size
+        if limit is not None and getattr(pipeline, "max_length", 0) > limit:
+            raise ConfigError(
+                f"max_length={pipeline.max_length} is more than the {limit} positions of {self.pretrained}."
+            )
+        if (
+            not hasattr(type(pipeline), "loaded_tokenizer")
+            or (tokenizer := pipeline.loaded_tokenizer).vocab_size <= size
+        ):
+            return
+        if self.pretrained is None or pipeline.tokenizer != self.pretrained:
+            raise ConfigError(f"The tokenizer has {tokenizer.vocab_size} tokens, but the model's vocab_size is {size}.")
+        # A model's own tokenizer may list tokens that only a larger sibling has vectors for, so the data decides.
+        columns = (
+            ids for each in pipeline.dataset.examples for name, ids in each.tokens.items() if "input_ids" in name
+        )
+        if (largest := max((int(ids.max()) for ids in columns), default=0)) >= size:
+            raise ConfigError(
+                f"The data holds the token {tokenizer.decode([largest])!r} (id {largest}), but {self.pretrained} has "
+                f"vectors for only {size} tokens. Resize its embedding first, as with resize_token_embeddings."
+            )
+
+    def model_types(self) -> Sequence[str]:
+        return list(FAMILIES)
+
+    def own_losses(self) -> Mapping[str, Loss]:
+        if not (top_k := self.architecture.top_k):
+            return {}
+        weight = self.aux_loss_scale * self.config.router_aux_loss_coef
+        return {"load_balancing": losses.LoadBalancing(top_k=top_k, weight=weight)}
+
+    def sharding_rules(self) -> Sequence[tuple[str, Any]]:
+        return SHARDING_RULES
+
+    def has_independent_rows(self) -> bool:
+        return True
+
+    def run_time_work(self, microbatch: Tree) -> Mapping[str, float]:
+        return work.run_time_work(self.architecture, microbatch)
+
+    def describe_choices(self, microbatch: Tree, dtype: str) -> Sequence[str]:
+        arch, shape = self.architecture, microbatch["segment_ids"].shape
+        tokens = math.prod(shape) // math.prod(map(placement.size_of, placement.current().token_axes(shape)))
+        choices = [f"{choice.attention(self.attention, dtype, arch.head_size, arch.heads // arch.key_heads)} attention"]
+        if arch.experts:
+            inner = arch.mlp_width // placement.size_of(placement.dividing(("tp",), arch.mlp_width))
+            choices.append(f"{choice.grouped_product(dtype, arch.width, inner)} grouped product")
+        return [*choices, remat.describe(arch, remat.kept(arch, self.remat, tokens, dtype, shape[1]))]
+
+
+class Decoder(DecoderBase, kw_only=True):
+    """A language model. Without `pretrained` it is a new Llama, or with experts a Mixtral, of the size given here."""
+
+    vocab_size: int = 384
+    """The default suits the byte tokenizer."""
+    width: int = 128
+    depth: int = 4
+    heads: int = 4
+    key_heads: int | None = None
+    """By default as many as `heads`."""
+    mlp_width: int | None = None
+    """By default three times `width`."""
+    num_experts: int | None = None
+    top_k: int = 2
+    """How many experts each token goes to."""
+
+    def setup(self) -> None:
+        arch = self.architecture
+        self.model = DecoderStack(arch, self.remat, self.unroll, self.attention)
+        self.lm_head = None if arch.tied_embeddings else Embed(arch.vocab_size, arch.width)
+
+    def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> DecoderOutput:
+        """Scores the labels of a packed batch in the causal layout. Dropout is always off."""
+        output = self.model(batch)
+        scores = score_labels(output.hidden, self._table(), batch["labels"], batch["lookback"])
+        return DecoderOutput(scores, output.router_logits)
+
+    def logits(self, input_ids: jax.Array, attention_mask: jax.Array | None = None) -> jax.Array:
+        """Float32 logits [R, W, vocabulary] for one sequence a row. Positions count only the unmasked tokens."""
+        self.check_length(input_ids.shape[1])
+        return project(self.model(plain_batch(input_ids, attention_mask)).hidden, self._table())
+
+    def next_logits(
+        self, batch: Mapping[str, jax.Array], cache: Cache, slot: jax.Array | int
+    ) -> tuple[jax.Array, Cache]:
+        """Writes the tokens into the cache from `slot` on, and gives the logits [R, vocabulary] after the last."""
+        output = self.model(batch, cache=cache, slot=slot)
+        assert output.cache is not None
+        return project(output.hidden[:, -1], self._table()), output.cache
+
+    def training_flops(self, microbatch: Mapping[str, Any]) -> float:
+        return work.training_flops(
+            self.architecture, microbatch, trains_weights=not self.is_frozen("model.norm.weight")
+        )
+
+    def _table(self) -> jax.Array:
+        return (self.lm_head or self.model.embed_tokens).weight
+
+    def weight_names(self) -> WeightNames:
+        names = self.family.names
+        tied = {"lm_head.weight": names.name("model.embed_tokens.embedding", ())}
+        return dataclasses.replace(names, tied=tied if self.config.tie_word_embeddings else {}, peft_task="CAUSAL_LM")
+
+    def initial_weights(self) -> InitTransform:
+        ignored = [name for name in _SCRATCH_FIELDS if getattr(self, name) != getattr(Decoder, name)]
+        if self.pretrained is not None and ignored:
+            console.say(f"{self.pretrained} has its own size, so model.{', model.'.join(ignored)} does not apply.")
+        return super().initial_weights()
+
+    def export_config(self) -> dict[str, Any]:
+        return self.source_config() | {"architectures": [self.family.language_model]}
+
+    def source_config(self) -> dict[str, Any]:
+        if self.pretrained is not None:
+            return super().source_config()
+        self._check_size()
+        config = {
+            "model_type": "llama",
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.width,
+            "intermediate_size": self.mlp_width or 3 * self.width,
+            "num_hidden_layers": self.depth,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.key_heads or self.heads,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 10_000.0,
+            "tie_word_embeddings": False,
+            "bos_token_id": None,
+            "eos_token_id": None,
+        }
+        if self.num_experts is None:
+            return config
+        experts = {"num_local_experts": self.num_experts, "num_experts_per_tok": self.top_k}
+        return config | experts | {"model_type": "mixtral", "router_aux_loss_coef": 0.01}
+
+    def _check_size(self) -> None:
+        for name in _SCRATCH_FIELDS:
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ConfigError(f"model.{name} must be at least 1, not {value}.")
+        if self.width % (2 * self.heads):
+            raise ConfigError(f"model.width={self.width} must be an even multiple of model.heads={self.heads}.")
+        if self.heads % (self.key_heads or self.heads):
+            raise ConfigError(f"model.heads={self.heads} must be a multiple of model.key_heads={self.key_heads}.")
+        if self.num_experts is not None and self.top_k > self.num_experts:
+            raise ConfigError(f"model.top_k={self.top_k} is more than model.num_experts={self.num_experts}.")
+
+
+def plain_batch(input_ids: jax.Array, attention_mask: jax.Array | None = None) -> dict[str, jax.Array]:
+    """The causal layout for one sequence a row."""
+    present = (
+        jnp.ones(input_ids.shape, jnp.int32) if attention_mask is None else (attention_mask != 0).astype(jnp.int32)
+    )
+    return {
+        "input_ids": input_ids,
+        "segment_ids": present,
+        "branch_ids": jnp.zeros_like(present),
+        "positions": jnp.maximum(present.cumsum(1) - 1, 0),
+    }

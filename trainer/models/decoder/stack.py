@@ -1,0 +1,159 @@
+"""The body of a decoder: embeddings, layers and the final norm. The layers' weights are stacked, and scanned."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from trainer.core import trees
+from trainer.core.trees import Tree
+from trainer.models.decoder.families import Architecture
+from trainer.models.decoder.layer import Cache, Layer, View, make_norm
+from trainer.models.kernels import choice
+from trainer.models.layers import remat
+from trainer.models.layers.basic import Embed
+from trainer.models.layers.rope import Rope
+from trainer.models.layers.scan import scan_layers
+from trainer.models.layers.vocabulary import TABLE_SPEC, TokenEmbed
+from trainer.system import placement
+from trainer.system.placement import Axes, Shards
+from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens
+
+__all__ = ["SHARDING_RULES", "Cache", "DecoderStack", "StackOutput"]
+
+_INTO_HEADS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj")
+SHARDING_RULES = (
+    *((f"*.{name}.weight", PartitionSpec("tp", "fsdp")) for name in _INTO_HEADS),
+    *((f"*.{name}.weight", PartitionSpec("fsdp", "tp")) for name in ("o_proj", "down_proj")),
+    ("*.experts.w[13]", PartitionSpec("tp", "fsdp")),
+    ("*.experts.w2", PartitionSpec("fsdp", "tp")),
+    ("*.embed_tokens.embedding", TABLE_SPEC),
+    ("lm_head.embedding", TABLE_SPEC),
+)
+
+
+class StackOutput(NamedTuple):
+    hidden: jax.Array
+    router_logits: jax.Array | None
+    cache: Cache | None
+
+
+class DecoderStack(nn.Module):
+    """Turns a batch in the causal layout into hidden states [R, W, D]."""
+
+    architecture: Architecture
+    remat: bool | None = None
+    unroll: int = 1
+    attention: str | None = None
+
+    def setup(self) -> None:
+        arch = self.architecture
+        self.embed_tokens = TokenEmbed(arch.vocab_size, arch.width, arch.padding_id)
+
+    def embed(self, input_ids: jax.Array) -> jax.Array:
+        return self.embed_tokens(input_ids) * self.architecture.embedding_scale
+
+    @nn.compact
+    def __call__(
+        self,
+        batch: Mapping[str, jax.Array],
+        embeddings: jax.Array | None = None,
+        cache: Cache | None = None,
+        slot: jax.Array | int = 0,
+    ) -> StackOutput:
+        """Reads `segment_ids`, `branch_ids`, `positions`, and `input_ids` unless `embeddings` stand in for them.
+
+        With a cache, the batch is either the prompts, which fill it from slot 0, or the one token a row at `slot`.
+        """
+        arch, tokens = self.architecture, Tokens.of(batch["segment_ids"], batch["branch_ids"], batch["positions"])
+        x = self.embed(batch["input_ids"]) if embeddings is None else embeddings
+        if arch.max_positions:
+            x += Embed(arch.max_positions, arch.width, name="embed_positions")(tokens.position)
+        if self.is_initializing():
+            x, (router_logits, _) = self._create_layers(x, tokens)
+            return StackOutput(make_norm(arch, "norm")(x), router_logits, None)
+
+        # Under `tp` the compiler splits the products. Along all other axes, a device sees only its own tokens.
+        axes = tuple(axis for axis in placement.open_axes() if axis != "tp")
+        rows, sequence = (
+            tuple(axis for axis in split if axis in axes) for split in placement.current().token_axes(x.shape)
+        )
+        sequence = sequence if cache is None else ()
+        weights = dict(self.variables["params"]["layers"])
+        shards = jax.tree.map_with_path(functools.partial(self._shards, axes), weights)
+        by_token = PartitionSpec(rows or None, sequence or None)
+        stacked = PartitionSpec(None, *by_token)
+        specs = (by_token, by_token, jax.tree.map(lambda each: each.spec, shards), stacked, PartitionSpec())
+        run = placement.per_device(functools.partial(self._layers, shards, sequence), axes, specs, (by_token, stacked))
+        spread = jax.tree.map(Shards.spread, shards, weights)
+        x, (router_logits, cache, captured) = run(x, tokens, spread, cache, jnp.asarray(slot))
+        if captured:
+            self.put_variable("intermediates", "layers", captured)
+        return StackOutput(make_norm(arch, "norm")(x), router_logits, cache)
+
+    @nn.nowrap
+    def _layers(
+        self, shards: Tree, sequence: Axes, x: jax.Array, tokens: Tokens, weights: Tree, cache: Any, slot: jax.Array
+    ) -> tuple[jax.Array, Any]:
+        """All layers, on one device's tokens and its parts of the weights."""
+        arch, kinds = self.architecture, _kinds(self.architecture)
+        kernel = choice.attention(self.attention, x.dtype, arch.head_size, arch.heads // arch.key_heads)
+        mask = CausalMask.between(tokens, Tokens(*(placement.whole_rows(own, sequence) for own in tokens)))
+        distinct = list(dict.fromkeys(kinds))
+        views = jax.tree.map(lambda *xs: jnp.stack(xs), *(_view(kernel, mask, *kind, cache, slot) for kind in distinct))
+
+        def layer(x: jax.Array, weights: Tree, own: Any, views: View) -> tuple[jax.Array, Any]:
+            kind, cache = own
+            module = Layer(arch, kernel, sequence, parent=None).bind({"params": weights}, mutable="intermediates")
+            x, outputs = module(x, jax.tree.map(lambda stacked: stacked[kind if len(stacked) > 1 else 0], views), cache)
+            return x, (*outputs, module.variables.get("intermediates"))
+
+        kept = jax.checkpoint_policies.save_only_these_names(
+            *remat.kept(arch, self.remat, tokens.place.size, x.dtype, mask.keys.place.shape[1])
+        )
+        unroll = min(self.unroll, arch.depth)
+        per_layer = jnp.asarray([distinct.index(kind) for kind in kinds]), cache
+        weights = jax.tree.map(lambda copies: copies[0], weights)
+        layer = jax.checkpoint(layer, policy=kept, prevent_cse=2 * unroll > arch.depth > 1)  # Loops prevent it.
+        return scan_layers(layer, x, weights, shards, per_layer, views, unroll)
+
+    @nn.nowrap
+    def _shards(self, axes: Axes, path: Any, weight: jax.Array) -> Shards:
+        spec = placement.current().weight_spec(".".join([*self.path, "layers", trees.path_name(path)]), weight.shape)
+        # Every device has a part of every layer. Norms and biases are small, so those of all layers come at once.
+        return Shards.of(PartitionSpec(None, *spec[1:]) if weight.ndim > 2 else PartitionSpec(), weight.ndim, axes)
+
+    @nn.nowrap
+    def _create_layers(self, x: jax.Array, tokens: Tokens) -> Any:
+        layers = nn.scan(
+            Layer,
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            in_axes=nn.broadcast,
+            length=self.architecture.depth,
+            check_constancy_invariants=False,  # The check would trace the layer twice.
+        )
+        view = _view("plain", CausalMask.between(tokens, tokens), NO_WINDOW, None, None, jnp.int32(0))
+        return layers(self.architecture, "plain", name="layers")(x, view, None)
+
+
+def _kinds(arch: Architecture) -> list[tuple[int, Rope | None]]:
+    return list(itertools.zip_longest(arch.windows, arch.ropes))
+
+
+def _view(kernel: str, mask: CausalMask, window: int, rope: Rope | None, cache: Cache | None, slot: jax.Array) -> View:
+    positions, visible_slots = mask.queries.position, None
+    if cache is not None and positions.shape[1] == 1:
+        back = slot - jnp.arange(cache.keys.shape[2])
+        visible_slots = ((back >= 0) & (back <= positions) & (back < window))[:, None]
+    return View(
+        choice.attention_module(kernel).prepare(mask, window),
+        rope.table(positions) if rope else None,
+        visible_slots,
+        slot,
+    )

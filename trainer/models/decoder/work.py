@@ -1,0 +1,68 @@
+"""The work that a decoder does on a microbatch of NumPy arrays: what is needed, and what a TPU's kernels really do."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from trainer.models.decoder.families import Architecture
+from trainer.models.kernels import choice
+from trainer.models.layers.scoring import SCORING
+from trainer.system import devices, placement
+from trainer.tokens.mask import NO_WINDOW, Tokens, distance
+from trainer.tokens.scores import IGNORE_INDEX
+
+# Splash steps through the blocks that it skips too. That is assumed to take as long as half a product of a block.
+_SKIPPED_BLOCK = 0.5
+_MATRIX_UNIT = 128
+
+
+def training_flops(arch: Architecture, microbatch: Mapping[str, Any], *, trains_weights: bool) -> float:
+    real = microbatch["segment_ids"] != 0
+    attention = 2 * (arch.heads + arch.key_heads) * arch.head_size
+    mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.top_k)
+    scored = int((microbatch["labels"] != IGNORE_INDEX).sum())
+    with_weights = arch.width * (arch.depth * (attention + mlp) * int(real.sum()) + arch.vocab_size * scored)
+    seen = microbatch["positions"][real] + 1
+    with_keys = 2 * arch.heads * arch.head_size * sum(int(seen.clip(max=window).sum()) for window in arch.windows)
+    # A product is made once forward, and once backward for each factor that needs a gradient.
+    return 2.0 * ((3 if trains_weights else 2) * with_weights + 3 * with_keys)
+
+
+def run_time_work(arch: Architecture, microbatch: Mapping[str, Any]) -> dict[str, float]:
+    """For the busiest device: the chunks that it scores, and the FLOPs of one call of each TPU kernel."""
+    rows, width = microbatch["labels"].shape
+    row_parts, stretches = map(placement.size_of, placement.current().token_axes((rows, width)))
+    scorers = placement.size_of(placement.current().token_axes((rows, width), also=("tp",))[1])
+    scored = (microbatch["labels"] != IGNORE_INDEX).reshape(row_parts, -1, scorers, width // scorers).sum((1, 3))
+    work: dict[str, float] = {SCORING: math.ceil(scored.max() / devices.current().score_chunk)}
+
+    size = choice.attention_module("splash").block_size(width // stretches)
+    nearest = np.stack([nearest_in_row(microbatch, row, size) for row in range(rows)])
+    visited = np.mean([(nearest < window).sum(2) for window in arch.windows], axis=0)
+    blocks = max(part.reshape(row_parts, -1).sum(1).max() for part in np.array_split(visited, stretches, axis=1))
+    heads = arch.heads // placement.size_of(placement.dividing(("tp",), arch.heads))
+    skipped = nearest.size / (row_parts * stretches) - blocks
+    product = 2 * size**2 * heads * max(_MATRIX_UNIT, arch.head_size)
+    for kernel, products in {"fwd": 2, "dq": 3, "dkv": 4}.items():
+        work[f"splash_mha_{kernel}"] = (blocks * products + skipped * _SKIPPED_BLOCK) * product
+
+    inner = arch.mlp_width // placement.size_of(placement.dividing(("tp",), arch.mlp_width))
+    assignments = rows * width // (row_parts * stretches) * arch.top_k
+    return work | {"ragged-dot-metadata": 0, "ragged-dot": 2 * assignments * arch.width * inner}
+
+
+def nearest_in_row(microbatch: Mapping[str, Any], row: int, size: int) -> np.ndarray:
+    """`CausalMask.nearest` with 0 on the diagonal, which a kernel visits for padding too, and without its cost.
+
+    A block has a few runs of tokens of one example and branch. The nearest pair is a run's first and a run's last.
+    """
+    columns = [microbatch[name][row] for name in ("segment_ids", "branch_ids", "positions")]
+    places = np.arange(len(columns[0]))
+    starts = np.flatnonzero(np.diff([places // size, *columns[:2]], prepend=-1).any(0))
+    tokens: list[Any] = [places, *columns]
+    firsts, lasts = (Tokens(*(x[ends] for x in tokens)) for ends in (starts, np.append(starts[1:] - 1, -1)))
+    nearest = np.where(np.eye(math.ceil(len(places) / size)), 0, NO_WINDOW)
+    np.minimum.at(nearest, np.ix_(starts // size, starts // size), np.asarray(distance(firsts, lasts)))
+    return nearest

@@ -1,0 +1,195 @@
+"""BERT and DistilBERT with a head for sequences, for tokens or for spans. Shapes: R rows, W width, E example slots."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from trainer.checkpoints.init_transform import InitTransform
+from trainer.errors import ConfigError
+from trainer.hf import hub
+from trainer.hf.weight_names import WeightNames
+from trainer.models.encoder.families import ENCODER_FAMILIES, EncoderFamily
+from trainer.models.encoder.stack import EncoderShape, EncoderStack
+from trainer.models.layers.basic import Linear
+from trainer.models.pretrained import Pretrained
+from trainer.system import console, files
+
+__all__ = ["SequenceClassifier", "SpanPredictor", "TokenClassifier"]
+
+_PADDING_LOGIT = -1e4
+_SHARDING_RULES = (
+    *((f"*.{name}.weight", PartitionSpec("tp", "fsdp")) for name in ("query", "key", "value", "up")),
+    *((f"*.{name}.weight", PartitionSpec("fsdp", "tp")) for name in ("attention_output", "down")),
+)
+
+
+class _Encoder(Pretrained, kw_only=True):
+    dropout: float | None = None
+    """One rate for every dropout layer, in place of the checkpoint's rates."""
+    remat: bool = False
+    """Whether to recompute each layer in the backward pass, to save memory."""
+
+    task: ClassVar[str]
+    """How transformers' class for this head ends."""
+    peft_task: ClassVar[str]
+    head_modules: ClassVar[tuple[str, ...]]
+
+    def __post_init__(self) -> None:
+        if self.dropout is not None and not 0 <= self.dropout < 1:
+            raise ConfigError(f"model.dropout must be at least 0 and below 1, not {self.dropout}.")
+        super().__post_init__()
+
+    @property
+    def family(self) -> EncoderFamily:
+        return ENCODER_FAMILIES[self.config.model_type]
+
+    @property
+    def shape(self) -> EncoderShape:
+        shape = self.family.shape(self.config)
+        rates: dict[str, Any] = {name: self.dropout for name in vars(shape) if name.endswith("dropout")}
+        return shape if self.dropout is None else dataclasses.replace(shape, **rates)
+
+    @property
+    def keeps_head(self) -> bool:
+        return hub.head_labels(self.source_config(), self.task) is not None
+
+    def model_types(self) -> Sequence[str]:
+        return list(ENCODER_FAMILIES)
+
+    def weight_names(self) -> WeightNames:
+        family, prefix = self.family, f"{self.config.model_type}."
+        heads = {"pooler": family.pooler, "classifier": "classifier", "qa_outputs": "qa_outputs"}
+        kept = {name for name in self.head_modules if self.keeps_head or name == "pooler"}
+        return WeightNames(
+            stacked=("layer",),
+            renames={
+                **{rf"(?<=\d\.){ours}\.": f"{theirs}." for ours, theirs in family.in_a_layer.items()},
+                r"^base\.layer": f"{prefix}{family.layers}",
+                r"^base\.embeddings_norm": f"{prefix}embeddings.LayerNorm",
+                r"^base": f"{prefix}embeddings",
+                r"^pooler": family.pooler,
+            },
+            base_prefix=prefix,
+            old_names={r"\.gamma$": ".weight", r"\.beta$": ".bias"},
+            heads=self.head_modules,
+            unused=(*family.pretraining_heads, "embeddings.*_ids", *(heads[name] for name in heads.keys() - kept)),
+            peft_task=self.peft_task,
+        )
+
+    def export_config(self) -> dict[str, Any]:
+        stale = ("num_labels", "_num_labels", "id2label", "label2id", "problem_type")
+        config = {key: value for key, value in self.source_config().items() if key not in stale}
+        return config | {"architectures": [self.family.class_prefix + self.task]}
+
+    def check_pipeline(self, pipeline: Any) -> None:
+        if getattr(pipeline, "max_length", 0) > (limit := self.shape.max_positions):
+            raise ConfigError(
+                f"max_length={pipeline.max_length} is more than the {limit} positions of {self.pretrained}."
+            )
+
+    def sharding_rules(self) -> Sequence[tuple[str, Any]]:
+        return _SHARDING_RULES
+
+
+class _Classifier(_Encoder, kw_only=True):
+    labels: Sequence[str] | None = None
+    """The name of each logit. By default those of the checkpoint's head, which is kept only if they are the same."""
+
+    def __post_init__(self) -> None:
+        self.labels = None if self.labels is None else tuple(self.labels)  # A module must be hashable.
+        super().__post_init__()
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        if not (names := self.labels or hub.head_labels(self.source_config(), self.task)):
+            raise ConfigError(f"{self.pretrained} has no head for this task, so model.labels must name the labels.")
+        return tuple(names)
+
+    @property
+    def keeps_head(self) -> bool:
+        return hub.head_labels(self.source_config(), self.task) == self.label_names
+
+    def fingerprints(self) -> Mapping[str, str]:
+        # Release 0.1.0 recorded "labels", with numbers where a file names its classes. Its data's hash has the order.
+        return {**super().fingerprints(), "label names": files.digest(self.label_names)}
+
+    def initial_weights(self) -> InitTransform:
+        if not self.keeps_head and (theirs := hub.head_labels(self.source_config(), self.task)):
+            console.say(f"The head of {self.pretrained} is for other labels ({', '.join(theirs[:5])}): it is replaced.")
+        return super().initial_weights()
+
+    def export_config(self) -> dict[str, Any]:
+        ids = {name: number for number, name in enumerate(self.label_names)}
+        return super().export_config() | {"id2label": {str(n): name for name, n in ids.items()}, "label2id": ids}
+
+    def check_pipeline(self, pipeline: Any) -> None:
+        super().check_pipeline(pipeline)
+        if tuple(getattr(pipeline, "label_names", self.label_names)) != self.label_names:
+            raise ConfigError(
+                "the model's labels are not the data's. Set model.labels to cfg.ref.train_ds.label_names."
+            )
+
+
+class SequenceClassifier(_Classifier, kw_only=True):
+    """Gives `logits` [R, E, labels], from each example's first token."""
+
+    problem_type: str | None = None
+    """Written into the exported config, so that transformers applies the right function to the logits."""
+
+    task: ClassVar[str] = "ForSequenceClassification"
+    peft_task: ClassVar[str] = "SEQ_CLS"
+    head_modules: ClassVar[tuple[str, ...]] = ("pooler", "classifier")
+
+    @nn.compact
+    def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> dict[str, jax.Array]:
+        hidden = EncoderStack(self.shape, self.remat, name="base")(batch, train)
+        first = jnp.take_along_axis(hidden, _in_slot(batch).argmax(-1)[..., None], axis=1)
+        pooled = self.family.pooler_activation(Linear(self.shape.width, name="pooler")(first))
+        pooled = nn.Dropout(self.shape.pooled_dropout, deterministic=not train)(pooled)
+        return {"logits": Linear(len(self.label_names), name="classifier")(pooled.astype(jnp.float32))}
+
+    def export_config(self) -> dict[str, Any]:
+        return super().export_config() | {"problem_type": self.problem_type}
+
+
+class TokenClassifier(_Classifier, kw_only=True):
+    """Gives `logits` [R, W, labels]."""
+
+    task: ClassVar[str] = "ForTokenClassification"
+    peft_task: ClassVar[str] = "TOKEN_CLS"
+    head_modules: ClassVar[tuple[str, ...]] = ("classifier",)
+
+    @nn.compact
+    def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> dict[str, jax.Array]:
+        hidden = EncoderStack(self.shape, self.remat, name="base")(batch, train)
+        hidden = nn.Dropout(self.shape.token_dropout, deterministic=not train)(hidden)
+        return {"logits": Linear(len(self.label_names), name="classifier")(hidden.astype(jnp.float32))}
+
+
+class SpanPredictor(_Encoder, kw_only=True):
+    """Gives `start_logits` and `end_logits` [R, E, W]: each example's from its first token on, then -10,000."""
+
+    task: ClassVar[str] = "ForQuestionAnswering"
+    peft_task: ClassVar[str] = "QUESTION_ANS"
+    head_modules: ClassVar[tuple[str, ...]] = ("qa_outputs",)
+
+    @nn.compact
+    def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> dict[str, jax.Array]:
+        hidden = EncoderStack(self.shape, self.remat, name="base")(batch, train)
+        hidden = nn.Dropout(self.shape.span_dropout, deterministic=not train)(hidden)
+        logits = Linear(2, name="qa_outputs")(hidden.astype(jnp.float32))
+        in_slot, steps = _in_slot(batch), jnp.arange(hidden.shape[1])
+        places = jnp.minimum(in_slot.argmax(-1)[..., None] + steps, len(steps) - 1)
+        own = jax.vmap(lambda row, row_places: row[row_places])(logits, places)
+        own = jnp.where((steps < in_slot.sum(-1, keepdims=True))[..., None], own, _PADDING_LOGIT)
+        return {"start_logits": own[..., 0], "end_logits": own[..., 1]}
+
+
+def _in_slot(batch: Mapping[str, jax.Array]) -> jax.Array:
+    """[R, E, W]: which tokens are each example's."""
+    return batch["segment_ids"][:, None] == jnp.arange(1, batch["example_mask"].shape[1] + 1)[:, None]

@@ -1,0 +1,71 @@
+"""Chooses what a decoder's layers keep for the backward pass, and so what they compute again."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from trainer.models.decoder.families import Architecture
+from trainer.models.kernels.plain_attention import ATTENDED
+from trainer.system import devices, placement
+
+# The results of a layer's products. Norms and activations are cheaper to redo than to store.
+HEADS, MIXED, DOWN, UP, GATE = "heads", "mixed", "down", "up", "gate"
+
+_MOSTLY_FROZEN = 0.9
+_MODEST_BYTES = 2 * 2**30
+
+
+def kept(architecture: Architecture, remat: bool | None, tokens: int, dtype: Any, row_width: int) -> tuple[str, ...]:
+    """The names of the values to keep, for so many tokens on one device. By default, as many as there is room for."""
+    widths = _widths(architecture)
+    if remat is not None:
+        return () if remat else tuple(widths)
+    per_width = architecture.depth * tokens * jnp.dtype(dtype).itemsize
+    room = _room(architecture, tokens, row_width, jnp.dtype(dtype).itemsize) / per_width - architecture.width
+    names = []
+    for name, width in widths.items():
+        if (room := room - width) < 0:
+            break
+        names.append(name)
+    return tuple(names)
+
+
+def describe(architecture: Architecture, names: tuple[str, ...]) -> str:
+    widths = _widths(architecture)
+    if len(names) == len(widths):
+        return "no rematerialization"
+    share = sum(widths[name] for name in names) / sum(widths.values())
+    return (
+        f"layers keep {share:.0%} of their products and compute the rest again" if names else "full rematerialization"
+    )
+
+
+def _widths(arch: Architecture) -> dict[str, int]:
+    """The numbers that a token keeps in one layer under each name. The dearest to compute again come first."""
+    mlps = max(1, arch.top_k)
+    widths = {
+        ATTENDED: arch.heads * arch.head_size,
+        DOWN: mlps * arch.width * bool(arch.experts or arch.norm_outputs),
+        HEADS: (arch.heads + 2 * arch.key_heads) * arch.head_size,
+        MIXED: arch.width,
+        UP: mlps * arch.mlp_width,
+        GATE: mlps * arch.mlp_width * arch.gated_mlp,
+    }
+    return {name: width for name, width in widths.items() if width}
+
+
+def _room(arch: Architecture, tokens: int, row_width: int, itemsize: int) -> float:
+    """The bytes that are left for kept values, once the rest of a pass has what it needs at its peak."""
+    target, here = devices.current(), placement.current()
+    # Adapters are chosen to save memory, so they don't spend it on speed unless they are told to.
+    limit = _MODEST_BYTES if here.spare_bytes is None or here.frozen_share > _MOSTLY_FROZEN else math.inf
+    mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.experts)
+    layer_weights = arch.width * (2 * (arch.heads + arch.key_heads) * arch.head_size + mlp)
+    # Two layers' whole weights and gradients, and those gradients in float32; a layer's values and their gradients.
+    layer = layer_weights * (4 * itemsize + 4) + 4 * tokens * sum(_widths(arch).values()) * itemsize
+    # The whole table and its gradient, which is summed in float32; a chunk of logits and their gradient.
+    scoring = arch.vocab_size * (arch.width * (2 * itemsize + 4) + target.score_chunk * 8)
+    masks = target.mask_bytes * tokens * row_width * len(set(arch.windows))
+    spare = math.inf if here.spare_bytes is None else here.spare_bytes - layer - scoring - masks
+    return min(limit, target.most_kept_bytes, spare)

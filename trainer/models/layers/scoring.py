@@ -1,0 +1,136 @@
+"""The vocabulary projection, at scored positions only and a chunk of them at a time.
+
+Shapes: R rows, W width, D hidden size, V vocabulary, N chunks of C positions.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from trainer.models.layers.vocabulary import with_table
+from trainer.system import devices, placement
+from trainer.system.placement import Shards
+from trainer.tokens.scores import IGNORE_INDEX, TokenScores
+
+__all__ = ["project", "score_labels"]
+
+SCORING = "scoring"
+"""The name of the loops over chunks, in a compiled program."""
+
+_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+class _Chunks(NamedTuple):
+    """Labels [N, C], the places of the hidden states that predict them, and how many of the N chunks are in use."""
+
+    labels: jax.Array
+    sources: jax.Array
+    in_use: jax.Array
+
+
+def project(hidden: jax.Array, table: jax.Array) -> jax.Array:
+    """Float32 logits [..., V] from hidden states [..., D] and a table [V, D]."""
+    logits = _product("td,vd->tv", hidden.reshape(-1, hidden.shape[-1]), table.astype(hidden.dtype))
+    return logits.reshape(*hidden.shape[:-1], -1)
+
+
+def score_labels(
+    hidden: jax.Array, table: jax.Array, labels: jax.Array, lookback: jax.Array | int, chunk_size: int | None = None
+) -> TokenScores:
+    """Scores each label [R, W] that is not -100 from the hidden state [R, W, D] `lookback` places before it."""
+    rows, width = labels.shape
+    row_axes, sequence_axes = placement.current().token_axes((rows, width), also=("tp",))
+    by_row, by_token = PartitionSpec(row_axes or None), PartitionSpec(row_axes or None, sequence_axes or None)
+    sources = jnp.broadcast_to(jnp.arange(width) - lookback, labels.shape).clip(0)
+    places = jnp.broadcast_to(jnp.arange(width), labels.shape)
+
+    def score_own(shards: Shards, part: jax.Array, hidden: jax.Array, places: Any, labels: Any, sources: Any) -> Any:
+        """A device scores the labels that are predicted from its stretch of a row, wherever in the row they are."""
+        sources -= places[:, :1]
+        is_own = (labels != IGNORE_INDEX) & (sources >= 0) & (sources < hidden.shape[1])
+        sources += hidden.shape[1] * jnp.arange(len(hidden))[:, None]
+        flat = (hidden.reshape(-1, hidden.shape[-1]), labels.ravel(), sources.ravel(), is_own.ravel())
+        size = min(places.size, chunk_size or devices.current().score_chunk)
+        return [result.reshape(1, *labels.shape) for result in _score_marked(shards, part, *flat, size)]
+
+    specs = (by_token, by_token, by_row, by_row), PartitionSpec(sequence_axes or None, row_axes or None)
+    results = with_table(score_own, table.astype(hidden.dtype), *specs)(hidden, places, jnp.asarray(labels), sources)
+    log_prob, logsumexp, mean_logit, argmax = (result.sum(0) for result in results)
+    # A label outside the vocabulary gives NaN, never the score of some other token.
+    log_prob += jnp.where((labels != IGNORE_INDEX) & ((labels < 0) | (labels >= len(table))), jnp.nan, 0)
+    return TokenScores(log_prob, logsumexp, mean_logit, argmax, vocab_size=len(table))
+
+
+def _score_marked(
+    shards: Shards,
+    part: jax.Array,
+    hidden: jax.Array,
+    labels: jax.Array,
+    sources: jax.Array,
+    marked: jax.Array,
+    size: int,
+) -> list[jax.Array]:
+    """Moves the marked labels to the front, scores as many chunks as they fill, and moves the results back."""
+    order = jnp.pad(jnp.argsort(~marked), (0, -len(marked) % size)).reshape(-1, size)
+    in_use = jnp.arange(order.size).reshape(order.shape) < marked.sum()
+    # An index past the end reads zeros, and takes no gradient.
+    chunks = _Chunks(labels[order], jnp.where(in_use, sources[order], len(hidden)), in_use[:, 0].sum().clip(1))
+    results = _score(shards, part, hidden, chunks)
+    return [jnp.where(marked, result.ravel()[(marked.cumsum() - 1).clip(0)], 0) for result in results]
+
+
+def _rows(hidden: jax.Array, sources: jax.Array) -> jax.Array:
+    return hidden.at[sources].get(mode="fill", fill_value=0)
+
+
+# The loops have run-time trip counts, which JAX can't differentiate in reverse.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _score(shards: Shards, part: jax.Array, hidden: jax.Array, chunks: _Chunks) -> Any:
+    return _forward(shards, part, hidden, chunks)[0]
+
+
+def _forward(shards: Shards, part: jax.Array, hidden: jax.Array, chunks: _Chunks) -> Any:
+    table, (labels, sources, chunk_count) = shards.gather(part), chunks
+
+    def step(chunk: jax.Array, results: Any) -> Any:
+        logits = project(_rows(hidden, sources[chunk]), table)
+        peak = logits.max(-1, keepdims=True)
+        logsumexp = peak[..., 0] + jnp.log(jnp.exp(logits - peak).sum(-1))
+        label = labels[chunk][..., None].clip(0, len(table) - 1)
+        label_logit = jnp.take_along_axis(logits, label, axis=-1)[..., 0]
+        # The first place with the peak. As a minimum it is vectorized on a CPU, which argmax is not.
+        argmax = jnp.where(logits == peak, jnp.arange(len(table)), len(table) - 1).min(-1)
+        values = (label_logit - logsumexp, logsumexp, logits.mean(-1), argmax)
+        return tuple(result.at[chunk].set(value) for result, value in zip(results, values, strict=True))
+
+    zeros = jnp.zeros(labels.shape, jnp.float32)
+    with jax.named_scope(SCORING):
+        results = jax.lax.fori_loop(0, chunk_count, step, (zeros, zeros, zeros, zeros.astype(jnp.int32)))
+    return results, (table, hidden, chunks, results[1])
+
+
+def _backward(shards: Shards, saved: Any, cotangents: Any) -> Any:
+    table, hidden, (labels, sources, chunk_count), logsumexp = saved
+
+    def step(chunk: jax.Array, carry: Any) -> Any:
+        d_table, d_hidden = carry
+        label, normalizer, d_log_prob, d_logsumexp, d_mean = (
+            x[chunk].reshape(-1, 1) for x in (labels, logsumexp, *cotangents[:3])
+        )
+        inputs = _rows(hidden, sources[chunk])
+        d_logits = jnp.exp(project(inputs, table) - normalizer) * (d_logsumexp - d_log_prob) + d_mean / len(table)
+        d_logits = (d_logits + jnp.where(label == jnp.arange(len(table)), d_log_prob, 0)).astype(table.dtype)
+        d_inputs = _product("tv,vd->td", d_logits, table).astype(hidden.dtype)
+        d_table = jnp.where(chunk == 0, 0, d_table)  # Cheaper than filling it with zeros first.
+        return d_table + _product("tv,td->vd", d_logits, inputs), d_hidden.at[sources[chunk]].add(d_inputs, mode="drop")
+
+    start = (jax.lax.empty(table.shape, jnp.float32), jnp.zeros_like(hidden))
+    with jax.named_scope(SCORING):
+        d_table, d_hidden = jax.lax.fori_loop(0, chunk_count, step, start)
+    return shards.scatter(d_table, table.dtype), d_hidden, None
+
+
+_score.defvjp(_forward, _backward)

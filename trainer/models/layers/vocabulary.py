@@ -1,0 +1,60 @@
+"""The table of token vectors on a mesh: a device borrows the whole table, and holds only its own tokens."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from trainer.models.layers.basic import Embed
+from trainer.system import placement
+from trainer.system.placement import Shards
+
+TABLE_SPEC = PartitionSpec(("tp", "fsdp"), None)
+
+
+def with_table(function: Callable[..., Any], table: jax.Array, in_specs: Any, out_specs: Any) -> Any:
+    """`function(shards, its part of the table, *inputs)` on each device's share of the inputs, as a function of those.
+
+    `function` gathers the table and scatters its gradient itself, since it has that gradient in float32.
+    """
+    axes = placement.open_axes()
+    shards = Shards.of(PartitionSpec(placement.dividing(TABLE_SPEC[0], len(table))), table.ndim, axes)
+
+    def local(parts: jax.Array, *inputs: Any) -> Any:
+        return function(shards, parts[0], *inputs)
+
+    run = placement.per_device(local, axes, (shards.spec, *in_specs), out_specs)
+    return lambda *inputs: run(shards.spread(table), *inputs)
+
+
+class TokenEmbed(Embed):
+    """Looks up ids [R, W]. A frequent token's gradient is a long sum, so it is made in float32."""
+
+    @nn.nowrap
+    def _look_up(self, ids: jax.Array) -> jax.Array:
+        split = placement.current().token_axes(ids.shape, also=("tp",)) if ids.ndim == 2 else ()
+        by_token = PartitionSpec(*(axes or None for axes in split))
+        return with_table(_look_up, self.weight, (by_token,), by_token)(ids)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _look_up(shards: Shards, part: jax.Array, ids: jax.Array) -> jax.Array:
+    return _forward(shards, part, ids)[0]
+
+
+def _forward(shards: Shards, part: jax.Array, ids: jax.Array) -> Any:
+    table = shards.gather(part)
+    return jnp.take(table, ids, axis=0), (table[:, :0], ids)  # Only its length is kept, so it is freed at once.
+
+
+def _backward(shards: Shards, saved: tuple[jax.Array, jax.Array], d_vectors: jax.Array) -> tuple[jax.Array, None]:
+    no_columns, ids = saved
+    d_table = jnp.zeros((len(no_columns), d_vectors.shape[-1]), jnp.float32).at[ids].add(d_vectors.astype(jnp.float32))
+    return shards.scatter(d_table, d_vectors.dtype), None
+
+
+_look_up.defvjp(_forward, _backward)

@@ -1,0 +1,117 @@
+"""The T5 family of encoder-decoders: the original, version 1.1 and Flan-T5."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from trainer.errors import ConfigError, ModelError
+from trainer.hf.weight_names import WeightNames
+from trainer.models.decoder.model import DecoderOutput
+from trainer.models.layers.basic import Embed
+from trainer.models.layers.scoring import score_labels
+from trainer.models.pretrained import Pretrained
+from trainer.models.t5.stack import T5Shape, T5Stack, Visible
+
+__all__ = ["T5"]
+
+_RENAMES = {
+    r"\.position_bias\.": ".block.0.layer.0.SelfAttention.relative_attention_bias.",
+    r"\.self_attention\.": ".layer.0.SelfAttention.",
+    r"\.self_norm\.": ".layer.0.layer_norm.",
+    r"\.cross_attention\.": ".layer.1.EncDecAttention.",
+    r"\.cross_norm\.": ".layer.1.layer_norm.",
+    r"^(encoder\.block\.\d+)\.mlp": r"\1.layer.1.mlp",
+    r"^(decoder\.block\.\d+)\.mlp": r"\1.layer.2.mlp",
+    r"\.mlp\.": ".DenseReluDense.",
+    r"\.mlp_norm\.": ".layer_norm.",
+}
+_SHARDING_RULES = (
+    *((f"*.{name}.weight", PartitionSpec("tp", "fsdp")) for name in ("q", "k", "v", "wi", "wi_0", "wi_1")),
+    *((f"*.{name}.weight", PartitionSpec("fsdp", "tp")) for name in ("o", "wo")),
+    *((f"{name}.embedding", PartitionSpec("tp", "fsdp")) for name in ("shared", "lm_head")),
+)
+
+
+class T5(Pretrained, kw_only=True):
+    """Scores completions given a prompt. The encoder reads each prompt once, whatever the number of completions."""
+
+    remat: bool = False
+    """Whether to recompute each layer in the backward pass, to save memory."""
+
+    def setup(self) -> None:
+        config = self.config
+        self.shared = Embed(config.vocab_size, config.d_model)
+        self.encoder = T5Stack(self._shape(config.num_layers), self.remat)
+        self.decoder = T5Stack(self._shape(config.num_decoder_layers), self.remat)
+        self.lm_head = Embed(config.vocab_size, config.d_model) if self._has_own_head() else None
+
+    def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> DecoderOutput:
+        """Scores the labels of a batch from `trainer.data.Seq2SeqPreference`. Dropout is always off."""
+        if "encoder_input_ids" not in batch:
+            raise ConfigError("T5 needs a batch with `encoder_input_ids`. Is `train_ds` a Seq2SeqPreference?")
+        config, prompts, segments = self.config, batch["encoder_segment_ids"], batch["segment_ids"]
+        encoded = self.encoder(self.shared(batch["encoder_input_ids"]), _same_example(prompts, prompts))
+
+        labels, branches = batch["labels"], batch["branch_ids"]
+        continues = (segments != 0) & (segments == _previous(segments)) & (branches == _previous(branches))
+        inputs = jnp.where(continues, _previous(labels), self._start_id())
+        earlier = jnp.tril(_same_example(segments, segments) & (branches[:, :, None] == branches[:, None]))
+        hidden = self.decoder(self.shared(inputs), earlier, Visible(encoded, _same_example(segments, prompts)))
+        if config.scale_decoder_outputs:
+            hidden *= config.d_model**-0.5
+        return DecoderOutput(score_labels(hidden, (self.lm_head or self.shared).weight, labels, lookback=0))
+
+    def model_types(self) -> Sequence[str]:
+        return ("t5",)
+
+    def weight_names(self) -> WeightNames:
+        copies = ["encoder.embed_tokens", "decoder.embed_tokens", *([] if self._has_own_head() else ["lm_head"])]
+        return WeightNames(
+            stacked=("block",),
+            renames=_RENAMES,
+            unused=("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias",),
+            tied={f"{name}.weight": "shared.weight" for name in copies},
+            peft_task="SEQ_2_SEQ_LM",
+        )
+
+    def export_config(self) -> dict[str, Any]:
+        return self.source_config() | {"architectures": ["T5ForConditionalGeneration"]}
+
+    def sharding_rules(self) -> Sequence[tuple[str, Any]]:
+        return _SHARDING_RULES
+
+    def _shape(self, depth: int) -> T5Shape:
+        config = self.config
+        return T5Shape(
+            depth=depth,
+            heads=config.num_heads,
+            head_size=config.d_kv,
+            mlp_width=config.d_ff,
+            gated=config.is_gated_act,
+            activation=config.dense_act_fn,
+            epsilon=config.layer_norm_epsilon,
+            buckets=config.relative_attention_num_buckets,
+            max_distance=config.relative_attention_max_distance,
+        )
+
+    def _start_id(self) -> int:
+        if (start := getattr(self.config, "decoder_start_token_id", None)) is None:
+            raise ModelError(f"The config of {self.pretrained} has no decoder_start_token_id. For T5 it is usually 0.")
+        return start
+
+    def _has_own_head(self) -> bool:
+        if self.source_config().get("tie_word_embeddings") is False:
+            return True
+        # transformers 5 saves every T5 as tied, so for version 1.1 only the weights can tell.
+        return not self.config.scale_decoder_outputs and "lm_head.weight" in self._tensor_names()
+
+
+def _same_example(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    return (queries[:, :, None] == keys[:, None]) & (keys[:, None] != 0)
+
+
+def _previous(column: jax.Array) -> jax.Array:
+    return jnp.pad(column[:, :-1], [(0, 0), (1, 0)])

@@ -1,0 +1,133 @@
+"""The encoder or the decoder of a T5. Its layers are one scanned module.
+
+Shapes: R rows, W width, H heads, D hidden size.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainer.models.layers.basic import Embed, Linear, RMSNorm, activation
+
+__all__ = ["T5Shape", "T5Stack", "Visible"]
+
+_MASKED = -1e30
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class T5Shape:
+    depth: int
+    heads: int
+    head_size: int
+    mlp_width: int
+    gated: bool
+    activation: str
+    epsilon: float
+    buckets: int
+    max_distance: int
+
+
+class Visible(NamedTuple):
+    """The encoder's output [R, W, D], and which of it each token of the decoder may see, [R, W, W]."""
+
+    states: jax.Array
+    allowed: jax.Array
+
+
+class Attention(nn.Module):
+    shape: T5Shape
+
+    @nn.compact
+    def __call__(self, x: jax.Array, source: jax.Array, allowed: jax.Array, bias: jax.Array | float = 0) -> jax.Array:
+        heads, size = self.shape.heads, self.shape.head_size
+        query, key, value = (
+            Linear(heads * size, use_bias=False, name=name)(y).reshape(*y.shape[:2], heads, size)
+            for name, y in (("q", x), ("k", source), ("v", source))
+        )
+        # T5 doesn't scale its scores.
+        scores = jnp.einsum("rqhd,rkhd->rhqk", query, key, preferred_element_type=jnp.float32) + bias
+        weights = jax.nn.softmax(jnp.where(allowed[:, None], scores, _MASKED)).astype(x.dtype)
+        output = jnp.einsum("rhqk,rkhd->rqhd", weights, value).reshape(*x.shape[:2], -1)
+        # A token that may see nothing would otherwise get the mean of all the row's examples.
+        return Linear(x.shape[-1], use_bias=False, name="o")(jnp.where(allowed.any(-1, keepdims=True), output, 0))
+
+
+class Mlp(nn.Module):
+    shape: T5Shape
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def expand(name: str) -> jax.Array:
+            inner = Linear(self.shape.mlp_width, use_bias=False, name=name)(x)
+            return inner.astype(jnp.float32) if x.dtype == jnp.float16 else inner  # What follows overflows float16.
+
+        activate = activation(self.shape.activation)
+        inner = activate(expand("wi_0")) * expand("wi_1") if self.shape.gated else activate(expand("wi"))
+        return Linear(x.shape[-1], use_bias=False, name="wo")(inner)
+
+
+class Block(nn.Module):
+    shape: T5Shape
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, x: jax.Array, allowed: jax.Array, bias: jax.Array, encoded: Visible | None) -> Any:
+        def norm(x: jax.Array, name: str) -> jax.Array:
+            return RMSNorm(self.shape.epsilon, name=name)(x).astype(self.dtype)
+
+        y = norm(x, "self_norm")
+        x += Attention(self.shape, name="self_attention")(y, y, allowed, bias)
+        if encoded is not None:
+            x += Attention(self.shape, name="cross_attention")(norm(x, "cross_norm"), *encoded)
+        return x + Mlp(self.shape, name="mlp")(norm(x, "mlp_norm")), None
+
+
+class T5Stack(nn.Module):
+    """Turns embeddings into hidden states. Given `encoded` it is a decoder."""
+
+    shape: T5Shape
+    remat: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array, allowed: jax.Array, encoded: Visible | None = None) -> jax.Array:
+        """`allowed` [R, W, W] may join only tokens of one sequence, and a sequence must be contiguous."""
+        # The policy keeps the layers' projections but no attention weights, which are quadratic in the width.
+        policy = None if self.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        blocks = nn.scan(
+            nn.remat(Block, policy=policy, prevent_cse=False),
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            in_axes=nn.broadcast,
+            length=self.shape.depth,
+            check_constancy_invariants=False,
+        )
+        bias = self._position_bias(x.shape[1], two_sided=encoded is None)
+        # The residual stream outgrows float16 in trained models, so it stays in float32.
+        hidden, _ = blocks(self.shape, x.dtype, name="block")(x.astype(jnp.float32), allowed, bias, encoded)
+        return RMSNorm(self.shape.epsilon, name="final_layer_norm")(hidden).astype(x.dtype)
+
+    def _position_bias(self, width: int, *, two_sided: bool) -> jax.Array:
+        """[H, W, W] for all rows: within a sequence, positions differ by as much as places in the row do."""
+        shape = self.shape
+        table = Embed(shape.buckets, shape.heads, name="position_bias").weight.astype(jnp.float32)
+        buckets = bucket_of(np.arange(1 - width, width + 1), shape.buckets, shape.max_distance, two_sided=two_sided)
+        # No gathers here: their gradient is a scatter-add, which is not repeatable on accelerators.
+        by_offset = jnp.where(buckets == np.arange(shape.buckets)[:, None, None], table[..., None], 0).sum(0)
+        # Cutting copies of this line into rows that are one shorter shifts each row by one more.
+        skewed = jnp.tile(by_offset, width)[:, :-width].reshape(shape.heads, width, -1)
+        return skewed[..., width - 1 :]
+
+
+def bucket_of(offsets: np.ndarray, buckets: int, max_distance: int, *, two_sided: bool) -> np.ndarray:
+    """For a key's position less its query's: one bucket for each near distance, then logarithmically wider ones."""
+    per_side = buckets // 2 if two_sided else buckets
+    distances, exact = np.abs(offsets) if two_sided else np.maximum(-offsets, 0), per_side // 2
+    # In float32, as the checkpoints were trained: rounding decides the distances on a border.
+    growth = np.log(np.maximum(distances / exact, 1)).astype(np.float32) / np.float32(math.log(max_distance / exact))
+    far = np.minimum(exact + (growth * np.float32(per_side - exact)).astype(int), per_side - 1)
+    return np.where(distances < exact, distances, far) + per_side * (two_sided & (offsets > 0))

@@ -1,0 +1,201 @@
+"""The SigLIP image encoder, the connector to a decoder, and a loop that encodes only the tiles in use.
+
+Shapes: R rows, T tile slots, S pixels a side, N patches, D width.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainer.errors import ModelError
+from trainer.models.layers.basic import Embed, LayerNorm, Linear, activation, parameter
+
+__all__ = ["Connector", "VisionArchitecture", "VisionEncoder", "map_tiles", "position_ids"]
+
+Encode = Callable[[Mapping[str, jax.Array], jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VisionArchitecture:
+    width: int
+    mlp_width: int
+    depth: int
+    heads: int
+    patch_size: int
+    positions_per_side: int
+    activation: str
+    epsilon: float
+    pixel_scale: tuple[float, ...]
+    pixel_shift: tuple[float, ...]
+    """A byte becomes `byte * pixel_scale - pixel_shift`, by channel."""
+
+    @classmethod
+    def read(cls, config: Any, processor: Mapping[str, Any]) -> Self:
+        """From transformers' vision config and the image processor's settings."""
+        if config.num_channels != 3:
+            raise ModelError(f"The model's config sets num_channels={config.num_channels}; only RGB is implemented.")
+        activation(config.hidden_act)
+        factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1.0
+        mean, std = processor.get("image_mean", 0.5), processor.get("image_std", 0.5)
+        if not processor.get("do_normalize", True):
+            mean, std = 0.0, 1.0
+        return cls(
+            width=config.hidden_size,
+            mlp_width=config.intermediate_size,
+            depth=config.num_hidden_layers,
+            heads=config.num_attention_heads,
+            patch_size=config.patch_size,
+            positions_per_side=config.image_size // config.patch_size,
+            activation=config.hidden_act,
+            epsilon=config.layer_norm_eps,
+            pixel_scale=tuple((np.full(3, factor) / std).tolist()),
+            pixel_shift=tuple((np.full(3, mean) / std).tolist()),
+        )
+
+    def normalize(self, pixels: jax.Array) -> jax.Array:
+        """Bytes [..., 3] as the float32 values that the encoder was trained on."""
+        return pixels.astype(jnp.float32) * jnp.asarray(self.pixel_scale) - jnp.asarray(self.pixel_shift)
+
+
+def position_ids(patches_per_side: int, positions_per_side: int) -> np.ndarray:
+    """For each patch of a tile of any size, the learned position that its top left corner falls in."""
+    # In float32, as in transformers: rounding decides where a corner that lies on a border goes.
+    corners = np.arange(patches_per_side, dtype=np.float32) * np.float32(1 / patches_per_side)
+    borders = (np.arange(1, positions_per_side) / positions_per_side).astype(np.float32)
+    along_a_side = np.searchsorted(borders, corners, side="right")
+    return np.add.outer(along_a_side * positions_per_side, along_a_side).ravel()
+
+
+def _blocks(grid: jax.Array, size: int) -> jax.Array:
+    """[B, H, H, C] as its squares of `size` a side, in reading order: [B, squares, size, size, C]."""
+    count = grid.shape[1] // size
+    return (
+        grid.reshape(len(grid), count, size, count, size, -1)
+        .swapaxes(2, 3)
+        .reshape(len(grid), count**2, size, size, -1)
+    )
+
+
+class _PatchEmbedding(nn.Module):
+    """A convolution whose stride is its size, as one matrix product."""
+
+    architecture: VisionArchitecture
+
+    @nn.compact
+    def __call__(self, pixels: jax.Array) -> jax.Array:
+        width, size = self.architecture.width, self.architecture.patch_size
+        weight = parameter(self, "weight", (width, 3, size, size)).astype(pixels.dtype)
+        bias = parameter(self, "bias", (width,), nn.initializers.zeros).astype(pixels.dtype)
+        return jnp.einsum("bnyxc,dcyx->bnd", _blocks(pixels, size), weight) + bias
+
+
+class _Attention(nn.Module):
+    heads: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        query, key, value = (
+            Linear(x.shape[-1], name=name)(x).reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
+            for name in ("q_proj", "k_proj", "v_proj")
+        )
+        scores = jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
+        weights = jax.nn.softmax(scores * query.shape[-1] ** -0.5).astype(x.dtype)
+        output = jnp.einsum("bhqk,bhkd->bhqd", weights, value)
+        return Linear(x.shape[-1], name="out_proj")(output.swapaxes(1, 2).reshape(x.shape))
+
+
+class _Layer(nn.Module):
+    architecture: VisionArchitecture
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, None]:
+        arch = self.architecture
+        x += _Attention(arch.heads, name="self_attn")(LayerNorm(arch.epsilon, name="layer_norm1")(x))
+        inner = Linear(arch.mlp_width, name="fc1")(LayerNorm(arch.epsilon, name="layer_norm2")(x))
+        return x + Linear(arch.width, name="fc2")(activation(arch.activation)(inner)), None
+
+
+class VisionEncoder(nn.Module):
+    """Turns tiles of bytes [B, S, S, 3] into a vector for each patch, [B, N, D]. The layers are one scanned module."""
+
+    architecture: VisionArchitecture
+    dtype: Any = jnp.float32
+    remat: bool = False
+
+    @nn.compact
+    def __call__(self, tiles: jax.Array) -> jax.Array:
+        arch = self.architecture
+        x = _PatchEmbedding(arch, name="patch_embedding")(arch.normalize(tiles).astype(self.dtype))
+        positions = jnp.asarray(position_ids(tiles.shape[1] // arch.patch_size, arch.positions_per_side))
+        x += Embed(arch.positions_per_side**2, arch.width, name="position_embedding")(positions).astype(self.dtype)
+        layers = nn.scan(
+            nn.remat(_Layer, prevent_cse=False) if self.remat else _Layer,
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            length=arch.depth,
+            check_constancy_invariants=False,  # The check would trace the layer twice.
+        )
+        x, _ = layers(arch, name="layers")(x)
+        return LayerNorm(arch.epsilon, name="post_layernorm")(x)
+
+
+class Connector(nn.Module):
+    """Joins each square of `scale_factor` patches a side into one token of the decoder's width."""
+
+    scale_factor: int
+    width: int
+
+    @nn.compact
+    def __call__(self, patches: jax.Array) -> jax.Array:
+        """[R, T, N, D] becomes [R, T * N / scale_factor², width]."""
+        side, depth = math.isqrt(patches.shape[2]), patches.shape[3]
+        squares = _blocks(patches.reshape(-1, side, side, depth), self.scale_factor)
+        joined = squares.reshape(len(patches), -1, self.scale_factor**2 * depth)
+        return Linear(self.width, use_bias=False, name="proj")(joined)
+
+
+# The loop has a run-time trip count, which JAX can't differentiate in reverse.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def map_tiles(encode: Encode, params: Mapping[str, jax.Array], tiles: jax.Array, count: jax.Array) -> jax.Array:
+    """`encode(params, tiles[:, slot])` for the first `count` slots, and zeros for the rest: [R, T, ...].
+
+    The backward pass encodes each slot again, so it holds the activations of one tile a row.
+    """
+    return _encode_slots(encode, params, tiles, count)
+
+
+def _encode_slots(encode: Encode, params: Mapping[str, jax.Array], tiles: jax.Array, count: jax.Array) -> jax.Array:
+    one = jax.eval_shape(encode, params, tiles[:, 0])
+    blank = jnp.zeros((*tiles.shape[:2], *one.shape[1:]), one.dtype)
+    return jax.lax.fori_loop(0, count, lambda slot, done: done.at[:, slot].set(encode(params, tiles[:, slot])), blank)
+
+
+def _forward(encode: Encode, params: Mapping[str, Any], tiles: Any, count: Any) -> Any:
+    trained = {path: leaf.value for path, leaf in params.items() if leaf.perturbed}
+    frozen = {path: leaf.value for path, leaf in params.items() if not leaf.perturbed}
+    inputs = (tiles.value, count.value)
+    return _encode_slots(encode, frozen | trained, *inputs), (trained, frozen, *inputs)
+
+
+def _backward(encode: Encode, saved: Any, cotangent: Any) -> Any:
+    trained, frozen, tiles, count = saved
+    if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
+        return None, None, None
+
+    def add_slot(slot: jax.Array, total: Any) -> Any:
+        _, pull_back = jax.vjp(lambda weights: encode(frozen | weights, tiles[:, slot]), trained)
+        return jax.tree.map(jnp.add, total, pull_back(cotangent[:, slot])[0])
+
+    zeros = {path: jnp.zeros(leaf.shape, jnp.float32) for path, leaf in trained.items()}
+    total = jax.lax.fori_loop(0, count, add_slot, zeros)
+    return dict.fromkeys(frozen) | {path: total[path].astype(leaf.dtype) for path, leaf in trained.items()}, None, None
+
+
+map_tiles.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,1 +1,0 @@
-"""Tables and pages made from the directories of runs."""

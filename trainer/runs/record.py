@@ -1,0 +1,216 @@
+"""What makes two launches the same experiment, and the `config.json` that records it."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import importlib.metadata
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from etils import epath
+
+from trainer import config
+from trainer.system import files
+from trainer.core import trees
+from trainer.config.serializing import encode_leaf
+from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
+
+if TYPE_CHECKING:
+    from trainer.train.datasets import Datasets
+
+FORMAT_VERSION = 1
+
+# These change how long a run is, how fast it goes or what it reports, and not what it learns.
+_MAY_CHANGE_ON_RESUME = (
+    *("workdir", "num_train_steps", "num_epochs", "stop_after_steps", "early_stopping_patience"),
+    *("log_metrics_every", "log_summaries_every", "writers*", "train_metrics", "train_summaries", "evals"),
+    *("checkpointer", "checkify_error_categories", "break_on_nan", "max_nonfinite_updates", "jit", "profile_steps"),
+    *("callbacks*", "peak_flops", "shared_cache", "deterministic"),
+    *("sharding", "train_ds.microbatch_tokens", "train_ds.microbatch_size"),
+    *("model.remat", "model.unroll", "model.attention"),
+)
+# These only say where something is. If its hash is the same, so is the experiment.
+_DATA_LOCATIONS = tuple(f"train_ds.{name}" for name in ("path", "image_folder", "tokenizer", "checkpoint", "codebook"))
+_MODEL_LOCATION = "model.pretrained"
+_SHAPES_HELD_OUT_SPLIT = ("eval_ds.share", "eval_ds.max_examples")
+_LIBRARIES = ("trainer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
+
+
+def describe(cfg: config.Node | None, model: Any, datasets: "Datasets", total_steps: int) -> dict[str, Any]:
+    """The contents of `config.json`. A run that was made without a config is known by its data alone."""
+    modules = {} if cfg is None else config.user_modules(cfg)
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": None if cfg is None else config.to_json(cfg),
+        "launched_in": os.getcwd(),
+        "total_steps": total_steps,
+        "data": datasets.fingerprint,
+        "former_hashes": datasets.former_hashes,
+        "evaluation_data": {name: dataset.selection for name, dataset in datasets.evals.items()},
+        "model": dict(hooks_of(model).fingerprints()),
+        "datasets": datasets.counts,
+        "modules": {name: files.file_digest(epath.Path(file)) for name, file in modules.items()},
+        "module_files": modules,
+        "versions": {"python": sys.version.split()[0], **{name: _version(name) for name in _LIBRARIES}},
+        "git_commit": _git_commit(),
+    }
+
+
+def with_todays_hashes(old: Mapping[str, Any], former_hashes: Mapping[str, str]) -> dict[str, Any]:
+    """An earlier launch's record, with the hashes that its data has today."""
+    evals = {name: former_hashes.get(digest, digest) for name, digest in old.get("evaluation_data", {}).items()}
+    return {**old, "data": former_hashes.get(old["data"], old["data"]), "evaluation_data": evals}
+
+
+def defining_fields(saved_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a config that a resumed run must share with it, by path."""
+    fields = config.flatten(saved_config)
+    splits = all(fields.get(f"eval_ds.{name}", True) is None for name in ("path", "source"))
+    return {
+        path: value
+        for path, value in fields.items()
+        if not trees.matches(path, (*_MAY_CHANGE_ON_RESUME, "eval_ds")) or (splits and path in _SHAPES_HELD_OUT_SPLIT)
+    }
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """How the experiment in `new` departs from that in `old`, a line for each."""
+    lines: list[str] = []
+    if old["config"] and new["config"]:
+        before, after = defining_fields(old["config"]), defining_fields(new["config"])
+        for path in _without_moves({**before, **after}, old, new):
+            replaced_above = any(line.startswith(f"{parent}: ") for parent in trees.subtrees([path]) for line in lines)
+            if before.get(path) != after.get(path) and not replaced_above:
+                lines.append(f"{path}: {json.dumps(before.get(path))} -> {json.dumps(after.get(path))}")
+        lines += [f"{new['module_files'][name]} was edited" for name in changed(old["modules"], new["modules"])]
+    lines += [
+        f"the {name} of the model have changed{_details(old['model'][name], new['model'][name])}"
+        for name in changed(old["model"], new["model"])
+    ]
+    if old["data"] != new["data"]:
+        lines.append("the training examples or their order differ")
+    return lines
+
+
+def _details(old: str, new: str) -> str:
+    """The entries that differ, if a fingerprint is a JSON object and not a hash."""
+    if not (old.startswith("{") and new.startswith("{")):
+        return ""
+    before, after = json.loads(old), json.loads(new)
+    odd = [key for key in before | after if before.get(key) != after.get(key)]
+    return "".join(f"\n    {key}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}" for key in odd)
+
+
+def settings_of(trainer: Any) -> dict[str, Any]:
+    """For a run without a config: the trainer's defining fields by path, each as a plain value or as a hash."""
+    settings: dict[str, Any] = {}
+    roots = {field.name: getattr(trainer, field.name) for field in dataclasses.fields(trainer)}
+
+    def visit(path: str, value: Any) -> None:
+        if trees.matches(path, (*_MAY_CHANGE_ON_RESUME, "train_ds", "eval_ds", "trainstep.aux", _MODEL_LOCATION)):
+            return
+        if isinstance(value, Mapping):
+            children = dict(value)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            settings[path] = type(value).__name__
+            children = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        else:
+            plain = encode_leaf(value)
+            settings[path], children = next(iter(plain.values())) if isinstance(plain, dict) else plain, {}
+        for name, child in children.items():
+            if name not in roots or child is not roots[name]:  # The step holds many of the trainer's fields again.
+                visit(f"{path}.{name}", child)
+
+    for name, value in roots.items():
+        visit(name, value)
+    return settings
+
+
+def warning_without_config(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+    """What to say of a resume that has no two configs to compare. Hashes of objects are too frail to refuse it by."""
+    if old["config"] and new["config"]:
+        return None
+    if "settings" not in old or "settings" not in new:
+        return "Only the data and the shapes can be compared with the earlier launch, and not optimizer or losses."
+    before, after = old["settings"], new["settings"]
+    lines = [f"\n  {path}: {before[path]} -> {after[path]}" for path in changed(before, after)]
+    return f"This Trainer differs from that of the earlier launch:{''.join(lines)}" if lines else None
+
+
+def changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The names that have a hash in both, and not the same."""
+    return [name for name, digest in new.items() if old.get(name, digest) != digest]
+
+
+def default_workdir(
+    name: str, cfg: config.Node, *, points: Mapping[str, config.Node] | None = None, follow_moves: bool = False
+) -> str:
+    """The directory under `runs/` that holds this experiment, or a new name made from it.
+
+    A sweep's directory is known by any of its `points`: their configs, by the name of their folder inside it.
+    `follow_moves` also finds a run whose data or model had another path. That loads the data, which can start JAX.
+    """
+    own = f"{name}-{files.digest(sorted(defining_fields(config.to_json(cfg)).items()))[:8]}"
+    # Looking, and not just hashing, finds a run again after a release has added a field or its data has moved.
+    names = [each for each in files.names_in(epath.Path("runs")) if re.fullmatch(rf"{re.escape(name)}-\w{{8}}", each)]
+    if own not in names:
+        wanted = [_Wanted(inner, each) for inner, each in (points or {"": cfg}).items()]
+        for is_same in (_Wanted.has_the_same_fields, *[_Wanted.has_only_moved] * follow_moves):
+            for other, run in itertools.product(names, wanted):
+                with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+                    if is_same(run, json.loads(files.read(epath.Path("runs", other, run.inner, "config.json")))):
+                        return f"runs/{other}"
+    return f"runs/{own}"
+
+
+class _Wanted:
+    """A config whose run is being looked for."""
+
+    def __init__(self, inner: str, cfg: config.Node) -> None:
+        self.inner, self._cfg, self._fields = inner, cfg, defining_fields(config.to_json(cfg))
+
+    def has_the_same_fields(self, record: Mapping[str, Any]) -> bool:
+        return defining_fields(record["config"]) == self._fields
+
+    def has_only_moved(self, record: Mapping[str, Any]) -> bool:
+        fields = defining_fields(record["config"])
+        odd = [path for path in {**fields, **self._fields} if fields.get(path) != self._fields.get(path)]
+        only_locations = all(path in (*_DATA_LOCATIONS, _MODEL_LOCATION) for path in odd)
+        return only_locations and not _without_moves(odd, record, self._hashes)
+
+    @functools.cached_property
+    def _hashes(self) -> dict[str, Any]:
+        trainer = config.build(config.override(copy.deepcopy(self._cfg), ["workdir=runs"]))  # Nothing is written.
+        return {"data": trainer.datasets.fingerprint, "model": dict(hooks_of(trainer.trainstep.model).fingerprints())}
+
+
+def _without_moves(paths: Iterable[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The paths of fields, without those that locate something whose contents are the same in both records."""
+    same_data = old["data"] == new["data"]
+    same_model = INITIAL_WEIGHTS in old["model"].keys() & new["model"].keys() and not changed(
+        old["model"], new["model"]
+    )
+    moved = (*(_DATA_LOCATIONS if same_data else ()), *([_MODEL_LOCATION] if same_model else ()))
+    return [path for path in paths if path not in moved]
+
+
+def _version(library: str) -> str | None:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _git_commit() -> str | None:
+    try:
+        result = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return result.stdout.strip()

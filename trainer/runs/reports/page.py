@@ -1,0 +1,128 @@
+"""One HTML page that compares runs. It has no script and loads nothing."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jinja2
+from etils import epath
+
+from trainer import config
+from trainer.system import console
+from trainer.runs.reports import chart
+from trainer.runs.directory import read_record
+from trainer.runs.history import FILE_NAME, TEXTS_FILE_NAME, read_rows
+
+_TEXT_STEPS_SHOWN = 3
+_PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{{ runs | map(attribute="name") | join(", ") }}</title>
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 1200px; margin: 0 auto;
+  padding: 0 16px 40px }
+h2 { margin-top: 1.6em } figure { margin: 0 } figcaption { font-weight: 600; font-size: 13px; overflow-wrap: anywhere }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); gap: 16px }
+svg text { font-size: 11px; fill: #555 } .grid { stroke: #e4e4e4 } polyline { fill: none; stroke-width: 1.6 }
+.scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { text-align: left; vertical-align: top; padding: 4px 20px 4px 0; border-bottom: 1px solid #e4e4e4 }
+td, pre { white-space: pre-wrap; overflow-wrap: anywhere } pre { background: #f5f5f5; padding: 8px; margin: 6px 0 }
+</style>
+{% macro label(number) %}<svg width="22" height="10"><path d="M0 5H22" stroke-width="3" {{ stroke(number) | safe }}/>
+</svg> {{ runs[number].name }}{% endmacro %}
+{% macro compare(rows) %}<div class="scroll"><table><tr><th>{% for _ in runs %}<th>{{ label(loop.index0) }}{% endfor %}
+{% for name, cells in rows.items() %}<tr><th>{{ name }}{% for cell in cells %}<td>{{ cell }}</td>{% endfor %}
+{% endfor %}</table></div>{% endmacro %}
+<h1>{{ runs | length }} run{{ "s" if runs | length > 1 }}</h1>
+{{ compare(results) }}
+{% if runs | length > 1 %}<h2>Config differences</h2>
+{{ compare(differences) if differences else "There are none." }}{% endif %}
+{% for split, charts in curves.items() %}<h2>{{ split }}, by step</h2>
+<p>{% for _ in runs %}{{ label(loop.index0) }} &nbsp; {% endfor %}</p><div class="charts">
+{% for name, svg in charts.items() %}<figure><figcaption>{{ name }}</figcaption>{{ svg | safe }}</figure>{% endfor %}
+</div>{% endfor %}
+<h2>Data</h2>
+{{ compare(data) }}
+{% for run in runs if run.texts %}<h2>Samples from {{ run.name }}</h2>
+{% for row in run.texts %}<h3>{{ row.split }}/{{ row.name }} at step {{ row.step }}</h3>
+{% for text in row.texts %}<pre>{{ text }}</pre>{% endfor %}{% endfor %}{% endfor %}
+</html>
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecords:
+    name: str
+    record: Mapping[str, Any]
+    rows: Sequence[Mapping[str, Any]]
+    texts: Sequence[Mapping[str, Any]]
+
+    @classmethod
+    def read(cls, name: str, folder: epath.Path) -> Self:
+        texts = read_rows(folder / TEXTS_FILE_NAME)
+        steps = sorted({row["step"] for row in texts})
+        shown = {*steps[:1], *steps[1 - _TEXT_STEPS_SHOWN :]}
+        return cls(name, read_record(folder), read_rows(folder / FILE_NAME), [r for r in texts if r["step"] in shown])
+
+
+def page(runs: Sequence[RunRecords]) -> str:
+    environment = jinja2.Environment(autoescape=True, finalize=_printable)
+    fields = _side_by_side([_fields(run) for run in runs])
+    return environment.from_string(_PAGE).render(
+        runs=runs,
+        stroke=chart.stroke,
+        results=_side_by_side([_results(run) for run in runs]),
+        differences={path: cells for path, cells in fields.items() if len(set(cells)) > 1 and path != "workdir"},
+        curves=_charts(runs),
+        data=_side_by_side([_data(run) for run in runs]),
+    )
+
+
+def _printable(value: Any) -> Any:
+    return console.printable(value) if type(value) is str else value
+
+
+def _side_by_side(columns: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
+    return {name: [column.get(name, "") for column in columns] for column in columns for name in column}
+
+
+def _fields(run: RunRecords) -> dict[str, str]:
+    fields = config.flatten(run.record["config"]) if run.record["config"] else {}
+    return {path: value if isinstance(value, str) else json.dumps(value) for path, value in fields.items()}
+
+
+def _results(run: RunRecords) -> dict[str, str]:
+    results = {"updates": f"{max((row['step'] for row in run.rows), default=0):,} of {run.record['total_steps']:,}"}
+    for split, row in {row["split"]: row for row in run.rows}.items():
+        for name, value in row.items():
+            if name == "losses/total" or (split != "train" and "/" in name):
+                results[f"{split}/{name}"] = "not finite" if value is None else f"{value:.4g}"
+    return results
+
+
+def _data(run: RunRecords) -> dict[str, str]:
+    return {
+        f"{split} {name}": "\n".join(value) if isinstance(value, list) else f"{value:,}"
+        for split, counts in run.record["datasets"].items()
+        for name, value in counts.items()
+        if value
+    }
+
+
+def _charts(runs: Sequence[RunRecords]) -> dict[str, dict[str, str]]:
+    series: dict[str, dict[str, dict[int, list[tuple[int, float]]]]] = {"train": {}}
+    for number, run in enumerate(runs):
+        for row in run.rows:
+            for name, value in row.items():
+                if "/" in name and isinstance(value, int | float):
+                    by_run = series.setdefault(row["split"], {}).setdefault(name, {})
+                    by_run.setdefault(number, []).append((row["step"], value))
+    return {
+        split: {
+            name: chart.chart([(number, runs[number].name, points) for number, points in by_run.items()])
+            for name, by_run in charts.items()
+        }
+        for split, charts in series.items()
+        if charts
+    }

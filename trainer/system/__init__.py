@@ -1,0 +1,1 @@
+"""The machine: its files, terminal, devices and other hosts."""

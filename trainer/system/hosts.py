@@ -1,0 +1,122 @@
+"""Several processes that train one model: joining them, and what only the first of them does."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, SupportsInt
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from trainer import errors
+from trainer.errors import ConfigError
+from trainer.system import clusters, console
+
+SECONDS_TO_NOTICE_A_DEATH = 30
+
+_START_ALL = "Run the same command on all of them, with --detect_cluster."
+_MESSAGE_BYTES = 8192
+_SHARED_ERRORS = (errors.ConfigError, errors.DataError, errors.ModelError, errors.TrainingError)
+
+
+def join(*, coordinator: str | None, count: int | None, index: int | None, detect: bool) -> None:
+    """Connects to the other processes. Nothing is looked up in the environment unless `detect` asks for it."""
+    given = [value is not None for value in (coordinator, count, index)]
+    if not detect and not any(given):
+        if (workers := clusters.tpu_workers(os.environ)) > 1:
+            raise ConfigError(f"this machine is one of {workers} in a TPU pod. {_START_ALL}")
+        return
+    if not detect and not all(given):
+        raise ConfigError("give all of --coordinator=HOST:PORT, --num_processes and --process_id, or --detect_cluster.")
+    host, _, port = (coordinator or "").rpartition(":")
+    if coordinator is not None and not (host and port.isdecimal()):
+        raise ConfigError(f"--coordinator must be HOST:PORT, not {coordinator!r}.")
+    if count is not None and index is not None and not 0 <= index < count:
+        raise ConfigError(f"--process_id must lie between 0 and {count - 1}, not {index}.")
+    one_machine = host in ("localhost", "127.0.0.1")
+    if not one_machine and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+        # Only process 0 writes this cache. With a program from there, it would skip autotuning that the others wait in.
+        jax.config.update("jax_enable_compilation_cache", False)
+    gpus, unused_gpus = clusters.slurm_gpus(os.environ) if detect else (None, 0)
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            index,
+            local_device_ids=gpus,
+            cluster_detection_method=None if detect else "deactivate",
+            coordinator_bind_address=coordinator if one_machine else None,
+            heartbeat_timeout_seconds=SECONDS_TO_NOTICE_A_DEATH,
+            shutdown_timeout_seconds=SECONDS_TO_NOTICE_A_DEATH,
+        )
+    except ValueError as error:
+        raise ConfigError(f"--detect_cluster found no Slurm, Open MPI, TPU or Kubernetes job: {error}") from None
+    if not is_first():
+        console.silence()
+    if unused_gpus:
+        console.say(
+            f"{unused_gpus} of this node's GPUs are not used. Start one task for each GPU, or one for each node."
+        )
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def on_first(action: Callable[[], Any]) -> Any:
+    """Runs `action` on the first process while the others wait. All get its small JSON result, or its error."""
+    if jax.process_count() == 1:
+        return action()
+    if not jax.distributed.is_initialized():  # A TPU finds the other hosts of its pod by itself.
+        raise ConfigError(f"this process is one of {jax.process_count()}, and they have not joined. {_START_ALL}")
+    outcome: dict[str, Any] = {}
+    if is_first():
+        try:
+            outcome = {"result": action()}
+        except Exception as error:
+            kind = next((n for n, cls in enumerate(_SHARED_ERRORS) if isinstance(error, cls)), -1)
+            _broadcast({"kind": kind, "message": str(error)[:1000]})
+            raise
+    outcome = _broadcast(outcome)
+    if "kind" in outcome:
+        raise _SHARED_ERRORS[outcome["kind"]](outcome["message"])
+    return outcome["result"]
+
+
+@contextlib.contextmanager
+def entered_on_first(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    """The first process enters `context` before any process goes on."""
+    with contextlib.ExitStack() as stack:
+        on_first(lambda: bool(stack.enter_context(context)))
+        yield
+
+
+def wait_for_all() -> None:
+    int(highest(0))
+
+
+def highest(value: int) -> SupportsInt:
+    """The highest of every process's value. Reading it waits for the work that the devices were given before."""
+    if jax.process_count() == 1:
+        return value
+    spread, maximum = _maximum_over_devices()
+    return maximum(jax.make_array_from_callback((jax.device_count(),), spread, lambda _: np.array([value], np.int32)))
+
+
+@functools.cache
+def _maximum_over_devices() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
+    mesh = Mesh(jax.devices(), "all")
+    return NamedSharding(mesh, PartitionSpec("all")), jax.jit(
+        jnp.max, out_shardings=NamedSharding(mesh, PartitionSpec())
+    )
+
+
+def _broadcast(outcome: dict[str, Any]) -> dict[str, Any]:
+    message = np.frombuffer(json.dumps(outcome).encode().ljust(_MESSAGE_BYTES), np.uint8)
+    return json.loads(multihost_utils.broadcast_one_to_all(message).astype(np.uint8).tobytes())

@@ -1,0 +1,193 @@
+"""How the forward pass that is being traced is split over the mesh, and how a model computes on its own share.
+
+Left alone, the compiler chooses what to move, and often moves activations where weights would do. Inside `per_device`
+nothing moves unless the code says so, and a kernel sees whole arrays.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from trainer.core.trees import Tree
+
+__all__ = ["Placement", "current"]
+
+Axes = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Placement:
+    """What a train step tells the model that it calls.
+
+    Attributes:
+        row_axes: The mesh axes that split a batch's rows.
+        sequence_axes: Those that split each row.
+        weight_spec: Where the parameter with this path and shape lies.
+        spare_bytes: The memory of one device that the train state and its gradients leave free, if that is known.
+        frozen_share: The share of the weights that are not trained.
+    """
+
+    row_axes: Axes = ()
+    sequence_axes: Axes = ()
+    weight_spec: Callable[[str, tuple[int, ...]], PartitionSpec] = lambda path, shape: PartitionSpec()
+    spare_bytes: float | None = None
+    frozen_share: float = 0.0
+
+    def token_axes(self, shape: tuple[int, ...], also: Axes = ()) -> tuple[Axes, Axes]:
+        """The axes that split an array [rows, width, ...]. A dimension that they don't divide stays whole."""
+        row_axes = dividing(self.row_axes, shape[0])
+        others = tuple(axis for axis in also if axis not in (*row_axes, *self.sequence_axes))
+        return row_axes, dividing((*self.sequence_axes, *others), shape[1])
+
+
+_current: contextvars.ContextVar[Placement] = contextvars.ContextVar("placement")
+_checking = contextvars.ContextVar("checking", default=False)
+
+
+def current() -> Placement:
+    return _current.get(Placement())
+
+
+def is_placed() -> bool:
+    """False outside a step, where nothing is known of how arrays are split, and while debugging."""
+    return _current.get(None) is not None and not is_debugging()
+
+
+def is_debugging() -> bool:
+    """`checkify` and a debugger can't see into `per_device` or a kernel, so for them all is left to the compiler."""
+    return _checking.get() or jax.config.jax_disable_jit
+
+
+@contextlib.contextmanager
+def checking() -> Iterator[None]:
+    token = _checking.set(True)
+    try:
+        yield
+    finally:
+        _checking.reset(token)
+
+
+@contextlib.contextmanager
+def using(placement: Placement) -> Iterator[None]:
+    token = _current.set(placement)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def axes_of(entry: Any) -> Axes:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
+
+
+def open_axes() -> Axes:
+    """The axes of several devices that no enclosing `per_device` has taken."""
+    mesh = jax.sharding.get_abstract_mesh()
+    sizes = mesh.shape if is_placed() else {}
+    return tuple(axis for axis, size in sizes.items() if size > 1 and axis not in mesh.manual_axes)
+
+
+def size_of(axes: Axes) -> int:
+    return math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in axes)
+
+
+def dividing(axes: Axes, size: int) -> Axes:
+    """Those of `axes` that are open, if together they divide `size`."""
+    axes = tuple(axis for axis in axes if axis in open_axes())
+    return () if size % size_of(axes) else axes
+
+
+def per_device(function: Callable[..., Any], axes: Collection[str], in_specs: Tree, out_specs: Tree) -> Any:
+    """`function` on each device's share along `axes`. Along the other axes, the compiler still splits the work."""
+    if not axes:
+        return function
+    mesh = jax.sharding.get_abstract_mesh()
+    if set(axes) == set(open_axes()):  # A kernel can be used only once every axis is taken, those of size 1 too.
+        axes = set(mesh.axis_names) - set(mesh.manual_axes)
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=set(axes), check_vma=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """How one weight enters `per_device`, becomes whole there, and has its gradient summed in float32.
+
+    Attributes:
+        split: For each of the weight's dimensions, the axes that split it.
+        copied: The axes along which devices hold the same part.
+    """
+
+    split: tuple[Axes, ...]
+    copied: Axes
+
+    @classmethod
+    def of(cls, spec: PartitionSpec, ndim: int, axes: Axes) -> "Shards":
+        entries = [axes_of(entry) for entry in (*spec, *[None] * (ndim - len(spec)))]
+        split = tuple(entry if set(entry) <= set(axes) else () for entry in entries)
+        return cls(split, tuple(axis for axis in axes if not any(axis in entry for entry in split)))
+
+    @property
+    def spec(self) -> PartitionSpec:
+        """The place of what `spread` returns."""
+        return PartitionSpec(*(entry or None for entry in (self.copied, *self.split)))
+
+    def spread(self, weight: jax.Array) -> jax.Array:
+        """The weight with a leading axis for its copies, so that we add up their gradients and not `shard_map`."""
+        return _copies(size_of(self.copied), weight) if self.copied else weight[None]
+
+    def gather(self, part: jax.Array) -> jax.Array:
+        """The whole of a part. If that has fewer dimensions than the weight, they are its last ones."""
+        return _gather(self, part) if any(self.split) else part
+
+    def scatter(self, gradient: jax.Array, dtype: Any) -> jax.Array:
+        """This device's part of the sum of all devices' gradients."""
+        total = gradient.astype(jnp.float32) if any(self.split) else gradient
+        for dimension, axes in self._splits(gradient.ndim):
+            total = jax.lax.psum_scatter(total, axes, scatter_dimension=dimension, tiled=True)
+        return _narrowed(total, dtype)
+
+    def _splits(self, ndim: int) -> list[tuple[int, Axes]]:
+        return [(dimension, axes) for dimension, axes in enumerate(self.split[len(self.split) - ndim :]) if axes]
+
+
+def whole_rows(x: jax.Array, sequence_axes: Axes) -> jax.Array:
+    """Inside `per_device`, the whole of [R, W, ...] from each device's stretch of it."""
+    return Shards(split=((), sequence_axes, *[()] * (x.ndim - 2)), copied=()).gather(x)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _gather(shards: Shards, part: jax.Array) -> jax.Array:
+    for dimension, axes in shards._splits(part.ndim):
+        part = jax.lax.all_gather(part, axes, axis=dimension, tiled=True)
+    return part
+
+
+_gather.defvjp(
+    lambda shards, part: (_gather(shards, part), None),
+    lambda shards, _, gradient: (shards.scatter(gradient, gradient.dtype),),
+)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _copies(count: int, weight: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(weight, (count, *weight.shape))
+
+
+_copies.defvjp(
+    lambda count, weight: (_copies(count, weight), None),
+    lambda count, _, gradients: (_narrowed(gradients.astype(jnp.float32).sum(0), gradients.dtype),),
+)
+
+
+def _narrowed(total: jax.Array, dtype: Any) -> jax.Array:
+    if total.dtype != dtype == jnp.bfloat16:  # Given only a conversion, the TPU compiler would round before it adds.
+        total = jax.lax.reduce_precision(total, exponent_bits=8, mantissa_bits=7)
+    return total.astype(dtype)

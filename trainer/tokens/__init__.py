@@ -1,0 +1,1 @@
+"""The packed token batch that pipelines make and that models and losses read."""

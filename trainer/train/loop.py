@@ -1,0 +1,282 @@
+"""One launch of a run: restore or initialize, update, log, save, evaluate, export."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import grain
+import jax
+from etils import epath
+
+from trainer.checkpoints.checkpointer import Checkpoints
+from trainer.checkpoints.storage import can_retry_saves
+from trainer.core.microbatches import each_microbatch
+from trainer.data.dataset import Batch, Numbers
+from trainer.errors import ConfigError, Interrupted, TrainingError, suggest
+from trainer.models.hooks import hooks_of
+from trainer.runs import export
+from trainer.runs import record as experiment
+from trainer.runs.directory import mark_finished, take_over
+from trainer.runs.history import History
+from trainer.system import console, files, hosts
+from trainer.train.auxiliaries import AuxiliariesState
+from trainer.train.callbacks import Profile
+from trainer.train.interval import Interval
+from trainer.train.plan import Plan
+from trainer.train.state import TrainState
+from trainer.train.stopping import StopRequest
+
+_PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+_MOST_BATCHES_TOGETHER, _BYTES_TOGETHER = 32, 2**17
+
+
+class Run:
+    def __init__(self, plan: Plan, workdir: epath.Path | None, record: Mapping[str, Any]) -> None:
+        self._record = record
+        self._plan, self._trainer, self._workdir = plan, plan.trainer, workdir
+        self._checkpoints = None if workdir is None else Checkpoints(workdir / "checkpoints", plan.init_state)
+        restored = self._checkpoints and self._checkpoints.restore_newest(plan.state_shapes)
+        self._state: TrainState
+        self._state, note = restored or (plan.init_state(), {})
+        self._step = int(self._state.step)
+        self._saved_step: int | None = self._step
+        self._position: int = note.get("examples_consumed", 0)
+        self._weight_digests: dict[str, str] = note.get("initial_weights", {})
+        self._interval = Interval(self._trainer, note.get("interval"), plan.peak_flops)
+        self._history = History()
+        self._writers = [self._history, *(self._trainer.writers if hosts.is_first() else ())]
+        self._callbacks = list(self._trainer.callbacks)
+        if workdir and self._trainer.profile_steps:
+            self._callbacks.append(Profile(*self._trainer.profile_steps, workdir / "tensorboard" / "profile"))
+        self._being_saved: int | None = None
+        self._stop = StopRequest()
+
+    def go(self) -> tuple[TrainState, AuxiliariesState]:
+        # The first process may close its writers slowly, and JAX gives the others only a short time at exit.
+        try:
+            self._launch()
+        except Interrupted as interruption:
+            if not interruption.forced:
+                hosts.wait_for_all()
+            raise
+        hosts.wait_for_all()
+        return self._state, self._interval.latest
+
+    def _launch(self) -> None:
+        total, start = self._trainer.total_steps, self._step
+        if start > total:
+            raise ConfigError(f"{self._workdir} is already at step {start}, and the run is to have {total} steps.")
+        end = min(total, start + (self._trainer.stop_after_steps or total))
+        hosts.on_first(lambda: files.retry(self._prepare_workdir, f"write to {self._workdir}"))
+        with contextlib.ExitStack() as stack:
+            for writer in self._writers:
+                writer.open(self._workdir, start)
+                stack.callback(writer.close)
+            if start:
+                console.say(
+                    f"This run has finished, at step {start}." if self._finished else f"Resuming at step {start}."
+                )
+            self._prepare_data(end)
+            for callback in self._callbacks:
+                callback.on_start(start, self._state)
+                stack.callback(callback.on_end)
+            stack.callback(self._finish_saving)
+            with self._stop:
+                self._train_until(end)
+                self._save_and_wait()
+                self._prune()
+            if self._finished:
+                self._finish()
+            else:
+                console.say(f"Stopped at step {self._step} of {total}. The same command goes on from there.")
+
+    def _prepare_workdir(self) -> None:
+        if self._workdir:
+            settings = {} if self._record["config"] else {"settings": experiment.settings_of(self._trainer)}
+            take_over(self._workdir, {**self._record, **settings}, resuming=self._step > 0)
+            if self._step < self._trainer.total_steps:
+                export.outdate(self._workdir)
+                export.save_assets(self._trainer.datasets.train.pipeline, self._workdir)
+                export.keep_base_model(self._plan.trainstep.model, self._workdir)
+
+    def _prepare_data(self, end: int) -> None:
+        trainer, steps = self._trainer, range(self._step + 1, end + 1)
+        total, may_end_early = trainer.total_steps, bool(trainer.early_stopping_patience)
+        coming = {
+            name: evaluation
+            for name, evaluation in self._plan.evaluations.items()
+            if may_end_early or self._owes(name) or any(trainer.evals[name].is_due(step, total) for step in steps)
+        }
+        self._data = self._plan.datasets(
+            examples=self._position + len(steps) * trainer.train_ds.batch_size if steps else 0,
+            evaluators=coming,
+            folder=files.absolute(shared) if (shared := self._trainer.shared_cache) else self._workdir,
+            at_hand=None if self._step else self._state,
+            digests=self._weight_digests,
+        )
+
+    def _train_until(self, end: int) -> None:
+        trainer, start = self._trainer, self._step
+        with self._batches() as batches, console.Progress("step", trainer.total_steps, start) as progress:
+            try:
+                self._evaluate()  # A launch may have been killed between saving a step and evaluating it.
+                self._interval.resume_timing()
+                while self._step < end and not self._finished:
+                    self._stop.raise_if_requested()
+                    news = self._update(*next(batches))
+                    first_or_last = self._step in (start + 1, end)
+                    saves = self._step == end or self._is_save_step()
+                    evaluates = any(map(self._owes, self._plan.evaluations))
+                    if first_or_last or saves or evaluates:
+                        self._interval.read()
+                    if news or first_or_last:
+                        progress.update(self._interval.latest_step, self._interval.describe(), important=first_or_last)
+                    if saves or evaluates:
+                        if saves or trainer.checkpointer.best_metric:
+                            self._save()
+                        self._evaluate()
+                        self._interval.resume_timing()
+                self._evaluate()  # If the run has just stopped early, every evaluator is due.
+            except Interrupted as interruption:
+                if interruption.forced:
+                    raise
+                self._save_and_wait()
+                saved = " and saved. The same command goes on from there" if self._checkpoints else ""
+                raise Interrupted(interruption.signal_number, f"Stopped at step {self._step}{saved}.") from None
+
+    def _update(self, batch: Batch, flops: float) -> bool:
+        """Starts one update and logs it if it is due. Says whether there is a newer result to show."""
+        trainer, interval, examples = self._trainer, self._interval, self._data.train.examples
+        self._step += 1
+        self._position += trainer.train_ds.batch_size
+        logs, summarizes = (
+            self._step % every == 0 or self._step == trainer.total_steps
+            for every in (trainer.log_metrics_every, trainer.log_summaries_every)
+        )
+        summarizes &= bool(self._plan.trainstep.aux.summaries)
+        with jax.disable_jit(not trainer.jit):
+            self._state, aux = self._plan.step(self._state, batch.arrays, summaries=summarizes)
+        news = interval.add(self._step, aux, batch, flops)
+        for callback in self._callbacks:
+            callback.on_step(self._step, self._state, aux)
+        if summarizes:
+            self._write("train", aux.replace(loss_states={}, metric_states={}).compute(examples))
+        if logs:
+            self._write("train", interval.close(examples))
+        return news or logs
+
+    @contextlib.contextmanager
+    def _batches(self) -> Iterator[Iterator[tuple[Batch, float]]]:
+        """Batches, with their FLOPs if those are logged, are made and moved to the devices on another thread."""
+        sharding, train = self._plan.trainstep.sharding, self._data.train
+        count_flops = hooks_of(self._plan.trainstep.model).training_flops
+        collate = train.collator(sharding.batch_shards)
+
+        def make(updates: Sequence[Numbers]) -> list[tuple[Batch, float]]:
+            made = []
+            for batch in map(collate, updates):
+                flops = sum(map(count_flops, each_microbatch(batch.arrays))) if self._plan.peak_flops else 0
+                made.append((Batch(sharding.put_batch(batch.arrays), batch.tokens, batch.positions), flops))
+            return made
+
+        # Small batches come several at a time: handing one to this thread takes longer than a small model's step.
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._plan.batch_shapes))
+        together = min(_MOST_BATCHES_TOGETHER, 1 + _BYTES_TOGETHER // (1 + size))
+        groups = iter(train.updates(self._position).batch(together, batch_fn=make).to_iter_dataset(_PREFETCH))
+        with contextlib.closing(groups):
+            yield itertools.chain.from_iterable(groups)
+
+    def _is_save_step(self) -> bool:
+        return self._step % self._trainer.checkpointer.save_interval_steps == 0
+
+    def _save(self) -> None:
+        interval = self._interval.to_note()
+        if self._checkpoints is None or self._step == self._saved_step:
+            return
+        if self._state.guard.nonfinite_in_a_row and not self._trainer.trainstep.skip_nonfinite:
+            raise TrainingError(f"step {self._step} is not saved: its weights are not finite.")
+        for writer in self._writers:
+            writer.flush()
+        self._prune()
+        note = {"examples_consumed": self._position, "initial_weights": self._weight_digests, "interval": interval}
+        self._checkpoints.save(self._step, self._state, note)
+        self._saved_step = self._being_saved = self._step
+
+    def _save_and_wait(self) -> None:
+        """Ends with this step saved, or with an error."""
+        for _ in range(2):  # If saving fails in the background, the second round saves again and retries.
+            self._save()
+            self._finish_saving()
+
+    def _finish_saving(self) -> None:
+        step, self._being_saved = self._being_saved, None
+        if not self._checkpoints or step is None:
+            return
+        if not self._checkpoints.wait():
+            self._saved_step = None
+            return
+        for callback in self._callbacks:
+            callback.on_save(step, self._checkpoints.folder / str(step))
+
+    def _prune(self) -> None:
+        self._finish_saving()
+        if self._checkpoints:
+            self._checkpoints.prune(self._trainer.checkpointer.keep_last, also_keep=[self._best_step])
+
+    def _owes(self, name: str) -> bool:
+        """Whether an evaluator is due at this step and has not run."""
+        due = self._finished or self._trainer.evals[name].is_due(self._step, self._trainer.total_steps)
+        return due and (name, self._step) not in self._history.evaluations
+
+    def _evaluate(self) -> None:
+        for name, evaluation in self._plan.evaluations.items():
+            if self._owes(name):
+                values = evaluation.run(self._state, self._data.evals[name], self._stop.raise_if_requested)
+                split, _, best = (self._trainer.checkpointer.best_metric or "").partition("/")
+                if split == name and best not in values:
+                    raise ConfigError(f"checkpointer.best_metric: {name} has no {best!r}. {suggest(best, values)}")
+                self._write(name, values)
+                for callback in self._callbacks:
+                    callback.on_evaluation(self._step, name, values)
+                if "losses/total" in values and not self._finished:
+                    console.say(f"{name} at step {self._step}: loss {values['losses/total']:.4f}")
+
+    def _write(self, split: str, values: Mapping[str, Any]) -> None:
+        for writer in self._writers:
+            writer.write(self._step, split, values)
+
+    @property
+    def _best_step(self) -> int | None:
+        checkpointer = self._trainer.checkpointer
+        return checkpointer.best_step(self._history.series(checkpointer.best_metric or ""))
+
+    @property
+    def _finished(self) -> bool:
+        """Whether the run has all its steps, or has gone too many evaluations without a better result."""
+        patience = self._trainer.early_stopping_patience
+        if self._step == self._trainer.total_steps or patience is None:
+            return self._step == self._trainer.total_steps
+        evaluated, best = self._history.series(self._trainer.checkpointer.best_metric or ""), self._best_step
+        return best is not None and sum(step > best for step in evaluated) >= patience
+
+    def _export(self, workdir: epath.Path) -> epath.Path | None:
+        def write() -> epath.Path | None:
+            return export.export_final(
+                self._plan.trainstep.model, self._state.for_inference.all_params, self._step, workdir
+            )
+
+        return files.retry(write, f"export to {workdir}") if can_retry_saves(workdir) else write()
+
+    def _finish(self) -> None:
+        if self._step < self._trainer.total_steps:
+            console.say(f"Stopped early: {self._trainer.checkpointer.best_metric} was best at step {self._best_step}.")
+        exported = self._workdir and self._export(self._workdir)
+        for (name, step), values in self._history.evaluations.items():
+            if step == self._step:
+                console.say(f"{name} after {step:,} updates:\n{console.table(values)}")
+        if workdir := self._workdir:
+            hosts.on_first(lambda: mark_finished(workdir))
+            console.say(f"Results are in {files.shown(self._workdir)}")
+        if exported:
+            console.say(f"The trained model is in {files.shown(exported)}")
