@@ -7,14 +7,19 @@ from trainer.config.nodes import Node
 from trainer.config.overrides import override
 from trainer.config.recording import imports
 from trainer.config.serializing import from_json, to_json
+from trainer.core.from_root import from_root
+from trainer.core.marks import Location, MayChange
 
 __all__ = [
+    "Location",
+    "MayChange",
     "Node",
     "build",
     "check",
     "describe",
     "flatten",
     "from_json",
+    "from_root",
     "imports",
     "load",
     "override",

@@ -1,7 +1,7 @@
 """Flat views of a config: for comparing runs, for `--help`, and for knowing whose code it uses."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trainer.config.constructors import REQUIRED, is_linen
@@ -21,6 +21,7 @@ from trainer.config.refs import Ref
 from trainer.config.serializing import decode_config, encode_leaf, to_json
 from trainer.core.from_root import FromRoot
 from trainer.core.keys import Path, format_path
+from trainer.core.marks import marked_fields
 
 _ROOT = "(root)"
 _WIDEST_VALUE = 100
@@ -34,10 +35,28 @@ class _Symbol(str):
         return str(self)
 
 
+class _CallSymbol(_Symbol):
+    """Text that stands for a call of `function`."""
+
+    function: Callable[..., Any]
+
+
 def flatten(data: Mapping[str, Any]) -> dict[str, Any]:
     """Every field of a saved config by path, defaults included. A node's own path holds its constructor's name."""
     leaves = _leaves(decode_config(data), ())
     return {format_path(path) or _ROOT: json.loads(json.dumps(value)) for path, value in leaves}
+
+
+def marked_paths(data: Mapping[str, Any], mark: object) -> set[str]:
+    """The paths in `flatten(data)` that are, or lie inside, a field annotated with `MayChange` or `Location`."""
+    leaves = list(_leaves(decode_config(data), ()))
+    marked = {
+        (*path, name)
+        for path, value in leaves
+        if isinstance(value, _CallSymbol)
+        for name in marked_fields(value.function, mark)
+    }
+    return {format_path(path) for path, _ in leaves if any(path[: end + 1] in marked for end in range(len(path)))}
 
 
 def describe(cfg: Node) -> list[str]:
@@ -71,7 +90,9 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     children = children_of(value)
     if isinstance(value, Node):
         constructor = constructor_of(value)
-        yield path, _Symbol(f"{public_name(constructor.function) or constructor.name}(...)")
+        symbol = _CallSymbol(f"{public_name(constructor.function) or constructor.name}(...)")
+        symbol.function = constructor.function
+        yield path, symbol
         names = [name for name in constructor.parameters if not (name == "name" and is_linen(constructor.function))]
         children = {**{name: constructor.default(name) for name in names}, **fields_of(value)}
     elif not children or (not isinstance(value, dict) and not any(map(_has_fields, children.values()))):

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from trainer.core.marks import MayChange
 from trainer.core.microbatches import Microbatches, Stack
 from trainer.core.trees import Tree
 from trainer.data.dataset import Batch, Collate, Concatenation, Dataset, Numbers
@@ -32,7 +33,7 @@ class InMemory(Pipeline):
 
     data: Any
     transform: Callable[[Any], Any] | None = None
-    microbatch_size: int | None = None
+    microbatch_size: MayChange[int | None] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -14,6 +14,7 @@ from etils import epath
 
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core import trees
+from trainer.core.marks import Location
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, ModelError, TrainingError, suggest
 from trainer.hf import companions, exporting, hub, lora
@@ -36,7 +37,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
     `model_types` and `weight_names`, and `export_config` if it changes the head.
     """
 
-    pretrained: str | None = None
+    pretrained: Location[str | None] = None
     """A whole model, or a peft adapter whose training is to continue: `NAME[@REVISION]` on the hub, or a folder."""
     lora_rank: int | None = None
     """Trains adapters of this rank, and the heads, in place of all weights."""

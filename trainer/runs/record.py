@@ -19,6 +19,8 @@ from etils import epath
 from trainer import config
 from trainer.system import files
 from trainer.core import trees
+from trainer.config.listing import marked_paths
+from trainer.core.marks import Location, MayChange, marked_fields
 from trainer.config.serializing import encode_leaf
 from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
 
@@ -27,18 +29,15 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 
-# These change how long a run is, how fast it goes or what it reports, and not what it learns.
+# Fields that don't carry their mark yet.
 _MAY_CHANGE_ON_RESUME = (
     *("workdir", "num_train_steps", "num_epochs", "stop_after_steps", "early_stopping_patience"),
     *("log_metrics_every", "log_summaries_every", "writers*", "train_metrics", "train_summaries", "evals"),
     *("checkpointer", "checkify_error_categories", "break_on_nan", "max_nonfinite_updates", "jit", "profile_steps"),
-    *("callbacks*", "peak_flops", "shared_cache", "deterministic"),
-    *("sharding", "train_ds.microbatch_tokens", "train_ds.microbatch_size"),
-    *("model.remat", "model.unroll", "model.attention"),
+    *("callbacks*", "peak_flops", "shared_cache", "deterministic", "sharding", "eval_ds", "train_ds.microbatch_tokens"),
 )
-# These only say where something is. If its hash is the same, so is the experiment.
 _DATA_LOCATIONS = tuple(f"train_ds.{name}" for name in ("path", "image_folder", "tokenizer", "checkpoint", "codebook"))
-_MODEL_LOCATION = "model.pretrained"
+# The evaluation data may change, except for what decides which examples are taken out of the training data.
 _SHAPES_HELD_OUT_SPLIT = ("eval_ds.share", "eval_ds.max_examples")
 _LIBRARIES = ("trainer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
 
@@ -73,11 +72,10 @@ def defining_fields(saved_config: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a config that a resumed run must share with it, by path."""
     fields = config.flatten(saved_config)
     splits = all(fields.get(f"eval_ds.{name}", True) is None for name in ("path", "source"))
-    return {
-        path: value
-        for path, value in fields.items()
-        if not trees.matches(path, (*_MAY_CHANGE_ON_RESUME, "eval_ds")) or (splits and path in _SHAPES_HELD_OUT_SPLIT)
-    }
+    free = marked_paths(saved_config, MayChange)
+    free |= {path for path in fields if trees.matches(path, _MAY_CHANGE_ON_RESUME)}
+    free -= set(_SHAPES_HELD_OUT_SPLIT if splits else ())
+    return {path: value for path, value in fields.items() if path not in free}
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -113,14 +111,18 @@ def settings_of(trainer: Any) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     roots = {field.name: getattr(trainer, field.name) for field in dataclasses.fields(trainer)}
 
+    def defining(value: Any) -> dict[str, Any]:
+        free = marked_fields(type(value), MayChange) | marked_fields(type(value), Location)
+        return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value) if f.name not in free}
+
     def visit(path: str, value: Any) -> None:
-        if trees.matches(path, (*_MAY_CHANGE_ON_RESUME, "train_ds", "eval_ds", "trainstep.aux", _MODEL_LOCATION)):
+        if trees.matches(path, (*_MAY_CHANGE_ON_RESUME, "train_ds", "trainstep.aux")):
             return
         if isinstance(value, Mapping):
             children = dict(value)
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             settings[path] = type(value).__name__
-            children = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+            children = defining(value)
         else:
             plain = encode_leaf(value)
             settings[path], children = next(iter(plain.values())) if isinstance(plain, dict) else plain, {}
@@ -128,7 +130,7 @@ def settings_of(trainer: Any) -> dict[str, Any]:
             if name not in roots or child is not roots[name]:  # The step holds many of the trainer's fields again.
                 visit(f"{path}.{name}", child)
 
-    for name, value in roots.items():
+    for name, value in defining(trainer).items():
         visit(name, value)
     return settings
 
@@ -182,7 +184,7 @@ class _Wanted:
     def has_only_moved(self, record: Mapping[str, Any]) -> bool:
         fields = defining_fields(record["config"])
         odd = [path for path in {**fields, **self._fields} if fields.get(path) != self._fields.get(path)]
-        only_locations = all(path in (*_DATA_LOCATIONS, _MODEL_LOCATION) for path in odd)
+        only_locations = _locations(record["config"], "train_ds", "model").issuperset(odd)
         return only_locations and not _without_moves(odd, record, self._hashes)
 
     @functools.cached_property
@@ -197,8 +199,14 @@ def _without_moves(paths: Iterable[str], old: Mapping[str, Any], new: Mapping[st
     same_model = INITIAL_WEIGHTS in old["model"].keys() & new["model"].keys() and not changed(
         old["model"], new["model"]
     )
-    moved = (*(_DATA_LOCATIONS if same_data else ()), *([_MODEL_LOCATION] if same_model else ()))
+    moved = _locations(old["config"], *["train_ds"] * same_data, *["model"] * same_model)
     return [path for path in paths if path not in moved]
+
+
+def _locations(saved_config: Mapping[str, Any], *owners: str) -> set[str]:
+    """The owners' own `Location` fields. Their fingerprints may not cover a deeper one, such as a reference model's."""
+    paths = marked_paths(saved_config, Location) | set(_DATA_LOCATIONS)
+    return {path for path in paths if path.rpartition(".")[0] in owners}
 
 
 def _version(library: str) -> str | None:

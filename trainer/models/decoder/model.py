@@ -11,6 +11,7 @@ from flax import struct
 
 from trainer import losses
 from trainer.checkpoints.init_transform import InitTransform
+from trainer.core.marks import MayChange
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, ModelError, suggest
 from trainer.hf.weight_names import WeightNames
@@ -41,11 +42,11 @@ class DecoderOutput(struct.PyTreeNode):
 class DecoderBase(Pretrained, kw_only=True):
     """A decoder of any family, without a head."""
 
-    remat: bool | None = None
+    remat: MayChange[bool | None] = None
     """Whether to recompute each layer in the backward pass. By default, as much of it as memory demands."""
-    unroll: int = 1
+    unroll: MayChange[int] = 1
     """How many layers are compiled as one loop body. Compilation time grows with it."""
-    attention: str | None = None
+    attention: MayChange[str | None] = None
     """The kernel: `"triton"`, `"cudnn"`, `"splash"`, `"blocks"` or `"plain"`. By default the best for the device."""
     aux_loss_scale: float = 1.0
     """With experts, the load-balancing loss has this weight times the config's `router_aux_loss_coef`."""

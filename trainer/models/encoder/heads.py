@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from trainer.checkpoints.init_transform import InitTransform
+from trainer.core.marks import MayChange
 from trainer.errors import ConfigError
 from trainer.hf import hub
 from trainer.hf.weight_names import WeightNames
@@ -31,7 +32,7 @@ _SHARDING_RULES = (
 class _Encoder(Pretrained, kw_only=True):
     dropout: float | None = None
     """One rate for every dropout layer, in place of the checkpoint's rates."""
-    remat: bool = False
+    remat: MayChange[bool] = False
     """Whether to recompute each layer in the backward pass, to save memory."""
 
     task: ClassVar[str]

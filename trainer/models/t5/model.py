@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from trainer.core.marks import MayChange
 from trainer.errors import ConfigError, ModelError
 from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.model import DecoderOutput
@@ -38,7 +39,7 @@ _SHARDING_RULES = (
 class T5(Pretrained, kw_only=True):
     """Scores completions given a prompt. The encoder reads each prompt once, whatever the number of completions."""
 
-    remat: bool = False
+    remat: MayChange[bool] = False
     """Whether to recompute each layer in the backward pass, to save memory."""
 
     def setup(self) -> None:
