@@ -1,4 +1,4 @@
-"""Which steps of a run are saved, which are kept, and which one a launch goes on from."""
+"""Decides which steps of a run are saved, which are kept, and which one a launch resumes from."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,8 @@ from etils import epath
 
 from trainer.checkpoints import steps
 from trainer.checkpoints.checksums import digest_of
-from trainer.checkpoints.storage import DamagedCheckpoint, Storage, can_retry_saves
+from trainer.checkpoints.reading import FROZEN_FOLDER, Checkpoint, split_frozen
+from trainer.checkpoints.storage import DamagedCheckpoint, Saver, can_retry_saves
 from trainer.core import trees
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, TrainingError, check_at_least_one
@@ -20,18 +21,22 @@ from trainer.system import console, files, hosts
 
 __all__ = ["Checkpointer"]
 
-FROZEN_PREFIX = "collections.frozen."
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checkpointer:
-    """Saves every `save_interval_steps` updates, and whenever a launch ends.
+    """Says when a run saves its state, and which checkpoints it keeps. A run also saves whenever a launch ends.
 
     Attributes:
-        keep_last: How many of the newest checkpoints to keep; `None` keeps all.
-        best_metric: An evaluator's name and one of its values, as in `"eval/losses/total"`. Every step that it
-            evaluates is then saved, and the best is kept too.
+        save_interval_steps: The number of updates between two checkpoints.
+        keep_last: How many of the newest checkpoints to keep. `None` keeps all.
+        best_metric: An evaluator's name and one of its values, as in `"eval/losses/total"`. Every step that the
+            evaluator runs at is then saved, and the best of them is kept too.
         best_mode: Whether the lowest or the highest value is the best.
+
+    Example:
+        >>> checkpointer = trainer.checkpoints.Checkpointer(best_metric="eval/metrics/accuracy", best_mode="max")
+        >>> checkpointer.best_step({100: 0.7, 200: 0.9, 300: 0.8})
+        200
     """
 
     save_interval_steps: int = 500
@@ -43,7 +48,14 @@ class Checkpointer:
         check_at_least_one(self, "save_interval_steps", "keep_last")
 
     def best_step(self, values: Mapping[int, float]) -> int | None:
-        """The earliest step with the best value."""
+        """Finds the earliest step with the best value.
+
+        Args:
+            values: The value of `best_metric` at each step that was evaluated.
+
+        Returns:
+            The step, or `None` if there are no values.
+        """
         return (min if self.best_mode == "min" else max)(sorted(values), key=values.__getitem__, default=None)
 
 
@@ -54,57 +66,59 @@ class Checkpoints:
         """`initial_state` gives the frozen weights again if those on disk are damaged."""
         self.folder = folder
         self._initial_state = initial_state
-        self._storage = Storage()
+        self._saver = Saver()
         self._frozen_on_disk: str | None = None
         self._being_saved: epath.Path | None = None
         self._last_save_failed = False
         self._kept_for_others: set[int] = set()
 
     def save(self, step: int, state: Tree, note: Mapping[str, Any]) -> None:
-        """Starts writing, and after a failure also waits. The state may be donated as soon as this returns."""
-        frozen, changing = _split(state)
+        """Saves in the background, unless the last save failed. The state may be donated once this returns."""
+        frozen, changing = split_frozen(state)
         if frozen and self._frozen_on_disk is None:
             hosts.on_first(self._set_aside_unused_frozen)
-            self._storage.save(self.folder / "frozen", frozen, {})
+            self._saver.save(self.folder / FROZEN_FOLDER, frozen, {})
             self._frozen_on_disk = digest_of(frozen)
         folder, note = self.folder / str(step), {**note, "frozen": self._frozen_on_disk}
         if not self._last_save_failed:
             with self._noting_failure(folder):
-                self._storage.start_saving(folder, changing, note)
+                self._saver.start_saving(folder, changing, note)
                 self._being_saved = folder
         if self._last_save_failed:
-            self._storage.save(folder, changing, note)
+            self._saver.save(folder, changing, note)
             self._last_save_failed = False
 
     def wait(self) -> bool:
-        """Waits for the last save. If that failed and another may succeed, it says so and returns False."""
+        """Waits for the last save. Returns False if it failed in a way that another attempt may mend."""
         folder, self._being_saved = self._being_saved, None
         if folder is not None:
             with self._noting_failure(folder):
-                self._storage.wait()
+                self._saver.wait()
             # The error may have come after the checkpoint was complete.
             self._last_save_failed = self._last_save_failed and not files.exists(folder)
         return not self._last_save_failed
 
     def restore(self, step: int, shapes: Tree, *, repair: bool = False) -> tuple[Tree, dict[str, Any]]:
-        """The state at `step`, in the structure and shardings of `shapes`, and its note.
+        """Returns the state at `step`, in the structure and the shardings of `shapes`, and its note.
 
-        Only the launch that holds the run may `repair`, which writes damaged frozen weights again.
+        If `shapes` has no optimizer state, the saved one is not read. With `repair`, damaged frozen weights are
+        written again, so only the launch that has locked the run may ask for it.
         """
-        frozen, changing = _split(shapes)
+        frozen, changing = split_frozen(shapes)
+        checkpoint = Checkpoint(self.folder, step)
         with contextlib.nullcontext() if repair else steps.reading_step(self.folder, step):
-            arrays = self._load(self.folder / str(step), changing)
-            note = self._storage.manifest(self.folder / str(step))["note"]
+            _check_shapes(checkpoint, checkpoint.folder, changing, ["opt_state"] if shapes.opt_state is None else [])
+            arrays = checkpoint.load(changing)
         if frozen:
-            arrays |= self._load_frozen(frozen, note["frozen"], repair)
+            arrays |= self._load_frozen(checkpoint, frozen, repair)
 
         def fill(path: Any, shape: Any) -> jax.Array:
             return arrays[trees.path_name(path)] if shape.size else jnp.zeros_like(shape, device=shape.sharding)
 
-        return jax.tree.map_with_path(fill, shapes), note
+        return jax.tree.map_with_path(fill, shapes), checkpoint.note
 
     def restore_newest(self, shapes: Tree) -> tuple[Tree, dict[str, Any]] | None:
-        """The newest checkpoint that is whole. Only once that has loaded are the damaged ones after it set aside."""
+        """Restores the newest undamaged checkpoint. Newer, damaged ones are set aside only after it has loaded."""
         damage: list[DamagedCheckpoint] = []
         for step in reversed(steps.steps_in(self.folder)):
             try:
@@ -124,7 +138,7 @@ class Checkpoints:
         return None
 
     def prune(self, keep_last: int | None, also_keep: Collection[int | None]) -> None:
-        """Deletes complete checkpoints beyond those to keep, and what a killed launch left half done."""
+        """Deletes the checkpoints that are not to be kept, and any that a killed launch left half written."""
         self.wait()
         hosts.on_first(lambda: self._delete(keep_last, also_keep))
 
@@ -151,47 +165,43 @@ class Checkpoints:
         steps.delete_leftovers(self.folder)
 
     def _set_aside_unused_frozen(self) -> None:
-        """A launch that was killed before its first checkpoint may have left them, and for another model."""
-        if files.exists(self.folder / "frozen"):
-            files.set_aside(self.folder / "frozen", "unused")
+        """A launch that was killed before its first checkpoint may have left another model's frozen weights."""
+        if files.exists(self.folder / FROZEN_FOLDER):
+            files.set_aside(self.folder / FROZEN_FOLDER, "unused")
 
-    def _load_frozen(self, shapes: Mapping[str, Any], digest: str, repair: bool) -> dict[str, jax.Array]:
-        folder = self.folder / "frozen"
+    def _load_frozen(self, checkpoint: Checkpoint, shapes: Mapping[str, Any], repair: bool) -> dict[str, jax.Array]:
+        digest = checkpoint.note["frozen"]
         try:
-            # Whether they are held in float32 or in the type of the computation depends on the device and the release.
-            saved = {name: entry["dtype"] for name, entry in self._storage.manifest(folder)["arrays"].items()}
-            stored = self._load(folder, {name: x.update(dtype=saved.get(name, x.dtype)) for name, x in shapes.items()})
-            frozen = {name: stored.pop(name).astype(shape.dtype) for name, shape in shapes.items()}
+            _check_shapes(checkpoint, checkpoint.frozen_folder, shapes)
+            frozen = checkpoint.load(shapes)
         except DamagedCheckpoint as error:
-            frozen = _split(self._initial_state())[0]
+            frozen = split_frozen(self._initial_state())[0]
             if digest not in (digest_of(frozen), digest_of(frozen, as_float32=frozen)):
                 raise TrainingError(f"{error}, and the model's source no longer has the same frozen weights.") from None
             if repair:
                 hosts.on_first(functools.partial(_set_aside, error))
-                self._storage.save(folder, frozen, {})
+                self._saver.save(checkpoint.frozen_folder, frozen, {})
             console.say("The saved frozen weights were damaged, so they were loaded from their source again.")
         self._frozen_on_disk = digest
         return frozen
 
-    def _load(self, folder: epath.Path, shapes: Mapping[str, Any]) -> dict[str, jax.Array]:
-        saved = self._storage.manifest(folder)["arrays"]
-        there = {name: f"{entry['dtype']}{entry['shape']}" for name, entry in saved.items()}
-        here = {name: f"{shape.dtype}{list(shape.shape)}" for name, shape in shapes.items()}
-        if odd := sorted(name for name in there.keys() | here.keys() if there.get(name) != here.get(name)):
-            raise ConfigError(
-                f"{folder} holds another model or optimizer: {odd[0]} is {there.get(odd[0], 'absent')} there and "
-                f"{here.get(odd[0], 'absent')} here. Choose another workdir, or pass --fresh to start again."
-            )
-        return self._storage.load(folder, shapes)
+
+def _check_shapes(
+    checkpoint: Checkpoint, folder: epath.Path, shapes: Mapping[str, Any], unread: Collection[str] = ()
+) -> None:
+    """Raises unless one of the checkpoint's folders holds exactly these arrays, apart from the `unread` subtrees."""
+    saved = {name: array for name, array in checkpoint.arrays_in(folder).items() if not trees.matches(name, unread)}
+    # Frozen weights are held in float32 or in a 16-bit type, depending on the device and the release.
+    dtypes = {name: array["dtype"] for name, array in saved.items() if folder == checkpoint.frozen_folder}
+    there = {name: f"{array['dtype']}{array['shape']}" for name, array in saved.items()}
+    here = {name: f"{dtypes.get(name, shape.dtype)}{list(shape.shape)}" for name, shape in shapes.items()}
+    if odd := sorted(name for name in there.keys() | here.keys() if there.get(name) != here.get(name)):
+        raise ConfigError(
+            f"{folder} holds another model or optimizer: {odd[0]} is {there.get(odd[0], 'absent')} there and "
+            f"{here.get(odd[0], 'absent')} here. Choose another workdir, or pass --fresh to start again."
+        )
 
 
 def _set_aside(error: DamagedCheckpoint) -> None:
     moved = f" It is now {files.set_aside(error.folder, 'damaged').name}." if files.exists(error.folder) else ""
     console.say(f"{error}.{moved}")
-
-
-def _split(state: Tree) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The frozen arrays and the others. Empty arrays, which orbax refuses, are in neither."""
-    arrays = {name: leaf for name, leaf in trees.named_leaves(state).items() if leaf.size}
-    frozen = {name: leaf for name, leaf in arrays.items() if name.startswith(FROZEN_PREFIX)}
-    return frozen, {name: leaf for name, leaf in arrays.items() if name not in frozen}

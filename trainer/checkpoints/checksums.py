@@ -1,4 +1,4 @@
-"""Checksums of arrays, computed where the arrays are and the same however they are sharded."""
+"""Checksums of arrays. They are computed on the devices, and don't depend on how the arrays are sharded."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from trainer.system import files
 
 
 def checksums(arrays: Mapping[str, jax.Array], as_float32: Collection[str] = ()) -> dict[str, int]:
-    """The arrays named in `as_float32` count by their values, so it doesn't matter that they are held narrower."""
+    """Returns a checksum of each array. Those named in `as_float32` are first widened, so their dtype is ignored."""
     return {name: int(value) for name, value in jax.device_get(_checksums(dict(arrays), frozenset(as_float32))).items()}
 
 

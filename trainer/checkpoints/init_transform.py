@@ -13,23 +13,54 @@ Variables = dict[str, Any]
 class InitTransform:
     """Changes a model's initial variables, `{"params": ..., "batch_stats": ...}`. This base class changes nothing.
 
-    It runs before weights are frozen and before the optimizer is initialized.
+    It runs before weights are frozen and before the optimizer is initialized. Give one to the trainer as
+    `init_transform`.
+
+    Example:
+        >>> class Halve(trainer.checkpoints.InitTransform):
+        ...     def transform(self, variables):
+        ...         return jax.tree.map(lambda weight: weight / 2, variables)
+        >>> Halve().transform({"params": {"scale": 3.0}})
+        {'params': {'scale': 1.5}}
     """
 
     def overwrites(self, variables: Variables) -> set[str]:
-        """The dotted paths (`params.head.kernel`) that `transform` replaces without reading, given shapes only.
+        """Names the variables that `transform` replaces without reading them, so that no random values are made.
 
-        No random values are made for them: they reach `transform` as `jax.ShapeDtypeStruct`s with a sharding.
+        Those variables reach `transform` as `jax.ShapeDtypeStruct`s with a sharding.
+
+        Args:
+            variables: The shapes of the model's variables.
+
+        Returns:
+            Dotted paths, such as `params.head.kernel`.
         """
         return set()
 
     def transform(self, variables: Variables) -> Variables:
+        """Gives the variables that training starts from.
+
+        Args:
+            variables: The model's variables by collection, random or as the transform before left them.
+
+        Returns:
+            Variables with the same paths and shapes.
+        """
         return variables
 
 
 @dataclasses.dataclass(frozen=True)
 class Chain(InitTransform):
-    """Several transforms in turn."""
+    """Applies several transforms in turn.
+
+    Attributes:
+        transforms: Each one receives the variables that the one before it returned.
+
+    Example:
+        >>> encoder = trainer.checkpoints.FromRun(workdir="runs/a", paths={"params.encoder": "params.encoder"})
+        >>> head = trainer.checkpoints.FromRun(workdir="runs/b", paths={"params.head": "params.head"})
+        >>> init_transform = trainer.checkpoints.Chain([encoder, head])
+    """
 
     transforms: Sequence[InitTransform]
 

@@ -1,4 +1,4 @@
-"""The steps in a run's `checkpoints/`: which there are, which are being read, and deleting the others."""
+"""Lists the steps in a run's `checkpoints/`, protects those that are being read, and deletes others."""
 
 import contextlib
 import re
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import filelock
 from etils import epath
 
-from trainer.errors import ConfigError
+from trainer.checkpoints.storage import MissingCheckpoint
 from trainer.system import files
 
 _COMMIT_FILE = "commit_success.txt"
@@ -17,23 +17,28 @@ _LEFTOVER = re.compile(r"(\d+|frozen)(\.deleted-\d+|\.partial-[0-9a-f]{8}|\.orba
 _READERS = ".readers"
 
 
+def folder_in(workdir: epath.Path) -> epath.Path:
+    """The folder in a run's directory that this package looks after."""
+    return workdir / "checkpoints"
+
+
 def steps_in(folder: epath.Path) -> list[int]:
     """The steps that have a checkpoint under `folder`, in order."""
     return sorted(int(name) for name in files.names_in(folder) if name.isdecimal() and _is_checkpoint(folder / name))
 
 
 def choose_step(folder: epath.Path, step: int | None) -> int:
-    """`step` if it has a checkpoint under `folder`, and for None the newest."""
+    """Returns `step`, or the newest step for `None`. Raises if it has no checkpoint under `folder`."""
     steps = steps_in(folder)
     if not steps or step not in (None, *steps):
         lacking = f"no checkpoint of step {step}, only {steps}" if steps else "no checkpoint"
-        raise ConfigError(f"{files.shown(folder.parent)} has {lacking}.")
+        raise MissingCheckpoint(f"{files.shown(folder.parent)} has {lacking}.")
     return steps[-1] if step is None else step
 
 
 @contextlib.contextmanager
 def reading_step(folder: epath.Path, step: int | None) -> Iterator[int]:
-    """Like `choose_step`, and a live run does not prune that step until the block ends."""
+    """Chooses a step as `choose_step` does, and keeps a live run from pruning it until the block ends."""
     step = choose_step(folder, step)
     with contextlib.ExitStack() as stack:
         if not files.is_remote(folder):  # A bucket has no locks, and a read-only folder takes none.
@@ -43,12 +48,12 @@ def reading_step(folder: epath.Path, step: int | None) -> Iterator[int]:
 
 
 def foreign_files(checkpoint: epath.Path) -> list[str]:
-    """What somebody else has put into a checkpoint's folder."""
+    """The names in a checkpoint's folder that orbax did not write."""
     return [name for name in files.names_in(checkpoint) if name not in _WRITTEN_BY_ORBAX]
 
 
 def delete_step(folder: epath.Path, step: int) -> None:
-    """Takes the step out of `steps_in` at one stroke, unless it is being read. `delete_leftovers` does the rest."""
+    """Atomically removes a step from `steps_in`, unless it is being read. `delete_leftovers` deletes its files."""
     checkpoint = folder / str(step)
     if files.is_remote(folder):
         files.delete(checkpoint / _COMMIT_FILE)
@@ -73,7 +78,7 @@ def _is_checkpoint(folder: epath.Path) -> bool:
 
 
 def _steps_being_read(folder: epath.Path) -> set[int]:
-    """The system drops a lock with its process, so a reader that was killed holds nothing back."""
+    """The system releases a lock when its process ends, so a reader that was killed protects no step."""
     steps, readers = set(), folder.parent / _READERS
     for name in files.names_in(readers):
         try:

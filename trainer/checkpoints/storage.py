@@ -1,4 +1,4 @@
-"""One orbax checkpoint: named arrays, a JSON note, and checksums of both."""
+"""Writes and reads one orbax checkpoint: named arrays, a JSON note, and checksums of both."""
 
 import contextlib
 import errno
@@ -7,7 +7,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import orbax.checkpoint as ocp
@@ -33,13 +33,23 @@ class DamagedCheckpoint(TrainingError):
         self.folder = folder
 
 
-class Storage:
-    """Writes one checkpoint at a time, and reads them."""
+class MissingCheckpoint(ConfigError):
+    """The step that was asked for is not there, or was deleted while it was being read."""
+
+
+class SavedArray(TypedDict):
+    """What a checkpoint's manifest says about one array."""
+
+    shape: list[int]
+    dtype: str
+    checksum: int
+
+
+class Saver:
+    """Writes one checkpoint at a time."""
 
     def __init__(self) -> None:
-        # Orbax logs every failure at length before raising it, and we report what it raises.
-        logging.getLogger("absl").setLevel(logging.CRITICAL)
-        logging.getLogger("asyncio").addFilter(_is_not_about_orbax)
+        _silence_orbax()
         self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
 
     def start_saving(self, folder: epath.Path, arrays: Mapping[str, jax.Array], note: Mapping[str, Any]) -> None:
@@ -73,31 +83,35 @@ class Storage:
                 self.start_saving(folder, arrays, note)
                 self.wait()
 
-    def manifest(self, folder: epath.Path) -> dict[str, Any]:
-        """The `note`, and under `arrays` the shape, dtype and checksum of each."""
-        contents = dict(_restore(folder, "manifest", ocp.args.JsonRestore()))
-        if contents.pop("digest", None) != _digest(contents):
-            raise DamagedCheckpoint(folder, "its manifest does not match its checksum")
-        return contents
 
-    def load(self, folder: epath.Path, shapes: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-        """Any of the saved arrays, given their saved shape and dtype and the sharding to load them into."""
-        saved, wanted = self.manifest(folder)["arrays"], dict(shapes)
-        restore_args = ocp.checkpoint_utils.construct_restore_args(wanted)
-        request = ocp.args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
-        arrays = dict(_restore(folder, "state", request))
-        if wrong := [name for name, found in checksums(arrays).items() if found != saved[name]["checksum"]]:
-            raise DamagedCheckpoint(folder, f"{wrong[0]} does not match its checksum")
-        return arrays
+def read_manifest(folder: epath.Path) -> dict[str, Any]:
+    """Returns the checkpoint's `note`, and under `arrays` a `SavedArray` for each name."""
+    contents = dict(_restore(folder, "manifest", ocp.args.JsonRestore()))
+    if contents.pop("digest", None) != _digest(contents):
+        raise DamagedCheckpoint(folder, "its manifest does not match its checksum")
+    return contents
+
+
+def read_arrays(
+    folder: epath.Path, shapes: dict[str, jax.ShapeDtypeStruct], saved: Mapping[str, SavedArray]
+) -> dict[str, jax.Array]:
+    """Reads the arrays in `shapes` into their shardings, and compares them with the checksums in `saved`."""
+    restore_args = ocp.checkpoint_utils.construct_restore_args(shapes)
+    request = ocp.args.PyTreeRestore(shapes, restore_args=restore_args, partial_restore=True)
+    arrays = dict(_restore(folder, "state", request))
+    if wrong := [name for name, found in checksums(arrays).items() if found != saved[name]["checksum"]]:
+        raise DamagedCheckpoint(folder, f"{wrong[0]} does not match its checksum")
+    return arrays
 
 
 def can_retry_saves(folder: epath.Path) -> bool:
-    """One of several processes can't start a save again by itself. A bucket's clients have retried already."""
+    """One of several processes can't restart a save by itself, and a bucket's client has already retried."""
     return jax.process_count() == 1 and not files.is_remote(folder)
 
 
 def _restore(folder: epath.Path, item: str, args: Any) -> Any:
     """Every process gets the item, or every process raises the same kind of error."""
+    _silence_orbax()
     # Each process reads by itself. One that failed would leave the others waiting at orbax's barriers.
     own = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(
@@ -124,14 +138,14 @@ def _restore(folder: epath.Path, item: str, args: Any) -> Any:
     if worst == _UNREADABLE != outcome:
         raise StorageError(f"another process could not read {folder}. Launch again to retry.")
     if worst == _DAMAGED and folder.name.isdecimal() and not files.exists(folder):
-        raise ConfigError(f"step {folder.name} was pruned while it was being read. Try a newer step.")
+        raise MissingCheckpoint(f"step {folder.name} was pruned while it was being read. Try a newer step.")
     raise failure
 
 
 def _read_or_find_damage(folder: epath.Path, read: Callable[[], Any]) -> Any:
-    """Damage is a read that fails twice with no I/O error, while the storage answers for every file.
+    """Calls a checkpoint damaged only if reading fails twice with no I/O error, and every file can be listed.
 
-    Once is not enough, since orbax takes a file for missing if asking about it fails.
+    One failure is not enough, because orbax reports a file as missing whenever it fails to look the file up.
     """
     for _ in range(2):
         try:
@@ -179,6 +193,12 @@ def _reason(error: BaseException) -> str:
     """The first line of the innermost error, without the settings that tensorstore appends."""
     cause = _causes(error)[-1]
     return re.split(r"\n| \[(?:tensorstore_spec|source)", str(cause))[0][:400] or type(cause).__name__
+
+
+def _silence_orbax() -> None:
+    """Orbax logs every failure at length before raising it, and we report what it raises."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    logging.getLogger("asyncio").addFilter(_is_not_about_orbax)
 
 
 def _is_not_about_orbax(record: logging.LogRecord) -> bool:

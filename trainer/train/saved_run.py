@@ -9,12 +9,10 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 import jax
-from etils import epath
 
 from trainer import config
-from trainer.checkpoints.checkpointer import FROZEN_PREFIX
+from trainer.checkpoints.reading import FROZEN_PREFIX, Checkpoint
 from trainer.checkpoints.steps import reading_step
-from trainer.checkpoints.storage import Storage
 from trainer.core import trees
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, ModelError
@@ -72,23 +70,20 @@ class SavedRun:
 
     def params(self, step: int) -> Tree:
         """All weights after `step` updates, averaged if the run averaged them, and spread over the devices."""
-        folder = self.folder / "checkpoints"
-        parts = [self._load(folder / str(step), "ema.") or self._load(folder / str(step), "params.")]
-        if Storage().manifest(folder / str(step))["note"]["frozen"]:
-            parts.append(self._load(folder / "frozen", FROZEN_PREFIX))
-        return trees.merge(*parts)
+        checkpoint = Checkpoint(self.folder / "checkpoints", step)
+        saved = checkpoint.arrays
+        trained = "ema." if any(name.startswith("ema.") for name in saved) else "params."
+        paths = {
+            name: name.removeprefix(top) for top in (trained, FROZEN_PREFIX) for name in saved if name.startswith(top)
+        }
+        shapes = {name: jax.ShapeDtypeStruct(saved[name]["shape"], saved[name]["dtype"]) for name in paths}
+        arrays = checkpoint.load(placed_shapes(shapes, self.sharding))
+        return trees.unflatten({paths[name]: array for name, array in arrays.items()})
 
     @property
     def sharding(self) -> ShardingStrategy:
         """Whatever mesh the run had, one that fits the devices here."""
         return dataclasses.replace(self.trainer.sharding, dp=1, fsdp=jax.device_count(), tp=1, sp=1)
-
-    def _load(self, folder: epath.Path, prefix: str) -> Tree:
-        storage = Storage()
-        saved = {name: entry for name, entry in storage.manifest(folder)["arrays"].items() if name.startswith(prefix)}
-        shapes = {name: jax.ShapeDtypeStruct(tuple(entry["shape"]), entry["dtype"]) for name, entry in saved.items()}
-        arrays = storage.load(folder, placed_shapes(shapes, self.sharding)) if shapes else {}
-        return trees.unflatten({name.removeprefix(prefix): array for name, array in arrays.items()})
 
 
 def _with_absolute_path(override: str) -> str:
