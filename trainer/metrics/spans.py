@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from trainer.core.keys import Key
 from trainer.core.states import Collected
 from trainer.errors import ConfigError
 from trainer.metrics.base import Metric
+from trainer.tokens.batch import TokenBatch
 from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["AnswerMatch", "EntityF1"]
@@ -40,7 +41,7 @@ class EntityF1(Metric):
                 "the tags are numbers, so no entity can be told. Name them in order: train_ds.labels=[O,...]."
             )
 
-    def get_state(self, logits: jax.Array, batch: Mapping[str, jax.Array]) -> Collected:
+    def get_state(self, logits: jax.Array, batch: TokenBatch) -> Collected:
         labels = batch["labels"]
         return Collected.of(
             (labels != IGNORE_INDEX) | ((batch["positions"] == 0) & (batch["segment_ids"] != 0)),
@@ -88,7 +89,7 @@ class AnswerMatch(Metric):
     batch: Key = "batch"
     max_answer_tokens: int = 30
 
-    def get_state(self, start_logits: jax.Array, end_logits: jax.Array, batch: Mapping[str, jax.Array]) -> Collected:
+    def get_state(self, start_logits: jax.Array, end_logits: jax.Array, batch: TokenBatch) -> Collected:
         starts = jnp.arange(start_logits.shape[-1])[:, None]
         ends = starts + jnp.arange(self.max_answer_tokens)
         first, stop = (batch["context_span"][..., side, None, None] for side in (0, 1))

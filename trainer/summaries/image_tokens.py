@@ -1,7 +1,7 @@
 """Shows what a model of discrete image tokens predicts."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from trainer.core.keys import Key
 from trainer.errors import ConfigError
 from trainer.summaries.base import ImagesValue, Summary
 from trainer.summaries.samples import FirstRows
+from trainer.tokens.batch import TokenBatch, slot_mask
 
 __all__ = ["PredictedImages"]
 
@@ -35,9 +36,8 @@ class PredictedImages(Summary):
         if self.count < 1:
             raise ConfigError(f"count must be at least 1, not {self.count}.")
 
-    def get_state(self, predictions: jax.Array, batch: Mapping[str, jax.Array]) -> FirstRows:
-        slots = jnp.arange(1, batch["example_mask"].shape[1] + 1)
-        in_image = (batch["segment_ids"][:, None] == slots[:, None]) & batch["label_vision_mask"][:, None]
+    def get_state(self, predictions: jax.Array, batch: TokenBatch) -> FirstRows:
+        in_image = slot_mask(batch) & batch["label_vision_mask"][:, None]
         return FirstRows.take(
             self.count * _EXAMPLES_PER_IMAGE,
             batch["example_mask"],

@@ -1,12 +1,4 @@
-"""The token columns that a causal decoder trains on.
-
-| Column | Meaning |
-|---|---|
-| `input_ids` | the tokens; for a pair, the prompt, then the chosen, then the rejected completion |
-| `positions` | both completions continue the prompt's |
-| `branch_ids` | 0 for a prompt or a single sequence, 1 for chosen, 2 for rejected |
-| `labels` | not shifted: a target's own id, else -100 |
-| `lookback` | how many places back the position that predicts this token is |
+"""Lays out one example as the token columns that a causal decoder trains on. `TokenBatch` describes the columns.
 
 A token with nothing before it can't be predicted, so it is never a target.
 """
@@ -15,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainer.tokens.batch import CHOSEN, PROMPT, REJECTED
 from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["pair_layout", "sequence_layout"]
@@ -22,14 +15,14 @@ __all__ = ["pair_layout", "sequence_layout"]
 
 def sequence_layout(ids: Sequence[int], is_target: Sequence[bool] | bool = True) -> dict[str, np.ndarray]:
     """One sequence, with the loss on the tokens that `is_target` marks."""
-    return _columns(ids, np.arange(len(ids)), np.zeros(len(ids)), np.asarray(is_target))
+    return _columns(ids, np.arange(len(ids)), np.full(len(ids), PROMPT), np.asarray(is_target))
 
 
 def pair_layout(prompt: Sequence[int], chosen: Sequence[int], rejected: Sequence[int]) -> dict[str, np.ndarray]:
     """A prompt that two completions share, with the loss on the completions."""
-    branches = np.repeat([0, 1, 2], [len(prompt), len(chosen), len(rejected)])
-    positions = np.arange(len(branches)) - len(chosen) * (branches == 2)
-    columns = _columns([*prompt, *chosen, *rejected], positions, branches, branches > 0)
+    branches = np.repeat([PROMPT, CHOSEN, REJECTED], [len(prompt), len(chosen), len(rejected)])
+    positions = np.arange(len(branches)) - len(chosen) * (branches == REJECTED)
+    columns = _columns([*prompt, *chosen, *rejected], positions, branches, branches != PROMPT)
     if len(prompt) and len(rejected):
         columns["lookback"][-len(rejected)] += len(chosen)
     return columns

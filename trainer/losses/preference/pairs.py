@@ -12,12 +12,12 @@ from trainer.errors import ConfigError
 from trainer.losses.inputs import column, entry, scores_or_logits, spread, zero_unless
 from trainer.losses.language import scores_of, targets_of
 from trainer.losses.preference.padded_pairs import label_log_probs
+from trainer.tokens.batch import TokenBatch, completion_mask
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
 __all__ = ["Completions", "Pairs", "completion_log_probs"]
 
 _EXTRAS = "extras/"
-_BRANCHES = (1, 2)
 
 
 class Completions(struct.PyTreeNode):
@@ -144,11 +144,11 @@ def _from_packed(output: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
     labels, segment_ids = column(batch, "labels"), column(batch, "segment_ids")
     targets = targets_of(output, labels, batch) & (segment_ids != 0)
     log_probs = scores_of(output, labels, targets, batch).log_prob
-    slots = jnp.arange(1, column(batch, "example_mask").shape[-1] + 1)
-    in_slot = segment_ids[..., None, None, :] == slots[:, None, None]
-    in_branch = column(batch, "branch_ids")[..., None, None, :] == jnp.array(_BRANCHES)[:, None]
+    packed = TokenBatch(
+        segment_ids=segment_ids, branch_ids=column(batch, "branch_ids"), example_mask=column(batch, "example_mask")
+    )
     # A masked sum: a matrix product loses precision on accelerators, and a scatter-add is not repeatable there.
-    counted = in_slot & in_branch & targets[..., None, None, :]
+    counted = completion_mask(packed) & targets[..., None, None, :]
     return zero_unless(counted, log_probs[..., None, None, :]), counted
 
 

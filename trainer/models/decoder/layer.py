@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from trainer.models.decoder.families import Architecture
-from trainer.models.kernels.plain_attention import attend_where
+from trainer.models.kernels.plain_attention import dense_attention
 from trainer.models.layers import remat, rope
 from trainer.models.layers.attention import attend
 from trainer.models.layers.basic import LayerNorm, Linear, RMSNorm, activation
@@ -76,7 +76,7 @@ class SelfAttention(nn.Module):
                 lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, view.slot, 1), cache, Cache(key, value)
             )
         if cache is not None and view.visible_slots is not None:
-            output = attend_where(query, cache.keys, cache.values, view.visible_slots)
+            output = dense_attention(query, cache.keys, cache.values, view.visible_slots)
         else:
             # Each device keeps its own queries, and borrows the keys and values of the whole row for this layer.
             key, value = (whole_rows(own, self.sequence_axes) for own in (key, value))

@@ -1,7 +1,6 @@
 """A reward model: a decoder with a scalar head."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -13,27 +12,37 @@ from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.model import DecoderBase
 from trainer.models.decoder.stack import DecoderStack
 from trainer.models.layers.basic import Linear
+from trainer.tokens.batch import TokenBatch, completion_mask
 
 __all__ = ["RewardModel", "RewardOutput"]
 
 
 class RewardOutput(struct.PyTreeNode):
+    """What a `RewardModel` returns for R rows of W tokens, with E example slots in each row.
+
+    Attributes:
+        rewards: [R, E, 2] in float32: the rewards of each pair's chosen and rejected completion, or 0 in an empty slot.
+        router_logits: `[layers, R, W, experts]`, if the model has experts.
+    """
+
     rewards: jax.Array
-    """[R, E, 2] in float32: the chosen and the rejected completion of each example, and 0 in empty slots."""
     router_logits: jax.Array | None = None
 
 
 class RewardModel(DecoderBase, kw_only=True):
-    """Scores both completions of each pair at their last tokens, computing the prompt once."""
+    """A decoder with a scalar head, which scores both completions of each pair at their last tokens.
+
+    It takes the batches of `trainer.data.Preference`, computes each prompt once, and returns a `RewardOutput`.
+
+    Example:
+        >>> model = trainer.models.RewardModel(pretrained="HuggingFaceTB/SmolLM2-135M", lora_rank=16)
+    """
 
     @nn.compact
-    def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> RewardOutput:
+    def __call__(self, batch: TokenBatch, train: bool = False) -> RewardOutput:
         output = DecoderStack(self.architecture, self.remat, self.unroll, self.attention, name="model")(batch)
         values = Linear(1, use_bias=False, name="score")(output.hidden.astype(jnp.float32))[..., 0]
-        slots = jnp.arange(batch["example_mask"].shape[1])[:, None, None] + 1
-        segments, branches = (batch[name][:, None, None] for name in ("segment_ids", "branch_ids"))
-        # A completion with no token of its own ends where the prompt does.
-        member = (segments == slots) & ((branches == 0) | (branches == jnp.array([[1], [2]])))
+        member = completion_mask(batch, with_prompt=True)  # An empty completion ends where the prompt does.
         places = jnp.arange(values.shape[1])
         is_last = places == jnp.where(member, places, -1).max(-1, keepdims=True)
         return RewardOutput(jnp.where(is_last, values[:, None, None], 0).sum(-1), output.router_logits)

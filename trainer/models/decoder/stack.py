@@ -18,7 +18,7 @@ from trainer.models.kernels import choice
 from trainer.models.layers import remat
 from trainer.models.layers.basic import Embed
 from trainer.models.layers.rope import Rope
-from trainer.models.layers.scan import scan_layers
+from trainer.models.layers.scan import scan_layers, stacked
 from trainer.models.layers.vocabulary import TABLE_SPEC, TokenEmbed
 from trainer.system import placement
 from trainer.system.placement import Axes, Shards
@@ -87,9 +87,9 @@ class DecoderStack(nn.Module):
         weights = dict(self.variables["params"]["layers"])
         shards = jax.tree.map_with_path(functools.partial(self._shards, axes), weights)
         by_token = PartitionSpec(rows or None, sequence or None)
-        stacked = PartitionSpec(None, *by_token)
-        specs = (by_token, by_token, jax.tree.map(lambda each: each.spec, shards), stacked, PartitionSpec())
-        run = placement.per_device(functools.partial(self._layers, shards, sequence), axes, specs, (by_token, stacked))
+        by_layer = PartitionSpec(None, *by_token)
+        specs = (by_token, by_token, jax.tree.map(lambda each: each.spec, shards), by_layer, PartitionSpec())
+        run = placement.per_device(functools.partial(self._layers, shards, sequence), axes, specs, (by_token, by_layer))
         spread = jax.tree.map(Shards.spread, shards, weights)
         x, (router_logits, cache, captured) = run(x, tokens, spread, cache, jnp.asarray(slot))
         if captured:
@@ -110,7 +110,7 @@ class DecoderStack(nn.Module):
         def layer(x: jax.Array, weights: Tree, own: Any, views: View) -> tuple[jax.Array, Any]:
             kind, cache = own
             module = Layer(arch, kernel, sequence, parent=None).bind({"params": weights}, mutable="intermediates")
-            x, outputs = module(x, jax.tree.map(lambda stacked: stacked[kind if len(stacked) > 1 else 0], views), cache)
+            x, outputs = module(x, jax.tree.map(lambda each: each[kind if len(each) > 1 else 0], views), cache)
             return x, (*outputs, module.variables.get("intermediates"))
 
         kept = jax.checkpoint_policies.save_only_these_names(
@@ -130,16 +130,8 @@ class DecoderStack(nn.Module):
 
     @nn.nowrap
     def _create_layers(self, x: jax.Array, tokens: Tokens) -> Any:
-        layers = nn.scan(
-            Layer,
-            variable_axes={"params": 0},
-            split_rngs={"params": True},
-            in_axes=nn.broadcast,
-            length=self.architecture.depth,
-            check_constancy_invariants=False,  # The check would trace the layer twice.
-        )
         view = _view("plain", CausalMask.between(tokens, tokens), NO_WINDOW, None, None, jnp.int32(0))
-        return layers(self.architecture, "plain", name="layers")(x, view, None)
+        return stacked(Layer, self.architecture.depth)(self.architecture, "plain", name="layers")(x, view, None)
 
 
 def _kinds(arch: Architecture) -> list[tuple[int, Rope | None]]:

@@ -1,19 +1,20 @@
 """The body of a BERT-family encoder, over packed rows. The layers are one scanned module."""
 
 import dataclasses
-from collections.abc import Mapping
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
-from trainer.models.layers.basic import Embed, LayerNorm, Linear, activation
+from trainer.models.layers import Embed, LayerNorm, Linear, activation, dense_attention, stacked
+from trainer.tokens.batch import TokenBatch
 
 __all__ = ["EncoderShape", "EncoderStack"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncoderShape:
+    """The sizes and settings that decide what an encoder computes."""
+
     vocab_size: int
     max_positions: int
     token_types: int
@@ -37,20 +38,19 @@ class _Layer(nn.Module):
     train: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, visible: jax.Array) -> tuple[jax.Array, None]:
+    def __call__(self, x: jax.Array, allowed: jax.Array) -> tuple[jax.Array, None]:
         shape = self.shape
 
         def drop(values: jax.Array, rate: float) -> jax.Array:
             return nn.Dropout(rate, deterministic=not self.train)(values)
 
         query, key, value = (
-            Linear(shape.width, name=name)(x).reshape(*x.shape[:2], shape.heads, -1).swapaxes(1, 2)
+            Linear(shape.width, name=name)(x).reshape(*x.shape[:2], shape.heads, -1)
             for name in ("query", "key", "value")
         )
-        scores = jnp.einsum("rhqd,rhkd->rhqk", query, key, preferred_element_type=jnp.float32)
-        weights = jax.nn.softmax(jnp.where(visible, scores * query.shape[-1] ** -0.5, -1e30)).astype(x.dtype)
-        mixed = jnp.einsum("rhqk,rhkd->rhqd", drop(weights, shape.attention_dropout), value)
-        attended = Linear(shape.width, name="attention_output")(mixed.swapaxes(1, 2).reshape(x.shape))
+        dropout = nn.Dropout(shape.attention_dropout, deterministic=not self.train)
+        mixed = dense_attention(query, key, value, allowed, scale=query.shape[-1] ** -0.5, dropout=dropout)
+        attended = Linear(shape.width, name="attention_output")(mixed.reshape(x.shape))
         x = LayerNorm(shape.epsilon, name="attention_norm")(x + drop(attended, shape.attention_output_dropout))
         inner = activation(shape.activation)(Linear(shape.mlp_width, name="up")(x))
         x += drop(Linear(shape.width, name="down")(inner), shape.dropout)
@@ -64,19 +64,12 @@ class EncoderStack(nn.Module):
     remat: bool = False
 
     @nn.compact
-    def __call__(self, batch: Mapping[str, jax.Array], train: bool) -> jax.Array:
+    def __call__(self, batch: TokenBatch, train: bool) -> jax.Array:
         shape, segments = self.shape, batch["segment_ids"]
         x = Embed(shape.vocab_size, shape.width, shape.padding_id, name="word_embeddings")(batch["input_ids"])
         x += Embed(shape.max_positions, shape.width, name="position_embeddings")(batch["positions"])
         if shape.token_types:
             x += Embed(shape.token_types, shape.width, name="token_type_embeddings")(batch["token_type_ids"])
         x = nn.Dropout(shape.dropout, deterministic=not train)(LayerNorm(shape.epsilon, name="embeddings_norm")(x))
-        layers = nn.scan(
-            nn.remat(_Layer, prevent_cse=False) if self.remat else _Layer,
-            variable_axes={"params": 0},
-            split_rngs={"params": True, "dropout": True},
-            in_axes=nn.broadcast,
-            length=shape.depth,
-            check_constancy_invariants=False,  # The check would trace the layer twice.
-        )
-        return layers(shape, train, name="layer")(x, (segments[:, :, None] == segments[:, None])[:, None])[0]
+        layers = stacked(_Layer, shape.depth, remat=self.remat)(shape, train, name="layer")
+        return layers(x, segments[:, :, None] == segments[:, None])[0]

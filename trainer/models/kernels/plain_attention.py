@@ -1,9 +1,10 @@
-"""Attention as its definition reads. It runs on any device with no run-time loop, and the kernels are tried against it.
+"""Dense attention, written as its definition. It runs on any device, and the other kernels are checked against it.
 
 Shapes: R rows, Q queries and S keys in a row, K key heads, G query heads for each of those, D head size.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -28,20 +29,55 @@ def prepare(mask: CausalMask, window: int) -> tuple[Tokens, Tokens, jax.Array]:
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, prepared: tuple[Tokens, Tokens, jax.Array]) -> jax.Array:
     queries, keys, window = prepared
 
-    @jax.checkpoint  # Or the backward pass would keep a score for every pair of tokens.
-    def some(inputs: tuple[jax.Array, Tokens]) -> jax.Array:
-        return attend_where(inputs[0], key, value, distance(inputs[1], keys) < window)
+    @jax.checkpoint  # Otherwise the backward pass would keep a score for every pair of tokens.
+    def attend_block(inputs: tuple[jax.Array, Tokens]) -> jax.Array:
+        return dense_attention(inputs[0], key, value, distance(inputs[1], keys) < window)
 
     size = min(query.shape[1], _QUERIES_AT_ONCE)
-    output = jax.lax.map(some, (in_blocks(query, size), queries.in_blocks(size)))
+    output = jax.lax.map(attend_block, (in_blocks(query, size), queries.in_blocks(size)))
     return checkpoint_name(
         output.swapaxes(0, 1).reshape(len(query), -1, *query.shape[2:])[:, : query.shape[1]], ATTENDED
     )
 
 
-def attend_where(query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array) -> jax.Array:
-    """Scaled queries [R, Q, K * G, D] attend to the keys [R, S, K, D] that `allowed` [R, Q, S] marks."""
+def dense_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    allowed: jax.Array | None = None,
+    *,
+    scale: float | None = None,
+    bias: jax.Array | None = None,
+    dropout: Callable[[jax.Array], jax.Array] | None = None,
+) -> jax.Array:
+    """Computes attention with a score for every pair of tokens. The scores and the softmax are float32.
+
+    Args:
+        query: `[R, Q, H, D]` for R rows, Q queries and H heads of size D.
+        key: `[R, S, K, D]` for S keys. Each of the K key heads serves H / K consecutive query heads.
+        value: `[R, S, K, D]`.
+        allowed: Booleans `[R, Q, S]` that mark the keys which each query may see. By default it sees all of them.
+            A query that may see none gets the mean of all values.
+        scale: A factor for the scores, usually `D ** -0.5`. By default they are not scaled.
+        bias: `[H, Q, S]`, added to the scaled scores of every row.
+        dropout: A function that is applied to the attention weights.
+
+    Returns:
+        `[R, Q, H, D]`, in the dtype of the queries.
+
+    Example:
+        >>> x = jax.ShapeDtypeStruct((1, 5, 4, 8), jnp.float32)
+        >>> jax.eval_shape(trainer.models.layers.dense_attention, x, x, x).shape
+        (1, 5, 4, 8)
+    """
     grouped = query.reshape(*query.shape[:2], key.shape[2], -1, query.shape[-1])
-    scores = jnp.where(allowed[:, None, None], product("rqkgd,rskd->rkgqs", grouped, key), MASKED)
-    output = product("rkgqs,rskd->rqkgd", jax.nn.softmax(scores).astype(value.dtype), value)
+    scores = product("rqkgd,rskd->rkgqs", grouped, key)
+    if scale is not None:
+        scores *= scale
+    if bias is not None:
+        scores += bias.reshape(scores.shape[1:])
+    if allowed is not None:
+        scores = jnp.where(allowed[:, None, None], scores, MASKED)
+    weights = jax.nn.softmax(scores).astype(value.dtype)
+    output = product("rkgqs,rskd->rqkgd", dropout(weights) if dropout else weights, value)
     return output.reshape(query.shape).astype(query.dtype)

@@ -1,7 +1,8 @@
-"""Runs a stack of layers whose weights are split over devices, moving each layer's while its neighbour computes.
+"""Runs a stack of identical layers as one loop, so that the compiled program doesn't grow with depth.
 
-The forward pass gathers the next layer's weights during this one. The backward pass gathers those of the layer before.
-A plain `scan` could do the first, but would then keep every whole weight for the backward pass.
+`stacked` makes such a stack from a layer. `scan_layers` runs a stack whose weights are split over devices: the forward
+pass gathers the next layer's weights while this layer computes, and the backward pass does so in reverse.
+A plain `scan` could do the first, but would then keep every gathered weight for the backward pass.
 """
 
 import dataclasses
@@ -9,6 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.extend
 import jax.numpy as jnp
@@ -20,10 +22,34 @@ from trainer.system.placement import Shards
 Layer = Callable[[jax.Array, Tree, Tree, Tree], tuple[jax.Array, Tree]]
 
 
+def stacked(
+    layer: type[nn.Module], depth: int, *, remat: bool = False, policy: Callable[..., bool] | None = None
+) -> type[nn.Module]:
+    """Makes a module that applies `depth` layers in turn. Each of its parameters has a leading axis for the layers.
+
+    Args:
+        layer: A module that maps `(x, *shared)` to `(x, outputs)`. Every layer gets the same `shared` arguments.
+        depth: The number of layers.
+        remat: Whether the backward pass recomputes each layer from its input, to save memory.
+        policy: With `remat`, one of `jax.checkpoint_policies` that names values to keep all the same.
+
+    Returns:
+        A module class with the fields of `layer`. It returns the last `x`, and the layers' `outputs` stacked.
+    """
+    return nn.scan(
+        nn.remat(layer, policy=policy, prevent_cse=False) if remat else layer,
+        variable_axes={"params": 0},
+        split_rngs={"params": True, "dropout": True},
+        in_axes=nn.broadcast,
+        length=depth,
+        check_constancy_invariants=False,  # The check would trace the layer twice.
+    )
+
+
 def scan_layers(
     layer: Layer, x: jax.Array, weights: Tree, shards: Tree, per_layer: Tree, shared: Tree, unroll: int
 ) -> tuple[jax.Array, Tree]:
-    """The last layer's `x`, and the other outputs of all layers, stacked. Only `x` and `weights` have gradients.
+    """Returns the last layer's `x`, and the other outputs of all layers, stacked. Only `x` and `weights` get gradients.
 
     `weights` holds this device's parts, stacked, and `shards` has a `Shards` for each.
     """
@@ -35,7 +61,7 @@ def scan_layers(
 
 
 def _traced(function: Callable[..., Any], *inputs: Tree) -> Callable[..., Any]:
-    """`function` as it is traced now. A custom rule is traced later, outside the contexts of Flax and the step."""
+    """Traces `function` now, because a custom VJP is traced later, outside the contexts of Flax and the step."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*inputs)
     run = jax.extend.core.jaxpr_as_fun(jaxpr)
     return lambda *inputs: jax.tree.unflatten(jax.tree.structure(shapes), run(*jax.tree.leaves(inputs)))
@@ -48,7 +74,7 @@ class _Stack:
     unroll: int
 
     def gather(self, weights: Tree, number: Any) -> Tree:
-        """Past either end of the stack, that end is gathered again and not used."""
+        """Gathers one layer's weights. A number past either end of the stack gives that end, which goes unused."""
 
         def whole(shards: Shards, parts: jax.Array) -> jax.Array:
             return shards.gather(jax.lax.dynamic_index_in_dim(parts, jnp.clip(number, 0, len(parts) - 1), 0, False))
@@ -70,7 +96,7 @@ class _Stack:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Input:
-    """Among what a layer keeps for its backward pass, this stands for a leaf of its weights or of `shared`."""
+    """Replaces a leaf of the weights or of `shared` among a layer's residuals, so that the leaf is not stored."""
 
     index: int
 

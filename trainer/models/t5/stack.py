@@ -5,22 +5,22 @@ Shapes: R rows, W width, H heads, D hidden size.
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.models.layers.basic import Embed, Linear, RMSNorm, activation
+from trainer.models.layers import Embed, Linear, RMSNorm, activation, dense_attention, stacked
 
 __all__ = ["T5Shape", "T5Stack", "Visible"]
-
-_MASKED = -1e30
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class T5Shape:
+    """The sizes and settings that decide what one stack of a T5 computes."""
+
     depth: int
     heads: int
     head_size: int
@@ -33,7 +33,7 @@ class T5Shape:
 
 
 class Visible(NamedTuple):
-    """The encoder's output [R, W, D], and which of it each token of the decoder may see, [R, W, W]."""
+    """The encoder's output [R, W, D], and a mask [R, W, W] of the places in it that each decoder token may see."""
 
     states: jax.Array
     allowed: jax.Array
@@ -43,16 +43,13 @@ class Attention(nn.Module):
     shape: T5Shape
 
     @nn.compact
-    def __call__(self, x: jax.Array, source: jax.Array, allowed: jax.Array, bias: jax.Array | float = 0) -> jax.Array:
+    def __call__(self, x: jax.Array, source: jax.Array, allowed: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         heads, size = self.shape.heads, self.shape.head_size
         query, key, value = (
             Linear(heads * size, use_bias=False, name=name)(y).reshape(*y.shape[:2], heads, size)
             for name, y in (("q", x), ("k", source), ("v", source))
         )
-        # T5 doesn't scale its scores.
-        scores = jnp.einsum("rqhd,rkhd->rhqk", query, key, preferred_element_type=jnp.float32) + bias
-        weights = jax.nn.softmax(jnp.where(allowed[:, None], scores, _MASKED)).astype(x.dtype)
-        output = jnp.einsum("rhqk,rkhd->rqhd", weights, value).reshape(*x.shape[:2], -1)
+        output = dense_attention(query, key, value, allowed, bias=bias).reshape(*x.shape[:2], -1)  # T5 has no scale.
         # A token that may see nothing would otherwise get the mean of all the row's examples.
         return Linear(x.shape[-1], use_bias=False, name="o")(jnp.where(allowed.any(-1, keepdims=True), output, 0))
 
@@ -73,10 +70,12 @@ class Mlp(nn.Module):
 
 class Block(nn.Module):
     shape: T5Shape
-    dtype: Any
+    dtype: jnp.dtype
 
     @nn.compact
-    def __call__(self, x: jax.Array, allowed: jax.Array, bias: jax.Array, encoded: Visible | None) -> Any:
+    def __call__(
+        self, x: jax.Array, allowed: jax.Array, bias: jax.Array, encoded: Visible | None
+    ) -> tuple[jax.Array, None]:
         def norm(x: jax.Array, name: str) -> jax.Array:
             return RMSNorm(self.shape.epsilon, name=name)(x).astype(self.dtype)
 
@@ -98,21 +97,14 @@ class T5Stack(nn.Module):
         """`allowed` [R, W, W] may join only tokens of one sequence, and a sequence must be contiguous."""
         # The policy keeps the layers' projections but no attention weights, which are quadratic in the width.
         policy = None if self.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-        blocks = nn.scan(
-            nn.remat(Block, policy=policy, prevent_cse=False),
-            variable_axes={"params": 0},
-            split_rngs={"params": True},
-            in_axes=nn.broadcast,
-            length=self.shape.depth,
-            check_constancy_invariants=False,
-        )
+        blocks = stacked(Block, self.shape.depth, remat=True, policy=policy)
         bias = self._position_bias(x.shape[1], two_sided=encoded is None)
         # The residual stream outgrows float16 in trained models, so it stays in float32.
         hidden, _ = blocks(self.shape, x.dtype, name="block")(x.astype(jnp.float32), allowed, bias, encoded)
         return RMSNorm(self.shape.epsilon, name="final_layer_norm")(hidden).astype(x.dtype)
 
     def _position_bias(self, width: int, *, two_sided: bool) -> jax.Array:
-        """[H, W, W] for all rows: within a sequence, positions differ by as much as places in the row do."""
+        """Returns one bias [H, W, W] for all rows. That is enough because each sequence is contiguous in its row."""
         shape = self.shape
         table = Embed(shape.buckets, shape.heads, name="position_bias").weight.astype(jnp.float32)
         buckets = bucket_of(np.arange(1 - width, width + 1), shape.buckets, shape.max_distance, two_sided=two_sided)
@@ -124,7 +116,7 @@ class T5Stack(nn.Module):
 
 
 def bucket_of(offsets: np.ndarray, buckets: int, max_distance: int, *, two_sided: bool) -> np.ndarray:
-    """For a key's position less its query's: one bucket for each near distance, then logarithmically wider ones."""
+    """Maps offsets from query to key to buckets: one for each short distance, then logarithmically wider ones."""
     per_side = buckets // 2 if two_sided else buckets
     distances, exact = np.abs(offsets) if two_sided else np.maximum(-offsets, 0), per_side // 2
     # In float32, as the checkpoints were trained: rounding decides the distances on a border.

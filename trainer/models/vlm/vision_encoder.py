@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.errors import ModelError
-from trainer.models.layers.basic import Embed, LayerNorm, Linear, activation, parameter
+from trainer.models.layers import Embed, LayerNorm, Linear, activation, dense_attention, parameter, stacked
 
 __all__ = ["Connector", "VisionArchitecture", "VisionEncoder", "map_tiles", "position_ids"]
 
@@ -38,7 +38,7 @@ class VisionArchitecture:
 
     @classmethod
     def read(cls, config: Any, processor: Mapping[str, Any]) -> Self:
-        """From transformers' vision config and the image processor's settings."""
+        """Reads transformers' vision config and the image processor's settings."""
         if config.num_channels != 3:
             raise ModelError(f"The model's config sets num_channels={config.num_channels}; only RGB is implemented.")
         activation(config.hidden_act)
@@ -60,12 +60,12 @@ class VisionArchitecture:
         )
 
     def normalize(self, pixels: jax.Array) -> jax.Array:
-        """Bytes [..., 3] as the float32 values that the encoder was trained on."""
+        """Converts bytes [..., 3] to the float32 values that the encoder was trained on."""
         return pixels.astype(jnp.float32) * jnp.asarray(self.pixel_scale) - jnp.asarray(self.pixel_shift)
 
 
 def position_ids(patches_per_side: int, positions_per_side: int) -> np.ndarray:
-    """For each patch of a tile of any size, the learned position that its top left corner falls in."""
+    """Gives each patch of a tile of any size the learned position that its top left corner falls in."""
     # In float32, as in transformers: rounding decides where a corner that lies on a border goes.
     corners = np.arange(patches_per_side, dtype=np.float32) * np.float32(1 / patches_per_side)
     borders = (np.arange(1, positions_per_side) / positions_per_side).astype(np.float32)
@@ -74,7 +74,7 @@ def position_ids(patches_per_side: int, positions_per_side: int) -> np.ndarray:
 
 
 def _blocks(grid: jax.Array, size: int) -> jax.Array:
-    """[B, H, H, C] as its squares of `size` a side, in reading order: [B, squares, size, size, C]."""
+    """Cuts [B, H, H, C] into squares of `size` a side, in reading order: [B, squares, size, size, C]."""
     count = grid.shape[1] // size
     return (
         grid.reshape(len(grid), count, size, count, size, -1)
@@ -102,13 +102,11 @@ class _Attention(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         query, key, value = (
-            Linear(x.shape[-1], name=name)(x).reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
+            Linear(x.shape[-1], name=name)(x).reshape(*x.shape[:2], self.heads, -1)
             for name in ("q_proj", "k_proj", "v_proj")
         )
-        scores = jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
-        weights = jax.nn.softmax(scores * query.shape[-1] ** -0.5).astype(x.dtype)
-        output = jnp.einsum("bhqk,bhkd->bhqd", weights, value)
-        return Linear(x.shape[-1], name="out_proj")(output.swapaxes(1, 2).reshape(x.shape))
+        output = dense_attention(query, key, value, scale=query.shape[-1] ** -0.5)
+        return Linear(x.shape[-1], name="out_proj")(output.reshape(x.shape))
 
 
 class _Layer(nn.Module):
@@ -135,14 +133,7 @@ class VisionEncoder(nn.Module):
         x = _PatchEmbedding(arch, name="patch_embedding")(arch.normalize(tiles).astype(self.dtype))
         positions = jnp.asarray(position_ids(tiles.shape[1] // arch.patch_size, arch.positions_per_side))
         x += Embed(arch.positions_per_side**2, arch.width, name="position_embedding")(positions).astype(self.dtype)
-        layers = nn.scan(
-            nn.remat(_Layer, prevent_cse=False) if self.remat else _Layer,
-            variable_axes={"params": 0},
-            split_rngs={"params": True},
-            length=arch.depth,
-            check_constancy_invariants=False,  # The check would trace the layer twice.
-        )
-        x, _ = layers(arch, name="layers")(x)
+        x, _ = stacked(_Layer, arch.depth, remat=self.remat)(arch, name="layers")(x)
         return LayerNorm(arch.epsilon, name="post_layernorm")(x)
 
 
@@ -164,7 +155,7 @@ class Connector(nn.Module):
 # The loop has a run-time trip count, which JAX can't differentiate in reverse.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def map_tiles(encode: Encode, params: Mapping[str, jax.Array], tiles: jax.Array, count: jax.Array) -> jax.Array:
-    """`encode(params, tiles[:, slot])` for the first `count` slots, and zeros for the rest: [R, T, ...].
+    """Returns [R, T, ...] with `encode(params, tiles[:, slot])` in the first `count` slots, and zeros in the rest.
 
     The backward pass encodes each slot again, so it holds the activations of one tile a row.
     """

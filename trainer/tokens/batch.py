@@ -1,0 +1,114 @@
+"""The packed token batch: its columns, and the masks that models and losses derive from them.
+
+A batch has R rows of W tokens. Each row holds up to E examples side by side, and the place of an example in its row
+is its *slot*. The tokens of a preference pair fall into three *branches*: the prompt and the two completions.
+"""
+
+from typing import TypedDict
+
+import jax
+import jax.numpy as jnp
+
+__all__ = ["CHOSEN", "PROMPT", "REJECTED", "TokenBatch", "completion_mask", "plain_batch", "same_example", "slot_mask"]
+
+PROMPT, CHOSEN, REJECTED = 0, 1, 2
+
+
+class TokenBatch(TypedDict, total=False):
+    """One microbatch of packed examples.
+
+    It is an ordinary dictionary, with NumPy arrays on the host. A pipeline gives the columns that its task needs,
+    and may add its own.
+
+    Attributes:
+        segment_ids: `[R, W]`. One more than the slot of the token's example, or 0 for padding.
+        example_mask: `[R, E]`. Whether the slot holds an example.
+        example_ids: `[R, E]`. The number of the example in its data set.
+        input_ids: [R, W]. The tokens. For a pair, the prompt comes first, then the chosen and the rejected completion.
+        positions: `[R, W]`. The token's position in its sequence. Both completions continue from the prompt.
+        branch_ids: `[R, W]`. `CHOSEN` or `REJECTED` in a pair's completions, and otherwise `PROMPT`.
+        labels: `[R, W]`. The token's own id or tag if it is trained on, and otherwise -100. Labels are not shifted.
+        lookback: `[R, W]`. How many places before the token lies the hidden state that predicts it.
+        token_type_ids: `[R, W]`. For an encoder, which of an example's two texts the token belongs to.
+        context_span: `[R, E, 2]`. For a question, where its context starts and stops among the example's tokens.
+        encoder_input_ids: `[R, W]`. For an encoder-decoder, the prompts.
+        encoder_segment_ids: `[R, W]`. The `segment_ids` of those prompts.
+        tiles: `[R, T, S, S, 3]`. For a vision-language model, up to T image tiles of S pixels a side, as bytes.
+        feature_ids: `[R, W]`. One more than the index of the image feature that replaces the token, or 0 for text.
+        label_vision_mask: `[R, W]`. Whether the label is an image code.
+    """
+
+    segment_ids: jax.Array
+    example_mask: jax.Array
+    example_ids: jax.Array
+    input_ids: jax.Array
+    positions: jax.Array
+    branch_ids: jax.Array
+    labels: jax.Array
+    lookback: jax.Array
+    token_type_ids: jax.Array
+    context_span: jax.Array
+    encoder_input_ids: jax.Array
+    encoder_segment_ids: jax.Array
+    tiles: jax.Array
+    feature_ids: jax.Array
+    label_vision_mask: jax.Array
+
+
+def plain_batch(input_ids: jax.Array, attention_mask: jax.Array | None = None) -> TokenBatch:
+    """Makes a decoder's input from one sequence in each row.
+
+    Args:
+        input_ids: The tokens, `[R, W]`.
+        attention_mask: `[R, W]`, with 0 for padding. Positions count only the other tokens.
+
+    Returns:
+        A batch with `input_ids`, `segment_ids`, `branch_ids` and `positions`.
+    """
+    present = (jnp.ones(input_ids.shape) if attention_mask is None else attention_mask != 0).astype(jnp.int32)
+    return {
+        "input_ids": input_ids,
+        "segment_ids": present,
+        "branch_ids": jnp.full_like(present, PROMPT),
+        "positions": jnp.maximum(present.cumsum(1) - 1, 0),
+    }
+
+
+def slot_mask(batch: TokenBatch) -> jax.Array:
+    """Marks the tokens of the example in each slot.
+
+    Args:
+        batch: A batch with `segment_ids` `[R, W]` and `example_mask` `[R, E]`.
+
+    Returns:
+        Booleans `[R, E, W]`.
+    """
+    return batch["segment_ids"][..., None, :] == jnp.arange(1, batch["example_mask"].shape[-1] + 1)[:, None]
+
+
+def completion_mask(batch: TokenBatch, *, with_prompt: bool = False) -> jax.Array:
+    """Marks the tokens of the chosen and of the rejected completion of the pair in each slot.
+
+    Args:
+        batch: A batch with `segment_ids` and `branch_ids` `[R, W]`, and `example_mask` `[R, E]`.
+        with_prompt: Whether the pair's prompt counts as a part of both completions.
+
+    Returns:
+        Booleans `[R, E, 2, W]`.
+    """
+    branches = batch["branch_ids"][..., None, None, :]
+    in_branch = branches == jnp.array([[CHOSEN], [REJECTED]])
+    return slot_mask(batch)[..., None, :] & (in_branch | (branches == PROMPT) if with_prompt else in_branch)
+
+
+def same_example(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    """Marks the pairs of tokens that belong to one example. Padding belongs to none.
+
+    Args:
+        queries: Segment ids `[R, Q]`.
+        keys: Segment ids `[R, K]`.
+
+    Returns:
+        Booleans `[R, Q, K]`.
+    """
+    return (queries[:, :, None] == keys[:, None]) & (keys[:, None] != 0)
