@@ -43,7 +43,8 @@ def check(
         console.say("\n  ".join(["config:", *config.describe(cfg)]))
         trainer = _with_data(cfg, planning=is_elsewhere)
         trainer.datasets.describe()
-        _show_data(trainer.datasets.train)
+        if train := trainer.datasets.by_split.get("train"):
+            _show_data(train)
         plan = Plan.fitting(trainer)
         plan.check()
         _show_keys(plan)

@@ -1,11 +1,12 @@
 """Data pipelines: from files or arrays to the batches of an update."""
 
-from trainer.data.dataset import Batch, Dataset
+from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
+from trainer.data.feed import Batch, Feed, InitialModel, Launch
 from trainer.data.held_out import HeldOut
 from trainer.data.images.codebook import PatchCodebook
 from trainer.data.in_memory import InMemory
-from trainer.data.pipeline import InitialModel, Pipeline
+from trainer.data.pipeline import Pipeline
 from trainer.data.readers import FileFormat, Record
 from trainer.data.samples import sample_path
 from trainer.data.tasks.classification import Classification
@@ -26,10 +27,12 @@ __all__ = [
     "Classification",
     "Dataset",
     "Example",
+    "Feed",
     "FileFormat",
     "HeldOut",
     "InMemory",
     "InitialModel",
+    "Launch",
     "PaddedPreference",
     "PatchCodebook",
     "Pipeline",

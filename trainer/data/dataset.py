@@ -6,41 +6,49 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import grain
 import numpy as np
 
-from trainer.core.trees import Tree
+from trainer.data.feed import Batch
 from trainer.errors import DataError
 from trainer.system import files
-
-if TYPE_CHECKING:
-    from trainer.data.pipeline import Pipeline
 
 __all__ = ["Batch", "Dataset"]
 
 _ENDLESS = 2**60
 
 
-@dataclasses.dataclass(frozen=True)
-class Batch:
-    """What a step takes, and for a batch of sequences how many of the positions it computes are real tokens."""
-
-    arrays: Tree
-    tokens: int = 0
-    positions: int = 0
-
-
 Numbers = Sequence[int] | np.ndarray
 Collate = Callable[[Numbers], Batch]
 
 
+class Batching(Protocol):
+    """What a data set needs of its pipeline: the order of the examples, and how some of them become a batch."""
+
+    @property
+    def batch_size(self) -> int: ...
+    @property
+    def shuffle(self) -> bool: ...
+    @property
+    def seed(self) -> int: ...
+    @property
+    def weights(self) -> Sequence[float] | None: ...
+    @property
+    def grouped_by(self) -> str: ...
+    def collator(self, dataset: "Dataset", shards: int) -> Collate: ...
+
+
+P = TypeVar("P", bound=Batching)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Dataset:
+class Dataset(Generic[P]):
     """A pipeline's examples.
 
     Attributes:
+        pipeline: The pipeline that loaded them, with whatever it has learned from them.
         examples: Every example that was loaded, by number.
         parts: The numbers of the examples in use, for each of the mixed sources.
         fingerprint: A hash of the contents, by which a resumed run knows its data.
@@ -51,7 +59,7 @@ class Dataset:
         notes: What the user should know: rows dropped, truncated or skipped.
     """
 
-    pipeline: "Pipeline"
+    pipeline: P
     examples: Sequence[Any]
     parts: tuple[np.ndarray, ...]
     fingerprint: str

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
 import jax
 from etils import epath
@@ -11,36 +11,12 @@ from etils import epath
 from trainer.core.from_root import from_root
 from trainer.core.trees import Tree
 from trainer.data.dataset import Collate, Dataset, Numbers
+from trainer.data.feed import Feed, InitialModel
+from trainer.data.indexed import IndexedFeed
 from trainer.errors import ConfigError
 from trainer.system import devices
 
 __all__ = ["InitialModel", "Pipeline"]
-
-
-class InitialModel(Protocol):
-    """The model as it was before the first update, lent to a pipeline that computes columns from it."""
-
-    @property
-    def wanted_keys(self) -> frozenset[str]:
-        """Every key that a loss, metric or summary reads."""
-
-    @property
-    def folder(self) -> epath.Path | None:
-        """Where to keep what is computed, if anywhere."""
-
-    @property
-    def shards(self) -> int:
-        """How many devices a microbatch is split over."""
-
-    @property
-    def identity(self) -> str:
-        """A hash of the weights and the precision."""
-
-    def apply(self, read: Callable[[Any, Tree], Tree], microbatch: Tree) -> Tree:
-        """`read(preds, microbatch)` on the host. The weights are loaded when this is first called."""
-
-    def replaced_by(self, model: Any) -> "InitialModel":
-        """The same service from another module, or from this one with other `pretrained` weights."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,6 +63,10 @@ class Pipeline:
         It is first called with no blocks, to learn the shapes.
         """
         return dataset
+
+    def feed(self, train: Dataset) -> Feed:
+        """Returns what makes the training batches from `train`, the examples that were not held out."""
+        return IndexedFeed(train)
 
     def show(self, example: Any) -> str:
         """An example as `--check` prints it, if there is anything to read in it."""

@@ -1,7 +1,7 @@
 """Code of one's own that runs at points of the training loop."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 from etils import epath
@@ -13,26 +13,42 @@ from trainer.train.state import TrainState
 __all__ = ["Callback"]
 
 
-class Callback:
-    """Every method does nothing until it is overridden. They run on every process.
+@runtime_checkable
+class Callback(Protocol):
+    """Code that runs at points of the training loop, on every process. Subclass it and override what you need.
 
     A state is donated to the next update, so copy what you want to keep. Reading an array waits for the device.
+
+    Example:
+        >>> class Announce(trainer.Callback):
+        ...     def on_evaluation(self, step, name, values):
+        ...         print(name, step, values["losses/total"])
+        >>> Announce().on_evaluation(100, "eval", {"losses/total": 0.5})
+        eval 100 0.5
     """
 
+    def __init__(self) -> None:
+        super().__init__()  # Without this, a plain `Callback()` could not be made.
+
     def on_start(self, step: int, state: TrainState) -> None:
-        """A launch is about to go on after `step` updates."""
+        """Called before a launch's first update, when `step` updates have been made."""
+        return
 
     def on_step(self, step: int, state: TrainState, aux: AuxiliariesState) -> None:
-        """Update number `step` has been started. `aux.compute()` gives its losses and metrics."""
+        """Called once update number `step` has been started. `aux.compute()` gives its losses and metrics."""
+        return
 
     def on_evaluation(self, step: int, name: str, values: Mapping[str, Any]) -> None:
-        """The evaluator `name` has run."""
+        """Called with the `values` that the evaluator `name` has given."""
+        return
 
     def on_save(self, step: int, folder: epath.Path) -> None:
-        """The checkpoint in `folder` is complete. This is said before the next one is begun, or as the launch ends."""
+        """Called once the checkpoint in `folder` is completely written."""
+        return
 
     def on_end(self) -> None:
-        """The launch ends, well or not."""
+        """Called when the launch ends, even with an error."""
+        return
 
 
 class Profile(Callback):

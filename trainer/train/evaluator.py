@@ -1,8 +1,8 @@
-"""Evaluation: losses, metrics and summaries over a data set, each example counted once."""
+"""Evaluators: when they run, and the usual one, which computes losses, metrics and summaries."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -26,49 +26,86 @@ from trainer.train.step import TrainStep
 __all__ = ["Evaluator"]
 
 
+class Evaluation(Protocol):
+    """An evaluator at work in one launch. It keeps its compiled programs from one run to the next."""
+
+    @property
+    def wanted_keys(self) -> frozenset[str]:
+        """The keys that it reads. A model column is computed only if something reads it."""
+
+    def check(self, state_shapes: TrainState, dataset: Dataset) -> None:
+        """Raises whatever errors can be found with no weights loaded."""
+
+    def run(self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]) -> dict[str, Any]:
+        """Returns the values to log, by name. `between_batches` raises if the run has been told to stop."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluator:
+class BaseEvaluator:
     """Runs at the end of training, and on a schedule if it has one. Its name in `evals` is its `split` in the logs.
 
     Attributes:
         ds: What to evaluate on. With none, this evaluator is off.
         every: Also run after every so many updates.
         at_start: Also run before the first update.
-        metrics: By default those of training, less any that read gradients or updates.
     """
 
     ds: Pipeline | HeldOut | None = from_root("eval_ds", None)
     every: int | None = None
     at_start: bool = False
-    losses: Mapping[str, Loss] = from_root("train_losses", {})
-    metrics: Mapping[str, Metric] = from_root("train_metrics", {})
-    summaries: Mapping[str, Summary] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_at_least_one(self, "every")
 
     def is_due(self, step: int, last_step: int) -> bool:
+        """Whether it runs after `step` updates, in a run of `last_step`."""
         return step == last_step or (self.at_start if step == 0 else bool(self.every and step % self.every == 0))
 
+    def start(self, name: str, trainstep: TrainStep) -> Evaluation:
+        """Returns what evaluates the model of `trainstep` under this `name`."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluator(BaseEvaluator):
+    """Computes losses, metrics and summaries over a data set, counting each example once.
+
+    Attributes:
+        losses: By default those of training.
+        metrics: By default those of training, less any that read gradients or updates.
+        summaries: By default none.
+
+    Example:
+        >>> evaluator = trainer.Evaluator(every=100)
+        >>> [step for step in (0, 50, 100, 130) if evaluator.is_due(step, last_step=130)]
+        [100, 130]
+    """
+
+    losses: Mapping[str, Loss] = from_root("train_losses", {})
+    metrics: Mapping[str, Metric] = from_root("train_metrics", {})
+    summaries: Mapping[str, Summary] = dataclasses.field(default_factory=dict)
+
+    def start(self, name: str, trainstep: TrainStep) -> Evaluation:
+        return _ForwardPasses(name, dataclasses.replace(trainstep, aux=self.auxiliaries(name, trainstep.model)))
+
     def auxiliaries(self, name: str, model: Any) -> Auxiliaries:
+        """Returns what it computes, with the model's own losses."""
         metrics = {key: metric for key, metric in self.metrics.items() if not needs_update(metric)}
         return Auxiliaries(
             losses=self.losses, metrics=metrics, summaries=self.summaries, model=model, field_prefix=f"evals.{name}."
         )
 
 
-class Evaluation:
-    """An evaluator at work in one launch. It compiles once for each shape of microbatch."""
+class _ForwardPasses:
+    """Compiles once for each shape of microbatch."""
 
-    def __init__(self, name: str, evaluator: Evaluator, trainstep: TrainStep) -> None:
-        self.name = name
-        self.aux = evaluator.auxiliaries(name, trainstep.model)
-        self._trainstep = dataclasses.replace(trainstep, aux=self.aux)
+    def __init__(self, name: str, trainstep: TrainStep) -> None:
+        self.name, self.aux, self.wanted_keys = name, trainstep.aux, trainstep.aux.wanted_keys
+        self._trainstep = trainstep
         self._observe = jax.jit(self._microbatch_states, compiler_options=trainstep.compiler_options)
         self._observe_weights = jax.jit(self._weight_states)
 
     def check(self, state_shapes: TrainState, dataset: Dataset) -> None:
-        """Resolves every key against the real shapes, computing nothing."""
         batch = dataset.collator(self._trainstep.sharding.batch_shards)(dataset.once()[0])
         jax.eval_shape(self._microbatch_states, state_shapes, sample_of(batch.arrays), np.int32(0))
         jax.eval_shape(self._observe_weights, state_shapes)

@@ -1,4 +1,4 @@
-"""The model before its first update, lent to data pipelines."""
+"""The model before its first update, for feeds and pipelines to compute with."""
 
 import dataclasses
 import functools
@@ -19,13 +19,13 @@ from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+@dataclasses.dataclass(kw_only=True, eq=False)
 class InitialWeights:
-    """Implements `trainer.data.InitialModel`. It loads the weights only if they are used and not at hand.
+    """Implements `trainer.data.InitialModel`. It loads the weights only if they are used.
 
     Attributes:
-        at_hand: The train state, as long as no update has been made.
-        digests: Hashes of the weights lent so far, by `label`. They are checkpointed, so that a later launch finds
+        loaded: The train state, as long as no update has been made.
+        digests: Hashes of the weights used so far, by `label`. They are checkpointed, so that a later launch finds
             its cached columns without loading the weights, and notices if it would load other ones.
     """
 
@@ -33,7 +33,7 @@ class InitialWeights:
     elem_spec: Callable[[], Tree]
     wanted_keys: frozenset[str]
     folder: epath.Path | None = None
-    at_hand: TrainState | None = None
+    loaded: TrainState | None = None
     digests: dict[str, str] = dataclasses.field(default_factory=dict)
     label: str = "the model"
     _compiled: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)
@@ -58,6 +58,11 @@ class InitialWeights:
         compiled = self._compiled.setdefault(read, jax.jit(forward, compiler_options=trainstep.compiler_options))
         return jax.device_get(compiled(self._state, trainstep.sharding.put_batch(microbatch)))
 
+    def unload(self) -> None:
+        """Frees the weights, which may be the arrays that the first update overwrites. They can be loaded again."""
+        self.loaded = None
+        vars(self).pop("_state", None)
+
     def replaced_by(self, model: Any) -> Self:
         ours = self.trainstep
         label = model if isinstance(model, str) else f"a {type(model).__name__}"
@@ -67,11 +72,11 @@ class InitialWeights:
             model = ours.model.clone(pretrained=model)
         shared = {name: getattr(ours, name) for name in ("rng_streams", "sharding", "precision", "deterministic")}
         trainstep = TrainStep(model=model, **shared)
-        return dataclasses.replace(self, trainstep=trainstep, at_hand=None, label=label)
+        return dataclasses.replace(self, trainstep=trainstep, loaded=None, label=label)
 
     @functools.cached_property
     def _state(self) -> TrainState:
-        state = self.trainstep.init(self.elem_spec(), skip_optimizer=True) if self.at_hand is None else self.at_hand
+        state = self.trainstep.init(self.elem_spec(), skip_optimizer=True) if self.loaded is None else self.loaded
         narrow = filter(self.trainstep.holds_narrow, trees.flatten(state.collections.get(FROZEN, {})))
         digest = digest_of(trees.named_leaves((state.params, state.collections)), [f"1.{FROZEN}.{x}" for x in narrow])
         if self.digests.setdefault(self.label, digest) != digest:
@@ -79,4 +84,4 @@ class InitialWeights:
                 f"the initial weights of {self.label} have changed since this run began, and the run needs them again. "
                 "Put them back, or pass --fresh to start again."
             )
-        return state.replace(opt_state=None, extra=None, ema=None)
+        return state.replace(opt_state=None, ema=None)

@@ -3,21 +3,20 @@
 import base64
 import math
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from flax import serialization
 
-from trainer.data.dataset import Batch
+from trainer.core.states import Average
+from trainer.data.feed import Batch
 from trainer.errors import TrainingError
 from trainer.system import console
 from trainer.train.auxiliaries import AuxiliariesState
+from trainer.train.experiment import Experiment
 from trainer.train.pace import Pace
-
-if TYPE_CHECKING:
-    from trainer.train.trainer import Trainer
 
 _UPDATES_IN_FLIGHT = 2
 _SECONDS_BETWEEN_CHECKS = 0.5
@@ -26,10 +25,10 @@ _SECONDS_BETWEEN_CHECKS = 0.5
 class Interval:
     """Merges on the host, in order of step. It is checkpointed, so an interruption does not show in the logs."""
 
-    def __init__(self, trainer: "Trainer", saved: str | None, peak_flops: float | None) -> None:
+    def __init__(self, trainer: Experiment, saved: str | None, peak_flops: float | None) -> None:
         self._trainer = trainer
         self._saved = saved
-        self._unread: list[tuple[int, AuxiliariesState]] = []
+        self._unread: list[tuple[int, AuxiliariesState, Mapping[str, float]]] = []
         self._merged: AuxiliariesState | None = None
         self._read_at = time.monotonic()
         self._pace = Pace(peak_flops)
@@ -38,7 +37,7 @@ class Interval:
 
     def add(self, step: int, aux: AuxiliariesState, batch: Batch, flops: float) -> bool:
         """Notes an update that may still be running. Says whether `latest` has moved on."""
-        self._unread.append((step, aux))
+        self._unread.append((step, aux, batch.metrics))
         self._pace.add(batch, self._trainer.train_ds.batch_size, flops)
         if len(self._unread) >= _UPDATES_IN_FLIGHT:
             # The device has the next update queued, so this leaves it no idle time and keeps Ctrl-C prompt.
@@ -51,7 +50,8 @@ class Interval:
     def read(self, leave: int = 0) -> None:
         """Waits for the updates, but for the last `leave`, and raises if one of them has to end the run."""
         count = len(self._unread) - leave
-        ready, self._unread = self._unread[:count], self._unread[count:]
+        ready = [(step, _with_metrics(aux, metrics)) for step, aux, metrics in self._unread[:count]]
+        del self._unread[:count]
         if ready:
             self.latest_step, self.latest = jax.device_get(ready[-1])
             if self.latest.error is not None or self.latest.guard.finite_in_a_row < len(ready):
@@ -119,3 +119,11 @@ class Interval:
             )
         outcome = "is skipped" if trainer.trainstep.skip_nonfinite else "is applied, as skip_nonfinite is off"
         console.say(f"step {step}: the loss or its gradient is not finite ({found}). The update {outcome}.")
+
+
+def _with_metrics(aux: AuxiliariesState, metrics: Mapping[str, float]) -> AuxiliariesState:
+    """Adds the numbers that a feed logs. A NaN is left out of the mean."""
+    if not metrics:
+        return aux
+    states = {name: Average.of(np.nan_to_num(value), not math.isnan(value)) for name, value in metrics.items()}
+    return aux.replace(metric_states={**aux.metric_states, **states})

@@ -1,19 +1,18 @@
 """One launch of a run: restore or initialize, update, log, save, evaluate, export."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import grain
 import jax
 from etils import epath
 
 from trainer.checkpoints.checkpointer import Checkpoints
 from trainer.checkpoints.storage import can_retry_saves
 from trainer.core.microbatches import each_microbatch
-from trainer.data.dataset import Batch, Numbers
-from trainer.errors import ConfigError, Interrupted, TrainingError, suggest
+from trainer.data.feed import Batch, Launch
+from trainer.errors import ConfigError, Interrupted, TrainingError, UserError, suggest
 from trainer.models.hooks import hooks_of
 from trainer.runs import export
 from trainer.runs import record as experiment
@@ -24,11 +23,9 @@ from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.callbacks import Profile
 from trainer.train.interval import Interval
 from trainer.train.plan import Plan
+from trainer.train.prefetch import Placed, prefetched
 from trainer.train.state import TrainState
 from trainer.train.stopping import StopRequest
-
-_PREFETCH = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
-_MOST_BATCHES_TOGETHER, _BYTES_TOGETHER = 32, 2**17
 
 
 class Run:
@@ -41,7 +38,8 @@ class Run:
         self._state, note = restored or (plan.init_state(), {})
         self._step = int(self._state.step)
         self._saved_step: int | None = self._step
-        self._position: int = note.get("examples_consumed", 0)
+        self._feed = self._trainer.datasets.feed
+        self._position = note.get("feed", note)  # Release 0.1.0 kept the position among the other notes.
         self._weight_digests: dict[str, str] = note.get("initial_weights", {})
         self._interval = Interval(self._trainer, note.get("interval"), plan.peak_flops)
         self._history = History()
@@ -52,10 +50,10 @@ class Run:
         self._being_saved: int | None = None
         self._stop = StopRequest()
 
-    def go(self) -> tuple[TrainState, AuxiliariesState]:
+    def train(self) -> tuple[TrainState, AuxiliariesState]:
         # The first process may close its writers slowly, and JAX gives the others only a short time at exit.
         try:
-            self._launch()
+            self._run()
         except Interrupted as interruption:
             if not interruption.forced:
                 hosts.wait_for_all()
@@ -63,7 +61,7 @@ class Run:
         hosts.wait_for_all()
         return self._state, self._interval.latest
 
-    def _launch(self) -> None:
+    def _run(self) -> None:
         total, start = self._trainer.total_steps, self._step
         if start > total:
             raise ConfigError(f"{self._workdir} is already at step {start}, and the run is to have {total} steps.")
@@ -97,37 +95,40 @@ class Run:
             take_over(self._workdir, {**self._record, **settings}, resuming=self._step > 0)
             if self._step < self._trainer.total_steps:
                 export.outdate(self._workdir)
-                export.save_assets(self._trainer.datasets.train.pipeline, self._workdir)
+                if train := self._trainer.datasets.by_split.get("train"):
+                    export.save_assets(train.pipeline, self._workdir)
                 export.keep_base_model(self._plan.trainstep.model, self._workdir)
 
     def _prepare_data(self, end: int) -> None:
         trainer, steps = self._trainer, range(self._step + 1, end + 1)
         total, may_end_early = trainer.total_steps, bool(trainer.early_stopping_patience)
         coming = {
-            name: evaluation
-            for name, evaluation in self._plan.evaluations.items()
-            if may_end_early or self._owes(name) or any(trainer.evals[name].is_due(step, total) for step in steps)
+            name
+            for name in self._plan.evaluations
+            if may_end_early
+            or self._is_evaluation_due(name)
+            or any(trainer.evals[name].is_due(step, total) for step in steps)
         }
-        self._data = self._plan.datasets(
-            examples=self._position + len(steps) * trainer.train_ds.batch_size if steps else 0,
-            evaluators=coming,
-            folder=files.absolute(shared) if (shared := self._trainer.shared_cache) else self._workdir,
-            at_hand=None if self._step else self._state,
-            digests=self._weight_digests,
-        )
+        folder = files.absolute(shared) if (shared := trainer.shared_cache) else self._workdir
+        model = self._plan.initial_model(self._state, self._weight_digests, folder)
+        self._launch = Launch(position=self._position, updates=len(steps), model=model)
+        self._batches = self._feed.batches(self._launch) if steps else iter(())
+        self._evaluation_data = self._plan.evaluation_data(coming, model)
+        model.unload()
 
     def _train_until(self, end: int) -> None:
         trainer, start = self._trainer, self._step
-        with self._batches() as batches, console.Progress("step", trainer.total_steps, start) as progress:
+        prefetching = prefetched(self._batches, end - start, self._plan.batch_shapes, self._place)
+        with prefetching as batches, console.Progress("step", trainer.total_steps, start) as progress:
             try:
                 self._evaluate()  # A launch may have been killed between saving a step and evaluating it.
                 self._interval.resume_timing()
                 while self._step < end and not self._finished:
                     self._stop.raise_if_requested()
-                    news = self._update(*next(batches))
+                    news = self._update(*self._next_batch(batches))
                     first_or_last = self._step in (start + 1, end)
                     saves = self._step == end or self._is_save_step()
-                    evaluates = any(map(self._owes, self._plan.evaluations))
+                    evaluates = any(map(self._is_evaluation_due, self._plan.evaluations))
                     if first_or_last or saves or evaluates:
                         self._interval.read()
                     if news or first_or_last:
@@ -147,9 +148,11 @@ class Run:
 
     def _update(self, batch: Batch, flops: float) -> bool:
         """Starts one update and logs it if it is due. Says whether there is a newer result to show."""
-        trainer, interval, examples = self._trainer, self._interval, self._data.train.examples
+        trainer, interval, examples = self._trainer, self._interval, self._feed.examples
         self._step += 1
-        self._position += trainer.train_ds.batch_size
+        self._position = batch.resume_at
+        for note in batch.notes:
+            console.say(f"step {self._step}: {note}")
         logs, summarizes = (
             self._step % every == 0 or self._step == trainer.total_steps
             for every in (trainer.log_metrics_every, trainer.log_summaries_every)
@@ -166,26 +169,21 @@ class Run:
             self._write("train", interval.close(examples))
         return news or logs
 
-    @contextlib.contextmanager
-    def _batches(self) -> Iterator[Iterator[tuple[Batch, float]]]:
-        """Batches, with their FLOPs if those are logged, are made and moved to the devices on another thread."""
-        sharding, train = self._plan.trainstep.sharding, self._data.train
-        count_flops = hooks_of(self._plan.trainstep.model).training_flops
-        collate = train.collator(sharding.batch_shards)
+    def _next_batch(self, batches: Iterator[Placed]) -> Placed:
+        try:
+            waiting, flops = next(batches)
+            batch = self._feed.before_update(waiting, self._state, self._launch)
+        except UserError:
+            if jax.process_count() == 1:  # Saving needs every host, and the others may not have met this error.
+                self._save_and_wait()
+            raise
+        return (batch, flops) if batch.arrays is waiting.arrays else self._place(batch)
 
-        def make(updates: Sequence[Numbers]) -> list[tuple[Batch, float]]:
-            made = []
-            for batch in map(collate, updates):
-                flops = sum(map(count_flops, each_microbatch(batch.arrays))) if self._plan.peak_flops else 0
-                made.append((Batch(sharding.put_batch(batch.arrays), batch.tokens, batch.positions), flops))
-            return made
-
-        # Small batches come several at a time: handing one to this thread takes longer than a small model's step.
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._plan.batch_shapes))
-        together = min(_MOST_BATCHES_TOGETHER, 1 + _BYTES_TOGETHER // (1 + size))
-        groups = iter(train.updates(self._position).batch(together, batch_fn=make).to_iter_dataset(_PREFETCH))
-        with contextlib.closing(groups):
-            yield itertools.chain.from_iterable(groups)
+    def _place(self, batch: Batch) -> Placed:
+        plan = self._plan
+        count_flops = hooks_of(plan.trainstep.model).training_flops
+        flops = sum(map(count_flops, each_microbatch(batch.arrays))) if plan.peak_flops else 0
+        return dataclasses.replace(batch, arrays=plan.trainstep.sharding.put_batch(batch.arrays)), flops
 
     def _is_save_step(self) -> bool:
         return self._step % self._trainer.checkpointer.save_interval_steps == 0
@@ -199,7 +197,7 @@ class Run:
         for writer in self._writers:
             writer.flush()
         self._prune()
-        note = {"examples_consumed": self._position, "initial_weights": self._weight_digests, "interval": interval}
+        note = {"feed": dict(self._position), "initial_weights": self._weight_digests, "interval": interval}
         self._checkpoints.save(self._step, self._state, note)
         self._saved_step = self._being_saved = self._step
 
@@ -224,15 +222,15 @@ class Run:
         if self._checkpoints:
             self._checkpoints.prune(self._trainer.checkpointer.keep_last, also_keep=[self._best_step])
 
-    def _owes(self, name: str) -> bool:
+    def _is_evaluation_due(self, name: str) -> bool:
         """Whether an evaluator is due at this step and has not run."""
         due = self._finished or self._trainer.evals[name].is_due(self._step, self._trainer.total_steps)
         return due and (name, self._step) not in self._history.evaluations
 
     def _evaluate(self) -> None:
         for name, evaluation in self._plan.evaluations.items():
-            if self._owes(name):
-                values = evaluation.run(self._state, self._data.evals[name], self._stop.raise_if_requested)
+            if self._is_evaluation_due(name):
+                values = evaluation.run(self._state, self._evaluation_data[name], self._stop.raise_if_requested)
                 split, _, best = (self._trainer.checkpointer.best_metric or "").partition("/")
                 if split == name and best not in values:
                     raise ConfigError(f"checkpointer.best_metric: {name} has no {best!r}. {suggest(best, values)}")

@@ -2,7 +2,7 @@
 
 import time
 
-from trainer.data.dataset import Batch
+from trainer.data.feed import Batch
 
 
 class Pace:

@@ -2,30 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+import itertools
+from collections.abc import Collection
+from typing import Any, Self
 
 import jax
+from etils import epath
 from jax.experimental import checkify
 
 from trainer.core.keys import keys_of, lookup, parse_path
 from trainer.core.microbatches import sample_of
 from trainer.core.trees import Tree
-from trainer.data.dataset import Batch
-from trainer.errors import ConfigError, suggest
+from trainer.data.dataset import Dataset
+from trainer.data.feed import Batch, Launch
+from trainer.errors import ConfigError, DataError, suggest
 from trainer.models.hooks import hooks_of
 from trainer.system import console, devices
 from trainer.train.auxiliaries import PER_MICROBATCH, AuxiliariesState
-from trainer.train.datasets import Datasets
-from trainer.train.evaluator import Evaluation
+from trainer.train.experiment import Experiment
 from trainer.train.initial_model import InitialWeights
 from trainer.train.initialize import placed_shapes
 from trainer.train.precision import resolve_precision
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
-
-if TYPE_CHECKING:
-    from trainer.train.trainer import Trainer
 
 _MOST_MEMORY_FOR_STATE = 0.6  # The rest is for activations.
 TO_NEED_LESS_MEMORY = (
@@ -42,15 +41,13 @@ _CHECKS = {
 
 
 class Plan:
-    def __init__(self, trainer: "Trainer", trainstep: TrainStep) -> None:
+    def __init__(self, trainer: Experiment, trainstep: TrainStep) -> None:
         self.trainer = trainer
         self.trainstep = trainstep
-        self.evaluations = {
-            name: Evaluation(name, trainer.evals[name], self.trainstep) for name in trainer.datasets.evals
-        }
+        self.evaluations = {name: trainer.evals[name].start(name, trainstep) for name in trainer.datasets.evals}
 
     @classmethod
-    def fitting(cls, trainer: "Trainer") -> Self:
+    def fitting(cls, trainer: Experiment) -> Self:
         """Unless the mesh is given, the plan with the least `fsdp` whose state fits in a device's memory."""
         plan, sharding = cls(trainer, trainer.trainstep), trainer.trainstep.sharding
         if sharding.dp is not None or sharding.fsdp is not None or (left := sharding.mesh.shape["dp"]) == 1:
@@ -80,9 +77,10 @@ class Plan:
 
     def first_batches(self, count: int) -> list[Batch]:
         """On the host, and without the values of the columns that need the model."""
-        train = self._unscored.train
-        collate = train.collator(self.trainstep.sharding.batch_shards)
-        return [collate(train.updates()[update]) for update in range(count)]
+        launch = Launch(position={}, updates=0, model=self.initial_model(None, {}))
+        if not (batches := list(itertools.islice(self.trainer.datasets.feed.batches(launch), count))):
+            raise DataError("train_ds gives no batch.")
+        return batches
 
     @functools.cached_property
     def batch_shapes(self) -> Tree:
@@ -108,11 +106,11 @@ class Plan:
 
     def check(self) -> None:
         """Traces the step and the evaluators, so that every key is resolved against the real shapes."""
-        for dataset in (self._unscored.train, *self._unscored.evals.values()):
+        for dataset in self.trainer.datasets.by_split.values():
             hooks_of(self.trainstep.model).check_pipeline(dataset.pipeline)
         jax.eval_shape(self.step, self.state_shapes, self.batch_shapes)
-        for name, evaluation in self.evaluations.items():
-            evaluation.check(self.state_shapes, self._unscored.evals[name])
+        for name, dataset in self.evaluation_data((), self.initial_model(None, {})).items():
+            self.evaluations[name].check(self.state_shapes, dataset)
         best = self.trainer.checkpointer.best_metric
         if best is not None and (name := best.partition("/")[0]) not in self.evaluations:
             hint = suggest(name, self.evaluations)
@@ -154,14 +152,22 @@ class Plan:
         places = self.trainstep.sharding.of_state(state)
         return state.replace(extra=jax.device_put(state.extra, places.extra, may_alias=False))
 
-    def datasets(self, *, examples: int, evaluators: Mapping[str, object], **lent: Any) -> Datasets:
-        """`Datasets.prepared`, with the initial model."""
-        wanted = self.trainstep.aux.wanted_keys.union(*(e.aux.wanted_keys for e in self.evaluations.values()))
-        model = InitialWeights(
-            trainstep=self.trainstep, elem_spec=lambda: self.batch_shapes, wanted_keys=wanted, **lent
+    def initial_model(
+        self, state: TrainState | None, digests: dict[str, str], folder: epath.Path | None = None
+    ) -> InitialWeights:
+        """The model before its first update. If `state` is from then, the weights need not be loaded again."""
+        return InitialWeights(
+            trainstep=self.trainstep,
+            elem_spec=lambda: self.batch_shapes,
+            wanted_keys=self.trainstep.aux.wanted_keys.union(*(e.wanted_keys for e in self.evaluations.values())),
+            folder=folder,
+            loaded=None if state is None or state.step else state,
+            digests=digests,
         )
-        return self.trainer.datasets.prepared(model, examples=examples, evaluators=evaluators)
 
-    @functools.cached_property
-    def _unscored(self) -> Datasets:
-        return self.datasets(examples=0, evaluators={})
+    def evaluation_data(self, names: Collection[str], model: InitialWeights) -> dict[str, Dataset]:
+        """Each evaluator's data with its model columns, whose values are computed only for those in `names`."""
+        return {
+            name: dataset.pipeline.prepare(dataset, dataset.once() if name in names else [], model)
+            for name, dataset in self.trainer.datasets.evals.items()
+        }

@@ -15,7 +15,11 @@ def test_questions_are_known_after_a_move_and_by_the_hash_that_named_their_file(
     def record(name, rows=ROWS):
         train = Questions(path=write_rows(tmp_path / name, rows), tokenizer=bert, batch_size=2).dataset
         train, held = HeldOut().take_from(train)
-        return json.loads(json.dumps(experiment.describe(None, None, Datasets(train, {"eval": held}), 1)))
+        return json.loads(
+            json.dumps(
+                experiment.describe(None, None, Datasets(train.pipeline.feed(train), {"train": train, "eval": held}), 1)
+            )
+        )
 
     def hashes(record):
         return record["data"], record["evaluation_data"]

@@ -1,0 +1,65 @@
+"""A feed of the user's own as `train_ds`."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import trainer
+from tests.toy import Linear, arrays, assert_same, column, make_trainer, saved_steps
+from trainer.data import Batch, Feed, HeldOut
+from trainer.errors import ConfigError, DataError
+
+
+class Drawn(Feed):
+    batch_size, fingerprint = 4, "drawn"
+
+    def __init__(self, count=10**9):
+        self.count = count
+
+    def batches(self, launch):
+        for number in range(launch.position.get("next", 0), self.count):
+            yield Batch(arrays(4, seed=number), resume_at={"next": number + 1})
+
+
+class SelfTaught(Drawn):
+    """Its targets are the model's own predictions plus one, so the loss is 1 only if it sees the current weights."""
+
+    def before_update(self, batch, state, launch):
+        targets = Linear().apply({"params": state.params}, batch.arrays["x"])["y"] + 1
+        metrics = {"step_seen": int(state.step), "odd": np.nan if state.step % 2 else 3.0}
+        return dataclasses.replace(batch, arrays={**batch.arrays, "y": np.asarray(targets)}, metrics=metrics)
+
+
+def test_a_feed_resumes_from_its_position(tmp_path):
+    whole, _ = make_trainer(train_ds=Drawn()).train()
+    make_trainer(train_ds=Drawn(), workdir=tmp_path, stop_after_steps=3).train()
+    resumed, _ = make_trainer(train_ds=Drawn(), workdir=tmp_path).train()
+    assert_same(resumed.params, whole.params)
+
+
+def test_the_hook_sees_the_weights_of_each_update_and_logs_numbers(tmp_path):
+    options = {"model": Linear(), "train_ds": SelfTaught(), "num_train_steps": 4, "log_metrics_every": 2}
+    make_trainer(**options, workdir=tmp_path, stop_after_steps=1).train()
+    make_trainer(**options, workdir=tmp_path).train()
+    assert column(tmp_path, "losses/fit") == pytest.approx([1, 1], rel=1e-5)
+    assert column(tmp_path, "metrics/step_seen") == [0.5, 2.5] and column(tmp_path, "metrics/odd") == [3, 3]
+
+
+def test_a_feed_that_ends_early_stops_the_run_with_its_updates_saved(tmp_path):
+    with pytest.raises(DataError, match="ended after 7 batches, and 10 were needed"):
+        make_trainer(train_ds=Drawn(7), workdir=tmp_path).train()
+    assert saved_steps(tmp_path) == [7]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"num_train_steps": None, "num_epochs": 1}, "set num_train_steps"), ({"eval_ds": HeldOut()}, "needs a pipeline")],
+)
+def test_what_needs_a_table_of_examples_says_so(changes, message):
+    with pytest.raises(ConfigError, match=message):
+        make_trainer(train_ds=Drawn(), **changes).train()
+
+
+def test_a_plain_callback_can_be_made():
+    assert make_trainer(callbacks=[trainer.Callback()]).train()[0].step == 10

@@ -1,0 +1,116 @@
+"""Feeds: all that the training loop knows of its data."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from etils import epath
+
+from trainer.core.trees import Tree
+
+__all__ = ["Batch", "Feed", "InitialModel", "Launch"]
+
+Position = Mapping[str, Any]
+"""Where a feed stands, as JSON data. It is saved with each checkpoint, and is empty at the start of a run."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """The examples of one update.
+
+    Attributes:
+        arrays: What the step takes: a tree of arrays whose first axis is split over the devices, or `Microbatches`.
+        tokens: For a batch of sequences, how many real tokens it holds.
+        positions: For a batch of sequences, how many positions the model computes, padding included.
+        resume_at: The feed's position once this batch has been used, as a dictionary of JSON data.
+        notes: What the feed has dropped or cut since the batch before. Each is shown to the user.
+        metrics: Numbers to log under `metrics/`, averaged over the logging interval.
+    """
+
+    arrays: Tree
+    tokens: int = 0
+    positions: int = 0
+    resume_at: Position = dataclasses.field(default_factory=dict)
+    notes: Sequence[str] = ()
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+
+class InitialModel(Protocol):
+    """The model as it was before the first update, for a pipeline that computes columns from it."""
+
+    @property
+    def wanted_keys(self) -> frozenset[str]:
+        """Every key that a loss, metric or summary reads."""
+
+    @property
+    def folder(self) -> epath.Path | None:
+        """Where to keep what is computed, if anywhere."""
+
+    @property
+    def shards(self) -> int:
+        """How many devices a microbatch is split over."""
+
+    @property
+    def identity(self) -> str:
+        """A hash of the weights and the precision."""
+
+    def apply(self, read: Callable[[Any, Tree], Tree], microbatch: Tree) -> Tree:
+        """Returns `read(preds, microbatch)` on the host. The weights are loaded when this is first called."""
+
+    def replaced_by(self, model: Any) -> "InitialModel":
+        """Returns the same service for another module, or for this one with other `pretrained` weights."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Launch:
+    """What a feed is told when it is asked for batches.
+
+    Attributes:
+        position: The `resume_at` of the last batch that was trained on. It is empty at the start of a run.
+        updates: How many batches will be trained on. It is 0 if the batches are wanted only for their shapes.
+        model: The model before its first update. Its `shards` is the number of devices that split a batch.
+    """
+
+    position: Position
+    updates: int
+    model: InitialModel
+
+
+@runtime_checkable
+class Feed(Protocol):
+    """Makes the batches of a run. Every pipeline gives one, and a feed of your own can be `train_ds` itself.
+
+    Every host makes the whole of each batch, and all batches have the shapes of the first.
+
+    Attributes:
+        batch_size: Examples in one update, over all devices.
+        fingerprint: Text that changes whenever the data or its order does. A resumed run checks it.
+        length: Examples in one epoch, or `None` if that is not known.
+        examples: The examples by their `example_ids`, for the metrics and summaries that look them up.
+
+    Example:
+        >>> class Counting(trainer.data.Feed):
+        ...     batch_size, fingerprint = 4, "counting"
+        ...
+        ...     def batches(self, launch):
+        ...         for start in range(launch.position.get("next", 0), 10**9, 4):
+        ...             yield trainer.data.Batch({"n": np.arange(start, start + 4)}, resume_at={"next": start + 4})
+        >>> isinstance(Counting(), trainer.data.Feed)
+        True
+    """
+
+    batch_size: int
+    fingerprint: str
+    length: int | None = None
+    examples: Sequence[Any] = ()
+
+    def batches(self, launch: Launch) -> Iterator[Batch]:
+        """Returns the batches from `launch.position` on. The iterator is advanced on a background thread."""
+
+    def before_update(self, batch: Batch, state: Any, launch: Launch) -> Batch:
+        """Returns the batch to train on, given the `TrainState` that it will update. By default that is `batch`.
+
+        It is called on the main thread of every host, so it may run the model. The arrays of `batch` are already on
+        the devices. The state is donated to the update, so copy what you want to keep.
+        """
+        return batch
