@@ -3,16 +3,18 @@
 import collections
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+
+from trainer.errors import DataError
 
 __all__ = ["Example", "Tally"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Example:
-    """One unit of `batch_size`.
+    """One example, as `encode` gives it. An update has `batch_size` of them.
 
     Attributes:
         tokens: Columns with one entry for each token. They reach the batch as `[rows, width]`.
@@ -28,31 +30,56 @@ class Example:
 
     @property
     def size(self) -> int:
-        """The positions it takes in a packed row."""
-        return max(len(column) for column in self.tokens.values())
+        """The number of positions that it takes in a packed row."""
+        return max((len(column) for column in self.tokens.values()), default=0)
+
+    def with_values(self, **values: Any) -> Self:
+        """Returns a copy that also has these values."""
+        return dataclasses.replace(self, values={**self.values, **values})
 
 
 @dataclasses.dataclass
 class Tally:
-    """Counts rows by what was done to them, and remembers the first of each kind."""
+    """Counts rows by what was done to them, and remembers the first of each kind. A run prints the result.
+
+    Attributes:
+        counts: The number of rows that met each outcome.
+        first: Where the first row with each outcome is.
+        notes: Messages that concern no row in particular.
+        rows: The number of rows read so far.
+        origin: Where the current row is.
+
+    Example:
+        >>> tally = trainer.data.Tally(origin="a.csv, line 2")
+        >>> tally.count("dropped: no text")
+        >>> tally.lines()
+        ['1 dropped: no text (first: a.csv, line 2)']
+    """
 
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     first: dict[str, str] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     rows: int = 0
     origin: str = ""
-    """Where the row being read comes from."""
 
     def count(self, what: str) -> None:
-        """`what` completes "3 rows ...", as in "dropped: longer than max_length=512"."""
+        """Counts the current row. `what` completes "3 rows ...", as in "dropped: longer than max_length=512"."""
         self.counts[what] += 1
         self.first.setdefault(what, self.origin)
 
+    def reject(self, message: str, *, skip: bool) -> None:
+        """Counts a bad row if it is to be skipped, and otherwise raises a `DataError`. `message` names the row."""
+        if not skip:
+            raise DataError(message) from None
+        self.origin = message
+        self.count("skipped as bad")
+
     def note(self, message: str) -> None:
-        """Something to tell the user once."""
+        """Adds a message, which is shown once however often it is added."""
         if message not in self.notes:
             self.notes.append(message)
 
     def lines(self) -> list[str]:
+        """Returns a line for each count and each note."""
         counted = [f"{n:,} {what} (first: {self.first[what]})" for what, n in self.counts.items()]
         return counted + self.notes

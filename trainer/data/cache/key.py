@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from trainer.data.pipeline import Pipeline
 from trainer.system import files
 
 _PACKAGE = pathlib.Path(__file__).parents[2]
@@ -60,7 +59,7 @@ def code_digest(cls: type) -> str:
     """
     sources = {file for name in ("data", "tokens") for file in (_PACKAGE / name).rglob("*.py")}
     try:
-        bases = [base for base in cls.__mro__ if issubclass(base, Pipeline) or not _is_library(base.__module__)]
+        bases = [base for base in cls.__mro__ if hasattr(base, "collator") or not _is_library(base.__module__)]
         waiting = [(pathlib.Path(inspect.getfile(base)), _package_of(base)) for base in bases]
         while waiting:
             source, package = waiting.pop()

@@ -1,4 +1,4 @@
-"""Adds the pixels to packed batches.
+"""Adds the pixels of images to packed rows.
 
 | Array | Meaning |
 |---|---|
@@ -7,68 +7,59 @@
 """
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from trainer.data.dataset import Batch, Dataset
+from trainer.data.example import Example
 from trainer.data.images.reading import ImageReference, image_digest, read_image
 from trainer.data.images.tiles import Tiling
+from trainer.data.layouts.batcher import Pack
+from trainer.data.layouts.rows import Arrays, Rows
 from trainer.errors import DataError
 
-__all__ = ["TileCollator"]
 
-ReadTiles = Callable[[ImageReference, str], np.ndarray]
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class WithTiles:
+    """Wraps a layout's `pack`. An example's `info["images"]` has the `reference` and `digest` of each of its images.
 
+    Attributes:
+        pack: Lays out the tokens.
+        tiling: Cuts an image into tiles.
+        sizes_and_tiles: `[N, 2]`, the tokens and the tiles of every example, if they are known in advance.
+    """
 
-class TileCollator:
-    """Each example's `info["images"]` gives the `reference`, `digest` and number of `tiles` of its images."""
+    pack: Pack
+    tiling: Tiling
+    sizes_and_tiles: np.ndarray | None
 
-    def __init__(self, dataset: Dataset, tiling: Tiling) -> None:
-        assert dataset.sizes is not None
-        self._examples, self._tiling = dataset.examples, tiling
-        self._sizes = dataset.sizes[dataset.numbers]
-        self._counts = np.array([sum(image["tiles"] for image in self._images([n])) for n in dataset.numbers])
-        self._capacity = functools.cache(self._most_tiles)
-
-    def add_to(self, batch: Batch) -> Batch:
-        read = functools.cache(self._read)
-        stacks = tuple(stack.replace(arrays=self._with_tiles(stack.arrays, read)) for stack in batch.arrays.stacks)
-        sample = self._with_tiles(batch.arrays.sample, read)
-        return dataclasses.replace(batch, arrays=batch.arrays.replace(stacks=stacks, sample=sample))
+    def __call__(self, rows: Rows, width: int, slots: int, like: Example) -> Arrays:
+        arrays = self.pack(rows, width, slots, like)
+        side, per_tile = self.tiling.tile_size, self.tiling.tokens_per_tile
+        tiles = np.zeros((len(rows), self._most_tiles(width, slots), side, side, 3), np.uint8)
+        feature_ids = np.zeros((len(rows), width), np.int32)
+        for row, examples in enumerate(rows):
+            known: dict[str, range] = {}
+            features, used = [], 0
+            for image in (image for example in examples for image in example.info["images"]):
+                if image["digest"] not in known:
+                    pixels = self._read(image["reference"], image["digest"])
+                    tiles[row, used : used + len(pixels)] = pixels
+                    known[image["digest"]] = range(used * per_tile + 1, (used + len(pixels)) * per_tile + 1)
+                    used += len(pixels)
+                features.append(known[image["digest"]])
+            is_image = (arrays["input_ids"][row] == self.tiling.image_token_id) & (arrays["segment_ids"][row] > 0)
+            feature_ids[row, is_image] = list(itertools.chain(*features))
+        return {**arrays, "tiles": tiles, "feature_ids": feature_ids}
 
     def _read(self, reference: ImageReference, digest: str) -> np.ndarray:
         if isinstance(reference, str) and image_digest(reference) != digest:
             raise DataError(f"the image {reference} has changed since the run started.")
-        return self._tiling.tiles(read_image(reference))
+        return self.tiling.tiles(read_image(reference))
 
     def _most_tiles(self, width: int, slots: int) -> int:
-        """The most that a row can need, going both by its number of examples and by its width."""
-        fits = self._sizes <= width
-        counts, sizes = self._counts[fits], self._sizes[fits]
+        """The most tiles that a row can need. Both its number of examples and its width set a limit."""
+        if self.sizes_and_tiles is None:
+            return max(1, width // self.tiling.tokens_per_tile)
+        sizes, counts = self.sizes_and_tiles[self.sizes_and_tiles[:, 0] <= width].T
         return max(1, min(slots * counts.max(initial=0), (width * counts // sizes).max(initial=0)))
-
-    def _with_tiles(self, arrays: Mapping[str, np.ndarray], read: ReadTiles) -> dict[str, np.ndarray]:
-        ids, mask = arrays["input_ids"], arrays["example_mask"]
-        side, per_tile = self._tiling.tile_size, self._tiling.tokens_per_tile
-        tiles = np.zeros((*ids.shape[:-1], self._capacity(ids.shape[-1], mask.shape[-1]), side, side, 3), np.uint8)
-        feature_ids = np.zeros(ids.shape, np.int32)
-        for row in np.ndindex(ids.shape[:-1]):
-            known: dict[str, range] = {}
-            features, used = [], 0
-            for image in self._images(arrays["example_ids"][row][mask[row]]):
-                if image["digest"] not in known:
-                    pixels = read(image["reference"], image["digest"])
-                    tiles[row][used : used + len(pixels)] = pixels
-                    known[image["digest"]] = range(used * per_tile + 1, (used + len(pixels)) * per_tile + 1)
-                    used += len(pixels)
-                features.append(known[image["digest"]])
-            is_image = (ids[row] == self._tiling.image_token_id) & (arrays["segment_ids"][row] > 0)
-            feature_ids[row][is_image] = list(itertools.chain(*features))
-        return {**arrays, "tiles": tiles, "feature_ids": feature_ids}
-
-    def _images(self, numbers: Iterable[int]) -> Sequence[Mapping[str, Any]]:
-        return [image for number in numbers for image in self._examples[number].info["images"]]

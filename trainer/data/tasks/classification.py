@@ -10,16 +10,17 @@ import math
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Self, cast, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
+from trainer.data.labels import class_name, label_text, marks_for_no_label
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded, number_readings
 from trainer.data.tasks.encoder_pipeline import first_column
-from trainer.data.tasks.labels import LabelledPipeline, class_name, label_text, marks_for_no_label
+from trainer.data.tasks.labels import LabelledPipeline
 from trainer.errors import DataError
 
 __all__ = ["Classification"]
@@ -79,8 +80,7 @@ class Classification(LabelledPipeline):
 
     def load(self) -> Dataset:
         dataset = super().load()
-        fitted = cast(Classification, dataset.pipeline)
-        note = fitted._describe(example.values["labels"] for example in dataset.examples)
+        note = self.learned._describe(example.values["labels"] for example in dataset.examples)
         return dataclasses.replace(dataset, notes=(*dataset.notes, note))
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
@@ -108,9 +108,9 @@ class Classification(LabelledPipeline):
 
     def _describe(self, targets: Iterable[np.ndarray]) -> str:
         if self.problem == "single_label_classification":
-            return f"single-label classification with {self.label_counts(targets)}"
+            return f"single-label classification with {self.label_set.counts(targets)}"
         if self.problem == "multi_label_classification":
-            return f"multi-label classification with {self.label_counts(np.flatnonzero(t != 0) for t in targets)}"
+            return f"multi-label classification with {self.label_set.counts(np.flatnonzero(t != 0) for t in targets)}"
         columns = zip(self.label_names, np.transpose(list(targets)), strict=True)
         ranges = (f"{name!r} from {row.min():g} to {row.max():g} (mean {row.mean():.4g})" for name, row in columns)
         return f"regression on {', '.join(ranges)}"
@@ -123,7 +123,7 @@ class Classification(LabelledPipeline):
             if len(flags := _flags(record)) != len(self.label_names):
                 raise DataError(f"the labels should be a list of {len(self.label_names)} zeros and ones.")
             return np.array(flags, np.float32)
-        numbers = self.label_numbers(self._labels_of(record), _target_and_class_names(record)[1], tally)
+        numbers = self.label_set.numbers(self._labels_of(record), _target_and_class_names(record)[1], tally)
         if self.problem == "single_label_classification":
             return np.array(numbers[0], np.int32)
         target = np.zeros(len(self.label_names), np.float32)

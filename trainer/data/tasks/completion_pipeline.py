@@ -2,12 +2,13 @@
 
 import dataclasses
 import typing
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
 from etils import epath
 
 from trainer.data.chat import coverage, oddities
+from trainer.data.chat.attachments import Attachments
 from trainer.data.chat.chat_template import TEMPLATE_DATE
 from trainer.data.chat.columns import has_chat_columns, with_blank_system
 from trainer.data.chat.exporting import trained_ids, write_stop_tokens
@@ -15,7 +16,10 @@ from trainer.data.chat.messages import is_trained
 from trainer.data.chat.rows import NO_PROMPT, Placeholder, Row
 from trainer.data.chat.splitting import Split, placeholder_spans, split
 from trainer.data.chat.truncation import Truncation, TruncationMode
+from trainer.data.dataset import Dataset
+from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally
+from trainer.data.layouts.batcher import Batcher
 from trainer.data.readers import Record
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError, suggest
@@ -48,6 +52,31 @@ class CompletionPipeline(TokenPipeline):
             mode = self.truncation_mode
             raise ConfigError(f"There is no truncation_mode {mode!r}. {suggest(mode, modes)}")
 
+    @property
+    def attachments(self) -> Attachments:
+        """The part that deals with whatever a prompt holds besides text."""
+        return Attachments()
+
+    def encoder(self, records: Iterable[Record]) -> Encoder:
+        """If a column sends some rows of a source through the chat template, the encoder sends all of them."""
+        is_optional = self.loaded_tokenizer.has_chat_template and not self.use_chat_template
+        as_chats = is_optional and any(map(has_chat_columns, records))
+
+        def encode(record: Record, tally: Tally) -> Iterable[Example]:
+            return self.encode(with_blank_system(record) if as_chats else record, tally)
+
+        return Encoder(encode, self.skip_bad_rows, check=_check_prompts)
+
+    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        return self.attachments.encode(record, tally, self._encode_text)
+
+    def load(self) -> Dataset:
+        return self.attachments.identify(super().load())
+
+    def batcher(self, like: Example, sizes: np.ndarray, shards: int, every: Iterable[Example] | None = None) -> Batcher:
+        batcher = super().batcher(like, sizes, shards, every)
+        return dataclasses.replace(batcher, pack=self.attachments.add_to(batcher.pack, every))
+
     def read_row(self, record: Record, tally: Tally) -> Row:
         """The prompt and its completions, as text or messages."""
         raise NotImplementedError
@@ -64,19 +93,22 @@ class CompletionPipeline(TokenPipeline):
         tokenizer = self.loaded_tokenizer
         ends = [token for token in (*tokenizer.turn_end_ids, tokenizer.eos_id) if token is not None]
         write_stop_tokens(folder, trained_ids(self, ends))
+        self.attachments.export(folder)
 
     @property
     def truncation(self) -> Truncation:
+        """The part that shortens a row to `max_length`."""
         return Truncation(tokenizer=self.loaded_tokenizer, max_length=self.max_length, mode=self.truncation_mode)
 
     @property
     def other_columns(self) -> Collection[str]:
         """Columns that the pipeline reads beside those of the text layouts, and so are not counted as unused."""
-        return ()
+        return self.attachments.columns
 
     def split_row(self, row: Row, tally: Tally) -> tuple[Row, Split]:
         """The row with its placeholders, and its tokens before truncation. Counts what is odd about them."""
         tokenizer = self.loaded_tokenizer
+        row = self.attachments.mark(row)
         row = dataclasses.replace(row, placeholders=tuple(self.placeholders(row)))
         row = oddities.with_typed_tokens(tokenizer, row, tally, as_text=self.special_tokens_as_text)
         if (found := len(placeholder_spans(tokenizer, row))) < len(row.placeholders):
@@ -104,6 +136,9 @@ class CompletionPipeline(TokenPipeline):
         oddities.count_odd_turns(row, tally, assistant_turns_only=self.assistant_turns_only)
         return row, dataclasses.replace(tokens, has_emptied_turn=self._count_lost_parts(row, tally))
 
+    def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
+        raise NotImplementedError
+
     def _render(self, row: Row) -> str:
         """The text that is tokenized for a chat with one completion."""
         return self.loaded_tokenizer.render(row.chats[0], **row.variables)
@@ -123,19 +158,10 @@ class CompletionPipeline(TokenPipeline):
     def _first_trained_message(self, row: Row) -> int:
         return len(row.prompt)
 
-    def _read(self, source: Any, tally: Tally) -> Iterator[Record]:
-        """One source has one form: if a column sends some of its rows through the template, all go through it."""
-        records = super()._read(source, tally)
-        if self.use_chat_template or not self.loaded_tokenizer.has_chat_template:
-            return records
-        return (
-            map(with_blank_system, records) if any(map(has_chat_columns, super()._read(source, Tally()))) else records
-        )
 
-    def _examples(self, source: Any, tally: Tally) -> Iterator[Example]:
-        yield from super()._examples(source, tally)
-        if (count := tally.counts[NO_PROMPT]) > tally.rows / 2:
-            raise DataError(
-                f"{tally.first[NO_PROMPT]}: {count:,} of {tally.rows:,} rows would have an empty prompt. Name the "
-                "column that holds it with columns={'prompt': ...}, or add an empty 'prompt' column."
-            )
+def _check_prompts(tally: Tally) -> None:
+    if (count := tally.counts[NO_PROMPT]) > tally.rows / 2:
+        raise DataError(
+            f"{tally.first[NO_PROMPT]}: {count:,} of {tally.rows:,} rows would have an empty prompt. Name the "
+            "column that holds it with columns={'prompt': ...}, or add an empty 'prompt' column."
+        )

@@ -59,7 +59,11 @@ class Preference(CompletionPipeline):
     def other_columns(self) -> Collection[str]:
         return [*super().other_columns, *self._extra_names]
 
-    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+    @property
+    def largest_size(self) -> int:
+        return 2 * self.max_length  # The limit is on the prompt with one of the two completions.
+
+    def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
         if is_pretokenized(record, "chosen_ids", "chosen_input_ids"):
             tokens = read_pair_ids(record, self.loaded_tokenizer)
             row = Row(prompt=str(tokens.prompt), completions=("", ""), record=record)

@@ -20,8 +20,8 @@ from trainer.data.chat.rows import Row
 from trainer.data.chat.splitting import Split, render_prompt
 from trainer.data.chat.tokenizer import Message
 from trainer.data.example import Example, Tally
+from trainer.data.layouts.rows import EncoderDecoderRows
 from trainer.data.tasks.preference import Preference
-from trainer.data.token_pipeline import Rows
 from trainer.errors import DataError
 
 __all__ = ["Seq2SeqPreference"]
@@ -34,6 +34,8 @@ class Seq2SeqPreference(Preference):
     A chat prompt goes through the chat template if there is one. Otherwise a lone user message is its text, and
     anything longer is a transcript. A chat completion is the text of its one message.
     """
+
+    layout = EncoderDecoderRows()
 
     def split_row(self, row: Row, tally: Tally) -> tuple[Row, Split]:
         tokenizer = self.loaded_tokenizer
@@ -69,18 +71,9 @@ class Seq2SeqPreference(Preference):
             "branch_ids": np.repeat(np.array([1, 2], np.int32), [len(chosen), len(rejected)]),
         }
 
-    def pack(self, rows: Rows, width: int, slots: int, like: Example) -> dict[str, np.ndarray]:
-        arrays = super().pack(rows, width, slots, like)
-        arrays["encoder_segment_ids"] *= arrays["segment_ids"]
-        arrays["segment_ids"] *= arrays["branch_ids"] != 0
-        return arrays
-
     def show(self, example: Example) -> str:
         answers = {"input_ids": example.tokens["labels"], **example.tokens}
         return self.decode(example.tokens["encoder_input_ids"]) + super().show(Example(tokens=answers))
-
-    def token_mask(self, microbatch: Mapping[str, np.ndarray]) -> np.ndarray:
-        return np.stack([microbatch["encoder_segment_ids"], microbatch["segment_ids"]]) != 0
 
     def _uses_template(self, row: Row) -> bool:
         return bool(row.chats) and (self.loaded_tokenizer.has_chat_template or self.use_chat_template)

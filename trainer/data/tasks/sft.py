@@ -31,7 +31,7 @@ class SFT(CompletionPipeline):
 
     last_turn_only: bool = False
 
-    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+    def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
         if is_pretokenized(record, "input_ids"):
             yield from self._pretokenized(record, tally)
             return

@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Self, cast
+from typing import Self
 
 import numpy as np
 
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
+from trainer.data.labels import class_name, label_text
 from trainer.data.readers import Record
 from trainer.data.tasks.encoder_pipeline import first_column
-from trainer.data.tasks.labels import LabelledPipeline, class_name, label_text
+from trainer.data.tasks.labels import LabelledPipeline
 from trainer.errors import DataError
 from trainer.tokens.scores import IGNORE_INDEX
 
@@ -29,7 +30,7 @@ class Tagging(LabelledPipeline):
     def load(self) -> Dataset:
         dataset = super().load()
         tags = (example.tokens["labels"] for example in dataset.examples)
-        counts = cast(Tagging, dataset.pipeline).label_counts(some[some != IGNORE_INDEX] for some in tags)
+        counts = self.label_set.counts(some[some != IGNORE_INDEX] for some in tags)
         return dataclasses.replace(dataset, notes=(*dataset.notes, f"tagging with {counts}"))
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
@@ -43,7 +44,7 @@ class Tagging(LabelledPipeline):
             tally.count(f"are split, as longer than max_length={self.max_length}")
         ids: list[int] = []
         labels: list[int] = []
-        for word, tag in zip(pieces, self.label_numbers(tags, class_names, tally), strict=True):
+        for word, tag in zip(pieces, self.label_set.numbers(tags, class_names, tally), strict=True):
             word = word[:room] or [self.loaded_tokenizer.hf.unk_token_id]
             if len(ids) + len(word) > room:
                 yield self._example(ids, labels, words)

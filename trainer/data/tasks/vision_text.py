@@ -101,7 +101,8 @@ class VisionText(TokenPipeline):
                 f"text and image tokens need a vocabulary of {self.vocab_size}, but the model's has "
                 f"{self.model_vocab_size}. Set model.vocab_size, or lower codebook_size."
             )
-        return dataset if self.codebook is None else self._with_codes(dataset, dataset.pipeline.codebook)  # type: ignore[attr-defined]
+        codebook = self.learned.codebook
+        return self._with_codes(dataset, codebook) if isinstance(codebook, PatchCodebook) else dataset
 
     def learn_from(self, train: Dataset) -> Dataset:
         if not _lacks_codes(train):

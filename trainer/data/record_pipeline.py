@@ -1,0 +1,146 @@
+"""The base class of pipelines that read records, encode them once and cache the examples."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from trainer.data import readers
+from trainer.data.cache.example_store import ExampleStore, open_store
+from trainer.data.cache.key import code_digest, describe
+from trainer.data.dataset import Concatenation, Dataset
+from trainer.data.encoding import Encoder
+from trainer.data.example import Example, Tally
+from trainer.data.pipeline import Pipeline
+from trainer.data.readers import FileFormat, Record
+from trainer.data.sources import Files, Indexable, Source
+from trainer.errors import ConfigError, DataError
+from trainer.system import files
+
+T = TypeVar("T")
+
+# The order and the batching don't change an example. The data is known by its contents, not by these two fields.
+_NOT_IN_CACHE_KEY = {"batch_size", "shuffle", "seed", "weights", "microbatch_tokens", "path", "source"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RecordPipeline(Pipeline):
+    """Joins `sources` to an `encoder`, and keeps the examples in the cache.
+
+    Attributes:
+        path: A file, glob or folder, or a list of them.
+        source: In place of `path`, any object with `__len__` and `__getitem__` whose records are dictionaries.
+        format: How to read the files, where their name and contents don't say.
+        columns: The data's name for each column, by the name that this pipeline expects.
+        skip_bad_rows: Whether to count the rows that can't be used and go on, instead of stopping at the first.
+    """
+
+    path: str | Sequence[str] | None = None
+    source: Any = None
+    format: FileFormat = FileFormat()
+    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    skip_bad_rows: bool = False
+
+    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        """Gives the examples of one row.
+
+        Args:
+            record: The row.
+            tally: Where to count whatever is dropped or cut.
+
+        Raises:
+            DataError: If the row is bad. The row's file and line are added to the message.
+        """
+        raise NotImplementedError
+
+    def linked_files(self, record: Record) -> Iterable[str]:
+        """Names the other files that `encode` reads for this row. If one of them changes, the cache is rebuilt."""
+        return ()
+
+    def open_path(self, path: str | Sequence[str]) -> Files | Indexable:
+        """Finds the files that `path` means. To read something that isn't files of rows, return a list of `Record`."""
+        return Files(readers.find_files(path))
+
+    def sources(self) -> list[Source]:
+        """Opens the data without reading it. There is one source, or one for each of `weights`."""
+        if self.source is not None:
+            given = self._sources(self.source)
+            if not all(isinstance(rows, Indexable) for rows in given):
+                raise ConfigError("source needs __len__ and __getitem__.")
+        elif self.path is not None:
+            given = [self.open_path(path) for path in self._sources(self.path)]
+        else:
+            raise ConfigError("give a path or a source.")
+        return [
+            Source(rows=rows, format=self.format, columns=self.columns, skip_bad_rows=self.skip_bad_rows)
+            for rows in given
+        ]
+
+    def encoder(self, records: Iterable[Record]) -> Encoder:
+        """Makes the encoder for one source. It may look through `records`, which are all or the first of its rows."""
+        return Encoder(self.encode, self.skip_bad_rows)
+
+    def records(self) -> Iterator[Record]:
+        """Reads every usable row of every source."""
+        for source in self.sources():
+            yield from source.records()
+
+    def survey(self, read: Callable[[Record], T]) -> Iterator[T]:
+        """Gives `read(record)` for every row, for use in `fitted`. Bad rows are treated as in `encode`."""
+        for record in self.records():
+            try:
+                yield read(record)
+            except DataError as error:
+                Tally().reject(f"{record.origin}: {error}", skip=self.skip_bad_rows)
+
+    def fitted(self) -> Self:
+        """Returns this pipeline with the fields that it learns from its data, such as the labels, filled in.
+
+        The result encodes the training data and the evaluation data, so both get the same values.
+        """
+        return self
+
+    @functools.cached_property
+    def learned(self) -> Self:
+        """The result of `fitted`, which is computed once. Whatever depends on the data reads it from here."""
+        return self.fitted()
+
+    def load(self) -> Dataset:
+        stores = [self.learned._cached_examples(source) for source in self.sources()]
+        if len({tuple(store.column_names) for store in stores}) > 1:
+            raise DataError(f"mixed sources must give the same columns, not {[s.column_names for s in stores]}.")
+        examples = Concatenation(stores)
+        return Dataset(
+            pipeline=self.learned,
+            examples=examples,
+            parts=examples.parts,
+            fingerprint=files.digest([store.fingerprint for store in stores]),
+            groups=np.concatenate([store.groups for store in stores]),
+            sizes=np.concatenate([store.sizes for store in stores]),
+            notes=(
+                f"rows read: {sum(store.rows for store in stores):,}",
+                *dict.fromkeys(note for store in stores for note in store.notes),
+            ),
+        )
+
+    def _cache_settings(self) -> dict[str, object]:
+        """Everything that decides the examples, apart from the data and the code."""
+        names = [field.name for field in dataclasses.fields(self) if field.name not in _NOT_IN_CACHE_KEY]
+        return {name: getattr(self, name) for name in names}
+
+    def _cached_examples(self, source: Source) -> ExampleStore:
+        inputs = source.digest(), self._linked_files_digest(source)
+        key = files.digest(inputs, describe(self._cache_settings()), code_digest(type(self)))
+        return open_store(key, lambda tally: self.encoder(source.records()).encode_all(source.records(tally), tally))
+
+    def _linked_files_digest(self, source: Source) -> str:
+        if type(self).linked_files is RecordPipeline.linked_files:  # This saves a pass over the data.
+            return ""
+        paths: set[str] = set()
+        for record in source.records():
+            with contextlib.suppress(DataError):  # `encode` reports it, with its row.
+                paths.update(self.linked_files(record))
+        return files.digest([(path, files.stamp(path)) for path in sorted(paths)])

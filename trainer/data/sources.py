@@ -1,0 +1,104 @@
+"""The first part of a pipeline: records from files or from a Python object, read lazily."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from etils import epath
+
+from trainer.data import readers
+from trainer.data.cache.key import describe
+from trainer.data.example import Tally
+from trainer.data.readers import FileFormat, Record
+from trainer.data.readers.columnar import class_names
+from trainer.data.readers.data_file import PassedOver
+from trainer.errors import DataError
+from trainer.system import files
+
+
+@runtime_checkable
+class Indexable(Protocol):
+    """A list, a grain source, a Hugging Face data set or anything else that gives its items by number."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, number: int, /) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Files:
+    """Data files, which are read in this order."""
+
+    paths: Sequence[epath.Path]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Source:
+    """Gives records under the column names that a pipeline expects.
+
+    Attributes:
+        rows: Files, or an object whose items are dictionaries or records.
+        format: How to read the files.
+        columns: The data's name for each column, by the name that the pipeline expects.
+        skip_bad_rows: Whether a row that can't be read is counted and skipped. Otherwise it raises a `DataError`.
+    """
+
+    rows: Files | Indexable
+    format: FileFormat = FileFormat()
+    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    skip_bad_rows: bool = False
+
+    def records(self, tally: Tally | None = None) -> Iterator[Record]:
+        """Reads the records one at a time. Rows that are left out are counted in `tally`."""
+        tally = tally or Tally()
+        for record in self._read(tally):
+            try:
+                renamed = record.renamed(self.columns)
+            except DataError as error:
+                tally.reject(f"{record.origin}: {error}", skip=self.skip_bad_rows)
+            else:
+                yield renamed
+
+    def digest(self) -> str:
+        """A hash of the contents. For files it also covers their paths, which appear in messages."""
+        if isinstance(self.rows, Files):
+            paths = self.rows.paths
+            digests = [files.retry(functools.partial(files.file_digest, path), f"read {path}") for path in paths]
+            return files.digest([(str(path), str(files.absolute(path))) for path in paths], digests)
+        digest = hashlib.sha256(repr(_class_names(self.rows)).encode())
+        for number in range(len(self.rows)):
+            digest.update(describe(self.rows[number]).encode(errors="backslashreplace"))
+        return digest.hexdigest()
+
+    def _read(self, tally: Tally) -> Iterator[Record]:
+        def on_bad_row(error: DataError) -> None:
+            tally.reject(str(error), skip=self.skip_bad_rows)
+
+        def on_passed_over(row: PassedOver) -> None:
+            tally.origin = row.origin
+            tally.count(row.what)
+
+        if isinstance(self.rows, Files):
+            for path in self.rows.paths:
+                yield from readers.read(path, self.format, on_bad_row, on_passed_over)
+        else:
+            names = _class_names(self.rows)
+            for number in range(len(self.rows)):
+                yield as_record(self.rows[number], f"source[{number}]", names)
+
+
+def as_record(item: object, origin: str, names: Mapping[str, Sequence[str]] | None = None) -> Record:
+    """Makes a record of a dictionary. `names` are the class names of its columns."""
+    if isinstance(item, Mapping):
+        return Record(values=dict(item), origin=origin, class_names=names or {})
+    if not isinstance(item, Record):
+        raise DataError(f"{origin} is a {type(item).__name__}; records must be dictionaries.")
+    return item
+
+
+def _class_names(rows: Indexable) -> Mapping[str, Sequence[str]]:
+    """The names of the `ClassLabel` columns of a Hugging Face data set."""
+    features: Any = getattr(rows, "features", None)
+    return class_names(features.to_dict()) if type(features).__name__ == "Features" else {}
