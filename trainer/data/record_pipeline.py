@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from trainer.core.marks import Location, MayChange, marked_fields
 from trainer.data import readers
 from trainer.data.cache.example_store import ExampleStore, open_store
 from trainer.data.cache.key import code_digest, describe
@@ -22,8 +23,8 @@ from trainer.system import files
 
 T = TypeVar("T")
 
-# The order and the batching don't change an example. The data is known by its contents, not by these two fields.
-_NOT_IN_CACHE_KEY = {"batch_size", "shuffle", "seed", "weights", "microbatch_tokens", "path", "source"}
+# The first four only decide the order of the examples. The last two are known by their contents.
+_NOT_IN_CACHE_KEY = {"batch_size", "shuffle", "seed", "weights", "path", "source"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ class RecordPipeline(Pipeline):
         skip_bad_rows: Whether to count the rows that can't be used and go on, instead of stopping at the first.
     """
 
-    path: str | Sequence[str] | None = None
+    path: Location[str | Sequence[str] | None] = None
     source: Any = None
     format: FileFormat = FileFormat()
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -128,7 +129,8 @@ class RecordPipeline(Pipeline):
 
     def _cache_settings(self) -> dict[str, object]:
         """Everything that decides the examples, apart from the data and the code."""
-        names = [field.name for field in dataclasses.fields(self) if field.name not in _NOT_IN_CACHE_KEY]
+        left_out = {*_NOT_IN_CACHE_KEY, *marked_fields(type(self), MayChange)}
+        names = [field.name for field in dataclasses.fields(self) if field.name not in left_out]
         return {name: getattr(self, name) for name in names}
 
     def _cached_examples(self, source: Source) -> ExampleStore:

@@ -9,6 +9,7 @@ import numpy as np
 from etils import epath
 
 from trainer.core.from_root import from_root
+from trainer.core.marks import Location, MayChange
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.dataset import Collate, Dataset
 from trainer.data.example import Example
@@ -56,10 +57,10 @@ class TokenPipeline(RecordPipeline):
     layout: ClassVar[PackedRows] = PackedRows()
     """How examples are arranged in the arrays of a microbatch."""
 
-    tokenizer: str | None = from_root("model.pretrained", None)
+    tokenizer: Location[str | None] = from_root("model.pretrained", None)
     chat_template: str | None = None
     max_length: int = 1024
-    microbatch_tokens: int = _RowTokens()  # type: ignore[assignment]
+    microbatch_tokens: MayChange[int] = _RowTokens()  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 from trainer.core.from_root import from_root
+from trainer.core.marks import Location
 from trainer.data.labels import LabelSet, choose_labels
 from trainer.data.tasks.encoder_pipeline import EncoderPipeline
 from trainer.hf import hub
@@ -24,7 +25,7 @@ class LabelledPipeline(EncoderPipeline):
     """
 
     labels: str | Sequence[str] | None = None
-    checkpoint: str | None = from_root("model.pretrained", None)
+    checkpoint: Location[str | None] = from_root("model.pretrained", None)
 
     @functools.cached_property
     def label_names(self) -> tuple[str, ...]:

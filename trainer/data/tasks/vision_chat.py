@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar, cast
 
 from trainer.core.from_root import from_root
+from trainer.core.marks import Location
 from trainer.data.chat.rows import Placeholder, Row
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.images.prompts import PromptImages
@@ -39,7 +40,7 @@ class ImageSettings:
 
     grouped_by: ClassVar[str] = "image"
 
-    image_folder: str | None = None
+    image_folder: Location[str | None] = None
     tile_size: int | None = None
     split_images: bool = False
     image_size: int | None = None

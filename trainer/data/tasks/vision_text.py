@@ -10,6 +10,7 @@ from etils import epath
 from PIL import Image
 
 from trainer.core.from_root import from_root
+from trainer.core.marks import Location
 from trainer.data.dataset import Collate, Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.images.caption_folder import caption_records, read_caption
@@ -44,11 +45,11 @@ class VisionText(TokenPipeline):
 
     grouped_by: ClassVar[str] = "image"
 
-    image_folder: str | None = None
+    image_folder: Location[str | None] = None
     image_size: int = 32
     patch_size: int = 4
     codebook_size: int = 64
-    codebook: PatchCodebook | str | None = None
+    codebook: Location[PatchCodebook | str | None] = None
     image_first: bool = True
     model_vocab_size: int | None = from_root("model.config.vocab_size", None)
 
