@@ -10,6 +10,7 @@ from trainer.config.nodes import Node, is_container, label, map_container, walk
 from trainer.config.recording import recorder_used_by
 from trainer.config.refs import Place, Ref
 from trainer.config.resolving import Call, Resolver
+from trainer.core.from_root import sharing_copies
 from trainer.core.keys import format_path, parse_path
 from trainer.errors import ConfigError, UserError
 
@@ -26,7 +27,9 @@ def build(cfg: Node, path: str = "") -> Any:
     resolver = Resolver(cfg)
     graph = resolver.resolve(cfg)
     _check(graph)
-    return _construct(resolver.resolve(Ref(Place(path=parse_path(path)))) if path else graph, {})
+    wanted = resolver.resolve(Ref(Place(path=parse_path(path)))) if path else graph
+    with sharing_copies():  # Data that a reference has loaded to learn the run's length is not loaded again.
+        return _construct(wanted, {})
 
 
 def _check(graph: Call) -> None:

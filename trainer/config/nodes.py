@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from trainer.config.constructors import REQUIRED, Constructor, Field, is_linen
 from trainer.config.names import attribute, public_name
 from trainer.config.refs import Formula, Place, Ref, meaning_of
-from trainer.core.from_root import FromRoot
+from trainer.core.from_root import FromRoot, is_given
 from trainer.core.keys import Path, format_path
 from trainer.errors import ConfigError, suggest
 
@@ -229,7 +229,7 @@ def _dataclass_as_node(value: Any) -> Node | None:
         return None
     fields: dict[Field, Any] = {}
     for name, parameter in constructor.parameters.items():
-        inherited = isinstance(parameter.default, FromRoot) and name not in vars(value)
+        inherited = isinstance(parameter.default, FromRoot) and not is_given(value, name)
         left_unset = parameter.default is None and getattr(value, "__dict__", {}).get(name, ...) is None
         if not inherited and not left_unset and getattr(value, name) is not parameter.default:
             fields[name] = getattr(value, name)

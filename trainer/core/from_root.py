@@ -1,21 +1,62 @@
 """Dataclass fields that default to a field of the `Trainer`."""
 
+import contextlib
+import contextvars
 import copy
 import dataclasses
+import functools
 import inspect
-from collections.abc import Mapping
-from typing import Any
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 from trainer.core.keys import lookup
 from trainer.errors import ConfigError
 
 __all__ = ["from_root"]
 
+T = TypeVar("T")
+
 NO_FALLBACK: Any = object()
+_INHERITED = "_inherited"  # The attribute in which an object keeps the values that it got from the root.
+_LONGEST_LIST_SEARCHED = 1000  # A longer list is data, and would be slow to search.
+_copies: contextvars.ContextVar[dict[int, tuple[object, Any]] | None] = contextvars.ContextVar("copies", default=None)
+
+
+def from_root(path: str, fallback: Any = NO_FALLBACK) -> Any:
+    """Makes a dataclass field follow a field of the `Trainer`, unless it is given a value of its own.
+
+    A `Trainer` holds copies of the objects that it is given, and in the copies such fields are filled in. It finds them
+    inside dataclasses, dicts, lists and tuples. After `dataclasses.replace`, a field that was unset still follows.
+
+    Args:
+        path: A dotted path in the `Trainer`, such as `"seed"` or `"model.pretrained"`.
+        fallback: The value outside a `Trainer`, and where the path leads to `None` or to nothing. Without a fallback,
+            reading the field there raises a `ConfigError`.
+
+    Returns:
+        The default to declare the field with.
+
+    Example:
+        >>> import dataclasses
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Noise:
+        ...     seed: int = trainer.config.from_root("seed", 0)
+        >>> Noise(), Noise().seed, Noise(seed=3).seed
+        (Noise(seed=<the trainer's seed>), 0, 3)
+    """
+    return FromRoot(path, fallback)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unset:
+    """What `dataclasses.replace` passes on for an unset field: the root's value, if there is a root yet."""
+
+    inherited: Mapping[str, object]
 
 
 class FromRoot:
-    """A field that reads as its explicit value, else the root's, else its fallback."""
+    """A field that reads as its own value, or else the root's, or else its fallback."""
 
     def __init__(self, path: str, fallback: Any) -> None:
         self.path = path
@@ -24,52 +65,119 @@ class FromRoot:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __set__(self, obj: Any, value: Any) -> None:
-        if value is not self:
+    def __set__(self, obj: object, value: object) -> None:
+        if isinstance(value, _Unset):
+            if value.inherited:
+                vars(obj)[_INHERITED] = {**vars(obj).get(_INHERITED, {}), **value.inherited}
+        elif value is not self:
             vars(obj)[self.name] = value
 
-    def __get__(self, obj: Any, owner: type | None = None) -> Any:
+    def __get__(self, obj: object, owner: type | None = None) -> Any:
         if obj is None:
             return self
-        value = vars(obj).get(self.name, vars(obj).get("_inherited", {}).get(self.name, self.fallback))
-        if value is NO_FALLBACK:
+        if is_given(obj, self.name):
+            return vars(obj)[self.name]
+        inherited = vars(obj).get(_INHERITED, {})
+        # `replace` and the generated methods read fields as any other code does, and offer no hook. Only the caller
+        # tells them apart: comparing values instead would mistake `replace(pipeline, seed=0)` for an unset seed.
+        caller = sys._getframe(1)
+        module, function = caller.f_globals.get("__name__"), caller.f_code.co_name
+        if module == "dataclasses" and function.endswith("replace"):
+            return _Unset({self.name: inherited[self.name]} if self.name in inherited else {})
+        if self.name in inherited:
+            return inherited[self.name]
+        is_generated = caller.f_code.co_filename == "<string>" and function in ("__repr__", "__eq__", "__hash__")
+        if is_generated or module == "pprint":
+            return self
+        if self.fallback is NO_FALLBACK:
             raise ConfigError(f"{type(obj).__name__} has no {self.name}: pass it, or set {self.path} on the Trainer.")
-        return value
+        return self.fallback
 
     def __repr__(self) -> str:
         return f"<the trainer's {self.path}>"
 
 
-def from_root(path: str, fallback: Any = NO_FALLBACK) -> Any:
-    """A default for a dataclass field: the value at `path` in the `Trainer`, or `fallback` where there is none."""
-    return FromRoot(path, fallback)
+def is_given(obj: object, name: str) -> bool:
+    """Whether a `from_root` field has a value of its own."""
+    return name in vars(obj)
 
 
-def inherit(obj: Any, root: Any) -> Any:
-    """A copy of `obj` whose `from_root` fields, at any depth, read from `root`. Without such fields, `obj` itself."""
-    if type(obj) is dict:
-        children = {name: inherit(child, root) for name, child in obj.items()}
-        return obj if all(children[name] is obj[name] for name in obj) else children
-    if not dataclasses.is_dataclass(obj) or isinstance(obj, type):
-        return obj
-    inherited, changed = {}, {}
-    explicit: Mapping[str, Any] = getattr(obj, "__dict__", {})
+def inherit(obj: T, root: object) -> T:
+    """Returns a copy of `obj` whose `from_root` fields, at any depth, read from `root`; or `obj` if it has none."""
+    value: Any = obj
+    if isinstance(value, FromRoot):
+        raise ConfigError(
+            f"from_root({value.path!r}) works only as the default of a field in a dataclass without slots. "
+            f"To pass that value in a config, write cfg.ref.{value.path}."
+        )
+    if type(value) is dict:
+        if changed := _inherit_each(value, root):
+            return value | changed
+    elif type(value) in (list, tuple) and len(value) <= _LONGEST_LIST_SEARCHED:
+        if changed := _inherit_each(dict(enumerate(value)), root):
+            return type(value)(changed.get(index, item) for index, item in enumerate(value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _inherit_fields(value, root)
+    return obj
+
+
+@contextlib.contextmanager
+def sharing_copies() -> Iterator[None]:
+    """Within this block, roots that give an object the same values share one copy of it, and what that has loaded."""
+    token = _copies.set({})
+    try:
+        yield
+    finally:
+        _copies.reset(token)
+
+
+def _inherit_each(children: Mapping[Any, object], root: object) -> dict[Any, object]:
+    return {key: new for key, child in children.items() if (new := inherit(child, root)) is not child}
+
+
+def _inherit_fields(obj: Any, root: object) -> Any:
+    given, inherited, follows = {}, {}, False
     for field in dataclasses.fields(obj):
         default = inspect.getattr_static(type(obj), field.name, None)
-        if field.name in explicit:
-            if (child := inherit(explicit[field.name], root)) is not explicit[field.name]:
-                changed[field.name] = child
+        if field.name in getattr(obj, "__dict__", ()):
+            given[field.name] = vars(obj)[field.name]
         elif isinstance(default, FromRoot):
-            try:
-                value = lookup(root, default.path)
-            except ConfigError:
-                value = None
-            inherited[field.name] = default.fallback if value is None else value
-    if not inherited and not changed:
+            follows = True
+            if (value := _value_in(root, default)) is not NO_FALLBACK:
+                inherited[field.name] = value
+    changed = _inherit_each(given, root)
+    if not follows and not changed:
         return obj
+    updates = {**changed, _INHERITED: inherited}
+    copies = _copies.get()
+    if copies and id(obj) in copies:
+        _, earlier = copies[id(obj)]
+        if all(_is_same(vars(earlier)[name], value) for name, value in updates.items()):
+            return earlier
     bound = copy.copy(obj)
-    # Only fields are kept: cached properties may rest on what an earlier root gave.
-    vars(bound).clear()
-    vars(bound).update({f.name: explicit[f.name] for f in dataclasses.fields(obj) if f.name in explicit})
-    vars(bound).update(changed, _inherited=inherited)
+    for name in vars(obj).keys() - given.keys():
+        if isinstance(inspect.getattr_static(type(obj), name, None), functools.cached_property):
+            del vars(bound)[name]  # It may rest on what an earlier root gave.
+    vars(bound).update(updates)
+    if copies is not None:
+        copies[id(obj)] = obj, bound  # Holding `obj` keeps its id from being used again.
     return bound
+
+
+def _value_in(root: object, default: FromRoot) -> object:
+    try:
+        value = lookup(root, default.path)
+    except ConfigError:
+        value = None
+    return default.fallback if value is None else value
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """Compares by identity, except for scalars and for the containers that `inherit` makes anew each time."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if type(a) is dict:
+        return a.keys() == b.keys() and all(_is_same(a[key], b[key]) for key in a)
+    if type(a) in (list, tuple):
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    return isinstance(a, int | float | str) and a == b
