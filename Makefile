@@ -1,5 +1,5 @@
 # Every target does its own set-up. `make run ARGS=...` passes flags on, and so do test, bench and chaos.
-.PHONY: install run test quick lint parity parity-quick slow bench plans gpu-check chaos pins
+.PHONY: install run test quick lint docs parity parity-quick slow bench plans gpu-check chaos pins
 
 BIN := .venv/bin
 PARITY := .venv-parity/bin
@@ -14,14 +14,14 @@ test quick parity parity-quick: export XLA_FLAGS += $(FAST_COMPILE)
 install: .venv/installed
 
 .venv/installed: $(SETUP)
-	scripts/make_venv .venv test,lint$(EXTRAS:%=,%) 3.13 3.12 3.11
+	scripts/make_venv .venv test,lint,docs$(EXTRAS:%=,%) 3.13 3.12 3.11
 
 # The compilers of GPUs and TPUs, which take over a gigabyte and exist for Linux only.
 .venv/compilers: .venv/installed
 	scripts/make_venv .venv plan
 	touch $@
 
-# On 3.11 where there is one, so that the tests meet both JAX versions.
+# This uses Python 3.11 if it is installed, so that the tests also run on the lowest version of every dependency.
 .venv-parity/installed: $(SETUP)
 	scripts/make_venv .venv-parity test,parity$(EXTRAS:%=,%) 3.11 3.13 3.12
 
@@ -44,6 +44,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/python -m scripts.build_docs
 
 parity: .venv-parity/installed .venv-parity/transformers-4/installed
 	$(PARITY)/python $(PYTEST) tests/parity $(ARGS)
