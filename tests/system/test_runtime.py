@@ -67,7 +67,7 @@ def test_users_text_stays_text_in_the_terminal(capsys):
 
 def test_the_cache_of_compiled_programs_keeps_to_its_limit(tmp_path):
     program = """
-from trainer import runtime
+from trainer.system import runtime
 import jax
 runtime._MOST_BYTES_OF_PROGRAMS = 20_000
 runtime.enable_compilation_cache()

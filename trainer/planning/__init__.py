@@ -1,1 +1,1 @@
-"""Compiles a step for devices that are not here, and reads what the compiler made of it."""
+"""Compiles a step for devices that this machine doesn't have, and analyses the compiled program."""

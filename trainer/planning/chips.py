@@ -17,7 +17,7 @@ _DEFAULT_GB = 80
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gpu:
-    """What XLA needs to know of a card, from NVIDIA's data sheets."""
+    """The properties of a card that XLA needs, from NVIDIA's data sheets."""
 
     name: str
     capability: tuple[int, int]
@@ -35,7 +35,7 @@ class Gpu:
     def devices(self, count: int) -> list[Any]:
         machines, rest = divmod(count, min(count, _GPUS_IN_A_MACHINE))
         if rest:
-            raise ConfigError(f"--devices must be at most {_GPUS_IN_A_MACHINE} GPUs, or whole machines of so many.")
+            raise ConfigError(f"--devices must be at most {_GPUS_IN_A_MACHINE} GPUs, or a multiple of that.")
         card = {
             **dict.fromkeys(["registers_per_core_limit", "registers_per_block_limit"], 65536),
             **{"block_dim_limit_x": 2**31 - 1, "block_dim_limit_y": 65535, "block_dim_limit_z": 65535},
@@ -63,11 +63,11 @@ class Tpu:
     """A generation of TPU, from Google's documentation.
 
     Attributes:
-        dimensions: Of the torus that its chips form.
-        memory_bytes: What the runtime leaves to programs.
+        dimensions: The number of dimensions of the torus that the chips form.
+        memory_bytes: The memory that the runtime leaves to programs.
         clock_ghz: Turns the compiler's cycles into time. It is the rate at which the matrix units reach their peak.
-        link_bytes: What one link between neighbours carries in a second, in each direction.
-        wraps_from: The shortest side of a slice whose ends are joined.
+        link_bytes: The bytes that a link between two neighbours carries per second, in each direction.
+        wraps_from: The shortest side at which a slice has links that wrap around.
     """
 
     name: str
@@ -90,7 +90,7 @@ class Tpu:
         return topologies.get_topology_desc(f"{self.name}:{'x'.join(map(str, sides))}", "tpu", **one_host).devices
 
     def sides(self, count: int) -> list[int]:
-        """The shape of the slice of so many chips, which is as near to a square or a cube as can be."""
+        """Returns the shape of a slice of `count` chips, which is as close to a square or a cube as possible."""
         if count.bit_count() != 1:
             raise ConfigError(f"--devices must be a power of two for a slice of {self.name} chips, not {count}.")
         sides = sorted(
@@ -99,7 +99,7 @@ class Tpu:
         return sides if count > 4 else sides[::-1]
 
     def bytes_per_second(self, count: int, group: int) -> float:
-        """What a chip receives in a collective of `group` among `count` chips, over one link of each side it spans."""
+        """Returns a chip's receiving rate in a collective of `group` of the `count` chips, over each side it spans."""
         links, spanned = 0, 1
         for side in sorted(self.sides(count), reverse=True):
             if spanned < group and side > 1:
@@ -157,7 +157,7 @@ def named(name: str) -> Gpu | Tpu:
 
 
 def absent_target(chip: Gpu | Tpu | None, count: int, gigabytes: float | None = None) -> Target:
-    """Devices to compile for. With no chip, CPU devices stand in. Call it before JAX has computed anything."""
+    """Returns devices to compile for, which are CPU devices if `chip` is `None`. Call it before JAX has started."""
     if chip is not None and importlib.util.find_spec(chip.package) is None:
         raise ConfigError(
             "--chip needs the compiler of that chip, which runs on Linux. Install the extra `plan`: "
@@ -173,6 +173,6 @@ def absent_target(chip: Gpu | Tpu | None, count: int, gigabytes: float | None = 
 
 
 def gpu_memory_share() -> float:
-    """The share of a GPU's memory that XLA takes for a run."""
+    """Returns the share of a GPU's memory that XLA takes for a run."""
     share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
     return float(share or 0.75)

@@ -1,4 +1,4 @@
-"""What one update costs, from the compiled step and from the first updates of the data."""
+"""Estimates the cost of one update, from the compiled step and from the first updates of the data."""
 
 import collections
 import dataclasses
@@ -14,19 +14,19 @@ from trainer.train.accumulate import COUPLING, GRADIENTS
 from trainer.train.plan import Plan
 
 _UPDATES = 8
-# The compiler has no estimate for the following, so these are assumptions, and meant to be on the slow side.
+# The compiler has no estimate for the following, so these are assumptions that are meant to be cautious.
 KERNEL_SHARE_OF_PEAK = 0.4
 LINK_SHARE_OF_PEAK = 0.8
 _COLLECTIVE_LATENCY = 1e-5
-_SPARSE_BYTES_PER_SECOND = 1e11  # Of a gather or scatter of rows that is left to the sparse cores.
+_SPARSE_BYTES_PER_SECOND = 1e11  # The rate at which the sparse cores gather or scatter rows.
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """What the program's text doesn't show, as means over the first updates.
+    """The amounts of work that are known only at run time, averaged over the first updates.
 
     Attributes:
-        work: The trips of loops and the FLOPs of kernels, by the name of their scope. There is a table for each
+        work: The trip counts of loops and the FLOPs of kernels, by the name of their scope. There is a table for each
             stack of microbatches, by the name of the stack's loop.
         flops: The arithmetic that the real tokens need.
         padding: The share of the computed positions that hold no token.
@@ -55,7 +55,7 @@ class Workload:
         return cls(work, flops / len(batches), 1 - tokens / positions if positions else 0)
 
     def amount(self, operation: Operation) -> float | None:
-        """A loop's trips or a kernel's FLOPs, if they are known."""
+        """Returns a loop's trip count or a kernel's FLOPs, if they are known."""
         if operation.trips is not None:
             return operation.trips
         scopes = operation.scope.split("/")
@@ -68,7 +68,7 @@ class Workload:
         return next((amount for known, amount in self.work[stack].items() if known in name), None)
 
     def filled(self) -> "Workload":
-        """As if the padding were tokens like the others, in the same microbatches."""
+        """Returns the workload that the same microbatches would have with real tokens in place of their padding."""
         more = 1 / (1 - self.padding)
         work = {
             stack: {name: amount * (1 if name == stack else more) for name, amount in table.items()}
@@ -78,7 +78,7 @@ class Workload:
 
 
 def traffic(operations: Sequence[Operation], workload: Workload) -> dict[tuple[str, str, int], tuple[float, float]]:
-    """By kind, type and group size of collective: the arrays moved in an update, and the bytes that a device gets."""
+    """Maps a collective's kind, dtype and group size to the arrays moved and bytes received per device and update."""
     totals: dict[tuple[str, str, int], tuple[float, float]] = {}
     for operation, loops in walk(operations):
         for collective in operation.collectives:
@@ -91,11 +91,11 @@ def traffic(operations: Sequence[Operation], workload: Workload) -> dict[tuple[s
 
 
 class Timeline:
-    """Plays a TPU program in order, with one queue for the links and the sparse cores beside the main core.
+    """Simulates a TPU program in order. The links and the sparse cores share one queue, beside the main core.
 
     Attributes:
         seconds: The main core's time in `"operations"`, in `"kernels"` and `"waiting"` for that queue.
-        uncounted: The kernels that count for nothing and the loops that count once, for lack of a figure.
+        uncounted: The kernels and loops whose cost is unknown. Such a kernel counts as free, and such a loop runs once.
     """
 
     def __init__(self, operations: Sequence[Operation], workload: Workload, chip: Tpu) -> None:

@@ -16,13 +16,13 @@ class Collective:
     kind: str
     dtype: str
     whole_bytes: int
-    """Of the array in one piece: what a gather gives, or what a reduction takes."""
+    """The size of the whole array, which is the result of a gather or the input of a reduction."""
     group: int
-    """The devices that take part."""
+    """The number of devices that take part."""
 
     @property
     def moved_bytes(self) -> float:
-        """What one device receives."""
+        """The bytes that one device receives."""
         others = 1 if self.kind == "collective-permute" else (self.group - 1) / self.group
         return self.whole_bytes * others * (2 if self.kind == "all-reduce" else 1)
 
@@ -54,7 +54,7 @@ class Operation:
 
 
 def read(text: str) -> tuple[Operation, ...]:
-    """The operations of the entry computation, given `compiled.as_text()`."""
+    """Returns the operations of the entry computation, given `compiled.as_text()`."""
     computations, entry = {}, ""
     for is_entry, name, lines in re.findall(
         r"^(ENTRY )?%(\S+) \([^\n]*\{\n(.*?)^\}(?:, exec[^\n]*)?$", text, re.M | re.S
@@ -70,14 +70,14 @@ def read(text: str) -> tuple[Operation, ...]:
 def walk(
     operations: Sequence[Operation], loops: tuple[Operation, ...] = ()
 ) -> Iterator[tuple[Operation, tuple[Operation, ...]]]:
-    """Every operation, with the loops around it, the outermost first."""
+    """Yields every operation with the loops that enclose it, outermost first."""
     for operation in operations:
         yield operation, loops
         yield from walk(operation.body or (), (*loops, operation))
 
 
 def run_time_loops_in_layers(operations: Sequence[Operation]) -> int:
-    """The loops of run-time length inside loops of known length. A GPU waits for the host at each of their trips."""
+    """Counts the loops of run-time length inside loops of known length. A GPU waits for the host at each trip."""
     return sum(
         operation.body is not None and operation.trips is None and any(loop.trips for loop in loops)
         for operation, loops in walk(operations)
@@ -139,7 +139,7 @@ class _Reader:
     def _trips(self, rest: str) -> int | None:
         if known := _attribute(r'"known_trip_count":\{"n":"(\d+)"', rest):
             return int(known)
-        # The TPU compiler doesn't say. A scan counts from 0, and its condition compares the count with a constant.
+        # The TPU compiler gives no trip count. A scan counts from 0 up to the constant in its condition.
         condition = {
             name: (opcode, rest)
             for name, _, opcode, rest in self._computations[_attribute(r"condition=%([\w.-]+)", rest)]

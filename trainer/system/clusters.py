@@ -1,4 +1,4 @@
-"""What a scheduler's environment variables say about this process. Nothing here asks the network."""
+"""Reads this process's place in a cluster from the scheduler's environment variables, without using the network."""
 
 import math
 import re
@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 
 def slurm_gpus(environment: Mapping[str, str]) -> tuple[list[int] | None, int]:
-    """Which of its visible GPUs a Slurm task takes, and how many on its node no task takes. None leaves it to JAX.
+    """Returns the visible GPUs that this Slurm task takes, and the number of GPUs on its node that no task takes.
 
-    JAX alone gives task N of a node GPU N. That GPU is not there if Slurm shows each task only its own, and it is too
-    few if a node has more GPUs than tasks.
+    The first result is `None` if the choice is left to JAX, which gives GPU N to task N of a node. That is wrong if
+    Slurm shows each task only its own GPU, and it leaves GPUs idle if a node has more GPUs than tasks.
     """
     decided_elsewhere = "JAX_LOCAL_DEVICE_IDS" in environment or "OMPI_COMM_WORLD_RANK" in environment
     if decided_elsewhere or not {"SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"} <= environment.keys():
@@ -34,7 +34,7 @@ def _tasks_on_this_node(environment: Mapping[str, str]) -> int:
 
 
 def tpu_workers(environment: Mapping[str, str]) -> int:
-    """How many TPU machines must work together with this one, as far as the variables tell."""
+    """Returns the number of TPU machines in this job, as far as the environment variables show it."""
     if "tpu" not in (environment.get("JAX_PLATFORMS") or "tpu"):
         return 1
     if bounds := environment.get("TPU_PROCESS_BOUNDS") or environment.get("TPU_HOST_BOUNDS"):

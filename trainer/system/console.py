@@ -1,4 +1,4 @@
-"""What the user sees while a run works: messages, and progress as a live bar or as plain lines."""
+"""Prints a run's messages, and shows its progress as a live bar or as plain lines."""
 
 import contextlib
 import math
@@ -19,7 +19,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 class _Console(rich.console.Console):
     def on_broken_pipe(self) -> None:
-        """A run goes on when nobody reads its output any more, as after `| head`."""
+        """Lets a run continue when nothing reads its output any more, as after `| head`."""
         discard(self.file)
 
 
@@ -28,19 +28,21 @@ _ignoring_lost_output = contextlib.suppress(OSError)  # The terminal has hung up
 
 
 def discard(stream: IO[str]) -> None:
-    """From now on, whatever is written to `stream` goes nowhere."""
-    with open(os.devnull, "w") as nowhere:
+    """Discards everything that is written to `stream` from now on."""
+    with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that data can't steer the terminal."""
+    """Escapes control characters, so that text from a data file can't send commands to the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def say(message: str) -> None:
+    """Prints a message. Characters that the output's encoding lacks are escaped."""
+    encoding = _console.encoding
     with _ignoring_lost_output:
-        _console.print(printable(message))
+        _console.print(printable(message).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def silence() -> None:
@@ -76,9 +78,9 @@ class Progress:
                 self._bar.stop()
 
     def update(self, done: int, detail: str = "", *, important: bool = False) -> None:
-        """Off a terminal, a line is printed now and then, and always if `important`."""
+        """Moves the bar. Without a terminal, it prints a line every ten seconds, and always if `important`."""
         now = time.monotonic()
-        # The pace is measured from the first update on, which leaves compilation out.
+        # The speed is measured from the first update on, so that it excludes compilation.
         started, done_then = self._first = self._first or (now, done)
         parts = [f"{self._title} {done:,}" + (f"/{self._total:,}" if self._total else ""), detail]
         if self._total and done > done_then:
@@ -99,12 +101,12 @@ def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[
 
 
 def quoted(title: str, text: str) -> str:
-    """`text` under a title, with a bar before each line, so that it can't pass for a message."""
+    """Puts `text` under a title, with a bar before each line so that it can't be mistaken for a message of ours."""
     return "\n".join([f"{title}:", *(f"  │ {line}" for line in text.split("\n"))])
 
 
 def table(values: Mapping[str, float | None]) -> str:
-    """Names and numbers in two indented columns."""
+    """Formats names and numbers in two indented columns."""
     width = max(map(len, values), default=0)
     return "\n".join(
         f"  {name:<{width}}  {math.nan if value is None else value:10.4f}" for name, value in values.items()

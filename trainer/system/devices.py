@@ -1,18 +1,18 @@
-"""The one description of the devices that a step is compiled for. Every choice that depends on them reads it."""
+"""Describes the devices that a step is compiled for. Every choice that depends on the devices is made from this."""
 
 import contextlib
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax
+import psutil
 
 __all__ = ["Target", "current", "planning_for"]
 
-# The makers' dense 16-bit figures, in TFLOP/s. The first name that is part of a device's kind counts.
+# The makers' figures for dense 16-bit products, in TFLOP/s. The first name that occurs in a device's kind applies.
 _PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
@@ -30,11 +30,11 @@ _PEAK_TFLOPS = {
 }
 _AMPERE = 8.0
 _LEAST_MEMORY_FOR_LONG_ROWS = 28e9
-_UNKNOWN_MEMORY = 16 * 10**9  # Some allocators keep no count, and then a small card is the safe guess.
+_UNKNOWN_MEMORY = 16 * 10**9  # Some allocators report no limit. A small card is then the safe guess.
 
 # This pass gives wrong embedding gradients in an accumulating loop (openxla/xla#49143), and we have no use for it.
 _TPU_OPTIONS = (("xla_disable_hlo_passes", "while-loop-all-reduce-code-motion"),)
-# These chips can leave collectives to their sparse cores, and multiply meanwhile. By default they wait for each.
+# These chips can run collectives on their sparse cores while they multiply. By default they wait for each one.
 _KINDS_WITH_SPARSE_CORES = ("TPU v5", "TPU v5p", "TPU v6 lite", "TPU v6e")
 _SPARSE_CORE_OPTIONS = (
     ("xla_tpu_enable_sparse_core_collective_offload_all_gather", "true"),
@@ -45,7 +45,7 @@ _SPARSE_CORE_OPTIONS = (
     # The scheduler then starts each sum earlier than it thinks is needed, which costs only memory.
     ("xla_tpu_sparse_core_reduce_scatter_latency_multiplier", 3),
 )
-# With twice the usual fast memory for each operation, a layer's products are a tenth faster. TPUs from v5 on have it.
+# With twice the usual fast memory for each operation, a layer's products are 10% faster. TPUs from v5 on have enough.
 _FAST_MEMORY_OPTIONS = (("xla_tpu_scoped_vmem_limit_kib", 32 * 1024),)
 # With one gather for a whole layer, and this scheduler, a GPU's collectives run beside its products.
 _GPU_OPTIONS = (
@@ -58,27 +58,27 @@ Options = tuple[tuple[str, Any], ...]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Target:
-    """The devices of a run, and what suits them. The defaults suit a CPU."""
+    """The devices of a run, and the settings that suit them. The defaults suit a CPU."""
 
     devices: tuple[Any, ...]
     memory_bytes: float
-    """What a run can use of each device's memory."""
+    """The memory that a run can use on each device."""
     present: bool = True
     """False if the devices are only described, so that a program can be compiled for them but not run."""
     precision: str = "float32"
     row_tokens: int = 1024
-    """The tokens that each device takes in one forward pass."""
+    """The number of tokens that each device takes in one forward pass."""
     row_multiple: int = 32
     most_row_widths: int = 4
     """Each width saves some padding and costs a compilation."""
     score_chunk: int = 128
-    """The positions whose logits are computed at once."""
+    """The number of positions whose logits are computed at once."""
     most_kept_bytes: float = 2 * 2**30
-    """A limit on what layers keep for the backward pass. A CPU shares its memory with other programs."""
+    """The limit on the activations kept for the backward pass. A CPU shares its memory with other programs."""
     attention_kernels: tuple[str, ...] = ("blocks",)
-    """The best first. The last needs no trial."""
+    """The kernels in order of preference. The last one always works, so it is not tested at start-up."""
     mask_bytes: int = 0
-    """What the best of those needs for each pair of a query and a key."""
+    """The memory that the preferred attention kernel needs for each pair of a query and a key."""
     grouped_kernels: tuple[str, ...] = ("loops",)
     permutes_by_product: bool = False
     """Whether multiplying by a permutation matrix, which is exact, is faster than slicing the last axis."""
@@ -86,7 +86,7 @@ class Target:
     """Whether the compiler must be kept from storing a layer's input transposed, which costs copies in every layer."""
     compiler_options: Options = ()
     deterministic_options: Options = ()
-    """What it takes for a program to give the same bits each time that it is compiled and run."""
+    """The compiler options that make a program give the same bits each time that it is compiled and run."""
 
     @classmethod
     def of(cls, devices: Sequence[Any], memory_bytes: float, *, present: bool = True) -> Self:
@@ -152,7 +152,7 @@ class Target:
         return self.devices[0].device_kind
 
     def peak_flops(self, precision: str) -> float | None:
-        """One device's FLOP/s at best, if that is known."""
+        """Returns the peak FLOP/s of one device, if it is known."""
         known = (tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if name in self.kind)
         return None if precision == "float32" else next(known, None)
 
@@ -161,13 +161,13 @@ _planned: list[Target] = []
 
 
 def current() -> Target:
-    """The devices that are being planned for, or else those of this run."""
+    """Returns the devices that are being planned for, if any, and otherwise the devices of this run."""
     return _planned[-1] if _planned else _attached()
 
 
 @contextlib.contextmanager
 def planning_for(target: Target) -> Iterator[None]:
-    """Whatever is built and traced inside makes the choices that a launch on `target` would."""
+    """Within this block, everything that is built or traced makes the choices that a launch on `target` would."""
     _planned.append(target)
     try:
         yield
@@ -176,7 +176,7 @@ def planning_for(target: Target) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Each kind of device, and each compiler, has its own words for it."""
+    """Recognizes an out-of-memory error, which each kind of device and each compiler words differently."""
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
 
 
@@ -184,7 +184,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def _attached() -> Target:
     device = jax.local_devices()[0]
     if device.platform == "cpu":  # CPU devices share their host's memory.
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+        memory = psutil.virtual_memory().total // jax.local_device_count()
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit") or _UNKNOWN_MEMORY
     return Target.of(jax.devices(), memory)

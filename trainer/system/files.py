@@ -1,4 +1,4 @@
-"""Reading and writing that retry I/O errors, and that leave the old contents or the new after a kill."""
+"""File operations that retry I/O errors. If the process is killed, a file has either its old or its new contents."""
 
 import contextlib
 import errno
@@ -23,9 +23,9 @@ _READ_SIZE = 1 << 22
 
 
 def retry(action: Callable[[], T], purpose: str) -> T:
-    """Calls `action` until it meets no I/O error, and in the end raises a `StorageError`: "could not PURPOSE: ...".
+    """Calls `action`, and retries it after an I/O error. The last failure is a `StorageError`: "could not PURPOSE".
 
-    A `FileNotFoundError` is an answer and not a failure, so it is passed on at once.
+    A `FileNotFoundError` is raised at once, because a missing file is not a passing fault.
     """
     for pause in SECONDS_BEFORE_RETRIES:
         try:
@@ -59,7 +59,7 @@ def absolute(path: epath.PathLike) -> epath.Path:
 
 
 def shown(path: epath.PathLike) -> str:
-    """The path as a user would type it here."""
+    """Returns the path relative to the working directory, if it is inside it."""
     return str(path).removeprefix(os.getcwd() + os.sep)
 
 
@@ -68,7 +68,7 @@ def is_remote(path: epath.PathLike) -> bool:
 
 
 def exists(path: epath.Path) -> bool:
-    """Unlike `path.exists()`, this does not answer no when the storage fails to answer."""
+    """Returns whether a path exists. Unlike `path.exists()`, it raises an error if the storage fails."""
 
     def look() -> bool:
         try:
@@ -80,7 +80,7 @@ def exists(path: epath.Path) -> bool:
 
 
 def names_in(folder: epath.Path) -> list[str]:
-    """The sorted names in a folder, and none if there is no such folder."""
+    """Returns the sorted names in a folder, or an empty list if the folder does not exist."""
 
     def look() -> list[str]:
         try:
@@ -96,13 +96,13 @@ def read(path: epath.Path) -> bytes:
 
 
 def draft_of(path: epath.Path) -> epath.Path:
-    """A name beside `path` that no other attempt or process uses."""
+    """Returns a temporary name beside `path` that no other attempt or process uses."""
     return path.with_name(f"{path.name}.partial-{uuid.uuid4().hex[:8]}")
 
 
 def write_atomically(path: epath.Path, contents: bytes) -> None:
     def write() -> None:
-        if is_remote(path):  # An object in a bucket appears whole.
+        if is_remote(path):  # Writing an object to a bucket is already atomic.
             path.write_bytes(contents)
             return
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -138,8 +138,8 @@ def append(path: epath.Path, contents: bytes) -> None:
 
 @contextlib.contextmanager
 def replacing_folder(folder: epath.Path) -> Iterator[epath.Path]:
-    """Gives an empty folder that takes the place of `folder` if the block succeeds."""
-    if is_remote(folder):  # A bucket can't rename a folder at once, so there it is written in place.
+    """Yields an empty folder that replaces `folder` if the block succeeds."""
+    if is_remote(folder):  # A bucket can't rename a folder atomically, so the folder is written in place.
         folder.rmtree(missing_ok=True)
         yield folder
         return
@@ -163,7 +163,7 @@ def copy_folder(source: epath.Path, target: epath.Path) -> None:
 
 
 def delete(path: epath.Path) -> None:
-    """Deletes a file, or a folder with all in it."""
+    """Deletes a file, or a folder and everything in it."""
     retry(lambda: path.rmtree(missing_ok=True), f"delete {path}")
 
 
@@ -172,7 +172,7 @@ def move(path: epath.Path, target: epath.Path) -> None:
 
 
 def free_name(path: epath.Path, label: str) -> epath.Path:
-    """`NAME.LABEL-N` beside `path`, with the first N that is free."""
+    """Returns the path `NAME.LABEL-N` beside `path`, with the first N that is not in use."""
     names = (path.with_name(f"{path.name}.{label}-{n}") for n in itertools.count(1))
     return next(name for name in names if not exists(name))
 
@@ -191,7 +191,7 @@ def file_digest(path: epath.Path) -> str:
 
 
 def sampled_digest(path: epath.Path, blocks: int = 256) -> str:
-    """A hash of evenly spaced blocks, which tells two files of trained weights apart without reading them whole."""
+    """Hashes evenly spaced blocks. That tells two files of trained weights apart without reading all of them."""
     size, digest = path.stat().length, hashlib.sha256()
     with path.open("rb") as file:
         for start in range(0, size, max(4096, size // blocks)):
@@ -200,8 +200,8 @@ def sampled_digest(path: epath.Path, blocks: int = 256) -> str:
     return digest.hexdigest()
 
 
-def stamp(path: epath.PathLike) -> tuple[int, int] | None:
-    """Size and time of last change, which notice an edit without reading the file. None if there is no such file."""
+def stamp(path: epath.PathLike) -> tuple[int, ...] | None:
+    """Returns a file's size and times, which reveal an edit without reading it, or `None` if it does not exist."""
     try:
         if is_remote(path):
             remote = epath.Path(path).stat()
@@ -209,9 +209,10 @@ def stamp(path: epath.PathLike) -> tuple[int, int] | None:
         local = os.stat(path)
     except (OSError, ValueError):
         return None
-    return local.st_size, local.st_ctime_ns  # Copying can keep a file's mtime, but not its ctime.
+    # Copying can preserve a file's mtime but not its ctime. On Windows, ctime is only the time of creation.
+    return local.st_size, local.st_ctime_ns, local.st_mtime_ns
 
 
 def digest(*parts: object) -> str:
-    """A short hash of values whose `repr` is the same in every process."""
+    """Returns a short hash of values whose `repr` is the same in every process."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]

@@ -1,4 +1,4 @@
-"""Several processes that train one model: joining them, and what only the first of them does."""
+"""Connects the processes that train one model, and runs the work that only the first of them should do."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _SHARED_ERRORS = (errors.ConfigError, errors.DataError, errors.ModelError, error
 
 
 def join(*, coordinator: str | None, count: int | None, index: int | None, detect: bool) -> None:
-    """Connects to the other processes. Nothing is looked up in the environment unless `detect` asks for it."""
+    """Connects to the other processes. It looks for a cluster only if `detect` is set."""
     given = [value is not None for value in (coordinator, count, index)]
     if not detect and not any(given):
         if (workers := clusters.tpu_workers(os.environ)) > 1:
@@ -40,10 +40,10 @@ def join(*, coordinator: str | None, count: int | None, index: int | None, detec
         raise ConfigError(f"--process_id must lie between 0 and {count - 1}, not {index}.")
     one_machine = host in ("localhost", "127.0.0.1")
     if not one_machine and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-        # Only process 0 writes this cache. With a program from there, it would skip autotuning that the others wait in.
+        # Only process 0 writes this cache. On a hit it would skip autotuning, and the others would wait for it there.
         jax.config.update("jax_enable_compilation_cache", False)
     gpus, unused_gpus = clusters.slurm_gpus(os.environ) if detect else (None, 0)
-    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
+    jax.config.update("jax_enable_preemption_service", False)  # That service would intercept SIGTERM.
     try:
         jax.distributed.initialize(
             coordinator,
@@ -91,7 +91,7 @@ def on_first(action: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def entered_on_first(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
-    """The first process enters `context` before any process goes on."""
+    """Enters `context` on the first process only. The others wait until it has been entered."""
     with contextlib.ExitStack() as stack:
         on_first(lambda: bool(stack.enter_context(context)))
         yield
@@ -102,7 +102,7 @@ def wait_for_all() -> None:
 
 
 def highest(value: int) -> SupportsInt:
-    """The highest of every process's value. Reading it waits for the work that the devices were given before."""
+    """Returns the maximum of `value` over all processes. Reading it waits for the devices' earlier work."""
     if jax.process_count() == 1:
         return value
     spread, maximum = _maximum_over_devices()

@@ -1,4 +1,4 @@
-"""Arranges devices in a mesh, so that the axes that talk most have the fastest links."""
+"""Arranges devices in a mesh, so that the axes that communicate most have the fastest links."""
 
 import collections
 import math
@@ -12,9 +12,9 @@ from trainer.errors import ConfigError
 
 
 def arrange(devices: Sequence[Any], sizes: Sequence[int]) -> np.ndarray:
-    """The devices in an array of these sizes. The first axes are the ones that cross the network between slices.
+    """Returns the devices as an array of these sizes. Only the first axes cross the network between slices.
 
-    A slice is what has fast links: a TPU slice, or the GPUs of one machine.
+    A slice is a group of devices with fast links: a TPU slice, or the GPUs of one machine.
     """
     slices = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
     if len(slices) == 1:

@@ -1,7 +1,7 @@
-"""How the forward pass that is being traced is split over the mesh, and how a model computes on its own share.
+"""Tells a model how its arrays are split over the mesh, and lets it compute on each device's shard.
 
-Left alone, the compiler chooses what to move, and often moves activations where weights would do. Inside `per_device`
-nothing moves unless the code says so, and a kernel sees whole arrays.
+By default the compiler chooses what to move between devices, and it often moves activations where moving weights would
+be cheaper. Inside `per_device`, data moves only where the code says so, and a kernel sees ordinary unsharded arrays.
 """
 
 import contextlib
@@ -25,12 +25,12 @@ Axes = tuple[str, ...]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Placement:
-    """What a train step tells the model that it calls.
+    """The sharding and the memory budget that a train step passes to its model.
 
     Attributes:
         row_axes: The mesh axes that split a batch's rows.
-        sequence_axes: Those that split each row.
-        weight_spec: Where the parameter with this path and shape lies.
+        sequence_axes: The mesh axes that split each row.
+        weight_spec: Returns the sharding of the parameter with a given path and shape.
         spare_bytes: The memory of one device that the train state and its gradients leave free, if that is known.
         frozen_share: The share of the weights that are not trained.
     """
@@ -42,7 +42,7 @@ class Placement:
     frozen_share: float = 0.0
 
     def token_axes(self, shape: tuple[int, ...], also: Axes = ()) -> tuple[Axes, Axes]:
-        """The axes that split an array [rows, width, ...]. A dimension that they don't divide stays whole."""
+        """Returns the axes that split an array `[rows, width, ...]`. A dimension that they don't divide stays whole."""
         row_axes = dividing(self.row_axes, shape[0])
         others = tuple(axis for axis in also if axis not in (*row_axes, *self.sequence_axes))
         return row_axes, dividing((*self.sequence_axes, *others), shape[1])
@@ -57,12 +57,12 @@ def current() -> Placement:
 
 
 def is_placed() -> bool:
-    """False outside a step, where nothing is known of how arrays are split, and while debugging."""
+    """Returns whether the sharding of arrays is known. It is not known outside a step, or while debugging."""
     return _current.get(None) is not None and not is_debugging()
 
 
 def is_debugging() -> bool:
-    """`checkify` and a debugger can't see into `per_device` or a kernel, so for them all is left to the compiler."""
+    """Returns whether `checkify` or `jit=False` is on. Neither can see inside `per_device` or a kernel."""
     return _checking.get() or jax.config.jax_disable_jit
 
 
@@ -85,12 +85,12 @@ def using(placement: Placement) -> Iterator[None]:
 
 
 def axes_of(entry: Any) -> Axes:
-    """The mesh axes in one entry of a `PartitionSpec`."""
+    """Returns the mesh axes in one entry of a `PartitionSpec`."""
     return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
 
 
 def open_axes() -> Axes:
-    """The axes of several devices that no enclosing `per_device` has taken."""
+    """Returns the mesh axes that have several devices and that no enclosing `per_device` maps over."""
     mesh = jax.sharding.get_abstract_mesh()
     sizes = mesh.shape if is_placed() else {}
     return tuple(axis for axis, size in sizes.items() if size > 1 and axis not in mesh.manual_axes)
@@ -101,24 +101,24 @@ def size_of(axes: Axes) -> int:
 
 
 def dividing(axes: Axes, size: int) -> Axes:
-    """Those of `axes` that are open, if together they divide `size`."""
+    """Returns the open axes among `axes` if the product of their sizes divides `size`, and otherwise none."""
     axes = tuple(axis for axis in axes if axis in open_axes())
     return () if size % size_of(axes) else axes
 
 
 def per_device(function: Callable[..., Any], axes: Collection[str], in_specs: Tree, out_specs: Tree) -> Any:
-    """`function` on each device's share along `axes`. Along the other axes, the compiler still splits the work."""
+    """Maps `function` over each device's shard along `axes`. The compiler still splits the work along other axes."""
     if not axes:
         return function
     mesh = jax.sharding.get_abstract_mesh()
-    if set(axes) == set(open_axes()):  # A kernel can be used only once every axis is taken, those of size 1 too.
+    if set(axes) == set(open_axes()):  # A kernel works only if every axis is mapped, even those of size 1.
         axes = set(mesh.axis_names) - set(mesh.manual_axes)
     return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=set(axes), check_vma=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Shards:
-    """How one weight enters `per_device`, becomes whole there, and has its gradient summed in float32.
+    """Passes one weight into `per_device`, gathers it there, and sums its gradient in float32.
 
     Attributes:
         split: For each of the weight's dimensions, the axes that split it.
@@ -136,19 +136,19 @@ class Shards:
 
     @property
     def spec(self) -> PartitionSpec:
-        """The place of what `spread` returns."""
+        """The sharding of the array that `spread` returns."""
         return PartitionSpec(*(entry or None for entry in (self.copied, *self.split)))
 
     def spread(self, weight: jax.Array) -> jax.Array:
-        """The weight with a leading axis for its copies, so that we add up their gradients and not `shard_map`."""
+        """Adds a leading axis for the weight's copies, so that our code sums their gradients and not `shard_map`."""
         return _copies(size_of(self.copied), weight) if self.copied else weight[None]
 
     def gather(self, part: jax.Array) -> jax.Array:
-        """The whole of a part. If that has fewer dimensions than the weight, they are its last ones."""
+        """Gathers the shards. If `part` has fewer dimensions than the weight, they are the weight's last ones."""
         return _gather(self, part) if any(self.split) else part
 
     def scatter(self, gradient: jax.Array, dtype: Any) -> jax.Array:
-        """This device's part of the sum of all devices' gradients."""
+        """Returns this device's shard of the sum of all devices' gradients."""
         total = gradient.astype(jnp.float32) if any(self.split) else gradient
         for dimension, axes in self._splits(gradient.ndim):
             total = jax.lax.psum_scatter(total, axes, scatter_dimension=dimension, tiled=True)
@@ -159,7 +159,7 @@ class Shards:
 
 
 def whole_rows(x: jax.Array, sequence_axes: Axes) -> jax.Array:
-    """Inside `per_device`, the whole of [R, W, ...] from each device's stretch of it."""
+    """Inside `per_device`, gathers an array `[R, W, ...]` whose rows are split along `sequence_axes`."""
     return Shards(split=((), sequence_axes, *[()] * (x.ndim - 2)), copied=()).gather(x)
 
 

@@ -17,7 +17,7 @@ _ACCELERATOR_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/accel[0
 
 
 def safe_xla_flags(jax_version: str, flags: str) -> str:
-    """The user's `XLA_FLAGS`, with the faulty fusions switched off where this JAX has them."""
+    """Returns the user's `XLA_FLAGS`, with the faulty fusions switched off if this version of JAX has them."""
     version = tuple(int(part) for part in jax_version.split(".")[:2])
     if _MISCOMPILING_JAX[0] <= version < _MISCOMPILING_JAX[1] and _FUSION_FLAG not in flags:
         return f"{flags} {_FUSION_FLAG}=".strip()
@@ -39,7 +39,7 @@ def avoid_cpu_miscompilation() -> None:
 
 
 def leave_compilers_unloaded() -> None:
-    """The extra `plan` installs the backends of GPUs and TPUs. With neither here, JAX would try both and complain."""
+    """Selects the CPU if the extra `plan` is installed and there is no accelerator, to avoid JAX's warnings."""
     has_both = all(importlib.util.find_spec(package) for package in ("libtpu", "jax_plugins"))
     if has_both and "JAX_PLATFORMS" not in os.environ and not any(map(glob.glob, _ACCELERATOR_FILES)):
         os.environ["JAX_PLATFORMS"] = "cpu"
@@ -61,14 +61,14 @@ def _jax_has_started() -> bool:
 
 
 def restart_with_huge_pages(module: str) -> None:
-    """Starts `python -m module` again with glibc asking for huge pages, where Linux gives them only on request.
+    """Restarts `python -m module` with glibc set to ask for huge pages, if Linux gives them only on request.
 
     On a CPU, JAX allocates a step's memory anew each time, and faulting it in 4 kB at a time takes up to a quarter of
     the step. glibc reads this setting only as a process starts. Set `GLIBC_TUNABLES` to anything to opt out.
     """
     setting = pathlib.Path("/sys/kernel/mm/transparent_hugepage/enabled")
     is_plain_launch = sys.orig_argv[1:3] == ["-m", module] and "GLIBC_TUNABLES" not in os.environ
-    if is_plain_launch and os.access(setting, os.R_OK) and "[madvise]" in setting.read_text():
+    if is_plain_launch and os.access(setting, os.R_OK) and b"[madvise]" in setting.read_bytes():
         os.execve(
             sys.executable,
             [sys.executable, *sys.orig_argv[1:]],
@@ -77,17 +77,17 @@ def restart_with_huge_pages(module: str) -> None:
 
 
 def cache_folder() -> pathlib.Path:
-    """Where runs share what can be rebuilt: tokens and compiled programs."""
+    """Returns the folder in which runs share tokens and compiled programs. Everything in it can be rebuilt."""
     default = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "trainer"
     return pathlib.Path(os.environ.get("TRAINER_CACHE") or default).expanduser()
 
 
 def enable_compilation_cache() -> None:
-    """Keeps the programs that were used last between launches, unless the user has chosen a place for them."""
+    """Caches the most recently used programs between launches, unless the user has set up JAX's cache already."""
     import jax
 
     if not jax.config.jax_compilation_cache_dir:
-        # Not release 0.1.0's `compiled`: JAX 0.10 can't add to a limited cache that has entries from an unlimited one.
+        # Release 0.1.0 used `compiled`, with no size limit. JAX 0.10 can't add to such a cache once it has a limit.
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
             jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES_OF_PROGRAMS)

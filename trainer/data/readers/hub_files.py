@@ -71,5 +71,5 @@ class HubAddress:
 
 def display_name(file: epath.Path) -> str:
     """A file's path as the user wrote it, not its place in the hub's cache."""
-    match = _CACHED.fullmatch(str(file))
+    match = _CACHED.fullmatch(file.as_posix())
     return "hf://datasets/{}/{}/{}".format(*match.groups()) if match else str(file)
