@@ -1,4 +1,4 @@
-"""One update's examples, split into pieces that each fit in memory."""
+"""Holds the examples of one update, split into pieces that each fit in memory."""
 
 from collections.abc import Iterator, Sequence
 from typing import Self
@@ -37,11 +37,13 @@ class Stack(struct.PyTreeNode):
 
 
 class Microbatches(struct.PyTreeNode):
-    """Takes the place of a plain batch. The counts vary from update to update and the shapes don't, so a step
-    compiles once.
+    """A batch that is already split into microbatches. A train step accepts it in place of a plain batch.
+
+    The number of microbatches may vary between updates. The shapes stay the same, so the step compiles only once.
 
     Attributes:
-        stacks: One for each shape of microbatch.
+        stacks: One stack for each shape of microbatch. Its `arrays` have a leading axis of fixed length, along which
+            the first `count` entries are real microbatches.
         sample: A copy of one real microbatch, for initialization and for `Context.preds`.
     """
 
@@ -54,7 +56,7 @@ def sample_of(batch: Tree) -> Tree:
 
 
 def each_microbatch(batch: Tree) -> Iterator[Tree]:
-    """The real microbatches of a batch on the host."""
+    """Yields the real microbatches of a batch that is on the host."""
     if isinstance(batch, Microbatches):
         yield from (stack.at_index(index) for stack in batch.stacks for index in range(int(stack.count)))
     else:

@@ -1,4 +1,4 @@
-"""Parameter trees as flat dictionaries with dotted paths."""
+"""Functions that address the leaves of parameter trees by dotted paths."""
 
 import fnmatch
 from collections.abc import Callable, Iterable, Mapping
@@ -22,7 +22,7 @@ def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def merge(*trees: Mapping[str, Any]) -> dict[str, Any]:
-    """One nested dictionary with the leaves of all. Later trees win."""
+    """Merges nested dictionaries. If several have the same leaf, the last one wins."""
     flat = {path: leaf for tree in trees for path, leaf in traverse_util.flatten_dict(dict(tree)).items()}
     return traverse_util.unflatten_dict(flat)
 
@@ -33,22 +33,22 @@ def matches(path: str, patterns: Iterable[str]) -> bool:
 
 
 def subtrees(paths: Iterable[str]) -> list[str]:
-    """The dotted paths and every prefix of them."""
+    """Returns the dotted paths and every prefix of them."""
     return list(dict.fromkeys(path.rsplit(".", cut)[0] for path in paths for cut in range(path.count("."), -1, -1)))
 
 
 def path_name(key_path: Any) -> str:
-    """A JAX key path in dotted form."""
+    """Returns a JAX key path in dotted form."""
     return jax.tree_util.keystr(key_path, simple=True, separator=".")
 
 
 def named_leaves(tree: Tree) -> dict[str, Any]:
-    """The leaves of any pytree by dotted path."""
+    """Returns the leaves of any pytree by dotted path."""
     return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def partition(tree: Mapping[str, Any], chosen: Callable[[str], bool]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The part of a nested dictionary whose dotted paths are `chosen`, and the rest."""
+    """Splits a nested dictionary into the leaves whose dotted paths are `chosen`, and the rest."""
     parts: dict[bool, dict[Any, Any]] = {True: {}, False: {}}
     for path, leaf in traverse_util.flatten_dict(dict(tree)).items():
         parts[chosen(".".join(path))][path] = leaf

@@ -1,7 +1,7 @@
-"""A chat template, and the form in which it wants its messages.
+"""Renders chats with a chat template, after converting the messages to the form that the template expects.
 
-Templates are programs that agree on little. Nothing here knows one by name: each habit is found by rendering a small
-probe, once, and messages are rewritten only where the template would fail on them as they are.
+Templates differ in many ways, and this module knows none of them by name. It learns how a template behaves by rendering
+small test chats (probes) once. Messages are rewritten only where the template would otherwise fail on them.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from trainer.errors import ConfigError, DataError
 __all__ = ["TEMPLATE_DATE", "ChatTemplate"]
 
 TEMPLATE_DATE = datetime.date(2025, 1, 1)
-"""What a chat template is told when it asks for today's date, so that every launch sees the same tokens."""
+"""The date that a chat template gets in place of today's, so that every launch sees the same tokens."""
 
 _DATE_FORMS = {"%-d": str(TEMPLATE_DATE.day), "%-m": str(TEMPLATE_DATE.month)} | {
     f"%{letter}": TEMPLATE_DATE.strftime(f"%{letter}") for letter in "aAbBcdDeFHIjmMpSTUwWxXyYzZ"
@@ -54,21 +54,23 @@ _CALL_CHATS: tuple[list[Message], ...] = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class ChatTemplate:
-    """The template of the transformers tokenizer `hf`, which messages call `name`."""
+    """The chat template of the transformers tokenizer `hf`. Error messages refer to the tokenizer as `name`."""
 
     hf: Any
     name: str
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any], *, add_generation_prompt: bool) -> str:
-        text = self._run(self._fitted(messages), variables, tokenize=False, add_generation_prompt=add_generation_prompt)
-        return text if add_generation_prompt else text.removesuffix(self._unasked_header)
+        text = self._run(
+            self._adapted(messages), variables, tokenize=False, add_generation_prompt=add_generation_prompt
+        )
+        return text if add_generation_prompt else text.removesuffix(self._forced_generation_prompt)
 
     def has_generation_tags(self, variables: Mapping[str, Any]) -> bool:
         return bool(self.hf.is_fast and _GENERATION_TAG.search(self._text(variables)))
 
     def generation_mask(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[bool]:
         encoded = self._run(
-            self._fitted(messages),
+            self._adapted(messages),
             variables,
             return_dict=True,
             return_assistant_tokens_mask=True,
@@ -78,13 +80,13 @@ class ChatTemplate:
 
     @functools.cached_property
     def frame(self) -> str:
-        """A short chat, which shows the markers that start and end turns."""
-        return self._probe(self._fitted([_QUESTION, _ANSWER, _QUESTION]))
+        """A short rendered chat, which shows the markers that start and end turns."""
+        return self._probe(self._adapted([_QUESTION, _ANSWER, _QUESTION]))
 
     @functools.cached_property
     def answer_endings(self) -> tuple[str, str]:
-        """The text after an answer that ends the chat, and as much of it as also comes before another question."""
-        last = self._after(_ANSWER["content"], [_QUESTION, _ANSWER]).removesuffix(self._unasked_header)
+        """The text after an answer that ends the chat, and the part of it that also precedes a next question."""
+        last = self._after(_ANSWER["content"], [_QUESTION, _ANSWER]).removesuffix(self._forced_generation_prompt)
         return last, last[: shared_length(last, self.before_next_question)]
 
     @functools.cached_property
@@ -95,22 +97,22 @@ class ChatTemplate:
     @functools.cached_property
     def call_ending(self) -> str:
         """The text after the arguments of a call that ends the chat."""
-        return self._after("an argument", [_QUESTION, _CALL]).removesuffix(self._unasked_header)
+        return self._after("an argument", [_QUESTION, _CALL]).removesuffix(self._forced_generation_prompt)
 
     @functools.cached_property
-    def _unasked_header(self) -> str:
-        """The header of a further answer, if the template ends every chat with one."""
+    def _forced_generation_prompt(self) -> str:
+        """The generation prompt, if the template adds one to every chat without being asked."""
         ending = self._after(_ANSWER["content"], [_QUESTION, _ANSWER])
         header = _LEADING_MARKER.sub("", ending, count=1)
         before_the_answer = self._after(_QUESTION["content"], [_QUESTION, _ANSWER]).partition(_ANSWER["content"])[0]
         is_header = before_the_answer.rstrip().endswith(header.rstrip())
         return header if is_header and self._after(_QUESTION["content"], [_QUESTION]).endswith(header) else ""
 
-    def _fitted(self, messages: Sequence[Message]) -> list[Message]:
-        fitted = [self._with_known_role(_without_blanks(message)) for message in messages]
-        if any(map(tool_calls.calls_of, fitted)):
-            fitted = _rewritten(fitted, self._call_rewrites)
-        return [self._with_readable_content(message) for message in fitted]
+    def _adapted(self, messages: Sequence[Message]) -> list[Message]:
+        adapted = [self._with_known_role(_without_blanks(message)) for message in messages]
+        if any(map(tool_calls.calls_of, adapted)):
+            adapted = _rewritten(adapted, self._call_rewrites)
+        return [self._with_readable_content(message) for message in adapted]
 
     def _with_known_role(self, message: Message) -> Message:
         role = message["role"]
@@ -137,7 +139,7 @@ class ChatTemplate:
 
     @functools.cache  # noqa: B019  A template lives as long as the process.
     def _content_types(self, role: str) -> frozenset[type]:
-        """The kinds of content that the template shows for a role. Given another, many drop or garble it."""
+        """Returns the types of content that the template shows for a role. Many templates drop or garble the others."""
 
         def shows(content: Any) -> bool:
             message = {"role": role, "content": content}
@@ -185,15 +187,15 @@ class ChatTemplate:
 
     @functools.cached_property
     def _wants_wrapped_tools(self) -> bool:
-        chat = self._fitted([_QUESTION])
+        chat = self._adapted([_QUESTION])
         bare, wrapped = (self._probe(chat, tools=[tool]) for tool in (_TOOL, tool_calls.wrapped(_TOOL)))
         return "A tool." in wrapped and "A tool." not in bare
 
     def _after(self, said: str, messages: Sequence[Message]) -> str:
-        return self._probe(self._fitted(messages)).partition(said)[2]
+        return self._probe(self._adapted(messages)).partition(said)[2]
 
     def _probe(self, messages: Sequence[Message], **variables: Any) -> str:
-        """The text, or none if the template refuses."""
+        """Returns the rendered chat, or an empty string if the template raises an error."""
         try:
             return self._apply(messages, variables, tokenize=False)
         except DataError:
@@ -231,7 +233,7 @@ def _rewritten(messages: Sequence[Message], rewrites: Sequence[Rewrite]) -> list
 
 
 def _without_blanks(message: Message) -> Message:
-    """Templates ask whether a field is there, so they take an empty list for a call, and a null for an image."""
+    """Removes empty fields, because templates would take an empty list for a call, and a null for an image."""
     if isinstance(parts := message.get("content"), list) and (message["role"] != "tool" or _is_text(parts)):
         message = {**message, "content": [{k: v for k, v in part.items() if v is not None} for part in parts]}
     return {field: value for field, value in message.items() if field != "tool_calls" or value}

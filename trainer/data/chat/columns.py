@@ -1,4 +1,4 @@
-"""The columns that mean something in a known layout, and a count of those that a row has in vain."""
+"""Reads the columns of the known data layouts, and counts those that a row has but the pipeline does not use."""
 
 import dataclasses
 import functools
@@ -83,7 +83,7 @@ class Columns:
     def history(self) -> Chat:
         """Alpaca's earlier turns: pairs of a question and an answer, or else messages."""
         value = self._values.get("history")
-        if isinstance(value, str) and not value.lstrip().startswith("["):  # Prose, in a column of that name.
+        if isinstance(value, str) and not value.lstrip().startswith("["):  # The column holds ordinary prose.
             return ()
         turns = self._nested("history", list) or []
         if all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
@@ -93,7 +93,7 @@ class Columns:
 
     @functools.cached_property
     def variables(self) -> dict[str, Any]:
-        """What the chat template gets beside the messages."""
+        """The variables that the chat template gets in addition to the messages."""
         tools = self._tools("tools") or [
             wrapped(function) if isinstance(function, Mapping) else function for function in self._tools("functions")
         ]

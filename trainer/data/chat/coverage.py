@@ -1,7 +1,7 @@
-"""Finds the parts of a chat that don't reach its text.
+"""Finds the parts of a chat that the template leaves out of the rendered text.
 
-Each part is put between two numbered marks, and the chat is rendered once more. A part has arrived if both of its
-marks have, with its own text between them. Looking for the text alone would find a lost "4" in any date.
+Each part is put between two numbered marks, and the chat is rendered again. A part is present if both marks appear with
+its own text between them. Searching for the text alone would not do: a lost "4" would be found in any date.
 """
 
 import dataclasses
@@ -26,12 +26,12 @@ _MEDIA = re.compile("image|audio|video|file")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Part:
-    """Something in a row that is missing from its text.
+    """A part of a row that is missing from the rendered text.
 
     Attributes:
-        what: Completes "3 rows have ...".
-        turn: The number of its message, or -1 if it is in none.
-        empties_turn: Nothing else of the message is in the text either.
+        what: A description that completes the sentence "3 rows have ...".
+        turn: The index of the part's message, or -1 if it belongs to no message.
+        empties_turn: Whether the rest of that message is missing too.
     """
 
     what: str
@@ -40,10 +40,10 @@ class Part:
 
 
 def lost_parts(row: Row, render: Callable[[Row], str], mentions: Callable[[str], bool]) -> list[Part]:
-    """What `render` leaves out of a chat with one completion, or changes.
+    """Returns the parts of a chat with one completion that `render` leaves out or changes.
 
-    Settings and a message's other fields steer a template more than they appear in it, so they can't be marked. They
-    are lost if the template never `mentions` their name.
+    Settings and a message's other fields control a template without appearing in its output, so they can't be marked.
+    They count as lost if the template never `mentions` their name.
     """
     marker = _Marker(mentions, shows_images=bool(row.placeholders))
     variables = {name: marker.variable(name, value) for name, value in row.variables.items()}
@@ -63,15 +63,15 @@ def lost_parts(row: Row, render: Callable[[Row], str], mentions: Callable[[str],
     shown_turns = {turn for number, (_, turn, _) in enumerate(marker.marked) if number in found}
     return marker.unmarked + [
         Part(what=what, turn=turn, empties_turn=turn not in shown_turns)
-        for number, (what, turn, said) in enumerate(marker.marked)
-        if not _arrived(said, found.get(number, set()))
+        for number, (what, turn, content) in enumerate(marker.marked)
+        if not _is_present(content, found.get(number, set()))
     ]
 
 
-def _arrived(said: str | None, texts: set[str]) -> bool:
-    if said is None or not texts:
+def _is_present(content: str | None, texts: set[str]) -> bool:
+    if content is None or not texts:
         return bool(texts)
-    return said in texts or any(json.dumps(said, ensure_ascii=escape)[1:-1] in texts for escape in (False, True))
+    return content in texts or any(json.dumps(content, ensure_ascii=escape)[1:-1] in texts for escape in (False, True))
 
 
 class _Marker:
@@ -80,9 +80,9 @@ class _Marker:
     def __init__(self, mentions: Callable[[str], bool], *, shows_images: bool) -> None:
         self._mentions, self._shows_images, self._turn = mentions, shows_images, -1
         self.marked: list[tuple[str, int, str | None]] = []
-        """For each mark: what it is, its turn, and its text if that must stay as it is."""
+        """The description and the turn of each marked part, and its text if that must appear unchanged."""
         self.unmarked: list[Part] = []
-        """What is known to be lost without rendering."""
+        """The parts that are known to be lost without rendering."""
 
     def variable(self, name: str, value: Any) -> Any:
         if name != "tools":
@@ -96,7 +96,7 @@ class _Marker:
             if field == "content":
                 marked[field] = self._content(value, role)
             elif field in REASONING_FIELDS and isinstance(value, str):
-                if value not in reasonings:  # Some sets have the same under two names.
+                if value not in reasonings:  # Some data sets store the same reasoning under two names.
                     reasonings[value] = self._text(value, "reasoning")
                 marked[field] = reasonings[value]
             elif field == "name" and role in ("system", "user", "assistant") and isinstance(value, str):
@@ -148,7 +148,7 @@ class _Marker:
         return value
 
     def _data(self, value: Any, what: str) -> Any:
-        """Keys are marked too, so that a number or a flag is known by its key."""
+        """Marks nested data. Keys are marked too, so that a number or a flag can be traced by its key."""
         if isinstance(value, Mapping):
             return {self._mark(str(key), what): self._data(item, what) for key, item in value.items()}
         if isinstance(value, list):
@@ -160,9 +160,9 @@ class _Marker:
         return "".join(piece if i % 2 else self._mark(piece, what, exact=True) for i, piece in enumerate(pieces))
 
     def _mark(self, text: str, what: str, *, exact: bool = False) -> str:
-        """The marks go inside the spaces at either end, which templates are free to trim."""
-        if not (said := text.strip()):
+        """Puts the marks inside any leading and trailing spaces, because templates may trim those."""
+        if not (content := text.strip()):
             return text
         number = len(self.marked)
-        self.marked.append((what, self._turn, said if exact else None))
-        return text.replace(said, f"Qzq{number}A{said}Qzq{number}Z", 1)
+        self.marked.append((what, self._turn, content if exact else None))
+        return text.replace(content, f"Qzq{number}A{content}Qzq{number}Z", 1)

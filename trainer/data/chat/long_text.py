@@ -12,10 +12,10 @@ Offsets = Sequence[tuple[int, int]]
 
 
 def encode_in_pieces(encode: Callable[[str], Mapping[str, Any]], text: str) -> Iterator[int]:
-    """The ids of the whole text, from an `encode` that gives `input_ids` and `offset_mapping`.
+    """Yields the ids of the whole text. `encode` must return `input_ids` and `offset_mapping`.
 
-    Pieces overlap, and are joined where both end a token. Only a word longer than the margin can be split otherwise
-    than in the whole text.
+    The pieces overlap, and are joined at a point where a token ends in both. The result can differ from tokenizing the
+    whole text at once only within a word that is longer than the margin.
     """
     start = done = 0
     while True:
@@ -38,7 +38,7 @@ def encode_in_pieces(encode: Callable[[str], Mapping[str, Any]], text: str) -> I
 
 
 def _tokens_up_to(offsets: Offsets, character: int) -> int:
-    """The most tokens that end by this character, with no character shared between the last of them and the next."""
+    """Counts the tokens that end by this character, stopping where no character is split between two tokens."""
     for count in range(len(offsets) - 1, 0, -1):
         (start, end), (next_start, next_end) = offsets[count - 1], offsets[count]
         if start < end <= min(character, next_start) and end < next_end:

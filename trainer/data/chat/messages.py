@@ -1,4 +1,4 @@
-"""Chat messages in the form that templates expect, from the forms that data sets have."""
+"""Converts chat messages from the forms that data sets use to the form that templates expect."""
 
 import ast
 import json
@@ -37,7 +37,7 @@ Chat = tuple[Message, ...]
 MAX_MESSAGES = 10_000
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 WEIGHT_FIELDS = ("weight", "loss_weight", "loss_mask", "loss", "train", "training", "trainable")
-"""What data sets call the number or flag that says whether a turn is trained."""
+"""The names that data sets give to the number or flag that says whether a turn is trained."""
 
 ASSISTANT_MARKER = "\n\nAssistant:"
 _TURN_MARKER = re.compile(r"\n\n(Human|Assistant):")
@@ -65,7 +65,7 @@ def is_system(message: Message) -> bool:
 
 
 def weight_of(message: Message) -> Any:
-    """The turn's weight, or None if it has none."""
+    """Returns the turn's weight, or `None` if it has none."""
     return next((message[field] for field in WEIGHT_FIELDS if field in message), None)
 
 
@@ -75,7 +75,7 @@ def is_trained(message: Message) -> bool:
 
 
 def reasoning_of(message: Message) -> str:
-    """What an answer thinks first, in a field or between `<think>` tags."""
+    """Returns an answer's reasoning, which is in a field or between `<think>` tags."""
     inline = message["content"].rpartition("</think>")[0] if isinstance(message.get("content"), str) else ""
     reasoning = next(filter(None, map(message.get, REASONING_FIELDS)), inline)
     return str(reasoning).strip().removeprefix("<think>").strip()
@@ -87,7 +87,7 @@ def looks_like_chat(text: str) -> bool:
 
 
 def read_chat(value: Any, column: str) -> Chat:
-    """A column's message, or list of messages, with `role` and `content` or ShareGPT's `from` and `value`."""
+    """Reads a column's message, or list of messages, with `role` and `content` or ShareGPT's `from` and `value`."""
     messages = parse_nested(value, f"column {column!r}")
     if isinstance(messages, Mapping):
         messages = _transposed(messages) if isinstance(messages.get("role", messages.get("from")), list) else [messages]
@@ -104,7 +104,7 @@ def read_chat(value: Any, column: str) -> Chat:
 
 
 def text_as_chat(text: str, role: str) -> Chat:
-    """Text as one message by `role`, unless it is a transcript with "Human:" and "Assistant:" turns."""
+    """Turns text into one message by `role`, unless it is a transcript with "Human:" and "Assistant:" turns."""
     transcript = "\n\n" + text.lstrip()
     if not transcript.startswith("\n\nHuman:"):
         return ({"role": role, "content": text},)
@@ -114,7 +114,7 @@ def text_as_chat(text: str, role: str) -> Chat:
 
 
 def parse_json(value: Any, where: str) -> Any:
-    """Tables hold nested values as JSON text. Anything but text passes through."""
+    """Parses a nested value that a table holds as JSON text. A value that is not text is returned unchanged."""
     if not isinstance(value, str):
         return value
     try:
@@ -124,7 +124,7 @@ def parse_json(value: Any, where: str) -> Any:
 
 
 def parse_nested(value: Any, where: str) -> Any:
-    """Like `parse_json`, and also reads what pandas makes of a list: Python's notation in a cell, or an array."""
+    """Works like `parse_json`, and also reads lists as pandas stores them: in Python's notation, or as arrays."""
     try:
         return _listed(parse_json(value, where))
     except DataError as error:
@@ -139,7 +139,7 @@ def parse_nested(value: Any, where: str) -> Any:
 
 
 def strings_in(value: Any) -> Iterator[str]:
-    """The strings in nested lists and in the values of objects."""
+    """Yields the strings in nested lists and in the values of objects."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list | tuple):
@@ -148,7 +148,7 @@ def strings_in(value: Any) -> Iterator[str]:
 
 
 def map_strings(change: Callable[[str], str], value: Any) -> Any:
-    """The value with each of the strings that `strings_in` gives changed."""
+    """Applies `change` to each string that `strings_in` finds, and keeps the value's structure."""
     if isinstance(value, Mapping):
         return {key: map_strings(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):

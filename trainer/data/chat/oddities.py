@@ -1,4 +1,4 @@
-"""Counts what a row holds that is trained on, and that its author may not have meant."""
+"""Counts things in a row that affect training and that its author may not have intended."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ __all__ = ["count_odd_turns", "count_unknown_characters", "is_empty", "with_type
 
 def count_unknown_characters(tokenizer: Tokenizer, tokens: Split, tally: Tally) -> None:
     hf = tokenizer.hf
-    unknown = hf.unk_token_id  # Tokenizers that can spell everything give this name to another special token.
+    unknown = hf.unk_token_id  # A tokenizer that can encode any text reuses another special token here.
     if any(unknown in ids for ids in (tokens.prompt, *tokens.completions)) and "unk" in hf.unk_token.lower():
         tally.count(f"have characters that the tokenizer turns into {hf.unk_token}")
 
@@ -41,7 +41,7 @@ def count_odd_turns(row: Row, tally: Tally, *, assistant_turns_only: bool) -> No
 
 
 def with_typed_tokens(tokenizer: Tokenizer, row: Row, tally: Tally, *, as_text: bool) -> Row:
-    """Counts the special tokens that are typed in messages, and spells them out or keeps them from doubling."""
+    """Counts special tokens typed in messages. It keeps them as text, or else removes a duplicate end of turn."""
     typed = {
         token for text in strings_in([row.chats, row.variables]) for token in tokenizer.special_tokens.findall(text)
     }

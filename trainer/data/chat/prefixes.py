@@ -7,6 +7,6 @@ __all__ = ["shared_length"]
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How many leading items are equal."""
+    """Returns the length of the common prefix."""
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -1,4 +1,4 @@
-"""Rows that are already token ids."""
+"""Reads rows that are already token ids."""
 
 import reprlib
 
@@ -18,13 +18,13 @@ _TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
 def is_pretokenized(record: Record, *id_columns: str) -> bool:
-    """Whether the row has one of these columns, and no answer as text, which would come first."""
+    """Whether the row has one of these columns, and no answer as text, which would take precedence."""
     answers = (name for name in TEXT_COLUMNS if name not in ("prompt", "instruction"))
     return any(name in record.values for name in id_columns) and not any(map(record.has, answers))
 
 
 def read_sequence(record: Record, tokenizer: Tokenizer) -> tuple[list[int], list[bool]]:
-    """The row's `input_ids` without their padding, and which of them are targets."""
+    """Returns the row's `input_ids` without their padding, and which of them are targets."""
     ids = integers(record, "input_ids")
     is_target = np.ones(len(ids), bool)
     for name in filter(record.has, _TARGET_MASKS):
@@ -42,7 +42,7 @@ def read_sequence(record: Record, tokenizer: Tokenizer) -> tuple[list[int], list
 
 
 def read_pair_ids(record: Record, tokenizer: Tokenizer) -> Split:
-    """A pair from `prompt_ids`, `chosen_ids` and `rejected_ids`, or from the same names with `_input_ids`."""
+    """Reads a pair from `prompt_ids`, `chosen_ids` and `rejected_ids`, or from the same names with `_input_ids`."""
     suffix, parts = "_ids" if record.has("chosen_ids") else "_input_ids", []
     for part in ("prompt", "chosen", "rejected"):
         ids = integers(record, part + suffix)

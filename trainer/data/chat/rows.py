@@ -1,4 +1,4 @@
-"""Reads the layouts that data sets come in as one thing: a prompt and its completions. No tokens yet."""
+"""Reads every data layout into one form, a prompt with its completions, before anything is tokenized."""
 
 import dataclasses
 import json
@@ -33,7 +33,7 @@ _UP_TO_LAST_WORD_BREAK = re.compile(r".*[\s。！？，、：；]", re.DOTALL)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Placeholder:
-    """Text in a rendered prompt, such as "<image>", and what it becomes before tokenizing."""
+    """A piece of text in a rendered prompt, such as "<image>", and the text that replaces it before tokenizing."""
 
     text: str
     expansion: str
@@ -44,12 +44,12 @@ class Row:
     """A prompt and its completions: all strings, or all chats.
 
     Attributes:
-        prompt: What the completions follow. It may be empty.
-        completions: Chosen and rejected, or the single one of a demonstration.
-        record: What it was read from.
-        variables: What the chat template gets beside the messages, such as `tools`.
-        placeholders: Those in the prompt, in order.
-        is_whole_chat: The completion is only the last answer of a chat whose earlier answers are as good.
+        prompt: The text or messages before the completions. It may be empty.
+        completions: The chosen and the rejected completion, or the single completion of a demonstration.
+        record: The record that the row was read from.
+        variables: The chat template's variables besides the messages, such as `tools`.
+        placeholders: The placeholders in the prompt, in order.
+        is_whole_chat: Whether the completion is just the last answer of a chat whose earlier answers are trainable too.
     """
 
     prompt: str | Chat
@@ -61,17 +61,17 @@ class Row:
 
     @property
     def messages(self) -> Chat:
-        """The prompt's messages; none if it is a string."""
+        """The prompt's messages. It is empty if the prompt is a string."""
         return () if isinstance(self.prompt, str) else self.prompt
 
     @property
     def chats(self) -> list[Chat]:
-        """The prompt's messages followed by those of each completion; none if they are strings."""
+        """The prompt's messages followed by those of each completion. It is empty if they are strings."""
         return [self.messages + completion for completion in self.completions if not isinstance(completion, str)]
 
     @property
     def group(self) -> str:
-        """The prompt as text; of a whole chat, the part before the first answer."""
+        """The prompt as text. For a whole chat, it is the part before the first answer."""
         if isinstance(self.prompt, str):
             return self.prompt
         answers = [i for i, message in enumerate(self.prompt) if i and is_assistant(message)]
@@ -79,7 +79,7 @@ class Row:
         return json.dumps(opening, sort_keys=True, ensure_ascii=False, default=repr)
 
     def with_messages(self, change: Callable[[Message], Message]) -> "Row":
-        """The row with each of its messages changed."""
+        """Returns the row with `change` applied to each of its messages."""
         prompt, *completions = (
             part if isinstance(part, str) else tuple(map(change, part)) for part in (self.prompt, *self.completions)
         )
@@ -87,9 +87,9 @@ class Row:
 
 
 def read_pair(record: Record, tally: Tally, *, use_chat_template: bool = False, also_used: Collection[str] = ()) -> Row:
-    """A preference row. Its completions are the chosen and the rejected one.
+    """Reads a preference row, whose completions are the chosen and the rejected one.
 
-    A column that means something in a known layout is counted if it is neither read here nor among `also_used`.
+    A column of a known layout is counted as unused if it is neither read here nor listed in `also_used`.
     """
     columns = Columns(record, tally)
     sides = [columns.text_or_chat(column) for column in ("chosen", "rejected")]
@@ -117,7 +117,7 @@ def read_pair(record: Record, tally: Tally, *, use_chat_template: bool = False, 
 def read_demonstration(
     record: Record, tally: Tally, *, use_chat_template: bool = False, also_used: Collection[str] = ()
 ) -> Row:
-    """A row for supervised fine-tuning: a prompt with a completion, or a whole chat."""
+    """Reads a row for supervised fine-tuning: a prompt with a completion, or a whole chat."""
     columns = Columns(record, tally)
     column = columns.first_of(COMPLETION_COLUMNS)
     prompt = columns.prompt()
@@ -184,7 +184,7 @@ def _with_system(system: str, chat: Chat) -> Chat:
 
 
 def _check_for_another_prompt(columns: Columns, shared: str | Chat, tally: Tally) -> None:
-    """Without this, a prompt in a column of another name would be left out, and the answers trained alone."""
+    """Looks for a prompt under another column name. If one were missed, the answers would be trained without it."""
     others = columns.unread_texts()
     for name in others.keys() & _PROMPT_LIKE_COLUMNS:
         if not _repeats(({"content": shared},) if isinstance(shared, str) else shared, others[name]):

@@ -33,7 +33,7 @@ class Split:
         prompt: The ids that the prompt alone shares with every prompt plus completion.
         completions: The ids that follow.
         unmatched: The rest of the prompt's ids when it is tokenized alone. Usually empty.
-        has_emptied_turn: The chat template shows nothing of an answer that would be trained.
+        has_emptied_turn: Whether the chat template shows nothing of an answer that would be trained.
     """
 
     prompt: list[int]
@@ -43,7 +43,7 @@ class Split:
 
     @property
     def length(self) -> int:
-        """What `max_length` limits."""
+        """The length of the prompt plus the longest completion, which is what `max_length` limits."""
         return len(self.prompt) + max(map(len, self.completions))
 
 
@@ -56,12 +56,12 @@ def split(tokenizer: Tokenizer, row: Row) -> Split:
 
 
 def encode_with_eos(tokenizer: Tokenizer, text: str, *, even_if_present: bool = False) -> list[int]:
-    """Plain text with the tokenizer's special tokens, and with EOS added unless the text ends with it."""
+    """Encodes plain text with the tokenizer's special tokens, and adds EOS unless the text ends with it."""
     return list(stream_with_eos(tokenizer, text, even_if_present=even_if_present))
 
 
 def stream_with_eos(tokenizer: Tokenizer, text: str, *, even_if_present: bool = False) -> Iterator[int]:
-    """The ids of `encode_with_eos`, one by one. A line end after the text's own EOS doesn't call for another."""
+    """Yields the ids of `encode_with_eos` one by one. A text that ends in EOS and a newline gets no second EOS."""
     if tokenizer.eos_id is None:
         raise ConfigError(f"The tokenizer of {tokenizer.name} has no EOS token to end a text with.")
     is_ended = text[-200:].rstrip().endswith(tokenizer.hf.eos_token) and not tokenizer.hf.split_special_tokens
@@ -70,21 +70,21 @@ def stream_with_eos(tokenizer: Tokenizer, text: str, *, even_if_present: bool = 
 
 
 def render_prompt(tokenizer: Tokenizer, row: Row) -> str:
-    """The text that the model continues, with placeholders not yet expanded."""
+    """Returns the text that the model continues, with placeholders not yet expanded."""
     if isinstance(row.prompt, str):
         return row.prompt
     if row.prompt:
         return tokenizer.render(row.prompt, add_generation_prompt=True, **row.variables)
-    # Templates can't render no messages, so take what they put before an opening answer.
+    # Templates can't render an empty chat, so take what they put before an opening answer.
     first, second = (tokenizer.render([{"role": "assistant", "content": text}], **row.variables) for text in _PROBES)
     return first[: shared_length(first, second)]
 
 
 def prompt_frame(tokenizer: Tokenizer, row: Row, tokens: Split) -> tuple[int, int]:
-    """How many of the prompt's first and last tokens are a frame around what was said.
+    """Counts the tokens at the start and at the end of the prompt that are not part of the conversation itself.
 
-    For a string that is BOS. For a chat it is the system message and tools with the header after them, and the
-    generation prompt. The second count is negative if `tokens.unmatched` reaches back into a message.
+    In a string, that is only BOS. In a chat, the start is the system message, the tools and the header after them, and
+    the end is the generation prompt. The second count is negative if `tokens.unmatched` reaches back into a message.
     """
     if isinstance(row.prompt, str):
         return int(tokens.prompt[:1] == [tokenizer.bos_id]), 0
@@ -99,7 +99,7 @@ def prompt_frame(tokenizer: Tokenizer, row: Row, tokens: Split) -> tuple[int, in
 
 
 def placeholder_spans(tokenizer: Tokenizer, row: Row) -> list[range]:
-    """The positions that each expanded placeholder takes in the prompt's tokens."""
+    """Returns the positions that each expanded placeholder takes in the prompt's tokens."""
     if not row.placeholders:
         return []
     text, spans = _expand(render_prompt(tokenizer, row), row)
@@ -140,6 +140,6 @@ def _expand(text: str, row: Row) -> tuple[str, list[range]]:
 
 
 def probe(message: Message) -> Message:
-    """The message with other text, which shows where in a rendered chat its own text starts."""
+    """Replaces a message's text. Comparing the two rendered chats then shows where that text starts."""
     in_parts = isinstance(message.get("content"), list)
     return {**message, "content": [{"type": "text", "text": _PROBES[0]}] if in_parts else _PROBES[0]}

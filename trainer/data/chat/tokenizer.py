@@ -33,8 +33,8 @@ class Tokenizer:
 
     Attributes:
         hf: The transformers tokenizer. It is shared by all who load the same name, so don't change it.
-        name: What messages call it.
-        folder: Where its files are, if it has any.
+        name: The tokenizer's name in error messages.
+        folder: The folder with its files, if it has any.
         new_template: The chat template in use, if it is not the one in those files.
     """
 
@@ -92,7 +92,7 @@ class Tokenizer:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of all that decides the token ids, the same wherever the files lie."""
+        """A hash of everything that determines the token ids. It does not depend on where the files are."""
         if self.hf.is_fast:
             rules = json.loads(self.hf.backend_tokenizer.to_str())
             rules.update(truncation=None, padding=None)  # Left over from the latest call.
@@ -111,11 +111,11 @@ class Tokenizer:
         return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of plain text. Special tokens that it already starts or ends with are not added again."""
+        """Encodes plain text. Special tokens that it already starts or ends with are not added again."""
         return list(self.stream(text)) if add_special_tokens else self._encode_list(text)
 
     def stream(self, text: str, *, append_eos: bool = True) -> Iterator[int]:
-        """The ids of `encode`, in memory that doesn't grow with the text, and perhaps without an EOS that it adds."""
+        """Yields the ids of `encode` in constant memory. With `append_eos=False`, the tokenizer adds no EOS."""
         (before, after), start, end = self._added_ids, text[:200], text[-200:]
         if before and self.special_tokens.match(start) and self._encode_list(start)[: len(before)] == before:
             before = []
@@ -130,7 +130,7 @@ class Tokenizer:
         return self.special_tokens.sub(lambda token: token[0] if token[0] in but else _AS_TEXT + token[0], text)
 
     def encode_rendered(self, text: str) -> list[int]:
-        """The ids of text from `render`, which spells out its own special tokens."""
+        """Encodes text from `render`, which already contains its special tokens."""
         if not self._marked_as_text.search(text):
             return self._encode_list(text, split_special_tokens=False)
         text, ids = self._marked_as_text.sub(_AS_TEXT, text), []
@@ -149,21 +149,21 @@ class Tokenizer:
         )
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = False, **variables: Any) -> str:
-        """A chat as text. `variables`, such as `tools`, go to the template."""
+        """Renders a chat as text. `variables`, such as `tools`, go to the template."""
         return self.template.render(messages, variables, add_generation_prompt=add_generation_prompt)
 
     def generation_mask(self, messages: Sequence[Message], **variables: Any) -> list[bool] | None:
-        """Which tokens of the rendered chat lie between `{% generation %}` tags; None if tags can't tell."""
+        """Marks the tokens that lie between `{% generation %}` tags. It returns `None` if the tags can't be used."""
         if not self.template.has_generation_tags(variables) or _AS_TEXT in "".join(strings_in([messages, variables])):
             return None
         return self.template.generation_mask(messages, variables)
 
     def markers_in(self, text: str) -> list[int]:
-        """The added tokens, special or not, in text from the template."""
+        """Returns the added tokens, special or not, in text from the template."""
         return [token for token in self.encode_rendered(text) if token in self._markers]
 
     def template_mentions(self, name: str) -> bool:
-        """Whether the chat template has this name in it. One that doesn't can't be using it."""
+        """Whether this name occurs in the chat template. If it doesn't, the template can't be using it."""
         return name in str(self.hf.chat_template)
 
     def save(self, folder: str | os.PathLike[str], *, beside_own_model: bool = False) -> None:
@@ -210,7 +210,7 @@ def _template_text(text_or_path: str) -> str:
     path = epath.Path(text_or_path)
     if not path.exists() or path.is_dir():
         raise ConfigError(f"chat_template={text_or_path!r} is neither Jinja text nor a file.")
-    return path.read_text()
+    return path.read_text(encoding="utf-8")
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""A tokenizer's files in an export: the source's own, so that they load wherever the source's do."""
+"""Writes a tokenizer into an export. The source's own files are copied, so they load wherever the source does."""
 
 import json
 import pathlib
@@ -22,7 +22,8 @@ def copy_tokenizer(
 ) -> None:
     """Copies the files of `hf` byte for byte, except those that hold a template which `new_template` replaces.
 
-    A tokenizer whose files name no class is known by its model's type. Beside another model, its class is written down.
+    If the files name no tokenizer class, transformers infers it from the model's type. So when the tokenizer is saved
+    beside a different model, its class is written into its config.
     """
     patterns = [*_FILES, *hf.vocab_files_names.values(), *([_NAMED_TEMPLATES] if new_template is None else [])]
     for path in {path for pattern in patterns for path in source.glob(pattern) if path.is_file()}:
@@ -47,4 +48,4 @@ def write_tokenizer(hf: Any, folder: pathlib.Path) -> None:
 
 def _update(path: pathlib.Path, **changes: Any) -> None:
     settings = hub.read_json(path) if path.exists() else {}
-    path.write_text(json.dumps(settings | changes, indent=2) + "\n")
+    path.write_text(json.dumps(settings | changes, indent=2) + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Tool calls: read from the forms that data sets have, and rewritten into those that templates ask for."""
+"""Reads tool calls in the forms that data sets use, and rewrites them into the forms that templates expect."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ Rewrite = Callable[[Sequence[Message]], list[Message]]
 
 
 def read_calls(calls: Any, where: str) -> list[Mapping[str, Any]]:
-    """One call or several, each as `{"type": "function", "function": {"name": ..., "arguments": ...}}`."""
+    """Converts one call or several to the form `{"type": "function", "function": {"name": ..., "arguments": ...}}`."""
     read = []
     for call in calls if isinstance(calls, list | tuple) else [calls]:
         if isinstance(call, Mapping):
@@ -47,7 +47,7 @@ def read_calls(calls: Any, where: str) -> list[Mapping[str, Any]]:
 
 
 def read_tools(tools: Any) -> Any:
-    """Descriptions of tools, without the nulls that Arrow gives each for the fields of the others."""
+    """Reads tool descriptions, and removes the nulls that Arrow adds for fields that only other tools have."""
     if isinstance(tools, list):
         return [read_tools(item) for item in tools]
     if not isinstance(tools, Mapping):
@@ -56,7 +56,7 @@ def read_tools(tools: Any) -> Any:
 
 
 def without_null_arguments(message: Message, tools: Sequence[Any]) -> Message:
-    """Arrow gives each call the arguments of all others, as nulls. A null stays only where its tool asks for one."""
+    """Removes the nulls that Arrow adds for other calls' arguments. A null stays if the tool's schema asks for it."""
 
     def change(call: Mapping[str, Any]) -> Mapping[str, Any]:
         functions = (wrapped(tool)["function"] for tool in tools if isinstance(tool, Mapping))
@@ -82,7 +82,7 @@ def _without_nulls(value: Any, schema: Any) -> Any:
 
 
 def wrapped(call_or_tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A call, or a tool's description, inside the object that OpenAI puts around it."""
+    """Wraps a call, or a tool's description, in the object that OpenAI puts around it."""
     if isinstance(call_or_tool.get("function"), Mapping):
         return call_or_tool if "type" in call_or_tool else {"type": "function", **call_or_tool}
     inner = {key: value for key, value in call_or_tool.items() if key not in ("id", "type")}
@@ -102,7 +102,7 @@ def with_function(call: Mapping[str, Any], **changes: Any) -> Mapping[str, Any]:
 
 
 def parsed_arguments(call: Mapping[str, Any]) -> Any:
-    """The arguments as an object, or as they are if they are not the JSON of one."""
+    """Returns a call's arguments as a dictionary, or unchanged if they are not a JSON object."""
     arguments = call["function"]["arguments"]
     try:
         parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
@@ -144,7 +144,7 @@ def without_empty_content(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_ids(messages: Sequence[Message]) -> list[Message]:
-    """Numbers the calls that have no id, and gives a result without one that of the call it answers."""
+    """Numbers the calls that have no id, and gives each result without an id the id of its call."""
     numbers = (f"call{number:05}" for number in range(1, 10**9))
     numbered = [with_calls(m, lambda call: call if "id" in call else {"id": next(numbers), **call}) for m in messages]
     return _with_results(numbered, lambda call: {"tool_call_id": call["id"]})

@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cut:
-    """What truncation takes from a prompt followed by a completion: the `gap`, and all from `stop` on."""
+    """The tokens to remove from a prompt followed by a completion: those in `gap`, and all from `stop` on."""
 
     gap: range = range(0)
     stop: int
@@ -33,7 +33,7 @@ class Cut:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Truncation:
-    """First `drop_old_turns`, which works on messages, then `cut`, which works on tokens."""
+    """Shortens rows in two stages: `drop_old_turns` removes messages, and then `cut` removes tokens."""
 
     tokenizer: Tokenizer
     max_length: int
@@ -44,7 +44,7 @@ class Truncation:
         return f"max_length={self.max_length}"
 
     def drop_old_turns(self, row: Row, tokens: Split, tally: Tally) -> tuple[Row, Split]:
-        """The row without as few of its oldest turns as will make it fit, or with only its last turn."""
+        """Drops the oldest turns until the row fits, or until only the last turn is left."""
         if tokens.length <= self.max_length or self.mode != "keep_end":
             return row, tokens
         chat = row.messages
@@ -71,7 +71,7 @@ class Truncation:
         return shorter, split(self.tokenizer, shorter)
 
     def cut(self, row: Row, tokens: Split, tally: Tally) -> Cut | None:
-        """The tokens to remove, or None if the row is dropped. Either is counted."""
+        """Returns the tokens to remove, or `None` if the row is dropped. Both outcomes are counted."""
         if tokens.length <= self.max_length:
             return Cut(stop=tokens.length)
         if self.mode == "drop":
@@ -98,6 +98,6 @@ class Truncation:
         frame = head + max(tail, 0)
         said, room = len(tokens.prompt) - frame, self.max_length - frame
         kept = room - max(map(len, tokens.completions))
-        if kept < 1:  # The completion loses its end whatever we do, so let it keep something to answer.
+        if kept < 1:  # The completion must be cut in any case, so keep some of the prompt for it to answer.
             kept = max(room // 2, 1)
         return range(head, head + max(said - kept, 0))

@@ -12,16 +12,16 @@ from trainer.errors import DataError
 
 __all__ = ["check_start", "completion_masks", "earlier_answers", "ending_at", "excerpt", "has_context"]
 
-_SHORT_CHAT = 8  # In messages. Up to here, an excerpt would save nothing.
+_SHORT_CHAT = 8  # For a chat of up to this many messages, an excerpt would save no time.
 
 
 def ending_at(row: Row, chat: Chat, answer: int) -> Row:
-    """The row as it stood at the message with this number."""
+    """Returns the row with the message at index `answer` as its completion, and without the later messages."""
     return dataclasses.replace(row, prompt=chat[:answer], completions=(chat[answer : answer + 1],))
 
 
 def excerpt(row: Row, chat: Chat, answer: int, last: int) -> Row:
-    """The messages from `answer` to `last`, after only what leads up to them: the question, and the latest call."""
+    """Returns a short row with the system messages, the question, the latest call, and `answer` up to `last`."""
     question = next((i for i in reversed(range(answer)) if chat[i]["role"] == "user"), None)
     if question is None:
         return ending_at(row, chat, last)
@@ -39,9 +39,10 @@ def check_start(tokenizer: Tokenizer, turn: Row, tokens: Split) -> None:
 
 
 def earlier_answers(tokenizer: Tokenizer, row: Row, tokens: Split) -> tuple[list[range], tuple[Row, Split] | None]:
-    """The positions of the trained answers in a whole chat's prompt, from the last to the first.
+    """Returns the positions of the trained answers in a whole chat's prompt, from the last to the first.
 
-    The search ends at an answer that the template has rewritten since. That one is returned as it was written.
+    The search stops at an answer that the template rewrites once later turns follow. That answer is the second result,
+    as a row of its own with its original tokens.
     """
     (chat,), ids = row.chats, tokens.prompt + tokens.completions[0]
     spans: list[range] = []
@@ -71,7 +72,7 @@ def has_context(completion: str | Chat, assistant_turns_only: bool) -> bool:
 
 
 def completion_masks(tokenizer: Tokenizer, row: Row, tokens: Split, assistant_turns_only: bool) -> list[list[bool]]:
-    """For each completion, which of its tokens are targets."""
+    """Returns a mask of the target tokens for each completion."""
     masks = []
     for side, (completion, own_ids) in enumerate(zip(row.completions, tokens.completions, strict=True)):
         mask = [True] * len(own_ids)
@@ -90,7 +91,7 @@ def completion_masks(tokenizer: Tokenizer, row: Row, tokens: Split, assistant_tu
 
 
 def _span_from_excerpts(tokenizer: Tokenizer, turn: Row, later: Row, ids: list[int], later_start: int) -> range | None:
-    """Counts back from where a later answer starts, so that the time doesn't grow with the chat. None if in doubt."""
+    """Finds an answer by counting back from a later one, in constant time. It returns `None` if that is unsure."""
     try:
         own, lead_up = split(tokenizer, turn), split(tokenizer, later).prompt
         check_start(tokenizer, turn, own)
@@ -105,7 +106,7 @@ def _span_from_excerpts(tokenizer: Tokenizer, turn: Row, later: Row, ids: list[i
 
 
 def _span(tokenizer: Tokenizer, row: Row, chat: Chat, answer: int, ids: list[int]) -> range:
-    """An answer's positions in a chat. If later turns rewrote it, it ends at the last end token before the next."""
+    """Returns an answer's positions. If later turns rewrote it, it ends at the last end token before the next turn."""
     turn = ending_at(row, chat, answer)
     own = split(tokenizer, turn)
     start, end = shared_length(own.prompt, ids), _end(tokenizer, own.prompt + own.completions[0], ids)
@@ -125,6 +126,6 @@ def _span(tokenizer: Tokenizer, row: Row, chat: Chat, answer: int, ids: list[int
 
 
 def _end(tokenizer: Tokenizer, own_ids: list[int], ids: list[int]) -> int | None:
-    """Where `own_ids` end in `ids`, if those start with them. Trailing whitespace may merge with what follows."""
+    """Returns where `own_ids` end in `ids`, or `None` if they are not a prefix. Trailing whitespace may differ."""
     end = shared_length(own_ids, ids)
     return None if tokenizer.decode(own_ids[end:]).strip() else end

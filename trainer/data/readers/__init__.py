@@ -1,4 +1,4 @@
-"""Files to records. `formats.py` has the table of formats; the readers are beside it."""
+"""Finds data files and reads them as records."""
 
 from trainer.data.readers.file_format import FileFormat
 from trainer.data.readers.finding import find_files

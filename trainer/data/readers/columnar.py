@@ -1,4 +1,4 @@
-"""Parquet, and Arrow as Feather and the `datasets` library write it, a few rows at a time."""
+"""Reads Parquet and Arrow files (Feather, and the shards that `datasets` saves), a few rows at a time."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +22,7 @@ def read_arrow(file: DataFile) -> Rows:
 
 
 def class_names(features: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
-    """The names of each `ClassLabel` column, or column of lists of them, among features as `datasets` saves them."""
+    """Returns the class names of each column that holds a `ClassLabel` or a list of them, from `datasets` features."""
     found = {}
     for column, feature in features.items():
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)

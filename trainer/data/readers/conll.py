@@ -1,4 +1,4 @@
-"""CoNLL: a token and its tags on each line, and a blank line after each sentence."""
+"""Reads CoNLL files, which have a token and its tags on each line, and a blank line after each sentence."""
 
 import collections
 import re
@@ -34,19 +34,19 @@ def looks_like_conll(sample: Sequence[str]) -> bool:
 
 
 def _token_lines(sample: Sequence[str]) -> list[str]:
-    """The lines that are surely tokens."""
+    """Returns the lines that are certainly tokens and not comments."""
     return [line.rstrip(" \t\n") for line in sample if line.strip() and not line.startswith(("#", "-DOCSTART-"))]
 
 
 def _split(line: str, tabs: bool) -> list[str]:
-    # Not str.split(), which also splits at a no-break space; that can be a token.
+    # str.split() would also split at a no-break space, which can be a token.
     if tabs and "\t" in line:
         return [cell.strip(" ") for cell in line.split("\t")]
     return re.split(r"[ \t]+", line.lstrip(" "))
 
 
 def _columns(file: DataFile, sample: list[list[str]]) -> Sequence[str | None]:
-    """A name for each column, and None for those that aren't kept."""
+    """Returns a name for each column, or `None` for those that aren't kept."""
     if file.format.names:
         return file.format.names
     width = collections.Counter(len(row) for row in sample if len(row) > 1).most_common(1)

@@ -1,4 +1,4 @@
-"""A file as the readers see it: unpacked, decoded, and able to say where a row is."""
+"""Gives the readers a file's decompressed and decoded contents, and labels each row with its place in the file."""
 
 import codecs
 import contextlib
@@ -28,14 +28,14 @@ _BYTE_ORDER_MARKS = {
 
 @dataclasses.dataclass(frozen=True)
 class PassedOver:
-    """A row that is no data, such as a title. `what` completes "3 rows ..."."""
+    """A row that is not data, such as a title. `what` completes the sentence "3 rows ..." in the launch's report."""
 
     origin: str
     what: str
 
 
 Rows = Iterator[Record | PassedOver | DataError]
-"""What a reader returns. It yields the error of a row it can read past, and raises any other."""
+"""What a reader returns. It yields the error of a row that can be skipped, and raises all other errors."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ class DataFile:
     def record(
         self, where: str, values: dict[str, Any], class_names: Mapping[str, Sequence[str]] | None = None
     ) -> Record | DataError:
-        """The record at a place such as "line 3", or the error if it is outside the limits."""
+        """Returns the record at a place such as "line 3", or an error if the record exceeds a limit."""
         if fault := limits.fault_in(values):
             return self.error(where, fault)
         return Record(values, origin=f"{self.name}, {where}", folder=self.folder, class_names=class_names or {})
@@ -67,13 +67,13 @@ class DataFile:
 
     @contextlib.contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
-        """The contents, unpacked."""
+        """Opens the decompressed contents."""
         with unpacked(self.path) as (_, stream):
             yield stream
 
     @contextlib.contextmanager
     def open_text(self) -> Iterator[IO[str]]:
-        """The text, with every line ending as "\\n". Bytes that don't decode are left for `record` to report."""
+        """Opens the text, with every line ending as "\\n". Bytes that don't decode are reported later, by `record`."""
         with self.open_bytes() as stream, io.TextIOWrapper(stream, self._encoding, "surrogateescape") as text:
             yield text
 
@@ -86,12 +86,12 @@ class DataFile:
                 yield line.removeprefix("\ufeff")
 
     def sample(self) -> list[str]:
-        """The first lines, from which a layout is worked out."""
+        """Returns the first lines, from which the readers detect the layout."""
         return list(itertools.islice(self.lines(), SAMPLE_LINES))
 
     @functools.cached_property
     def _encoding(self) -> str:
-        """Follows fixed rules. A statistical guess could change the text unseen, or differ when a run resumes."""
+        """Chooses the encoding by fixed rules. A statistical guess could silently garble text or change on a resume."""
         with self.open_bytes() as stream:
             head = stream.read(256)
         if head.startswith(b"version https://git-lfs"):
@@ -99,7 +99,7 @@ class DataFile:
         marked = (encoding for encoding, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks))
         if encoding := next(marked, self.format.encoding):
             return encoding
-        if head.count(0) <= max(1, len(head) // 50):  # Scraped text has the odd NUL.
+        if head.count(0) <= max(1, len(head) // 50):  # Scraped text sometimes contains a few NULs.
             return "utf-8"
         for encoding in ("utf-16-le", "utf-16-be"):
             text = head.decode(encoding, "replace")

@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell stays text."""
+"""Reads CSV and TSV files. Every cell stays text."""
 
 import csv
 import itertools
@@ -22,7 +22,7 @@ def read_delimited(file: DataFile, *, usual_delimiter: str) -> Rows:
 
 
 def _split_rows(file: DataFile, layout: Layout, header: Header) -> Iterator[TableRow | DataError]:
-    """The rows below the header. A quoted cell may span lines."""
+    """Yields the rows below the header. A quoted cell may span lines."""
     number = header.first_line
     taken: list[str] = []
 

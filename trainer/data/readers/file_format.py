@@ -1,4 +1,4 @@
-"""What the user can say about a file when it doesn't speak for itself."""
+"""Settings for a file whose format can't be detected from its name and contents."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,15 +10,22 @@ __all__ = ["FileFormat"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FileFormat:
-    """How to read a file. Whatever is left unset is worked out from its name and content.
+    """Says how to read a file. A field that is left unset is detected from the file's name and contents.
 
     Attributes:
-        kind: "json", "csv", "tsv", "spreadsheet", "parquet", "arrow", "conll" or "text", in place of the extension.
-        names: The columns of a table that has no header, or of a CoNLL file.
+        kind: One of `"json"`, `"csv"`, `"tsv"`, `"spreadsheet"`, `"parquet"`, `"arrow"`, `"conll"` and `"text"`. It
+            overrides the file's extension.
+        names: The column names of a table that has no header, or of a CoNLL file.
         delimiter: The character between the cells of a CSV or TSV file.
-        quoting: Whether double quotes can enclose a cell, as in CSV. If False they are ordinary text.
-        encoding: A Python codec's name, for text that is not UTF-8, UTF-16 or UTF-32.
-        sheet: The name of the sheet to read, in a workbook with several.
+        quoting: Whether double quotes can enclose a cell, as in CSV. If `False`, they are ordinary text.
+        encoding: The name of a Python codec, for text that is not UTF-8, UTF-16 or UTF-32.
+        sheet: The name of the sheet to read, if a workbook has several.
+
+    Example:
+        >>> _ = open("reviews.dat", "wb").write(b"A fine film;good")
+        >>> format = trainer.data.FileFormat(kind="csv", delimiter=";", names=["text", "label"])
+        >>> [record.values for record in trainer.data.readers.read("reviews.dat", format)]
+        [{'text': 'A fine film', 'label': 'good'}]
     """
 
     kind: str | None = None

@@ -1,4 +1,4 @@
-"""From what the user gives as `path` to the files it means."""
+"""Turns a pipeline's `path` into a list of files."""
 
 import fnmatch
 import glob
@@ -29,9 +29,22 @@ _MOST_FILES_LISTED = 12
 
 
 def find_files(path: str | os.PathLike[str] | Sequence[str]) -> list[epath.Path]:
-    """The data files that a file name, glob, folder or `hf://datasets/...` address means, or a list of those.
+    """Lists the data files that a path refers to.
 
-    The files of a glob or folder are sorted by name. A list keeps its order.
+    Args:
+        path: A file name, a glob, a folder or an `hf://datasets/...` address, or a list of these.
+
+    Returns:
+        The files. Those of a glob or a folder are sorted by name, and a list keeps its order.
+
+    Raises:
+        DataError: If nothing matches, or if a folder mixes splits or formats.
+
+    Example:
+        >>> for name in ("part-2.jsonl", "part-1.jsonl", "README.md"):
+        ...     open(name, "wb").close()
+        >>> [file.name for file in trainer.data.readers.find_files(".")]
+        ['part-1.jsonl', 'part-2.jsonl']
     """
     paths = [os.fspath(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
     if not paths or not all(paths):
@@ -63,7 +76,7 @@ def _find(path: str) -> list[epath.Path]:
 
 
 def _saved_data_set(folder: epath.Path) -> list[str]:
-    """The files of a folder that `datasets` saved. It may also hold cached results and the shards of earlier saves."""
+    """Lists the current shards in a folder that `datasets` saved, which may also hold caches and older shards."""
     try:
         if (folder / "dataset_dict.json").exists():
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
@@ -85,7 +98,7 @@ def _find_on_hub(path: str) -> list[epath.Path]:
     prefix = posixpath.join(address.path, "")
     if address.path in names:
         chosen = needed = [address.path]
-    elif needed := [name for name in names if name.startswith(prefix)]:  # With the images that its rows may name.
+    elif needed := [name for name in names if name.startswith(prefix)]:  # This includes the images that rows name.
         chosen = [prefix + name for name in _choose_in_folder(path, [name.removeprefix(prefix) for name in needed])]
     else:
         matching = (name for name in names if _matches(name.split("/"), address.path.split("/")))
@@ -97,7 +110,7 @@ def _find_on_hub(path: str) -> list[epath.Path]:
 
 
 def _walk(folder: epath.Path, pattern: Sequence[str] = ("**",), above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The relative names of the visible files that match. epath's own glob has no `**`."""
+    """Yields the relative names of the visible files that match. epath's own glob has no `**`."""
     for entry in folder.iterdir():
         parts = (*above, entry.name)
         if HIDDEN.search(f"{entry.name}/"):
@@ -118,7 +131,7 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 
 def _choose_in_folder(folder: str, names: list[str]) -> list[str]:
-    """A folder's data files, provided that they look like parts of one whole."""
+    """Returns a folder's data files, or raises an error if they don't look like parts of one data set."""
     names = sorted(name for name in names if not HIDDEN.search(name) and not _NOT_DATA.search(name))
     if not names:
         raise DataError(f"The folder {folder} has no data files.")

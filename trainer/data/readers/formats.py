@@ -1,4 +1,4 @@
-"""The table of file formats, and `read`, which picks from it."""
+"""The table of file formats, and `read`, which chooses a file's reader from it."""
 
 import functools
 import os
@@ -41,10 +41,26 @@ def read(
     on_bad_row: Callable[[DataError], None] | None = None,
     on_passed_over: Callable[[PassedOver], None] | None = None,
 ) -> Iterator[Record]:
-    """The records of one file, in order.
+    """Reads the records of one file, in order.
 
-    A bad row raises a `DataError` with its file and line; or it goes to `on_bad_row`, and reading goes on.
-    A fault that leaves the rest of the file in doubt always raises. Titles and repeated headers go to `on_passed_over`.
+    Args:
+        file: The file's path.
+        format: How to read the file, where that can't be detected.
+        on_bad_row: Is called with the error of each bad row, after which reading continues. Without it, a bad row
+            raises its error.
+        on_passed_over: Is called with each row that is skipped because it is a title or a repeated header.
+
+    Yields:
+        One record for each row.
+
+    Raises:
+        DataError: For a bad row, with its file and line. A fault that leaves the rest of the file in doubt is raised
+            even if `on_bad_row` is given.
+
+    Example:
+        >>> _ = open("rows.jsonl", "wb").write(b'{"text": "Hello"}')
+        >>> [(record.origin, record.text("text")) for record in trainer.data.readers.read("rows.jsonl")]
+        [('rows.jsonl, line 1', 'Hello')]
     """
     for row in _rows(DataFile(path=epath.Path(file), format=format)):
         if isinstance(row, Record):

@@ -1,4 +1,4 @@
-"""`hf://datasets/owner/name[@revision]/path`, through huggingface_hub and its cache."""
+"""Fetches `hf://datasets/owner/name[@revision]/path` through huggingface_hub and its cache."""
 
 import dataclasses
 import glob
@@ -30,7 +30,7 @@ class HubAddress:
         return cls(repo=match["repo"], revision=revision, path=(match["path"] or "").strip("/"))
 
     def list_files(self) -> tuple[list[str], bool]:
-        """The data set's files, and whether the list comes from the cache because the hub is out of reach."""
+        """Returns the data set's files, and whether the list came from the cache because the hub is unreachable."""
         import huggingface_hub
 
         api = huggingface_hub.HfApi()
@@ -44,7 +44,7 @@ class HubAddress:
             return self._list_cache(error), True
 
     def download(self, names: Sequence[str], *, cached: bool) -> epath.Path:
-        """The local folder that holds these files of the data set, all of them."""
+        """Downloads these files of the data set, and returns the local folder that holds all of them."""
         import huggingface_hub
 
         try:
@@ -70,6 +70,6 @@ class HubAddress:
 
 
 def display_name(file: epath.Path) -> str:
-    """A file's path as the user wrote it, not its place in the hub's cache."""
+    """Returns a file's path as the user wrote it, instead of its place in the hub's cache."""
     match = _CACHED.fullmatch(file.as_posix())
     return "hf://datasets/{}/{}/{}".format(*match.groups()) if match else str(file)

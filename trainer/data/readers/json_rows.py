@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays, told apart by content and both streamed."""
+"""Reads JSON Lines and JSON arrays. The contents decide which it is, and both are streamed."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,7 @@ from trainer.data.readers.record import Record
 from trainer.data.readers.squad import is_squad, read_squad
 
 _CHUNK = 1 << 16
-_LONGEST_TOKEN = len(r"\ud83d\ude00")  # Of those that are invalid when cut in two, apart from strings.
+_LONGEST_TOKEN = len(r"\ud83d\ude00")  # Apart from strings, no longer token is invalid when cut in two.
 _SPACE = re.compile(r"[ \t\n]*")
 
 
@@ -29,7 +29,7 @@ def read_json(file: DataFile) -> Rows:
 
 
 def _by_row(file: DataFile, rows: Rows) -> Rows:
-    """`rows`, unless they are just the one object that pandas writes by default: `{column: {row number: value}}`."""
+    """Passes `rows` on, unless the file is one `{column: {row number: value}}` from pandas, which is transposed."""
     first = next(rows, None)
     values = first.values if isinstance(first, Record) else {}
     columns = {name: value for name, value in values.items() if _is_column(value)}
@@ -39,7 +39,7 @@ def _by_row(file: DataFile, rows: Rows) -> Rows:
     elif second := next(rows, None):
         yield from itertools.chain([first, second], rows)
     elif others := [name for name in values if name not in columns]:
-        # It may well be one row. If it is not, the error that follows should say why it was taken for one.
+        # This may really be a single row. If not, the error that follows should say why it was read as one.
         why = f"read as one row, since {reprlib.repr(others[0])} is no column of a pandas table"
         yield dataclasses.replace(first, origin=f"{first.origin} ({why})")
     else:
@@ -130,7 +130,7 @@ class _Scanner:
         self._at = 0
 
     def peek(self) -> str:
-        """Moves to the next character that isn't a space, and returns it; "" at the end."""
+        """Moves to the next character that isn't a space and returns it, or returns "" at the end of the file."""
         while True:
             self._advance(_SPACE.match(self._buffer, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._buffer) or not self._read_more():
@@ -161,7 +161,7 @@ class _Scanner:
         self._at = to
 
     def _read_more(self) -> bool:
-        """Doubles what is pending, so that a long value is parsed only a few times."""
+        """Doubles the unparsed part of the buffer, so that a long value is parsed only a few times."""
         pending = len(self._buffer) - self._at
         room = limits.MAX_RECORD_SIZE - pending
         if room <= 0:

@@ -1,4 +1,4 @@
-"""What no record may exceed or hold, in any format."""
+"""The limits on a record's size, nesting and characters, which apply to every format."""
 
 import re
 from typing import Any
@@ -20,7 +20,7 @@ _UNDECODED_BYTES = range(0xDC80, 0xDD00)  # Where the "surrogateescape" handler 
 
 
 def fault_in(values: dict[str, Any]) -> str | None:
-    """What is wrong with a record's size, nesting or characters, if anything."""
+    """Says what is wrong with a record's size, nesting or characters, or returns `None`."""
     size = 0
     level: list[Any] = [values]
     for _ in range(MAX_DEPTH + 1):
@@ -41,7 +41,7 @@ def fault_in(values: dict[str, Any]) -> str | None:
 
 
 def fault_in_text(text: str) -> str | None:
-    """Finds bytes that didn't decode, and halves of characters, which no tokenizer accepts."""
+    """Finds bytes that didn't decode, and lone surrogates, which no tokenizer accepts."""
     if text.isascii() or not (match := _SURROGATE.search(text)):
         return None
     code, before = ord(match[0]), text[max(0, match.start() - 20) : match.start()]

@@ -1,4 +1,4 @@
-"""Plain text as one record, or as consecutive pieces when it is very long."""
+"""Reads plain text as one record, or as consecutive pieces when it is very long."""
 
 from trainer.data.readers import limits
 from trainer.data.readers.data_file import DataFile, Rows

@@ -25,15 +25,21 @@ _WORDS_IN_A_SENTENCE = 4
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """A row's values by column. The accessors' errors name the column; the caller adds `origin`.
+    """The values of one row, by column.
 
-    A name that matches no column exactly matches regardless of case and surrounding spaces.
+    If no column has exactly the name that is asked for, case and surrounding spaces are ignored. The methods raise a
+    `DataError` that names the column, and the pipeline adds the row's `origin` to it.
 
     Attributes:
         values: Plain Python values, as the file has them.
-        origin: Where the row is, such as "train.jsonl, line 12".
-        folder: What paths in the row are relative to.
-        class_names: For each column of class numbers that the file has names for, those names in order.
+        origin: Where the row is, such as `"train.jsonl, line 12"`.
+        folder: The folder that paths in the row are relative to.
+        class_names: The class names in order, for each column of class numbers that the file has names for.
+
+    Example:
+        >>> record = trainer.data.Record({"Text": "A fine film", "score": "4,5"})
+        >>> record.text("text"), record.number("score"), record.has("label")
+        ('A fine film', 4.5, False)
     """
 
     values: dict[str, Any]
@@ -42,12 +48,12 @@ class Record:
     class_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict, repr=False)
 
     def has(self, name: str) -> bool:
-        """Whether the column is there and is not null."""
+        """Returns whether the column exists and is not null."""
         column = self._find(name)
         return column is not None and self.values[column] is not None
 
     def get(self, name: str) -> Any:
-        """The value of a column that must be there and not be null."""
+        """Returns a column's value, or raises an error if the column is missing or null."""
         column = self._find(name)
         if column is None:
             raise self._missing(name, f"If it has another name, set columns={{{name!r}: 'that name'}}.")
@@ -56,14 +62,14 @@ class Record:
         return self.values[column]
 
     def text(self, name: str) -> str:
-        """A column's text. A number, as JSON files often hold for a short answer, is written out."""
+        """Returns a column's text. A number, which JSON files often hold for a short answer, is converted to text."""
         value = self.get(name)
         if isinstance(value, str) or (_is_number(value) and math.isfinite(float(str(value)))):
             return str(value)
         raise DataError(f"column {name!r} should be text, but is {reprlib.repr(value)}.")
 
     def number(self, name: str) -> float:
-        """A column's finite number, which may be written as text."""
+        """Returns a column's finite number, which may be written as text."""
         value = self.get(name)
         readings = {float(str(value))} if _is_number(value) else number_readings(value)
         if len(readings) > 1:
@@ -76,11 +82,11 @@ class Record:
         return number
 
     def names_of_classes(self, name: str) -> Sequence[str]:
-        """What the file calls the classes that a column numbers, if it says."""
+        """Returns the file's names for the class numbers in a column, or nothing if the file has none."""
         return self.class_names.get(self._find(name) or name, ())
 
     def renamed(self, columns: Mapping[str, str]) -> "Record":
-        """The record with our names for the file's, given as `{our name: the file's name}`."""
+        """Returns the record with its columns renamed. `columns` maps each new name to the file's name."""
         sources = {}
         for ours, theirs in columns.items():
             if (source := self._find(theirs)) is None:
@@ -109,12 +115,12 @@ class Record:
 
 
 def folded(name: object) -> str:
-    """A column's name without the differences that people don't mean."""
+    """Returns a column's name in lower case and without surrounding spaces, for comparison."""
     return str(name).strip().casefold()
 
 
 def number_readings(text: object) -> set[float]:
-    """Every number that a text may mean: none for "abc", one for "1,5", two for "1,500"."""
+    """Returns every number that a text may mean: none for "abc", one for "1,5", two for "1,500"."""
     if not isinstance(text, str):
         return set()
     text = text.strip().translate(_TYPOGRAPHY)

@@ -1,4 +1,4 @@
-"""One sheet of an Excel or OpenDocument workbook, read as the table that saving it as CSV would give."""
+"""Reads one sheet of an Excel or OpenDocument workbook as the table that saving it as CSV would give."""
 
 import itertools
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def _choose_sheet(file: DataFile, workbook: python_calamine.CalamineWorkbook) ->
 
 
 def _rows(sheet: python_calamine.CalamineSheet) -> Iterator[TableRow]:
-    """The rows that aren't blank."""
+    """Yields the rows that aren't blank."""
     for number, values in enumerate(sheet.iter_rows() if sheet.start else (), start=1):
         if trimmed(cells := [_text(value) for value in values]):
             yield TableRow(cells=cells, line=number, next_line=number + 1, unit="row")

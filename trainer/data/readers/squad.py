@@ -1,4 +1,4 @@
-"""SQuAD's nested JSON, versions 1.1 and 2.0, as one record for each question."""
+"""Reads SQuAD's nested JSON, versions 1.1 and 2.0, as one record for each question."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def _flatten(article: Any, paragraph: Any, question: Any, *, default_id: str) ->
 
 
 def _list(file: DataFile, where: str, parent: Any, key: str) -> list[Any]:
-    """A list of questions or paragraphs. Its loss is not one bad row, so it can't be skipped."""
+    """Returns a list of questions or paragraphs. A fault here would lose many rows, so it can't be skipped."""
     try:
         return _field(parent, key, list)
     except DataError as error:

@@ -1,4 +1,4 @@
-"""What CSV files and spreadsheets share: a header, perhaps a title above it, and rows of cells that are text."""
+"""Turns rows of text cells from a CSV file or a spreadsheet into records, after finding the header and any title."""
 
 import collections
 import dataclasses
@@ -34,12 +34,12 @@ class TableRow:
 class Header:
     names: Sequence[str]
     first_line: int
-    """Where the rows below it start."""
+    """The line on which the rows below the header start."""
     titles: Sequence[TableRow] = ()
 
 
 def find_header(file: DataFile, rows: list[TableRow], first_line: int = 1) -> Header:
-    """The header among a table's first rows that aren't blank, unless `format.names` stands in for it."""
+    """Finds the header among a table's first non-blank rows, or makes one from `format.names`."""
     if not rows:
         return Header(names=(), first_line=first_line)
     if file.format.names:
@@ -50,7 +50,7 @@ def find_header(file: DataFile, rows: list[TableRow], first_line: int = 1) -> He
 
 
 def table_records(file: DataFile, header: Header, rows: Iterable[TableRow | DataError], advice: str = "") -> Rows:
-    """The records in the rows below a header. `advice` is for a row with too many cells."""
+    """Yields the records below a header. `advice` is added to the error for a row with too many cells."""
     for title in header.titles:
         yield file.passed_over(title.where, "passed over as a title above the header")
     width, names, sums = len(header.names), [folded(name) for name in header.names], _ColumnSums(len(header.names))
@@ -101,7 +101,7 @@ class _ColumnSums:
         return all(numbers.values()) and (adds_up or (is_label[0] and "" in cells))
 
     def is_mean(self, cells: list[str]) -> bool:
-        """Whether "Average" starts a row with the mean of a column. Beside a whole number it may well be a review."""
+        """Whether "Average" starts a row with the mean of a column. With a whole number it could be a short review."""
         if self._rows < 2 or folded(cells[0]).removesuffix(":") not in _MEAN:
             return False
         return any(
@@ -113,7 +113,7 @@ class _ColumnSums:
 
 
 def trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells that spreadsheets leave at the end of a row."""
+    """Removes the empty cells that spreadsheets leave at the end of a row."""
     end = len(cells)
     while end and not cells[end - 1].strip():
         end -= 1
@@ -160,7 +160,7 @@ def _names(file: DataFile, header: TableRow, body: list[TableRow]) -> list[str]:
 
 
 def _check_no_header(file: DataFile, rows: list[TableRow], names: Sequence[str]) -> None:
-    """Keeps a header from being trained on as a row. One that is the same as `names` is passed over later."""
+    """Raises an error if a header would be read as data. A header that equals `names` is skipped later."""
     first = rows[0]
     cells, ours = [folded(cell) for cell in trimmed(first.cells)], [folded(name) for name in names]
     like_a_header = _has_word_above_numbers(rows) or len({*cells} & {*ours}) > 1

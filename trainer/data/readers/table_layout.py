@@ -48,7 +48,7 @@ def find_layout(file: DataFile, usual_delimiter: str) -> tuple[Layout, Header]:
 
 
 def _rows(sample: list[str], layout: Layout) -> list[TableRow]:
-    """The rows that aren't blank."""
+    """Returns the rows that aren't blank."""
     reader = layout.reader(sample)
     rows, line = [], 1
     for cells in reader:
@@ -59,7 +59,7 @@ def _rows(sample: list[str], layout: Layout) -> list[TableRow]:
 
 
 def _find_delimiter(file: DataFile, sample: list[str], quoting: bool) -> str | None:
-    """The one that gives the largest share of rows the width of the header; None for a single column."""
+    """Returns the delimiter that makes the most rows as wide as the header, or `None` for a single column."""
     shares = {}
     for delimiter in _DELIMITERS:
         if rows := _rows(sample, Layout(delimiter=delimiter, quoting=quoting)):

@@ -1,4 +1,4 @@
-"""A file's contents, whether it is compressed, the only file in a zip archive, or neither."""
+"""Opens a file that may be compressed, or may be the only file in a zip archive."""
 
 import contextlib
 import io
@@ -22,7 +22,7 @@ def unpacked_name(name: str) -> str:
 
 @contextlib.contextmanager
 def unpacked(path: epath.Path) -> Iterator[tuple[str, IO[bytes]]]:
-    """The name of what the file holds, and its bytes."""
+    """Yields the name of the file inside and a stream of its decompressed bytes."""
     with contextlib.ExitStack() as stack:
         name, stream = path.name, stack.enter_context(path.open("rb"))
         if path.suffix.lower() == ".zip":
@@ -40,7 +40,7 @@ def _only_file(path: epath.Path, archive: zipfile.ZipFile) -> str:
 
 
 class _Nameless(io.RawIOBase):
-    """Makes xopen go by the contents. Names mislead: a browser may unpack a download and keep its `.gz`."""
+    """Hides the name, so that xopen judges by the contents. A browser may unpack a download and keep its `.gz`."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
