@@ -14,7 +14,6 @@ from tests.tiny import tiny_llama
 from trainer.core import trees
 from trainer.errors import ModelError, TrainingError
 from trainer.models import Decoder
-from trainer.models.decoder.sampling import end_ids
 
 UP = "model.layers.mlp.up_proj"
 
@@ -119,7 +118,7 @@ def test_the_trained_end_tokens_join_the_sources(theirs, trained, expected, sour
         assert file.read_bytes() == (source / file.name).read_bytes()
     else:
         assert (json.loads(file.read_text()) if file.exists() else None) == expected
-    assert all(trained[0] in end_ids(Decoder(pretrained=str(each))) for each in (folder, folder / "adapter"))
+    assert all(trained[0] in Decoder(pretrained=str(each)).sampler().end_ids for each in (folder, folder / "adapter"))
 
 
 def adapter_with(saved, source, folder):

@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 from jax.experimental import checkify
 
-from tests.decoding import load, logits_of, pack, random_pairs, shapes_of
+from tests.decoding import load, pack, random_pairs, shapes_of
 from trainer.core import trees
-from trainer.errors import ConfigError, DataError
-from trainer.models import Decoder, generate
-from trainer.models.decoder.sampling import pick
+from trainer.errors import ConfigError
+from trainer.models import Decoder
 
 MODEL = Decoder(vocab_size=40, width=16, depth=2, heads=2, key_heads=1)
 PAIRS = random_pairs([(9, 5, 7), (30, 12, 10)], 40)
@@ -105,19 +104,3 @@ def test_every_large_matrix_has_a_sharding_rule(model):
 def test_an_impossible_size_is_named(field):
     with pytest.raises(ConfigError, match=f"model.{next(iter(field))}"):
         MODEL.clone(**field).own_losses()
-
-
-def test_greedy_sampling_follows_the_plain_logits(params):
-    prompts = [PAIRS[0][0], PAIRS[0][0][:1]]
-    answers = generate(MODEL, params, prompts, 6)
-    rows = [(prompt + answer + [0] * 8)[:15] for prompt, answer in zip(prompts, answers, strict=True)]
-    best = logits_of(MODEL, params, rows).argmax(-1)
-    assert answers == [best[0, 8:14].tolist(), best[1, :6].tolist()]
-    with pytest.raises(DataError, match="Prompt 2"):
-        generate(MODEL, params, [[1], []])
-
-
-def test_temperature_and_top_p_shape_the_draws():
-    logits = np.tile(2 * np.log(np.float32([0.15, 0.5, 0.05, 0.3])), (20_000, 1))
-    draws = jax.jit(lambda logits: pick(logits, jax.random.key(0), temperature=2.0, top_p=0.7))(logits)
-    np.testing.assert_allclose(np.bincount(draws, minlength=4) / len(draws), [0, 0.625, 0, 0.375], atol=0.01)

@@ -6,7 +6,8 @@ import pytest
 
 from tests.decoding import load, logits_of, pack, random_pairs, shapes_of
 from trainer.core import trees
-from trainer.models import Decoder, RewardModel, generate
+from trainer.models import Decoder, RewardModel
+from trainer.models.decoder.drawing import Distribution
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -112,6 +113,7 @@ def test_packed_scores_gradients_and_export_match(family, tmp_path):
 
 @pytest.mark.parametrize("family", ["gemma3", "mixtral", "gpt2"])
 def test_greedy_sampling_matches_token_for_token(family, tmp_path):
+    """Groups of two pass through three slots. Gemma's window of five slides from the prompt into the completion."""
     theirs = make(family, tmp_path)
     prompts = [prompt for prompt, _, _ in PAIRS]
 
@@ -122,7 +124,25 @@ def test_greedy_sampling_matches_token_for_token(family, tmp_path):
 
     end = continuation(prompts[0], VOCAB)[4]
     model = Decoder(pretrained=str(tmp_path))
-    assert generate(model, load(model), prompts, 12, [end]) == [continuation(prompt, end) for prompt in prompts]
+    ours = model.sampler(end_ids=[end], max_new_tokens=12, batch_size=3)(load(model), prompts, n=2)
+    assert [each.ids for each in ours] == [ids for prompt in prompts for ids in [continuation(prompt, end)] * 2]
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [{"top_k": 7}, {"top_k": 5000}, {"top_p": 0.9}, {"min_p": 0.05}, {"top_k": 40, "top_p": 0.8, "min_p": 0.1}],
+)
+def test_the_filters_leave_the_distribution_that_those_of_transformers_do(filters):
+    logits = 2 * np.random.default_rng(0).standard_normal((16, 1000), np.float32)
+    if list(filters) == ["top_k"]:
+        logits = logits.round(1)  # Both keep all tokens that tie with the last.
+    kinds = {"top_k": "TopKLogitsWarper", "top_p": "TopPLogitsWarper", "min_p": "MinPLogitsWarper"}
+    theirs = transformers.TemperatureLogitsWarper(0.7)(None, torch.tensor(logits))
+    for name, value in filters.items():
+        theirs = getattr(transformers, kinds[name])(value)(None, theirs)
+    ours = jax.jit(Distribution(temperature=0.7, **filters).filtered)(logits)
+    np.testing.assert_array_equal(np.isfinite(ours), theirs.isfinite())
+    np.testing.assert_allclose(jax.nn.softmax(ours), theirs.softmax(-1), atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

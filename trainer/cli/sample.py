@@ -5,10 +5,14 @@ import dataclasses
 import numpy as np
 
 from trainer.cli.flags import Parser
-from trainer.summaries.answers import Answers
+from trainer.data.chat.prompts import encode_question, tokenizer_of
+from trainer.models.decoder.model import as_decoder
 from trainer.system import console, runtime
 from trainer.tokens.layout import sequence_layout
+from trainer.train.precision import resolve_precision
 from trainer.train.saved_run import SavedRun
+
+_SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "stop")
 
 
 def run(argv: list[str]) -> None:
@@ -19,7 +23,10 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--plain", action="store_true", help="continue the text, instead of using the chat template")
     parser.add_argument("--max_new_tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
-    parser.add_argument("--top_p", type=float, default=1.0)
+    parser.add_argument("--top_k", type=int, help="draw only from this many of the most likely tokens")
+    parser.add_argument("--top_p", type=float, default=1.0, help="draw only from the best tokens with this total mass")
+    parser.add_argument("--min_p", type=float, default=0.0, help="leave out tokens under this share of the best's mass")
+    parser.add_argument("--stop", action="append", default=[], help="a string that ends an answer; may be repeated")
     parser.add_argument("--seed", type=int, default=0)
     flags, overrides = parser.parse(argv)
     runtime.enable_compilation_cache()
@@ -27,13 +34,18 @@ def run(argv: list[str]) -> None:
     step = saved.choose_step(flags.step)
     with saved.where_launched():
         trainstep = dataclasses.replace(saved.trainer.trainstep, sharding=saved.sharding)
-        options = {name: getattr(flags, name) for name in ("plain", "max_new_tokens", "temperature", "top_p", "seed")}
-        answers = Answers(prompts=flags.prompts, model=trainstep.model, train_ds=saved.trainer.train_ds, **options)
-        after = answers.decode(answers.generate(saved.params(step)))
+        model, tokenizer = as_decoder(trainstep.model), tokenizer_of(saved.trainer.train_ds)
+        settings = {name: getattr(flags, name) for name in _SETTINGS}
+        sampler = model.sampler(tokenizer, precision=resolve_precision(trainstep.precision), **settings)
+        prompts = [encode_question(tokenizer, prompt, plain=flags.plain) for prompt in flags.prompts]
+        after = sampler(saved.params(step), prompts, seed=flags.seed)
         row = sequence_layout([0, 0]) | {"segment_ids": np.ones(2, np.int32)}
         initial = trainstep.init({name: column[None] for name, column in row.items()}, skip_optimizer=True)
-        before = answers.decode(answers.generate(initial.all_params))
-    for texts in zip(flags.prompts, before, after, strict=True):
-        for title, text in zip(("prompt", "before training", f"after {step:,} updates"), texts, strict=True):
-            console.say(console.quoted(title, text))
+        before = sampler(initial.all_params, prompts, seed=flags.seed)
+    for prompt, *answers in zip(flags.prompts, before, after, strict=True):
+        console.say(console.quoted("prompt", prompt))
+        for title, answer in zip(("before training", f"after {step:,} updates"), answers, strict=True):
+            console.say(console.quoted(title, answer.text))
         console.say("")
+    if cut := sum(not answer.ended for answer in (*before, *after)):
+        console.say(f"{cut} of {2 * len(prompts)} answers were cut at --max_new_tokens={flags.max_new_tokens}.")

@@ -4,7 +4,7 @@ from trainer.hf.loading import FromPretrained
 from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.model import Decoder, DecoderOutput
 from trainer.models.decoder.reward import RewardModel, RewardOutput
-from trainer.models.decoder.sampling import generate
+from trainer.models.decoder.sampling import Completion, Sampler, generate
 from trainer.models.encoder.heads import SequenceClassifier, SpanPredictor, TokenClassifier
 from trainer.models.pretrained import Pretrained
 from trainer.models.t5.model import T5
@@ -12,12 +12,14 @@ from trainer.models.vlm.model import VisionLanguageModel
 
 __all__ = [
     "T5",
+    "Completion",
     "Decoder",
     "DecoderOutput",
     "FromPretrained",
     "Pretrained",
     "RewardModel",
     "RewardOutput",
+    "Sampler",
     "SequenceClassifier",
     "SpanPredictor",
     "TokenClassifier",

@@ -11,10 +11,9 @@ import numpy as np
 from trainer.core.from_root import from_root
 from trainer.core.keys import Key
 from trainer.core.trees import Tree
-from trainer.data.chat.tokenizer import Tokenizer
-from trainer.errors import ConfigError
-from trainer.models.decoder.model import Decoder
-from trainer.models.decoder.sampling import end_ids, generate_array
+from trainer.data.chat.prompts import encode_question, tokenizer_of
+from trainer.models.decoder.model import as_decoder
+from trainer.models.decoder.sampling import Sampler
 from trainer.summaries.base import Summary, TextValue
 from trainer.summaries.samples import FirstRows
 
@@ -23,11 +22,22 @@ __all__ = ["Answers"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Answers(Summary):
-    """Samples from a `Decoder`, with the training pipeline's tokenizer. With no prompts it logs nothing.
+    """Logs a `Decoder`'s answers to a few fixed prompts. To score answers, use `trainer.GenerationEvaluator`.
 
     Attributes:
+        prompts: The texts to answer. With none, nothing is logged.
         plain: Continues each prompt as it is. Otherwise it is a user's message, if the tokenizer has a chat template.
-        temperature: 0 is greedy.
+        max_new_tokens: An answer is cut after so many tokens.
+        temperature: Divides the logits. At 0 the most likely token is taken.
+        top_p: Draws only from the fewest most likely tokens whose probabilities add up to this.
+        seed: The seed of the random draws, which are the same at every step.
+        params: The key of the weights to sample from.
+        model: The model. By default it is the trainer's.
+        train_ds: The pipeline whose tokenizer is used. By default it is the trainer's.
+
+    Example:
+        >>> answers = trainer.summaries.Answers(prompts=["What is a prime number?"], max_new_tokens=100)
+        >>> evaluator = trainer.Evaluator(every=500, summaries={"answers": answers})
     """
 
     prompts: Sequence[str] = ()
@@ -45,33 +55,32 @@ class Answers(Summary):
         return FirstRows(columns={"tokens": tokens}, mask=jnp.ones(len(tokens), bool), count=len(tokens))
 
     def compute(self, state: FirstRows, examples: Sequence[Any]) -> Any:
+        if not self.prompts:
+            return {}
         pairs = zip(self.prompts, self.decode(state.columns["tokens"]), strict=True)
-        return TextValue([f"{prompt}\n→ {answer}" for prompt, answer in pairs]) if self.prompts else {}
+        return TextValue([f"{prompt}\n→ {answer}" for prompt, answer in pairs])
 
     def generate(self, params: Tree) -> jax.Array:
-        if not isinstance(self.model, Decoder):
-            raise ConfigError(
-                f"only a Decoder can be sampled from here, and the model is a {type(self.model).__name__}."
-            )
-        tokenizer = self._tokenizer
-        ends = [end for end in (*end_ids(self.model), *tokenizer.turn_end_ids, tokenizer.eos_id) if end is not None]
-        options = (self.max_new_tokens, ends, self.temperature, self.top_p, self.seed)
-        return generate_array(self.model, params, [self._encode(prompt) for prompt in self.prompts], *options)
+        """Samples the answers. This also works under `jax.jit`.
+
+        Args:
+            params: All weights, the frozen ones too.
+
+        Returns:
+            The new tokens, `[prompts, max_new_tokens]`, negative after an answer's end.
+        """
+        sampler, tokenizer = self._sampler(), tokenizer_of(self.train_ds)
+        prompts = [encode_question(tokenizer, prompt, plain=self.plain) for prompt in self.prompts]
+        return sampler.token_array(params, prompts, seed=self.seed)
 
     def decode(self, tokens: jax.Array) -> list[str]:
-        # A new model has more vectors than the tokenizer has tokens.
-        rows = (row[(row >= 0) & (row < self._tokenizer.vocab_size)] for row in np.asarray(tokens))
-        return [self._tokenizer.decode(row, skip_special_tokens=True) for row in rows]
+        """The text of each answer.
 
-    @property
-    def _tokenizer(self) -> Tokenizer:
-        if not hasattr(type(self.train_ds), "loaded_tokenizer"):
-            raise ConfigError(f"prompts need a tokenizer, and a {type(self.train_ds).__name__} pipeline has none.")
-        return self.train_ds.loaded_tokenizer
+        Args:
+            tokens: What `generate` returned.
+        """
+        return list(map(self._sampler().text, np.asarray(tokens)))
 
-    def _encode(self, prompt: str) -> list[int]:
-        tokenizer = self._tokenizer
-        if tokenizer.has_chat_template and not self.plain:
-            chat = tokenizer.render([{"role": "user", "content": prompt}], add_generation_prompt=True)
-            return tokenizer.encode_rendered(chat)
-        return tokenizer.encode(prompt)[: -1 if tokenizer.appends_eos else None]
+    def _sampler(self) -> Sampler:
+        settings = {name: getattr(self, name) for name in ("max_new_tokens", "temperature", "top_p")}
+        return as_decoder(self.model).sampler(tokenizer_of(self.train_ds), **settings)

@@ -1,5 +1,6 @@
 """One layer of a decoder, for the tokens that one device has."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -8,8 +9,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from trainer.models.decoder.cache import Cache
 from trainer.models.decoder.families import Architecture
-from trainer.models.kernels.plain_attention import dense_attention
 from trainer.models.layers import remat, rope
 from trainer.models.layers.attention import attend
 from trainer.models.layers.basic import LayerNorm, Linear, RMSNorm, activation
@@ -17,12 +18,8 @@ from trainer.models.layers.experts import MixtureOfExperts
 from trainer.system import devices
 from trainer.system.placement import Axes, whole_rows
 
-
-class Cache(NamedTuple):
-    """Every layer's keys and values, [layers, R, slots, K, D], with each row's tokens in consecutive slots."""
-
-    keys: jax.Array
-    values: jax.Array
+AttendToCache = Callable[[jax.Array, Cache], jax.Array]
+"""Attention while decoding: from a token's query, and its own key and value, to the output."""
 
 
 class View(NamedTuple):
@@ -31,9 +28,7 @@ class View(NamedTuple):
     mask: Any
     """As the attention kernel prepared it."""
     rope_table: jax.Array | None
-    visible_slots: jax.Array | None
-    """[R, 1, slots], while one token a row is decoded."""
-    slot: jax.Array
+    window: jax.Array
 
 
 def make_norm(architecture: Architecture, name: str) -> nn.Module:
@@ -52,7 +47,7 @@ class SelfAttention(nn.Module):
     sequence_axes: Axes
 
     @nn.compact
-    def __call__(self, x: jax.Array, view: View, cache: Cache | None) -> tuple[jax.Array, Cache | None]:
+    def __call__(self, x: jax.Array, view: View, attend_to_cache: AttendToCache | None) -> tuple[jax.Array, Cache]:
         arch = self.architecture
         if arch.fused_qkv:
             projected = jnp.split(Linear(3 * arch.width, arch.qkv_bias, name="qkv_proj")(x), 3, axis=-1)
@@ -71,18 +66,15 @@ class SelfAttention(nn.Module):
             query, key = rope.rotate(query, view.rope_table), rope.rotate(key, view.rope_table)
         query *= arch.query_scale
 
-        if cache is not None:
-            cache = jax.tree.map(
-                lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, view.slot, 1), cache, Cache(key, value)
-            )
-        if cache is not None and view.visible_slots is not None:
-            output = dense_attention(query, cache.keys, cache.values, view.visible_slots)
+        new = Cache(key, value)
+        if attend_to_cache is not None:
+            output = attend_to_cache(query, new)
         else:
             # Each device keeps its own queries, and borrows the keys and values of the whole row for this layer.
             key, value = (whole_rows(own, self.sequence_axes) for own in (key, value))
             output = attend(self.kernel, query, key, value, view.mask)
         mixed = Linear(arch.width, arch.output_bias, name="o_proj")(output.reshape(*x.shape[:2], -1))
-        return checkpoint_name(mixed, remat.MIXED), cache
+        return checkpoint_name(mixed, remat.MIXED), new
 
 
 class Mlp(nn.Module):
@@ -106,10 +98,10 @@ class Layer(nn.Module):
     """The mesh axes along which other devices have the rest of each row."""
 
     @nn.compact
-    def __call__(self, x: jax.Array, view: View, cache: Cache | None) -> tuple[jax.Array, Any]:
+    def __call__(self, x: jax.Array, view: View, attend_to_cache: AttendToCache | None) -> tuple[jax.Array, Any]:
         arch = self.architecture
         attention = SelfAttention(arch, self.kernel, self.sequence_axes, name="self_attn")
-        y, cache = attention(make_norm(arch, "input_layernorm")(_row_major(x)), view, cache)
+        y, new = attention(make_norm(arch, "input_layernorm")(_row_major(x)), view, attend_to_cache)
         x += make_norm(arch, "post_attention_layernorm")(y) if arch.norm_outputs else y
 
         y = make_norm(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm")(
@@ -120,4 +112,4 @@ class Layer(nn.Module):
         else:
             y, router_logits = Mlp(arch, name="mlp")(y), None
         x += make_norm(arch, "post_feedforward_layernorm")(y) if arch.norm_outputs else y
-        return x, (router_logits, cache)
+        return x, (router_logits, new)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -14,10 +15,12 @@ from trainer.checkpoints.init_transform import InitTransform
 from trainer.core.marks import MayChange
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, ModelError, suggest
+from trainer.hf import companions, hub
 from trainer.hf.weight_names import WeightNames
 from trainer.losses.base import Loss
 from trainer.models.decoder import work
 from trainer.models.decoder.families import FAMILIES, Architecture, Family, architecture_of
+from trainer.models.decoder.sampling import Detokenizer, Sampler
 from trainer.models.decoder.stack import SHARDING_RULES, Cache, DecoderStack
 from trainer.models.kernels import choice
 from trainer.models.layers import remat
@@ -161,10 +164,36 @@ class Decoder(DecoderBase, kw_only=True):
     def next_logits(
         self, batch: Mapping[str, jax.Array], cache: Cache, slot: jax.Array | int
     ) -> tuple[jax.Array, Cache]:
-        """Writes the tokens into the cache from `slot` on, and gives the logits [R, vocabulary] after the last."""
+        """One step of sampling: stores the tokens in the cache, and computes the logits after the last of them.
+
+        Args:
+            batch: Either whole prompts, or the next token of each of the R rows.
+            cache: The keys and values so far. The model computes in its dtype.
+            slot: Where in the cache the first token goes: one number, or one for each row.
+
+        Returns:
+            Float32 logits `[R, vocabulary]`, and the cache with the new tokens.
+        """
         output = self.model(batch, cache=cache, slot=slot)
         assert output.cache is not None
         return project(output.hidden[:, -1], self._table()), output.cache
+
+    @nn.nowrap
+    def sampler(self, tokenizer: Detokenizer | None = None, **settings: Any) -> Sampler:
+        """Makes a `Sampler` that stops at the end tokens of the checkpoint and of the tokenizer.
+
+        Args:
+            tokenizer: A text pipeline's `loaded_tokenizer`. With none, the completions have ids but no text.
+            **settings: Other fields of `Sampler`, such as `max_new_tokens` and `temperature`.
+
+        Returns:
+            The sampler, to be called with weights and prompts.
+        """
+        file = companions.generation_file(self.pretrained)
+        named = companions.end_ids(hub.read_json(file) if file else self.source_config())
+        ends = [*named, *tokenizer.turn_end_ids, tokenizer.eos_id] if tokenizer else named
+        settings.setdefault("end_ids", sorted({end for end in ends if end is not None}))
+        return Sampler(model=self, tokenizer=tokenizer, **settings)
 
     def training_flops(self, microbatch: Mapping[str, Any]) -> float:
         return work.training_flops(
@@ -234,3 +263,9 @@ def plain_batch(input_ids: jax.Array, attention_mask: jax.Array | None = None) -
         "branch_ids": jnp.zeros_like(present),
         "positions": jnp.maximum(present.cumsum(1) - 1, 0),
     }
+
+
+def as_decoder(model: object) -> Decoder:
+    if not isinstance(model, Decoder):
+        raise ConfigError(f"only a Decoder can be sampled from, and the model is a {type(model).__name__}.")
+    return model

@@ -1,121 +1,364 @@
-"""Batched sampling from a decoder, with a key-value cache."""
+"""Sampling from a decoder. The host keeps a fixed number of slots busy, and `slots.py` has what runs on the devices."""
 
-import functools
-from collections.abc import Iterable, Sequence
-from typing import Any
+import bisect
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from trainer.core.trees import Tree
-from trainer.errors import ConfigError, DataError
-from trainer.hf import companions, hub
-from trainer.models.decoder.model import Decoder, plain_batch
-from trainer.models.decoder.stack import Cache
+from trainer.errors import ConfigError, DataError, TrainingError, check_at_least_one
+from trainer.models.decoder.drawing import Distribution
+from trainer.models.decoder.slots import EMPTY, NOT_FINITE, CausalModel, Program, Slots, row_axes
 
-__all__ = ["generate"]
+__all__ = ["Completion", "Sampler", "generate"]
 
-_WIDTH_STEP = 32  # Prompts are padded to a multiple of this, so that few widths are ever compiled.
+Prompts = Sequence[Sequence[int]]
+
+_SLOTS_ON_A_DEVICE = 32
+_LEAST_PROMPT_WIDTH = 32
+_PROMPT_TOKENS_PER_SLOT = 8  # Prompts are computed in rows of at least this many tokens for each slot of a device.
+_STEPS_BETWEEN_CHECKS = 8  # The host then looks for stop strings, and can be interrupted.
+
+
+class Detokenizer(Protocol):
+    """What the sampler needs of a tokenizer. A text pipeline's `loaded_tokenizer` is one."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def eos_id(self) -> int | None: ...
+
+    @property
+    def turn_end_ids(self) -> Sequence[int]: ...
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """What a model wrote after a prompt.
+
+    Attributes:
+        ids: The new tokens, up to and including the end token or the token that completes a stop string.
+        text: Their text, without special tokens and up to any stop string. It is empty if there is no tokenizer.
+        ended: True if an end token or a stop string came, and False if the completion was cut at `max_new_tokens`.
+    """
+
+    ids: list[int]
+    text: str
+    ended: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampler:
+    """Samples completions from a `Decoder`, for any number of prompts.
+
+    A prompt is computed once, and its completions share its cache. A finished completion makes room for the next.
+    The compiled programs are reused for other weights, seeds and prompts, as long as the number of prompts and the
+    longest one's length stay within the same powers of two. `Decoder.sampler` makes a sampler that knows the model's
+    end tokens.
+
+    Attributes:
+        model: The decoder.
+        tokenizer: Gives each completion its text. Stop strings need it.
+        end_ids: The tokens that end a completion.
+        stop: Strings that end a completion.
+        max_new_tokens: A completion is cut after so many tokens.
+        temperature: Divides the logits. At 0 the most likely token is taken, and the three filters have no effect.
+        top_k: Draws only from this many of the most likely tokens.
+        top_p: Draws only from the fewest most likely tokens whose probabilities add up to this.
+        min_p: Draws only from tokens that are at least this many times as likely as the best.
+        batch_size: The most completions in progress at once, over all devices. It changes only speed and memory.
+            By default it is 32 for each device, or for each group of devices along `tp`.
+        precision: The floating-point type to compute in. By default it is the widest among the weights.
+
+    Example:
+        >>> model = trainer.models.Decoder(vocab_size=16, width=8, depth=1, heads=2)
+        >>> sampler = trainer.models.Sampler(model=model, temperature=0.8, top_k=5, max_new_tokens=20, end_ids=[2])
+        >>> sampler(params={}, prompts=[], n=4)
+        []
+    """
+
+    model: CausalModel
+    tokenizer: Detokenizer | None = None
+    end_ids: Sequence[int] = ()
+    stop: str | Sequence[str] = ()
+    max_new_tokens: int = 64
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    batch_size: int | None = None
+    precision: str | None = None
+
+    def __post_init__(self) -> None:
+        check_at_least_one(self, "max_new_tokens", "batch_size")
+        self._distribution()
+        if not all(isinstance(string, str) and string for string in self._stop_strings):
+            raise ConfigError(f"stop must be a list of strings that are not empty, not {self.stop!r}.")
+        if self._stop_strings and self.tokenizer is None:
+            raise ConfigError("stop strings need a tokenizer.")
+
+    def __call__(
+        self,
+        params: Tree,
+        prompts: Prompts,
+        *,
+        n: int = 1,
+        seed: int = 0,
+        numbers: Sequence[int] | None = None,
+        on_progress: Callable[[int], object] = lambda done: None,
+    ) -> list[Completion]:
+        """Samples `n` completions for each prompt. With several hosts, all make the same call and get the same result.
+
+        A completion depends on `seed`, its prompt's number and its index in the group. Up to rounding, it does not
+        depend on the other prompts, on `batch_size` or on the mesh.
+
+        Args:
+            params: All weights, the frozen ones too. They are used where they lie, on one device or on a mesh.
+            prompts: The token ids of each prompt.
+            n: The size of each prompt's group of completions.
+            seed: The seed of the random draws.
+            numbers: A number from 0 to 2**32 - 1 for each prompt. By default it is the prompt's index in the list.
+            on_progress: Called every few tokens with the number of finished completions.
+
+        Returns:
+            `n` completions for the first prompt, then `n` for the second, and so on.
+        """
+        if len(prompts) == 0:
+            return []
+        params = jax.tree.map(jnp.asarray, params)
+        scheduler = _Scheduler(self._program(params, prompts, n), params, prompts, n, seed, numbers)
+        finished: dict[int, Completion] = {}
+        while len(finished) < n * len(prompts):
+            scheduler.refill()
+            scheduler.advance()
+            for slot, job in list(scheduler.jobs.items()):
+                if completion := self._completion(scheduler.new_tokens(slot)):
+                    finished[n * job.prompt + job.index] = completion
+                    scheduler.release(slot)
+            on_progress(len(finished))
+        return [finished[index] for index in sorted(finished)]
+
+    def check(self, prompts: Prompts) -> None:
+        """Raises if a prompt is empty, holds an unknown token, or leaves the model too few positions."""
+        self.model.check_length(max(map(len, prompts)) + self.max_new_tokens - 1)
+        vocab_size = self.model.architecture.vocab_size
+        for number, prompt in enumerate(prompts, 1):
+            if len(prompt) == 0 or not 0 <= min(prompt) <= max(prompt) < vocab_size:
+                raise DataError(f"Prompt {number} must have at least one token, and ids from 0 to {vocab_size - 1}.")
+
+    def token_array(self, params: Tree, prompts: Prompts, *, seed: int = 0) -> jax.Array:
+        """Samples one completion for each of a few prompts, all at once, in a way that also works under `jax.jit`.
+
+        Returns:
+            The new tokens, [prompts, max_new_tokens], negative after an end token. Stop strings are not applied.
+        """
+        program = dataclasses.replace(self, batch_size=len(prompts))._program(params, prompts, 1)
+        scheduler = _Scheduler(program, params, prompts, 1, seed, None)
+        scheduler.refill()
+        return scheduler.decode(self.max_new_tokens, until=0).tokens[: len(prompts), 1:]
+
+    def text(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        """The text of token ids. Ids that the tokenizer lacks, as in the spare rows of an embedding, are left out."""
+        if self.tokenizer is None:
+            return ""
+        known = range(self.tokenizer.vocab_size)
+        return self.tokenizer.decode([i for i in map(int, ids) if i in known], skip_special_tokens=skip_special_tokens)
+
+    def _completion(self, ids: list[int]) -> Completion | None:
+        """The completion, if these tokens finish it."""
+
+        def has_stopped(count: int) -> bool:
+            text = self.text(ids[:count], skip_special_tokens=False)
+            return any(string in text for string in self._stop_strings)
+
+        if self._stop_strings and has_stopped(len(ids)):
+            ids = ids[: bisect.bisect_left(range(len(ids)), True, key=has_stopped)]
+            text = self.text(ids)
+            return Completion(ids, min((text.partition(string)[0] for string in self._stop_strings), key=len), True)
+        if ids[-1] == NOT_FINITE:
+            raise TrainingError("Can't sample: the model's logits are not finite. If it is in float16, try bfloat16.")
+        ended = ids[-1] in self.end_ids
+        return Completion(ids, self.text(ids), ended) if ended or len(ids) == self.max_new_tokens else None
+
+    def _program(self, params: Tree, prompts: Prompts, n: int) -> Program:
+        """Chooses the shapes. They are powers of two where they follow the prompts, so few are ever compiled."""
+        if n < 1:
+            raise ConfigError(f"n must be at least 1, not {n}.")
+        self.check(prompts)
+        mesh = _mesh_of(params)
+        shards, prompt_count = _shards(mesh), _power_of_two(len(prompts))
+        slots = min(self.batch_size or _SLOTS_ON_A_DEVICE * shards, n * prompt_count)
+        # The slowest completions of a group keep their prompt's row while the next groups start, so rows are doubled.
+        prompt_rows = min(slots, prompt_count, 2 * math.ceil(slots / n))
+        return Program(
+            model=self.model,
+            distribution=self._distribution(),
+            end_ids=tuple(map(int, self.end_ids)),
+            dtype=self.precision or _widest_float(params),
+            mesh=mesh,
+            slots=slots + -slots % shards,
+            max_new_tokens=self.max_new_tokens,
+            group_size=min(n, slots + -slots % shards),
+            prompt_rows=prompt_rows + -prompt_rows % shards,
+            prompt_width=_power_of_two(max(_LEAST_PROMPT_WIDTH, *map(len, prompts))),
+        )
+
+    def _distribution(self) -> Distribution:
+        return Distribution(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p, min_p=self.min_p)
+
+    @property
+    def _stop_strings(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
 def generate(
-    model: Decoder,
+    model: CausalModel,
     params: Tree,
-    prompts: Sequence[Sequence[int]],
+    prompts: Prompts,
     max_new_tokens: int = 64,
     eos_ids: Iterable[int] = (),
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
 ) -> list[list[int]]:
-    """The tokens that follow each prompt, up to and including the first of `eos_ids`. Temperature 0 is greedy.
+    """Continues each prompt. This is a short form of `Sampler`, which has more options.
 
-    `params` holds all weights, the frozen ones too. The widest dtype among them is the one computed in.
+    Args:
+        model: A `Decoder`.
+        params: All its weights, the frozen ones too. The widest dtype among them is the one computed in.
+        prompts: The token ids of each prompt.
+        max_new_tokens: An answer is cut after so many tokens.
+        eos_ids: The tokens that end an answer.
+        temperature: Divides the logits. At 0 the most likely token is taken.
+        top_p: Draws only from the fewest most likely tokens whose probabilities add up to this.
+        seed: The seed of the random draws.
+
+    Returns:
+        The tokens that follow each prompt, up to and including the first of `eos_ids`.
     """
-    if len(prompts) == 0:
-        return []
-    tokens = generate_array(model, params, prompts, max_new_tokens, eos_ids, temperature, top_p, seed)
-    return [[token for token in row if token >= 0] for row in np.asarray(tokens).tolist()]
+    sampler = Sampler(
+        model=model, end_ids=tuple(eos_ids), max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p
+    )
+    return [completion.ids for completion in sampler(params, prompts, seed=seed)]
 
 
-def end_ids(model: Decoder) -> list[int]:
-    """The tokens that end an answer, as the checkpoint's generation config or else its config names them."""
-    file = companions.generation_file(model.pretrained)
-    return companions.end_ids(hub.read_json(file) if file else model.source_config())
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """One completion to write: its prompt's index, its index in the group, and the prompt's row in the cache."""
+
+    prompt: int
+    index: int
+    row: int
 
 
-def generate_array(
-    model: Decoder,
-    params: Tree,
-    prompts: Sequence[Sequence[int]],
-    max_new_tokens: int,
-    eos_ids: Iterable[int],
-    temperature: float,
-    top_p: float,
-    seed: int,
-) -> jax.Array:
-    """`generate` for use under `jit`: [prompts, max_new_tokens], with -1 after an answer's end."""
-    if max_new_tokens < 1:
-        raise ConfigError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
-    if not temperature >= 0:
-        raise ConfigError(f"temperature must be 0 or more, not {temperature}.")
-    if not 0 < top_p <= 1:
-        raise ConfigError(f"top_p must be above 0 and at most 1, not {top_p}.")
-    longest, vocab_size = max(map(len, prompts)), model.architecture.vocab_size
-    model.check_length(longest + max_new_tokens - 1)
-    # Padding goes on the left, so that every row writes its next token to the same slot of the cache.
-    input_ids, mask = np.zeros((2, len(prompts), longest + -longest % _WIDTH_STEP), np.int32)
-    for row, prompt in enumerate(prompts):
-        if len(prompt) == 0 or not 0 <= min(prompt) <= max(prompt) < vocab_size:
-            raise DataError(f"Prompt {row + 1} must have at least one token, and ids from 0 to {vocab_size - 1}.")
-        input_ids[row, -len(prompt) :], mask[row, -len(prompt) :] = prompt, 1
-    ends = np.array(list(eos_ids), np.int32)
-    return _generate(model, max_new_tokens, temperature, top_p, params, input_ids, mask, ends, jax.random.key(seed))
+class _Scheduler:
+    """The state of one call. It follows from the arguments and the tokens alone, so all hosts make the same choices."""
+
+    def __init__(
+        self, program: Program, params: Tree, prompts: Prompts, n: int, seed: int, numbers: Sequence[int] | None
+    ) -> None:
+        self._numbers = range(len(prompts)) if numbers is None else numbers
+        if len(self._numbers) != len(prompts) or not all(0 <= number < 2**32 for number in self._numbers):
+            raise ConfigError(f"numbers must hold a number from 0 to 2**32 - 1 for each of the {len(prompts)} prompts.")
+        self._program, self._params, self._prompts, self._n = program, params, prompts, n
+        self._key = jax.random.key(seed)
+        self._prompt_cache, self._cache = program.empty_caches()
+        self._unread = collections.deque(range(len(prompts)))
+        self._waiting: collections.deque[_Job] = collections.deque()
+        self.jobs: dict[int, _Job] = {}
+        size = program.slots
+        self._slots = Slots(
+            tokens=np.full((size, 1 + program.max_new_tokens), EMPTY, np.int32),
+            count=np.zeros(size, np.int32),
+            running=np.zeros(size, bool),
+            prompt_row=np.zeros(size, np.int32),
+            prompt_length=np.zeros(size, np.int32),
+            identity=np.zeros((size, 2), np.uint32),
+        )
+        # Computing prompts holds up every slot, so it waits until it can fill this many.
+        self._least_refill = math.ceil(size / 4)
+
+    def refill(self) -> None:
+        """Starts a completion in each free slot, and first computes more prompts if that is worth it."""
+        free = [slot for slot in range(self._program.slots) if slot not in self.jobs]
+        if len(free) >= self._least_refill:
+            while self._unread and len(self._waiting) < len(free) and (rows := self._free_rows()):
+                self._prefill(rows)
+        for slot in free[: len(self._waiting)]:
+            job = self.jobs[slot] = self._waiting.popleft()
+            prompt, slots = self._prompts[job.prompt], self._slots
+            slots.tokens[slot, 0], slots.count[slot], slots.running[slot] = prompt[-1], 0, True
+            slots.prompt_row[slot], slots.prompt_length[slot] = job.row, len(prompt) - 1
+            slots.identity[slot] = self._numbers[job.prompt], job.index
+
+    def advance(self) -> None:
+        """Adds at least one token to every job, and comes back as soon as a slot can be given to another."""
+        to_finish = 1 if self._waiting else self._least_refill if self._unread else len(self.jobs)
+        slots = self.decode(_STEPS_BETWEEN_CHECKS, until=max(0, len(self.jobs) - to_finish))
+        self._slots = jax.tree.map(np.array, jax.device_get(slots))
+
+    def decode(self, steps: int, until: int) -> Slots:
+        self._cache, slots = self._program.decode(
+            self._params, self._prompt_cache, self._cache, self._slots, self._key, steps, until
+        )
+        return slots
+
+    def new_tokens(self, slot: int) -> list[int]:
+        return self._slots.tokens[slot, 1 : 1 + self._slots.count[slot]].tolist()
+
+    def release(self, slot: int) -> None:
+        del self.jobs[slot]
+        self._slots.running[slot] = False
+
+    def _free_rows(self) -> list[int]:
+        in_use = {job.row for job in (*self._waiting, *self.jobs.values())}
+        return [row for row in range(self._program.prompt_rows) if row not in in_use]
+
+    def _prefill(self, free_rows: list[int]) -> None:
+        """Packs the next prompts into one batch and computes them. Their last tokens are left to `decode`."""
+        program, shards = self._program, _shards(self._program.mesh)
+        width = max(program.prompt_width, _PROMPT_TOKENS_PER_SLOT * program.slots // shards)
+        names = ("input_ids", "positions", "segment_ids", "branch_ids")
+        batch, used = {name: np.zeros((shards, width), np.int32) for name in names}, np.zeros(shards, int)
+        for row in free_rows[: len(self._unread)]:
+            ids, emptiest = self._prompts[self._unread[0]][:-1], used.argmin()
+            if used[emptiest] + len(ids) > width:
+                break
+            span = emptiest, slice(used[emptiest], used[emptiest] + len(ids))
+            batch["input_ids"][span], batch["positions"][span] = ids, range(len(ids))
+            batch["segment_ids"][span] = row + 1
+            used[emptiest] += len(ids)
+            prompt = self._unread.popleft()
+            self._waiting.extend(_Job(prompt, index, row) for index in range(self._n))
+        self._prompt_cache = program.prefill(self._params, self._prompt_cache, batch)
 
 
-def pick(logits: jax.Array, key: jax.Array, temperature: float, top_p: float) -> jax.Array:
-    """Draws from the fewest most likely tokens whose probabilities reach `top_p`."""
-    if temperature == 0:
-        return logits.argmax(-1)
-    logits /= temperature
-    if top_p < 1:
-        ranked = jnp.sort(logits, descending=True)
-        probabilities = jax.nn.softmax(ranked)
-        needed = probabilities.cumsum(-1) - probabilities < top_p
-        logits = jnp.where(logits >= jnp.where(needed, ranked, jnp.inf).min(-1, keepdims=True), logits, -jnp.inf)
-    return jax.random.categorical(key, logits)
+def _mesh_of(params: Tree) -> Mesh | None:
+    """The mesh that the weights lie on. Under `jit` it is not known, and the compiler places the cache."""
+    arrays = (leaf for leaf in jax.tree.leaves(params) if not isinstance(leaf, jax.core.Tracer))
+    shardings = (getattr(array, "sharding", None) for array in arrays)
+    meshes = (sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding))
+    return next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _generate(
-    model: Decoder,
-    length: int,
-    temperature: float,
-    top_p: float,
-    params: Tree,
-    input_ids: jax.Array,
-    mask: jax.Array,
-    ends: jax.Array,
-    key: jax.Array,
-) -> jax.Array:
-    """New tokens [R, length], with -1 after a row's end."""
-    arch, (rows, width) = model.architecture, input_ids.shape
-    next_logits: Any = functools.partial(model.apply, {"params": params}, method="next_logits")
+def _widest_float(params: Tree) -> str:
+    dtypes = {leaf.dtype for leaf in jax.tree.leaves(params)}
+    return jnp.result_type(*(dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating))).name
 
-    def emit(count: Any, logits: jax.Array, cache: Cache, tokens: jax.Array, done: jax.Array) -> Any:
-        token = pick(logits, jax.random.fold_in(key, count), temperature, top_p)
-        tokens = tokens.at[:, count].set(jnp.where(done, -1, token))
-        return count + 1, token, cache, tokens, done | (token[:, None] == ends).any(-1)
 
-    def step(state: Any) -> Any:
-        count, token, cache, tokens, done = state
-        batch = plain_batch(token[:, None]) | {"positions": mask.sum(1, keepdims=True) + count - 1}
-        logits, cache = next_logits(batch, cache, width + count - 1)
-        return emit(count, logits, cache, tokens, done)
+def _shards(mesh: Mesh | None) -> int:
+    return math.prod(mesh.shape[axis] for axis in row_axes(mesh)) if mesh else 1
 
-    dtype = jnp.result_type(*{leaf.dtype for leaf in jax.tree.leaves(params)})
-    empty = jnp.zeros((arch.depth, rows, width + length, arch.key_heads, arch.head_size), dtype)
-    logits, cache = next_logits(plain_batch(input_ids, mask), Cache(empty, empty), 0)
-    state = emit(0, logits, cache, jnp.full((rows, length), -1), jnp.zeros(rows, bool))
-    return jax.lax.while_loop(lambda state: (state[0] < length) & ~state[-1].all(), step, state)[3]
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -12,8 +12,9 @@ from jax.sharding import PartitionSpec
 
 from trainer.core import trees
 from trainer.core.trees import Tree
+from trainer.models.decoder.cache import Cache, attend_to_cache
 from trainer.models.decoder.families import Architecture
-from trainer.models.decoder.layer import Cache, Layer, View, make_norm
+from trainer.models.decoder.layer import Layer, View, make_norm
 from trainer.models.kernels import choice
 from trainer.models.layers import remat
 from trainer.models.layers.basic import Embed
@@ -68,56 +69,72 @@ class DecoderStack(nn.Module):
     ) -> StackOutput:
         """Reads `segment_ids`, `branch_ids`, `positions`, and `input_ids` unless `embeddings` stand in for them.
 
-        With a cache, the batch is either the prompts, which fill it from slot 0, or the one token a row at `slot`.
+        With a cache, the tokens are stored in it from `slot` on, which is a number or one for each row. The batch is
+        then either the prompts, or the next token of each row. Only in the second case is the cache read.
         """
         arch, tokens = self.architecture, Tokens.of(batch["segment_ids"], batch["branch_ids"], batch["positions"])
         x = self.embed(batch["input_ids"]) if embeddings is None else embeddings
+        x = x if cache is None else x.astype(cache.keys.dtype)
         if arch.max_positions:
-            x += Embed(arch.max_positions, arch.width, name="embed_positions")(tokens.position)
+            x += Embed(arch.max_positions, arch.width, name="embed_positions")(tokens.position).astype(x.dtype)
         if self.is_initializing():
             x, (router_logits, _) = self._create_layers(x, tokens)
             return StackOutput(make_norm(arch, "norm")(x), router_logits, None)
 
         # Under `tp` the compiler splits the products. Along all other axes, a device sees only its own tokens.
-        axes = tuple(axis for axis in placement.open_axes() if axis != "tp")
+        # Sampling is left wholly to the compiler, since it should not gather all weights for each token.
+        axes = tuple(axis for axis in placement.open_axes() if axis != "tp" and cache is None)
         rows, sequence = (
             tuple(axis for axis in split if axis in axes) for split in placement.current().token_axes(x.shape)
         )
-        sequence = sequence if cache is None else ()
         weights = dict(self.variables["params"]["layers"])
         shards = jax.tree.map_with_path(functools.partial(self._shards, axes), weights)
         by_token = PartitionSpec(rows or None, sequence or None)
         by_layer = PartitionSpec(None, *by_token)
-        specs = (by_token, by_token, jax.tree.map(lambda each: each.spec, shards), by_layer, PartitionSpec())
-        run = placement.per_device(functools.partial(self._layers, shards, sequence), axes, specs, (by_token, by_layer))
-        spread = jax.tree.map(Shards.spread, shards, weights)
-        x, (router_logits, cache, captured) = run(x, tokens, spread, cache, jnp.asarray(slot))
+        specs = (by_token, by_token, jax.tree.map(lambda each: each.spec, shards))
+        places = jnp.reshape(slot, (-1, 1)) + tokens.place
+        layers = functools.partial(self._layers, shards, sequence, cache, places)
+        run = placement.per_device(layers, axes, specs, (by_token, by_layer))
+        x, (router_logits, new, captured) = run(x, tokens, jax.tree.map(Shards.spread, shards, weights))
+        if cache is not None:
+            cache = cache.written(new, jnp.arange(len(x))[:, None], places)
         if captured:
             self.put_variable("intermediates", "layers", captured)
         return StackOutput(make_norm(arch, "norm")(x), router_logits, cache)
 
     @nn.nowrap
     def _layers(
-        self, shards: Tree, sequence: Axes, x: jax.Array, tokens: Tokens, weights: Tree, cache: Any, slot: jax.Array
+        self,
+        shards: Tree,
+        sequence: Axes,
+        cache: Cache | None,
+        places: jax.Array,
+        x: jax.Array,
+        tokens: Tokens,
+        weights: Tree,
     ) -> tuple[jax.Array, Any]:
         """All layers, on one device's tokens and its parts of the weights."""
         arch, kinds = self.architecture, _kinds(self.architecture)
         kernel = choice.attention(self.attention, x.dtype, arch.head_size, arch.heads // arch.key_heads)
         mask = CausalMask.between(tokens, Tokens(*(placement.whole_rows(own, sequence) for own in tokens)))
         distinct = list(dict.fromkeys(kinds))
-        views = jax.tree.map(lambda *xs: jnp.stack(xs), *(_view(kernel, mask, *kind, cache, slot) for kind in distinct))
+        views = jax.tree.map(lambda *xs: jnp.stack(xs), *(_view(kernel, mask, *kind) for kind in distinct))
 
         def layer(x: jax.Array, weights: Tree, own: Any, views: View) -> tuple[jax.Array, Any]:
-            kind, cache = own
+            number, kind = own
+            view = jax.tree.map(lambda each: each[kind if len(each) > 1 else 0], views)
+            attend = None
+            if cache is not None and x.shape[1] == 1:
+                attend = functools.partial(attend_to_cache, cache, number, places, tokens.position, view.window)
             module = Layer(arch, kernel, sequence, parent=None).bind({"params": weights}, mutable="intermediates")
-            x, outputs = module(x, jax.tree.map(lambda each: each[kind if len(each) > 1 else 0], views), cache)
-            return x, (*outputs, module.variables.get("intermediates"))
+            x, (router_logits, new) = module(x, view, attend)
+            return x, (router_logits, None if cache is None else new, module.variables.get("intermediates"))
 
         kept = jax.checkpoint_policies.save_only_these_names(
             *remat.kept(arch, self.remat, tokens.place.size, x.dtype, mask.keys.place.shape[1])
         )
         unroll = min(self.unroll, arch.depth)
-        per_layer = jnp.asarray([distinct.index(kind) for kind in kinds]), cache
+        per_layer = jnp.arange(arch.depth), jnp.asarray([distinct.index(kind) for kind in kinds])
         weights = jax.tree.map(lambda copies: copies[0], weights)
         layer = jax.checkpoint(layer, policy=kept, prevent_cse=2 * unroll > arch.depth > 1)  # Loops prevent it.
         return scan_layers(layer, x, weights, shards, per_layer, views, unroll)
@@ -130,7 +147,7 @@ class DecoderStack(nn.Module):
 
     @nn.nowrap
     def _create_layers(self, x: jax.Array, tokens: Tokens) -> Any:
-        view = _view("plain", CausalMask.between(tokens, tokens), NO_WINDOW, None, None, jnp.int32(0))
+        view = _view("plain", CausalMask.between(tokens, tokens), NO_WINDOW, None)
         return stacked(Layer, self.architecture.depth)(self.architecture, "plain", name="layers")(x, view, None)
 
 
@@ -138,14 +155,6 @@ def _kinds(arch: Architecture) -> list[tuple[int, Rope | None]]:
     return list(itertools.zip_longest(arch.windows, arch.ropes))
 
 
-def _view(kernel: str, mask: CausalMask, window: int, rope: Rope | None, cache: Cache | None, slot: jax.Array) -> View:
-    positions, visible_slots = mask.queries.position, None
-    if cache is not None and positions.shape[1] == 1:
-        back = slot - jnp.arange(cache.keys.shape[2])
-        visible_slots = ((back >= 0) & (back <= positions) & (back < window))[:, None]
-    return View(
-        choice.attention_module(kernel).prepare(mask, window),
-        rope.table(positions) if rope else None,
-        visible_slots,
-        slot,
-    )
+def _view(kernel: str, mask: CausalMask, window: int, rope: Rope | None) -> View:
+    rope_table = rope.table(mask.queries.position) if rope else None
+    return View(choice.attention_module(kernel).prepare(mask, window), rope_table, jnp.asarray(window))

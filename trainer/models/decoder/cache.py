@@ -1,0 +1,108 @@
+"""The key-value cache of a decoder, and attention from one new token in each row to what the cache holds.
+
+Shapes: L layers, R rows of S places, P prompts of W places, N rows that share a prompt, K key heads, G query heads for
+each of those, D head size.
+"""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from trainer.models.kernels.plain_attention import MASKED, product
+from trainer.system import devices
+
+__all__ = ["Cache"]
+
+
+class Cache(NamedTuple):
+    """The keys and values of the tokens so far. Each row's tokens lie in consecutive places.
+
+    Attributes:
+        keys: [L, R, S, K, D].
+        values: The same shape.
+        prompts: The keys and values of prompts that the rows continue, [L, P, W, K, D], each from place 0.
+        readers: [P, N]: the rows that continue each prompt, padded with R.
+    """
+
+    keys: jax.Array
+    values: jax.Array
+    prompts: "Cache | None" = None
+    readers: jax.Array | None = None
+
+    def written(self, new: "Cache", rows: jax.Array, places: jax.Array) -> Self:
+        """Stores new tokens [L, A, B, K, D] at `rows` and `places` [A, B]. Indices out of range are left out."""
+        # With the layers indexed too, the compiler writes in place and has no reason to transpose the cache.
+        index = (jnp.arange(len(self.keys))[:, None, None], rows, places)
+        keys, values = (old.at[index].set(x, mode="drop") for old, x in zip(self[:2], new[:2], strict=True))
+        return self._replace(keys=keys, values=values)
+
+
+class _Softmax(NamedTuple):
+    """Queries [R, N, K, G, D], with the running terms of their softmax over the keys seen so far."""
+
+    query: jax.Array
+    peak: jax.Array
+    total: jax.Array
+    weighted_values: jax.Array
+
+
+def attend_to_cache(
+    cache: Cache,
+    layer: jax.Array,
+    place: jax.Array,
+    position: jax.Array,
+    window: jax.Array,
+    query: jax.Array,
+    new: Cache,
+) -> jax.Array:
+    """One scaled query in each row, [R, 1, K * G, D], attends to its own token, its row and the row's prompt.
+
+    `new` holds the token's own key and value [R, 1, K, D], which the cache does not have yet. `place` [R, 1] is where
+    they will go, and `position` [R, 1] is the number of tokens before this one.
+    """
+    query, new = jax.tree.map(_beside_weights, (query, new))
+    grouped = query.reshape(*new.keys.shape[:3], -1, query.shape[-1])
+    peak = product("rnkgd,rnkd->rnkg", grouped, new.keys)
+    own_value = jnp.broadcast_to(new.values[..., None, :], grouped.shape).astype(jnp.float32)
+    state = _Softmax(grouped, peak, jnp.ones_like(peak), own_value)
+    visible = jnp.minimum(position, window - 1)
+    state = _add_keys(state, cache, layer, place - visible, place)
+
+    if cache.prompts is not None:
+        # The queries are moved to their prompt, since they are far smaller than its keys.
+        rows = (state, position - visible, position - place)
+        shared, first, end = jax.tree.map(lambda x: x[:, 0].at[cache.readers].get(mode="fill", fill_value=0), rows)
+        shared = _add_keys(shared, cache.prompts, layer, first, end)
+        state = jax.tree.map(lambda x, y: x[:, 0].at[cache.readers].set(y, mode="drop")[:, None], state, shared)
+    return _beside_weights((state.weighted_values / state.total[..., None]).reshape(query.shape).astype(query.dtype))
+
+
+def _beside_weights(x: jax.Array) -> jax.Array:
+    """Splits rows along `dp` alone. If `fsdp` split them, as in the cache, each token would gather the weights."""
+    if "dp" not in jax.sharding.get_abstract_mesh().axis_names:
+        return x
+    return jax.lax.with_sharding_constraint(x, PartitionSpec("dp", *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)))
+
+
+def _add_keys(state: _Softmax, cache: Cache, layer: jax.Array, first: jax.Array, end: jax.Array) -> _Softmax:
+    """Adds the places from `first` up to `end` [R, N]. It reads them in blocks, and only the blocks that are in use."""
+    _, rows, length, *heads = cache.keys.shape
+    size = min(length, devices.current().row_multiple)
+
+    def add_block(block: jax.Array | int, state: _Softmax) -> _Softmax:
+        start = jnp.minimum(block * size, length - size)  # The last block may overlap the one before.
+        keys, values = (
+            jax.lax.dynamic_slice(x, (layer, 0, start, 0, 0), (1, rows, size, *heads))[0] for x in cache[:2]
+        )
+        places = start + jnp.arange(size)
+        allowed = (places >= jnp.maximum(first, block * size)[..., None]) & (places < end[..., None])
+        scores = jnp.where(allowed[:, :, None, None], product("rnkgd,rskd->rnkgs", state.query, keys), MASKED)
+        peak = jnp.maximum(state.peak, scores.max(-1))
+        kept, weights = jnp.exp(state.peak - peak), jnp.exp(scores - peak[..., None])
+        added = product("rnkgs,rskd->rnkgd", weights.astype(values.dtype), values)
+        total = kept * state.total + weights.sum(-1)
+        return _Softmax(state.query, peak, total, kept[..., None] * state.weighted_values + added)
+
+    return add_block(0, state) if size == length else jax.lax.fori_loop(0, -(-end.max() // size), add_block, state)

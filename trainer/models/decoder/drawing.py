@@ -1,0 +1,62 @@
+"""Draws the next token from logits: temperature, then top-k, top-p and min-p, in the order that transformers uses."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from trainer.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Distribution:
+    """How logits become the distribution that a token is drawn from. `Sampler` describes the fields."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise ConfigError(f"temperature must be 0 or more, not {self.temperature}.")
+        if self.top_k is not None and self.top_k < 1:
+            raise ConfigError(f"top_k must be at least 1, not {self.top_k}. Use None to keep all tokens.")
+        if not 0 < self.top_p <= 1:
+            raise ConfigError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if not 0 <= self.min_p <= 1:
+            raise ConfigError(f"min_p must lie between 0 and 1, not {self.min_p}.")
+
+    def draw(self, keys: jax.Array, logits: jax.Array) -> jax.Array:
+        """One token for each row of float32 logits [R, V], from that row's random key."""
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        return jax.vmap(jax.random.categorical)(keys, self.filtered(logits))
+
+    def filtered(self, logits: jax.Array) -> jax.Array:
+        """The logits over the temperature and less their maximum, with -inf for the tokens that are ruled out."""
+        gaps = (logits.max(-1, keepdims=True) - logits) / self.temperature
+        if self.top_k is not None:
+            gaps = _keep_best(gaps, jnp.ones_like(gaps), self.top_k)
+        if self.top_p < 1:
+            gaps = _keep_best(gaps, jax.nn.softmax(-gaps), self.top_p)
+        if self.min_p > 0:
+            gaps = jnp.where(gaps <= -math.log(self.min_p), gaps, jnp.inf)
+        return -gaps
+
+
+def _keep_best(gaps: jax.Array, weights: jax.Array, wanted: float) -> jax.Array:
+    """Keeps the fewest smallest gaps in each row whose weights add up to `wanted`, and any that tie with them.
+
+    Sorting a vocabulary is slow on CPUs and TPUs, so the limit is found one bit at a time. That works because floats
+    that are not negative are in the same order as their bits.
+    """
+    bits = jax.lax.bitcast_convert_type(gaps, jnp.int32)
+
+    def lower(step: jax.Array, limit: jax.Array) -> jax.Array:
+        trial = limit - (1 << 30 - step)
+        return jnp.where(jnp.where(bits <= trial, weights, 0).sum(-1, keepdims=True) >= wanted, trial, limit)
+
+    limit = jax.lax.fori_loop(0, 31, lower, jnp.full((len(gaps), 1), 2**31 - 1, jnp.int32))
+    return jnp.where(bits <= limit, gaps, jnp.inf)

@@ -1,0 +1,152 @@
+"""The compiled programs of the sampler: one computes prompts, and one extends the completions in a fixed set of slots.
+
+The weights are an argument and stay where they are. On a mesh, the compiler moves a step's few activations to them.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from trainer.core.trees import Tree
+from trainer.models.decoder.cache import Cache
+from trainer.models.decoder.drawing import Distribution
+from trainer.models.decoder.families import Architecture
+
+EMPTY, NOT_FINITE = -1, -2
+"""What `Slots.tokens` holds after a completion's end, and where the logits were NaN or infinite."""
+
+
+class CausalModel(Protocol):
+    """What the sampler needs of a model: a hashable linen module with the method `next_logits`, such as `Decoder`."""
+
+    @property
+    def architecture(self) -> Architecture: ...
+
+    def check_length(self, length: int) -> None: ...
+
+    def apply(self, variables: Any, *args: Any, method: str) -> Any: ...
+
+
+class Slots(NamedTuple):
+    """The completions in progress, one in each of R slots. The host fills the slots, and `decode` advances them."""
+
+    tokens: Any
+    """[R, 1 + max_new_tokens]: the prompt's last token, then the new ones."""
+    count: Any
+    """The number of new tokens."""
+    running: Any
+    prompt_row: Any
+    """The row of the prompt cache that holds the rest of the prompt."""
+    prompt_length: Any
+    """The number of tokens in that row."""
+    identity: Any
+    """[R, 2]: the prompt's number and the completion's index in its group, from which the random draws follow."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Program:
+    """All that a compilation depends on, beside the shapes of the weights. Equal programs are compiled once."""
+
+    model: CausalModel
+    distribution: Distribution
+    end_ids: tuple[int, ...]
+    dtype: str
+    mesh: Mesh | None
+    slots: int
+    max_new_tokens: int
+    group_size: int
+    prompt_rows: int
+    prompt_width: int
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def empty_caches(self) -> tuple[Cache, Cache]:
+        """The cache of the prompts, and that of the completions."""
+        return self._empty(self.prompt_rows, self.prompt_width), self._empty(self.slots, self.max_new_tokens)
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+    def prefill(self, params: Tree, prompts: Cache, batch: Mapping[str, jax.Array]) -> Cache:
+        """Computes a batch of packed prompts. The one with segment id `i` goes to row `i - 1` of their cache."""
+        segments = batch["segment_ids"]
+        _, new = self._next_logits(params, batch, self._empty(*segments.shape), 0)
+        rows = jnp.where(segments > 0, segments - 1, self.prompt_rows)
+        return self._split(prompts.written(new, rows, batch["positions"]))
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+    def decode(
+        self, params: Tree, prompts: Cache, cache: Cache, slots: Slots, key: jax.Array, steps: int, until: int
+    ) -> tuple[Cache, Slots]:
+        """Adds up to `steps` tokens to each running slot, and returns early once only `until` slots are running."""
+        every, readers = jnp.arange(self.slots), self._readers(slots)
+        keys = jax.vmap(lambda identity: functools.reduce(jax.random.fold_in, identity, key))(slots.identity)
+
+        def step(carry: tuple[jax.Array, Cache, Slots]) -> tuple[jax.Array, Cache, Slots]:
+            done, cache, slots = carry
+            place, length = slots.count * slots.running, slots.prompt_length * slots.running
+            batch = {
+                "input_ids": jnp.where(slots.running, slots.tokens[every, place], 0)[:, None],
+                "positions": (length + place)[:, None],
+                "segment_ids": jnp.ones((self.slots, 1), jnp.int32),
+                "branch_ids": jnp.zeros((self.slots, 1), jnp.int32),
+            }
+            logits, cache = self._next_logits(params, batch, cache._replace(prompts=prompts, readers=readers), place)
+            token = self.distribution.draw(jax.vmap(jax.random.fold_in)(keys, place), logits)
+            token = jnp.where(jnp.isfinite(logits.max(-1)), token, NOT_FINITE)
+            count = slots.count + slots.running
+            slots = slots._replace(
+                tokens=slots.tokens.at[every, count].set(jnp.where(slots.running, token, slots.tokens[every, count])),
+                count=count,
+                running=slots.running
+                & (count < self.max_new_tokens)
+                & ~jnp.isin(token, jnp.array([NOT_FINITE, *self.end_ids])),
+            )
+            return done + 1, self._split(cache), self._placed(slots)
+
+        def goes_on(carry: tuple[jax.Array, Cache, Slots]) -> jax.Array:
+            return (carry[0] < steps) & (carry[2].running.sum() > until)
+
+        _, cache, slots = jax.lax.while_loop(goes_on, step, (jnp.int32(0), cache, slots))
+        return self._split(cache), self._placed(slots)
+
+    def _readers(self, slots: Slots) -> jax.Array:
+        """For each row of the prompt cache, the running slots that continue it."""
+        rows = jnp.where(slots.running, slots.prompt_row, self.prompt_rows)
+        rank = jnp.tril(rows[:, None] == rows, -1).sum(1)
+        nobody = jnp.full((self.prompt_rows, self.group_size), self.slots)
+        return nobody.at[rows, rank].set(jnp.arange(self.slots), mode="drop")
+
+    def _next_logits(self, params: Tree, batch: Tree, cache: Cache, place: jax.Array | int) -> tuple[jax.Array, Cache]:
+        with contextlib.ExitStack() as stack:
+            # As in training, float32 means float32. By default, accelerators round the factors of a product.
+            if self.dtype == "float32" and jax.config.jax_default_matmul_precision is None:
+                stack.enter_context(jax.default_matmul_precision("highest"))
+            if self.mesh is not None:
+                stack.enter_context(jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh))
+            return self.model.apply({"params": params}, batch, cache, place, method="next_logits")
+
+    def _empty(self, rows: int, places: int) -> Cache:
+        arch = self.model.architecture
+        shape = (arch.depth, rows, places, arch.key_heads, arch.head_size)
+        return self._split(Cache(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)))
+
+    def _split(self, cache: Cache) -> Cache:
+        """Splits a cache's key heads along `tp`, if that divides them, and its rows along the other axes."""
+        sizes = self.mesh.shape if self.mesh else {}
+        heads = "tp" if "tp" in sizes and cache.keys.shape[3] % sizes["tp"] == 0 else None
+        return self._placed(Cache(cache.keys, cache.values), None, row_axes(self.mesh) or None, None, heads)
+
+    def _placed(self, arrays: Tree, *spec: str | tuple[str, ...] | None) -> Tree:
+        """With no `spec`, every device and host has the whole of the arrays."""
+        if self.mesh is None:
+            return arrays
+        return jax.lax.with_sharding_constraint(arrays, NamedSharding(self.mesh, PartitionSpec(*spec)))
+
+
+def row_axes(mesh: Mesh | None) -> tuple[str, ...]:
+    """The axes that split the rows of a cache."""
+    return tuple(axis for axis in mesh.axis_names if axis != "tp") if mesh else ()
