@@ -2,19 +2,23 @@
 
 import copy
 import dataclasses
+import pathlib
 import pickle
 import pprint
 import pydoc
 from dataclasses import replace
+from typing import ClassVar
 
 import flax.linen as nn
 import numpy as np
 import pytest
 
 import trainer
-from tests.toy import arrays, make_trainer
+from tests.toy import Mlp, arrays, make_trainer, write_rows
+from trainer import config
 from trainer.checkpoints import Chain, InitTransform
 from trainer.config import from_root
+from trainer.config.nodes import Recorder
 from trainer.core.from_root import inherit, is_given
 from trainer.errors import ConfigError
 
@@ -73,6 +77,31 @@ def test_fields_are_found_in_lists_tuples_and_modules():
     assert inherit(Model(), run).apply({}) == 5
     rows = [{"x": np.zeros(1)}]
     assert inherit(rows, run) is rows
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Counted(trainer.data.SFT):
+    calls: ClassVar[list[str]] = []
+
+    def load(self):
+        self.calls.append(pathlib.Path(self.path).stem)
+        return super().load()
+
+    def learn_from(self, train):
+        if train.notes != ("learned",):
+            self.calls.append("learn")
+            return replace(train, notes=("learned",))
+        return train
+
+
+def test_a_schedule_that_follows_the_epochs_does_not_load_the_data_again(tmp_path):
+    rows = [{"prompt": f"{n} is", "completion": " blue"} for n in range(9)]
+    cfg = config.load("sft")
+    cfg.model = Recorder(Mlp, "tests.toy.Mlp")()
+    cfg.train_ds = Recorder(Counted, f"{__name__}.Counted")(path=write_rows(tmp_path / "a.jsonl", rows), batch_size=2)
+    run = config.build(config.override(cfg, [f"eval_ds.path={write_rows(tmp_path / 'b.jsonl', rows)}", "num_epochs=2"]))
+    assert run.schedules["learning_rate"].total_steps == run.total_steps == 9
+    assert Counted.calls == ["a", "learn", "b"]
 
 
 def test_from_root_as_an_argument_is_an_error():

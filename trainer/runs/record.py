@@ -29,14 +29,6 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 
-# Fields that don't carry their mark yet.
-_MAY_CHANGE_ON_RESUME = (
-    *("workdir", "num_train_steps", "num_epochs", "stop_after_steps", "early_stopping_patience"),
-    *("log_metrics_every", "log_summaries_every", "writers*", "train_metrics", "train_summaries", "evals"),
-    *("checkpointer", "checkify_error_categories", "break_on_nan", "max_nonfinite_updates", "jit", "profile_steps"),
-    *("callbacks*", "peak_flops", "shared_cache", "deterministic", "sharding", "eval_ds", "train_ds.microbatch_tokens"),
-)
-_DATA_LOCATIONS = tuple(f"train_ds.{name}" for name in ("path", "image_folder", "tokenizer", "checkpoint", "codebook"))
 # The evaluation data may change, except for what decides which examples are taken out of the training data.
 _SHAPES_HELD_OUT_SPLIT = ("eval_ds.share", "eval_ds.max_examples")
 _LIBRARIES = ("trainer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
@@ -72,9 +64,7 @@ def defining_fields(saved_config: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a config that a resumed run must share with it, by path."""
     fields = config.flatten(saved_config)
     splits = all(fields.get(f"eval_ds.{name}", True) is None for name in ("path", "source"))
-    free = marked_paths(saved_config, MayChange)
-    free |= {path for path in fields if trees.matches(path, _MAY_CHANGE_ON_RESUME)}
-    free -= set(_SHAPES_HELD_OUT_SPLIT if splits else ())
+    free = marked_paths(saved_config, MayChange) - set(_SHAPES_HELD_OUT_SPLIT if splits else ())
     return {path: value for path, value in fields.items() if path not in free}
 
 
@@ -116,7 +106,7 @@ def settings_of(trainer: Any) -> dict[str, Any]:
         return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value) if f.name not in free}
 
     def visit(path: str, value: Any) -> None:
-        if trees.matches(path, (*_MAY_CHANGE_ON_RESUME, "train_ds", "trainstep.aux")):
+        if path in ("train_ds", "trainstep.aux"):  # The data has its own hash, and `aux` repeats the trainer's fields.
             return
         if isinstance(value, Mapping):
             children = dict(value)
@@ -205,8 +195,7 @@ def _without_moves(paths: Iterable[str], old: Mapping[str, Any], new: Mapping[st
 
 def _locations(saved_config: Mapping[str, Any], *owners: str) -> set[str]:
     """The owners' own `Location` fields. Their fingerprints may not cover a deeper one, such as a reference model's."""
-    paths = marked_paths(saved_config, Location) | set(_DATA_LOCATIONS)
-    return {path for path in paths if path.rpartition(".")[0] in owners}
+    return {path for path in marked_paths(saved_config, Location) if path.rpartition(".")[0] in owners}
 
 
 def _version(library: str) -> str | None:

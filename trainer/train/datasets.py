@@ -27,10 +27,8 @@ class Datasets:
         with _blaming("train_ds"):
             train = train_ds.dataset if isinstance(train_ds, Pipeline) else None
         with _blaming("eval_ds"):
-            train, default = _load_eval(eval_ds, train)
-        splits = {}
-        if train is not None:
-            train = splits["train"] = train.pipeline.learn_from(train)
+            train, default = _load_eval(eval_ds, train) if train is None else _split(train, eval_ds)
+        splits = {} if train is None else {"train": train}
         for name, ds in evals.items():
             with _blaming(f"evals.{name}.ds"):
                 left, dataset = (train, default) if ds is eval_ds else _load_eval(ds, train)
@@ -79,6 +77,19 @@ class Datasets:
         for split, dataset in self.by_split.items():
             tokens = f", {dataset.tokens:,} tokens" if dataset.tokens else ""
             console.say("\n  ".join([f"{split}: {len(dataset):,} examples{tokens}", *dataset.notes]))
+
+
+def _split(loaded: Dataset, eval_ds: EvalData) -> tuple[Dataset, Dataset | None]:
+    """The training examples, after the pipeline has learned from them, and the evaluation examples.
+
+    The result is kept with `loaded`, because a config that refers to the run's length asks for it a second time.
+    """
+    kept = vars(loaded).get("_split")
+    if kept is None or kept[0] is not eval_ds:
+        train, evaluation = _load_eval(eval_ds, loaded)
+        assert train is not None
+        kept = vars(loaded)["_split"] = eval_ds, (train.pipeline.learn_from(train), evaluation)
+    return kept[1]
 
 
 def _load_eval(ds: EvalData, train: Dataset | None) -> tuple[Dataset | None, Dataset | None]:

@@ -13,6 +13,7 @@ import optax
 from trainer.checkpoints.checkpointer import Checkpointer
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core.from_root import inherit
+from trainer.core.marks import MayChange
 from trainer.data.feed import Feed
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
@@ -82,42 +83,42 @@ class Experiment:
 
     # A field's `from_root` defaults may point to any field above it.
     seed: int = 0
-    workdir: str | os.PathLike[str] | None = None
+    workdir: MayChange[str | os.PathLike[str] | None] = None
     model: nn.Module
     train_ds: Pipeline | Feed
-    eval_ds: Pipeline | HeldOut | None = None
+    eval_ds: MayChange[Pipeline | HeldOut | None] = None
     optimizer: optax.GradientTransformation
     schedules: Mapping[str, Callable[[Any], Any] | float] = dataclasses.field(default_factory=dict)
     rng_streams: RngStreams = RngStreams()
-    sharding: ShardingStrategy = ShardingStrategy()
+    sharding: MayChange[ShardingStrategy] = ShardingStrategy()
     init_transform: InitTransform | None = None
     freeze: Sequence[str] = ()
     precision: Precision | None = None
     loss_scale: StaticLossScale | None = None
-    deterministic: bool = False
+    deterministic: MayChange[bool] = False
     skip_nonfinite: bool = True
-    max_nonfinite_updates: int = 20
-    break_on_nan: bool = False
+    max_nonfinite_updates: MayChange[int] = 20
+    break_on_nan: MayChange[bool] = False
     ema_decay: float | None = None
     train_losses: Mapping[str, Loss] = dataclasses.field(default_factory=dict)
-    train_metrics: Mapping[str, Metric] = dataclasses.field(default_factory=dict)
-    train_summaries: Mapping[str, Summary] = dataclasses.field(default_factory=dict)
+    train_metrics: MayChange[Mapping[str, Metric]] = dataclasses.field(default_factory=dict)
+    train_summaries: MayChange[Mapping[str, Summary]] = dataclasses.field(default_factory=dict)
     trainstep: TrainStep = TrainStep()
-    evals: Mapping[str, BaseEvaluator] = dataclasses.field(default_factory=lambda: {"eval": Evaluator()})
-    checkpointer: Checkpointer = Checkpointer()
-    num_train_steps: int | None = None
-    num_epochs: float | None = None
-    stop_after_steps: int | None = None
-    early_stopping_patience: int | None = None
-    log_metrics_every: int = 10
-    log_summaries_every: int = 500
-    writers: Sequence[Writer] = dataclasses.field(default_factory=lambda: [TensorBoard()])
-    callbacks: Sequence[Callback] = ()
-    profile_steps: tuple[int, int] | None = None
-    peak_flops: float | None = None
-    shared_cache: str | os.PathLike[str] | None = None
-    checkify_error_categories: Collection[Any] = frozenset()
-    jit: bool = True
+    evals: MayChange[Mapping[str, BaseEvaluator]] = dataclasses.field(default_factory=lambda: {"eval": Evaluator()})
+    checkpointer: MayChange[Checkpointer] = Checkpointer()
+    num_train_steps: MayChange[int | None] = None
+    num_epochs: MayChange[float | None] = None
+    stop_after_steps: MayChange[int | None] = None
+    early_stopping_patience: MayChange[int | None] = None
+    log_metrics_every: MayChange[int] = 10
+    log_summaries_every: MayChange[int] = 500
+    writers: MayChange[Sequence[Writer]] = dataclasses.field(default_factory=lambda: [TensorBoard()])
+    callbacks: MayChange[Sequence[Callback]] = ()
+    profile_steps: MayChange[tuple[int, int] | None] = None
+    peak_flops: MayChange[float | None] = None
+    shared_cache: MayChange[str | os.PathLike[str] | None] = None
+    checkify_error_categories: MayChange[Collection[Any]] = frozenset()
+    jit: MayChange[bool] = True
 
     def __post_init__(self) -> None:
         check_at_least_one(self, *_AT_LEAST_ONE)
