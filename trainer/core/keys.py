@@ -87,12 +87,15 @@ def key_fields(cls: type) -> tuple[str, ...]:
     """The names of the fields of `cls` that are typed `Key`."""
     if not dataclasses.is_dataclass(cls):
         return ()
-    is_key = {
-        name: _is_key(annotation, base)
-        for base in reversed(cls.__mro__)
-        for name, annotation in inspect.get_annotations(base).items()
-    }
-    return tuple(field.name for field in dataclasses.fields(cls) if is_key.get(field.name))
+    declared_in = {name: base for base in reversed(cls.__mro__) for name in inspect.get_annotations(base)}
+    keys = {name for name, base in declared_in.items() if name in annotated_keys(base)}
+    return tuple(field.name for field in dataclasses.fields(cls) if field.name in keys)
+
+
+@functools.cache
+def annotated_keys(owner: Any) -> tuple[str, ...]:
+    """The names that a class body or a function's signature annotates as `Key`."""
+    return tuple(name for name, annotation in inspect.get_annotations(owner).items() if _is_key(annotation, owner))
 
 
 def _is_key(annotation: Any, owner: type) -> bool:

@@ -13,7 +13,6 @@ from trainer.errors import ConfigError
 from trainer.losses.base import Loss
 from trainer.losses.containers import LossMetrics
 from trainer.losses.inputs import entry, is_array
-from trainer.losses.normalization import Quotient
 
 __all__ = ["FunctionLoss", "ModelLoss"]
 
@@ -56,7 +55,7 @@ class ModelLoss(Loss):
         for path, value in jax.tree.leaves_with_path(fields | dict(output.other_metrics or {})):
             name = jax.tree_util.keystr(path, simple=True, separator="/")
             metrics[name] = _average(value, count, batch, mask)
-        return metrics | ({} if output.weight_sum is None else {"weight_sum": Quotient(_float(output.weight_sum))})
+        return metrics | ({} if output.weight_sum is None else {"weight_sum": Average(_float(output.weight_sum))})
 
     def output(self, *args: Any, **inputs: Any) -> Any:
         """What holds the loss."""

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from trainer.core.states import State
+from trainer.core.states import Average, State, divide
 from trainer.errors import ConfigError
 from trainer.losses.containers import (
     LossConfig,
@@ -18,22 +18,7 @@ from trainer.losses.containers import (
 __all__ = ["Mixture", "Quotient", "Weighting"]
 
 Factor = SpecialLossNormalizingFactor
-
-
-class Quotient(State):
-    """A sum, divided by any number of other sums that depend on the batch alone."""
-
-    total: jax.Array
-    divisors: tuple[jax.Array, ...] = ()
-
-    def compute(self) -> jax.Array:
-        value = self.total
-        for divisor in self.divisors:
-            value = divide(value, divisor)
-        return value
-
-    def coupling(self) -> Self:
-        return self.replace(total=jnp.zeros_like(self.total))
+Quotient = Average  # Its name in release 0.1.0.
 
 
 class Mixture(State):
@@ -115,17 +100,12 @@ class Weighting:
     def counted(self) -> jax.Array:
         return self.weights != 0
 
-    def reduce(self, values: jax.Array) -> Quotient:
+    def reduce(self, values: jax.Array) -> Average:
         parts = jnp.where(self.counted, values, 0) * self.shares
-        return Quotient(divide(parts if self.keeps_positions else parts.sum(), self.constant), self.divisors)
+        return Average(divide(parts if self.keeps_positions else parts.sum(), self.constant), self.divisors)
 
-    def weight_sum(self) -> Quotient:
-        return Quotient(self.weights.sum())
-
-
-def divide(total: Any, count: Any) -> Any:
-    """`total / count`, where a count of 0 divides by 1."""
-    return total / (count + (count == 0))
+    def weight_sum(self) -> Average:
+        return Average(self.weights.sum())
 
 
 def parse_factor(factor: Any) -> Any:

@@ -1,5 +1,6 @@
 """What a model may tell the trainer beyond its forward pass."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from etils import epath
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core.trees import Tree
 from trainer.losses.base import Loss
+from trainer.models.protocol import AnyModel
 
 __all__ = ["ModelHooks"]
 
@@ -16,71 +18,118 @@ INITIAL_WEIGHTS = "initial weights"
 
 
 class ModelHooks:
-    """A mixin for linen modules. Any module trains without it: it then gets these defaults."""
+    """A mixin through which a module loads its own weights, freezes some, adds losses, and exports itself.
+
+    Any module trains without it. The hooks of a linen submodule count too, wherever it is made: each one sees its own
+    parameters, under paths that start at that submodule.
+
+    Example:
+        >>> import flax.linen as nn
+        >>> class Probe(trainer.ModelHooks, nn.Module):
+        ...     def is_frozen(self, path):
+        ...         return not path.startswith("head.")
+        >>> Probe().is_frozen("body.kernel")
+        True
+    """
 
     def extend_params(self, params: Tree, key: jax.Array) -> Tree:
-        """Adds parameters, such as adapters, to the freshly initialized ones. Runs under `jit`."""
+        """Returns the freshly initialized `params` with more added, such as adapters. It runs under `jit`."""
         return params
 
     def initial_weights(self) -> InitTransform:
-        """Loads the model's own weights. Runs before the trainer's `init_transform`."""
+        """Returns a transform that loads the model's own weights. It runs before the trainer's `init_transform`."""
         return InitTransform()
 
     def fingerprints(self) -> Mapping[str, str]:
-        """Hashes of what the model takes from outside its config, such as `"labels"`, so that a change is noticed."""
+        """Returns a hash of each thing that the model takes from outside its config, so that a change is noticed."""
         return {}
 
     def is_frozen(self, path: str) -> bool:
-        """Whether the parameter at this dotted path stays as it is."""
+        """Returns whether the parameter at this dotted path is left out of training."""
         return False
 
     def is_exact_in(self, path: str, dtype: str) -> bool:
-        """Whether `initial_weights` gives this parameter only values that a 16-bit type holds exactly."""
+        """Returns whether the 16-bit type `dtype` holds the initial values of this parameter exactly."""
         return False
 
     def check_pipeline(self, pipeline: Any) -> None:
         """Raises a `ConfigError` if the pipeline can give examples that the model can't take."""
 
     def own_losses(self) -> Mapping[str, Loss]:
-        """Losses that belong to the architecture. One of the same name in `train_losses` replaces them."""
+        """Returns the losses that belong to the architecture. A loss of the same name in `train_losses` wins."""
         return {}
 
     def sharding_rules(self) -> Sequence[tuple[str, Any]]:
-        """Pairs of a path pattern and a `PartitionSpec` over the parameter's last axes. The first match counts."""
+        """Returns pairs of a path pattern and a `PartitionSpec` over a parameter's last axes. The first match wins."""
         return ()
 
     def has_independent_rows(self) -> bool:
-        """Whether any rows of a microbatch are a microbatch too. If so, `dp` sums gradients only once an update."""
+        """Returns whether the model never mixes the rows of a microbatch.
+
+        If so, replicas along `dp` sum their gradients once for each update, and not once for each microbatch. Only
+        the outermost module is asked.
+        """
         return False
 
     def describe_choices(self, microbatch: Tree, dtype: str) -> Sequence[str]:
-        """What the model chooses for the device on microbatches of these shapes, such as a kernel, for the log."""
+        """Returns, for the log, what the model chooses for microbatches of these shapes, such as a kernel.
+
+        Only the outermost module is asked.
+        """
         return ()
 
     def run_time_work(self, microbatch: Tree) -> Mapping[str, float]:
-        """What a compiled program does not show, for the busiest device on a microbatch of NumPy arrays.
+        """Returns the work of the busiest device that can't be read from the compiled program.
 
-        By the name of its scope, that is the trips of a loop, or the FLOPs of one call of a kernel.
+        The result maps the name of a scope to the trips of its loop, or to the FLOPs of one call of its kernel.
+        `microbatch` holds NumPy arrays. Only the outermost module is asked.
         """
         return {}
 
     def training_flops(self, microbatch: Tree) -> float:
-        """The arithmetic that training on a microbatch of NumPy arrays needs at least, or 0 if that is not known."""
+        """Returns the FLOPs that training needs for a microbatch of NumPy arrays, or 0 if that is unknown.
+
+        Only the outermost module is asked.
+        """
         return 0
 
-    def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
-        """Writes all parameters, frozen ones too, in the model's own format. By default nothing is written.
+    def has_export(self) -> bool:
+        """Returns whether `export` writes anything. By default it does if a subclass overrides it."""
+        return type(self).export is not ModelHooks.export
 
-        Every process calls it. `folder` already holds the pipeline's files, such as its tokenizer.
+    def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
+        """Writes the model in its own format. Every process calls it.
+
+        Args:
+            params: All parameters, including the frozen ones.
+            folder: Where to write. It already holds the pipeline's files, such as its tokenizer.
+            dtype: The type to store the weights in, or None to let the model choose.
         """
 
     def keep_for_export(self, folder: epath.Path) -> None:
-        """Copies what `export` reads from outside the run into a local folder, which the run keeps."""
+        """Copies the files that `export` reads from outside the run into a local folder, which the run keeps."""
 
     def export_bytes(self, shapes: Tree) -> int:
-        """What `export` needs on each device beside the parameters, given their shapes with shardings. 0 if unknown."""
+        """Returns the extra memory that `export` needs on each device for parameters of these shapes, or 0."""
         return 0
 
 
-def hooks_of(model: Any) -> ModelHooks:
-    return model if isinstance(model, ModelHooks) else ModelHooks()
+# A compact method makes its submodules only when it runs, so their hooks are found while the model is initialized.
+# They are kept here by the model's identity, because modules are immutable and not always hashable.
+_attached: dict[int, ModelHooks | None] = {}
+
+
+def hooks_of(model: AnyModel | None) -> ModelHooks:
+    """The model's hooks. They include those of its submodules once its variables, or their shapes, have been made."""
+    return _attached.get(id(model)) or (model if isinstance(model, ModelHooks) else ModelHooks())
+
+
+def attach_hooks(model: AnyModel, hooks: ModelHooks | None) -> None:
+    """Makes `hooks_of(model)` return `hooks`, or the model's own if that is None, for as long as the model exists."""
+    if not has_attached_hooks(model):
+        weakref.finalize(model, _attached.pop, id(model))
+    _attached[id(model)] = hooks
+
+
+def has_attached_hooks(model: AnyModel) -> bool:
+    return id(model) in _attached

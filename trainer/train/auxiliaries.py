@@ -1,7 +1,6 @@
 """Losses, metrics and summaries: from a `Context` to mergeable states, and from those to values."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -9,17 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import struct
+from flax import serialization, struct
 
-from trainer.core.context import Context
+from trainer.core.context import Context, Logged
 from trainer.core.from_root import from_root
 from trainer.core.keys import gather, parse_path
 from trainer.core.microbatches import Microbatches
 from trainer.core.states import Average, State
-from trainer.errors import ConfigError, UserError
+from trainer.errors import ConfigError, UserError, suggest
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
 from trainer.models.hooks import hooks_of
+from trainer.models.protocol import AnyModel
 from trainer.summaries.base import Summary
 
 __all__ = ["Auxiliaries", "AuxiliariesState"]
@@ -30,37 +30,62 @@ _AFTER_UPDATE = {"grads", "updates", "opt_state", "loss_states", "loss_total"}
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Auxiliaries:
-    """What is minimized and what is logged.
+    """The losses, metrics and summaries of a step or an evaluator. It computes their states from a `Context`.
 
     Attributes:
-        model: Asked for the losses that belong to its architecture.
+        losses: What is minimized, by name. By default these are the `Trainer`'s `train_losses`.
+        metrics: Numbers to log, by name. By default these are its `train_metrics`.
+        summaries: Histograms, images and text to log, by name. By default these are its `train_summaries`.
+        model: The model whose own losses are added to `losses`. A `TrainStep` sets this to its model.
         field_prefix: What error messages put before `losses.NAME`, to name the field of the config.
+
+    Example:
+        >>> aux = trainer.Auxiliaries(losses={"fit": trainer.losses.L2(preds="preds", targets="batch.y")})
+        >>> sorted(aux.wanted_keys)
+        ['batch.y', 'preds']
     """
 
     losses: Mapping[str, Loss] = from_root("train_losses", {})
     metrics: Mapping[str, Metric] = from_root("train_metrics", {})
     summaries: Mapping[str, Summary] = from_root("train_summaries", {})
-    model: Any = from_root("model", None)
+    model: AnyModel | None = from_root("model", None)
     field_prefix: str = "train_"
 
-    @functools.cached_property
+    @property
     def all_losses(self) -> Mapping[str, Loss]:
+        """The model's own losses and `losses`, which replace those of the same name."""
         if "total" in self.losses:
             raise ConfigError(f"{self.field_prefix}losses.total: that name is taken by the sum of all losses.")
         return {**hooks_of(self.model).own_losses(), **self.losses}
 
     @property
     def wanted_keys(self) -> frozenset[str]:
+        """Every key that a loss, a metric or a summary reads."""
         groups: list[Mapping[str, Any]] = [self.all_losses, self.metrics, self.summaries]
         return frozenset(key for group in groups for item in group.values() for key in item.keys().values())
 
+    def choose_losses(self, names: Sequence[str] | None) -> list[str]:
+        """Returns the names of the losses to minimize: `names` after checking them, or all if that is None."""
+        field, known = "compute_gradients(losses=...)", list(self.all_losses)
+        if not known:
+            raise ConfigError("train_losses is empty, so there is nothing to minimize.")
+        if names is None:
+            return known
+        if isinstance(names, str) or not names:
+            raise ConfigError(f"{field} needs a list with at least one name, not {names!r}.")
+        if unknown := [name for name in names if name not in known]:
+            raise ConfigError(f"{field}: train_losses has no {unknown[0]!r}. {suggest(unknown[0], known)}")
+        return [name for name in known if name in names]
+
     def total(self, loss_states: Mapping[str, State], step: Any) -> jax.Array:
-        """The weighted sum of the losses."""
-        terms = (loss.weight_at(step) * loss_states[name].compute() for name, loss in self.all_losses.items())
-        return sum(terms, jnp.float32(0))
+        """Returns the sum of the losses in `loss_states`, each with its weight at `step`."""
+        losses = {name: loss for name, loss in self.all_losses.items() if name in loss_states}
+        return sum(
+            (loss.weight_at(step) * loss_states[name].compute() for name, loss in losses.items()), jnp.float32(0)
+        )
 
     def observe(self, context: Context) -> Context:
-        """Adds the states of the losses, and of the metrics and summaries that look at one microbatch."""
+        """Returns `context` with the states of the losses, and of the metrics and summaries that read a microbatch."""
         loss_states, by_products = dict(context.loss_states), {}
         for name, loss in self.all_losses.items():
             if name not in loss_states:
@@ -71,11 +96,11 @@ class Auxiliaries:
         return self._fill(context, whole_update=False)
 
     def observe_whole(self, context: Context) -> Context:
-        """Adds the states of the metrics and summaries that need no microbatch."""
+        """Returns `context` with the states of the metrics and summaries that need no microbatch."""
         return self._fill(context, whole_update=True)
 
     def update_context(self, context: Context) -> Context:
-        """Adds every state that the context of a whole update still lacks."""
+        """Returns the `context` of a whole update with every state that it still lacks."""
         context = self.observe(context)
         if context.loss_total is None:
             context = context.replace(loss_total=self.total(context.loss_states, context.step))
@@ -86,6 +111,14 @@ class Auxiliaries:
         return context.replace(metric_states={"grad_norm": grad_norm, **context.metric_states})
 
     def states(self, context: Context, *, losses: bool, metrics: bool, summaries: bool) -> "AuxiliariesState":
+        """Returns the states in a context, with each loss's weight.
+
+        Args:
+            context: A context whose states have been computed.
+            losses: Whether to include the losses.
+            metrics: Whether to include the metrics.
+            summaries: Whether to include the summaries.
+        """
         weights = {name: loss.weight_at(context.step) for name, loss in self.all_losses.items()}
         weighted = {n: Weighted(state, Average.of(weights.get(n, 1))) for n, state in context.loss_states.items()}
         return AuxiliariesState(
@@ -99,6 +132,8 @@ class Auxiliaries:
         filled = {"metrics": dict(context.metric_states), "summaries": dict(context.summary_states)}
         for group, states in filled.items():
             for name, item in getattr(self, group).items():
+                if isinstance(states.get(name), Logged):
+                    raise ConfigError(f"context.log: there is already a metric named {name!r}.")
                 if name in states or whole_update == looks_at_microbatch(item):
                     continue
                 if isinstance(context.batch, Microbatches) and _roots(item) & PER_MICROBATCH:
@@ -143,11 +178,19 @@ class Weighted(State):
 
 
 class AuxiliariesState(struct.PyTreeNode):
-    """The states that a step was asked to return.
+    """The states that a step was asked to return. Merge those of several steps, and `compute` the values.
 
     Attributes:
+        loss_states: The state of each loss, with its weight.
+        metric_states: The state of each metric.
+        summary_states: The state of each summary.
         error: With `checkify_error_categories`, a `checkify.Error`.
         guard: The train state's `guard` after the step, in a copy that outlives the donated state.
+        source: The losses, metrics and summaries that the states belong to.
+
+    Example:
+        >>> trainer.AuxiliariesState(metric_states={"gap": trainer.metrics.Average(3.0, 2.0)}).compute()
+        {'metrics/gap': 1.5}
     """
 
     loss_states: Mapping[str, State] = struct.field(default_factory=dict)
@@ -158,6 +201,8 @@ class AuxiliariesState(struct.PyTreeNode):
     source: Auxiliaries = struct.field(pytree_node=False, default=Auxiliaries())
 
     def merge(self, other: Self) -> Self:
+        """Returns the states of these steps and of the later ones in `other` together."""
+
         def join(a: Mapping[str, State], b: Mapping[str, State]) -> dict[str, State]:
             return {**a, **b, **{name: a[name].merge(b[name]) for name in a if name in b}}
 
@@ -167,8 +212,38 @@ class AuxiliariesState(struct.PyTreeNode):
             summary_states=join(self.summary_states, other.summary_states),
         )
 
+    def per_update(self) -> Self:
+        """Given the merged states of several steps, returns those in which each sum is that of the average step."""
+        updates = max(
+            (state.weight.count for state in self.loss_states.values() if isinstance(state, Weighted)), default=1
+        )
+
+        def scaled(state: Any) -> Any:
+            is_mean = not isinstance(state, Average) or len(state.divisors) == 1
+            return state if is_mean else jax.tree.map(lambda leaf: leaf / updates, state)
+
+        return jax.tree.map(scaled, self, is_leaf=lambda node: isinstance(node, Average))
+
+    def restore(self, saved: bytes) -> Self:
+        """Returns these states with the values that `flax.serialization.to_bytes` has `saved` from others like them."""
+
+        def renamed(tree: Any) -> Any:
+            if not isinstance(tree, dict):
+                return tree
+            if tree.keys() == {"total", "divisors"}:  # Release 0.1.0 had a second class for `Average`.
+                return {"total": tree["total"], "count": tree["divisors"]}
+            return {name: renamed(child) for name, child in tree.items()}
+
+        return serialization.from_state_dict(self, renamed(serialization.msgpack_restore(saved)))
+
     def compute(self, examples: Sequence[Any] = ()) -> dict[str, Any]:
-        """Values by the names they are logged under. The losses are weighted, so they add up to `losses/total`."""
+        """Returns the values, by the names that they are logged under.
+
+        The losses are weighted, so they add up to `losses/total`.
+
+        Args:
+            examples: The examples of the data set, for metrics and summaries that read more than arrays.
+        """
         host = jax.device_get(self)
         values: dict[str, Any] = {f"losses/{name}": float(state.compute()) for name, state in host.loss_states.items()}
         if values:

@@ -15,6 +15,8 @@ __all__ = ["DynamicLossScale", "StaticLossScale"]
 
 
 class GuardState(struct.PyTreeNode):
+    """The current loss scale, and counts of the updates that were finite, skipped and not finite."""
+
     loss_scale: jax.Array
     finite_in_a_row: jax.Array
     skipped: jax.Array
@@ -36,7 +38,15 @@ class GuardState(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StaticLossScale:
-    """Multiplies the loss by `scale` and divides the gradients by it, so that float16 keeps the small ones."""
+    """Multiplies the loss by `scale` and divides the gradients by it, so that float16 keeps the small ones.
+
+    Attributes:
+        scale: A positive factor. A power of two changes no digits.
+
+    Example:
+        >>> trainer.TrainStep(precision="float16", loss_scale=trainer.StaticLossScale(scale=1024)).loss_scale.scale
+        1024
+    """
 
     scale: float = 1.0
 
@@ -45,17 +55,31 @@ class StaticLossScale:
             raise ConfigError(f"scale must be positive, not {self.scale}.")
 
     def current(self, saved: jax.Array) -> jax.Array | float:
-        """The scale of this update. As a constant 1, it is compiled away."""
+        """Returns the scale of this update, given the one `saved` in the train state."""
         return self.scale
 
     def next_scale(self, scale: jax.Array, finite_in_a_row: jax.Array) -> jax.Array:
-        """The scale of the next update. `finite_in_a_row` is 0 after an overflow."""
+        """Returns the scale of the next update.
+
+        Args:
+            scale: The scale of this update.
+            finite_in_a_row: The number of updates since the last overflow. It is 0 if this one overflowed.
+        """
         return jnp.float32(self.scale)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DynamicLossScale(StaticLossScale):
-    """Starts at `scale`, halves after an overflow, and doubles after `growth_interval` updates without one."""
+    """A loss scale that halves after an overflow, and doubles after many updates without one.
+
+    Attributes:
+        scale: The scale of the first update.
+        growth_interval: The number of finite updates in a row after which the scale doubles.
+
+    Example:
+        >>> float(trainer.DynamicLossScale().next_scale(scale=1024.0, finite_in_a_row=0))
+        512.0
+    """
 
     scale: float = 2.0**15
     growth_interval: int = 2000
@@ -69,7 +93,7 @@ class DynamicLossScale(StaticLossScale):
 
 
 def all_finite(loss: jax.Array, grads: Tree) -> jax.Array:
-    """By the norm, which is computed anyway. One so large that it overflows would wreck clipping and Adam too."""
+    """Judges the gradients by their norm, which is computed anyway. If that overflows, so would clipping and Adam."""
     return jnp.isfinite(loss) & jnp.isfinite(optax.tree.norm(grads))
 
 

@@ -1,4 +1,4 @@
-"""Makes a model's initial variables, each straight in its shards and only if nothing will overwrite it."""
+"""Makes a model's initial variables, each directly in its shards, and only if nothing will overwrite it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,10 +14,8 @@ from trainer.models.hooks import ModelHooks
 from trainer.train.sharding import ShardingStrategy
 
 
-def materialize(create: Callable[[], Tree], transform: InitTransform, sharding: ShardingStrategy) -> Tree:
-    """`transform` applied to what `create` makes."""
-    create = jax.jit(create)
-    shapes = placed_shapes(jax.eval_shape(create), sharding)
+def materialize(create: Callable[[], Tree], shapes: Tree, transform: InitTransform) -> Tree:
+    """Applies `transform` to what `create` makes, whose shapes and shardings are `shapes`."""
     overwritten = transform.overwrites(shapes)
     wanted = {name: shape.sharding for name, shape in trees.named_leaves(shapes).items() if name not in overwritten}
 
@@ -53,11 +51,16 @@ def split_off_frozen(variables: Tree, hooks: ModelHooks, patterns: Sequence[str]
     """The parameters to train, and the collections with the other parameters among them."""
     collections = dict(variables)
     params = collections.pop("params")
-    paths = list(trees.flatten(params))
-    for pattern in patterns:
-        if not any(trees.matches(path, [pattern]) for path in paths):
-            raise ConfigError(f"freeze: {pattern!r} matches no parameter. {suggest(pattern, trees.subtrees(paths))}")
+    check_patterns("freeze", patterns, params)
     frozen, trained = trees.partition(params, lambda path: hooks.is_frozen(path) or trees.matches(path, patterns))
     if frozen and not trained:
         raise ConfigError("freeze: every parameter is frozen, so there is nothing to train.")
     return trained, collections | ({FROZEN: frozen} if frozen else {})
+
+
+def check_patterns(field: str, patterns: Sequence[str], params: Tree) -> None:
+    """Raises for a pattern that matches no parameter."""
+    paths = list(trees.flatten(params))
+    for pattern in patterns:
+        if not any(trees.matches(path, [pattern]) for path in paths):
+            raise ConfigError(f"{field}: {pattern!r} matches no parameter. {suggest(pattern, trees.subtrees(paths))}")

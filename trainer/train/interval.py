@@ -17,9 +17,11 @@ from trainer.system import console
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.experiment import Experiment
 from trainer.train.pace import Pace
+from trainer.train.precision import resolve_precision
 
 _UPDATES_IN_FLIGHT = 2
 _SECONDS_BETWEEN_CHECKS = 0.5
+_AVOID_OVERFLOW = " float16 overflows above 65504: try precision=bfloat16, which has the range of float32."
 
 
 class Interval:
@@ -68,7 +70,7 @@ class Interval:
         """The values to log. A new interval begins."""
         self.read()
         assert self._merged is not None
-        values = self._merged.compute(examples) | self._pace.values()
+        values = self._merged.per_update().compute(examples) | self._pace.values()
         guard, trainer = self.latest.guard, self._trainer
         for name, schedule in trainer.schedules.items():
             # The optimizer's own count leaves out the updates that were skipped.
@@ -96,7 +98,7 @@ class Interval:
     def _restored(self, like: AuxiliariesState) -> AuxiliariesState | None:
         saved, self._saved = self._saved, None
         try:
-            return None if saved is None else serialization.from_bytes(like, base64.b64decode(saved))
+            return None if saved is None else like.restore(base64.b64decode(saved))
         except ValueError:
             console.say("The metrics have changed, so the next log line covers only the updates of this launch.")
             return None
@@ -109,13 +111,14 @@ class Interval:
         trainer, losses = self._trainer, aux.source.all_losses
         values = {name: float(state.compute()) for name, state in aux.loss_states.items()}
         found = ", ".join(f"losses/{name} is {value:.6g}" for name, value in values.items())
+        advice = _AVOID_OVERFLOW if resolve_precision(trainer.trainstep.precision) == "float16" else ""
         for name, loss in losses.items():
             if math.isnan(values[name]) and (trainer.break_on_nan or loss.breaks_on_nan):
-                raise TrainingError(f"step {step}: losses/{name} is NaN. The checkpoints are from before that.")
+                raise TrainingError(f"step {step}: losses/{name} is NaN. The checkpoints are from before that.{advice}")
         if in_a_row >= trainer.max_nonfinite_updates:
             raise TrainingError(
                 f"step {step}: the loss or its gradient has not been finite for {in_a_row} updates ({found}). "
-                "The checkpoints hold finite weights. To find the cause, set checkify_error_categories=[nan]."
+                f"The checkpoints hold finite weights. To find the cause, set checkify_error_categories=[nan].{advice}"
             )
         outcome = "is skipped" if trainer.trainstep.skip_nonfinite else "is applied, as skip_nonfinite is off"
         console.say(f"step {step}: the loss or its gradient is not finite ({found}). The update {outcome}.")

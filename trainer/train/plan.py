@@ -10,12 +10,13 @@ import jax
 from etils import epath
 from jax.experimental import checkify
 
-from trainer.core.keys import keys_of, lookup, parse_path
-from trainer.core.microbatches import sample_of
+from trainer.core.keys import lookup, parse_path
+from trainer.core.microbatches import Microbatches, sample_of
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
 from trainer.data.feed import Batch, Launch
 from trainer.errors import ConfigError, DataError, suggest
+from trainer.models.calling import as_model
 from trainer.models.hooks import hooks_of
 from trainer.system import console, devices
 from trainer.train.auxiliaries import PER_MICROBATCH, AuxiliariesState
@@ -106,6 +107,7 @@ class Plan:
 
     def check(self) -> None:
         """Traces the step and the evaluators, so that every key is resolved against the real shapes."""
+        _ = self.state_shapes  # This finds the model's submodules, whose hooks count too.
         for dataset in self.trainer.datasets.by_split.values():
             hooks_of(self.trainstep.model).check_pipeline(dataset.pipeline)
         jax.eval_shape(self.step, self.state_shapes, self.batch_shapes)
@@ -120,7 +122,7 @@ class Plan:
 
     def key_shapes(self) -> dict[str, Tree]:
         """The shapes at every key of the model, the losses and the metrics that reads a microbatch."""
-        keys = sorted({*keys_of(self.trainstep.model).values(), *self.trainstep.aux.wanted_keys})
+        keys = sorted({*as_model(self.trainstep.model).input_keys().values(), *self.trainstep.aux.wanted_keys})
 
         def read(state: TrainState, batch: Tree) -> dict[str, Tree]:
             context = self.trainstep.forward(state, sample_of(batch), train=True)
@@ -145,6 +147,8 @@ class Plan:
             precision = resolve_precision(self.trainstep.precision)
             if choices := hooks_of(self.trainstep.model).describe_choices(sample_of(self.batch_shapes), precision):
                 console.say("; ".join(choices))
+        if "batch_stats" in shapes.collections and isinstance(self.batch_shapes, Microbatches):
+            console.say("Batch statistics are computed for each microbatch, so the results depend on its size.")
 
     def init_state(self) -> TrainState:
         state = self.trainstep.init(self.batch_shapes)

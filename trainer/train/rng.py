@@ -16,10 +16,14 @@ Mode = Literal["init", "train", "eval"]
 
 @dataclasses.dataclass(frozen=True)
 class RngStream:
-    """A named source of keys for `make_rng`, and the modes in which the model gets it.
+    """A named source of random keys, for linen's `make_rng(name)` or NNX's `rngs.name`.
 
     Attributes:
-        per_step: A new key for each update and microbatch, or else the same key throughout a mode.
+        name: The name under which the model asks for it.
+        init: Whether the model gets it during initialization.
+        train: Whether the model gets it in training.
+        eval: Whether the model gets it in evaluation.
+        per_step: Whether each update and microbatch has a new key. If not, the key depends on the mode alone.
     """
 
     name: str
@@ -39,13 +43,31 @@ _DEFAULT_STREAMS = (
 
 @dataclasses.dataclass(frozen=True)
 class RngStreams:
-    """The streams `params`, `dropout` and `default`, and any that `streams` adds or replaces."""
+    """The random keys that a model gets. A key depends only on the seed, stream, mode, step and microbatch.
+
+    There are always the streams `params`, `dropout` and `default`.
+
+    Attributes:
+        streams: More streams. One with the name of a default stream replaces it.
+        seed: By default, the `Trainer`'s.
+
+    Example:
+        >>> sorted(trainer.RngStreams([trainer.RngStream("noise", eval=True)]).keys("eval"))
+        ['default', 'noise']
+    """
 
     streams: Sequence[RngStream] = ()
     _: dataclasses.KW_ONLY
     seed: int = from_root("seed", 0)
 
     def keys(self, mode: Mode, step: Any = 0, microbatch: Any = 0) -> dict[str, jax.Array]:
+        """Returns the key of each stream that is on in this mode, by name.
+
+        Args:
+            mode: `"init"`, `"train"` or `"eval"`.
+            step: The number of updates done.
+            microbatch: The number of the microbatch in its update or evaluation.
+        """
         streams = {stream.name: stream for stream in (*_DEFAULT_STREAMS, *self.streams)}
         keys = {}
         for name, stream in streams.items():

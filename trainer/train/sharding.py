@@ -17,6 +17,7 @@ from trainer.core.microbatches import Microbatches, Stack
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
 from trainer.models.hooks import hooks_of
+from trainer.models.protocol import AnyModel
 from trainer.system import devices, meshes, placement
 from trainer.system.placement import axes_of
 
@@ -27,17 +28,26 @@ AXES = ("dp", "fsdp", "tp", "sp")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ShardingStrategy:
-    """A mesh over all devices. By default it is data-parallel, as long as each device can hold the whole state.
+    """A mesh over all devices, and the rules that split the state and the batch over it.
+
+    By default training is data-parallel, as long as each device can hold the whole state. The sizes of the four axes
+    must multiply to the number of devices.
 
     Attributes:
-        dp: Devices that split the batch and each hold a copy of the state. By default, all that are left.
-        fsdp: Devices that split the batch and the state. With `dp` unset too, as few as it takes for the state to fit.
-        tp: Devices that split the weights of each layer, as `rules` and the model's own rules say.
-        sp: Devices that split each sequence.
+        dp: The devices that split the batch and each hold a copy of the state. By default, all that are left.
+        fsdp: The devices that split the batch and the state. With `dp` unset too, the fewest on which the state fits.
+        tp: The devices that split the weights of each layer, as `rules` and the model's own rules say.
+        sp: The devices that split each sequence.
         batch_spec: The mesh axes of a batch's leading dimensions.
         rules: Pairs of a parameter path pattern and a `PartitionSpec` over the last dimensions, tried before the
             model's. They also place the optimizer's state. With no match, `fsdp` splits the largest dimension.
         min_size_to_shard: Arrays with fewer elements, and no rule, are copied to every device.
+        model: The model whose own rules are used. A `TrainStep` sets this to its model.
+
+    Example:
+        >>> sharding = trainer.ShardingStrategy(rules=[("*.kernel", jax.P("fsdp", "tp"))])
+        >>> sharding.mesh.axis_names
+        ('dp', 'fsdp', 'tp', 'sp')
     """
 
     dp: int | None = None
@@ -47,10 +57,11 @@ class ShardingStrategy:
     batch_spec: Sequence[Any] = (("dp", "fsdp"), "sp")
     rules: Sequence[tuple[str, Any]] = ()
     min_size_to_shard: int = 2**14
-    model: Any = from_root("model", None)
+    model: AnyModel | None = from_root("model", None)
 
     @functools.cached_property
     def mesh(self) -> Mesh:
+        """The devices, arranged along `dp`, `fsdp`, `tp` and `sp`."""
         target, others = devices.current(), (1 if self.fsdp is None else self.fsdp, self.tp, self.sp)
         count = target.count
         sizes = (max(1, count // max(1, math.prod(others))) if self.dp is None else self.dp, *others)
@@ -73,18 +84,20 @@ class ShardingStrategy:
 
     @property
     def replicated(self) -> NamedSharding:
+        """The sharding of an array that every device holds whole."""
         return NamedSharding(self.mesh, PartitionSpec())
 
     def of_state(self, state: Tree) -> Tree:
-        """The sharding of each leaf of a train state, or of any tree whose paths end in parameter paths."""
+        """Returns the sharding of each leaf of `state`, which is any tree whose paths end in parameter paths."""
         return jax.tree.map_with_path(lambda path, leaf: self._of_array(trees.path_name(path), np.shape(leaf)), state)
 
     def bytes_per_device(self, state: Tree) -> int:
-        """What one device holds of a train state, or of any tree that `of_state` takes."""
+        """Returns the bytes that one device holds of `state`, which is any tree that `of_state` takes."""
         leaves = zip(jax.tree.leaves(state), jax.tree.leaves(self.of_state(state)), strict=True)
         return sum(math.prod(place.shard_shape(np.shape(x))) * jax.typeof(x).dtype.itemsize for x, place in leaves)
 
     def of_batch(self, batch: Tree) -> Tree:
+        """Returns the sharding of each leaf of `batch`, which may be `Microbatches`."""
         if not isinstance(batch, Microbatches):
             return jax.tree.map(lambda leaf: self._fitting(self.batch_spec, np.shape(leaf)), batch)
         stacks = tuple(
@@ -97,7 +110,7 @@ class ShardingStrategy:
         return Microbatches(stacks=stacks, sample=self.of_batch(batch.sample))
 
     def put_batch(self, batch: Tree) -> Tree:
-        """Every process has the whole batch, and gives its own devices their parts."""
+        """Moves `batch` to the devices. Every process passes the whole batch, and moves the parts of its devices."""
         leaves, structure = jax.tree.flatten(batch)
         places = tuple(jax.tree.leaves(self.of_batch(batch)))
         if jax.process_count() == 1:
@@ -107,16 +120,18 @@ class ShardingStrategy:
         return jax.tree.unflatten(structure, placed)
 
     def constrain_state(self, state: Tree) -> Tree:
+        """Inside `jit`, returns `state` split as `of_state` says."""
         return jax.lax.with_sharding_constraint(state, self.of_state(state))
 
     def constrain_batch(self, batch: Tree) -> Tree:
+        """Inside `jit`, returns `batch` split as `of_batch` says."""
         if jax.sharding.get_abstract_mesh().manual_axes:  # This is one replica's part of the batch, and in place.
             return batch
         return jax.lax.with_sharding_constraint(batch, self.of_batch(batch))
 
     @contextlib.contextmanager
     def placing(self, **more: Any) -> Iterator[None]:
-        """Tells the models that are applied inside how their arrays are split."""
+        """Tells the models that are applied inside how their arrays are split. `more` sets fields of `Placement`."""
         rows, sequence = (axes_of(entry) for entry in [*self.batch_spec, None, None][:2])
         here = placement.Placement(
             row_axes=rows, sequence_axes=sequence, weight_spec=lambda *array: self._of_array(*array).spec, **more
@@ -127,7 +142,7 @@ class ShardingStrategy:
             yield
 
     def has_separate_replicas(self, batch: Tree) -> bool:
-        """Whether each copy of the state along `dp` can go through its own rows of the microbatches by itself."""
+        """Returns whether each replica along `dp` can work through its own rows of `batch` without the others."""
         if "dp" not in placement.open_axes() or not isinstance(batch, Microbatches) or not self.batch_spec:
             return False
         splits_state = any("dp" in axes_of(entry) for _, spec in self._rules for entry in spec)
@@ -137,7 +152,7 @@ class ShardingStrategy:
         leads = axes_of(self.batch_spec[0])[:1] == ("dp",)
         return leads and not splits_state and all(has_rows) and hooks_of(self.model).has_independent_rows()
 
-    @functools.cached_property
+    @property
     def _rules(self) -> list[tuple[str, Any]]:
         return [*self.rules, *hooks_of(self.model).sharding_rules()]
 
@@ -152,7 +167,7 @@ class ShardingStrategy:
         return self._fitting([None] * largest + ["fsdp"], shape)
 
     def _fitting(self, spec: Sequence[Any], shape: tuple[int, ...]) -> NamedSharding:
-        """`spec`, but for the dimensions that it does not divide. Those are computed whole, with the same result."""
+        """`spec`, without the dimensions that it does not divide. Those stay whole, which gives the same result."""
         entries = [
             axes_of(entry) if self._size(entry) > 1 and size % self._size(entry) == 0 else None
             for entry, size in zip(spec, shape, strict=False)

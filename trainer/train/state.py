@@ -15,15 +15,21 @@ __all__ = ["Context", "TrainState"]
 
 
 class TrainState(struct.PyTreeNode):
-    """Everything that lasts from one update to the next. All of it is checkpointed.
+    """Everything that lasts from one update to the next. All of it is sharded and checkpointed.
 
     Attributes:
         step: The number of updates done.
         params: The weights that are trained.
-        collections: The model's other variables, such as `batch_stats`, and under `"frozen"` the other weights.
-        extra: A place for a custom step's own state: any pytree of arrays, made in `init`.
+        collections: The model's other variables, such as `batch_stats`, with the frozen weights under `"frozen"`.
+        opt_state: The optimizer's state.
+        extra: A custom step's own state: any pytree of arrays, made in its `init`.
         guard: The loss scale and the count of skipped updates.
         ema: With `ema_decay`, the moving average of `params`.
+
+    Example:
+        >>> state = trainer.TrainState(0, {"head": 1.0}, {"frozen": {"body": 2.0}}, opt_state=None)
+        >>> state.variables
+        {'params': {'body': 2.0, 'head': 1.0}}
     """
 
     step: jax.Array
@@ -43,3 +49,8 @@ class TrainState(struct.PyTreeNode):
     def all_params(self) -> Tree:
         """The trained and the frozen weights in one tree, as the model takes them."""
         return trees.merge(self.collections.get(FROZEN, {}), self.params)
+
+    @property
+    def variables(self) -> dict[str, Tree]:
+        """All collections, as a linen module's `apply` and `Nnx.module` take them."""
+        return {"params": self.all_params, **{name: tree for name, tree in self.collections.items() if name != FROZEN}}

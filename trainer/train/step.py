@@ -6,7 +6,6 @@ import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -15,18 +14,20 @@ from jax.experimental import checkify
 from trainer.checkpoints.init_transform import Chain, InitTransform
 from trainer.core import trees
 from trainer.core.context import FROZEN, Context
-from trainer.core.from_root import from_root
+from trainer.core.from_root import adjust, from_root, is_given
 from trainer.core.microbatches import sample_of
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
-from trainer.models import protocol
-from trainer.models.hooks import hooks_of
+from trainer.models import calling
+from trainer.models.hooks import has_attached_hooks, hooks_of
+from trainer.models.protocol import AnyModel
 from trainer.system import devices, placement
 from trainer.train import guard, initialize
 from trainer.train.accumulate import accumulate, accumulate_in_replicas
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
 from trainer.train.compiler_options import compiler_options
 from trainer.train.guard import DynamicLossScale, GuardState, StaticLossScale
+from trainer.train.partial_update import hold_others
 from trainer.train.precision import Precision, resolve_precision
 from trainer.train.rng import RngStreams
 from trainer.train.sharding import ShardingStrategy
@@ -39,13 +40,36 @@ _MOST_MEMORY_PLANNED = 0.92  # The rest is for what an estimate misses, for batc
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainStep:
-    """Initializes the state and updates it. Each field defaults to the `Trainer`'s of that name.
+    """Initializes the train state and updates it. Every field but `aux` defaults to the `Trainer`'s of that name.
 
-    For an update of your own, override `_step` and build it from `compute_gradients` and `apply_gradients`. Packing,
-    accumulation, sharding, loss scaling and the finiteness guard then come with it.
+    For an update of your own, override `_step` and build it from `compute_gradients` and `apply_gradients`. They take
+    care of packing, accumulation, sharding and loss scaling, and an update that is not finite is still skipped.
+
+    Attributes:
+        model: A linen module, or a `trainer.models.Nnx`. Its own losses and sharding rules are used.
+        optimizer: Turns gradients into updates.
+        rng_streams: The random keys that the model gets.
+        sharding: The device mesh, and how the state and the batch are split over it.
+        init_transform: Changes the initial variables, after the model has loaded its own weights.
+        freeze: Patterns over dotted parameter paths. What they match gets no gradient and no optimizer state.
+        precision: The type of the computation, over float32 weights. By default it is the best for the device.
+        loss_scale: By default the scale is dynamic for float16, and there is none for other types.
+        skip_nonfinite: Whether an update whose loss or gradient is not finite leaves the state as it was.
+        ema_decay: If set, `state.ema` keeps a moving average of the weights with this decay.
+        aux: The losses, metrics and summaries. By default they are those of the `Trainer`.
+        deterministic: Whether a GPU uses only operations that give the same bits each time.
+
+    Example:
+        >>> class SignStep(trainer.TrainStep):
+        ...     def _step(self, state, batch):
+        ...         context = self.compute_gradients(state, batch)
+        ...         signs = jax.tree.map(jnp.sign, context.grads)
+        ...         return self.apply_gradients(state, context.replace(grads=signs))
+        >>> SignStep(optimizer=optax.sgd(0.01)).skip_nonfinite
+        True
     """
 
-    model: nn.Module = from_root("model")
+    model: AnyModel = from_root("model")
     optimizer: optax.GradientTransformation = from_root("optimizer")
     rng_streams: RngStreams = from_root("rng_streams", RngStreams())
     sharding: ShardingStrategy = from_root("sharding", ShardingStrategy())
@@ -58,49 +82,93 @@ class TrainStep:
     aux: Auxiliaries = Auxiliaries()
     deterministic: bool = from_root("deterministic", False)
 
+    def __post_init__(self) -> None:
+        self._after_inheriting()
+
+    def _after_inheriting(self) -> None:
+        """A step that is given a model of its own takes the losses and the sharding rules of that model."""
+        for name in ("aux", "sharding") if is_given(self, "model") else ():
+            if (part := getattr(self, name)).model is not self.model:
+                adjust(self, name, dataclasses.replace(part, model=self.model))
+
     def _step(self, state: TrainState, batch: Tree) -> tuple[TrainState, Context]:
-        """The update itself, given all of its examples."""
+        """Makes one update from all of its examples. Returns the new state, and the context to log."""
         return self.apply_gradients(state, self.compute_gradients(state, batch))
 
-    def compute_gradients(self, state: TrainState, batch: Tree) -> Context:
-        """A context with the unscaled `grads` of the whole update's loss at `state.params`, and its merged states."""
-        if not self.aux.all_losses:
-            raise ConfigError("train_losses is empty, so there is nothing to minimize.")
+    def compute_gradients(
+        self, state: TrainState, batch: Tree, *, losses: Sequence[str] | None = None, wrt: Sequence[str] | None = None
+    ) -> Context:
+        """Computes the gradient of a whole update at `state.params`, one microbatch at a time.
 
+        Args:
+            state: The weights to differentiate at, and the step that the random keys depend on.
+            batch: All examples of the update: a tree of arrays, or `Microbatches`.
+            losses: The names of the losses whose weighted sum is differentiated. By default, all of them.
+            wrt: Patterns over dotted parameter paths, such as `"generator"` or `"*.bias"`. Only what they match is
+                differentiated, and the other gradients are zero. By default, all trained parameters.
+
+        Returns:
+            A context with `grads`, from which any loss scale has been removed, and with `loss_total`. It has the
+            merged states of all losses and metrics, whichever were differentiated.
+        """
+        if not has_attached_hooks(self.model):  # This state was not made by `init`.
+            jax.eval_shape(self._create_variables, batch)
+        names = self.aux.choose_losses(losses)
+        trained, others = (state.params, {}) if wrt is None else _split_params(state, wrt)
         scale = self._scaler.current(state.guard.loss_scale)
 
-        def run(params: Tree, mutable: Tree, microbatch: Tree, number: jax.Array) -> tuple[Tree, Tree, Tree]:
-            now = state.replace(params=params, collections={**state.collections, **mutable})
-            seen = self.aux.observe(self.forward(now, microbatch, train=True, microbatch=number))
-            updated = {name: seen.collections[name] for name in mutable}
-            return seen.loss_states, (seen.metric_states, seen.summary_states), updated
+        def with_others(trained: Tree, others: Tree) -> Tree:
+            return trees.merge(others, trained) if others else trained
 
-        def scaled_loss(loss_states: Tree) -> jax.Array:
-            return self.aux.total(loss_states, state.step) * scale
+        def run(trained: Tree, mutable: Tree, microbatch: Tree, number: jax.Array) -> tuple[Tree, Tree, Tree]:
+            now = state.replace(params=with_others(trained, others), collections={**state.collections, **mutable})
+            seen = self.aux.observe(self.forward(now, microbatch, train=True, microbatch=number))
+            only_logged = dict(seen.loss_states)
+            minimized = {name: only_logged.pop(name) for name in names}
+            updated = {name: seen.collections[name] for name in mutable}
+            return minimized, (only_logged, seen.metric_states, seen.summary_states), updated
+
+        def scaled_loss(minimized: Tree) -> jax.Array:
+            return self.aux.total(minimized, state.step) * scale
 
         mutable = {name: tree for name, tree in state.collections.items() if name != FROZEN}
         with self.sharding.placing():
             separately = not mutable and self.sharding.has_separate_replicas(batch)
             over_microbatches = accumulate_in_replicas if separately else accumulate
-            grads, losses, (metrics, summaries), mutable = over_microbatches(
-                run, scaled_loss, state.params, mutable, batch
+            grads, minimized, (only_logged, metrics, summaries), mutable = over_microbatches(
+                run, scaled_loss, trained, mutable, batch
             )
+        grads = with_others(grads, jax.tree.map(jnp.zeros_like, others))
         # The compiler drops this forward pass unless something reads its `preds`, or shares it if it is the only one.
         return self.forward(state, sample_of(batch), train=True).replace(
             batch=batch,
             collections={**state.collections, **mutable},
-            loss_states=losses,
-            loss_total=self.aux.total(losses, state.step),
+            loss_states={**minimized, **only_logged},
+            loss_total=self.aux.total(minimized, state.step),
             grads=self.sharding.constrain_state(jax.tree.map(lambda grad: grad / scale, grads)),
             metric_states=metrics,
             summary_states=summaries,
+            wrt=None if wrt is None else frozenset(trees.named_leaves(trained)),
         )
 
     def apply_gradients(self, state: TrainState, context: Context) -> tuple[TrainState, Context]:
-        """The state after the optimizer has applied `context.grads`, and the context with its `updates`."""
+        """Lets the optimizer apply `context.grads`.
+
+        If the context was computed with `wrt`, this is one part of an update. The other parameters and their optimizer
+        state then stay as they are, unless you have given them a gradient, and so does `state.step`.
+
+        Args:
+            state: The state to update.
+            context: What `compute_gradients` returned, possibly with other `grads`.
+
+        Returns:
+            The new state, and the context with its `updates` and `opt_state`.
+        """
         updates, opt_state = self.optimizer.update(context.grads, state.opt_state, state.params)
+        if context.wrt is not None:
+            updates, opt_state = hold_others(context.wrt, context.grads, updates, opt_state, state.opt_state)
         state = state.replace(
-            step=state.step + 1,
+            step=state.step + 1 if context.wrt is None else state.step,
             params=optax.apply_updates(state.params, updates),
             collections=state.collections if context.collections is None else context.collections,
             opt_state=opt_state,
@@ -108,10 +176,20 @@ class TrainStep:
         return state, context.replace(updates=updates, opt_state=opt_state)
 
     def forward(self, state: TrainState, batch: Tree, *, train: bool, microbatch: Any = 0) -> Context:
-        """The model's `preds` for one microbatch. Training, evaluation and reference scoring all come through here."""
+        """Runs the model on one microbatch. Training, evaluation and reference scoring all come through here.
+
+        Args:
+            state: The weights, and the step that the random keys depend on.
+            batch: One microbatch, as a tree of arrays.
+            train: Whether the model is in training mode.
+            microbatch: The number of the microbatch in its update, which the random keys also depend on.
+
+        Returns:
+            A context with `preds`, `interms` and the updated `collections`.
+        """
         batch = self.sharding.constrain_batch(batch)
         with self.computing(state):
-            return protocol.call_model(
+            return calling.call_model(
                 self.model,
                 Context(step=state.step, batch=batch, params=state.params, collections=state.collections),
                 train=train,
@@ -122,7 +200,7 @@ class TrainStep:
 
     @contextlib.contextmanager
     def computing(self, state: TrainState) -> Iterator[None]:
-        """Where the model is applied: it learns of the mesh, and of the memory that is free beside this state."""
+        """Tells a model that is applied inside about the mesh, and about the memory that is free beside `state`."""
         frozen = state.collections.get(FROZEN, {})
         # The sum of the gradients; one microbatch's gradients and the weights, both in the type of the computation.
         in_use = self.sharding.bytes_per_device((state, {"sum": state.params, "in a pass": state.params}))
@@ -133,11 +211,11 @@ class TrainStep:
 
     @functools.cached_property
     def compiler_options(self) -> dict[str, Any]:
-        """What the trainer compiles this step and its forward passes with."""
+        """The XLA options with which this step and its forward passes are compiled."""
         return compiler_options(deterministic=self.deterministic)
 
     def holds_narrow(self, path: str) -> bool:
-        """Whether a frozen parameter is held in the 16-bit type of the computation, because that loses nothing."""
+        """Returns whether the parameter at `path` is frozen and can be held in 16 bits without losing digits."""
         hooks, precision = hooks_of(self.model), resolve_precision(self.precision)
         if precision == "float32" or self.init_transform != InitTransform():  # A transform may give any values.
             return False
@@ -151,7 +229,7 @@ class TrainStep:
         skip_transforms: bool = False,
         skip_optimizer: bool = False,
     ) -> TrainState:
-        """The state before the first update.
+        """Returns the state before the first update. Override it to fill `state.extra`.
 
         Args:
             elem_spec: A batch, or just its shapes.
@@ -159,19 +237,6 @@ class TrainStep:
             skip_transforms: Leave the weights random: load no pretrained ones and run no `init_transform`.
             skip_optimizer: Leave `opt_state` as `None`.
         """
-        hooks = hooks_of(self.model)
-
-        def create() -> Tree:
-            batch = jax.tree.map(
-                lambda leaf: jnp.zeros(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)), sample_of(elem_spec)
-            )
-            rngs = self.rng_streams.keys("init")
-            variables = protocol.create_variables(self.model, batch, rngs, model_method)
-            params = jax.tree.map_with_path(held, hooks.extend_params(variables["params"], rngs["params"]))
-            return variables | {"params": params}
-
-        def held(path: Any, leaf: jax.Array) -> jax.Array:
-            return leaf.astype(resolve_precision(self.precision)) if self.holds_narrow(trees.path_name(path)) else leaf
 
         def start(params: Tree) -> TrainState:
             opt_state = None if skip_optimizer else self.optimizer.init(params)
@@ -179,10 +244,27 @@ class TrainStep:
             state = TrainState(jnp.int32(0), {}, {}, opt_state, guard=GuardState.start(self._scaler.scale), ema=ema)
             return self.sharding.constrain_state(state)
 
+        create = jax.jit(lambda: self._create_variables(elem_spec, model_method))
+        shapes = initialize.placed_shapes(jax.eval_shape(create), self.sharding)
+        hooks = hooks_of(self.model)  # Only now are the submodules known.
         transforms = [] if skip_transforms else [hooks.initial_weights(), self.init_transform]
-        variables = initialize.materialize(create, Chain(transforms), self.sharding)
+        variables = initialize.materialize(create, shapes, Chain(transforms))
         params, collections = initialize.split_off_frozen(variables, hooks, self.freeze)
         return jax.jit(start)(params).replace(params=params, collections=collections)
+
+    def _create_variables(self, elem_spec: Tree, method: str | None = None) -> Tree:
+        """Random variables with any adapters, each in the type that it is held in."""
+
+        def held(path: Any, leaf: jax.Array) -> jax.Array:
+            return leaf.astype(resolve_precision(self.precision)) if self.holds_narrow(trees.path_name(path)) else leaf
+
+        batch = jax.tree.map(
+            lambda leaf: jnp.zeros(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)), sample_of(elem_spec)
+        )
+        rngs = self.rng_streams.keys("init")
+        variables = calling.create_variables(self.model, batch, rngs, method)
+        params = hooks_of(self.model).extend_params(variables["params"], rngs["params"])
+        return variables | {"params": jax.tree.map_with_path(held, params)}
 
     def step(
         self,
@@ -194,7 +276,19 @@ class TrainStep:
         return_summaries: bool = False,
         checkify_error_categories: Collection[Any] = frozenset(),
     ) -> tuple[TrainState, AuxiliariesState]:
-        """`_step`, guarded and jitted. It donates `state`: use the returned one from then on."""
+        """Runs `_step` under `jit`, and undoes the update if it is not finite.
+
+        Args:
+            state: It is donated, so use only the returned state afterwards.
+            batch: All examples of the update: a tree of arrays, or `Microbatches`.
+            return_losses: Whether to return the states of the losses.
+            return_metrics: Whether to return the states of the metrics.
+            return_summaries: Whether to return the states of the summaries.
+            checkify_error_categories: The `checkify` errors to look for. They are returned as `error`.
+
+        Returns:
+            The new state, and the states that were asked for.
+        """
         wanted = (return_losses, return_metrics, return_summaries)
         nested = isinstance(state.step, jax.core.Tracer)  # Only the outermost `jit` can have compiler options.
         return self._jitted_steps[nested](state, batch, wanted, frozenset(checkify_error_categories))
@@ -219,6 +313,8 @@ class TrainStep:
             updated, context = self._step(state, batch)
         context = self.aux.update_context(context if context.step is not None else context.replace(step=state.step))
         finite = guard.all_finite(context.loss_total, updated.params if context.grads is None else context.grads)
+        if context.wrt is not None:  # The context describes only the last part of the update.
+            finite &= jnp.isfinite(optax.tree.norm(updated.params))
         if self.ema_decay is not None:
             # The correction leaves the initial weights out, so that a short run's average is not just those.
             rate = (1 - self.ema_decay) / (1 - self.ema_decay ** (state.step - state.guard.skipped + 1))
@@ -240,3 +336,15 @@ class TrainStep:
         if self.loss_scale is not None:
             return self.loss_scale
         return DynamicLossScale() if resolve_precision(self.precision) == "float16" else StaticLossScale()
+
+
+def _split_params(state: TrainState, wrt: Sequence[str]) -> tuple[Tree, Tree]:
+    """The trained parameters that the patterns match, and the rest."""
+    field = "compute_gradients(wrt=...)"
+    if isinstance(wrt, str) or not wrt:
+        raise ConfigError(f"{field} needs a list with at least one pattern, not {wrt!r}.")
+    initialize.check_patterns(field, wrt, state.all_params)
+    for pattern in wrt:
+        if not any(trees.matches(path, [pattern]) for path in trees.flatten(state.params)):
+            raise ConfigError(f"{field}: {pattern!r} matches only frozen parameters, which have no gradient.")
+    return trees.partition(state.params, lambda path: trees.matches(path, wrt))

@@ -1,0 +1,189 @@
+"""Several objectives in one step, and values that a step logs itself."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import serialization
+
+import trainer
+from tests.toy import arrays, assert_close, assert_same, column, fit_loss, logged, make_trainer
+from trainer.errors import ConfigError, TrainingError
+
+DATA = arrays(8)
+LOSSES = {"fit": fit_loss(), "small": trainer.losses.L1(preds="preds.y", targets="preds.zero", weight=0.5)}
+
+
+class TwoLayers(nn.Module):
+    @nn.compact
+    def __call__(self, batch):
+        y = nn.Dense(1, name="head")(nn.tanh(nn.Dense(4, name="body")(batch["x"])))
+        return {"y": y, "zero": jnp.zeros_like(y)}
+
+
+class TakingTurns(trainer.TrainStep):
+    def _step(self, state, batch):
+        state, _ = self.apply_gradients(state, self.compute_gradients(state, batch, losses=["fit"], wrt=["head"]))
+        return self.apply_gradients(state, self.compute_gradients(state, batch, losses=["small"], wrt=["body"]))
+
+
+class Together(trainer.TrainStep):
+    def _step(self, state, batch):
+        head = self.compute_gradients(state, batch, losses=["fit"], wrt=["head"])
+        body = self.compute_gradients(state, batch, losses=["small"], wrt=["body"])
+        return self.apply_gradients(state, head.replace(grads=optax.tree.add(head.grads, body.grads)))
+
+
+def adam(rate):
+    return optax.adamw(optax.linear_schedule(rate, 0, 4), weight_decay=0.5)
+
+
+def make(step, microbatch_size=None, **fields):
+    ds = trainer.data.InMemory(data=DATA, batch_size=8, microbatch_size=microbatch_size)
+    optimizer = optax.partition({"head": adam(0.1), "body": adam(0.05)}, {"head": "head", "body": "body"})
+    given = {"model": TwoLayers(), "train_losses": LOSSES, "optimizer": optimizer, "num_train_steps": 3}
+    return make_trainer(trainstep=step, train_ds=ds, **given | fields)
+
+
+def with_two_optimizers(params, take_turns):
+    """Three updates as one would write them with optax alone."""
+    objectives = {"head": lambda y: ((y - DATA["y"]) ** 2).mean(), "body": lambda y: 0.5 * abs(y).mean()}
+    optimizers = {"head": adam(0.1), "body": adam(0.05)}
+
+    @jax.jit
+    def update(params, states):
+        start = dict(params)
+        for name, objective in objectives.items():
+            loss = lambda params, objective=objective: objective(TwoLayers().apply({"params": params}, DATA)["y"])  # noqa: E731
+            grads = jax.grad(loss)(params if take_turns else start)[name]
+            updates, states[name] = optimizers[name].update(grads, states[name], params[name])
+            params[name] = optax.apply_updates(params[name], updates)
+        return params, states
+
+    states = {name: optimizers[name].init(params[name]) for name in params}
+    for _ in range(3):
+        params, states = update(params, states)
+    return params
+
+
+@pytest.mark.parametrize(("step", "microbatch_size"), [(TakingTurns(), 3), (Together(), None)])
+def test_two_objectives_match_two_optimizers(step, microbatch_size):
+    run = make(step, microbatch_size)
+    expected = with_two_optimizers(run.init_state().params, take_turns=isinstance(step, TakingTurns))
+    state, aux = run.train()
+    assert_close(state.params, expected)
+    assert state.step == 3 and {"losses/fit", "losses/small"} < aux.compute().keys()
+
+
+def test_the_loss_scale_keeps_small_gradients_and_an_overflow_undoes_both_turns():
+    losses = {name: dataclasses.replace(loss, weight=1e-9) for name, loss in LOSSES.items()}
+
+    def moved(precision, loss_scale):
+        fields = {"train_losses": losses, "optimizer": optax.sgd(1e7), "num_train_steps": 1}
+        run = make(TakingTurns(), precision=precision, loss_scale=loss_scale, **fields)
+        start, (state, _) = run.init_state().params, run.train()
+        return optax.tree.sub(state.params, start), state.guard
+
+    exact, _ = moved("float32", None)
+    scaled, _ = moved("float16", trainer.StaticLossScale(scale=2.0**30))
+    assert optax.tree.norm(optax.tree.sub(scaled, exact)) < 0.01 * optax.tree.norm(exact)
+    losses["fit"] = fit_loss(weight=1e6)  # Only the first turn overflows.
+    change, guard = moved("float16", trainer.DynamicLossScale(scale=1024))
+    assert optax.tree.norm(change) == 0 and guard.skipped == 1 and guard.loss_scale == 512
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"losses": ["fitt"]}, "train_losses has no 'fitt'. Did you mean 'fit'"),
+        ({"losses": "fit"}, "needs a list with at least one name"),
+        ({"wrt": ["haed"]}, "'haed' matches no parameter. Did you mean 'head'"),
+        ({"wrt": []}, "needs a list with at least one pattern"),
+        ({"wrt": ["body"]}, "'body' matches only frozen parameters"),
+    ],
+)
+def test_mistakes_are_reported_before_training(options, message):
+    class Step(trainer.TrainStep):
+        def _step(self, state, batch):
+            return self.apply_gradients(state, self.compute_gradients(state, batch, **options))
+
+    with pytest.raises(ConfigError, match=message):
+        make(Step(), freeze=["body"], optimizer=optax.sgd(0.1)).check()
+
+
+class Logging(trainer.TrainStep):
+    def forward(self, state, batch, **options):
+        return super().forward(state, batch, **options).log(x=batch["x"])
+
+    def _step(self, state, batch):
+        state, context = super()._step(state, batch)
+        return state, context.log(square=context.step**2)
+
+
+def test_logged_values_are_averaged_over_the_interval_across_a_restart(tmp_path):
+    for _ in range(2):
+        make(Logging(), 4, workdir=tmp_path, num_train_steps=4, log_metrics_every=4, stop_after_steps=2).train()
+    assert column(tmp_path, "metrics/square") == [(0 + 1 + 4 + 9) / 4]
+    assert_close(column(tmp_path, "metrics/x"), [DATA["x"].mean()])
+
+
+@pytest.mark.parametrize("key", ["batch.x", "params.head.bias"])
+def test_a_logged_value_does_not_hide_a_metric(key):
+    with pytest.raises(ConfigError, match="already a metric named 'square'"):
+        make(Logging(), train_metrics={"square": trainer.metrics.Mean(values=key)}).check()
+
+
+def test_only_numbers_are_logged():
+    with pytest.raises(ConfigError, match="note must be a number or an array, not str"):
+        trainer.Context().log(note="fine")
+
+
+def test_a_summed_loss_is_logged_as_its_mean_over_the_interval(tmp_path):
+    class Logits(nn.Module):
+        @nn.compact
+        def __call__(self, batch):
+            return {"logits": nn.Dense(5, kernel_init=nn.initializers.zeros)(batch["x"])}
+
+    data = {"x": np.ones((8, 3, 2), np.float32), "labels": np.ones((8, 3), np.int32)}
+    config = trainer.losses.LossConfig(reduction="sum")
+    make_trainer(
+        workdir=tmp_path,
+        model=Logits(),
+        train_ds=trainer.data.InMemory(data=data, batch_size=4),
+        eval_ds=trainer.data.InMemory(data=data, batch_size=4),
+        train_losses={"sum": trainer.losses.TokenClassification(config=config)},
+        optimizer=optax.sgd(0.0),
+        num_train_steps=5,
+        log_metrics_every=3,
+    ).train()
+    assert_close(column(tmp_path, "losses/sum"), [12 * np.log(5)] * 2)
+    assert_close(logged(tmp_path, "eval")[0]["losses/sum"], 24 * np.log(5))
+
+
+def test_an_interval_that_release_0_1_0_saved_is_read():
+    saved = {"total": np.float32(6), "divisors": {"0": np.float32(4)}}
+    saved = {"loss_states": {}, "metric_states": {"a": saved}, "summary_states": {}, "error": None, "guard": None}
+    like = trainer.AuxiliariesState(metric_states={"a": trainer.metrics.Average(0.0, (0.0,))})
+    assert_same(like.restore(serialization.msgpack_serialize(saved)).compute(), {"metrics/a": 1.5})
+
+
+def test_an_overflow_in_float16_suggests_bfloat16():
+    ds = trainer.data.InMemory(data={**DATA, "x": DATA["x"] * 1e6}, batch_size=8)
+    with pytest.raises(TrainingError, match="try precision=bfloat16"):
+        make_trainer(train_ds=ds, precision="float16", max_nonfinite_updates=2).train()
+
+
+@pytest.mark.parametrize("microbatch_size", [None, 2])
+def test_a_run_says_when_microbatches_change_its_batch_statistics(microbatch_size, capsys):
+    class Normalized(nn.Module):
+        @nn.compact
+        def __call__(self, batch, train):
+            return {"y": nn.BatchNorm(use_running_average=not train)(batch["y"])}
+
+    ds = trainer.data.InMemory(data=DATA, batch_size=4, microbatch_size=microbatch_size)
+    make_trainer(model=Normalized(), train_ds=ds).check()
+    assert ("the results depend on its size" in "".join(capsys.readouterr())) == bool(microbatch_size)

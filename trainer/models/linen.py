@@ -1,0 +1,66 @@
+"""A linen module behind the `Model` protocol."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import flax.linen as nn
+from flax import nnx
+
+from trainer.core import trees
+from trainer.core.keys import keys_of
+from trainer.core.trees import Tree
+from trainer.models import submodules
+from trainer.models.nnx import call_in_mode
+from trainer.models.protocol import Inputs, Rngs, Variables, mode_arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class Linen:
+    """Implements `Model`."""
+
+    module: nn.Module
+
+    def input_keys(self) -> Mapping[str, str]:
+        return keys_of(self.module)
+
+    def create_variables(self, inputs: Inputs, rngs: Rngs, method: str | None) -> Variables:
+        function, kwargs = getattr(type(self.module), method or "__call__"), inputs.kwargs
+        parameters = inspect.signature(function).parameters
+        if method and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            kwargs = {name: value for name, value in kwargs.items() if name in parameters}
+        kwargs = {**mode_arguments(function, train=True), **kwargs}
+        with submodules.gathering_hooks(self.module), nn.intercept_methods(functools.partial(_tell_bridge, True)):
+            variables = nn.meta.unbox(self.module.init(dict(rngs), *inputs.args, method=method, **kwargs))
+        return {name: tree for name, tree in variables.items() if not _is_sown(tree)}
+
+    def call(
+        self, variables: Variables, inputs: Inputs, *, train: bool, rngs: Rngs, capture: bool
+    ) -> tuple[Tree, Variables]:
+        with submodules.recording_calls(self.module), nn.intercept_methods(functools.partial(_tell_bridge, train)):
+            preds, written = self.module.apply(
+                variables,
+                *inputs.args,
+                rngs=dict(rngs),
+                mutable=nn.DenyList("params"),
+                capture_intermediates=capture,
+                **{**mode_arguments(type(self.module).__call__, train), **inputs.kwargs},
+            )
+        return preds, dict(written)
+
+
+def _tell_bridge(
+    train: bool, method: Callable[..., Any], args: Any, kwargs: Any, call: nn.module.InterceptorContext
+) -> Any:
+    """Sets the mode of the NNX module inside any `nnx.bridge.ToLinen`, which builds it anew for each call."""
+    if isinstance(call.module, nnx.bridge.ToLinen) and call.method_name == "__call__":
+        inner = kwargs.get("nnx_method") or "__call__"
+        function = getattr(call.module.nnx_class, inner) if isinstance(inner, str) else inner
+        kwargs = {**kwargs, "nnx_method": functools.partial(call_in_mode, function, train)}
+    return method(*args, **kwargs)
+
+
+def _is_sown(collection: Tree) -> bool:
+    return all(type(leaf) is tuple for leaf in trees.flatten(collection).values())
