@@ -15,9 +15,9 @@ from trainer import __main__ as commands
 from trainer.checkpoints import Checkpointer
 from trainer.errors import ConfigError
 from trainer.main import main
-from trainer.runs import directory as workdir
-from trainer.runs import record as experiment
-from trainer.system import files
+from trainer.runs.claim import claim
+from trainer.runs.directory import RunDirectory
+from trainer.runs.record import default_workdir
 from trainer.train.saved_run import SavedRun
 
 TOY = [f"--cfg={ROOT / 'tests/toy_config.py'}", "--cfg.workdir=run"]
@@ -62,7 +62,7 @@ def test_fresh_moves_an_export_from_under_the_users_files(layout):
     if layout != "released":
         pathlib.Path("run/export/.trainer-files.json").write_text(json.dumps(dict.fromkeys(names)))
     mine = write("run/export/model.gguf", "run/export/adapter/notes.txt")
-    with workdir.claim(files.absolute("run"), {}, fresh=True, allow_changes=False):
+    with claim(RunDirectory("run"), {}, fresh=True, allow_changes=False):
         pass  # This launch ends before it has written its record.
     make_trainer(**options).train()
     assert all(map(os.path.exists, mine)) and os.path.islink("run/export") == (layout == "linked")
@@ -141,7 +141,7 @@ def released():
 
 def workdir_of(flags, **options):
     cfg = trainer.config.override(trainer.config.load("dpo"), [flag.removeprefix("--cfg.") for flag in flags[1:]])
-    return experiment.default_workdir("dpo", cfg, **options)
+    return default_workdir("dpo", cfg, **options)
 
 
 def test_new_fields_and_defaults_leave_a_run_and_a_sweep_in_their_directories(released, monkeypatch):

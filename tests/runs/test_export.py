@@ -11,6 +11,7 @@ from tests.toy import as_flags, logged, tiny_dpo, train_config
 from trainer import __main__ as commands
 from trainer import main
 from trainer.runs import export_folder
+from trainer.runs.directory import RunDirectory
 from trainer.runs.model_card import model_card
 from trainer.system import files
 
@@ -98,7 +99,7 @@ def test_a_users_text_stays_text_in_the_card(finished, tmp_path):
     record["config"]["train_ds"]["path"], record["config"]["model"]["pretrained"] = text, "org/model@v1"
     (tmp_path / "config.json").write_text(json.dumps(record))
     (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 1, "split": text, text: 1}) + "\n")
-    card = model_card(files.absolute(tmp_path), 2)
+    card = model_card(RunDirectory(tmp_path), 2)
     assert card.startswith('---\nbase_model: "org/model"\n') and "\x1b" not in card
     shown = [line for line in card.splitlines() if "<script>" in line or "# b" in line or "```" in line]
     assert len(shown) == 4 and all(line.startswith("    ") for line in shown)

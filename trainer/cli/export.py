@@ -1,6 +1,6 @@
 """`python -m trainer export RUN DIR`"""
 
-from trainer.cli.flags import Parser
+from trainer.cli.flags import Parser, step_or_best
 from trainer.errors import ConfigError, ModelError
 from trainer.hf import hub
 from trainer.models.pretrained import Pretrained
@@ -13,7 +13,7 @@ def run(argv: list[str]) -> None:
     parser = Parser(prog="python -m trainer export", description="Writes a run's model as transformers loads it.")
     parser.add_argument("run", metavar="RUN", help="a run's directory")
     parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--step", type=int, help="by default the newest")
+    parser.add_argument("--step", type=step_or_best, help="a number or best; by default the newest")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="by default as in RUN/export")
     flags, overrides = parser.parse(argv)
     runtime.enable_compilation_cache()
@@ -29,7 +29,7 @@ def run(argv: list[str]) -> None:
         if not export.can_export(model):
             raise ConfigError(f"{type(model).__name__} has no format of its own. Its weights are in RUN/checkpoints.")
         params = saved.params(step)
-        export.export(model, params, saved.folder, folder, flags.dtype, step=step)
+        export.export(model, params, saved.directory, folder, flags.dtype, step=step)
         console.say(f"Step {step} is in {flags.folder}")
         if isinstance(model, Pretrained) and not files.is_remote(folder):
             rounding = model.check_export(params, folder)
@@ -38,7 +38,7 @@ def run(argv: list[str]) -> None:
 
 def _stand_in_for_the_base_model(saved: SavedRun, overrides: list[str]) -> str | None:
     """The folder that the run kept, if the base model is gone and no other is named."""
-    kept = saved.folder / export.ASSETS / export.BASE_MODEL
+    kept = saved.directory.base_model
     base = (saved.record["config"] or {}).get("model", {}).get("pretrained")
     if not isinstance(base, str) or any(override.startswith("model.pretrained=") for override in overrides):
         return None

@@ -1,7 +1,7 @@
 """Parsing that every command shares: its own flags, and `--cfg.PATH=VALUE` overrides."""
 
 import argparse
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from trainer.errors import ConfigError, suggest
 
@@ -41,3 +41,10 @@ class Parser(argparse.ArgumentParser):
                 f"unknown argument {name}. {suggest(name, self._flags)} Fields are set by --cfg.PATH=VALUE."
             )
         return flags, overrides
+
+
+def step_or_best(text: str) -> int | Literal["best"]:
+    """Reads the value of a `--step` flag."""
+    if text != "best" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a number or best, not {text!r}")
+    return "best" if text == "best" else int(text)

@@ -43,7 +43,7 @@ def launch(argv: list[str]) -> None:
         return
 
     from trainer.cli import check
-    from trainer.runs import record as experiment
+    from trainer.runs.record import default_workdir
     from trainer.system import hosts
     from trainer.train.trainer import build_trainer
 
@@ -62,7 +62,7 @@ def launch(argv: list[str]) -> None:
         )
     if config.flatten(config.to_json(cfg)).get("workdir", "") is None:
         name = pathlib.PurePath(flags.cfg).stem
-        cfg.workdir = experiment.default_workdir(name, cfg, follow_moves=not flags.check)
+        cfg.workdir = default_workdir(name, cfg, follow_moves=not flags.check)
     if flags.chip is None:  # A program for a chip that is not here could not be loaded again.
         runtime.enable_compilation_cache()
     if flags.check:

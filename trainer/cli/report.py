@@ -4,6 +4,7 @@ import collections
 
 from trainer.cli.flags import Parser
 from trainer.errors import ConfigError
+from trainer.runs.directory import RunDirectory
 from trainer.runs.reports.page import RunRecords, page
 from trainer.system import console, files
 
@@ -17,14 +18,18 @@ def run(argv: list[str]) -> None:
     flags, overrides = parser.parse(argv)
     if overrides:
         raise ConfigError(f"--cfg.{overrides[0]}: a report takes no overrides.")
-    folders = []
-    for given in map(files.absolute, flags.runs):
-        inside = [] if (given / "config.json").exists() else sorted(given.glob("*/metrics.jsonl"))
-        folders += [file.parent for file in inside] or [given]
-    uses = collections.Counter(folder.name for folder in folders)
-    runs = [RunRecords.read(each.name if uses[each.name] == 1 else files.shown(each), each) for each in folders]
+    directories = [directory for given in flags.runs for directory in _runs_in(RunDirectory(given))]
+    uses = collections.Counter(each.path.name for each in directories)
+    names = [each.path.name if uses[each.path.name] == 1 else files.shown(each.path) for each in directories]
+    runs = list(map(RunRecords.read, names, directories))
     try:
         files.write_atomically(files.absolute(flags.output), page(runs).encode(errors="replace"))
     except OSError as error:
         raise ConfigError(f"--output: can't write {flags.output}: {error.strerror}.") from None
     console.say(f"The report on {len(runs)} run(s) is in {flags.output}")
+
+
+def _runs_in(given: RunDirectory) -> list[RunDirectory]:
+    """The run itself, or the runs in a folder of them."""
+    inside = [] if given.has_record() else [RunDirectory(given.path / name) for name in files.names_in(given.path)]
+    return [each for each in inside if files.exists(each.metrics_file)] or [given]

@@ -13,7 +13,8 @@ from trainer.cli.flags import Parser
 from trainer.config.flag_values import split_outside_brackets
 from trainer.config.loading import load_sweep
 from trainer.errors import ConfigError, Interrupted, TrainingError, stop_signals
-from trainer.runs import record as experiment
+from trainer.runs.directory import RunDirectory
+from trainer.runs.record import default_workdir
 from trainer.runs.reports.ranking import Outcome, Ranking
 from trainer.system import console, files
 
@@ -42,7 +43,7 @@ def run(argv: list[str]) -> None:
     for each in configs.values():
         config.check(each)
     name = f"{pathlib.PurePath(flags.cfg).stem}-sweep"
-    folder = files.absolute(config.build(cfg, "workdir") or experiment.default_workdir(name, cfg, points=configs))
+    folder = files.absolute(config.build(cfg, "workdir") or default_workdir(name, cfg, points=configs))
 
     workdirs, failed = [folder / name for name in configs], set()
     for index in range(len(points)) if flags.index is None else [flags.index]:
@@ -50,7 +51,7 @@ def run(argv: list[str]) -> None:
         places = [f"workdir={str(workdirs[index])!r}", f"shared_cache={str(folder / 'cache')!r}"]
         if not _train(flags.cfg, [*overrides, *_assignments(points[index]), *places]):
             failed.add(index)
-    outcomes = [Outcome.read(point, workdirs[n], failed=n in failed) for n, point in enumerate(points)]
+    outcomes = [Outcome.read(point, RunDirectory(workdirs[n]), failed=n in failed) for n, point in enumerate(points)]
     ranking = Ranking(outcomes, flags.metric, flags.mode or ("min" if "loss" in flags.metric else "max"))
     files.write_atomically(folder / "results.csv", ranking.csv().encode())
     console.say(f"\n{ranking.table()}\nThe table is in {files.shown(folder / 'results.csv')}")

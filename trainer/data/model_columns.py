@@ -27,9 +27,7 @@ def with_reference_scores(dataset: Dataset, blocks: Sequence[Numbers], model: In
     dataset = dataclasses.replace(dataset, columns={**dataset.columns, COLUMN: scores})
     if not blocks:
         return dataset
-    saved = _SavedScores(
-        model.folder and model.folder / "reference" / files.digest(dataset.fingerprint, model.identity)
-    )
+    saved = _SavedScores(model.folder and model.folder / files.digest(dataset.fingerprint, model.identity))
     known = saved.load_into(scores)
 
     # A block is what one update is the first to need. It is packed as that update will be, so the policy starts

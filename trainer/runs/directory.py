@@ -1,158 +1,160 @@
-"""Takes possession of a run's directory for one launch."""
+"""A run's directory: the names in it, its record and its lock."""
 
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import filelock
 from etils import epath
 
-from trainer.system import console, files
-from trainer.checkpoints.steps import steps_in
+from trainer.checkpoints import steps
 from trainer.errors import ConfigError
-from trainer.runs import record as experiment, export_folder
-from trainer.runs import history
+from trainer.runs import export_folder
+from trainer.system import files
 
-_RECORD = "config.json"
-_EXPORT = "export"
-_RESULTS = (
-    *("assets", "export.step", "reference", "tensorboard", "wandb.id"),
-    *(history.TEXTS_FILE_NAME, history.FILE_NAME, "checkpoints"),
-)
-_MOST_DIFFERENCES_SHOWN = 8
+FORMAT_VERSION = 1
+
+_SECONDS_TO_GET_THE_LOCK = 0.5  # `is_locked` holds the lock for a moment, which must not turn a launch away.
 
 
 class DamagedRecord(ConfigError):
     """A run's `config.json` is no longer JSON."""
 
 
-@contextlib.contextmanager
-def claim(folder: epath.Path, record: Mapping[str, Any], *, fresh: bool, allow_changes: bool) -> Iterator[None]:
-    """Locks the directory, and makes sure that it holds this experiment or none."""
-    with _locked(folder):
-        names = files.names_in(folder)
-        if _RECORD not in names:
-            taken = [name for name in (*_RESULTS, _EXPORT) if name in names]
-            if taken and not (taken == [_EXPORT] and export_folder.is_vacated(folder / _EXPORT)):
-                raise ConfigError(f"workdir: {folder} has {taken[0]} but no config.json, so it is no run of ours.")
-        elif fresh:
-            with contextlib.suppress(DamagedRecord):
-                read_record(folder)  # Only a run is ever moved.
-            console.say(f"The old run is now {_move_run_aside(folder)}.")
-        else:
-            with contextlib.suppress(DamagedRecord) if allow_changes else contextlib.nullcontext():
-                _compare(folder, _earlier_record(folder, record), record, allow_changes)
-        yield
+class RunDirectory:
+    """Knows where a run keeps each thing. Making one reads and writes nothing."""
+
+    def __init__(self, path: epath.PathLike) -> None:
+        self.path = files.absolute(path)
+        self.record_file = self.path / "config.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.texts_file = self.path / "texts.jsonl"
+        self.checkpoints = steps.folder_in(self.path)
+        self.model_columns = self.path / "reference"
+        self.assets = self.path / "assets"
+        self.base_model = self.assets / "base_model"
+        self.export = self.path / "export"
+        self.exported_step_file = self.path / "export.step"
+        self.tensorboard = self.path / "tensorboard"
+        self.profile = self.tensorboard / "profile"
+        self.wandb_id_file = self.path / "wandb.id"
+        self._evaluations = self.path / "evaluations"
+        self._lock_file = self.path / ".lock"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def follower(self, name: str) -> Self:
+        """Where one `eval --follow` keeps its results. It has a record, logs and a lock, as a run does."""
+        return type(self)(self._evaluations / name)
+
+    def followers(self) -> list[Self]:
+        return [self.follower(name) for name in files.names_in(self._evaluations)]
+
+    def has_record(self) -> bool:
+        return self.record_file.name in files.names_in(self.path)
+
+    def read_record(self) -> dict[str, Any]:
+        """Returns the contents of `config.json`, or raises a `ConfigError` that says why this is not a usable run."""
+        file = self.record_file
+        try:
+            record = json.loads(files.read(file)) if files.exists(file) else None
+        except ValueError as error:
+            record = None
+            if self._present(self.checkpoints, self.metrics_file, self.assets) and _starts_like_a_record(file):
+                raise DamagedRecord(
+                    f"{file} is damaged: {error}. Launch the run's training command with --allow_changes to write it "
+                    "again and go on from the checkpoints, or with --fresh to move the run aside."
+                ) from None
+        if not isinstance(record, dict) or "format_version" not in record:
+            raise ConfigError(f"{self} is not a run's directory: it has no config.json that a run wrote.")
+        if (version := record["format_version"]) > FORMAT_VERSION:
+            raise ConfigError(f"{self} was written by a newer release (format {version}). Upgrade trainer to open it.")
+        return record
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        contents = {"format_version": FORMAT_VERSION, **record}
+        files.write_atomically(self.record_file, json.dumps(contents, indent=2).encode())
+
+    def mark_finished(self) -> None:
+        self.write_record(self.read_record() | {"finished": True})
+
+    def check_unused(self) -> None:
+        """Raises if the folder has something under a name that a new run would write to."""
+        taken = self._present(*self._results, self.export)
+        if taken and not (taken == [self.export] and export_folder.is_vacated(self.export)):
+            raise ConfigError(f"workdir: {self} has {taken[0].name} but no config.json, so it is no run of ours.")
+
+    def move_aside(self) -> epath.Path:
+        """Moves what a run writes to a new folder beside this one, and leaves the user's own files in place."""
+        target = files.free_name(self.path, "old")
+        files.retry(target.mkdir, f"create {target}")
+        if self._present(self.export):
+            export_folder.move_aside(self.export, target / self.export.name, assets=self.assets)
+        # The record goes last, so that what is left after a kill is still recognized as a run.
+        for path in self._present(*self._results, self.record_file):
+            files.move(path, target / path.name)
+        return target
+
+    @contextlib.contextmanager
+    def locked(self, refusal: str) -> Iterator[None]:
+        """Creates and locks the directory. If another process has the lock, raises a `ConfigError` with `refusal`.
+
+        The system releases a lock when its process ends, so a killed run leaves none. Remote storage has no locks.
+        """
+        files.retry(self._create, f"create {self}")
+        if files.is_remote(self.path):
+            yield
+            return
+        lock = filelock.FileLock(self._lock_file)
+
+        def acquire() -> None:
+            try:
+                lock.acquire(timeout=_SECONDS_TO_GET_THE_LOCK)
+            except filelock.Timeout:
+                raise ConfigError(refusal) from None
+
+        files.retry(acquire, f"lock {self}")
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def is_locked(self) -> bool:
+        """Whether a launch is training here right now. On remote storage the answer is always no."""
+
+        def probe() -> bool:
+            try:
+                with filelock.FileLock(self._lock_file, timeout=0):
+                    return False
+            except filelock.Timeout:
+                return True
+
+        may_be = not files.is_remote(self.path) and files.exists(self._lock_file)
+        return may_be and files.retry(probe, f"read {self._lock_file}")
+
+    @property
+    def _results(self) -> tuple[epath.Path, ...]:
+        """All that a run writes besides its record and its export."""
+        logs = (self._evaluations, self.tensorboard, self.wandb_id_file, self.texts_file, self.metrics_file)
+        return (self.assets, self.exported_step_file, self.model_columns, *logs, self.checkpoints)
+
+    def _present(self, *paths: epath.Path) -> list[epath.Path]:
+        names = files.names_in(self.path)
+        return [path for path in paths if path.name in names]
+
+    def _create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            # When the storage fails to say what is at the path, `mkdir` reports that a file is in the way.
+            if error.errno in files.STORAGE_ERRORS or files.names_in(self.path):
+                raise
+            raise ConfigError(f"workdir: can't create {self}: {error.strerror or error}.") from None
 
 
-def take_over(folder: epath.Path, record: Mapping[str, Any], *, resuming: bool) -> None:
-    """Writes `config.json`, once nothing can refuse the launch. What was evaluated on other data gets another name."""
-    try:
-        old = _earlier_record(folder, record) if files.exists(folder / _RECORD) else {}
-    except DamagedRecord:
-        old, copy = {}, files.free_name(folder / _RECORD, "damaged")
-        files.write_atomically(copy, files.read(folder / _RECORD))
-        console.say(f"The damaged config.json is now {copy.name}. This launch could not be compared with it.")
-    if old and resuming and (warning := experiment.warning_without_config(old, record)):
-        console.say(warning)
-    before = old.get("evaluation_data", {})
-    for name in experiment.changed(before, record["evaluation_data"]):
-        if new_name := history.set_split_aside(folder, name):
-            console.say(f"The data of {name} has changed, so its earlier results are now called {new_name}.")
-    _write_record(folder, {**record, "evaluation_data": before | record["evaluation_data"]})
-
-
-def _earlier_record(folder: epath.Path, record: Mapping[str, Any]) -> dict[str, Any]:
-    return experiment.with_todays_hashes(read_record(folder), record["former_hashes"])
-
-
-def mark_finished(folder: epath.Path) -> None:
-    _write_record(folder, read_record(folder) | {"finished": True})
-
-
-def _write_record(folder: epath.Path, record: Mapping[str, Any]) -> None:
-    files.write_atomically(folder / _RECORD, json.dumps(record, indent=2).encode())
-
-
-def read_record(folder: epath.Path) -> dict[str, Any]:
-    file = folder / _RECORD
-    try:
-        record = json.loads(files.read(file)) if files.exists(file) else None
-    except ValueError as error:
-        record = None
-        if {"checkpoints", history.FILE_NAME, "assets"} & set(files.names_in(folder)) and _may_be_ours(file):
-            raise DamagedRecord(
-                f"{file} is damaged: {error}. Launch the run's training command with --allow_changes to write it again "
-                "and go on from the checkpoints, or with --fresh to move the run aside."
-            ) from None
-    if not isinstance(record, dict) or "format_version" not in record:
-        raise ConfigError(f"{folder} is not a run's directory: it has no config.json that a run wrote.")
-    if (version := record["format_version"]) > experiment.FORMAT_VERSION:
-        raise ConfigError(f"{folder} was written by a newer release (format {version}). Upgrade trainer to open it.")
-    return record
-
-
-def _may_be_ours(file: epath.Path) -> bool:
-    """Whether what is left of the file starts as every record does. A crash can leave zeros in a file's place."""
+def _starts_like_a_record(file: epath.Path) -> bool:
+    """A crash can cut the file short, or leave zeros in its place."""
     start = b'{\n  "format_version"'
     return start.startswith(files.read(file)[: len(start)].rstrip(b"\0"))
-
-
-def _compare(folder: epath.Path, old: Mapping[str, Any], new: Mapping[str, Any], allow_changes: bool) -> None:
-    if not steps_in(folder / "checkpoints"):
-        if old.get("finished"):
-            raise ConfigError(f"{folder} holds a finished run without its checkpoints. --fresh moves it aside.")
-    elif changes := experiment.differences(old, new):
-        shown = changes[:_MOST_DIFFERENCES_SHOWN] + ["..."] * (len(changes) > _MOST_DIFFERENCES_SHOWN)
-        listing = "".join(f"\n  {line}" for line in shown)
-        if not allow_changes:
-            raise ConfigError(
-                f"{folder} holds a different experiment:{listing}\n"
-                "Choose another workdir, pass --fresh to move it aside, or --allow_changes to go on from it anyway."
-            )
-        console.say(f"Going on with these changes:{listing}")
-
-
-def _move_run_aside(folder: epath.Path) -> epath.Path:
-    """Moves what a run writes, and nothing else. The record goes last, so that after a kill the rest is still a run."""
-    target, names = files.free_name(folder, "old"), files.names_in(folder)
-    files.retry(target.mkdir, f"create {target}")
-    if _EXPORT in names:
-        export_folder.move_aside(folder / _EXPORT, target / _EXPORT, assets=folder / "assets")
-    for name in (*_RESULTS, _RECORD):
-        if name in names:
-            files.move(folder / name, target / name)
-    return target
-
-
-@contextlib.contextmanager
-def _locked(folder: epath.Path) -> Iterator[None]:
-    """The system drops the lock with its process, so a killed run leaves none. Remote storage has no locks."""
-
-    def create() -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            # If the storage fails to say what is there, `mkdir` takes it for a file.
-            if error.errno in files.STORAGE_ERRORS or files.names_in(folder):
-                raise
-            raise ConfigError(f"workdir: can't create {folder}: {error.strerror or error}.") from None
-
-    files.retry(create, f"create {folder}")
-    if files.is_remote(folder):
-        yield
-        return
-    lock = filelock.FileLock(folder / ".lock")
-
-    def acquire() -> None:
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise ConfigError(f"workdir: another launch is training in {folder} right now.") from None
-
-    files.retry(acquire, f"lock {folder}")
-    try:
-        yield
-    finally:
-        lock.release()

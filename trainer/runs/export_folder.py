@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from trainer.system import console, files
 from trainer.core import trees
+from trainer.system import console, files
 
 _LISTING = ".trainer-files.json"
 """The files that the export consists of, with a hash of each that a user might edit."""
@@ -19,7 +19,7 @@ _ALWAYS_IN_UNLISTED_EXPORTS = ("*config.json", "model*.safetensors*", "adapter/a
 
 
 def draft_for(folder: epath.Path) -> epath.Path:
-    """Where to write an export so that renaming brings it into `folder`, which may be a link or a mount point."""
+    """A place from which an export can be renamed into `folder`, even if that is a link or a mount point."""
     folder = _followed(folder)
     name = f".{folder.name}.trainer-draft"
     is_apart = os.path.ismount(folder) or (os.path.isdir(folder) and not os.access(folder.parent, os.W_OK))
@@ -27,9 +27,9 @@ def draft_for(folder: epath.Path) -> epath.Path:
 
 
 def publish(draft: epath.Path, folder: epath.Path) -> None:
-    """A new folder appears whole. In an existing one, a kill can leave a part of either export, but never a mixture.
+    """Moves the export in `draft` into `folder`. The caller deletes what is left of `draft`.
 
-    What is left of `draft` is the caller's to delete.
+    A new folder appears whole. In an existing one, a kill can leave a part of either export, but never a mixture.
     """
     folder = _followed(folder)
     new = {name: _digest(draft / name) for name in _files_in(draft)}
@@ -48,7 +48,7 @@ def publish(draft: epath.Path, folder: epath.Path) -> None:
 
 
 def move_aside(folder: epath.Path, target: epath.Path, assets: epath.Path) -> None:
-    """Moves the export's files, edited or not, to `target`. What else the folder holds stays, as does a link to it."""
+    """Moves the export's files, edited or not, to `target`. Other files stay, and so does a link to the folder."""
     present, listed = list(_files_in(folder)), _read_listing(folder)
     if listed is None:
         written = [name for pattern in _ALWAYS_IN_UNLISTED_EXPORTS for name in fnmatch.filter(present, pattern)]

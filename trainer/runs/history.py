@@ -1,76 +1,99 @@
-"""The records that every run keeps: `metrics.jsonl`, which the run itself also consults, and `texts.jsonl`."""
+"""The logs that every run keeps: numbers in `metrics.jsonl`, and text summaries in `texts.jsonl`."""
 
 import itertools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from etils import epath
 
-from trainer.system import console, files, hosts
+from trainer.runs.directory import RunDirectory
+from trainer.runs.log_file import LogFile
 from trainer.summaries.base import TextValue
-from trainer.writers.base import Writer
-from trainer.writers.log_file import LogFile
+from trainer.system import console, files, hosts
 
-FILE_NAME = "metrics.jsonl"
-TEXTS_FILE_NAME = "texts.jsonl"
+Row = dict[str, Any]
+"""One line of a log: `step`, `split`, and values by name. A value that is not finite is `None`."""
 
 
-class History(Writer):
-    """Each step appears once for each split. A value that is not finite is `null`."""
+class History:
+    """The writer of both logs. It also remembers the evaluations, which decide the best step and early stopping.
+
+    Attributes:
+        evaluations: The values of each evaluation so far, by split and step.
+        rows: Every row of numbers, if the run has no directory to keep them in.
+    """
 
     def __init__(self) -> None:
         self.evaluations: dict[tuple[str, int], dict[str, Any]] = {}
-        self._files: dict[str, LogFile] = {}
+        self.rows: list[Row] = []
+        self._in_memory = True
+        self._metrics: LogFile | None = None
+        self._texts: LogFile | None = None
 
     def open(self, workdir: epath.Path | None, step: int) -> None:
         if workdir is None:
             return
-
-        hosts.on_first(lambda: _rewrite(workdir, lambda row: row if step and row["step"] <= step else None))
-        for row in read_rows(workdir / FILE_NAME):
+        self._in_memory, directory = False, RunDirectory(workdir)
+        hosts.on_first(lambda: _rewrite(directory, lambda row: row if step and row["step"] <= step else None))
+        for row in read_rows(directory.metrics_file):
             self._remember(row)
         if hosts.is_first():
-            self._files = {name: LogFile(workdir / name) for name in (FILE_NAME, TEXTS_FILE_NAME)}
+            self._metrics, self._texts = LogFile(directory.metrics_file), LogFile(directory.texts_file)
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            if isinstance(value, TextValue):
-                self._add(TEXTS_FILE_NAME, {"step": step, "split": split, "name": name, "texts": list(value.texts)})
-        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
-        if numbers or split != "train":
-            row = {"step": step, "split": split} | {k: v if math.isfinite(v) else None for k, v in numbers.items()}
-            self._remember(row)
-            self._add(FILE_NAME, row)
+            if isinstance(value, TextValue) and self._texts:
+                self._texts.append(_line({"step": step, "split": split, "name": name, "texts": list(value.texts)}))
+        if (numbers := numbers_in(values)) or split != "train":
+            self._remember(row := {"step": step, "split": split, **numbers})
+            if self._metrics:
+                self._metrics.append(_line(row))
+        if split != "train":
+            self.flush()
 
     def flush(self) -> None:
-        for file in self._files.values():
+        # A row of numbers marks its evaluation as done, so the texts are written first.
+        for file in filter(None, (self._texts, self._metrics)):
             file.flush()
 
     def close(self) -> None:
         self.flush()
 
-    def series(self, metric: str) -> dict[int, float]:
-        """The finite values of an evaluator's metric, such as `"eval/losses/total"`, by step."""
-        wanted, _, name = metric.partition("/")
-        rows = {step: row for (split, step), row in self.evaluations.items() if split == wanted}
-        return {step: row[name] for step, row in rows.items() if row.get(name) is not None}
-
-    def _add(self, name: str, row: Mapping[str, Any]) -> None:
-        if self._files:
-            self._files[name].append(_line(row))
-            if row["split"] != "train":
-                self.flush()
-
-    def _remember(self, row: dict[str, Any]) -> None:
+    def _remember(self, row: Row) -> None:
+        if self._in_memory:
+            self.rows.append(row)
         if row["split"] != "train":
             values = {name: value for name, value in row.items() if name not in ("step", "split")}
             self.evaluations[row["split"], row["step"]] = values
 
+    def series(self, metric: str) -> dict[int, float]:
+        """The finite values so far of an evaluator's metric, such as `"eval/losses/total"`, by step."""
+        rows = ({"split": split, "step": step, **values} for (split, step), values in self.evaluations.items())
+        return series(rows, metric)
 
-def read_rows(file: epath.Path) -> list[dict[str, Any]]:
-    """The rows of either file, without a last line that a kill cut short."""
+
+def numbers_in(values: Mapping[str, Any]) -> dict[str, float | None]:
+    """The values that are numbers, as JSON can hold them."""
+    numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+    return {name: value if math.isfinite(value) else None for name, value in numbers.items()}
+
+
+def series(rows: Iterable[Row], metric: str) -> dict[int, float]:
+    """The finite values of a metric, such as `"eval/losses/total"`, by step."""
+    split, _, name = metric.partition("/")
+    return {row["step"]: row[name] for row in rows if row["split"] == split and row.get(name) is not None}
+
+
+def read_history(directory: RunDirectory, *, texts: bool = False) -> list[Row]:
+    """The rows that the run and its followers have logged, in order of step."""
+    logs = (each.texts_file if texts else each.metrics_file for each in (directory, *directory.followers()))
+    return sorted((row for log in logs for row in read_rows(log)), key=lambda row: row["step"])
+
+
+def read_rows(file: epath.Path) -> list[Row]:
+    """The rows of one log, without a last line that a kill cut short."""
     rows = []
     lines = files.read(file).split(b"\n")[:-1] if files.exists(file) else []
     for number, line in enumerate(lines, 1):
@@ -82,19 +105,19 @@ def read_rows(file: epath.Path) -> list[dict[str, Any]]:
     return rows
 
 
-def set_split_aside(workdir: epath.Path, split: str) -> str | None:
-    """Renames a split's rows to `SPLIT.old-N`, and gives that name if there were any."""
-    splits = {row["split"] for row in read_rows(workdir / FILE_NAME)}
+def set_split_aside(directory: RunDirectory, split: str) -> str | None:
+    """Renames a split's rows to `SPLIT.old-N`. Returns that name if there were any rows."""
+    splits = {row["split"] for row in read_rows(directory.metrics_file)}
     name = next(f"{split}.old-{n}" for n in itertools.count(1) if f"{split}.old-{n}" not in splits)
-    _rewrite(workdir, lambda row: row | {"split": name} if row["split"] == split else row)
+    _rewrite(directory, lambda row: row | {"split": name} if row["split"] == split else row)
     return name if split in splits else None
 
 
-def _rewrite(workdir: epath.Path, change: Callable[[dict[str, Any]], dict[str, Any] | None]) -> None:
-    for file in (workdir / FILE_NAME, workdir / TEXTS_FILE_NAME):
+def _rewrite(directory: RunDirectory, change: Callable[[Row], Row | None]) -> None:
+    for file in (directory.metrics_file, directory.texts_file):
         if files.exists(file):
             files.write_atomically(file, b"".join(map(_line, filter(None, map(change, read_rows(file))))))
 
 
-def _line(row: Mapping[str, Any]) -> bytes:
+def _line(row: Row) -> bytes:
     return f"{json.dumps(row)}\n".encode()

@@ -1,6 +1,6 @@
-"""An export's `README.md`, from the run's `config.json` and `metrics.jsonl`.
+"""Writes an export's `README.md` from the run's `config.json` and `metrics.jsonl`.
 
-Whatever a user chose, such as a path or the name of a metric, stands in an indented code block, where it is only text.
+Anything that a user chose, such as a path or a metric's name, goes in a code block, so that it can't act as markup.
 """
 
 import json
@@ -9,14 +9,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from etils import epath
-
-from trainer.system import console
 from trainer.core import trees
 from trainer.models.hooks import INITIAL_WEIGHTS
-from trainer.runs import record as experiment
-from trainer.runs.directory import read_record
-from trainer.runs import history
+from trainer.runs.directory import RunDirectory
+from trainer.runs.history import read_rows
+from trainer.runs.record import defining_fields
+from trainer.system import console
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@.*)?")
 _ROWS_IN_A_CONFIG = ("train_ds.source*", "train_ds.data", "train_ds.data[[]*")
@@ -24,8 +22,8 @@ _METHOD = ("model", "model.lora_rank", "trainstep", "init_transform", "ema_decay
 _WIDEST_VALUE = 200
 
 
-def model_card(workdir: epath.Path, step: int) -> str:
-    record = read_record(workdir)
+def model_card(directory: RunDirectory, step: int) -> str:
+    record = directory.read_record()
     settings = _settings(record["config"]) if record["config"] else {}
     base = settings.get("model.pretrained")
     method = {path: value for path, value in settings.items() if path in _METHOD or _is_a_loss(path)}
@@ -39,7 +37,7 @@ def model_card(workdir: epath.Path, step: int) -> str:
         "Base model": {"name": base, "weights": record["model"].get(INITIAL_WEIGHTS)} if base else {},
         "Method": method,
         "Data": {path: value for path, value in settings.items() if path == "train_ds" or _is_a_file(path)} | counts,
-        "Final metrics": _final_metrics(workdir, step),
+        "Final metrics": _final_metrics(directory, step),
         "Settings": settings,
         "Versions": record["versions"],
     }
@@ -56,11 +54,11 @@ def model_card(workdir: epath.Path, step: int) -> str:
 
 
 def _settings(saved_config: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's defaults are left out: its own config has its size, and for a pretrained one they don't apply."""
+    """Leaves out the model's defaults. Its exported config has its size, and a pretrained model ignores them."""
     given = [f"model.{name}*" for name in saved_config.get("model", ())]
     return {
         path: value
-        for path, value in experiment.defining_fields(saved_config).items()
+        for path, value in defining_fields(saved_config).items()
         if value is not None and not trees.matches(path, _ROWS_IN_A_CONFIG)
         if not path.startswith("model.") or trees.matches(path, given)
     }
@@ -74,9 +72,9 @@ def _is_a_loss(path: str) -> bool:
     return path.startswith("train_losses") and path.count(".") <= 1
 
 
-def _final_metrics(workdir: epath.Path, step: int) -> dict[str, Any]:
+def _final_metrics(directory: RunDirectory, step: int) -> dict[str, Any]:
     """The last values of each split up to `step`, without timings, which would make equal runs differ."""
-    last = {row["split"]: row for row in history.read_rows(workdir / history.FILE_NAME) if row["step"] <= step}
+    last = {row["split"]: row for row in read_rows(directory.metrics_file) if row["step"] <= step}
     return {
         f"{split} {name}": float(f"{value:.6g}") if isinstance(value, float) else value
         for split, row in sorted(last.items())

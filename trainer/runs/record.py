@@ -12,41 +12,33 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from etils import epath
 
 from trainer import config
-from trainer.system import files
-from trainer.core import trees
 from trainer.config.listing import marked_paths
-from trainer.core.marks import Location, MayChange, marked_fields
 from trainer.config.serializing import encode_leaf
+from trainer.core import trees
+from trainer.core.marks import Location, MayChange, marked_fields
 from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
-
-if TYPE_CHECKING:
-    from trainer.train.datasets import Datasets
-
-FORMAT_VERSION = 1
+from trainer.runs.directory import RunDirectory
+from trainer.system import files
 
 # The evaluation data may change, except for what decides which examples are taken out of the training data.
 _SHAPES_HELD_OUT_SPLIT = ("eval_ds.share", "eval_ds.max_examples")
 _LIBRARIES = ("trainer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
 
 
-def describe(cfg: config.Node | None, model: Any, datasets: "Datasets", total_steps: int) -> dict[str, Any]:
+def describe(cfg: config.Node | None, model: Any, data: Mapping[str, Any], total_steps: int) -> dict[str, Any]:
     """The contents of `config.json`. A run that was made without a config is known by its data alone."""
     modules = {} if cfg is None else config.user_modules(cfg)
     return {
-        "format_version": FORMAT_VERSION,
         "config": None if cfg is None else config.to_json(cfg),
         "launched_in": os.getcwd(),
         "total_steps": total_steps,
-        "data": datasets.fingerprint,
-        "former_hashes": datasets.former_hashes,
-        "evaluation_data": {name: dataset.selection for name, dataset in datasets.evals.items()},
+        **data,
         "model": dict(hooks_of(model).fingerprints()),
-        "datasets": datasets.counts,
         "modules": {name: files.file_digest(epath.Path(file)) for name, file in modules.items()},
         "module_files": modules,
         "versions": {"python": sys.version.split()[0], **{name: _version(name) for name in _LIBRARIES}},
@@ -156,8 +148,8 @@ def default_workdir(
         wanted = [_Wanted(inner, each) for inner, each in (points or {"": cfg}).items()]
         for is_same in (_Wanted.has_the_same_fields, *[_Wanted.has_only_moved] * follow_moves):
             for other, run in itertools.product(names, wanted):
-                with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-                    if is_same(run, json.loads(files.read(epath.Path("runs", other, run.inner, "config.json")))):
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    if is_same(run, RunDirectory(epath.Path("runs", other, run.inner)).read_record()):
                         return f"runs/{other}"
     return f"runs/{own}"
 

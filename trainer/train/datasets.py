@@ -67,10 +67,17 @@ class Datasets:
         return {old: new for old, new in hashes.items() if old != new}
 
     @property
-    def counts(self) -> dict[str, dict[str, Any]]:
-        return {
+    def record(self) -> dict[str, Any]:
+        """What a run's `config.json` says about its data."""
+        counts = {
             split: {"examples": len(dataset), "tokens": dataset.tokens, "notes": list(dataset.notes)}
             for split, dataset in self.by_split.items()
+        }
+        return {
+            "data": self.fingerprint,
+            "former_hashes": self.former_hashes,
+            "evaluation_data": {name: dataset.selection for name, dataset in self.evals.items()},
+            "datasets": counts,
         }
 
     def describe(self) -> None:

@@ -15,9 +15,10 @@ from trainer.data.feed import Batch, Launch
 from trainer.errors import ConfigError, Interrupted, TrainingError, UserError, suggest
 from trainer.models.hooks import hooks_of
 from trainer.runs import export
-from trainer.runs import record as experiment
-from trainer.runs.directory import mark_finished, take_over
+from trainer.runs.claim import take_over
+from trainer.runs.directory import RunDirectory
 from trainer.runs.history import History
+from trainer.runs.record import settings_of
 from trainer.system import console, files, hosts
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.callbacks import Profile
@@ -29,10 +30,10 @@ from trainer.train.stopping import StopRequest
 
 
 class Run:
-    def __init__(self, plan: Plan, workdir: epath.Path | None, record: Mapping[str, Any]) -> None:
+    def __init__(self, plan: Plan, directory: RunDirectory | None, record: Mapping[str, Any]) -> None:
         self._record = record
-        self._plan, self._trainer, self._workdir = plan, plan.trainer, workdir
-        self._checkpoints = None if workdir is None else Checkpoints(workdir / "checkpoints", plan.init_state)
+        self._plan, self._trainer, self._directory = plan, plan.trainer, directory
+        self._checkpoints = None if directory is None else Checkpoints(directory.checkpoints, plan.init_state)
         restored = self._checkpoints and self._checkpoints.restore_newest(plan.state_shapes)
         self._state: TrainState
         self._state, note = restored or (plan.init_state(), {})
@@ -42,13 +43,18 @@ class Run:
         self._position = note.get("feed", note)  # Release 0.1.0 kept the position among the other notes.
         self._weight_digests: dict[str, str] = note.get("initial_weights", {})
         self._interval = Interval(self._trainer, note.get("interval"), plan.peak_flops)
-        self._history = History()
-        self._writers = [self._history, *(self._trainer.writers if hosts.is_first() else ())]
+        self.history = History()
+        self._writers = [self.history, *(self._trainer.writers if hosts.is_first() else ())]
         self._callbacks = list(self._trainer.callbacks)
-        if workdir and self._trainer.profile_steps:
-            self._callbacks.append(Profile(*self._trainer.profile_steps, workdir / "tensorboard" / "profile"))
+        if directory and self._trainer.profile_steps:
+            self._callbacks.append(Profile(*self._trainer.profile_steps, directory.profile))
         self._being_saved: int | None = None
         self._stop = StopRequest()
+
+    @property
+    def state(self) -> TrainState:
+        """The state after the updates so far."""
+        return self._state
 
     def train(self) -> tuple[TrainState, AuxiliariesState]:
         # The first process may close its writers slowly, and JAX gives the others only a short time at exit.
@@ -64,12 +70,12 @@ class Run:
     def _run(self) -> None:
         total, start = self._trainer.total_steps, self._step
         if start > total:
-            raise ConfigError(f"{self._workdir} is already at step {start}, and the run is to have {total} steps.")
+            raise ConfigError(f"{self._directory} is already at step {start}, and the run is to have {total} steps.")
         end = min(total, start + (self._trainer.stop_after_steps or total))
-        hosts.on_first(lambda: files.retry(self._prepare_workdir, f"write to {self._workdir}"))
+        hosts.on_first(lambda: files.retry(self._prepare_workdir, f"write to {self._directory}"))
         with contextlib.ExitStack() as stack:
             for writer in self._writers:
-                writer.open(self._workdir, start)
+                writer.open(self._directory.path if self._directory else None, start)
                 stack.callback(writer.close)
             if start:
                 console.say(
@@ -90,14 +96,12 @@ class Run:
                 console.say(f"Stopped at step {self._step} of {total}. The same command goes on from there.")
 
     def _prepare_workdir(self) -> None:
-        if self._workdir:
-            settings = {} if self._record["config"] else {"settings": experiment.settings_of(self._trainer)}
-            take_over(self._workdir, {**self._record, **settings}, resuming=self._step > 0)
+        if self._directory:
+            settings = {} if self._record["config"] else {"settings": settings_of(self._trainer)}
+            take_over(self._directory, {**self._record, **settings}, resuming=self._step > 0)
             if self._step < self._trainer.total_steps:
-                export.outdate(self._workdir)
-                if train := self._trainer.datasets.by_split.get("train"):
-                    export.save_assets(train.pipeline, self._workdir)
-                export.keep_base_model(self._plan.trainstep.model, self._workdir)
+                train = self._trainer.datasets.by_split.get("train")
+                export.prepare_export(self._plan.trainstep.model, train.pipeline if train else None, self._directory)
 
     def _prepare_data(self, end: int) -> None:
         trainer, steps = self._trainer, range(self._step + 1, end + 1)
@@ -109,8 +113,8 @@ class Run:
             or self._is_evaluation_due(name)
             or any(trainer.evals[name].is_due(step, total) for step in steps)
         }
-        folder = files.absolute(shared) if (shared := trainer.shared_cache) else self._workdir
-        model = self._plan.initial_model(self._state, self._weight_digests, folder)
+        cache = RunDirectory(trainer.shared_cache) if trainer.shared_cache else self._directory
+        model = self._plan.initial_model(self._state, self._weight_digests, cache.model_columns if cache else None)
         self._launch = Launch(position=self._position, updates=len(steps), model=model)
         self._batches = self._feed.batches(self._launch) if steps else iter(())
         self._evaluation_data = self._plan.evaluation_data(coming, model)
@@ -225,7 +229,7 @@ class Run:
     def _is_evaluation_due(self, name: str) -> bool:
         """Whether an evaluator is due at this step and has not run."""
         due = self._finished or self._trainer.evals[name].is_due(self._step, self._trainer.total_steps)
-        return due and (name, self._step) not in self._history.evaluations
+        return due and (name, self._step) not in self.history.evaluations
 
     def _evaluate(self) -> None:
         for name, evaluation in self._plan.evaluations.items():
@@ -247,7 +251,7 @@ class Run:
     @property
     def _best_step(self) -> int | None:
         checkpointer = self._trainer.checkpointer
-        return checkpointer.best_step(self._history.series(checkpointer.best_metric or ""))
+        return checkpointer.best_step(self.history.series(checkpointer.best_metric or ""))
 
     @property
     def _finished(self) -> bool:
@@ -255,26 +259,26 @@ class Run:
         patience = self._trainer.early_stopping_patience
         if self._step == self._trainer.total_steps or patience is None:
             return self._step == self._trainer.total_steps
-        evaluated, best = self._history.series(self._trainer.checkpointer.best_metric or ""), self._best_step
+        evaluated, best = self.history.series(self._trainer.checkpointer.best_metric or ""), self._best_step
         return best is not None and sum(step > best for step in evaluated) >= patience
 
-    def _export(self, workdir: epath.Path) -> epath.Path | None:
+    def _export(self, directory: RunDirectory) -> epath.Path | None:
         def write() -> epath.Path | None:
             return export.export_final(
-                self._plan.trainstep.model, self._state.for_inference.all_params, self._step, workdir
+                self._plan.trainstep.model, self._state.for_inference.all_params, self._step, directory
             )
 
-        return files.retry(write, f"export to {workdir}") if can_retry_saves(workdir) else write()
+        return files.retry(write, f"export to {directory}") if can_retry_saves(directory.path) else write()
 
     def _finish(self) -> None:
         if self._step < self._trainer.total_steps:
             console.say(f"Stopped early: {self._trainer.checkpointer.best_metric} was best at step {self._best_step}.")
-        exported = self._workdir and self._export(self._workdir)
-        for (name, step), values in self._history.evaluations.items():
+        exported = self._directory and self._export(self._directory)
+        for (name, step), values in self.history.evaluations.items():
             if step == self._step:
                 console.say(f"{name} after {step:,} updates:\n{console.table(values)}")
-        if workdir := self._workdir:
-            hosts.on_first(lambda: mark_finished(workdir))
-            console.say(f"Results are in {files.shown(self._workdir)}")
+        if self._directory:
+            hosts.on_first(self._directory.mark_finished)
+            console.say(f"Results are in {files.shown(self._directory.path)}")
         if exported:
             console.say(f"The trained model is in {files.shown(exported)}")

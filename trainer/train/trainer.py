@@ -10,17 +10,18 @@ from typing import Any
 import jax
 import optax
 
-from trainer.checkpoints.checkpointer import Checkpoints
-from trainer.checkpoints.steps import choose_step
 from trainer.config import Node, build
+from trainer.data.dataset import Dataset
 from trainer.errors import ConfigError, TrainingError
-from trainer.runs import directory as workdir
-from trainer.runs import record as experiment
-from trainer.system import devices, files, hosts
+from trainer.runs.claim import claim
+from trainer.runs.directory import RunDirectory
+from trainer.runs.record import describe
+from trainer.system import devices, hosts
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.experiment import Experiment
 from trainer.train.loop import Run
 from trainer.train.plan import TO_NEED_LESS_MEMORY, Plan
+from trainer.train.results import Results, Step
 from trainer.train.state import TrainState
 
 __all__ = ["Trainer"]
@@ -60,27 +61,61 @@ class Trainer(Experiment):
             allow_changes: Go on from a run in `workdir` even if its config, data or code differ.
         """
         self.check()
+        results = self._results
+        results.run_in_memory = None  # This frees the devices' memory for the new run.
         with _explaining_exhaustion():
-            if self.workdir is None:
-                return Run(self._plan, None, {}).train()
-            folder = files.absolute(self.workdir)
-            record = experiment.describe(config, self.trainstep.model, self.datasets, self.total_steps)
-            with hosts.entered_on_first(workdir.claim(folder, record, fresh=fresh, allow_changes=allow_changes)):
-                return Run(self._plan, folder, record).train()
+            if results.directory is None:
+                results.run_in_memory = Run(self._plan, None, {})
+                return results.run_in_memory.train()
+            record = describe(config, self.trainstep.model, self.datasets.record, self.total_steps)
+            with hosts.entered_on_first(claim(results.directory, record, fresh=fresh, allow_changes=allow_changes)):
+                return Run(self._plan, results.directory, record).train()
 
-    def evaluate(self, step: int | None = None) -> dict[str, dict[str, Any]]:
-        """Every evaluator's values at a checkpoint in `workdir`: by default the newest, and at 0 the initial model."""
-        if self.workdir is None:
-            raise ConfigError("evaluate() needs the workdir of a run.")
-        plan, checkpoints = self._plan, Checkpoints(files.absolute(self.workdir) / "checkpoints", self.init_state)
-        self.check()
+    def history(self) -> list[dict[str, Any]]:
+        """Returns the numbers that the run has logged, in a form that `pandas.DataFrame(...)` takes.
+
+        They are read from `workdir`, so they cover every launch and the results of `eval --follow`. Without a
+        `workdir`, they are those of the last call of `train`.
+
+        Returns:
+            A dictionary for each step and split, in order of step. It has `step`, `split`, and values such as
+            `losses/total`. A value that is not finite is `None`.
+        """
+        return self._results.history()
+
+    def restore(self, step: Step = None) -> TrainState:
+        """Loads the state at a step. It changes neither the run nor the step that other methods use by default.
+
+        Args:
+            step: The number of a saved step, `"best"` for the best by `checkpointer.best_metric`, 0 for the state
+                before training, or `None` for the newest. Without a `workdir`, only the last step is kept.
+
+        Returns:
+            The whole state. `state.for_inference.all_params` are the weights that are evaluated and exported.
+        """
         with _explaining_exhaustion():
-            note: dict[str, Any] = {}
-            if step == 0:
-                state = self.init_state()
-            else:
-                state, note = checkpoints.restore(choose_step(checkpoints.folder, step), plan.state_shapes)
-            data = plan.evaluation_data(plan.evaluations, plan.initial_model(state, note.get("initial_weights", {})))
+            return self._results.state(self._results.choose(step), lambda: self._plan.state_shapes, self.init_state)[0]
+
+    def evaluate(self, step: Step = None) -> dict[str, dict[str, Any]]:
+        """Runs every evaluator at a step. Nothing is logged, and a second call compiles nothing again.
+
+        Args:
+            step: As for `restore`.
+
+        Returns:
+            The values of each evaluator, by its name.
+        """
+        step, plan, data = self._results.choose(step), self._plan, self._evaluation_data
+        if not data:
+            self.check()
+        with _explaining_exhaustion():
+            shapes = plan.state_shapes.replace(opt_state=None)
+            state, note = self._results.state(step, lambda: shapes, self.init_state)
+            if not data:
+                model = plan.initial_model(state, note.get("initial_weights", {}))
+                data.update(plan.evaluation_data(plan.evaluations, model))
+                model.unload()
+            state = state.replace(opt_state=None)
             return {name: each.run(state, data[name], lambda: None) for name, each in plan.evaluations.items()}
 
     def check(self) -> None:
@@ -102,6 +137,15 @@ class Trainer(Experiment):
     @functools.cached_property
     def _plan(self) -> Plan:
         return Plan.fitting(self)
+
+    @functools.cached_property
+    def _results(self) -> Results:
+        return Results(None if self.workdir is None else RunDirectory(self.workdir), self.checkpointer)
+
+    @functools.cached_property
+    def _evaluation_data(self) -> dict[str, Dataset]:
+        """Filled by the first call of `evaluate`. Its model columns come from the initial model, so they stay valid."""
+        return {}
 
 
 def build_trainer(cfg: Node) -> Trainer:

@@ -10,14 +10,23 @@ from typing import Any
 
 from etils import epath
 
+from trainer.runs.directory import RunDirectory
+from trainer.runs.log_file import LogFile
 from trainer.summaries.base import HistogramValue, ImagesValue, TextValue
 from trainer.writers.base import Writer
-from trainer.writers.log_file import LogFile
 
 __all__ = ["TensorBoard"]
 
 
 class TensorBoard(Writer):
+    """Writes numbers, histograms, images and text to `WORKDIR/tensorboard`. It is the trainer's default writer.
+
+    View them with `tensorboard --logdir WORKDIR/tensorboard`. Without a workdir, nothing is written.
+
+    Example:
+        >>> writers = [trainer.writers.TensorBoard()]
+    """
+
     # tensorboardX only encodes the events. Its own writer's thread dies at an I/O error, and the run would then hang.
 
     def __init__(self) -> None:
@@ -26,7 +35,7 @@ class TensorBoard(Writer):
         self._files: dict[str, LogFile] = {}
 
     def open(self, workdir: epath.Path | None, step: int) -> None:
-        self._folder = None if workdir is None else workdir / "tensorboard"
+        self._folder = None if workdir is None else RunDirectory(workdir).tensorboard
         self._first_step = step + 1 if step else 0
         self._files = {}
 

@@ -1,8 +1,7 @@
-"""Weights & Biases."""
+"""A writer for Weights & Biases."""
 
 import html
 import importlib.util
-import json
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from etils import epath
 
 from trainer import config
 from trainer.errors import ConfigError
+from trainer.runs.directory import RunDirectory
 from trainer.summaries.base import HistogramValue, ImagesValue, TextValue
 from trainer.system import files
 from trainer.writers.base import Writer
@@ -19,7 +19,15 @@ __all__ = ["WandB"]
 
 
 class WandB(Writer):
-    """Logs to one W&B run however often the run is resumed. `options`, such as `mode`, go to `wandb.init`."""
+    """Logs to Weights & Biases. A resumed run continues the same W&B run. It needs the `wandb` package.
+
+    Args:
+        project: The W&B project to log to.
+        **options: More arguments for `wandb.init`, such as `mode="offline"` or `entity`.
+
+    Example:
+        >>> writers = [trainer.writers.TensorBoard(), trainer.writers.WandB(project="dpo", mode="offline")]
+    """
 
     def __init__(self, project: str = "trainer", **options: Any) -> None:
         if importlib.util.find_spec("wandb") is None:
@@ -32,9 +40,10 @@ class WandB(Writer):
 
         defaults: dict[str, Any] = {}
         if workdir is not None:
-            if not files.exists(id_file := workdir / "wandb.id"):
+            directory = RunDirectory(workdir)
+            if not files.exists(id_file := directory.wandb_id_file):
                 files.write_atomically(id_file, uuid.uuid4().hex.encode())
-            saved = json.loads(files.read(workdir / "config.json"))["config"]
+            saved = directory.read_record()["config"]
             defaults = {"id": files.read(id_file).decode(), "resume": "allow", "name": workdir.name}
             defaults |= {
                 "config": saved and config.flatten(saved),

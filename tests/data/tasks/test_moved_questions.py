@@ -3,7 +3,7 @@ import json
 from tests.tiny_bert import tiny_bert
 from tests.toy import write_rows
 from trainer.data import HeldOut, Questions, TokenPipeline
-from trainer.runs import record as experiment
+from trainer.runs.record import describe, differences, with_todays_hashes
 from trainer.train.datasets import Datasets
 
 ROWS = [{"context": f"a b {n}", "question": "q", "answer": "b"} for n in range(3)]
@@ -17,7 +17,7 @@ def test_questions_are_known_after_a_move_and_by_the_hash_that_named_their_file(
         train, held = HeldOut().take_from(train)
         return json.loads(
             json.dumps(
-                experiment.describe(None, None, Datasets(train.pipeline.feed(train), {"train": train, "eval": held}), 1)
+                describe(None, None, Datasets(train.pipeline.feed(train), {"train": train, "eval": held}).record, 1)
             )
         )
 
@@ -28,5 +28,5 @@ def test_questions_are_known_after_a_move_and_by_the_hash_that_named_their_file(
     assert hashes(record("moved.jsonl")) == hashes(today) != hashes(edited)
     monkeypatch.setattr(Questions, "load", TokenPipeline.load)
     released = record("a.jsonl")
-    assert hashes(released) != hashes(experiment.with_todays_hashes(released, today["former_hashes"])) == hashes(today)
-    assert experiment.differences(experiment.with_todays_hashes(released, edited["former_hashes"]), edited)
+    assert hashes(released) != hashes(with_todays_hashes(released, today["former_hashes"])) == hashes(today)
+    assert differences(with_todays_hashes(released, edited["former_hashes"]), edited)

@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jinja2
-from etils import epath
 
 from trainer import config
-from trainer.system import console
+from trainer.runs.directory import RunDirectory
+from trainer.runs.history import read_history
 from trainer.runs.reports import chart
-from trainer.runs.directory import read_record
-from trainer.runs.history import FILE_NAME, TEXTS_FILE_NAME, read_rows
+from trainer.system import console
 
 _TEXT_STEPS_SHOWN = 3
 _PAGE = """<!doctype html>
@@ -59,11 +58,11 @@ class RunRecords:
     texts: Sequence[Mapping[str, Any]]
 
     @classmethod
-    def read(cls, name: str, folder: epath.Path) -> Self:
-        texts = read_rows(folder / TEXTS_FILE_NAME)
+    def read(cls, name: str, directory: RunDirectory) -> Self:
+        texts = read_history(directory, texts=True)
         steps = sorted({row["step"] for row in texts})
         shown = {*steps[:1], *steps[1 - _TEXT_STEPS_SHOWN :]}
-        return cls(name, read_record(folder), read_rows(folder / FILE_NAME), [r for r in texts if r["step"] in shown])
+        return cls(name, directory.read_record(), read_history(directory), [r for r in texts if r["step"] in shown])
 
 
 def page(runs: Sequence[RunRecords]) -> str:

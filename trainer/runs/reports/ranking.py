@@ -1,20 +1,18 @@
-"""A sweep's points in order of merit, with the seeds of each setting taken together."""
+"""Ranks a sweep's points, averaging over the seeds of each setting."""
 
 import contextlib
 import csv
 import dataclasses
 import io
-import json
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from etils import epath
-
+from trainer.errors import ConfigError, StorageError, suggest
+from trainer.runs.directory import RunDirectory
+from trainer.runs.history import read_rows
 from trainer.system import console
-from trainer.errors import ConfigError, suggest
-from trainer.runs.history import FILE_NAME, read_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,18 +20,18 @@ class Outcome:
     """One point. `values` are the last that each split logged, under names such as `eval/losses/total`."""
 
     point: Mapping[str, str]
-    workdir: epath.Path
+    directory: RunDirectory
     status: str
     values: Mapping[str, float | None]
 
     @classmethod
-    def read(cls, point: Mapping[str, str], workdir: epath.Path, *, failed: bool) -> Self:
-        last = {row["split"]: row for row in read_rows(workdir / FILE_NAME)}
+    def read(cls, point: Mapping[str, str], directory: RunDirectory, *, failed: bool) -> Self:
+        last = {row["split"]: row for row in read_rows(directory.metrics_file)}
         values = {f"{split}/{name}": value for split, row in last.items() for name, value in row.items() if "/" in name}
         finished = False
-        with contextlib.suppress(OSError, ValueError):
-            finished = json.loads((workdir / "config.json").read_text()).get("finished", False)
-        return cls(point, workdir, "failed" if failed else "finished" if finished else "unfinished", values)
+        with contextlib.suppress(ConfigError, StorageError):
+            finished = directory.read_record().get("finished", False)
+        return cls(point, directory, "failed" if failed else "finished" if finished else "unfinished", values)
 
 
 class Ranking:
@@ -76,7 +74,7 @@ class Ranking:
             "std": statistics.stdev(values) if len(values) > 1 else None,
             "seeds": len(values),
             "status": ", ".join(troubles) or "finished",
-            "workdirs": " ".join(outcome.workdir.name for outcome in seeds),
+            "workdirs": " ".join(outcome.directory.path.name for outcome in seeds),
         }
 
 
