@@ -7,6 +7,7 @@ import ast
 import contextlib
 import dataclasses
 import io
+import json
 import pathlib
 import pkgutil
 import re
@@ -24,6 +25,7 @@ from trainer import main as launcher
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 SOURCES = ("README.md", "CONTRIBUTING.md", "LICENSE", "docs", "configs", "experiments")
+LOCAL_LINK = re.compile(r'href="([\w.-][\w./-]*)["#]')
 REMOTE_FILE = re.compile(r"""<(?!a\b)\w+[^>]*\b(src|href)=["']?(https?:)?//[^>]*>""")
 
 
@@ -127,6 +129,13 @@ def configs_page() -> str:
     return page
 
 
+def notebook_page(file: pathlib.Path) -> str:
+    """Returns a notebook's cells as one page, which ends with a link to the notebook itself."""
+    cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(file.read_bytes())["cells"]]
+    parts = [f"```python\n{source}\n```" if kind == "code" else source for kind, source in cells]
+    return "\n\n".join([*parts, f"[Download this page as a notebook]({file.name}).\n"])
+
+
 def gather(folder: pathlib.Path) -> None:
     """Writes all of the site's pages to `folder`, with the files that they may link to."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -136,6 +145,8 @@ def gather(folder: pathlib.Path) -> None:
             shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "runs", ".*"))
         else:
             shutil.copy(ROOT / name, folder)
+    for notebook in folder.glob("docs/*.ipynb"):
+        notebook.with_suffix(".md").write_text(notebook_page(notebook), encoding="utf-8")
     for name, text in [*module_pages(), ("commands", commands_page()), ("configs", configs_page())]:
         (folder / "reference" / f"{name}.md").write_text(text, encoding="utf-8")
 
@@ -154,8 +165,12 @@ def main() -> int:
     if status := subprocess.run(command, cwd=ROOT).returncode:
         return status
     for page in (ROOT / project["site_dir"]).rglob("*.html"):
-        if tag := REMOTE_FILE.search(page.read_text(encoding="utf-8")):
+        html = page.read_text(encoding="utf-8")
+        if tag := REMOTE_FILE.search(html):
             sys.exit(f"{page} loads a file from another host: {tag[0]}")
+        for target in set(LOCAL_LINK.findall(html)):  # Zensical checks only the links to other pages.
+            if not (page.parent / target).exists():
+                sys.exit(f"{page} links to {target}, which is not part of the site.")
     print(f"The manual is in {project['site_dir']}/index.html")
     return 0
 
