@@ -12,7 +12,7 @@ leave_compilers_unloaded()
 sys.meta_path.append(OldPaths())
 
 if TYPE_CHECKING:
-    from trainer import checkpoints, config, data, errors, losses, metrics, models, schedules, summaries, writers
+    from trainer import checkpoints, config, data, errors, losses, metrics, models, optim, schedules, summaries, writers
     from trainer.core.context import Context
     from trainer.core.keys import Key
     from trainer.core.microbatches import Microbatches
@@ -51,6 +51,7 @@ __all__ = [
     "losses",
     "metrics",
     "models",
+    "optim",
     "schedules",
     "summaries",
     "writers",

@@ -54,6 +54,7 @@ class Model:
     color: Color = Color.RED
     values: "float | None" = None
     anything: Any = None
+    format: Format | str = "csv"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

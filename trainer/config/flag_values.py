@@ -8,19 +8,26 @@ import math
 import os
 import pathlib
 import re
+import types
 import typing
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from trainer.config.annotations import class_of, fits, item_type, mismatch, options_of
-from trainer.config.nodes import Node, label
+from trainer.config.expressions import is_call, parse_expression, starts_with_known_name
+from trainer.config.nodes import Node, Recorder, label, walk
+from trainer.config.refs import Ref
 from trainer.core.keys import Path
 from trainer.errors import ConfigError
 
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", re.DOTALL)
 _TOKEN = re.compile(rf"(?<!\w)(?:{_QUOTED.pattern})|.", re.DOTALL)
 _DEEPEST = 32
+_PLAIN_CLASSES = (
+    *(str, bytes, bool, int, float, types.NoneType, typing.Literal, list, tuple, set, frozenset, dict),
+    *(collections.abc.Sequence, collections.abc.Collection, collections.abc.Iterable, collections.abc.Mapping),
+)
 
 
 def parse_value(text: str, annotation: Any, current: Any, path: Path) -> Any:
@@ -28,6 +35,11 @@ def parse_value(text: str, annotation: Any, current: Any, path: Path) -> Any:
     if len(path) > _DEEPEST:
         raise ConfigError(f"{label(path[:3])}...: the value is nested too deeply.")
     options = options_of(annotation)
+    if _means_code(text, annotation, current):
+        try:
+            return parse_expression(text)
+        except ConfigError as error:
+            raise ConfigError(f"{label(path)}: {error}") from None
     if text.strip() == "None":
         readings: Iterator[Any] = iter([None])
     elif _QUOTED.fullmatch(text):
@@ -36,12 +48,34 @@ def parse_value(text: str, annotation: Any, current: Any, path: Path) -> Any:
         readings = _readings(text, annotation, current, path)
     problem = None
     for value in readings:
+        if any(isinstance(item, Node | Ref | Recorder) for _, item in walk(value)):
+            return value  # It is checked with the rest of the config, once its references can be followed.
         if fits(value, annotation):
             if type(value) is int and float in options and int not in options and abs(value) < 2**53:
                 return float(value)
             return value
         problem = problem or mismatch(value, annotation, path)
     raise ConfigError(problem or f"{label(path)}: expected a number or None, got {text!r}. Quote it to give text.")
+
+
+def _means_code(text: str, annotation: Any, current: Any) -> bool:
+    """Whether `text` is a call, a reference or a name. In a field for text, it is text whatever it looks like."""
+    classes = [class_of(option) for option in options_of(annotation)]
+    if Any in classes:
+        takes_text, takes_objects = (
+            not (isinstance(current, int | float | Ref) or callable(current)),
+            type(current) is not str,
+        )
+    else:
+        takes_text = fits("", annotation) or any(_is_path(cls) for cls in classes)
+        takes_objects = not all(_is_path(cls) or cls in _PLAIN_CLASSES for cls in classes)
+    if takes_text:
+        return takes_objects and is_call(text) and starts_with_known_name(text)
+    return is_call(text) or starts_with_known_name(text)
+
+
+def _is_path(cls: Any) -> bool:
+    return isinstance(cls, type) and issubclass(cls, os.PathLike)
 
 
 def _readings(text: str, annotation: Any, current: Any, path: Path) -> Iterator[Any]:
@@ -79,8 +113,8 @@ def _word_readings(text: str, options: list[Any]) -> Iterator[Any]:
         if isinstance(cls, enum.EnumMeta):
             members: Any = cls.__members__
             yield from (member for name, member in members.items() if text in (name, str(member.value)))
-        elif isinstance(cls, type) and issubclass(cls, os.PathLike):
-            yield (pathlib.Path if cls is os.PathLike else cls)(text)  # type: ignore[call-arg]
+        elif _is_path(cls):
+            yield (pathlib.Path if cls is os.PathLike else cls)(text)
 
 
 def _container_readings(text: str, annotation: Any, current: Any, path: Path) -> Iterator[Any]:

@@ -65,11 +65,13 @@ def user_file(module: str) -> pathlib.Path | None:
     if file is None or module.partition(".")[0] == "trainer":
         return None
     path = pathlib.Path(file).resolve()
-    return (
-        None
-        if _is_installed(path) or path.is_relative_to(pathlib.Path(sysconfig.get_path("stdlib")).resolve())
-        else path
-    )
+    return path if is_users_path(path) else None
+
+
+def is_users_path(path: pathlib.Path) -> bool:
+    """Whether a path lies outside Python's own library and the installed ones."""
+    path, standard = path.resolve(), pathlib.Path(sysconfig.get_path("stdlib")).resolve()
+    return not _is_installed(path) and not path.is_relative_to(standard)
 
 
 def is_from_library(obj: Any) -> bool:

@@ -7,24 +7,65 @@ from typing import Any
 
 from trainer.config.annotations import field_type, fits, item_type, options_of
 from trainer.config.constructors import REQUIRED, Field
+from trainer.config.expressions import is_call
 from trainer.config.flag_values import parse_value
-from trainer.config.nodes import Node, constructor_of, editable, label
+from trainer.config.nodes import Node, constructor_of, editable, fields_of, label, walk
 from trainer.config.refs import Place, Ref, meaning_of
 from trainer.core.from_root import FromRoot
 from trainer.core.keys import Path, parse_path
 from trainer.errors import ConfigError, suggest
+from trainer.system import console
 
 _ASSIGNMENT = re.compile(r"""((?:\["[^"]*"\]|\['[^']*'\]|[^=])+?)=(.*)""", re.DOTALL)
 
 
 def override(cfg: Node, assignments: Iterable[str]) -> Node:
-    """Applies assignments such as `"train_ds.batch_size=8"` in order. Changes `cfg`, and returns it."""
+    """Applies assignments in order, as the command line applies `--cfg.PATH=VALUE`.
+
+    Args:
+        cfg: The config, which is changed in place. Use `copy.deepcopy` first to keep the original.
+        assignments: Texts such as `"train_ds.batch_size=8"` or `"optimizer=optax.sgd(0.01)"`.
+
+    Returns:
+        `cfg` itself.
+
+    Example:
+        >>> cfg = trainer.config.override(trainer.config.load("sft"), ["optimizer[0]=optax.clip(0.5)", "seed=1"])
+        >>> cfg.optimizer[0], cfg.seed
+        (optax.clip(max_delta=0.5), 1)
+    """
+    used_before, made_a_node = _schedules_in_use(cfg), False
     for assignment in assignments:
         match = _ASSIGNMENT.fullmatch(assignment)
         if match is None:
             raise ConfigError(f"{assignment!r} is not an override. Write PATH=VALUE, as in train_ds.batch_size=8.")
         _assign(cfg, Any, parse_path(match[1]), 0, match[2])
+        made_a_node |= is_call(match[2])
+    for name in sorted(used_before & _schedules(cfg).keys() - _schedules_in_use(cfg)):
+        if made_a_node:
+            del cfg["schedules"][name]
+        # A plain value leaves the entry in place, because the saved configs of earlier releases have it.
+        outcome = "so it is left out" if made_a_node else "though it is still logged"
+        console.say(f"Nothing uses schedules.{name} after the overrides, {outcome}.")
     return cfg
+
+
+def _schedules(cfg: Node) -> dict[str, Any]:
+    schedules = fields_of(cfg).get("schedules")
+    return schedules if isinstance(schedules, dict) else {}
+
+
+def _schedules_in_use(cfg: Node) -> set[str]:
+    """The entries of `schedules` that another part of the config refers to, or holds too."""
+    used, schedules = set(), _schedules(cfg)
+    for name, schedule in schedules.items():
+        others = {**fields_of(cfg), "schedules": {key: item for key, item in schedules.items() if key != name}}
+        for _, value in walk(others):
+            place = meaning_of(value) if isinstance(value, Ref) else None
+            is_referred_to = isinstance(place, Place) and place.path[:2] in (("schedules",), ("schedules", name))
+            if is_referred_to or (value is schedule and callable(schedule)):
+                used.add(name)
+    return used
 
 
 def _assign(value: Any, annotation: Any, path: Path, depth: int, text: str) -> Any:
@@ -41,8 +82,14 @@ def _assign(value: Any, annotation: Any, path: Path, depth: int, text: str) -> A
         holder[field] = _assign(current, field_type(constructor, field), path, depth + 1, text)
         return holder
     if isinstance(holder, dict):
-        key = _key(holder, annotation, path, depth)
-        holder[key] = _assign(holder.get(key, ""), item_type(annotation, {}, key), path, depth + 1, text)
+        key = _key(holder, annotation, path, depth, text)
+        holder[key] = _assign(
+            holder.get(key, "" if _holds_strings(holder, annotation) else None),
+            item_type(annotation, {}, key),
+            path,
+            depth + 1,
+            text,
+        )
         return holder
     if type(holder) in (list, tuple):
         items, index = list(holder), _index(path[depth], len(holder), path, depth)
@@ -68,12 +115,14 @@ def _field(node: Node, path: Path, depth: int) -> Field:
     raise ConfigError(message)
 
 
-def _key(entries: dict[Any, Any], annotation: Any, path: Path, depth: int) -> Any:
+def _key(entries: dict[Any, Any], annotation: Any, path: Path, depth: int, text: str) -> Any:
     part = path[depth]
     for key in entries:
         if str(key) == str(part):
             return key
-    if depth == len(path) - 1 and _holds_strings(entries, annotation):
+    # A call makes a new entry too, unless its name nearly matches another and so is probably a typo.
+    is_new_node = is_call(text) and not difflib.get_close_matches(str(part), map(str, entries), cutoff=0.8)
+    if depth == len(path) - 1 and (is_new_node or _holds_strings(entries, annotation)):
         return str(part)
     where = label(path[:depth])
     raise ConfigError(

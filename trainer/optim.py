@@ -1,0 +1,217 @@
+"""Optimizers that treat parameters differently by their paths. Each is an ordinary optax transformation.
+
+Patterns are those of `Trainer.freeze`: shell-style, over dotted paths, and covering everything below what they match.
+Where several match a parameter, the longest wins, so `"*"` stands for all the rest.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import jax
+import optax
+
+from trainer.core import trees
+from trainer.core.trees import Tree
+from trainer.errors import ConfigError, suggest
+
+__all__ = ["adamw", "muon", "partition"]
+
+_STACKABLE_MATRICES = ("weight", "w1", "w2", "w3", "lora_A", "lora_B")
+_HEADS = ("head", "lm_head", "classifier", "score", "qa_outputs")
+_ADAMW_UPDATE_RMS = 0.2
+
+
+def adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    rate_factors: Mapping[str, float] | None = None,
+    weight_decay: float | Mapping[str, float] = 0.0,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+) -> optax.GradientTransformation:
+    """AdamW whose learning rate and weight decay can differ between parameters.
+
+    Args:
+        learning_rate: A number, or a function of the step.
+        rate_factors: Multiples of the learning rate, by pattern. Other parameters get the rate itself.
+        weight_decay: One number for all parameters, or numbers by pattern; other parameters then don't decay. As in
+            torch, it is multiplied by the parameter's learning rate.
+        b1: The decay of the gradients' moving average.
+        b2: The decay of the squared gradients' moving average.
+        eps: Added to the denominator.
+
+    Returns:
+        The optimizer. Its `init` raises a `ConfigError` for a pattern that applies to no parameter.
+
+    Example:
+        >>> optimizer = trainer.optim.adamw(1e-4, rate_factors={"head": 10}, weight_decay={"*": 0.1, "*.bias": 0})
+    """
+    return _with_rates(optax.scale_by_adam(b1, b2, eps), learning_rate, rate_factors, weight_decay)
+
+
+def muon(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    adamw_for: Sequence[str] = (),
+    rate_factors: Mapping[str, float] | None = None,
+    weight_decay: float | Mapping[str, float] = 0.0,
+    momentum: float = 0.95,
+    nesterov: bool = True,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+) -> optax.GradientTransformation:
+    """Muon for the matrices of the hidden layers, and AdamW for the rest.
+
+    Muon takes the weights of `models.layers.Linear`, of experts and of LoRA's two factors, one layer and one expert at
+    a time, and each two-dimensional `kernel` of Flax. It leaves out whatever lies in a module with `norm` or `embed` in
+    its name, and the modules named `head`, `lm_head`, `classifier`, `score` or `qa_outputs`.
+
+    Its update of an `[m, n]` matrix is scaled by `0.2 * sqrt(max(m, n))`, to about the size of AdamW's. So a learning
+    rate and a weight decay that suit AdamW suit both.
+
+    Args:
+        learning_rate: A number, or a function of the step.
+        adamw_for: Patterns of more parameters to leave to AdamW, such as an output layer with another name.
+        rate_factors: Multiples of the learning rate, by pattern. Other parameters get the rate itself.
+        weight_decay: One number for all parameters, or numbers by pattern, as in `adamw`.
+        momentum: The decay of Muon's moving average of the gradients.
+        nesterov: Whether Muon uses Nesterov's momentum.
+        b1: The decay of AdamW's moving average of the gradients.
+        b2: The decay of AdamW's moving average of the squared gradients.
+        eps: Added to AdamW's denominator.
+
+    Returns:
+        The optimizer. Its `init` raises a `ConfigError` if a pattern applies to no parameter, or Muon to none.
+
+    Example:
+        >>> optimizer = trainer.optim.muon(3e-4, adamw_for=["output"], weight_decay=0.1)
+    """
+    if isinstance(adamw_for, str):
+        raise ConfigError(f"adamw_for must be a list of patterns, such as [{adamw_for!r}].")
+
+    def label(path: str, leaf: jax.Array) -> str:
+        return "muon" if _is_hidden_matrix(path, leaf.shape) and not trees.matches(path, adamw_for) else "adamw"
+
+    def labels(params: Tree) -> Tree:
+        paths = trees.named_leaves(params)
+        _check_patterns("adamw_for", adamw_for, paths)
+        if not any(label(path, leaf) == "muon" for path, leaf in paths.items()):
+            raise ConfigError("optimizer: no trained parameter is a hidden layer's matrix, so Muon has nothing to do.")
+        return _map_by_path(label, params)
+
+    # The axes before the last two count the layers and experts. Neither step depends on which of the two is the input.
+    last_two = optax.contrib.MuonDimensionNumbers(reduction_axis=-1, output_axis=-2)
+    orthogonalize = optax.contrib.scale_by_muon(
+        beta=momentum, nesterov=nesterov, weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: last_two, tree)
+    )
+    rescale = optax.stateless_with_tree_map(lambda x, _: x * _ADAMW_UPDATE_RMS * math.sqrt(max(x.shape[-2:])))
+    both = {"muon": optax.chain(orthogonalize, rescale), "adamw": optax.scale_by_adam(b1, b2, eps)}
+    return _with_rates(optax.partition(both, labels), learning_rate, rate_factors, weight_decay)
+
+
+def partition(groups: Mapping[str, optax.GradientTransformation | None]) -> optax.GradientTransformation:
+    """Gives each group of parameters an optimizer of its own.
+
+    Args:
+        groups: The optimizer for each pattern. With `None` the group is frozen and has no optimizer state, though its
+            gradients are still computed; `Trainer.freeze` saves those too.
+
+    Returns:
+        The optimizer. Its `init` raises a `ConfigError` if a parameter is in no group, or a group is empty.
+
+    Example:
+        >>> optimizer = trainer.optim.partition({"head": optax.sgd(0.5), "*": None})
+        >>> ones = {"body": np.ones(2), "head": np.ones(2)}
+        >>> updates, _ = optimizer.update(ones, optimizer.init(ones))
+        >>> updates["body"].tolist(), updates["head"].tolist()
+        ([0.0, 0.0], [-0.5, -0.5])
+    """
+
+    def labels(params: Tree) -> Tree:
+        chosen = _choose_patterns("groups", groups, params)
+        if left_out := [path for path in trees.named_leaves(params) if path not in chosen]:
+            raise ConfigError(f"optimizer: {left_out[0]} is in none of the groups. The pattern '*' takes all the rest.")
+        return _map_by_path(lambda path, _: chosen[path], params)
+
+    if all(optimizer is None for optimizer in groups.values()):
+        raise ConfigError("groups has no optimizer, so there is nothing to train.")
+    return optax.partition({name: optax.set_to_zero() if it is None else it for name, it in groups.items()}, labels)
+
+
+def _with_rates(
+    direction: optax.GradientTransformation,
+    learning_rate: optax.ScalarOrSchedule,
+    rate_factors: Mapping[str, float] | None,
+    weight_decay: float | Mapping[str, float],
+) -> optax.GradientTransformation:
+    """Makes the update `-learning_rate * factor * (direction + weight_decay * parameter)`."""
+    factors = dict(rate_factors or {})
+    decays = dict(weight_decay) if isinstance(weight_decay, Mapping) else {"*": weight_decay}
+    for field, numbers in (("rate_factors", factors), ("weight_decay", decays)):
+        for number in numbers.values():
+            if not 0 <= number < math.inf:
+                raise ConfigError(f"{field} takes finite numbers of at least 0, not {number}.")
+
+    def by_path(params: Tree) -> tuple[dict[str, float], dict[str, float]]:
+        return (
+            {path: factors[pattern] for path, pattern in _choose_patterns("rate_factors", factors, params).items()},
+            {path: decays[pattern] for path, pattern in _choose_patterns("weight_decay", decays, params).items()},
+        )
+
+    def init(params: Tree) -> optax.EmptyState:
+        by_path(params)  # A wrong pattern is reported before the first step.
+        return optax.EmptyState()
+
+    def update(updates: Tree, state: optax.OptState, params: Tree = None) -> tuple[Tree, optax.OptState]:
+        factor, decay = by_path(updates)
+        if any(decay.values()):
+            if params is None:
+                raise ValueError("Weight decay needs the parameters: call update(grads, state, params).")
+            updates = _map_by_path(lambda path, x, weight: x + decay.get(path, 0) * weight, updates, params)
+        return _map_by_path(lambda path, x: x * factor.get(path, 1), updates), state
+
+    return optax.chain(
+        direction, optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate)
+    )
+
+
+def _is_hidden_matrix(path: str, shape: Sequence[int]) -> bool:
+    """Goes by names, because a stack of norm weights `[layers, width]` has the shape of a matrix too."""
+    *modules, name = path.split(".")
+    if any(module in _HEADS or "norm" in module.lower() or "embed" in module.lower() for module in modules):
+        return False
+    is_matrix = len(shape) >= 2 if name in _STACKABLE_MATRICES else name == "kernel" and len(shape) == 2
+    return is_matrix and min(shape[-2:]) > 1
+
+
+def _choose_patterns(field: str, patterns: Collection[str], params: Tree) -> dict[str, str]:
+    """The longest pattern that matches each parameter, by path. So the order of a dict never changes a run."""
+    paths, chosen = trees.named_leaves(params), {}
+    _check_patterns(field, patterns, paths)
+    for path in paths:
+        matching = sorted((pattern for pattern in patterns if trees.matches(path, [pattern])), key=len, reverse=True)
+        if len(matching) > 1 and len(matching[0]) == len(matching[1]):
+            raise ConfigError(
+                f"optimizer: {field}: {matching[0]!r} and {matching[1]!r} are equally long and both match {path}. "
+                "Add a longer pattern for what they share."
+            )
+        if matching:
+            chosen[path] = matching[0]
+    if unused := [pattern for pattern in patterns if pattern not in chosen.values() and pattern != "*"]:
+        raise ConfigError(f"optimizer: {field}: longer patterns take every parameter that {unused[0]!r} matches.")
+    return chosen
+
+
+def _check_patterns(field: str, patterns: Collection[str], paths: Collection[str]) -> None:
+    for pattern in patterns:
+        if not any(trees.matches(path, [pattern]) for path in paths):
+            hint = suggest(pattern, trees.subtrees(paths))
+            if any(trees.matches(path, [f"*.{pattern}"]) for path in paths):
+                hint = f"Did you mean {'*.' + pattern!r}?"
+            raise ConfigError(f"optimizer: {field}: {pattern!r} matches no trained parameter. {hint}")
+
+
+def _map_by_path(function: Callable[..., object], tree: Tree, *others: Tree) -> Tree:
+    return jax.tree.map_with_path(lambda path, *leaves: function(trees.path_name(path), *leaves), tree, *others)
