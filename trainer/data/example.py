@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import hashlib
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -83,3 +84,8 @@ class Tally:
         """Returns a line for each count and each note."""
         counted = [f"{n:,} {what} (first: {self.first[what]})" for what, n in self.counts.items()]
         return counted + self.notes
+
+
+def group_number(group: str) -> int:
+    """The integer that stands for an example's `group` in `Dataset.groups`."""
+    return int.from_bytes(hashlib.sha256(group.encode(errors="replace")).digest()[:8], "little", signed=True)

@@ -1,0 +1,132 @@
+"""Calls Python functions that score completions. They have the signature of TRL's reward functions."""
+
+import asyncio
+import concurrent.futures
+import copy
+import inspect
+import math
+import numbers
+import reprlib
+import traceback
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from trainer.errors import ConfigError, TrainingError, suggest
+
+RewardFunction = Callable[..., Any]
+"""Takes some of the keywords of `Scorer`, and returns a number or `None` for each completion. It may be `async`."""
+
+
+class PromptRow(Protocol):
+    """A prompt with the rest of its row, such as a `trainer.data.Prompt`."""
+
+    @property
+    def prompt(self) -> object: ...
+    @property
+    def reference(self) -> object: ...
+    @property
+    def columns(self) -> Mapping[str, object]: ...
+    @property
+    def place(self) -> str: ...
+
+
+class Scorer:
+    """A set of completions, ready to be scored by any number of functions.
+
+    A function gets those of these keywords that it names, or all of them if it takes `**kwargs`:
+
+    - `prompts`, `completions` and `references`: strings, or lists of messages where the prompt is a chat;
+    - `completion_ids`, and every other column of the data: lists with an entry for each completion;
+    - `trainer_state`, whose `global_step` is the number of updates done;
+    - `log_metric(name, value)` and `log_extra(column, values)`, which fill `logged` and `extra_columns`.
+
+    Args:
+        rows: The prompt of each completion. A prompt with several completions is repeated.
+        texts: The text of each completion.
+        ids: The tokens of each completion.
+        step: The number of updates done.
+    """
+
+    def __init__(self, rows: Sequence[PromptRow], texts: Sequence[str], ids: Sequence[list[int]], step: int) -> None:
+        self._rows = rows
+        self.logged: dict[str, list[float]] = {}
+        self.extra_columns: dict[str, list[object]] = {}
+        names = dict.fromkeys(name for row in rows for name in row.columns)
+        self._data = {
+            "references": [row.reference for row in rows],
+            **{name: [row.columns.get(name) for row in rows] for name in names},
+            "prompts": [row.prompt for row in rows],
+            "completions": [
+                text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
+                for row, text in zip(rows, texts, strict=True)
+            ],
+            "completion_ids": list(ids),
+            "trainer_state": types.SimpleNamespace(global_step=step),
+        }
+        self._loggers = {
+            "log_metric": lambda name, value: self.logged.setdefault(name, []).append(float(value)),
+            "log_extra": lambda column, values: self.extra_columns.setdefault(column, []).extend(values),
+        }
+
+    def call(self, name: str, function: RewardFunction) -> object:
+        """Returns whatever the function returns. `name` is its field in the config, for messages."""
+        keywords = _keywords_of(name, function, [*self._data, *self._loggers])
+        # Each function gets a copy, so one that changes its lists can't change another's score.
+        inputs = {key: self._loggers.get(key) or copy.deepcopy(self._data[key]) for key in keywords}
+        try:
+            result = function(**inputs)
+            if inspect.iscoroutine(result):
+                with concurrent.futures.ThreadPoolExecutor(1) as thread:  # In a notebook, this thread has a loop.
+                    result = thread.submit(asyncio.run, result).result()
+            return list(result) if inspect.isgenerator(result) else result
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            own_file = getattr(getattr(function, "__code__", None), "co_filename", None)
+            frame = next((frame for frame in frames[::-1] if frame.filename == own_file), frames[-1])
+            raise TrainingError(
+                f"{name} raised {type(error).__name__}: {error}\n  in {frame.filename}, line {frame.lineno}"
+                f"{self._hint(error)}"
+            ) from error
+
+    def each(self, name: str, result: object) -> np.ndarray:
+        """Checks that a function's result has a value for each completion, and returns them with NaN for `None`."""
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple):
+            raise TrainingError(
+                f"{name} returned {reprlib.repr(result)}, not a list with a number for each completion."
+            )
+        if len(values) != len(self._rows):
+            raise TrainingError(f"{name} returned {len(values)} values for {len(self._rows)} completions.")
+        for value, row in zip(values, self._rows, strict=True):
+            if value is not None and not is_number(value):
+                raise TrainingError(f"{name} returned {reprlib.repr(value)} for {row.place}, not a number or None.")
+        return np.array([math.nan if value is None else float(value) for value in values])
+
+    def _hint(self, error: Exception) -> str:
+        is_chat = any(not isinstance(row.prompt, str) for row in self._rows)
+        if is_chat and isinstance(error, AttributeError | TypeError) and "list" in str(error):
+            return "\n  For a chat, a completion is a list of one message. Its text is completion[0]['content']."
+        return ""
+
+
+def is_number(value: object) -> bool:
+    """Whether this is one real number or truth value, of Python or of an array library."""
+    return isinstance(value, numbers.Real) or (getattr(value, "ndim", None) == 0 and not isinstance(value, str | bytes))
+
+
+def _keywords_of(name: str, function: RewardFunction, offered: Sequence[str]) -> list[str]:
+    if not callable(function):
+        raise ConfigError(f"{name} must be a function, not {reprlib.repr(function)}.")
+    parameters = inspect.signature(function).parameters.values()
+    named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    for each in named:
+        if each.default is each.empty and each.name not in offered:
+            raise ConfigError(
+                f"{name} needs {each.name!r}, which is not a column of the data. {suggest(each.name, offered)}"
+            )
+    takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
+    fixed = getattr(function, "keywords", {})  # Those of a `functools.partial` stay as they are.
+    return [key for key in offered if key not in fixed and (takes_all or key in {each.name for each in named})]
