@@ -168,7 +168,7 @@ def _inherit_fields(obj: Any, root: object) -> Any:
     bound = copy.copy(obj)
     for name in vars(obj).keys() - given.keys():
         if isinstance(inspect.getattr_static(type(obj), name, None), functools.cached_property):
-            del vars(bound)[name]  # It may rest on what an earlier root gave.
+            vars(bound).pop(name, None)  # It may rest on what an earlier root gave.
     vars(bound).update(updates)
     if callable(finish := getattr(type(bound), "_after_inheriting", None)):
         finish(bound)

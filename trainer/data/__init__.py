@@ -4,12 +4,14 @@ from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.feed import Batch, Feed, InitialModel, Launch
 from trainer.data.held_out import HeldOut
+from trainer.data.images.augmentations import RandomCrop, RandomFlip
 from trainer.data.images.codebook import PatchCodebook
 from trainer.data.in_memory import InMemory
 from trainer.data.pipeline import Pipeline
 from trainer.data.readers import FileFormat, Record
 from trainer.data.samples import sample_path
 from trainer.data.tasks.classification import Classification
+from trainer.data.tasks.image_classification import ImageClassification
 from trainer.data.tasks.padded_preference import PaddedPreference
 from trainer.data.tasks.plain_text import Text
 from trainer.data.tasks.preference import Preference
@@ -30,6 +32,7 @@ __all__ = [
     "Feed",
     "FileFormat",
     "HeldOut",
+    "ImageClassification",
     "InMemory",
     "InitialModel",
     "Launch",
@@ -38,6 +41,8 @@ __all__ = [
     "Pipeline",
     "Preference",
     "Questions",
+    "RandomCrop",
+    "RandomFlip",
     "Record",
     "Seq2SeqPreference",
     "Tagging",

@@ -2,9 +2,7 @@
 
 import bisect
 import dataclasses
-import functools
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -12,7 +10,8 @@ import grain
 import numpy as np
 
 from trainer.data.feed import Batch
-from trainer.errors import DataError
+from trainer.data.order import Order
+from trainer.errors import ConfigError, DataError
 from trainer.system import files
 
 __all__ = ["Batch", "Dataset"]
@@ -45,18 +44,21 @@ P = TypeVar("P", bound=Batching)
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Dataset(Generic[P]):
-    """A pipeline's examples.
+    """The examples that a pipeline has loaded.
 
     Attributes:
         pipeline: The pipeline that loaded them, with whatever it has learned from them.
         examples: Every example that was loaded, by number.
         parts: The numbers of the examples in use, for each of the mixed sources.
         fingerprint: A hash of the contents, by which a resumed run knows its data.
-        former_fingerprint: What release 0.1.0 called these examples, if that was something else.
+        former_fingerprint: The fingerprint that release 0.1.0 gave these examples, if it was different.
         groups: An integer for each example. Equal ones stay on one side of a held-out split.
         sizes: The tokens in each example, for pipelines that pack.
         columns: Values computed after loading, by example number.
         notes: What the user should know: rows dropped, truncated or skipped.
+        is_random: Whether the examples are drawn anew in each epoch. If so, and there are N of them, then
+            `examples[n + (epoch + 1) * N]` is example n as it is drawn in that epoch, and `examples[n]` is the
+            example without the random transforms.
     """
 
     pipeline: P
@@ -68,13 +70,22 @@ class Dataset(Generic[P]):
     sizes: np.ndarray | None = None
     columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    is_random: bool = False
     _collators: dict[int, Collate] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.is_random and self.columns:
+            raise ConfigError(
+                f"random transforms change an example in every epoch, but {', '.join(self.columns)} is computed once "
+                "for each example. Leave out the random transforms, or use a loss that doesn't need that column."
+            )
 
     def __len__(self) -> int:
         return sum(len(part) for part in self.parts)
 
     @property
     def numbers(self) -> np.ndarray:
+        """The numbers of the examples in use."""
         return np.concatenate(self.parts)
 
     @property
@@ -84,49 +95,34 @@ class Dataset(Generic[P]):
 
     @property
     def tokens(self) -> int:
+        """The number of tokens in the examples in use."""
         return 0 if self.sizes is None else int(self.sizes[self.numbers].sum())
 
     def collator(self, shards: int) -> Collate:
+        """Returns the pipeline's function from example numbers to a batch for `shards` devices."""
         if shards not in self._collators:
             self._collators[shards] = self.pipeline.collator(self, shards)
         return self._collators[shards]
 
     def updates(self, position: int = 0) -> grain.MapDataset:
-        """The example numbers of each update, without end, once `position` examples have been consumed."""
-        size, seed = self.pipeline.batch_size, self.pipeline.seed % 2**32
+        """Gives the indexes into `examples` of each update, without end, once `position` examples have been used."""
+        pipeline = self.pipeline
+        size, stride = pipeline.batch_size, len(self.examples) * self.is_random
+        order = Order(self.parts, pipeline.weights or (), pipeline.seed % 2**32 if pipeline.shuffle else None)
 
-        # Not grain's shuffle and mix, which take longer for a batch's examples than a small model for its step.
-        @functools.lru_cache(maxsize=2 * len(self.parts))
-        def order(source: int, epoch: int) -> np.ndarray:
-            part = self.parts[source]
-            return np.random.RandomState([seed, source, epoch]).permutation(part) if self.pipeline.shuffle else part
+        def indexes(start: int) -> np.ndarray:
+            places = map(order.at, range(start, start + size))
+            return np.array([number + (epoch + 1) * stride if stride else number for number, epoch in places])
 
-        def number_at(position: int) -> int:
-            source, count = self._source_at(position)
-            epoch, place = divmod(count, len(self.parts[source]))
-            return order(source, epoch)[place]
-
-        starts = grain.MapDataset.range(position, _ENDLESS, size)
-        return starts.map(lambda start: np.array([number_at(position) for position in range(start, start + size)]))
-
-    def _source_at(self, position: int) -> tuple[int, int]:
-        """Which source gives the example at `position`, and how many it has given before."""
-        weights = self.pipeline.weights or ()
-        for source in range(len(self.parts) - 1):
-            # Each source takes its share of what those before it have left, evenly spaced.
-            share = weights[source] / sum(weights[source:])
-            if (taken := math.ceil(position * share)) < math.ceil((position + 1) * share):
-                return source, taken
-            position -= taken
-        return len(self.parts) - 1, position
+        return grain.MapDataset.range(position, _ENDLESS, size).map(indexes)
 
     def once(self) -> list[np.ndarray]:
-        """The example numbers in batches, each example once. The last batch may be short."""
-        numbers, size = self.numbers, self.pipeline.batch_size
+        """Gives the indexes of one pass in batches, the last of which may be short. Every pass has the same draws."""
+        numbers, size = self.numbers + len(self.examples) * self.is_random, self.pipeline.batch_size
         return [numbers[start : start + size] for start in range(0, len(numbers), size)]
 
     def split(self, count: int) -> tuple[Self, Self]:
-        """The examples to train on, and whole groups of about `count` examples to hold out."""
+        """Returns the examples to train on, and whole groups of about `count` examples to hold out."""
         numbers = self.numbers
         groups = numbers if self.groups is None else self.groups[numbers]
         _, group_of, group_sizes = np.unique(groups, return_inverse=True, return_counts=True)
@@ -140,7 +136,9 @@ class Dataset(Generic[P]):
                 f"{len(self)} examples with {len(group_sizes)} distinct {self.pipeline.grouped_by}s are too few "
                 "to hold some out. Give eval_ds.path, or set eval_ds=None."
             )
-        return dataclasses.replace(self, parts=kept), dataclasses.replace(self, parts=(held,), notes=())
+        return dataclasses.replace(self, parts=kept), dataclasses.replace(
+            self, parts=(held,), notes=(), is_random=False
+        )
 
 
 class Concatenation(Sequence[Any]):
@@ -154,10 +152,15 @@ class Concatenation(Sequence[Any]):
         return self._starts[-1]
 
     def __getitem__(self, number: Any) -> Any:
+        source, place = self.locate(number)
+        return source[place]
+
+    def locate(self, number: int) -> tuple[Any, int]:
+        """The source that holds this item, and the item's number in it."""
         if not 0 <= number < len(self):
             raise IndexError(number)
         part = bisect.bisect_right(self._starts, number) - 1
-        return self._sources[part][int(number) - self._starts[part]]
+        return self._sources[part], int(number) - self._starts[part]
 
     @property
     def parts(self) -> tuple[np.ndarray, ...]:

@@ -12,14 +12,19 @@ __all__ = ["HeldOut"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeldOut:
-    """Examples prepared exactly as the training examples are, and not trained on.
+    """Evaluation data that is prepared as the training data is, but without the random transforms.
 
     Attributes:
         path: Files to read. With neither this nor `source`, a seeded share of the training data is held out.
         source: An object with `__len__` and `__getitem__`, in place of `path`.
-        batch_size: Changes speed only. By default that of training.
+        batch_size: It changes speed only. By default it is the training batch size.
         share: How much of the training data to hold out.
-        max_examples: The most that `share` may come to.
+        max_examples: The most examples to hold out.
+
+    Example:
+        >>> pipeline = trainer.data.InMemory(data={"x": np.arange(100)}, batch_size=4)
+        >>> [len(part) for part in trainer.data.HeldOut(share=0.1).take_from(pipeline.dataset)]
+        [90, 10]
     """
 
     path: str | Sequence[str] | None = None
@@ -34,18 +39,20 @@ class HeldOut:
         check_at_least_one(self, "batch_size", "max_examples")
 
     def take_from(self, train: Dataset) -> tuple[Dataset, Dataset]:
-        """What is left to train on, and what to evaluate."""
+        """Returns the examples that are left to train on, and those to evaluate."""
         held = None
         if self.path is None and self.source is None:
             train, held = train.split(min(self.max_examples, max(1, round(self.share * len(train)))))
         train = train.pipeline.learn_from(train)
         batch_size = self.batch_size or train.pipeline.batch_size
-        pipeline = dataclasses.replace(train.pipeline, batch_size=batch_size, shuffle=False, weights=None)
+        pipeline = dataclasses.replace(train.pipeline.for_evaluation(), batch_size=batch_size)
         if held is not None:
             by = pipeline.grouped_by
             note = f"held out from the training data, by {by}; set eval_ds.path to use a file, or eval_ds=None"
-            return train, dataclasses.replace(train, parts=held.parts, pipeline=pipeline, notes=(note,))
+            return train, dataclasses.replace(
+                train, parts=held.parts, pipeline=pipeline, notes=(note,), is_random=False
+            )
         if not hasattr(pipeline, "source"):
             raise ConfigError(f"{type(pipeline).__name__} takes no path or source: make eval_ds a pipeline of its own.")
         changes: dict[str, Any] = {"path": self.path, "source": self.source}
-        return train, dataclasses.replace(pipeline, **changes).load()
+        return train, dataclasses.replace(pipeline, **changes).dataset

@@ -1,35 +1,50 @@
 """A pipeline over arrays, or over any source of records of one shape."""
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Callable, Mapping
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
 
+import grain
 import jax
-import numpy as np
 
 from trainer.core.marks import MayChange
-from trainer.core.microbatches import Microbatches, Stack
 from trainer.core.trees import Tree
-from trainer.data.dataset import Batch, Collate, Concatenation, Dataset, Numbers
+from trainer.data.augmenting import Drawn, evenly_spaced, with_transforms
+from trainer.data.dataset import Collate, Concatenation, Dataset
+from trainer.data.layouts.stacked import as_arrays, in_microbatches, stack
 from trainer.data.pipeline import Pipeline
-from trainer.errors import DataError, check_at_least_one
+from trainer.data.sources import Indexable
+from trainer.data.transforms import Transforms, contents_digest
+from trainer.errors import ConfigError, DataError, check_at_least_one
 
 __all__ = ["InMemory"]
 
-_RECORDS_FINGERPRINTED = 256
+_ENDLESS_LENGTH = sys.maxsize // 2**20  # grain reports sys.maxsize, or that divided by a batch size or stride.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InMemory(Pipeline):
-    """Stacks examples into batches.
+    """Stacks records of one shape into batches.
 
     Attributes:
-        data: A dictionary of arrays of one length, or any object with `__len__` and `__getitem__` (a list, a grain
-            source, a Hugging Face dataset) whose records are numbers and arrays.
-        transform: Applied to each record before it is stacked. It should be deterministic.
+        data: A dictionary of arrays of one length, or any object with `__len__` and `__getitem__`, such as a list, a
+            grain `MapDataset` or a Hugging Face data set. After the transforms, a record holds numbers and arrays.
+        transform: One deterministic function, which is applied to each record after `transforms`.
         microbatch_size: Examples in one forward pass, over all devices. It changes memory and speed only.
+
+    Example:
+        >>> def add_noise(record, rng):
+        ...     return {"x": record["x"] + rng.normal(0, 0.1, 3)}
+        >>> pipeline = trainer.data.InMemory(data={"x": np.zeros((10, 3))}, transforms=[add_noise], batch_size=4)
+        >>> next(iter(pipeline))["x"].shape
+        (4, 3)
     """
+
+    grouped_by: ClassVar[str] = "record"
+    _load_applies_transforms: ClassVar[bool] = True
 
     data: Any
     transform: Callable[[Any], Any] | None = None
@@ -40,58 +55,61 @@ class InMemory(Pipeline):
         check_at_least_one(self, "microbatch_size")
 
     def load(self) -> Dataset:
-        sources = [_Columns(data) if isinstance(data, Mapping) else data for data in self._sources(self.data)]
+        sources = [self._open(data) for data in self._sources(self.data)]
         fingerprint = hashlib.sha256()
         for source in sources:
-            if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
-                raise DataError(f"data needs __len__ and __getitem__, and a {type(source).__name__} lacks them.")
-            if not len(source):
-                raise DataError("data holds no examples.")
-            for leaf in jax.tree.leaves(self._contents(source)):
-                fingerprint.update(repr((len(source), leaf.shape)).encode() + leaf.tobytes())
-        examples = Concatenation(sources)
-        return Dataset(pipeline=self, examples=examples, parts=examples.parts, fingerprint=fingerprint.hexdigest())
+            for contents in self._contents(source):
+                fingerprint.update(contents)
+        joined = Concatenation(sources)
+        dataset = Dataset(pipeline=self, examples=joined, parts=joined.parts, fingerprint=fingerprint.hexdigest())
+        if any(_has_stage(source, "RandomMap") for source in sources):
+            examples = Drawn(len(joined), functools.partial(_in_epoch, joined))
+            dataset = dataclasses.replace(dataset, examples=examples, is_random=True)
+        return with_transforms(dataset, Transforms.of(self.transforms))
+
+    def learn_from(self, train: Dataset) -> Dataset:
+        drawing = [data for data in self._sources(self.data) if _has_stage(data, "RandomMap")]
+        if any(_has_stage(data, "Shuffle", "Mix") for data in drawing) and len(train) < len(train.examples):
+            raise ConfigError(
+                "data is a grain dataset that shuffles or mixes anew in each epoch, so no record can be held out or "
+                "filtered out of it. Leave that to the pipeline, which has `shuffle` and `weights`."
+            )
+        return train
 
     def collator(self, dataset: Dataset, shards: int) -> Collate:
-        whole = _Columns(self.data).arrays if isinstance(self.data, Mapping) and not self.transform else None
+        if isinstance(self.data, Mapping) and not self.transform and not self.transforms:
+            whole = as_arrays(self.data)  # Indexing whole arrays is much faster than stacking records.
+            return in_microbatches(lambda numbers: jax.tree.map(lambda x: x[numbers], whole), self.microbatch_size)
+        return in_microbatches(functools.partial(stack, dataset.examples, convert=self.transform), self.microbatch_size)
 
-        def gather(numbers: Numbers) -> Tree:
-            return (
-                self._stack(dataset.examples, numbers) if whole is None else jax.tree.map(lambda x: x[numbers], whole)
-            )
+    def _open(self, data: Any) -> Indexable:
+        source = _Columns(data, numeric=not (self.transform or self.transforms)) if isinstance(data, Mapping) else data
+        if not isinstance(source, Indexable):
+            raise DataError(f"data needs __len__ and __getitem__, and a {type(source).__name__} lacks them.")
+        if not len(source):
+            raise DataError("data holds no examples.")
+        if len(source) >= _ENDLESS_LENGTH:
+            raise DataError("data is endless. Leave out `.repeat()`: the pipeline repeats the data for every epoch.")
+        if _has_stage(source, "Filter") and any(source[number] is None for number in range(len(source))):
+            raise DataError("data has gaps where its `.filter()` drops a record. Put the filter in `transforms`.")
+        return source
 
-        def collate(numbers: Numbers) -> Batch:
-            size = self.microbatch_size or len(numbers)
-            pieces = [gather(numbers[start : start + size]) for start in range(0, len(numbers), size)]
-            if len(pieces) == 1:
-                return Batch(pieces[0])
-            full = len(numbers) // size
-            stacks = tuple(Stack.of(same, same[0], len(same)) for same in (pieces[:full], pieces[full:]) if same)
-            return Batch(Microbatches(stacks=stacks, sample=pieces[0]))
-
-        return collate
-
-    def _contents(self, source: Any) -> Tree:
-        """All of some arrays; of a source that may be slow to read, evenly spaced records."""
-        if isinstance(source, _Columns) and not self.transform:
-            return source.arrays
-        return self._stack(source, range(0, len(source), -(-len(source) // _RECORDS_FINGERPRINTED)))
-
-    def _stack(self, source: Any, numbers: Numbers) -> Tree:
-        records = [source[number] for number in numbers]
-        records = [_as_arrays(self.transform(record) if self.transform else record) for record in records]
-        first = jax.tree.map(np.shape, records[0])
-        for number, record in zip(numbers, records, strict=True):
-            if (shapes := jax.tree.map(np.shape, record)) != first:
-                raise DataError(f"record {number} has shapes {shapes}, and record {numbers[0]} has {first}.")
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *records)
+    def _contents(self, source: Any) -> Iterator[bytes]:
+        """What the fingerprint covers: the whole of arrays, or a sample of a source's records."""
+        is_arrays, numbers = isinstance(source, _Columns), evenly_spaced(len(source))
+        if self.transforms:
+            yield contents_digest([len(source), source.arrays if is_arrays else [source[n] for n in numbers]]).encode()
+            return
+        arrays = source.arrays if is_arrays and not self.transform else stack(source, numbers, self.transform)
+        for leaf in jax.tree.leaves(arrays):
+            yield repr((len(source), leaf.shape)).encode() + leaf.tobytes()
 
 
 class _Columns:
     """A dictionary of arrays as a sequence of records."""
 
-    def __init__(self, data: Mapping[str, Any]) -> None:
-        self.arrays = _as_arrays(data)
+    def __init__(self, data: Mapping[str, Any], *, numeric: bool) -> None:
+        self.arrays = as_arrays(data, numeric=numeric)
         lengths = jax.tree.map(lambda array: len(array) if array.ndim else 0, self.arrays)
         if len(set(jax.tree.leaves(lengths))) != 1:
             raise DataError(f"the arrays in data must have one length, not {lengths}.")
@@ -104,15 +122,16 @@ class _Columns:
         return jax.tree.map(lambda array: array[number], self.arrays)
 
 
-def _as_arrays(value: Any, name: str = "data") -> Tree:
-    if isinstance(value, Mapping):
-        return {key: _as_arrays(child, f"{name}.{key}") for key, child in value.items()}
-    if isinstance(value, tuple):
-        return tuple(_as_arrays(child, f"{name}[{index}]") for index, child in enumerate(value))
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise DataError(f"{name} holds lists of unequal length. Pad them in `transform`.") from None
-    if array.dtype.kind in "OSU":
-        raise DataError(f"{name} is not numeric. Convert or drop it in `transform`.")
-    return array
+def _has_stage(source: object, *kinds: str) -> bool:
+    """Whether a grain dataset has a stage of one of these kinds. Their classes are private, so this goes by name."""
+    if not isinstance(source, grain.MapDataset):
+        return False
+    is_grains = type(source).__module__.startswith("grain.")
+    is_one = is_grains and any(kind in type(source).__name__ for kind in kinds)
+    return is_one or any(_has_stage(parent, *kinds) for parent in source.parents)
+
+
+def _in_epoch(sources: Concatenation, number: int, epoch: int | None) -> Any:
+    """A grain dataset draws anew when it is indexed past its end, as it is by its own `repeat`."""
+    source, place = sources.locate(number)
+    return source[place + epoch * len(source) if epoch and _has_stage(source, "RandomMap") else place]

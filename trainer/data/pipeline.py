@@ -2,17 +2,21 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 from etils import epath
 
 from trainer.core.from_root import from_root
+from trainer.core.marks import MayChange
 from trainer.core.trees import Tree
+from trainer.data.augmenting import with_transforms
 from trainer.data.dataset import Collate, Dataset, Numbers
 from trainer.data.feed import Feed, InitialModel
 from trainer.data.indexed import IndexedFeed
+from trainer.data.transforms import Transform, Transforms
 from trainer.errors import ConfigError
 from trainer.system import devices
 
@@ -21,39 +25,60 @@ __all__ = ["InitialModel", "Pipeline"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pipeline:
-    """Says which examples there are (`load`) and how some of them become a batch (`collator`).
+    """The base class of pipelines. A subclass loads the examples in `load` and makes batches in `collator`.
 
     Attributes:
         batch_size: Examples in one update, over all devices.
-        shuffle: A new order in every epoch, or else the order of the source.
+        shuffle: Whether every epoch has a new order. Otherwise the examples come in the order of the source.
+        seed: Decides the order, the held-out split and the draws of random transforms. By default the trainer's.
         weights: Mixes several sources, given as a list, drawing from each in proportion to its weight.
+        transforms: Applied to each record in turn. Each is a function `f(record)`, a random function
+            `f(record, rng)`, or grain's `Map`, `RandomMap` or `Filter`. Random ones draw anew in every epoch, and
+            are left out for `HeldOut` data.
+        num_workers: The number of processes that make training batches. With 0, a thread does. Results are the same.
     """
 
     grouped_by: ClassVar[str] = "prompt"
     """What the examples that stay on one side of a held-out split share, for messages."""
 
+    _load_applies_transforms: ClassVar[bool] = False
+
     batch_size: int
     shuffle: bool = True
     seed: int = from_root("seed", 0)
     weights: Sequence[float] | None = None
+    transforms: Sequence[Transform] = ()
+    num_workers: MayChange[int] = 0
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
             raise ConfigError(f"batch_size must be at least 1, not {self.batch_size}.")
         if self.weights is not None and not all(0 < weight < float("inf") for weight in self.weights):
             raise ConfigError(f"weights must be positive, not {list(self.weights)}.")
+        if self.num_workers < 0:
+            raise ConfigError(f"num_workers must be 0 or more, not {self.num_workers}.")
+        Transforms.of(self.transforms)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the cached properties. A worker process computes the few that it needs."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(inspect.getattr_static(type(self), name, None), functools.cached_property)
+        }
 
     def load(self) -> Dataset:
+        """Reads the examples. Use `dataset`, which does that only once."""
         raise NotImplementedError
 
     def collator(self, dataset: Dataset, shards: int) -> Collate:
-        """A function from example numbers to a batch that will be split over `shards` devices."""
+        """Returns a function from indexes into `dataset.examples` to a batch for `shards` devices."""
         raise NotImplementedError
 
     def learn_from(self, train: Dataset) -> Dataset:
-        """`train` with what may be learned only once evaluation data is split off, such as a codebook.
+        """Learns what must not depend on the held-out examples, such as a codebook, and returns `train` with it.
 
-        Evaluation uses the result's pipeline. With nothing left to learn, return `train` itself.
+        Evaluation uses the result's pipeline. If there is nothing left to learn, return `train` itself.
         """
         return train
 
@@ -66,21 +91,28 @@ class Pipeline:
 
     def feed(self, train: Dataset) -> Feed:
         """Returns what makes the training batches from `train`, the examples that were not held out."""
-        return IndexedFeed(train)
+        return IndexedFeed(train, self.num_workers)
+
+    def for_evaluation(self) -> Self:
+        """Returns this pipeline without what only training uses: shuffling, mixing and random transforms."""
+        transforms = Transforms.of(self.transforms).without_random()
+        return dataclasses.replace(self, shuffle=False, weights=None, transforms=transforms)
 
     def show(self, example: Any) -> str:
-        """An example as `--check` prints it, if there is anything to read in it."""
+        """Returns an example as `--check` prints it, or nothing if it has no readable form."""
         return ""
 
     def export(self, folder: epath.Path) -> None:
-        """Adds to an exported model what it takes to feed it, such as a tokenizer."""
+        """Writes what is needed to prepare an exported model's inputs, such as a tokenizer."""
 
     @functools.cached_property
     def dataset(self) -> Dataset:
-        return self.load()
+        """The loaded and transformed examples."""
+        dataset = self.load()
+        return dataset if self._load_applies_transforms else with_transforms(dataset, Transforms.of(self.transforms))
 
     def __iter__(self) -> Iterator[Tree]:
-        """Endless batches, for a look in a notebook."""
+        """Gives batches without end, so that you can look at them in a notebook."""
         dataset = self.dataset.pipeline.learn_from(self.dataset)
         collate = dataset.collator(devices.current().count)
         return iter(dataset.updates().map(lambda numbers: collate(numbers).arrays))
@@ -91,7 +123,7 @@ class Pipeline:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), next(iter(self)))
 
     def _sources(self, given: Any) -> list[Any]:
-        """What is to be mixed: the list `given` if there are weights, otherwise `given` alone."""
+        """The sources to mix: the items of `given` if there are weights, and otherwise `given` alone."""
         if self.weights is None:
             return [given]
         if not isinstance(given, list | tuple) or len(given) != len(self.weights):

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from trainer.core.marks import Location, MayChange, marked_fields
 from trainer.data import readers
+from trainer.data.augmenting import Drawn, Reencoding
 from trainer.data.cache.example_store import ExampleStore, open_store
 from trainer.data.cache.key import code_digest, describe
 from trainer.data.dataset import Concatenation, Dataset
@@ -18,6 +19,7 @@ from trainer.data.example import Example, Tally
 from trainer.data.pipeline import Pipeline
 from trainer.data.readers import FileFormat, Record
 from trainer.data.sources import Files, Indexable, Source
+from trainer.data.transforms import Transforms
 from trainer.errors import ConfigError, DataError
 from trainer.system import files
 
@@ -38,6 +40,8 @@ class RecordPipeline(Pipeline):
         columns: The data's name for each column, by the name that this pipeline expects.
         skip_bad_rows: Whether to count the rows that can't be used and go on, instead of stopping at the first.
     """
+
+    _load_applies_transforms: ClassVar[bool] = True
 
     path: Location[str | Sequence[str] | None] = None
     source: Any = None
@@ -75,8 +79,9 @@ class RecordPipeline(Pipeline):
             given = [self.open_path(path) for path in self._sources(self.path)]
         else:
             raise ConfigError("give a path or a source.")
+        transforms, skip = self._row_transforms, self.skip_bad_rows
         return [
-            Source(rows=rows, format=self.format, columns=self.columns, skip_bad_rows=self.skip_bad_rows)
+            Source(rows=rows, format=self.format, columns=self.columns, transforms=transforms, skip_bad_rows=skip)
             for rows in given
         ]
 
@@ -110,11 +115,14 @@ class RecordPipeline(Pipeline):
         return self.fitted()
 
     def load(self) -> Dataset:
-        stores = [self.learned._cached_examples(source) for source in self.sources()]
+        sources = self.sources()
+        for source in sources:
+            source.check_transforms()
+        stores = [self.learned._cached_examples(source) for source in sources]
         if len({tuple(store.column_names) for store in stores}) > 1:
             raise DataError(f"mixed sources must give the same columns, not {[s.column_names for s in stores]}.")
         examples = Concatenation(stores)
-        return Dataset(
+        dataset = Dataset(
             pipeline=self.learned,
             examples=examples,
             parts=examples.parts,
@@ -126,12 +134,23 @@ class RecordPipeline(Pipeline):
                 *dict.fromkeys(note for store in stores for note in store.notes),
             ),
         )
+        if not self._row_transforms.has("random"):
+            return dataset
+        draw = Reencoding(examples, self.seed)
+        for source, store in zip(sources, stores, strict=True):
+            draw.add(source, store, self.learned.encoder(source.records()))
+        return dataclasses.replace(dataset, examples=Drawn(len(examples), draw), is_random=True)
+
+    @property
+    def _row_transforms(self) -> Transforms:
+        """The transforms that act on rows, before they are encoded."""
+        return Transforms.of(self.transforms)
 
     def _cache_settings(self) -> dict[str, object]:
         """Everything that decides the examples, apart from the data and the code."""
         left_out = {*_NOT_IN_CACHE_KEY, *marked_fields(type(self), MayChange)}
         names = [field.name for field in dataclasses.fields(self) if field.name not in left_out]
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | {"transforms": self._row_transforms.without_random()}
 
     def _cached_examples(self, source: Source) -> ExampleStore:
         inputs = source.digest(), self._linked_files_digest(source)

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 from etils import epath
 
 from trainer.data import readers
@@ -14,6 +15,7 @@ from trainer.data.example import Tally
 from trainer.data.readers import FileFormat, Record
 from trainer.data.readers.columnar import class_names
 from trainer.data.readers.data_file import PassedOver
+from trainer.data.transforms import Transforms
 from trainer.errors import DataError
 from trainer.system import files
 
@@ -42,24 +44,32 @@ class Source:
         rows: Files, or an object whose items are dictionaries or records.
         format: How to read the files.
         columns: The data's name for each column, by the name that the pipeline expects.
+        transforms: Applied to each row's values, once its columns are renamed.
         skip_bad_rows: Whether a row that can't be read is counted and skipped. Otherwise it raises a `DataError`.
     """
 
     rows: Files | Indexable
     format: FileFormat = FileFormat()
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    transforms: Transforms = Transforms()
     skip_bad_rows: bool = False
 
     def records(self, tally: Tally | None = None) -> Iterator[Record]:
-        """Reads the records one at a time. Rows that are left out are counted in `tally`."""
+        """Reads the records one at a time, without the random transforms. Dropped rows are counted in `tally`."""
         tally = tally or Tally()
         for record in self._read(tally):
             try:
                 renamed = record.renamed(self.columns)
             except DataError as error:
                 tally.reject(f"{record.origin}: {error}", skip=self.skip_bad_rows)
-            else:
-                yield renamed
+                continue
+            if transformed := transform_record(renamed, self.transforms, tally=tally):
+                yield transformed
+
+    def check_transforms(self) -> None:
+        """Raises an error if the transforms fail on the first rows, or don't give the same result twice."""
+        untransformed = dataclasses.replace(self, transforms=Transforms())
+        self.transforms.check((record.values, record.origin) for record in untransformed.records())
 
     def digest(self) -> str:
         """A hash of the contents. For files it also covers their paths, which appear in messages."""
@@ -86,7 +96,22 @@ class Source:
         else:
             names = _class_names(self.rows)
             for number in range(len(self.rows)):
-                yield as_record(self.rows[number], f"source[{number}]", names)
+                if isinstance(item := self.rows[number], PassedOver):
+                    on_passed_over(item)
+                else:
+                    yield as_record(item, f"source[{number}]", names)
+
+
+def transform_record(
+    record: Record, transforms: Transforms, rng: np.random.Generator | None = None, tally: Tally | None = None
+) -> Record | None:
+    """Applies the transforms to a record's values, as `Transforms.apply` does."""
+    if not transforms:
+        return record
+    values = transforms.apply(record.values, record.origin, rng, tally)
+    if values is not None and not isinstance(values, Mapping):
+        raise DataError(f"{record.origin}: the transforms gave a {type(values).__name__}, and must give a dictionary.")
+    return None if values is None else dataclasses.replace(record, values=dict(values))
 
 
 def as_record(item: object, origin: str, names: Mapping[str, Sequence[str]] | None = None) -> Record:

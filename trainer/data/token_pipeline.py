@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from etils import epath
 
-from trainer.core.from_root import from_root
+from trainer.core.from_root import from_root, is_given
 from trainer.core.marks import Location, MayChange
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.dataset import Collate, Dataset
@@ -106,14 +106,16 @@ class TokenPipeline(RecordPipeline):
         return Batcher(packer=self.packer(sizes, shards), pack=self.pack, token_mask=self.token_mask, like=like)
 
     def collator(self, dataset: Dataset, shards: int) -> Collate:
-        def fetch(number: int) -> Example:
+        def fetch(index: int) -> Example:
+            number = index % len(dataset.examples)
             added = {name: column[number] for name, column in dataset.columns.items()}
-            return dataset.examples[number].with_values(**added, example_ids=np.int32(number))
+            return dataset.examples[index].with_values(**added, example_ids=np.int32(number))
 
         assert dataset.sizes is not None
         numbers = dataset.numbers
-        batcher = self.batcher(fetch(numbers[0]), dataset.sizes[numbers], shards, map(fetch, numbers))
-        return lambda numbers: batcher([fetch(number) for number in numbers])
+        every = None if dataset.is_random else map(fetch, numbers)
+        batcher = self.batcher(fetch(numbers[0]), dataset.sizes[numbers], shards, every)
+        return lambda indexes: batcher([fetch(index) for index in indexes])
 
     def show(self, example: Example) -> str:
         """Returns the example's text, with the tokens that are trained on between ⟦ and ⟧."""
@@ -134,7 +136,7 @@ class TokenPipeline(RecordPipeline):
         return tokenizer.decode(ids[known]) + ("" if known.all() else f"<{(~known).sum()} other tokens>")
 
     def export(self, folder: epath.Path) -> None:
-        self.loaded_tokenizer.save(folder, beside_own_model="tokenizer" not in vars(self))
+        self.loaded_tokenizer.save(folder, beside_own_model=not is_given(self, "tokenizer"))
 
     def _cache_settings(self) -> dict[str, object]:
         return {**super()._cache_settings(), "tokenizer files": self.loaded_tokenizer.fingerprint}

@@ -2,6 +2,7 @@
 
 from trainer.hf.loading import FromPretrained
 from trainer.hf.weight_names import WeightNames
+from trainer.models.conv_net import ConvNet
 from trainer.models.decoder.model import Decoder, DecoderOutput
 from trainer.models.decoder.reward import RewardModel, RewardOutput
 from trainer.models.decoder.sampling import Completion, Sampler, generate
@@ -14,6 +15,7 @@ from trainer.models.vlm.model import VisionLanguageModel
 __all__ = [
     "T5",
     "Completion",
+    "ConvNet",
     "Decoder",
     "DecoderOutput",
     "FromPretrained",

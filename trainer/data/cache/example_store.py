@@ -30,14 +30,25 @@ _LEAST_SPARSE_LENGTH = 256
 
 
 class ExampleStore(Sequence[Example]):
-    """A folder with the examples end to end, an index of (end offset, size, group), a report and their checksums."""
+    """A folder with the examples end to end, an index of (end offset, size, group, row), a report and checksums."""
 
     def __init__(self, folder: pathlib.Path) -> None:
         if (folder / "checksums").read_text() != _checksums(folder):
             raise ValueError("the checksums differ")
+        self._map(folder)
+
+    def __getstate__(self) -> pathlib.Path:
+        """A worker process maps the files again."""
+        return self._folder
+
+    def __setstate__(self, folder: pathlib.Path) -> None:
+        self._map(folder)
+
+    def _map(self, folder: pathlib.Path) -> None:
+        self._folder = folder
         with (folder / "examples.msgpack").open("rb") as file:
             self._blob = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._ends, self.sizes, self.groups = np.load(folder / "index.npy", mmap_mode="r").T
+        self._ends, self.sizes, self.groups, self.row_numbers = np.load(folder / "index.npy", mmap_mode="r").T
         report = json.loads((folder / "report.json").read_text())
         self.rows: int = report["rows"]
         self.notes: list[str] = report["notes"]
@@ -121,7 +132,8 @@ def _write(folder: pathlib.Path, produce: Produce) -> None:
         stored = _serialize_sparsely(example) or plain
         pending += stored
         end += len(stored)
-        index.extend([end, example.size, _group_number(example.group or str(len(index)))])
+        group = example.group or str(len(index) // 4 * 3)  # The held-out draw depends on this name, so it must stay.
+        index.extend([end, example.size, _group_number(group), tally.rows - 1])
         if len(pending) > _BYTES_WRITTEN_AT_ONCE:
             _writing(folder, flush)
     if not index:
@@ -130,7 +142,7 @@ def _write(folder: pathlib.Path, produce: Produce) -> None:
 
     def finish() -> None:
         flush()
-        np.save(folder / "index.npy", np.asarray(index).reshape(-1, 3))
+        np.save(folder / "index.npy", np.asarray(index).reshape(-1, 4))
         (folder / "report.json").write_text(json.dumps(report))
         (folder / "checksums").write_text(_checksums(folder))
 

@@ -1,16 +1,20 @@
-"""What tokens are made from, as hashes and text that differ whenever it does."""
+"""The parts of a cache key: descriptions of data, settings and code that differ whenever those do."""
 
 import ast
 import dataclasses
 import datetime
 import decimal
+import dis
+import functools
 import hashlib
 import importlib.machinery
 import importlib.util
 import inspect
 import os
 import pathlib
+import re
 import sys
+import types
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,27 +25,100 @@ from PIL import Image
 from trainer.system import files
 
 _PACKAGE = pathlib.Path(__file__).parents[2]
-_DESCRIBED_BY_REPR = str | bytes | bytearray | int | float | decimal.Decimal | datetime.date | None
+_DESCRIBED_BY_REPR = (
+    str | bytes | bytearray | int | float | decimal.Decimal | datetime.date | types.EllipsisType | slice | None
+)
 
 
-def describe(value: Any) -> str:
-    """Text that differs whenever the value does. For an object that can't be described, it is never the same."""
+def describe(value: Any, _inside: tuple[int, ...] = ()) -> str:
+    """Returns text that differs whenever the value does. For an object that can't be described, it never repeats."""
+    if isinstance(value, _DESCRIBED_BY_REPR):
+        return repr(value)
+    if id(value) in _inside:  # A function that calls itself, for instance.
+        return f"<enclosing {_inside.index(id(value))}>"
+    inner = functools.partial(describe, _inside=(*_inside, id(value)))
     if isinstance(value, Mapping):
-        return repr([(key, describe(child)) for key, child in value.items()])
+        return "{" + ", ".join(f"{key!r}: {inner(child)}" for key, child in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return repr([describe(child) for child in value])
+        return f"[{', '.join(map(inner, value))}]"
     if isinstance(value, set | frozenset):
-        return repr(sorted(map(describe, value)))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value).__name__ + describe(vars(value))
-    if isinstance(value, os.PathLike):
+        return f"set({', '.join(sorted(map(inner, value)))})"
+    if isinstance(value, os.PathLike) and not isinstance(value, type):
         return repr((os.fspath(value), files.stamp(value)))
     if isinstance(value, Image.Image):
         return _describe_image(value)
     if isinstance(value, np.ndarray | np.generic):
-        contents = describe(value.tolist()) if value.dtype == object else hashlib.sha256(value.tobytes()).hexdigest()
+        contents = inner(value.tolist()) if value.dtype == object else hashlib.sha256(value.tobytes()).hexdigest()
         return repr((value.shape, value.dtype, contents))
-    return repr(value) if isinstance(value, _DESCRIBED_BY_REPR) else uuid.uuid4().hex
+    parts = _parts_of(value)
+    return uuid.uuid4().hex if parts is None else f"{type(value).__name__}({files.digest(inner(parts))})"
+
+
+def _parts_of(value: Any) -> object:
+    """What decides how a function, class, module or object behaves, or None if that can't be told."""
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, types.ModuleType | None):
+        return value.__name__, value.__self__
+    if isinstance(value, property | functools.cached_property | classmethod | staticmethod):
+        return getattr(value, "fget", None) or getattr(value, "func", None) or getattr(value, "__func__", None)
+    if isinstance(value, types.CodeType):
+        return value.co_code, value.co_consts, value.co_names
+    if isinstance(value, types.ModuleType):
+        return _describe_module(value.__name__)
+    if isinstance(value, type | types.FunctionType):
+        return _parts_of_definition(value)
+    if isinstance(value, types.BuiltinFunctionType | np.ufunc):
+        return value.__name__
+    if hasattr(value, "__wrapped__"):  # Such as a function under `functools.cache`.
+        return value.__wrapped__
+    is_plain = dataclasses.is_dataclass(value) or not _is_library(type(value).__module__)
+    return (type(value), vars(value)) if is_plain and hasattr(value, "__dict__") else None
+
+
+def _parts_of_definition(value: Any) -> object:
+    """A library's code is known by its name and version, and the user's by its bytecode and all that it refers to."""
+    is_library = _is_library(value.__module__ or "__main__")
+    name = (value.__qualname__, _describe_module(value.__module__) if is_library else None)
+    if isinstance(value, type):
+        members = {key: member for key, member in vars(value).items() if _is_behaviour(key)}
+        return name if is_library else (name, members, value.__bases__)
+    cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+    if is_library:
+        return name, value.__code__, cells
+    names = sorted({name for code in _codes_in(value.__code__) for name in code.co_names})
+    used = {key: value.__globals__[key] for key in names if key in value.__globals__}
+    imported = [_describe_module(key) for key in _imports_in(value.__code__)]
+    return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used, imported
+
+
+def _is_behaviour(member: str) -> bool:
+    return member in ("__call__", "__getitem__") or not member.startswith(("__", "_abc_"))
+
+
+def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes_in(constant)
+
+
+def _imports_in(code: types.CodeType) -> list[str]:
+    steps = (step for each in _codes_in(code) for step in dis.get_instructions(each))
+    return [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+
+
+def _describe_module(name: str) -> str:
+    """A library's version, or a hash of the user's module and of their other modules that it imports."""
+    if name and _is_library(name):
+        return f"{name} {getattr(sys.modules.get(name.partition('.')[0]), '__version__', '')}"
+    specs = list(_specs(name)) if name else []
+    starts = [(pathlib.Path(spec.origin), spec.parent) for spec in specs if (spec.origin or "").endswith(".py")]
+    return _sources_digest(starts, set()) if starts else uuid.uuid4().hex
 
 
 def _describe_image(image: Image.Image) -> str:
@@ -60,14 +137,22 @@ def code_digest(cls: type) -> str:
     sources = {file for name in ("data", "tokens") for file in (_PACKAGE / name).rglob("*.py")}
     try:
         bases = [base for base in cls.__mro__ if hasattr(base, "collator") or not _is_library(base.__module__)]
-        waiting = [(pathlib.Path(inspect.getfile(base)), _package_of(base)) for base in bases]
+        starts = [(pathlib.Path(inspect.getfile(base)), _package_of(base)) for base in bases]
+    except (OSError, TypeError):  # It is defined in a notebook, say.
+        return uuid.uuid4().hex
+    return files.digest(cls.__qualname__, _sources_digest(starts, sources))
+
+
+def _sources_digest(waiting: list[tuple[pathlib.Path, str | None]], sources: set[pathlib.Path]) -> str:
+    """A hash of `sources`, of the files in `waiting`, and of the user's modules that the latter import."""
+    try:
         while waiting:
             source, package = waiting.pop()
             if source not in sources:
                 sources.add(source)
                 waiting += _own_imports(source, package)
-        return files.digest(cls.__qualname__, [source.read_bytes() for source in sorted(sources)])
-    except (OSError, TypeError, SyntaxError, ImportError):  # Defined in a notebook, say.
+        return files.digest([source.read_bytes() for source in sorted(sources)])
+    except (OSError, SyntaxError, ImportError):
         return uuid.uuid4().hex
 
 
@@ -106,6 +191,8 @@ def _specs(name: str) -> Iterator[importlib.machinery.ModuleSpec]:
 
 def _is_library(name: str) -> bool:
     top = name.partition(".")[0]
+    if top == "__main__":  # A script or a notebook, whatever has launched it.
+        return False
     if top == "trainer" or top in sys.stdlib_module_names:
         return True
     spec = next(_specs(top), None)

@@ -11,7 +11,7 @@ from trainer.system import files
 
 __all__ = ["caption_records", "read_caption"]
 
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".webp", ".tif", ".tiff")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".webp", ".tif", ".tiff")
 
 
 def caption_records(path: str | os.PathLike[str]) -> list[Record] | None:
@@ -19,8 +19,8 @@ def caption_records(path: str | os.PathLike[str]) -> list[Record] | None:
     if str(path).startswith(("hf://", "http://", "https://")) or not str(path):
         return None
     folder = files.absolute(path)
-    found = set(_walk(folder)) if folder.is_dir() else set()
-    captions = {file: file.with_suffix(".txt") for file in sorted(found) if file.suffix.lower() in _IMAGE_SUFFIXES}
+    found = set(walk_files(folder)) if folder.is_dir() else set()
+    captions = {file: file.with_suffix(".txt") for file in sorted(found) if file.suffix.lower() in IMAGE_SUFFIXES}
     if not captions or (found.isdisjoint(captions.values()) and len(captions) < len(found)):
         return None
     return [
@@ -38,7 +38,8 @@ def read_caption(path: str) -> str:
         raise DataError(f"{files.shown(path)} can't be read as UTF-8 text: {error}") from None
 
 
-def _walk(folder: epath.Path) -> Iterator[epath.Path]:
+def walk_files(folder: epath.Path) -> Iterator[epath.Path]:
+    """The files at any depth of a folder, except hidden ones."""
     for entry in folder.iterdir():
         if not entry.name.startswith((".", "__MACOSX")):
-            yield from _walk(entry) if entry.is_dir() else [entry]
+            yield from walk_files(entry) if entry.is_dir() else [entry]

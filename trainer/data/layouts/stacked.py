@@ -1,0 +1,56 @@
+"""The layout of examples that all have one shape: they are stacked along a new first axis."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from trainer.core.microbatches import Microbatches, Stack
+from trainer.core.trees import Tree
+from trainer.data.dataset import Collate, Numbers
+from trainer.data.feed import Batch
+from trainer.errors import DataError
+
+
+def in_microbatches(gather: Callable[[Numbers], Tree], microbatch_size: int | None) -> Collate:
+    """Makes batches with `gather`, which stacks the examples with the given numbers."""
+
+    def collate(numbers: Numbers) -> Batch:
+        size = microbatch_size or len(numbers)
+        pieces = [gather(numbers[start : start + size]) for start in range(0, len(numbers), size)]
+        if len(pieces) == 1:
+            return Batch(pieces[0])
+        full = len(numbers) // size
+        stacks = tuple(Stack.of(same, same[0], len(same)) for same in (pieces[:full], pieces[full:]) if same)
+        return Batch(Microbatches(stacks=stacks, sample=pieces[0]))
+
+    return collate
+
+
+def stack(examples: Sequence[Any], numbers: Numbers, convert: Callable[[Any], Any] | None = None) -> Tree:
+    """Stacks the examples with these numbers, after passing each through `convert`."""
+    records = [as_arrays(convert(examples[number]) if convert else examples[number]) for number in numbers]
+    first = jax.tree.map(np.shape, records[0])
+    for number, record in zip(numbers, records, strict=True):
+        if (shapes := jax.tree.map(np.shape, record)) != first:
+            one, other = number % len(examples), numbers[0] % len(examples)
+            raise DataError(f"record {one} has shapes {shapes}, and record {other} has {first}.")
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *records)
+
+
+def as_arrays(value: Any, name: str = "data", *, numeric: bool = True) -> Tree:
+    """Makes an array of each value in nested dictionaries and tuples."""
+    if isinstance(value, Mapping):
+        return {key: as_arrays(child, f"{name}.{key}", numeric=numeric) for key, child in value.items()}
+    if isinstance(value, tuple):
+        return tuple(as_arrays(child, f"{name}[{index}]", numeric=numeric) for index, child in enumerate(value))
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise DataError(
+            f"{name} holds lists of unequal length. Give a list of records, and pad each in `transforms`."
+        ) from None
+    if numeric and array.dtype.kind in "OSU":
+        raise DataError(f"{name} is not numeric. Convert or drop it in `transforms`.")
+    return array

@@ -1,0 +1,38 @@
+"""The order in which a run meets its examples. Any place in it can be computed directly."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+
+class Order:
+    """Shuffles each source anew in every epoch, and mixes the sources by their weights.
+
+    This is not grain's `shuffle` and `mix`, which take longer for a batch than a small model takes for its step.
+    """
+
+    def __init__(self, parts: Sequence[np.ndarray], weights: Sequence[float], seed: int | None) -> None:
+        """`parts` holds the example numbers of each source. With None as the `seed`, nothing is shuffled."""
+        self._parts, self._weights, self._seed = parts, weights, seed
+        self._latest = [(-1, part) for part in parts]
+
+    def at(self, position: int) -> tuple[int, int]:
+        """The number of the example at `position`, and the epoch that its source is in."""
+        source, count = self._source_at(position)
+        epoch, place = divmod(count, len(self._parts[source]))
+        known_epoch, numbers = self._latest[source]
+        if epoch != known_epoch and self._seed is not None:
+            numbers = np.random.RandomState([self._seed, source, epoch]).permutation(self._parts[source])
+            self._latest[source] = epoch, numbers
+        return numbers[place], epoch
+
+    def _source_at(self, position: int) -> tuple[int, int]:
+        """Which source gives the example at `position`, and how many it has given before."""
+        for source in range(len(self._parts) - 1):
+            # Each source takes its share, evenly spaced, of the positions that the sources before it have left.
+            share = self._weights[source] / sum(self._weights[source:])
+            if (taken := math.ceil(position * share)) < math.ceil((position + 1) * share):
+                return source, taken
+            position -= taken
+        return len(self._parts) - 1, position

@@ -1,0 +1,141 @@
+"""Images with one label each."""
+
+import collections
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from trainer.core.marks import Location, MayChange
+from trainer.data.augmenting import Drawn, with_transforms
+from trainer.data.dataset import Collate, Dataset
+from trainer.data.example import Example, Tally
+from trainer.data.images.class_folders import class_records
+from trainer.data.images.reading import image_paths, image_references, read_image
+from trainer.data.labels import LabelSet, choose_labels, class_name, label_text, marks_for_no_label
+from trainer.data.layouts.stacked import in_microbatches, stack
+from trainer.data.readers import Record
+from trainer.data.record_pipeline import RecordPipeline
+from trainer.data.sources import Files, Indexable
+from trainer.data.transforms import Transforms
+from trainer.errors import DataError, check_at_least_one
+from trainer.system import files
+
+__all__ = ["ImageClassification"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ImageClassification(RecordPipeline):
+    """Reads a folder with a subfolder for each class, or rows with an `image` and a `label`.
+
+    Every image is decoded and scaled once, and kept in the cache. The `transforms` act on the result, a dictionary with
+    `image` (uint8 `[S, S, 3]`) and `labels` (the class's number). A batch has the same keys.
+
+    Attributes:
+        image_size: The side S. An image is scaled until its shorter edge has this length, and its centre is kept.
+        labels: The names in order, or a file with them. By default they are those in the training data.
+        image_folder: What image paths in rows are relative to. It is itself relative to the data file.
+        microbatch_size: Examples in one forward pass, over all devices. It changes memory and speed only.
+
+    Example:
+        >>> rows = [{"image": np.full((9, 9), 99 * n, np.uint8), "label": name} for n, name in enumerate(["b", "a"])]
+        >>> pipeline = trainer.data.ImageClassification(
+        ...     source=rows, image_size=8, transforms=[trainer.data.RandomFlip()], batch_size=2
+        ... )
+        >>> pipeline.label_names, next(iter(pipeline))["image"].shape
+        (('a', 'b'), (2, 8, 8, 3))
+    """
+
+    grouped_by: ClassVar[str] = "image"
+
+    image_size: int = 32
+    labels: str | Sequence[str] | None = None
+    image_folder: Location[str | None] = None
+    microbatch_size: MayChange[int | None] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_at_least_one(self, "image_size", "microbatch_size")
+
+    @functools.cached_property
+    def label_names(self) -> tuple[str, ...]:
+        """The names of the labels, in the order of the model's logits."""
+        return tuple(self.learned.labels or ())
+
+    def open_path(self, path: str | Sequence[str]) -> Files | Indexable:
+        folders = [class_records(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
+        if not folders or not all(folders):
+            return super().open_path(path)
+        return [record for records in folders for record in records or ()]
+
+    def linked_files(self, record: Record) -> Iterable[str]:
+        return image_paths(_with_image_column(record), self.image_folder)
+
+    def fitted(self) -> Self:
+        if self.labels is not None:
+            return dataclasses.replace(self, labels=choose_labels(self.labels, (), ()))
+        _, class_names = next(self.survey(_label_of), ("", ()))
+        counts = collections.Counter(class_name(label, names) for label, names in self.survey(_label_of))
+        for mark in marks_for_no_label(counts, class_names):
+            del counts[mark]
+        return dataclasses.replace(self, labels=choose_labels(None, counts.elements(), class_names))
+
+    def pixels(self, record: Record, tally: Tally) -> np.ndarray:
+        """Decodes and scales a row's image to uint8 `[S, S, 3]`. The row needs no label."""
+        references = image_references(_with_image_column(record), self.image_folder)
+        if not references:
+            record.get("image")  # Its error lists the row's columns.
+        if len(references) != 1:
+            raise DataError(f"a row should have one image, not {len(references)}.")
+        image = read_image(references[0])
+        if image.width != image.height:
+            tally.count("are not square, so they lose their sides or their top and bottom")
+        return np.asarray(ImageOps.fit(image, (self.image_size, self.image_size), Image.Resampling.BILINEAR))
+
+    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        label, class_names = _label_of(record)
+        (number,), pixels = self._label_set.numbers([label], class_names, tally), self.pixels(record, tally)
+        values = {"image": pixels, "labels": np.array(number, np.int32)}
+        yield Example(tokens={}, values=values, group=files.digest(pixels.tobytes()))
+
+    def load(self) -> Dataset:
+        cached = super().load()
+        records = Drawn(len(cached.examples), lambda number, _: cached.examples[number].values)
+        dataset = dataclasses.replace(cached, examples=records, sizes=None)
+        dataset = with_transforms(dataset, Transforms.of(self.transforms))
+        counts = self._label_set.counts(records[number]["labels"] for number in dataset.numbers)
+        return dataclasses.replace(dataset, notes=(*dataset.notes, f"image classification with {counts}"))
+
+    def collator(self, dataset: Dataset, shards: int) -> Collate:
+        return in_microbatches(functools.partial(stack, dataset.examples), self.microbatch_size)
+
+    def show(self, example: Any) -> str:
+        if not isinstance(example, dict) or np.shape(example.get("labels", [])) or "image" not in example:
+            return ""  # The transforms have made something else of it.
+        return f"an image of shape {np.shape(example['image'])} ⟦{self.label_names[int(example['labels'])]}⟧"
+
+    @property
+    def _row_transforms(self) -> Transforms:
+        return Transforms()  # The transforms act on decoded images, in `load`.
+
+    @functools.cached_property
+    def _label_set(self) -> LabelSet:
+        return LabelSet(self.label_names)
+
+
+def _with_image_column(record: Record) -> Record:
+    """The hub's data sets also call the column `img` or `file_name`."""
+    column = next((name for name in ("image", "images", "img", "file_name") if record.has(name)), "image")
+    return record if column.startswith("image") else record.renamed({"image": column})
+
+
+def _label_of(record: Record) -> tuple[str, Sequence[str]]:
+    """A row's label, and the file's names for its class numbers."""
+    column = "labels" if record.has("labels") and not record.has("label") else "label"
+    if record.values.get("label", "") is None and record.folder is None and record.has("image"):
+        raise DataError("the image has no label. In a folder, put each image into the subfolder of its class.")
+    return label_text(record.get(column)), record.names_of_classes(column)
