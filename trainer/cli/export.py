@@ -3,6 +3,7 @@
 from trainer.cli.flags import Parser, step_or_best
 from trainer.errors import ConfigError, ModelError
 from trainer.hf import hub
+from trainer.models.hooks import hooks_of
 from trainer.models.pretrained import Pretrained
 from trainer.runs import export
 from trainer.system import console, files, runtime
@@ -26,7 +27,9 @@ def run(argv: list[str]) -> None:
     step = saved.choose_step(flags.step)
     with saved.where_launched():
         model = saved.trainer.trainstep.model
-        if not export.can_export(model):
+        if not hooks_of(model).has_export():
+            saved.trainer.check()  # The hooks of submodules are known only once the model has been traced.
+        if not hooks_of(model).has_export():
             raise ConfigError(f"{type(model).__name__} has no format of its own. Its weights are in RUN/checkpoints.")
         params = saved.params(step)
         export.export(model, params, saved.directory, folder, flags.dtype, step=step)

@@ -3,34 +3,30 @@
 import contextlib
 import tempfile
 from collections.abc import Callable
-from typing import Any
 
 from etils import epath
 
 from trainer.core.trees import Tree
 from trainer.data.pipeline import Pipeline
-from trainer.models.hooks import ModelHooks, hooks_of
+from trainer.models.hooks import hooks_of
+from trainer.models.protocol import AnyModel
 from trainer.runs import export_folder
 from trainer.runs.directory import RunDirectory
 from trainer.runs.model_card import model_card
 from trainer.system import files, hosts
 
 
-def can_export(model: Any) -> bool:
-    return type(hooks_of(model)).export is not ModelHooks.export
-
-
-def prepare_export(model: Any, pipeline: Pipeline | None, directory: RunDirectory) -> None:
+def prepare_export(model: AnyModel, pipeline: Pipeline | None, directory: RunDirectory) -> None:
     """Called before more updates are made. It keeps what a later export needs, such as the tokenizer, in the run."""
     directory.exported_step_file.unlink(missing_ok=True)
     if pipeline is not None:
         _keep(pipeline.export, directory.assets)
-    if can_export(model):
+    if hooks_of(model).has_export():
         _keep(hooks_of(model).keep_for_export, directory.base_model)
 
 
 def export(
-    model: Any, params: Tree, directory: RunDirectory, folder: epath.Path, dtype: str | None = None, *, step: int
+    model: AnyModel, params: Tree, directory: RunDirectory, folder: epath.Path, dtype: str | None = None, *, step: int
 ) -> None:
     """Writes the weights after `step` updates to `folder`, with the pipeline's files and a model card."""
     draft, base_model = export_folder.draft_for(folder), directory.base_model.name
@@ -58,9 +54,9 @@ def export(
                 draft.rmtree(missing_ok=True)
 
 
-def export_final(model: Any, params: Tree, step: int, directory: RunDirectory) -> epath.Path | None:
+def export_final(model: AnyModel, params: Tree, step: int, directory: RunDirectory) -> epath.Path | None:
     """Writes the run's `export/`, unless it already holds this step. Returns `None` if the model has no format."""
-    if not can_export(model):
+    if not hooks_of(model).has_export():
         return None
     folder, marker, line = directory.export, directory.exported_step_file, f"{step}\n"
     if not hosts.on_first(lambda: folder.exists() and marker.exists() and marker.read_text() == line):

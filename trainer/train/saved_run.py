@@ -61,7 +61,7 @@ class SavedRun:
         cfg.workdir, cfg.num_train_steps = str(self.directory), self.record["total_steps"]
         trainer = build_trainer(config.override(cfg, self._overrides))
         for name in changed(self.record["model"], hooks_of(trainer.trainstep.model).fingerprints()):
-            if name != INITIAL_WEIGHTS:
+            if not name.startswith(INITIAL_WEIGHTS):
                 raise ConfigError(
                     f"the {name} of the model are no longer those that {self.directory} was trained with."
                 )
