@@ -45,8 +45,12 @@ _SPARSE_CORE_OPTIONS = (
     # The scheduler then starts each sum earlier than it thinks is needed, which costs only memory.
     ("xla_tpu_sparse_core_reduce_scatter_latency_multiplier", 3),
 )
-# With twice the usual fast memory for each operation, a layer's products are 10% faster. TPUs from v5 on have enough.
-_FAST_MEMORY_OPTIONS = (("xla_tpu_scoped_vmem_limit_kib", 32 * 1024),)
+_OPTIONS_FROM_V5 = (
+    # With twice the usual fast memory for each operation, a layer's products are 10% faster.
+    ("xla_tpu_scoped_vmem_limit_kib", 32 * 1024),
+    # Only a v5p uses this kernel by default. Without it, every token is multiplied with every expert.
+    ("xla_tpu_enable_ragged_dot_kernel", "true"),
+)
 # With one gather for a whole layer, and this scheduler, a GPU's collectives run beside its products.
 _GPU_OPTIONS = (
     ("xla_gpu_enable_latency_hiding_scheduler", True),
@@ -107,7 +111,7 @@ class Target:
         )
         if first.platform == "tpu":
             options = _TPU_OPTIONS + _SPARSE_CORE_OPTIONS * (first.device_kind in _KINDS_WITH_SPARSE_CORES)
-            options += _FAST_MEMORY_OPTIONS * first.device_kind.startswith(("TPU v5", "TPU v6"))
+            options += _OPTIONS_FROM_V5 * first.device_kind.startswith(("TPU v5", "TPU v6"))
             kernels = ("splash", "plain")
             return dataclasses.replace(
                 target,
