@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from trainer.core.context import Context
     from trainer.core.keys import Key
     from trainer.core.microbatches import Microbatches
+    from trainer.models.frozen import FrozenModel
     from trainer.models.hooks import ModelHooks
     from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
     from trainer.train.callbacks import Callback
@@ -34,6 +35,7 @@ __all__ = [
     "Context",
     "DynamicLossScale",
     "Evaluator",
+    "FrozenModel",
     "Key",
     "Microbatches",
     "ModelHooks",
@@ -65,6 +67,7 @@ _HOMES = {
     "Context": "core.context",
     "DynamicLossScale": "train.guard",
     "Evaluator": "train.evaluator",
+    "FrozenModel": "models.frozen",
     "Key": "core.keys",
     "Microbatches": "core.microbatches",
     "ModelHooks": "models.hooks",

@@ -63,5 +63,5 @@ class Checkpoint:
 def split_frozen(state: Tree) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the frozen arrays and the others, by path. Empty arrays are in neither, because orbax refuses them."""
     arrays = {name: leaf for name, leaf in trees.named_leaves(state).items() if leaf.size}
-    frozen = {name: leaf for name, leaf in arrays.items() if name.startswith(FROZEN_PREFIX)}
+    frozen = {name: leaf for name, leaf in arrays.items() if name.startswith((FROZEN_PREFIX, "frozen_models."))}
     return frozen, {name: leaf for name, leaf in arrays.items() if name not in frozen}

@@ -39,6 +39,7 @@ class Context(struct.PyTreeNode):
         opt_state: The optimizer's state after the update.
         metric_states: The state of each metric, and of each value given to `log`.
         summary_states: The state of each summary.
+        frozen_preds: What each frozen model returned, by name. Like `preds`, it belongs to one microbatch.
         wrt: The paths of the parameters that were differentiated, or None if all were.
 
     Example:
@@ -60,6 +61,7 @@ class Context(struct.PyTreeNode):
     opt_state: Tree = None
     metric_states: Mapping[str, State] = struct.field(default_factory=dict)
     summary_states: Mapping[str, State] = struct.field(default_factory=dict)
+    frozen_preds: Mapping[str, Tree] = struct.field(default_factory=dict)
     wrt: frozenset[str] | None = struct.field(pytree_node=False, default=None)
 
     @property

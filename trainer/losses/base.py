@@ -41,6 +41,10 @@ class Loss:
         """The path of each input, by argument name."""
         return keys_of(self)
 
+    def frozen_models(self) -> Mapping[str, Any]:
+        """The models whose output this loss reads at `frozen_preds.NAME`: each a `FrozenModel`, or its `model`."""
+        return {}
+
     def weight_at(self, step: Any) -> Any:
         return self.weight(step) if callable(self.weight) else self.weight
 

@@ -24,7 +24,7 @@ from trainer.summaries.base import Summary
 
 __all__ = ["Auxiliaries", "AuxiliariesState"]
 
-PER_MICROBATCH = {"batch", "preds", "interms"}
+PER_MICROBATCH = {"batch", "preds", "interms", "frozen_preds"}
 _AFTER_UPDATE = {"grads", "updates", "opt_state", "loss_states", "loss_total"}
 
 

@@ -86,7 +86,8 @@ class Evaluator(BaseEvaluator):
     summaries: Mapping[str, Summary] = dataclasses.field(default_factory=dict)
 
     def start(self, name: str, trainstep: TrainStep) -> Evaluation:
-        return _ForwardPasses(name, dataclasses.replace(trainstep, aux=self.auxiliaries(name, trainstep.model)))
+        aux = self.auxiliaries(name, trainstep.model)
+        return _ForwardPasses(name, dataclasses.replace(trainstep, aux=aux, frozen_models=trainstep.all_frozen_models))
 
     def auxiliaries(self, name: str, model: Any) -> Auxiliaries:
         """Returns what it computes, with the model's own losses."""

@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import flax.linen as nn
 import optax
 
 from trainer.checkpoints.checkpointer import Checkpointer
@@ -20,6 +19,8 @@ from trainer.data.pipeline import Pipeline
 from trainer.errors import ConfigError, check_at_least_one
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
+from trainer.models.frozen import FrozenModel
+from trainer.models.protocol import AnyModel
 from trainer.summaries.base import Summary
 from trainer.train.callbacks import Callback
 from trainer.train.datasets import Datasets
@@ -60,6 +61,7 @@ class Experiment:
         max_nonfinite_updates: The run stops after this many such updates in a row.
         break_on_nan: Stop at the first NaN loss.
         ema_decay: Keeps a moving average of the weights, such as 0.999, which is what is evaluated and exported.
+        frozen_models: Models that are run and not trained, such as a teacher. Losses read `frozen_preds.NAME`.
         train_losses: The losses by name. Their weighted sum is minimized.
         train_metrics: The metrics to log, by name.
         train_summaries: The histograms, images and texts to log, by name.
@@ -84,7 +86,7 @@ class Experiment:
     # A field's `from_root` defaults may point to any field above it.
     seed: int = 0
     workdir: MayChange[str | os.PathLike[str] | None] = None
-    model: nn.Module
+    model: AnyModel
     train_ds: Pipeline | Feed
     eval_ds: MayChange[Pipeline | HeldOut | None] = None
     optimizer: optax.GradientTransformation
@@ -100,6 +102,7 @@ class Experiment:
     max_nonfinite_updates: MayChange[int] = 20
     break_on_nan: MayChange[bool] = False
     ema_decay: float | None = None
+    frozen_models: Mapping[str, FrozenModel] = dataclasses.field(default_factory=dict)
     train_losses: Mapping[str, Loss] = dataclasses.field(default_factory=dict)
     train_metrics: MayChange[Mapping[str, Metric]] = dataclasses.field(default_factory=dict)
     train_summaries: MayChange[Mapping[str, Summary]] = dataclasses.field(default_factory=dict)

@@ -13,6 +13,7 @@ from trainer.core import trees
 from trainer.core.context import FROZEN
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
+from trainer.models.frozen import FrozenModel
 from trainer.system import files
 from trainer.train.precision import resolve_precision
 from trainer.train.state import TrainState
@@ -37,6 +38,7 @@ class InitialWeights:
     digests: dict[str, str] = dataclasses.field(default_factory=dict)
     label: str = "the model"
     _compiled: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)
+    _others: list[tuple[FrozenModel, Self]] = dataclasses.field(default_factory=list, init=False)
 
     @property
     def shards(self) -> int:
@@ -62,17 +64,19 @@ class InitialWeights:
         """Frees the weights, which may be the arrays that the first update overwrites. They can be loaded again."""
         self.loaded = None
         vars(self).pop("_state", None)
+        for _, other in self._others:
+            other.unload()
 
     def replaced_by(self, model: Any) -> Self:
-        ours = self.trainstep
-        label = model if isinstance(model, str) else f"a {type(model).__name__}"
-        if isinstance(model, str):
-            if not hasattr(ours.model, "pretrained"):
-                raise ConfigError(f"{type(ours.model).__name__} loads no checkpoint by name: give a module instead.")
-            model = ours.model.clone(pretrained=model)
-        shared = {name: getattr(ours, name) for name in ("rng_streams", "sharding", "precision", "deterministic")}
-        trainstep = TrainStep(model=model, **shared)
-        return dataclasses.replace(self, trainstep=trainstep, loaded=None, label=label)
+        if (frozen := FrozenModel.of(model)).is_initial_model:
+            return self
+        if (other := next((other for known, other in self._others if known == frozen), None)) is None:
+            trainstep = self.trainstep.for_frozen_model(frozen)
+            label = frozen.model if isinstance(frozen.model, str) else f"a {type(trainstep.model).__name__}"
+            label += " (another)" * sum(other.label.startswith(label) for _, other in self._others)
+            other = dataclasses.replace(self, trainstep=trainstep, loaded=None, label=label)
+            self._others.append((frozen, other))
+        return other
 
     @functools.cached_property
     def _state(self) -> TrainState:
@@ -84,4 +88,4 @@ class InitialWeights:
                 f"the initial weights of {self.label} have changed since this run began, and the run needs them again. "
                 "Put them back, or pass --fresh to start again."
             )
-        return state.replace(opt_state=None, ema=None)
+        return state.replace(opt_state=None, ema=None, frozen_models={})

@@ -53,8 +53,6 @@ def split_off_frozen(variables: Tree, hooks: ModelHooks, patterns: Sequence[str]
     params = collections.pop("params")
     check_patterns("freeze", patterns, params)
     frozen, trained = trees.partition(params, lambda path: hooks.is_frozen(path) or trees.matches(path, patterns))
-    if frozen and not trained:
-        raise ConfigError("freeze: every parameter is frozen, so there is nothing to train.")
     return trained, collections | ({FROZEN: frozen} if frozen else {})
 
 

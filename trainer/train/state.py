@@ -25,6 +25,7 @@ class TrainState(struct.PyTreeNode):
         extra: A custom step's own state: any pytree of arrays, made in its `init`.
         guard: The loss scale and the count of skipped updates.
         ema: With `ema_decay`, the moving average of `params`.
+        frozen_models: The `params` and `collections` of each frozen model, by name. They are saved only once.
 
     Example:
         >>> state = trainer.TrainState(0, {"head": 1.0}, {"frozen": {"body": 2.0}}, opt_state=None)
@@ -39,6 +40,7 @@ class TrainState(struct.PyTreeNode):
     extra: Tree = None
     guard: GuardState = struct.field(default_factory=GuardState.start)
     ema: Tree = None
+    frozen_models: Mapping[str, Tree] = struct.field(default_factory=dict)
 
     @property
     def for_inference(self) -> Self:

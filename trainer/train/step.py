@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,12 @@ from jax.experimental import checkify
 from trainer.checkpoints.init_transform import Chain, InitTransform
 from trainer.core import trees
 from trainer.core.context import FROZEN, Context
-from trainer.core.from_root import adjust, from_root, is_given
+from trainer.core.from_root import adjust, from_root, inherit, is_given
 from trainer.core.microbatches import sample_of
 from trainer.core.trees import Tree
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, UserError
 from trainer.models import calling
+from trainer.models.frozen import FrozenModel
 from trainer.models.hooks import has_attached_hooks, hooks_of
 from trainer.models.protocol import AnyModel
 from trainer.system import devices, placement
@@ -58,6 +59,7 @@ class TrainStep:
         ema_decay: If set, `state.ema` keeps a moving average of the weights with this decay.
         aux: The losses, metrics and summaries. By default they are those of the `Trainer`.
         deterministic: Whether a GPU uses only operations that give the same bits each time.
+        frozen_models: Models that `forward` runs beside the trained one. Those that the losses ask for are added.
 
     Example:
         >>> class SignStep(trainer.TrainStep):
@@ -81,6 +83,7 @@ class TrainStep:
     ema_decay: float | None = from_root("ema_decay", None)
     aux: Auxiliaries = Auxiliaries()
     deterministic: bool = from_root("deterministic", False)
+    frozen_models: Mapping[str, FrozenModel] = from_root("frozen_models", {})
 
     def __post_init__(self) -> None:
         self._after_inheriting()
@@ -185,11 +188,11 @@ class TrainStep:
             microbatch: The number of the microbatch in its update, which the random keys also depend on.
 
         Returns:
-            A context with `preds`, `interms` and the updated `collections`.
+            A context with `preds`, `interms`, `frozen_preds` and the updated `collections`.
         """
         batch = self.sharding.constrain_batch(batch)
         with self.computing(state):
-            return calling.call_model(
+            context = calling.call_model(
                 self.model,
                 Context(step=state.step, batch=batch, params=state.params, collections=state.collections),
                 train=train,
@@ -197,6 +200,32 @@ class TrainStep:
                 dtype=resolve_precision(self.precision),
                 keys=self.aux.wanted_keys,
             )
+        frozen_preds = {}
+        for name, step in self._frozen_steps.items():
+            if weights := state.frozen_models.get(name):
+                shared = {key: tree for key, tree in state.collections.items() if key == FROZEN and step is self}
+                own = {"params": weights["params"], "collections": {**shared, **weights["collections"]}}
+                frozen_preds[name] = step.forward(state.replace(**own, frozen_models={}), batch, train=False).preds
+        return context.replace(frozen_preds=frozen_preds)
+
+    @functools.cached_property
+    def all_frozen_models(self) -> dict[str, FrozenModel]:
+        """The `frozen_models`, and those that the losses ask for under other names."""
+        asked = {name: model for loss in self.aux.losses.values() for name, model in loss.frozen_models().items()}
+        return {name: FrozenModel.of(model) for name, model in {**asked, **self.frozen_models}.items()}
+
+    def for_frozen_model(self, frozen: FrozenModel) -> "TrainStep":
+        """Returns a step whose `init` and `forward` load and run `frozen`, on this step's mesh and in its precision."""
+        if frozen.is_initial_model:
+            return self
+        shared = {name: getattr(self, name) for name in ("rng_streams", "sharding", "precision", "deterministic")}
+        step = TrainStep(model=frozen.module(self.model), **shared)
+        return dataclasses.replace(step, init_transform=inherit(frozen.init_transform or InitTransform(), step))
+
+    @functools.cached_property
+    def _frozen_steps(self) -> dict[str, "TrainStep"]:
+        steps = {name: self.for_frozen_model(frozen) for name, frozen in self.all_frozen_models.items()}
+        return {name: step if step is self else dataclasses.replace(step, freeze=["*"]) for name, step in steps.items()}
 
     @contextlib.contextmanager
     def computing(self, state: TrainState) -> Iterator[None]:
@@ -250,7 +279,26 @@ class TrainStep:
         transforms = [] if skip_transforms else [hooks.initial_weights(), self.init_transform]
         variables = initialize.materialize(create, shapes, Chain(transforms))
         params, collections = initialize.split_off_frozen(variables, hooks, self.freeze)
-        return jax.jit(start)(params).replace(params=params, collections=collections)
+        if not params and FROZEN in collections and not skip_optimizer:
+            raise ConfigError("freeze: every parameter is frozen, so there is nothing to train.")
+        state = jax.jit(start)(params).replace(params=params, collections=collections)
+        frozen = {name: self._frozen_weights(name, state, elem_spec, skip_transforms) for name in self._frozen_steps}
+        return state.replace(frozen_models=frozen)
+
+    def _frozen_weights(self, name: str, state: TrainState, elem_spec: Tree, skip_transforms: bool) -> Tree:
+        """A frozen model's variables, with its parameters in the type of the computation."""
+        dtype = resolve_precision(self.precision)
+        if (step := self._frozen_steps[name]) is self:  # It shares the weights that are frozen anyway.
+            others = {key: tree for key, tree in state.collections.items() if key != FROZEN}
+            params, others = jax.tree.map(jnp.copy, (trees.cast_floats(state.params, dtype), others))
+        else:
+            try:
+                others = dict(step.init(elem_spec, skip_transforms=skip_transforms, skip_optimizer=True).collections)
+            except UserError as error:
+                raise type(error)(f"the frozen model {name!r}: {error}") from None
+            params = trees.cast_floats(others.pop(FROZEN, {}), dtype)
+        weights = {"params": params, "collections": others}
+        return jax.device_put(weights, self.sharding.of_state(weights))
 
     def _create_variables(self, elem_spec: Tree, method: str | None = None) -> Tree:
         """Random variables with any adapters, each in the type that it is held in."""
