@@ -7,15 +7,16 @@ from trainer.core import trees
 
 
 def pack(rows, width):
-    """A batch in the causal layout. Each row is a list of (prompt, chosen, rejected) lists of token ids."""
+    """A batch in the causal layout. Each row is a list of (prompt, completion, ...) lists of token ids."""
     names = ("input_ids", "segment_ids", "branch_ids", "positions", "labels", "lookback")
     columns = np.zeros((len(names), len(rows), width), np.int32)
     columns[names.index("labels")] = -100
     for r, row in enumerate(rows):
         tokens = []
-        for segment, (prompt, chosen, rejected) in enumerate(row, 1):
+        for segment, (prompt, *completions) in enumerate(row, 1):
             tokens += [(token, segment, 0, i, -100, 1) for i, token in enumerate(prompt)]
-            for branch, completion, jump in [(1, chosen, 1), (2, rejected, len(chosen) + 1)]:
+            for branch, completion in enumerate(completions, 1):
+                jump = 1 + sum(map(len, completions[: branch - 1]))
                 tokens += [(t, segment, branch, len(prompt) + i, t, 1 if i else jump) for i, t in enumerate(completion)]
         columns[:, r, : len(tokens)] = np.transpose(tokens).reshape(len(names), -1)
     slots = np.arange(max(map(len, rows)))

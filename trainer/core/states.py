@@ -92,6 +92,13 @@ class Average(State):
         return self.replace(total=jnp.zeros_like(self.total))
 
 
+class MeanOrNan(Average):
+    """An `Average` for a metric, where 0 would mislead. With nothing counted it is NaN, which is logged as `null`."""
+
+    def compute(self) -> jax.Array:
+        return jnp.where(self.count == 0, jnp.nan, super().compute())
+
+
 class Sums(State):
     """Named sums. Subclass it and write `compute`.
 

@@ -2,7 +2,7 @@
 
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
-from trainer.data.feed import Batch, Feed, InitialModel, Launch
+from trainer.data.feed import Batch, CurrentModel, Feed, InitialModel, Launch
 from trainer.data.held_out import HeldOut
 from trainer.data.images.augmentations import RandomCrop, RandomFlip
 from trainer.data.images.codebook import PatchCodebook
@@ -27,6 +27,7 @@ __all__ = [
     "SFT",
     "Batch",
     "Classification",
+    "CurrentModel",
     "Dataset",
     "Example",
     "Feed",

@@ -6,9 +6,11 @@ from typing import Any, Protocol, runtime_checkable
 
 from etils import epath
 
+from trainer.core.context import Context
 from trainer.core.trees import Tree
+from trainer.losses.base import Loss
 
-__all__ = ["Batch", "Feed", "InitialModel", "Launch"]
+__all__ = ["Batch", "CurrentModel", "Feed", "InitialModel", "Launch"]
 
 Position = Mapping[str, Any]
 """Where a feed stands, as JSON data. It is saved with each checkpoint, and is empty at the start of a run."""
@@ -25,6 +27,7 @@ class Batch:
         resume_at: The feed's position once this batch has been used, as a dictionary of JSON data.
         notes: What the feed has dropped or cut since the batch before. Each is shown to the user.
         metrics: Numbers to log under `metrics/`, averaged over the logging interval.
+        rollouts: What the feed sampled for this batch, as JSON data. Each becomes a line of the run's `rollouts.jsonl`.
     """
 
     arrays: Tree
@@ -33,6 +36,7 @@ class Batch:
     resume_at: Position = dataclasses.field(default_factory=dict)
     notes: Sequence[str] = ()
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    rollouts: Sequence[Mapping[str, Any]] = ()
 
 
 class InitialModel(Protocol):
@@ -61,6 +65,34 @@ class InitialModel(Protocol):
         """Returns the same service for another module, or for this one with other `pretrained` weights."""
 
 
+class CurrentModel(Protocol):
+    """The model that is being trained, for a feed that runs it between updates."""
+
+    @property
+    def module(self) -> object:
+        """The trainer's `model`."""
+
+    @property
+    def precision(self) -> str:
+        """The floating-point type that it computes in."""
+
+    @property
+    def losses(self) -> Mapping[str, Loss]:
+        """Every loss that the step minimizes, by name."""
+
+    def apply(self, read: Callable[[Context], Tree], state: Any, microbatch: Tree) -> Tree:
+        """Runs the model in evaluation mode, as the step shards it. Only what `read` uses is computed.
+
+        Args:
+            read: Picks arrays from the context, such as its `preds` or `frozen_preds`. Each function is compiled once.
+            state: The `TrainState` that `Feed.before_update` was given.
+            microbatch: The model's input.
+
+        Returns:
+            The result of `read`, on the host.
+        """
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Launch:
     """What a feed is told when it is asked for batches.
@@ -69,11 +101,13 @@ class Launch:
         position: The `resume_at` of the last batch that was trained on. It is empty at the start of a run.
         updates: How many batches will be trained on. It is 0 if the batches are wanted only for their shapes.
         model: The model before its first update. Its `shards` is the number of devices that split a batch.
+        current: The model as it is trained.
     """
 
     position: Position
     updates: int
     model: InitialModel
+    current: CurrentModel
 
 
 @runtime_checkable
@@ -106,6 +140,9 @@ class Feed(Protocol):
 
     def batches(self, launch: Launch) -> Iterator[Batch]:
         """Returns the batches from `launch.position` on. The iterator is advanced on a background thread."""
+
+    def check(self, launch: Launch) -> None:
+        """Raises whatever errors can be found with no weights loaded. It is called before training and by `--check`."""
 
     def before_update(self, batch: Batch, state: Any, launch: Launch) -> Batch:
         """Returns the batch to train on, given the `TrainState` that it will update. By default that is `batch`.

@@ -28,6 +28,7 @@ from trainer.losses.heads import QuestionAnswering, SequenceClassification, Toke
 from trainer.losses.language import CausalLM
 from trainer.losses.load_balancing import LoadBalancing, auxiliary_load_balancing_loss_func
 from trainer.losses.model_loss import FunctionLoss, ModelLoss
+from trainer.losses.policy.losses import GRPO, RLOO, PolicyLoss
 from trainer.losses.preference.dpo import DPO, BradleyTerry
 from trainer.losses.preference.padded_pairs import concatenated_inputs, get_batch_log_probs
 from trainer.losses.preference.pair_losses import PAIR_LOSSES, PairLoss, pair_loss
@@ -37,10 +38,12 @@ from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
 __all__ = [
     "DPO",
+    "GRPO",
     "IGNORE_INDEX",
     "L1",
     "L2",
     "PAIR_LOSSES",
+    "RLOO",
     "BradleyTerry",
     "CausalLM",
     "Completions",
@@ -56,6 +59,7 @@ __all__ = [
     "ModelLoss",
     "PairLoss",
     "Pairs",
+    "PolicyLoss",
     "QuestionAnswering",
     "SequenceClassification",
     "SigmoidCrossEntropy",

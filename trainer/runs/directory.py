@@ -30,6 +30,7 @@ class RunDirectory:
         self.record_file = self.path / "config.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.texts_file = self.path / "texts.jsonl"
+        self.rollouts_file = self.path / "rollouts.jsonl"
         self.checkpoints = steps.folder_in(self.path)
         self.model_columns = self.path / "reference"
         self.assets = self.path / "assets"
@@ -138,7 +139,7 @@ class RunDirectory:
     def _results(self) -> tuple[epath.Path, ...]:
         """All that a run writes besides its record and its export."""
         logs = (self._evaluations, self.tensorboard, self.wandb_id_file, self.texts_file, self.metrics_file)
-        return (self.assets, self.exported_step_file, self.model_columns, *logs, self.checkpoints)
+        return (self.assets, self.exported_step_file, self.model_columns, self.rollouts_file, *logs, self.checkpoints)
 
     def _present(self, *paths: epath.Path) -> list[epath.Path]:
         names = files.names_in(self.path)

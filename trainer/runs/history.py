@@ -1,4 +1,4 @@
-"""The logs that every run keeps: numbers in `metrics.jsonl`, and text summaries in `texts.jsonl`."""
+"""A run's logs: numbers in `metrics.jsonl`, text summaries in `texts.jsonl`, and samples in `rollouts.jsonl`."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ Row = dict[str, Any]
 
 
 class History:
-    """The writer of both logs. It also remembers the evaluations, which decide the best step and early stopping.
+    """The writer of the logs. It also remembers the evaluations, which decide the best step and early stopping.
 
     Attributes:
         evaluations: The values of each evaluation so far, by split and step.
@@ -31,6 +31,7 @@ class History:
         self._in_memory = True
         self._metrics: LogFile | None = None
         self._texts: LogFile | None = None
+        self._rollouts: LogFile | None = None
 
     def open(self, workdir: epath.Path | None, step: int) -> None:
         if workdir is None:
@@ -41,6 +42,7 @@ class History:
             self._remember(row)
         if hosts.is_first():
             self._metrics, self._texts = LogFile(directory.metrics_file), LogFile(directory.texts_file)
+            self._rollouts = LogFile(directory.rollouts_file)
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -53,9 +55,14 @@ class History:
         if split != "train":
             self.flush()
 
+    def write_rollouts(self, step: int, rollouts: Iterable[Mapping[str, Any]]) -> None:
+        """Logs the completions that were sampled for this update."""
+        if self._rollouts:
+            self._rollouts.append(b"".join(_line({"step": step, "split": "train", **each}) for each in rollouts))
+
     def flush(self) -> None:
         # A row of numbers marks its evaluation as done, so the texts are written first.
-        for file in filter(None, (self._texts, self._metrics)):
+        for file in filter(None, (self._rollouts, self._texts, self._metrics)):
             file.flush()
 
     def close(self) -> None:
@@ -114,7 +121,7 @@ def set_split_aside(directory: RunDirectory, split: str) -> str | None:
 
 
 def _rewrite(directory: RunDirectory, change: Callable[[Row], Row | None]) -> None:
-    for file in (directory.metrics_file, directory.texts_file):
+    for file in (directory.metrics_file, directory.texts_file, directory.rollouts_file):
         if files.exists(file):
             files.write_atomically(file, b"".join(map(_line, filter(None, map(change, read_rows(file))))))
 

@@ -2,6 +2,7 @@
 
 A batch has R rows of W tokens. Each row holds up to E examples side by side, and the place of an example in its row
 is its *slot*. The tokens of a preference pair fall into three *branches*: the prompt and the two completions.
+A group of sampled completions has a branch for each of them.
 """
 
 from typing import TypedDict
@@ -26,9 +27,10 @@ class TokenBatch(TypedDict, total=False):
         example_ids: `[R, E]`. The number of the example in its data set.
         input_ids: [R, W]. The tokens. For a pair, the prompt comes first, then the chosen and the rejected completion.
         positions: `[R, W]`. The token's position in its sequence. Both completions continue from the prompt.
-        branch_ids: `[R, W]`. `CHOSEN` or `REJECTED` in a pair's completions, and otherwise `PROMPT`.
+        branch_ids: `[R, W]`. `CHOSEN` or `REJECTED` in a pair's completions, 1 to G in a group's, and else `PROMPT`.
         labels: `[R, W]`. The token's own id or tag if it is trained on, and otherwise -100. Labels are not shifted.
         lookback: `[R, W]`. How many places before the token lies the hidden state that predicts it.
+        temperature: `[R, W]`. Divides the logits that a decoder scores. With it, the scores include the entropy.
         token_type_ids: `[R, W]`. For an encoder, which of an example's two texts the token belongs to.
         context_span: `[R, E, 2]`. For a question, where its context starts and stops among the example's tokens.
         encoder_input_ids: `[R, W]`. For an encoder-decoder, the prompts.
@@ -46,6 +48,7 @@ class TokenBatch(TypedDict, total=False):
     branch_ids: jax.Array
     labels: jax.Array
     lookback: jax.Array
+    temperature: jax.Array
     token_type_ids: jax.Array
     context_span: jax.Array
     encoder_input_ids: jax.Array

@@ -3,14 +3,15 @@
 A token with nothing before it can't be predicted, so it is never a target.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from trainer.tokens.batch import CHOSEN, PROMPT, REJECTED
+from trainer.tokens.batch import PROMPT
 from trainer.tokens.scores import IGNORE_INDEX
 
-__all__ = ["pair_layout", "sequence_layout"]
+__all__ = ["group_layout", "pair_layout", "sequence_layout"]
 
 
 def sequence_layout(ids: Sequence[int], is_target: Sequence[bool] | bool = True) -> dict[str, np.ndarray]:
@@ -18,14 +19,22 @@ def sequence_layout(ids: Sequence[int], is_target: Sequence[bool] | bool = True)
     return _columns(ids, np.arange(len(ids)), np.full(len(ids), PROMPT), np.asarray(is_target))
 
 
-def pair_layout(prompt: Sequence[int], chosen: Sequence[int], rejected: Sequence[int]) -> dict[str, np.ndarray]:
-    """A prompt that two completions share, with the loss on the completions."""
-    branches = np.repeat([PROMPT, CHOSEN, REJECTED], [len(prompt), len(chosen), len(rejected)])
-    positions = np.arange(len(branches)) - len(chosen) * (branches == REJECTED)
-    columns = _columns([*prompt, *chosen, *rejected], positions, branches, branches != PROMPT)
-    if len(prompt) and len(rejected):
-        columns["lookback"][-len(rejected)] += len(chosen)
+def group_layout(prompt: Sequence[int], completions: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
+    """A prompt that several completions share, with the loss on the completions. Their branches count from 1."""
+    lengths = [len(prompt), *map(len, completions)]
+    branches = np.repeat(np.arange(len(lengths)), lengths)
+    # How many tokens of other completions lie between the prompt and each token's own completion.
+    between = np.repeat(np.cumsum([0, 0, *lengths[1:]])[:-1], lengths)
+    positions = np.arange(len(branches)) - between
+    columns = _columns(list(itertools.chain(prompt, *completions)), positions, branches, branches != PROMPT)
+    if len(prompt):
+        columns["lookback"] += np.where(positions == len(prompt), between, 0)
     return columns
+
+
+def pair_layout(prompt: Sequence[int], chosen: Sequence[int], rejected: Sequence[int]) -> dict[str, np.ndarray]:
+    """A group of two completions, whose branches are `CHOSEN` and `REJECTED`."""
+    return group_layout(prompt, [chosen, rejected])
 
 
 def _columns(

@@ -12,13 +12,23 @@ IGNORE_INDEX = -100
 
 
 class TokenScores(struct.PyTreeNode):
-    """Four numbers for each label, in the shape of the labels. All are 0 where a label does not count."""
+    """A few numbers for each label, in the shape of the labels. All are 0 where a label does not count.
+
+    Attributes:
+        log_prob: The log-probability of the label.
+        logsumexp: The log of the softmax's denominator.
+        mean_logit: The mean of the logits.
+        argmax: The most likely token or class.
+        vocab_size: The number of logits for each label.
+        entropy: The entropy in nats, which has no gradient. A decoder gives it if the batch has a `temperature`.
+    """
 
     log_prob: jax.Array
     logsumexp: jax.Array
     mean_logit: jax.Array
     argmax: jax.Array
     vocab_size: int = struct.field(pytree_node=False)
+    entropy: jax.Array | None = None
 
     @classmethod
     def from_logits(cls, logits: jax.Array, labels: jax.Array, counted: jax.Array) -> Self:

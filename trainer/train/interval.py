@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import serialization
 
-from trainer.core.states import Average
+from trainer.core.states import MeanOrNan
 from trainer.data.feed import Batch
 from trainer.errors import TrainingError
 from trainer.system import console
@@ -128,5 +128,6 @@ def _with_metrics(aux: AuxiliariesState, metrics: Mapping[str, float]) -> Auxili
     """Adds the numbers that a feed logs. A NaN is left out of the mean."""
     if not metrics:
         return aux
-    states = {name: Average.of(np.nan_to_num(value), not math.isnan(value)) for name, value in metrics.items()}
+    totals = {name: np.float32(value) for name, value in metrics.items()}
+    states = {name: MeanOrNan(np.nan_to_num(total), np.float32(~np.isnan(total))) for name, total in totals.items()}
     return aux.replace(metric_states={**aux.metric_states, **states})

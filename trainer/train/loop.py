@@ -22,6 +22,7 @@ from trainer.runs.record import settings_of
 from trainer.system import console, files, hosts
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.callbacks import Profile
+from trainer.train.current_model import StepModel
 from trainer.train.interval import Interval
 from trainer.train.plan import Plan
 from trainer.train.prefetch import Placed, prefetched
@@ -115,7 +116,8 @@ class Run:
         }
         cache = RunDirectory(trainer.shared_cache) if trainer.shared_cache else self._directory
         model = self._plan.initial_model(self._state, self._weight_digests, cache.model_columns if cache else None)
-        self._launch = Launch(position=self._position, updates=len(steps), model=model)
+        current = StepModel(self._plan.trainstep)
+        self._launch = Launch(position=self._position, updates=len(steps), model=model, current=current)
         self._batches = self._feed.batches(self._launch) if steps else iter(())
         self._evaluation_data = self._plan.evaluation_data(coming, model)
         model.unload()
@@ -155,6 +157,7 @@ class Run:
         trainer, interval, examples = self._trainer, self._interval, self._feed.examples
         self._step += 1
         self._position = batch.resume_at
+        self.history.write_rollouts(self._step, batch.rollouts)
         for note in batch.notes:
             console.say(f"step {self._step}: {note}")
         logs, summarizes = (
@@ -177,7 +180,7 @@ class Run:
         try:
             waiting, flops = next(batches)
             batch = self._feed.before_update(waiting, self._state, self._launch)
-        except UserError:
+        except (UserError, TrainingError):
             if jax.process_count() == 1:  # Saving needs every host, and the others may not have met this error.
                 self._save_and_wait()
             raise

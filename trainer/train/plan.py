@@ -20,6 +20,7 @@ from trainer.models.calling import as_model
 from trainer.models.hooks import hooks_of
 from trainer.system import console, devices
 from trainer.train.auxiliaries import PER_MICROBATCH, AuxiliariesState
+from trainer.train.current_model import StepModel
 from trainer.train.experiment import Experiment
 from trainer.train.initial_model import InitialWeights
 from trainer.train.initialize import placed_shapes
@@ -78,10 +79,12 @@ class Plan:
 
     def first_batches(self, count: int) -> list[Batch]:
         """On the host, and without the values of the columns that need the model."""
-        launch = Launch(position={}, updates=0, model=self.initial_model(None, {}))
-        if not (batches := list(itertools.islice(self.trainer.datasets.feed.batches(launch), count))):
+        if not (batches := list(itertools.islice(self.trainer.datasets.feed.batches(self._dry_launch()), count))):
             raise DataError("train_ds gives no batch.")
         return batches
+
+    def _dry_launch(self) -> Launch:
+        return Launch(position={}, updates=0, model=self.initial_model(None, {}), current=StepModel(self.trainstep))
 
     @functools.cached_property
     def batch_shapes(self) -> Tree:
@@ -110,6 +113,7 @@ class Plan:
         _ = self.state_shapes  # This finds the model's submodules, whose hooks count too.
         for dataset in self.trainer.datasets.by_split.values():
             hooks_of(self.trainstep.model).check_pipeline(dataset.pipeline)
+        self.trainer.datasets.feed.check(self._dry_launch())
         jax.eval_shape(self.step, self.state_shapes, self.batch_shapes)
         for name, dataset in self.evaluation_data((), self.initial_model(None, {})).items():
             self.evaluations[name].check(self.state_shapes, dataset)

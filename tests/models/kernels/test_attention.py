@@ -14,7 +14,9 @@ from trainer.models.kernels import blocks_attention, choice, triton_attention
 from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens
 
 WIDTH, BLOCK = 45, 16
-ROW = st.lists(st.tuples(st.integers(1, 7), st.integers(0, 4), st.integers(0, 4)), max_size=3)
+PAIR = st.tuples(st.integers(1, 7), st.integers(0, 4), st.integers(0, 4))
+GROUP = st.lists(st.integers(1, 2), min_size=5, max_size=7)  # A prompt with many completions.
+ROW = st.lists(PAIR | GROUP, max_size=3)
 
 
 def mask_of(batch, block_size=BLOCK):

@@ -1,6 +1,7 @@
 """One HTML page that compares runs. It has no script and loads nothing."""
 
 import dataclasses
+import heapq
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -9,11 +10,12 @@ import jinja2
 
 from trainer import config
 from trainer.runs.directory import RunDirectory
-from trainer.runs.history import read_history
+from trainer.runs.history import read_history, read_rows
 from trainer.runs.reports import chart
 from trainer.system import console
 
 _TEXT_STEPS_SHOWN = 3
+_ROLLOUTS_SHOWN = 3
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -46,6 +48,11 @@ td, pre { white-space: pre-wrap; overflow-wrap: anywhere } pre { background: #f5
 {% for run in runs if run.texts %}<h2>Samples from {{ run.name }}</h2>
 {% for row in run.texts %}<h3>{{ row.split }}/{{ row.name }} at step {{ row.step }}</h3>
 {% for text in row.texts %}<pre>{{ text }}</pre>{% endfor %}{% endfor %}{% endfor %}
+{% for run in runs if run.rollouts %}<h2>Rollouts of {{ run.name }}</h2>
+{% for title, rows in run.rollouts.items() %}<h3>{{ title }}</h3>
+<div class="scroll"><table><tr><th>step<th>reward<th>prompt<th>completion
+{% for row in rows %}<tr><th>{{ row.step }}<th>{{ "%.4g" % row.reward }}<td>{{ row.prompt }}<td>{{ row.completion }}
+{% endfor %}</table></div>{% endfor %}{% endfor %}
 </html>
 """
 
@@ -56,13 +63,22 @@ class RunRecords:
     record: Mapping[str, Any]
     rows: Sequence[Mapping[str, Any]]
     texts: Sequence[Mapping[str, Any]]
+    rollouts: Mapping[str, Sequence[Mapping[str, Any]]]
 
     @classmethod
     def read(cls, name: str, directory: RunDirectory) -> Self:
         texts = read_history(directory, texts=True)
         steps = sorted({row["step"] for row in texts})
         shown = {*steps[:1], *steps[1 - _TEXT_STEPS_SHOWN :]}
-        return cls(name, directory.read_record(), read_history(directory), [r for r in texts if r["step"] in shown])
+        texts = [row for row in texts if row["step"] in shown]
+        return cls(name, directory.read_record(), read_history(directory), texts, _best_and_worst(directory))
+
+
+def _best_and_worst(directory: RunDirectory) -> dict[str, Sequence[Mapping[str, Any]]]:
+    """The completions with the highest and the lowest rewards. Among equals, those of the latest steps are shown."""
+    rows = [row for row in read_rows(directory.rollouts_file)[::-1] if isinstance(row.get("reward"), int | float)]
+    ends = {"Best": heapq.nlargest, "Worst": heapq.nsmallest}
+    return {title: pick(_ROLLOUTS_SHOWN, rows, key=lambda row: row["reward"]) for title, pick in ends.items() if rows}
 
 
 def page(runs: Sequence[RunRecords]) -> str:

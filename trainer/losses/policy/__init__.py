@@ -1,0 +1,1 @@
+"""Policy-gradient losses on sampled completions: GRPO, its variants, and RLOO."""

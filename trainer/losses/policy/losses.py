@@ -1,0 +1,285 @@
+"""GRPO and RLOO, with the arithmetic, the defaults and the metric names of TRL."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainer.core.keys import Key
+from trainer.core.states import MeanOrNan, State
+from trainer.errors import ConfigError, suggest
+from trainer.losses.base import Loss
+from trainer.losses.policy import advantages
+from trainer.losses.policy.tokens import SampledTokens
+from trainer.tokens.scores import TokenScores
+
+__all__ = ["GRPO", "RLOO", "PolicyLoss"]
+
+Advantages = tuple[np.ndarray, dict[str, float]]
+
+_CLIPPED = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo")
+_CHOICES = {
+    "loss_type": (*_CLIPPED, "cispo", "sapo", "vespo"),
+    "scale_rewards": ("group", "batch", "none"),
+    "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+    "importance_sampling_level": ("token", "sequence"),
+}
+# The loss types that read each option.
+_READERS = {
+    "epsilon": _CLIPPED,
+    "delta": _CLIPPED,
+    "epsilon_high": (*_CLIPPED, "cispo"),
+    "importance_sampling_level": (*_CLIPPED, "cispo", "sapo"),
+    "sapo_temperature_pos": ("sapo",),
+    "sapo_temperature_neg": ("sapo",),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PolicyLoss(Loss):
+    """The base class of losses on the batches of `trainer.rl.Rollouts`, which asks its loss for the advantages.
+
+    Attributes:
+        beta: The weight of the KL divergence from the initial model. At 0 no reference model is kept.
+        epsilon: A probability ratio is clipped below at `1 - epsilon`.
+        epsilon_high: A ratio is clipped above at `1 + epsilon_high`. By default it is `epsilon`.
+        scores: A decoder's scores of the sampled tokens.
+        batch: The microbatch of completions.
+    """
+
+    beta: float = 0.0
+    epsilon: float = 0.2
+    epsilon_high: float | None = None
+    scores: Key = "preds.scores"
+    batch: Key = "batch"
+
+    def __post_init__(self) -> None:
+        for name in ("beta", "epsilon", "epsilon_high"):
+            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
+                raise ConfigError(f"{name} must be 0 or more, not {value}.")
+
+    @property
+    def has_kl_in_reward(self) -> bool:
+        """Whether the KL divergence acts through the advantages, and not through a term of the loss."""
+        return False
+
+    def advantages(self, rewards: np.ndarray, weights: np.ndarray, kl: np.ndarray) -> Advantages:
+        """Computes the advantages of one round, on the host.
+
+        Args:
+            rewards: `[P, G, K]`, for P prompts, G completions of each, and K functions. NaN means no reward.
+            weights: `[K]`, the weight of each function.
+            kl: `[P, G]`, each completion's log-probability under the model less that under the reference. It is 0
+                unless `has_kl_in_reward` is true.
+
+        Returns:
+            The advantages `[P, G]`, and metrics by name.
+        """
+        raise NotImplementedError
+
+    def frozen_models(self) -> Mapping[str, Any]:
+        return {"reference": None} if self.beta else {}
+
+    def _clipped(self, ratios: jax.Array, tokens: SampledTokens, cap: float | None = None) -> jax.Array:
+        """PPO's objective, negated."""
+        capped = ratios if cap is None else jnp.minimum(ratios, cap)
+        return -jnp.minimum(capped * tokens.advantages, ratios.clip(*self._bounds) * tokens.advantages)
+
+    def _clip_metrics(self, ratios: jax.Array, tokens: SampledTokens, *, by_completion: bool) -> dict[str, State]:
+        low = (ratios < self._bounds[0]) & (tokens.advantages < 0)
+        high = (ratios > self._bounds[1]) & (tokens.advantages > 0)
+        mean = tokens.completion_mean if by_completion else tokens.token_mean
+        shares = {"low_mean": mean(low), "high_mean": mean(high), "region_mean": mean(low | high)}
+        return {f"clip_ratio/{name}": share for name, share in shares.items()}
+
+    @property
+    def _bounds(self) -> tuple[float, float]:
+        return 1 - self.epsilon, 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GRPO(PolicyLoss):
+    """Group relative policy optimization: a completion's advantage is its reward relative to the others of its prompt.
+
+    Attributes:
+        loss_type: Five types clip as PPO does, and differ in what they divide the sum over tokens by: `"dapo"` and
+            `"bnpo"` by the update's tokens, `"luspo"` by its completions, and `"dr_grpo"` by its completions times
+            `max_new_tokens`, while `"grpo"` averages within each completion first. `"cispo"` caps the ratio at
+            `epsilon_high`, by default 5. `"sapo"` and `"vespo"` weigh it smoothly.
+        scale_rewards: Divides the advantages by the rewards' standard deviation in the `"group"`, in the whole
+            `"batch"`, or by `"none"`.
+        multi_objective_aggregation: With `"normalize_then_sum"`, each function's rewards are standardized in their
+            group, and their weighted sum is standardized over the batch. By default the rewards are summed first.
+        importance_sampling_level: `"token"`, or `"sequence"` for the geometric mean of a completion's ratios (GSPO).
+        delta: Caps the ratio for negative advantages too.
+        use_bias_correction_kl: Whether the KL term is multiplied by the token's ratio, which makes its gradient
+            unbiased.
+        sapo_temperature_pos: How fast `"sapo"` fades out a token with a positive advantage as its ratio leaves 1.
+        sapo_temperature_neg: The same for a negative advantage.
+
+    Example:
+        >>> rewards = np.array([[[1.0], [0.0], [0.0], [np.nan]]])
+        >>> trainer.losses.GRPO().advantages(rewards, np.ones(1), kl=np.zeros((1, 4)))[0].round(3).tolist()
+        [[1.155, -0.577, -0.577, 0.0]]
+    """
+
+    loss_type: str = "dapo"
+    scale_rewards: str = "group"
+    multi_objective_aggregation: str = "sum_then_normalize"
+    importance_sampling_level: str = "token"
+    delta: float | None = None
+    use_bias_correction_kl: bool = True
+    sapo_temperature_pos: float = 1.0
+    sapo_temperature_neg: float = 1.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, choices in _CHOICES.items():
+            _check_choice(name, getattr(self, name), choices)
+        for name in ("delta", "sapo_temperature_pos", "sapo_temperature_neg"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ConfigError(f"{name} must be above 0, not {value}.")
+        for name, readers in _READERS.items():
+            if self.loss_type not in readers and getattr(self, name) != getattr(GRPO, name):
+                raise ConfigError(f"{name} would do nothing with loss_type {self.loss_type!r}.")
+        if self.multi_objective_aggregation == "normalize_then_sum" and self.scale_rewards != "group":
+            raise ConfigError("scale_rewards would do nothing with multi_objective_aggregation 'normalize_then_sum'.")
+
+    def advantages(self, rewards: np.ndarray, weights: np.ndarray, kl: np.ndarray) -> Advantages:
+        if self.multi_objective_aggregation == "normalize_then_sum":
+            totals = advantages.total(advantages.standardized(rewards, axis=1), weights)
+            values, spread = advantages.standardized(totals), advantages.deviation(totals)
+        else:
+            totals = advantages.total(rewards, weights)
+            values = totals - advantages.mean(totals, axis=1)
+            spread = advantages.deviation(totals, axis=None if self.scale_rewards == "batch" else 1)
+            if self.scale_rewards != "none":
+                values = advantages.scaled(values, spread)
+        return np.nan_to_num(values), {"frac_reward_zero_std": advantages.share_without_spread(spread)}
+
+    def get_state(self, scores: TokenScores, batch: Mapping[str, jax.Array], mask: jax.Array | None = None) -> State:
+        tokens = SampledTokens.of(scores, batch, mask)
+        losses = self._policy_term(tokens) + (self.beta * self._kl(tokens) if self.beta else 0)
+        match self.loss_type:
+            case "grpo" | "sapo":
+                return tokens.completion_mean(losses)
+            case "luspo":
+                return tokens.completion_mean(losses * tokens.lengths)
+            case "dr_grpo":
+                return tokens.completion_mean(losses * tokens.lengths / batch["max_new_tokens"].max().clip(1))
+        return tokens.token_mean(losses)
+
+    def get_metrics(
+        self, scores: TokenScores, batch: Mapping[str, jax.Array], mask: jax.Array | None = None
+    ) -> dict[str, State]:
+        tokens = SampledTokens.of(scores, batch, mask)
+        ratios, metrics = self._ratios(tokens), _entropy(scores, tokens)
+        by_completion = self.importance_sampling_level == "sequence"
+        if self.beta:
+            metrics["kl"] = tokens.token_mean(self._kl(tokens))
+        if self.loss_type in _CLIPPED:
+            metrics |= self._clip_metrics(ratios.clip(max=self.delta), tokens, by_completion=by_completion)
+        elif self.loss_type == "cispo":
+            mean = tokens.completion_mean if by_completion else tokens.token_mean
+            metrics["cispo_clip_ratio"] = mean((ratios > self._cispo_cap) & (tokens.advantages > 0))
+        return metrics
+
+    def _ratios(self, tokens: SampledTokens) -> jax.Array:
+        if self.importance_sampling_level == "sequence":
+            return jnp.exp(tokens.completion_sums(tokens.log_ratios) / tokens.lengths)
+        return jnp.exp(tokens.log_ratios)
+
+    def _policy_term(self, tokens: SampledTokens) -> jax.Array:
+        ratios, advantage = self._ratios(tokens), tokens.advantages
+        match self.loss_type:
+            case "cispo":
+                return -jax.lax.stop_gradient(ratios.clip(max=self._cispo_cap)) * advantage * tokens.log_probs
+            case "sapo":
+                sharpness = jnp.where(advantage > 0, self.sapo_temperature_pos, self.sapo_temperature_neg)
+                return -4 / sharpness * jax.nn.sigmoid(sharpness * (ratios - 1)) * advantage
+            case "vespo":
+                return -jax.lax.stop_gradient(_vespo_weights(tokens)) * advantage * tokens.log_probs
+        return self._clipped(ratios, tokens, self.delta)
+
+    def _kl(self, tokens: SampledTokens) -> jax.Array:
+        gaps = jnp.where(tokens.counted, tokens.batch["reference_token_log_probs"] - tokens.log_probs, 0)
+        return (jnp.expm1(gaps) - gaps) * (jnp.exp(tokens.log_ratios) if self.use_bias_correction_kl else 1)
+
+    @property
+    def _cispo_cap(self) -> float:
+        return 5.0 if self.epsilon_high is None else self.epsilon_high
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RLOO(PolicyLoss):
+    """REINFORCE leave-one-out: the baseline of a completion is the mean reward of the others of its prompt.
+
+    A whole completion is one action, with one probability ratio. The KL divergence is subtracted from its reward.
+
+    Attributes:
+        beta: The weight of the KL divergence from the initial model. At 0 no reference model is kept.
+        normalize_advantages: Whether the advantages are standardized over the batch.
+        reward_clip_range: The least and the greatest reward, before the KL divergence is subtracted.
+
+    Example:
+        >>> rewards = np.array([[[1.0], [0.0], [0.0], [np.nan]]])
+        >>> trainer.losses.RLOO().advantages(rewards, np.ones(1), kl=np.zeros((1, 4)))[0].round(3).tolist()
+        [[1.0, -0.5, -0.5, 0.0]]
+    """
+
+    beta: float = 0.05
+    normalize_advantages: bool = False
+    reward_clip_range: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (limits := self.reward_clip_range) is not None and not (len(limits) == 2 and limits[0] < limits[1]):
+            raise ConfigError(f"reward_clip_range must be a lower and a higher number, not {limits}.")
+
+    @property
+    def has_kl_in_reward(self) -> bool:
+        return self.beta != 0
+
+    def advantages(self, rewards: np.ndarray, weights: np.ndarray, kl: np.ndarray) -> Advantages:
+        totals = advantages.total(rewards, weights)
+        if self.reward_clip_range is not None:
+            totals = totals.clip(*np.float32(self.reward_clip_range))
+        totals = totals - self.beta * kl
+        values = advantages.leave_one_out(totals)
+        if self.normalize_advantages:
+            values = advantages.standardized(values)
+        flat = advantages.share_without_spread(advantages.deviation(totals, axis=1))
+        return np.nan_to_num(values), {"frac_reward_zero_std": flat}
+
+    def get_state(self, scores: TokenScores, batch: Mapping[str, jax.Array], mask: jax.Array | None = None) -> State:
+        tokens = SampledTokens.of(scores, batch, mask)
+        return tokens.completion_mean(self._clipped(self._ratios(tokens), tokens))
+
+    def get_metrics(
+        self, scores: TokenScores, batch: Mapping[str, jax.Array], mask: jax.Array | None = None
+    ) -> dict[str, State]:
+        tokens = SampledTokens.of(scores, batch, mask)
+        return _entropy(scores, tokens) | self._clip_metrics(self._ratios(tokens), tokens, by_completion=True)
+
+    def _ratios(self, tokens: SampledTokens) -> jax.Array:
+        return jnp.exp(tokens.completion_sums(tokens.log_ratios))
+
+
+def _vespo_weights(tokens: SampledTokens) -> jax.Array:
+    """A gamma-shaped function of the completion's ratio, which is 1 where the ratio is."""
+    log_ratios = tokens.completion_sums(tokens.log_ratios.clip(-20, 20)).clip(math.log(1e-8), 20)
+    power, decay = jnp.where(tokens.advantages >= 0, 2, 3), jnp.where(tokens.advantages >= 0, 3, 2)
+    return jnp.exp(power * log_ratios - decay * jnp.expm1(log_ratios))
+
+
+def _entropy(scores: TokenScores, tokens: SampledTokens) -> dict[str, State]:
+    return {} if scores.entropy is None else {"entropy": MeanOrNan.of(scores.entropy, tokens.counted)}
+
+
+def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ConfigError(f"unknown {name} {value!r}. {suggest(value, choices)}")
