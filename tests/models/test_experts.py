@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from trainer.models import Decoder
-from trainer.models.layers.experts import Experts
+from trainer.models.decoder.experts import Experts
 from trainer.system import devices
 
 EXPERTS, TOKENS, WIDTH, INNER = 8, 160, 32, 48

@@ -8,7 +8,7 @@ import pytest
 from tests.decoding import load, pack, random_pairs
 from tests.toy import ROOT, assert_close
 from trainer.models import Decoder
-from trainer.models.layers import remat
+from trainer.models.decoder import remat
 from trainer.system import devices, placement
 
 EVERYTHING = ("attended", "heads", "mixed", "up", "gate")

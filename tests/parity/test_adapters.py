@@ -22,11 +22,17 @@ from tests.parity.test_t5 import FLAN, tiny_t5  # noqa: E402
 def test_the_adapter_gives_the_merged_models_logits(task, auto, hub_model, tmp_path):
     source = tiny_bert(tmp_path / "base") if task == "classify" else tiny_t5(tmp_path / "base", hub_model(FLAN))
     fields = [f"model.pretrained={source}", "model.lora_rank=2", "num_train_steps=2", "schedules.learning_rate=0.05"]
-    train_config(task, tmp_path / "run", *fields, "eval_ds=None", "train_ds.batch_size=1")
-    load, ids = getattr(transformers, f"AutoModelFor{auto}").from_pretrained, torch.tensor([[2, 9, 14, 3]])
+    train_config(task, tmp_path / "run", *fields, "model.add_tokens=['e t']", "eval_ds=None", "train_ds.batch_size=1")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/export/adapter")
+    load, ids = (
+        getattr(transformers, f"AutoModelFor{auto}").from_pretrained,
+        torch.tensor([tokenizer.encode("are the")]),
+    )
+    assert len(tokenizer) - 1 in ids
     inputs = {"input_ids": ids} | ({} if task == "classify" else {"decoder_input_ids": ids})
     merged = load(tmp_path / "run/export")
-    base = load(source, config=merged.config)
+    base = load(source, num_labels=merged.config.num_labels)
+    base.resize_token_embeddings(merged.config.vocab_size)
     before = base(**inputs).logits.detach()
     adapted = peft.PeftModel.from_pretrained(base, tmp_path / "run/export/adapter")(**inputs).logits.detach()
     np.testing.assert_allclose(adapted, merged(**inputs).logits.detach(), atol=1e-4)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,6 +20,7 @@ from trainer.data.record_pipeline import RecordPipeline
 from trainer.errors import ConfigError
 from trainer.system import devices
 from trainer.tokens.scores import IGNORE_INDEX
+from trainer.tokens.spec import TokenSpec
 
 __all__ = ["TokenPipeline"]
 
@@ -40,6 +41,7 @@ class TokenPipeline(RecordPipeline):
 
     Attributes:
         tokenizer: A hub name or folder; by default the model's. With none, bytes are the tokens.
+        add_tokens: New tokens for the tokenizer; by default the model's `add_tokens`.
         chat_template: A template, or a file holding one, to use in place of the tokenizer's.
         max_length: The most tokens in a sequence.
         microbatch_tokens: Tokens per device in one forward pass; by default what suits the device, 1,024 on a CPU.
@@ -58,6 +60,7 @@ class TokenPipeline(RecordPipeline):
     """How examples are arranged in the arrays of a microbatch."""
 
     tokenizer: Location[str | None] = from_root("model.pretrained", None)
+    add_tokens: Sequence[str] = from_root("model.add_tokens", ())
     chat_template: str | None = None
     max_length: int = 1024
     microbatch_tokens: MayChange[int] = _RowTokens()  # type: ignore[assignment]
@@ -71,13 +74,24 @@ class TokenPipeline(RecordPipeline):
 
     @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer:
-        """The tokenizer that `tokenizer` names, with `chat_template` if one is given."""
-        return Tokenizer.load(self.tokenizer, chat_template=self.chat_template)
+        """The tokenizer that `tokenizer` names, with `add_tokens` and any `chat_template`."""
+        return Tokenizer.load(self.tokenizer, chat_template=self.chat_template, add_tokens=self.add_tokens)
 
     @property
     def largest_size(self) -> int:
         """The most positions that an example can take in a row."""
         return self.max_length
+
+    def token_spec(self) -> TokenSpec:
+        """Describes the batches, so that a model can check that it can take them."""
+        tokenizer = self.loaded_tokenizer
+        return TokenSpec(
+            tokenizer=tokenizer.name,
+            vocab_size=tokenizer.vocab_size,
+            added_tokens=tokenizer.new_tokens,
+            largest_token=self._largest_token,
+            max_length=self.max_length,
+        )
 
     def packer(self, sizes: np.ndarray, shards: int) -> Packer:
         """Makes the packer, which divides an update's examples among the rows of its microbatches."""
@@ -137,6 +151,11 @@ class TokenPipeline(RecordPipeline):
 
     def export(self, folder: epath.Path) -> None:
         self.loaded_tokenizer.save(folder, beside_own_model=not is_given(self, "tokenizer"))
+
+    def _largest_token(self) -> tuple[int, str]:
+        columns = (ids for each in self.dataset.examples for name, ids in each.tokens.items() if "input_ids" in name)
+        largest = max((int(ids.max()) for ids in columns), default=0)
+        return largest, self.loaded_tokenizer.decode([largest])
 
     def _cache_settings(self) -> dict[str, object]:
         return {**super()._cache_settings(), "tokenizer files": self.loaded_tokenizer.fingerprint}

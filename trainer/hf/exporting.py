@@ -5,8 +5,8 @@ Every process must take part, since tensors are gathered from all, one at a time
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ import safetensors.numpy
 from etils import epath
 
 from trainer.errors import ConfigError, TrainingError, suggest
-from trainer.hf import companions, layerwise, lora, rounding
-from trainer.hf.loading import Tensor
+from trainer.hf import companions, layerwise, peft, rounding
+from trainer.hf.checkpoint import Tensor
 from trainer.hf.weight_names import WeightNames
 from trainer.system import files, hosts
 
@@ -28,8 +28,20 @@ _MOST_PARAMETERS_IN_FLOAT32 = 10**9
 Visitor = Callable[[str, np.ndarray, np.ndarray], None]
 
 
+class Mergeable(Protocol):
+    """A pytree of a `base` array and whatever adapts it, as `trainer.models.layers.weights` makes them."""
+
+    @property
+    def base(self) -> jax.Array: ...
+
+    def merged(self) -> np.ndarray: ...
+
+
+Weights = Mapping[str, Mergeable]
+
+
 def choose_dtype(requested: str | None, parameter_count: int, config: Mapping[str, Any]) -> str:
-    """Float32, which is exact, unless the model is large."""
+    """Returns the requested dtype. The default is float32, which is exact, or for a large model its source's."""
     if requested is None:
         source = config.get("dtype") or config.get("torch_dtype")
         return source if parameter_count > _MOST_PARAMETERS_IN_FLOAT32 and source in _DTYPES else "float32"
@@ -39,7 +51,7 @@ def choose_dtype(requested: str | None, parameter_count: int, config: Mapping[st
 
 
 def write_weights(
-    params: Mapping[str, Any],
+    weights: Weights,
     names: WeightNames,
     folder: epath.Path,
     dtype: str,
@@ -47,14 +59,13 @@ def write_weights(
     source: Mapping[str, Tensor],
     convert_unchanged: bool,
 ) -> rounding.Survival:
-    """Writes flat parameters with their adapters merged, holding about one file on the host at a time.
+    """Writes the weights with their adapters merged, holding about one file on the host at a time.
 
     Args:
         source: The base model's tensors by canonical name. Those that training didn't change are copied.
         convert_unchanged: Whether the copies are cast to `dtype`. Otherwise they keep the source's.
     """
-    paths = [path for path in params if not lora.is_adapter(path)]
-    shards, survival = _Shards(folder, _assign_files(params, paths, names, dtype)), rounding.Survival()
+    shards, survival = _Shards(folder, _assign_files(weights, names, dtype)), rounding.Survival()
 
     def write(name: str, weight: np.ndarray, trained: np.ndarray) -> None:
         tensor = source.get(names.canonical(name))
@@ -71,13 +82,13 @@ def write_weights(
             raise TrainingError(f"the model can't be exported in {dtype}: {name} is not finite in it.")
         shards.add(name, stored)
 
-    _visit_tensors(params, paths, names, write)
+    _visit_tensors(weights, names, write)
     hosts.on_first(shards.write_index)
     return survival
 
 
-def check_weights(params: Mapping[str, Any], names: WeightNames, stored: Mapping[str, Tensor]) -> float:
-    """Raises unless the tensors, by name, are these parameters merged and rounded. Returns the largest rounding."""
+def check_weights(weights: Weights, names: WeightNames, stored: Mapping[str, Tensor]) -> float:
+    """Raises unless the stored tensors are these weights, merged and rounded. Returns the largest rounding."""
     errors = [0.0]
 
     def check(name: str, _: np.ndarray, trained: np.ndarray) -> None:
@@ -86,68 +97,65 @@ def check_weights(params: Mapping[str, Any], names: WeightNames, stored: Mapping
             raise TrainingError(f"{stored[name].file} is faulty: {name} does not read back as it was trained.")
         errors.append(float(abs(values - trained).max()))
 
-    _visit_tensors(params, [path for path in params if not lora.is_adapter(path)], names, check)
+    _visit_tensors(weights, names, check)
     return hosts.on_first(lambda: max(errors))
 
 
 def write_adapter(
-    params: Mapping[str, Any], names: WeightNames, folder: epath.Path, base: str, in_full: Sequence[str]
+    trained: Weights, names: WeightNames, folder: epath.Path, config: Callable[[Collection[str]], Mapping[str, Any]]
 ) -> None:
-    """Writes the adapters, and the parameters that were trained `in_full`, in float32. They apply to `base`."""
-    paths = [*(path for path in params if path.endswith((lora.DOWN, lora.UP))), *in_full]
-    config = lora.peft_config(params, names, base)
+    """Writes the parameters that LoRA trained, in float32. `config` makes the adapter's settings from their names."""
     tensors: dict[str, np.ndarray] = {}
-    _visit_tensors(params, paths, names, lambda name, _, trained: tensors.update({name: trained}))
+    _visit_tensors(trained, names, lambda name, _, values: tensors.update({name: values}))
 
     def write() -> None:
         # peft unties the modules that it saves, so each needs its own copy.
         tensors.update({copy: tensors[name] for copy, name in names.tied.items() if name in tensors})
-        _write_tensors(folder / "adapter_model.safetensors", {lora.PEFT_PREFIX + n: t for n, t in tensors.items()})
-        companions.write_json(folder / "adapter_config.json", config | lora.peft_modules(tensors))
+        _write_tensors(folder / peft.WEIGHTS, {peft.PREFIX + name: tensor for name, tensor in tensors.items()})
+        companions.write_json(folder / peft.CONFIG, config(tensors))
         companions.copy_files(folder.parent, (*companions.TOKENIZER_FILES, companions.GENERATION), folder)
 
     hosts.on_first(write)
 
 
-def device_bytes(shapes: Mapping[str, jax.ShapeDtypeStruct], names: WeightNames) -> int:
-    """What an export needs on each device beside the parameters, from compiling its program for the largest tensor."""
+def device_bytes(shapes: Weights, names: WeightNames) -> int:
+    """Returns the extra memory that an export needs on each device, which is what its largest tensor needs."""
 
     def tensor_bytes(path: str) -> int:
-        return math.prod(shapes[path].shape[names.stacked_axes(path) :]) * shapes[path].dtype.itemsize
+        return math.prod(shapes[path].base.shape[names.stacked_axes(path) :]) * shapes[path].base.dtype.itemsize
 
     path = max(shapes, key=tensor_bytes)
-    index = (0,) * names.stacked_axes(path)
-    programs = [layerwise.gatherer(leaf.sharding).lower(leaf, index).compile() for leaf in lora.parts(shapes, path)]
-    needs = [program.memory_analysis() for program in programs]
+    index, leaves = (0,) * names.stacked_axes(path), jax.tree.leaves(shapes[path])
+    needs = [layerwise.gatherer(leaf.sharding).lower(leaf, index).compile().memory_analysis() for leaf in leaves]
     return sum(need.output_size_in_bytes + need.temp_size_in_bytes for need in needs)
 
 
-def _visit_tensors(params: Mapping[str, Any], paths: Iterable[str], names: WeightNames, visit: Visitor) -> None:
-    """Gives `visit`, on the first process, each tensor's name, its weight, and that in float32 with its adapter.
+def _visit_tensors(weights: Weights, names: WeightNames, visit: Visitor) -> None:
+    """Calls `visit` on the first process with each tensor's name, its base values, and its merged values in float32.
 
-    The devices only gather. All arithmetic is the host's, so that the result depends on no mesh or kind of device.
+    The devices only gather. The host does all arithmetic, so that the result depends on no mesh or kind of device.
     """
 
-    def on_host(path: str, name: str, gathered: list[Any]) -> None:
-        weight, *adapter = map(np.asarray, gathered)
-        trained = lora.merge(weight, *adapter) if adapter else weight
+    def on_host(path: str, name: str, gathered: Mergeable) -> None:
+        weight = jax.tree.map(np.asarray, gathered)
+        base, merged = weight.base, weight.merged()
         if names.is_transposed(path):
-            weight, trained = weight.T, trained.T
-        visit(name, weight, np.asarray(trained, np.float32, order="C"))
+            base, merged = base.T, merged.T
+        visit(name, base, np.asarray(merged, np.float32, order="C"))
 
-    for path in paths:
-        for index, name in names.tensors(path, params[path].shape).items():
-            gathered = jax.block_until_ready([layerwise.gather(leaf, index) for leaf in lora.parts(params, path)])
+    for path, weight in weights.items():
+        for index, name in names.tensors(path, weight.base.shape).items():
+            gathered = jax.block_until_ready(jax.tree.map(functools.partial(layerwise.gather, index=index), weight))
             hosts.on_first(functools.partial(on_host, path, name, gathered))
             del gathered  # Frees the devices' copy before the next one is made.
 
 
-def _assign_files(params: Mapping[str, Any], paths: Iterable[str], names: WeightNames, dtype: str) -> dict[str, str]:
-    """The file of each tensor."""
+def _assign_files(weights: Weights, names: WeightNames, dtype: str) -> dict[str, str]:
+    """Chooses the file of each tensor."""
     numbers, sizes = {}, [0]
-    for path in paths:
-        tensors = names.tensors(path, params[path].shape)
-        size = params[path].size // len(tensors) * jnp.dtype(dtype).itemsize
+    for path, weight in weights.items():
+        tensors = names.tensors(path, weight.base.shape)
+        size = weight.base.size // len(tensors) * jnp.dtype(dtype).itemsize
         for name in tensors.values():
             if sizes[-1] and sizes[-1] + size > SHARD_BYTES:
                 sizes.append(0)

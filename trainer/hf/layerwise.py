@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from trainer.hf.checkpoint import Window
 from trainer.hf.weight_names import Index
 
-Window = tuple[slice, ...]
 Reader = Callable[[Index, Window], np.ndarray]
 
 
 def load(leaf: Any, axes: int, read: Reader) -> jax.Array:
-    """An array like `leaf`, which has `axes` stacked axes. `read` gives a part of the tensor at an index."""
+    """Loads an array like `leaf`, which has `axes` stacked axes. `read` returns a part of the tensor at an index."""
     sharding = getattr(leaf, "sharding", None)
 
     def tensor(index: Index) -> jax.Array:
@@ -37,7 +37,7 @@ def load(leaf: Any, axes: int, read: Reader) -> jax.Array:
 
 
 def gather(leaf: Any, index: Index) -> Any:
-    """The tensor at `index`, whole on every device. Every process must call this."""
+    """Returns the tensor at `index`, whole on every device. Every process must call this."""
     return gatherer(leaf.sharding)(leaf, index) if isinstance(leaf, jax.Array) else leaf[index]
 
 

@@ -2,82 +2,55 @@
 
 import dataclasses
 import functools
-import pathlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Protocol, runtime_checkable
 
+import jax
 import numpy as np
-import safetensors
 
 from trainer.checkpoints.init_transform import InitTransform, Variables
 from trainer.core import trees
 from trainer.core.from_root import from_root
 from trainer.errors import ConfigError, ModelError
-from trainer.hf import hub, layerwise, lora
-from trainer.hf.layerwise import Reader, Window
-from trainer.hf.weight_names import Index, WeightNames
+from trainer.hf import hub, layerwise, peft
+from trainer.hf.added_tokens import AddedTokens
+from trainer.hf.checkpoint import STORED_AS, Tensor, Window, list_tensors
+from trainer.hf.layerwise import Reader
+from trainer.hf.weight_names import ROW_IDS, ROWS, SCALE, UP, Index, WeightNames, is_adapter
 from trainer.system import console
 
 __all__ = ["FromPretrained"]
 
-STORED_AS = {"bfloat16": "BF16", "float16": "F16"}
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _NAMES_SHOWN = 3
 
 
-@dataclasses.dataclass(frozen=True)
-class Tensor:
-    """A tensor on disk. Only the parts that are asked for are read."""
+@runtime_checkable
+class Loadable(Protocol):
+    """What loading needs to know of a model. `trainer.models.Pretrained` implements it."""
 
-    file: pathlib.Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
+    def weight_names(self) -> WeightNames: ...
 
-    def read(self, window: Window) -> np.ndarray:
-        # The file is mapped for one tensor at a time, so what has been read doesn't stay resident.
-        with safetensors.safe_open(self.file, "numpy") as file:
-            if all(part.indices(size) == (0, size, 1) for part, size in zip(window, self.shape, strict=False)):
-                return file.get_tensor(self.name)
-            return file.get_slice(self.name)[window]
-
-
-def list_tensors(folder: pathlib.Path, stem: str = "model") -> dict[str, Tensor]:
-    """The tensors in `model.safetensors`, or in the files that its index names."""
-    files = [folder / f"{stem}.safetensors"]
-    if not files[0].exists():
-        index = folder / f"{stem}.safetensors.index.json"
-        if not index.exists():
-            raise ModelError(f"{folder} has no {stem}.safetensors. Weights in other formats must be converted first.")
-        files = [folder / name for name in sorted(set(hub.read_json(index).get("weight_map", {}).values()))]
-    tensors = {}
-    for path in files:
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118  It is not a mapping.
-                    header = file.get_slice(name)
-                    tensors[name] = Tensor(path, name, tuple(header.get_shape()), header.get_dtype())
-        except (OSError, safetensors.SafetensorError) as error:
-            raise ModelError(f"{path} can't be read: {error}") from None
-    return tensors
-
-
-def adapter_tensors(folder: pathlib.Path) -> dict[str, Tensor]:
-    """A peft adapter's tensors, under the names they have in the model."""
-    tensors = list_tensors(folder, "adapter_model")
-    return {name.removeprefix(lora.PEFT_PREFIX): tensor for name, tensor in tensors.items()}
+    def added_tokens(self) -> AddedTokens: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FromPretrained(InitTransform):
     """Loads a Hugging Face checkpoint, or a peft adapter with its base, into a `Pretrained` model of the same shape.
 
-    Only heads may be missing from it. If it has no adapter, the model's adapters are reset to change nothing.
+    Only the model's heads and its added tokens may be missing from the checkpoint. If the source is not an adapter,
+    the model's own adapters are reset so that they change nothing.
+
+    Attributes:
+        source: A hub name, a local folder, or a folder in a bucket.
+        model: The model to load into. By default it is the trainer's.
+
+    Example:
+        >>> init_transform = trainer.models.FromPretrained(source="runs/sft/export")
     """
 
     source: str
-    """A hub name, a local folder or one in a bucket."""
-    model: Any = from_root("model")
+    model: Loadable = from_root("model")
 
     def overwrites(self, variables: Variables) -> set[str]:
         return {f"params.{path}" for path in self._readers(trees.flatten(variables["params"]))}
@@ -85,7 +58,7 @@ class FromPretrained(InitTransform):
     def transform(self, variables: Variables) -> Variables:
         params = trees.flatten(variables["params"])
         readers = self._readers(params)
-        if new := sorted(path for path in params if path not in readers and not lora.is_adapter(path)):
+        if new := sorted(path for path in params if path not in readers and not is_adapter(path)):
             console.say(f"Starting from random values for {_some(new)}, which {self.source} has none for.")
         if rounded := [path for path, read in readers.items() if _rounds(read, params[path].dtype.name)]:
             console.say(f"{_some(rounded)} of {self.source} lose digits. model.frozen_dtype=float32 keeps them.")
@@ -93,36 +66,41 @@ class FromPretrained(InitTransform):
         loaded = {path: layerwise.load(params[path], axes(path), read) for path, read in readers.items()}
         return {**variables, "params": trees.unflatten(params | loaded)}
 
-    def _readers(self, params: Mapping[str, Any]) -> dict[str, Reader]:
-        """How to read each parameter that the source has. Raises unless source and model fit exactly."""
-        if not hasattr(self.model, "weight_names"):
+    def _readers(self, params: Mapping[str, jax.Array]) -> dict[str, Reader]:
+        """Returns a reader for each parameter that the source decides. Raises unless source and model fit exactly."""
+        if not isinstance(self.model, Loadable):
             raise ConfigError(f"FromPretrained needs a trainer.models.Pretrained, not {type(self.model).__name__}.")
-        names: WeightNames = self.model.weight_names()
-        adapter = hub.adapter_folder(self.source, weights=True)
-        unread = self._tensors(names, adapter)
+        names, added = self.model.weight_names(), self.model.added_tokens().for_checkpoint(self.source)
+        adapter = peft.read_adapter(self.source)
+        if adapter and adapter.token_ids not in ((), added.ids):
+            raise ModelError(f"The adapter {self.source} trains other tokens than those in model.add_tokens.")
+        unread = self._base_tensors(names) | (self._adapter_tensors(names, adapter) if adapter else {})
         readers: dict[str, Reader] = {}
         missing: list[str] = []
-        for path, leaf in params.items():
-            if adapter and path.endswith(lora.SCALE):
-                readers[path] = functools.partial(_filled, leaf, lora.read_peft_config(adapter).scale)
-            elif not adapter and lora.is_adapter(path):
-                if path.endswith(lora.UP):
-                    readers[path] = functools.partial(_filled, leaf, 0)
-            else:
-                wanted = names.tensors(path, leaf.shape)
-                if absent := [name for name in wanted.values() if names.canonical(name) not in unread]:
-                    missing += [] if names.is_head(path) else absent
-                    continue
+        for path, leaf in sorted(params.items(), key=lambda item: is_adapter(item[0])):  # Tables before their rows.
+            module, _, kind = path.rpartition(".")
+            wanted = names.tensors(path, leaf.shape)
+            absent = [name for name in wanted.values() if names.canonical(name) not in unread]
+            if not absent:
                 tensors = {index: unread.pop(names.canonical(name)) for index, name in wanted.items()}
-                readers[path] = self._reader(leaf, tensors, names.is_transposed(path))
+                grown = added if added.ids and path in names.token_tables else None
+                readers[path] = self._reader(leaf, tensors, names.is_transposed(path), grown)
+            elif kind == ROWS and (table := readers.get(f"{module}.embedding")):
+                readers[path] = functools.partial(_rows_of, table, added.ids)
+            elif kind == SCALE and adapter:
+                readers[path] = functools.partial(_filled, leaf, adapter.scale)
+            elif kind == UP and not adapter:
+                readers[path] = functools.partial(_filled, leaf, 0)
+            elif not (names.is_head(path) or kind == ROW_IDS or (is_adapter(path) and not adapter)):
+                missing += absent
         problems = [f"It lacks {_some(missing)}."] if missing else []
         problems += [f"The model has no place for {_some(t.name for t in unread.values())}."] if unread else []
         if problems:
             raise ModelError(f"{self.source} doesn't fit {type(self.model).__name__}. {' '.join(problems)}")
         return readers
 
-    def _tensors(self, names: WeightNames, adapter: pathlib.Path | None) -> dict[str, Tensor]:
-        """The tensors that have to be read, by canonical name."""
+    def _base_tensors(self, names: WeightNames) -> dict[str, Tensor]:
+        """Lists the base model's tensors that have to be read, by canonical name."""
         stored = list_tensors(hub.model_folder(self.source, weights=True))
         tensors = {names.canonical(name): tensor for name, tensor in stored.items() if not names.is_unused(name)}
         for copy_name, name in names.tied.items():
@@ -134,11 +112,11 @@ class FromPretrained(InitTransform):
                         f"The config of {self.source} ties {copy_name} to {name}, but their values differ. "
                         "Set tie_word_embeddings to false in its config.json."
                     )
-        return tensors | (self._adapter_tensors(names, adapter) if adapter else {})
+        return tensors
 
-    def _adapter_tensors(self, names: WeightNames, adapter: pathlib.Path) -> dict[str, Tensor]:
-        """peft gives each module that it saves a weight of its own, which a tied model can follow only if all agree."""
-        tensors = {names.canonical(name): tensor for name, tensor in adapter_tensors(adapter).items()}
+    def _adapter_tensors(self, names: WeightNames, adapter: peft.Adapter) -> dict[str, Tensor]:
+        """peft saves a separate weight for each tied module, so a tied model can load them only if they are equal."""
+        tensors = {names.canonical(name): tensor for name, tensor in adapter.tensors.items()}
         for copy_name, name in names.tied.items():
             copy, original = tensors.pop(names.canonical(copy_name), None), tensors.get(names.canonical(name))
             if (copy or original) and not (copy and original and np.array_equal(copy.read(()), original.read(()))):
@@ -148,25 +126,32 @@ class FromPretrained(InitTransform):
                 )
         return tensors
 
-    def _reader(self, leaf: Any, tensors: Mapping[Index, Tensor], transposed: bool) -> Reader:
+    def _reader(
+        self, leaf: jax.Array, tensors: Mapping[Index, Tensor], transposed: bool, added: AddedTokens | None
+    ) -> Reader:
         for index, tensor in tensors.items():
             expected = tuple(leaf.shape[len(index) :])[:: -1 if transposed else 1]
-            if tensor.shape != expected:
+            shape = (added.table_size(tensor.shape[0]), *tensor.shape[1:]) if added else tensor.shape
+            if shape != expected:
                 raise ModelError(f"{self.source}: {tensor.name} has shape {tensor.shape}; the model needs {expected}.")
             if tensor.dtype not in _FLOATS:
                 raise ModelError(f"{self.source}: {tensor.name} is {tensor.dtype}. Quantized weights can't be loaded.")
-        return _Stored(tensors, transposed)
+        return _Stored(tensors, transposed, added)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Stored:
-    """Reads a parameter from its tensors."""
+    """Reads a parameter from its tensors. With `added`, it is a table that gets rows for those tokens."""
 
     tensors: Mapping[Index, Tensor]
     transposed: bool
+    added: AddedTokens | None
 
     def __call__(self, index: Index, window: Window) -> np.ndarray:
-        return self.tensors[index].read(window[::-1]).T if self.transposed else self.tensors[index].read(window)
+        tensor = self.tensors[index]
+        if self.added:
+            return self.added.read_rows(tensor, range(self.added.table_size(tensor.shape[0]))[window[0]])[:, window[1]]
+        return tensor.read(window[::-1]).T if self.transposed else tensor.read(window)
 
 
 def _rounds(read: Reader, dtype: str) -> bool:
@@ -174,7 +159,11 @@ def _rounds(read: Reader, dtype: str) -> bool:
     return dtype in STORED_AS and bool(stored - {STORED_AS[dtype]})
 
 
-def _filled(leaf: Any, value: float, index: Index, window: Window) -> np.ndarray:
+def _rows_of(table: Reader, ids: tuple[int, ...], index: Index, window: Window) -> np.ndarray:
+    return np.concatenate([table(index, (slice(row, row + 1), window[1])) for row in ids[window[0]]])
+
+
+def _filled(leaf: jax.Array, value: float, index: Index, window: Window) -> np.ndarray:
     return np.full(leaf.shape[len(index) :], value, leaf.dtype)[window]
 
 

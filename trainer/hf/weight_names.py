@@ -12,56 +12,93 @@ __all__ = ["WeightNames"]
 
 Index = tuple[int, ...]
 
+# The leaves that an adapter puts beside a weight, and what peft calls those that it stores.
+DOWN, UP, SCALE, ROWS, ROW_IDS = "lora_A", "lora_B", "lora_scale", "new_rows", "new_row_ids"
+ADAPTER_TENSORS = {DOWN: "lora_A.weight", UP: "lora_B.weight", ROWS: "token_adapter.trainable_tokens_delta"}
+
+
+def is_adapter(path: str) -> bool:
+    """Whether the parameter at this path is one of an adapter's leaves."""
+    return path.rpartition(".")[2] in (DOWN, UP, SCALE, ROWS, ROW_IDS)
+
+
+def is_trained_adapter(path: str) -> bool:
+    """Whether the parameter at this path is one of the leaves that an adapter trains and stores."""
+    return path.rpartition(".")[2] in ADAPTER_TENSORS
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WeightNames:
-    """By default a parameter's dotted path is its tensor's name. Patterns are shell-style and cover subtrees."""
+    """Maps a model's parameter paths to the names of a checkpoint's tensors.
+
+    By default, a parameter's dotted path is the name of its tensor. Patterns are shell-style, and cover subtrees.
+
+    Attributes:
+        stacked: The modules whose parameters have a leading axis for the layers. In a tensor's name, the layer's index
+            follows the module's name.
+        renames: Regular expressions and their replacements. They are applied in turn, once a path has its indices.
+        transposed: Patterns for the paths of matrices that the checkpoint holds as `[in, out]`.
+        base_prefix: The prefix, such as `"model."`, that the names lack in a checkpoint saved without a head.
+        old_names: Regular expressions and replacements that bring an old checkpoint's names up to date.
+        heads: Patterns for the paths that start at random if the checkpoint lacks them. LoRA trains them in full.
+        unused: Patterns for tensors that a checkpoint may hold and that are never read. The base prefix is optional.
+        tied: Maps each tensor that a checkpoint may hold as a copy to the original, which is the one read and written.
+        no_lora: Patterns for the `Linear` layers that get no adapter unless `lora_targets` names them.
+        token_tables: The paths of the `Embed` tables that have a row for each token. `add_tokens` needs them.
+        peft_task: The `task_type` of an exported adapter.
+
+    Example:
+        >>> names = trainer.models.WeightNames(renames={"^layers": "transformer.h"})
+        >>> names.name("layers.mlp.weight", (3,))
+        'transformer.h.3.mlp.weight'
+    """
 
     stacked: Sequence[str] = ("layers",)
-    """Modules whose parameters have a leading axis for the index that follows this word in a tensor's name."""
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Regular expressions and their replacements, applied in turn to a path once it has its indices."""
     transposed: Sequence[str] = ()
-    """Paths of the matrices that the checkpoint holds as [in, out]."""
     base_prefix: str = ""
-    """Such as "model.": what the names lack in a checkpoint that was saved without a head."""
     old_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Regular expressions and replacements that bring an old checkpoint's names up to date."""
     heads: Sequence[str] = ()
-    """Paths that start at random if the checkpoint lacks them, and that are trained in full under LoRA."""
     unused: Sequence[str] = ()
-    """Tensors that a checkpoint may hold and that are never read. The base prefix is optional."""
     tied: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Tensors that a checkpoint may hold as a copy of another, which is the one that is read and written."""
     no_lora: Sequence[str] = ()
-    """Paths of `Linear` layers that get no adapter unless `lora_targets` names them."""
+    token_tables: Sequence[str] = ()
     peft_task: str | None = None
-    """The `task_type` of an exported adapter."""
 
     def stacked_axes(self, path: str) -> int:
+        """Counts the leading axes of this parameter that are stacked layers."""
         return sum(part in self.stacked for part in path.split("."))
 
     def tensors(self, path: str, shape: Sequence[int]) -> dict[Index, str]:
-        """The names of a parameter's tensors, by their index along its stacked axes."""
+        """Returns the names of a parameter's tensors, by their index along its stacked axes."""
         return {index: self.name(path, index) for index in np.ndindex(*shape[: self.stacked_axes(path)])}
 
     def name(self, path: str, index: Index) -> str:
+        """Returns the name of the parameter's tensor at this index along its stacked axes."""
         indices = iter(index)
         name = ".".join(f"{part}.{next(indices)}" if part in self.stacked else part for part in path.split("."))
         name = _substitute(re.sub(r"\.embedding$", ".weight", name), self.renames)
-        return re.sub(r"\.lora_[AB]$", r"\g<0>.weight", name)
+        module, dot, leaf = name.rpartition(".")
+        return module + dot + ADAPTER_TENSORS.get(leaf, leaf)
+
+    def first_name(self, path: str) -> str:
+        """Returns the name of the parameter's tensor in the first layer."""
+        return self.name(path, (0,) * self.stacked_axes(path))
 
     def is_transposed(self, path: str) -> bool:
+        """Whether the checkpoint holds this parameter as `[in, out]`."""
         return path.endswith(".weight") and trees.matches(path, self.transposed)
 
     def is_head(self, path: str) -> bool:
+        """Whether this parameter belongs to one of the `heads`."""
         return trees.matches(path, self.heads)
 
     def is_unused(self, name: str) -> bool:
+        """Whether the checkpoint's tensor of this name is never read."""
         return trees.matches(self.canonical(name), [pattern.removeprefix(self.base_prefix) for pattern in self.unused])
 
     def canonical(self, name: str) -> str:
-        """One spelling for all the names that checkpoints give a tensor."""
+        """Returns one spelling for all the names that checkpoints give a tensor."""
         return _substitute(name, self.old_names).removeprefix(self.base_prefix)
 
 

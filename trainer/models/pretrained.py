@@ -1,6 +1,5 @@
 """The base class of models that are read from, and written as, Hugging Face checkpoints."""
 
-import dataclasses
 import functools
 import json
 import pathlib
@@ -17,11 +16,16 @@ from trainer.core import trees
 from trainer.core.marks import Location
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, ModelError, TrainingError, suggest
-from trainer.hf import companions, exporting, hub, lora
-from trainer.hf.loading import STORED_AS, FromPretrained, Tensor, adapter_tensors, list_tensors
-from trainer.hf.weight_names import WeightNames
+from trainer.hf import companions, exporting, hub, layerwise, peft
+from trainer.hf.added_tokens import AddedTokens, add_to_files, checked_tokens
+from trainer.hf.checkpoint import STORED_AS, Tensor, list_tensors
+from trainer.hf.loading import FromPretrained
+from trainer.hf.weight_names import DOWN, ROWS, WeightNames, is_adapter, is_trained_adapter
 from trainer.models.hooks import INITIAL_WEIGHTS, ModelHooks
+from trainer.models.layers.lora import Lora
+from trainer.models.layers.weights import LoraWeight, Weight, weights_in
 from trainer.system import console, files, hosts
+from trainer.tokens.spec import TokenSpec, spec_of
 
 __all__ = ["Pretrained"]
 
@@ -31,22 +35,30 @@ _FROZEN_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class Pretrained(ModelHooks, nn.Module, kw_only=True):
-    """Gives a model loading, LoRA and export.
+    """Gives a model loading, LoRA, added tokens and export.
 
-    A subclass builds itself from `self.config` out of the layers in `trainer.models.layers`, and overrides
-    `model_types` and `weight_names`, and `export_config` if it changes the head.
+    A subclass builds itself from `self.config`, using the layers in `trainer.models.layers`. It overrides
+    `model_types` and `weight_names`, and also `export_config` if it changes the head.
+
+    Attributes:
+        pretrained: The model to start from, or a peft adapter to go on training: `NAME[@REVISION]` on the hub, or a
+            folder.
+        add_tokens: New tokens. The pipelines' tokenizer gains them, and the model gets a vector for each. Those vectors
+            are trained under LoRA too.
+        lora_rank: If set, only adapters of this rank, the heads and the added tokens are trained.
+        lora_alpha: Adapters are scaled by `lora_alpha / lora_rank`. By default it is twice the rank.
+        lora_targets: The layers to adapt, such as `["q_proj", "v_proj"]`. The default is every linear layer except
+            the heads.
+        frozen_dtype: The dtype in which the weights that LoRA freezes are held. The default is the dtype of the
+            computation if the checkpoint has that dtype too, and otherwise float32.
     """
 
     pretrained: Location[str | None] = None
-    """A whole model, or a peft adapter whose training is to continue: `NAME[@REVISION]` on the hub, or a folder."""
+    add_tokens: Sequence[str] = ()
     lora_rank: int | None = None
-    """Trains adapters of this rank, and the heads, in place of all weights."""
     lora_alpha: float | None = None
-    """Adapters are scaled by `lora_alpha / lora_rank`. By default it is twice the rank."""
     lora_targets: str | Sequence[str] | None = None
-    """The layers to adapt, such as `["q_proj", "v_proj"]`. By default, every linear layer but the heads."""
     frozen_dtype: str | None = None
-    """The dtype of the weights that LoRA freezes. By default that of the computation, if the source has the same."""
 
     def __post_init__(self) -> None:
         if self.lora_rank is not None and self.lora_rank < 1:
@@ -64,28 +76,30 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             if not targets:
                 raise ConfigError("model.lora_targets is empty. Use None to adapt every linear layer.")
             self.lora_targets = tuple(targets)  # A module must be hashable.
+        self.add_tokens = checked_tokens(self.add_tokens, "model.add_tokens")
         super().__post_init__()
 
     def model_types(self) -> Sequence[str]:
-        """The values of `model_type` in `config.json` that this class implements."""
+        """Returns the values of `model_type` in `config.json` that this class implements."""
         raise NotImplementedError
 
     def weight_names(self) -> WeightNames:
+        """Returns how the parameters' paths correspond to the names of the checkpoint's tensors."""
         return WeightNames()
 
     def source_config(self) -> dict[str, Any]:
-        """The contents of the checkpoint's `config.json`."""
+        """Returns the contents of the checkpoint's `config.json`."""
         if self.pretrained is None:
             raise ConfigError(f"{type(self).__name__} needs model.pretrained: a hub name or a local folder.")
         return hub.read_json(hub.model_folder(self.pretrained) / "config.json")
 
     def export_config(self) -> dict[str, Any]:
-        """The `config.json` of the trained model."""
+        """Returns the `config.json` of the trained model. `export` raises its `vocab_size` for any added tokens."""
         return self.source_config()
 
     @property
     def config(self) -> Any:
-        """The checkpoint's transformers config, with its defaults filled in. It is shared, so don't change it."""
+        """The checkpoint's transformers config, with room for the added tokens. It is shared, so don't change it."""
         source = self.source_config()
         if (kind := source.get("model_type")) not in self.model_types():
             raise ModelError(
@@ -94,10 +108,48 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             )
         if source.get("quantization_config"):
             raise ModelError(f"{self.pretrained} sets quantization_config. Use the model's unquantized weights.")
-        try:
-            return _parse_config(json.dumps(source))
-        except Exception as error:  # transformers validates with exception classes of several libraries.
-            raise ModelError(f"The config of {self.pretrained} is not valid: {' '.join(str(error).split())}") from None
+        return self._parsed(self._with_added_tokens(source))
+
+    def added_tokens(self) -> AddedTokens:
+        """Returns the tokens that `add_tokens`, or an adapter in `pretrained`, adds. Their ids are in `ids`."""
+        adapter = peft.read_adapter(self.pretrained)
+        if not self.add_tokens:
+            return AddedTokens(ids=adapter.token_ids if adapter else ())
+        if self.pretrained is None:
+            raise ConfigError(
+                "model.add_tokens needs model.pretrained, whose tokenizer they are added to. For a new model, set "
+                "train_ds.tokenizer and train_ds.add_tokens, and a model.vocab_size that is large enough."
+            )
+        if adapter:
+            raise ConfigError(
+                f"model.add_tokens is decided by the adapter {self.pretrained}. Leave it unset, or start from a "
+                "merged model."
+            )
+        return AddedTokens.to_model(self.pretrained, tuple(self.add_tokens))
+
+    def check_pipeline(self, pipeline: object) -> None:
+        self.check_tokens(spec_of(pipeline))
+
+    def check_tokens(self, spec: TokenSpec) -> None:
+        """Raises a `ConfigError` if the model can't take the tokens that a pipeline describes."""
+        ours = dict(zip(self.add_tokens, self.added_tokens().ids, strict=False))
+        if not self.weight_names().token_tables:
+            if ours:
+                raise ConfigError(f"model.add_tokens needs token_tables in the weight_names of {type(self).__name__}.")
+            return
+        if self.pretrained is not None and spec.tokenizer is not None and spec.added_tokens != ours:
+            raise ConfigError(
+                f"The model adds the tokens {ours}, but the pipeline adds {spec.added_tokens} to {spec.tokenizer}. "
+                "Set model.add_tokens, and give the pipeline the model's tokenizer and add_tokens."
+            )
+        # A model's own tokenizer may list tokens that only a larger sibling has vectors for, so the data decides.
+        if spec.vocab_size > (size := self.config.get_text_config().vocab_size):
+            largest, text = spec.largest_token()
+            if largest >= size:
+                raise ConfigError(
+                    f"The data holds the token {text!r} (id {largest}), but {self.pretrained} has vectors for only "
+                    f"{size} tokens. Use the model's own tokenizer, and put new tokens in model.add_tokens."
+                )
 
     def initial_weights(self) -> InitTransform:
         return InitTransform() if self.pretrained is None else FromPretrained(source=self.pretrained, model=self)
@@ -106,48 +158,53 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         if self.pretrained is None:
             return {}
         settings = {key: value for key, value in self.source_config().items() if key not in _NOT_SETTINGS}
-        # The settings stand in full, so that a change can be shown.
+        # The settings are recorded whole and not as a hash, so that a change can be shown.
         found = {"settings in config.json": json.dumps(settings, sort_keys=True)}
         if hub.is_hub_name(self.pretrained):
             return found | {INITIAL_WEIGHTS: f"revision {hub.commit_of(self.pretrained)}"}
-        folder = self._adapter_folder() or hub.model_folder(self.pretrained, weights=True)
+        folder = hub.adapter_folder(self.pretrained, weights=True) or hub.model_folder(self.pretrained, weights=True)
         digests = [files.sampled_digest(epath.Path(file)) for file in sorted(folder.glob("*.safetensors"))]
         return found | ({INITIAL_WEIGHTS: files.digest(digests)} if digests else {})
 
     def extend_params(self, params: Tree, key: jax.Array) -> Tree:
-        if (adapter := self._lora()) is None:
-            return params
         flat, names = trees.flatten(params), self.weight_names()
+        if (lora := self._lora([path for path in names.token_tables if path in flat])) is None:
+            return params
         if self.frozen_dtype:
             flat |= {path: leaf.astype(self.frozen_dtype) for path, leaf in flat.items() if not self._in_full(path)}
-        return trees.unflatten(adapter.add_to(flat, names, key))
+        return trees.unflatten(lora.add_to(flat, names, key))
 
     def is_frozen(self, path: str) -> bool:
-        if self.lora_rank is None and self._adapter_folder() is None:
+        if self.lora_rank is None and peft.read_adapter(self.pretrained) is None:
             return False
-        return not (path.endswith((lora.DOWN, lora.UP)) or self._in_full(path))
+        return not (is_trained_adapter(path) or self._in_full(path))
 
     def is_exact_in(self, path: str, dtype: str) -> bool:
-        if self.pretrained is None or self.frozen_dtype or lora.is_adapter(path) or self._in_full(path):
+        if self.pretrained is None or self.frozen_dtype or is_adapter(path) or self._in_full(path):
             return False
         config = self.source_config()
         if (config.get("dtype") or config.get("torch_dtype")) != dtype:
             return False
-        # A config can be wrong about its weights. Those on the hub are not fetched just to see, and loading tells.
+        # A config can be wrong about its weights. Weights on the hub are not fetched for this; loading checks them.
         stored = {} if hub.is_hub_name(self.pretrained) else self._base_tensors(self.weight_names())
         return all(tensor.dtype == STORED_AS[dtype] for tensor in stored.values())
 
     def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
-        """Writes a folder that transformers loads, with adapters merged in and also alone in `adapter/`.
+        """Writes a folder that transformers loads. With LoRA, the weights are merged and `adapter/` is for peft.
 
-        A tokenizer or processor that is in the folder stays. Otherwise the source's is copied. The end tokens of a
-        `generation_config.json` in the folder are added to the source's.
+        A tokenizer or processor that is already in the folder stays, and otherwise the source's is copied. If the
+        folder has a `generation_config.json`, its end tokens are added to the source's.
+
+        Args:
+            params: All parameters, including the frozen ones.
+            folder: Where to write.
+            dtype: The dtype of the weights. The default is float32 up to a billion parameters, and then the source's.
         """
         flat, names, folder = trees.flatten(params), self.weight_names(), epath.Path(folder)
-        config = self.export_config()
+        config = self._with_added_tokens(self.export_config())
         chosen = exporting.choose_dtype(dtype, sum(leaf.size for leaf in flat.values()), config)
-        source = self._base_tensors(names)
-        survival = exporting.write_weights(flat, names, folder, chosen, source=source, convert_unchanged=bool(dtype))
+        source, weights = self._base_tensors(names), weights_in(flat)
+        survival = exporting.write_weights(weights, names, folder, chosen, source=source, convert_unchanged=bool(dtype))
         if survival.update:
             console.say(survival.describe(chosen))
         elif source:
@@ -155,41 +212,70 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         elif chosen != "float32":
             console.say(f"There are no base weights to compare with, so the update kept in {chosen} is not measured.")
         hosts.on_first(lambda: companions.write(self.pretrained, config, chosen, folder))
-        if any(map(lora.is_adapter, flat)):
-            in_full = [path for path in flat if not lora.is_adapter(path) and self._in_full(path)]
-            exporting.write_adapter(flat, names, folder / "adapter", self._base_name(), in_full)
+        if self.add_tokens:
+            hosts.on_first(lambda: add_to_files(self.added_tokens().tokenizer, folder))
+        if any(map(is_adapter, flat)):
+            self._export_adapter(flat, folder / "adapter")
 
     def keep_for_export(self, folder: epath.Path) -> None:
-        if self.pretrained is not None and self._adapter_folder() is None:
+        if self.pretrained is not None and hub.adapter_folder(self.pretrained) is None:
             tensors = [tensor.name for tensor in self._base_tensors(self.weight_names()).values()]
             companions.keep(self.pretrained, {"name": self._base_name(), "tensors": tensors}, folder)
 
     def export_bytes(self, shapes: Tree) -> int:
-        return exporting.device_bytes(trees.flatten(shapes), self.weight_names())
+        return exporting.device_bytes(weights_in(trees.flatten(shapes)), self.weight_names())
 
     def check_export(self, params: Tree, folder: epath.Path) -> float:
         """Opens an export as a new model, and raises unless it holds these weights. Returns the largest rounding."""
-        changes: dict[str, Any] = {"pretrained": str(folder), **dict.fromkeys(_LORA_FIELDS)}
-        _, merged = trees.partition(params, lora.is_adapter)
+        changes: dict[str, Any] = {"pretrained": str(folder), "add_tokens": (), **dict.fromkeys(_LORA_FIELDS)}
+        _, merged = trees.partition(params, is_adapter)
         loaded = self.clone(**changes).initial_weights().overwrites({"params": merged})
         if missing := sorted(trees.flatten({"params": merged}).keys() - loaded):
             raise TrainingError(f"the export in {folder} is faulty: {missing[0]} is not read back from it.")
         stored = list_tensors(hub.model_folder(folder, weights=True))
-        return exporting.check_weights(trees.flatten(params), self.weight_names(), stored)
+        return exporting.check_weights(weights_in(trees.flatten(params)), self.weight_names(), stored)
+
+    def _export_adapter(self, params: Mapping[str, jax.Array], folder: epath.Path) -> None:
+        names = self.weight_names()
+        path, first = next(item for item in weights_in(params).items() if isinstance(item[1], LoraWeight))
+        assert isinstance(first, LoraWeight)
+        config = functools.partial(
+            peft.adapter_config,
+            base=self._base_name(),
+            task=names.peft_task,
+            rank=first.down.shape[-2],
+            scale=float(layerwise.gather(first.scale, (0,) * first.scale.ndim)),
+            transposed=names.is_transposed(path),
+            token_ids=self.added_tokens().ids,
+        )
+        trained = {
+            path: Weight(leaf) for path, leaf in params.items() if is_trained_adapter(path) or self._in_full(path)
+        }
+        exporting.write_adapter(trained, names, folder, config)
+
+    def _parsed(self, config: Mapping[str, Any]) -> Any:
+        try:
+            return _parse_config(json.dumps(config))
+        except Exception as error:  # transformers validates with exception classes of several libraries.
+            raise ModelError(f"The config of {self.pretrained} is not valid: {' '.join(str(error).split())}") from None
+
+    def _with_added_tokens(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Returns the contents of a `config.json` with a `vocab_size` that has room for the added tokens."""
+        if not (added := self.added_tokens()).ids:
+            return config
+        size = {"vocab_size": added.table_size(self._parsed(config).get_text_config().vocab_size)}
+        return config | size | ({"text_config": config["text_config"] | size} if "text_config" in config else {})
 
     def _base_tensors(self, names: WeightNames) -> dict[str, Tensor]:
-        """The base model's tensors by canonical name, if they are still there. An export can do without."""
+        """Lists the base model's tensors by canonical name. If they are gone, an export does without them."""
         try:
             stored = list_tensors(hub.model_folder(self.pretrained, weights=True)) if self.pretrained else {}
         except ModelError:
             return {}
         return {names.canonical(name): tensor for name, tensor in stored.items() if not names.is_unused(name)}
 
-    def _adapter_folder(self) -> pathlib.Path | None:
-        return None if self.pretrained is None else hub.adapter_folder(self.pretrained, weights=True)
-
     def _origin(self) -> dict[str, Any]:
-        """If `pretrained` is a folder from `keep_for_export`, what it knows of the model that it stands for."""
+        """If `pretrained` is a folder from `keep_for_export`, returns its record of the model that it replaces."""
         file = hub.model_folder(str(self.pretrained)) / hub.ORIGIN
         return hub.read_json(file) if file.exists() else {}
 
@@ -197,53 +283,50 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         return self._origin().get("tensors") or list(list_tensors(hub.model_folder(str(self.pretrained), weights=True)))
 
     def _base_name(self) -> str:
-        folder = self._adapter_folder()
+        folder = hub.adapter_folder(str(self.pretrained))
         name = hub.base_of(folder) if folder else str(self._origin().get("name", self.pretrained))
         path = pathlib.Path(name).expanduser()
         return str(path.resolve()) if path.is_dir() else name
 
     def _in_full(self, path: str) -> bool:
         """Whether LoRA trains the parameter itself: a head, or one of a continued adapter's `modules_to_save`."""
-        names, folder = self.weight_names(), self._adapter_folder()
-        saved = _saved_in_full(folder, files.stamp(folder / "adapter_model.safetensors")) if folder else ()
-        name = _any_layer(names.canonical(names.name(path, (0,) * names.stacked_axes(path))))
-        return names.is_head(path) or any(_any_layer(names.canonical(each)) == name for each in saved)
+        names, adapter = self.weight_names(), peft.read_adapter(self.pretrained)
+        saved = {_any_layer(names, name) for name in peft.saved_in_full(adapter.tensors)} if adapter else ()
+        return names.is_head(path) or _any_layer(names, names.first_name(path)) in saved
 
-    def _lora(self) -> lora.Lora | None:
-        if folder := self._adapter_folder():
-            return self._continued_lora(folder)
+    def _lora(self, tables: Sequence[str]) -> Lora | None:
+        """Returns what LoRA trains in a model with these token tables, or None if all weights are trained."""
+        if adapter := peft.read_adapter(self.pretrained):
+            return self._continued_lora(adapter, tables)
         if self.lora_rank is not None:
             if self.pretrained is None:
                 raise ConfigError("model.lora_rank needs model.pretrained: LoRA would freeze random weights.")
             scale = 2.0 if self.lora_alpha is None else self.lora_alpha / self.lora_rank
-            return lora.Lora(rank=self.lora_rank, scale=scale, targets=self.lora_targets)
+            ids = self.added_tokens().ids
+            return Lora(rank=self.lora_rank, scale=scale, targets=self.lora_targets, token_ids=ids, tables=tables)
         for field in _LORA_FIELDS:
             if getattr(self, field) is not None:
                 raise ConfigError(f"model.{field} has no effect without model.lora_rank.")
         return None
 
-    def _continued_lora(self, folder: pathlib.Path) -> lora.Lora:
-        adapter = lora.read_peft_config(folder)
-        alpha = hub.read_json(folder / "adapter_config.json").get("lora_alpha")
-        for field, value in [("lora_rank", adapter.rank), ("lora_alpha", alpha), ("lora_targets", None)]:
+    def _continued_lora(self, adapter: peft.Adapter, tables: Sequence[str]) -> Lora:
+        for field, value in [("lora_rank", adapter.rank), ("lora_alpha", adapter.alpha), ("lora_targets", None)]:
             if getattr(self, field) not in (None, value):
                 raise ConfigError(f"model.{field} is decided by the adapter {self.pretrained}. Leave it unset.")
-        names, suffix = self.weight_names(), f".{lora.DOWN}.weight"
-        layers = [
-            names.canonical(name).removesuffix(suffix) for name in adapter_tensors(folder) if name.endswith(suffix)
-        ]
-        return dataclasses.replace(adapter, targets=sorted(set(map(_any_layer, layers))))
+        names = self.weight_names()
+        with_rows = {names.canonical(f"{module}.weight") for module in peft.modules_with(ROWS, adapter.tensors)}
+        return Lora(
+            rank=adapter.rank,
+            scale=adapter.scale,
+            targets=sorted({_any_layer(names, module) for module in peft.modules_with(DOWN, adapter.tensors)}),
+            token_ids=adapter.token_ids,
+            tables=[path for path in tables if names.canonical(names.first_name(path)) in with_rows],
+        )
 
 
-def _any_layer(name: str) -> str:
-    """A pattern for the name with any index, since a stack of layers is trained as a whole."""
-    return re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
-
-
-@functools.lru_cache(maxsize=8)
-def _saved_in_full(adapter: pathlib.Path, stamp: object) -> tuple[str, ...]:
-    """The tensors that an adapter replaces. `stamp` keeps the cache from outliving a change to its file."""
-    return tuple(name for name in adapter_tensors(adapter) if not lora.is_adapter_tensor(name))
+def _any_layer(names: WeightNames, name: str) -> str:
+    """Returns a pattern that matches the tensor in every layer, since a stack of layers is trained as a whole."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", names.canonical(name))
 
 
 @functools.lru_cache(maxsize=32)

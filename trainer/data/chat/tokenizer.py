@@ -8,7 +8,7 @@ import json
 import os
 import pathlib
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -18,8 +18,9 @@ from trainer.data.chat.long_text import PIECE_SIZE, encode_in_pieces
 from trainer.data.chat.messages import strings_in
 from trainer.data.chat.tokenizer_files import copy_tokenizer, write_tokenizer
 from trainer.data.chat.tool_calls import Message
-from trainer.errors import ConfigError, DataError, NoTokenizer
+from trainer.errors import ConfigError, DataError
 from trainer.hf import hub
+from trainer.hf.added_tokens import add_to_files, add_to_tokenizer, checked_tokens, load_tokenizer
 
 __all__ = ["TEMPLATE_DATE", "Message", "Tokenizer"]
 
@@ -36,23 +37,29 @@ class Tokenizer:
         name: The tokenizer's name in error messages.
         folder: The folder with its files, if it has any.
         new_template: The chat template in use, if it is not the one in those files.
+        new_tokens: The id of each token that was added to those in the files.
     """
 
     hf: Any
     name: str
     folder: pathlib.Path | None = None
     new_template: str | None = None
+    new_tokens: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def load(name_or_folder: str | os.PathLike[str] | None, chat_template: str | None = None) -> "Tokenizer":
+    def load(
+        name_or_folder: str | os.PathLike[str] | None, chat_template: str | None = None, add_tokens: Sequence[str] = ()
+    ) -> "Tokenizer":
         """Loads a model's tokenizer, once in a process.
 
         Args:
             name_or_folder: A hub name or a folder. With None the tokens are UTF-8 bytes, and nothing is downloaded.
             chat_template: Jinja text, or the path of a file with it, to use in place of the model's own.
+            add_tokens: New tokens, which get the ids that follow the tokenizer's own.
         """
         name = None if name_or_folder is None else os.fspath(name_or_folder)
-        return _load(name, None if chat_template is None else _template_text(chat_template))
+        template = None if chat_template is None else _template_text(chat_template)
+        return _load(name, template, checked_tokens(add_tokens, "add_tokens"))
 
     @property
     def bos_id(self) -> int | None:
@@ -173,6 +180,8 @@ class Tokenizer:
             write_tokenizer(self.hf, target)
         else:
             copy_tokenizer(self.hf, self.folder, target, self.new_template, beside_own_model=beside_own_model)
+        if self.new_tokens:
+            add_to_files(self.hf, epath.Path(target))
 
     @functools.cached_property
     def _marked_as_text(self) -> re.Pattern[str]:
@@ -214,23 +223,21 @@ def _template_text(text_or_path: str) -> str:
 
 
 @functools.cache
-def _load(name: str | None, chat_template: str | None) -> Tokenizer:
+def _load(name: str | None, chat_template: str | None, add_tokens: tuple[str, ...]) -> Tokenizer:
     import transformers
 
     if name is None:
-        folder = None
+        if add_tokens:
+            raise ConfigError("add_tokens needs a tokenizer to add them to. Set model.pretrained, or `tokenizer`.")
         eos = transformers.AddedToken("</s>", lstrip=False, rstrip=False, special=True)
-        hf = transformers.ByT5Tokenizer(eos_token=eos, extra_ids=0, split_special_tokens=True)
+        folder, hf = None, transformers.ByT5Tokenizer(eos_token=eos, extra_ids=0, split_special_tokens=True)
     else:
-        folder = hub.tokenizer_folder(name)
-        try:
-            hf = transformers.AutoTokenizer.from_pretrained(os.fspath(folder), trust_remote_code=False)
-        except Exception as error:  # Missing and broken files surface as many kinds of error.
-            raise NoTokenizer(f"Can't load a tokenizer from {name}: {' '.join(str(error).split())[:300]}") from error
-        # Given only a config.json, transformers builds a tokenizer that knows no words.
-        if len(hf) <= len(hf.all_special_ids) + 1:
-            raise NoTokenizer(f"{name} has no tokenizer files. Set the pipeline's tokenizer to a model that has them.")
+        folder, hf = hub.tokenizer_folder(name), load_tokenizer(name)
+    ids = add_to_tokenizer(hf, add_tokens, str(name)) if add_tokens else ()
     new_template = None if chat_template == hf.chat_template else chat_template
     if new_template is not None:
         hf.chat_template = new_template
-    return Tokenizer(hf=hf, name=name or "the byte tokenizer", folder=folder, new_template=new_template)
+    new_tokens = dict(zip(add_tokens, ids, strict=True))
+    return Tokenizer(
+        hf=hf, name=name or "the byte tokenizer", folder=folder, new_template=new_template, new_tokens=new_tokens
+    )

@@ -10,6 +10,7 @@ from trainer.core.marks import Location
 from trainer.data.labels import LabelSet, choose_labels
 from trainer.data.tasks.encoder_pipeline import EncoderPipeline
 from trainer.hf import hub
+from trainer.tokens.spec import TokenSpec
 
 __all__ = ["LabelledPipeline"]
 
@@ -36,6 +37,9 @@ class LabelledPipeline(EncoderPipeline):
     def label_set(self) -> LabelSet:
         """Finds the number of a label."""
         return LabelSet(self.label_names)
+
+    def token_spec(self) -> TokenSpec:
+        return dataclasses.replace(super().token_spec(), label_names=self.label_names)
 
     def head_labels(self, task: str) -> tuple[str, ...] | None:
         """Returns the labels of the checkpoint's head, if it has a head for this task."""

@@ -49,7 +49,7 @@ class Preference(CompletionPipeline):
 
     def prepare(self, dataset: Dataset, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
         if isinstance(self.reference_model, str):
-            theirs = Tokenizer.load(self.reference_model).hf.get_vocab()
+            theirs = Tokenizer.load(self.reference_model, add_tokens=self.add_tokens).hf.get_vocab()
             if theirs != self.loaded_tokenizer.hf.get_vocab():
                 raise ConfigError(f"reference_model: {self.reference_model} has another vocabulary than the model.")
         reference = model if self.reference_model is None else model.replaced_by(self.reference_model)

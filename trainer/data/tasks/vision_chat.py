@@ -17,6 +17,7 @@ from trainer.data.tasks.preference import Preference
 from trainer.data.tasks.sft import SFT
 from trainer.errors import ConfigError, ModelError
 from trainer.hf import hub
+from trainer.tokens.spec import TokenSpec
 
 __all__ = ["VisionPreference", "VisionSFT"]
 
@@ -64,7 +65,7 @@ class ImageSettings:
         assert name is not None
         if template is None and (file := hub.tokenizer_folder(name) / _PROCESSOR_TEMPLATE).exists():
             template = hub.read_json(file).get("chat_template")
-        tokenizer = Tokenizer.load(name, chat_template=template)
+        tokenizer = Tokenizer.load(name, chat_template=template, add_tokens=pipeline.add_tokens)
         if tokenizer.encode_rendered(IMAGE_TOKEN) != [image_token_id]:
             raise ModelError(f"The tokenizer of {name} doesn't give {IMAGE_TOKEN!r} the model's id, {image_token_id}.")
         return tokenizer
@@ -73,6 +74,11 @@ class ImageSettings:
     def attachments(self) -> PromptImages:
         """The part that reads a row's images and adds their pixels to the batch."""
         return PromptImages(self.tiling, self.image_folder, cast(CompletionPipeline, self).read_row)
+
+    def token_spec(self) -> TokenSpec:
+        """Describes the batches, with the size of an image token."""
+        spec = CompletionPipeline.token_spec(cast(CompletionPipeline, self))
+        return dataclasses.replace(spec, pixels_per_token=self.tiling.token_size)
 
     def placeholders(self, row: Row) -> Sequence[Placeholder]:
         """Expands each image's marker to the tokens of its tiles."""

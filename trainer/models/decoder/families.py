@@ -1,4 +1,4 @@
-"""The decoder families: what each one's transformers config means for the one configurable decoder."""
+"""The decoder families: each translates its transformers config into the settings of one shared decoder."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -122,7 +122,8 @@ def _gpt2(config: Any) -> Architecture:
     )
 
 
-_LLAMA_NAMES = WeightNames(base_prefix="model.", unused=["*.rotary_emb.inv_freq"])
+_TABLES = ("model.embed_tokens.embedding", "lm_head.embedding")
+_LLAMA_NAMES = WeightNames(base_prefix="model.", unused=["*.rotary_emb.inv_freq"], token_tables=_TABLES)
 _MIXTRAL_NAMES = dataclasses.replace(
     _LLAMA_NAMES, stacked=["layers", "experts"], renames={r"\.(gate|w[123])$": r".\1.weight"}
 )
@@ -142,15 +143,18 @@ _GPT2_NAMES = WeightNames(
     },
     transposed=["*_proj"],
     unused=["*.attn.bias", "*.attn.masked_bias"],
+    token_tables=_TABLES,
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class Family:
+    """One `model_type`: how to read its config, and what transformers calls its classes and tensors."""
+
     language_model: str
     """The transformers class with the language-model head."""
     classifier: str
-    """The one with a head for whole sequences."""
+    """The transformers class with a head for whole sequences."""
     read: Callable[[Any], Architecture]
     names: WeightNames = _LLAMA_NAMES
     unimplemented: tuple[str, ...] = ()

@@ -7,28 +7,27 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from flax import struct
 
 from trainer import losses
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core.marks import MayChange
-from trainer.core.trees import Tree
 from trainer.errors import ConfigError, ModelError, suggest
 from trainer.hf import companions, hub
 from trainer.hf.weight_names import WeightNames
 from trainer.losses.base import Loss
-from trainer.models.decoder import work
+from trainer.models.decoder import remat, work
 from trainer.models.decoder.families import FAMILIES, Architecture, Family, architecture_of
 from trainer.models.decoder.sampling import Detokenizer, Sampler
 from trainer.models.decoder.stack import SHARDING_RULES, Cache, DecoderStack
 from trainer.models.kernels import choice
-from trainer.models.layers import remat
 from trainer.models.layers.basic import Embed
 from trainer.models.layers.scoring import project, score_labels
 from trainer.models.pretrained import Pretrained
 from trainer.system import console, placement
+from trainer.tokens.batch import TokenBatch, plain_batch
 from trainer.tokens.scores import TokenScores
+from trainer.tokens.spec import TokenSpec
 
 __all__ = ["Decoder", "DecoderOutput"]
 
@@ -36,23 +35,33 @@ _SCRATCH_FIELDS = ("vocab_size", "width", "depth", "heads", "key_heads", "mlp_wi
 
 
 class DecoderOutput(struct.PyTreeNode):
+    """What a language model returns for R rows of W tokens. It has no logits, which would be too large to keep.
+
+    Attributes:
+        scores: Each label's `log_prob`, `logsumexp`, `mean_logit` and `argmax`, all `[R, W]`.
+        router_logits: `[layers, R, W, experts]`, if the model has experts.
+    """
+
     scores: TokenScores
-    """[R, W], aligned with the labels."""
     router_logits: jax.Array | None = None
-    """[layers, R, W, experts], if the model has experts."""
 
 
 class DecoderBase(Pretrained, kw_only=True):
-    """A decoder of any family, without a head."""
+    """A decoder of any family, without a head.
+
+    Attributes:
+        remat: True recomputes each layer in the backward pass, and False keeps the results of its matrix products. By
+            default, as many of those are kept as memory allows.
+        unroll: How many layers are compiled as one loop body. Compilation time grows with it.
+        attention: The kernel: `"triton"`, `"cudnn"`, `"splash"`, `"blocks"` or `"plain"`. The default is the best one
+            for the device.
+        aux_loss_scale: With experts, the load-balancing loss has this weight times the config's `router_aux_loss_coef`.
+    """
 
     remat: MayChange[bool | None] = None
-    """Whether to recompute each layer in the backward pass. By default, as much of it as memory demands."""
     unroll: MayChange[int] = 1
-    """How many layers are compiled as one loop body. Compilation time grows with it."""
     attention: MayChange[str | None] = None
-    """The kernel: `"triton"`, `"cudnn"`, `"splash"`, `"blocks"` or `"plain"`. By default the best for the device."""
     aux_loss_scale: float = 1.0
-    """With experts, the load-balancing loss has this weight times the config's `router_aux_loss_coef`."""
 
     def __post_init__(self) -> None:
         if self.unroll < 1:
@@ -63,10 +72,12 @@ class DecoderBase(Pretrained, kw_only=True):
 
     @property
     def family(self) -> Family:
+        """How this kind of decoder reads its config and names its tensors."""
         return FAMILIES[self.config.model_type]
 
     @property
     def architecture(self) -> Architecture:
+        """The sizes and settings that decide what the decoder computes."""
         return architecture_of(self.config)
 
     @property
@@ -75,31 +86,16 @@ class DecoderBase(Pretrained, kw_only=True):
         return self.architecture.max_positions
 
     def check_length(self, length: int) -> None:
+        """Raises a `ModelError` if the model has too few positions for a sequence of this length."""
         if (limit := self.max_positions) is not None and length > limit:
             raise ModelError(f"{self.pretrained} has only {limit} positions, too few for {length} tokens.")
 
-    def check_pipeline(self, pipeline: Any) -> None:
-        limit, size = self.max_positions, self.architecture.vocab_size
-        if limit is not None and getattr(pipeline, "max_length", 0) > limit:
-            raise ConfigError(
-                f"max_length={pipeline.max_length} is more than the {limit} positions of {self.pretrained}."
-            )
-        if (
-            not hasattr(type(pipeline), "loaded_tokenizer")
-            or (tokenizer := pipeline.loaded_tokenizer).vocab_size <= size
-        ):
-            return
-        if self.pretrained is None or pipeline.tokenizer != self.pretrained:
-            raise ConfigError(f"The tokenizer has {tokenizer.vocab_size} tokens, but the model's vocab_size is {size}.")
-        # A model's own tokenizer may list tokens that only a larger sibling has vectors for, so the data decides.
-        columns = (
-            ids for each in pipeline.dataset.examples for name, ids in each.tokens.items() if "input_ids" in name
-        )
-        if (largest := max((int(ids.max()) for ids in columns), default=0)) >= size:
-            raise ConfigError(
-                f"The data holds the token {tokenizer.decode([largest])!r} (id {largest}), but {self.pretrained} has "
-                f"vectors for only {size} tokens. Resize its embedding first, as with resize_token_embeddings."
-            )
+    def check_tokens(self, spec: TokenSpec) -> None:
+        spec.check_positions(self.max_positions, self.pretrained)
+        is_own = self.pretrained is not None and spec.tokenizer == self.pretrained
+        if spec.vocab_size > (size := self.architecture.vocab_size) and not is_own:
+            raise ConfigError(f"The tokenizer has {spec.vocab_size} tokens, but the model's vocab_size is {size}.")
+        super().check_tokens(spec)
 
     def model_types(self) -> Sequence[str]:
         return list(FAMILIES)
@@ -116,10 +112,10 @@ class DecoderBase(Pretrained, kw_only=True):
     def has_independent_rows(self) -> bool:
         return True
 
-    def run_time_work(self, microbatch: Tree) -> Mapping[str, float]:
+    def run_time_work(self, microbatch: TokenBatch) -> Mapping[str, float]:
         return work.run_time_work(self.architecture, microbatch)
 
-    def describe_choices(self, microbatch: Tree, dtype: str) -> Sequence[str]:
+    def describe_choices(self, microbatch: TokenBatch, dtype: str) -> Sequence[str]:
         arch, shape = self.architecture, microbatch["segment_ids"].shape
         tokens = math.prod(shape) // math.prod(map(placement.size_of, placement.current().token_axes(shape)))
         choices = [f"{choice.attention(self.attention, dtype, arch.head_size, arch.heads // arch.key_heads)} attention"]
@@ -130,40 +126,64 @@ class DecoderBase(Pretrained, kw_only=True):
 
 
 class Decoder(DecoderBase, kw_only=True):
-    """A language model. Without `pretrained` it is a new Llama, or with experts a Mixtral, of the size given here."""
+    """A decoder-only language model.
+
+    Without `pretrained` it is a new Llama, or with `num_experts` a new Mixtral, and the fields below give its size.
+
+    Attributes:
+        vocab_size: The number of tokens. The default suits the byte tokenizer.
+        width: The size of the hidden states.
+        depth: The number of layers.
+        heads: The number of attention heads.
+        key_heads: The number of key and value heads. By default it equals `heads`.
+        mlp_width: The inner size of each MLP. By default it is three times `width`.
+        num_experts: The number of experts in each layer, or None for one plain MLP.
+        top_k: The number of experts that each token goes to.
+
+    Example:
+        >>> model = trainer.models.Decoder(pretrained="HuggingFaceTB/SmolLM2-135M", lora_rank=16, add_tokens=["<sql>"])
+        >>> small = trainer.models.Decoder(width=64, depth=2)
+        >>> small.source_config()["intermediate_size"]
+        192
+    """
 
     vocab_size: int = 384
-    """The default suits the byte tokenizer."""
     width: int = 128
     depth: int = 4
     heads: int = 4
     key_heads: int | None = None
-    """By default as many as `heads`."""
     mlp_width: int | None = None
-    """By default three times `width`."""
     num_experts: int | None = None
     top_k: int = 2
-    """How many experts each token goes to."""
 
     def setup(self) -> None:
+        """Creates the submodules."""
         arch = self.architecture
         self.model = DecoderStack(arch, self.remat, self.unroll, self.attention)
         self.lm_head = None if arch.tied_embeddings else Embed(arch.vocab_size, arch.width)
+        if self.pretrained and self.is_initializing():
+            self._table()  # The head is loaded and exported even if a wrapping module reads only the hidden states.
 
-    def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> DecoderOutput:
+    def __call__(self, batch: TokenBatch, train: bool = False) -> DecoderOutput:
         """Scores the labels of a packed batch in the causal layout. Dropout is always off."""
         output = self.model(batch)
         scores = score_labels(output.hidden, self._table(), batch["labels"], batch["lookback"])
         return DecoderOutput(scores, output.router_logits)
 
     def logits(self, input_ids: jax.Array, attention_mask: jax.Array | None = None) -> jax.Array:
-        """Float32 logits [R, W, vocabulary] for one sequence a row. Positions count only the unmasked tokens."""
+        """Computes the logits at every position, for one sequence in each row.
+
+        Args:
+            input_ids: The tokens, `[R, W]`.
+            attention_mask: `[R, W]`, with 0 for padding. Positions count only the other tokens.
+
+        Returns:
+            Float32 logits, `[R, W, vocabulary]`.
+        """
         self.check_length(input_ids.shape[1])
         return project(self.model(plain_batch(input_ids, attention_mask)).hidden, self._table())
 
-    def next_logits(
-        self, batch: Mapping[str, jax.Array], cache: Cache, slot: jax.Array | int
-    ) -> tuple[jax.Array, Cache]:
+    def next_logits(self, batch: TokenBatch, cache: Cache, slot: jax.Array | int) -> tuple[jax.Array, Cache]:
         """One step of sampling: stores the tokens in the cache, and computes the logits after the last of them.
 
         Args:
@@ -195,7 +215,7 @@ class Decoder(DecoderBase, kw_only=True):
         settings.setdefault("end_ids", sorted({end for end in ends if end is not None}))
         return Sampler(model=self, tokenizer=tokenizer, **settings)
 
-    def training_flops(self, microbatch: Mapping[str, Any]) -> float:
+    def training_flops(self, microbatch: TokenBatch) -> float:
         return work.training_flops(
             self.architecture, microbatch, trains_weights=not self.is_frozen("model.norm.weight")
         )
@@ -250,19 +270,6 @@ class Decoder(DecoderBase, kw_only=True):
             raise ConfigError(f"model.heads={self.heads} must be a multiple of model.key_heads={self.key_heads}.")
         if self.num_experts is not None and self.top_k > self.num_experts:
             raise ConfigError(f"model.top_k={self.top_k} is more than model.num_experts={self.num_experts}.")
-
-
-def plain_batch(input_ids: jax.Array, attention_mask: jax.Array | None = None) -> dict[str, jax.Array]:
-    """The causal layout for one sequence a row."""
-    present = (
-        jnp.ones(input_ids.shape, jnp.int32) if attention_mask is None else (attention_mask != 0).astype(jnp.int32)
-    )
-    return {
-        "input_ids": input_ids,
-        "segment_ids": present,
-        "branch_ids": jnp.zeros_like(present),
-        "positions": jnp.maximum(present.cumsum(1) - 1, 0),
-    }
 
 
 def as_decoder(model: object) -> Decoder:

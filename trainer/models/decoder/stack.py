@@ -1,28 +1,35 @@
-"""The body of a decoder: embeddings, layers and the final norm. The layers' weights are stacked, and scanned."""
+"""What a decoder computes, from top to bottom: attention, the MLP, one layer, and the stack of all layers.
+
+A layer sees only the tokens that its own device has. Shapes: R rows of W tokens, and D features.
+"""
 
 import functools
 import itertools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import PartitionSpec
 
 from trainer.core import trees
 from trainer.core.trees import Tree
+from trainer.models.decoder import remat
 from trainer.models.decoder.cache import Cache, attend_to_cache
+from trainer.models.decoder.experts import MixtureOfExperts
 from trainer.models.decoder.families import Architecture
-from trainer.models.decoder.layer import Layer, View, make_norm
 from trainer.models.kernels import choice
-from trainer.models.layers import remat
-from trainer.models.layers.basic import Embed
-from trainer.models.layers.rope import Rope
+from trainer.models.layers import Embed, LayerNorm, Linear, RMSNorm, activation
+from trainer.models.layers.attention import attend
+from trainer.models.layers.rope import Rope, rotate
 from trainer.models.layers.scan import scan_layers, stacked
 from trainer.models.layers.vocabulary import TABLE_SPEC, TokenEmbed
-from trainer.system import placement
+from trainer.system import devices, placement
 from trainer.system.placement import Axes, Shards
+from trainer.tokens.batch import TokenBatch
 from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens
 
 __all__ = ["SHARDING_RULES", "Cache", "DecoderStack", "StackOutput"]
@@ -37,15 +44,124 @@ SHARDING_RULES = (
     ("lm_head.embedding", TABLE_SPEC),
 )
 
+AttendToCache = Callable[[jax.Array, Cache], jax.Array]
+"""Attention while decoding. It takes a token's query, and that token's own key and value."""
+
+
+class View(NamedTuple):
+    """What a layer needs to know of the tokens. Layers with the same window and rotary embedding share one view."""
+
+    mask: Tree
+    """The attention mask, in the form that the kernel prepared."""
+    rope_table: jax.Array | None
+    window: jax.Array
+
+
+def _norm(architecture: Architecture, name: str) -> nn.Module:
+    if architecture.layer_norm:
+        return LayerNorm(architecture.epsilon, name=name)
+    return RMSNorm(architecture.epsilon, architecture.norm_offset, name=name)
+
+
+def _row_major(x: jax.Array) -> jax.Array:
+    return with_layout_constraint(x, Layout(major_to_minor=(0, 1, 2))) if devices.current().pins_layout else x
+
+
+class SelfAttention(nn.Module):
+    architecture: Architecture
+    kernel: str
+    sequence_axes: Axes
+
+    @nn.compact
+    def __call__(self, x: jax.Array, view: View, attend_to_cache: AttendToCache | None) -> tuple[jax.Array, Cache]:
+        arch = self.architecture
+        if arch.fused_qkv:
+            projected = jnp.split(Linear(3 * arch.width, arch.qkv_bias, name="qkv_proj")(x), 3, axis=-1)
+        else:
+            heads = {"q_proj": arch.heads, "k_proj": arch.key_heads, "v_proj": arch.key_heads}
+            projected = [
+                Linear(count * arch.head_size, arch.qkv_bias, name=name)(x, arch.head_size)
+                for name, count in heads.items()
+            ]
+        query, key, value = (
+            checkpoint_name(y.reshape(*x.shape[:2], -1, arch.head_size), remat.HEADS) for y in projected
+        )
+        if arch.norm_heads:
+            query, key = _norm(arch, "q_norm")(query), _norm(arch, "k_norm")(key)
+        if view.rope_table is not None:
+            query, key = rotate(query, view.rope_table), rotate(key, view.rope_table)
+        query *= arch.query_scale
+
+        new = Cache(key, value)
+        if attend_to_cache is not None:
+            output = attend_to_cache(query, new)
+        else:
+            # Each device keeps its own queries, and gathers the keys and values of the whole row for this layer.
+            key, value = (placement.whole_rows(own, self.sequence_axes) for own in (key, value))
+            output = attend(self.kernel, query, key, value, view.mask)
+        mixed = Linear(arch.width, arch.output_bias, name="o_proj")(output.reshape(*x.shape[:2], -1))
+        return checkpoint_name(mixed, remat.MIXED), new
+
+
+class Mlp(nn.Module):
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        arch, activate = self.architecture, activation(self.architecture.activation)
+        inner = checkpoint_name(Linear(arch.mlp_width, arch.mlp_bias, name="up_proj")(x), remat.UP)
+        if arch.gated_mlp:
+            inner *= activate(checkpoint_name(Linear(arch.mlp_width, arch.mlp_bias, name="gate_proj")(x), remat.GATE))
+        else:
+            inner = activate(inner)
+        return checkpoint_name(Linear(arch.width, arch.mlp_bias, name="down_proj")(inner), remat.DOWN)
+
+
+class Layer(nn.Module):
+    architecture: Architecture
+    kernel: str
+    sequence_axes: Axes = ()
+    """The mesh axes along which other devices have the rest of each row."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, view: View, attend_to_cache: AttendToCache | None) -> tuple[jax.Array, Tree]:
+        arch = self.architecture
+        attention = SelfAttention(arch, self.kernel, self.sequence_axes, name="self_attn")
+        y, new = attention(_norm(arch, "input_layernorm")(_row_major(x)), view, attend_to_cache)
+        x += _norm(arch, "post_attention_layernorm")(y) if arch.norm_outputs else y
+
+        y = _norm(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm")(_row_major(x))
+        if arch.experts:
+            y, router_logits = MixtureOfExperts(arch, name="block_sparse_moe")(y)
+        else:
+            y, router_logits = Mlp(arch, name="mlp")(y), None
+        x += _norm(arch, "post_feedforward_layernorm")(y) if arch.norm_outputs else y
+        return x, (router_logits, new)
+
 
 class StackOutput(NamedTuple):
+    """What a `DecoderStack` returns.
+
+    Attributes:
+        hidden: The final hidden states, `[R, W, D]`.
+        router_logits: `[layers, R, W, experts]`, if the model has experts.
+        cache: The cache with the batch's keys and values added, if one was given.
+    """
+
     hidden: jax.Array
     router_logits: jax.Array | None
     cache: Cache | None
 
 
 class DecoderStack(nn.Module):
-    """Turns a batch in the causal layout into hidden states [R, W, D]."""
+    """The body of a decoder: the embeddings, the layers and the final norm.
+
+    Attributes:
+        architecture: The sizes and settings that decide what it computes.
+        remat: As in `Decoder`.
+        unroll: As in `Decoder`.
+        attention: As in `Decoder`.
+    """
 
     architecture: Architecture
     remat: bool | None = None
@@ -53,21 +169,23 @@ class DecoderStack(nn.Module):
     attention: str | None = None
 
     def setup(self) -> None:
+        """Creates the table of token vectors."""
         arch = self.architecture
         self.embed_tokens = TokenEmbed(arch.vocab_size, arch.width, arch.padding_id)
 
     def embed(self, input_ids: jax.Array) -> jax.Array:
+        """Maps ids `[R, W]` to the first layer's input `[R, W, D]`."""
         return self.embed_tokens(input_ids) * self.architecture.embedding_scale
 
     @nn.compact
     def __call__(
         self,
-        batch: Mapping[str, jax.Array],
+        batch: TokenBatch,
         embeddings: jax.Array | None = None,
         cache: Cache | None = None,
         slot: jax.Array | int = 0,
     ) -> StackOutput:
-        """Reads `segment_ids`, `branch_ids`, `positions`, and `input_ids` unless `embeddings` stand in for them.
+        """Reads the batch's `segment_ids`, `branch_ids` and `positions`, and either its `input_ids` or `embeddings`.
 
         With a cache, the tokens are stored in it from `slot` on, which is a number or one for each row. The batch is
         then either the prompts, or the next token of each row. Only in the second case is the cache read.
@@ -79,7 +197,7 @@ class DecoderStack(nn.Module):
             x += Embed(arch.max_positions, arch.width, name="embed_positions")(tokens.position).astype(x.dtype)
         if self.is_initializing():
             x, (router_logits, _) = self._create_layers(x, tokens)
-            return StackOutput(make_norm(arch, "norm")(x), router_logits, None)
+            return StackOutput(_norm(arch, "norm")(x), router_logits, None)
 
         # Under `tp` the compiler splits the products. Along all other axes, a device sees only its own tokens.
         # Sampling is left wholly to the compiler, since it should not gather all weights for each token.
@@ -100,7 +218,7 @@ class DecoderStack(nn.Module):
             cache = cache.written(new, jnp.arange(len(x))[:, None], places)
         if captured:
             self.put_variable("intermediates", "layers", captured)
-        return StackOutput(make_norm(arch, "norm")(x), router_logits, cache)
+        return StackOutput(_norm(arch, "norm")(x), router_logits, cache)
 
     @nn.nowrap
     def _layers(
@@ -112,22 +230,22 @@ class DecoderStack(nn.Module):
         x: jax.Array,
         tokens: Tokens,
         weights: Tree,
-    ) -> tuple[jax.Array, Any]:
-        """All layers, on one device's tokens and its parts of the weights."""
+    ) -> tuple[jax.Array, Tree]:
+        """Runs all layers on one device's tokens, given that device's parts of the weights."""
         arch, kinds = self.architecture, _kinds(self.architecture)
         kernel = choice.attention(self.attention, x.dtype, arch.head_size, arch.heads // arch.key_heads)
         mask = CausalMask.between(tokens, Tokens(*(placement.whole_rows(own, sequence) for own in tokens)))
         distinct = list(dict.fromkeys(kinds))
         views = jax.tree.map(lambda *xs: jnp.stack(xs), *(_view(kernel, mask, *kind) for kind in distinct))
 
-        def layer(x: jax.Array, weights: Tree, own: Any, views: View) -> tuple[jax.Array, Any]:
+        def layer(x: jax.Array, weights: Tree, own: Tree, views: View) -> tuple[jax.Array, Tree]:
             number, kind = own
             view = jax.tree.map(lambda each: each[kind if len(each) > 1 else 0], views)
-            attend = None
+            from_cache = None
             if cache is not None and x.shape[1] == 1:
-                attend = functools.partial(attend_to_cache, cache, number, places, tokens.position, view.window)
+                from_cache = functools.partial(attend_to_cache, cache, number, places, tokens.position, view.window)
             module = Layer(arch, kernel, sequence, parent=None).bind({"params": weights}, mutable="intermediates")
-            x, (router_logits, new) = module(x, view, attend)
+            x, (router_logits, new) = module(x, view, from_cache)
             return x, (router_logits, None if cache is None else new, module.variables.get("intermediates"))
 
         kept = jax.checkpoint_policies.save_only_these_names(
@@ -136,17 +254,18 @@ class DecoderStack(nn.Module):
         unroll = min(self.unroll, arch.depth)
         per_layer = jnp.arange(arch.depth), jnp.asarray([distinct.index(kind) for kind in kinds])
         weights = jax.tree.map(lambda copies: copies[0], weights)
-        layer = jax.checkpoint(layer, policy=kept, prevent_cse=2 * unroll > arch.depth > 1)  # Loops prevent it.
+        # A loop prevents CSE by itself, so the barrier is needed only if the layers are mostly unrolled.
+        layer = jax.checkpoint(layer, policy=kept, prevent_cse=2 * unroll > arch.depth > 1)
         return scan_layers(layer, x, weights, shards, per_layer, views, unroll)
 
     @nn.nowrap
-    def _shards(self, axes: Axes, path: Any, weight: jax.Array) -> Shards:
+    def _shards(self, axes: Axes, path: jax.tree_util.KeyPath, weight: jax.Array) -> Shards:
         spec = placement.current().weight_spec(".".join([*self.path, "layers", trees.path_name(path)]), weight.shape)
-        # Every device has a part of every layer. Norms and biases are small, so those of all layers come at once.
+        # Every device has a part of every layer. Norms and biases are small, so they are gathered all at once.
         return Shards.of(PartitionSpec(None, *spec[1:]) if weight.ndim > 2 else PartitionSpec(), weight.ndim, axes)
 
     @nn.nowrap
-    def _create_layers(self, x: jax.Array, tokens: Tokens) -> Any:
+    def _create_layers(self, x: jax.Array, tokens: Tokens) -> tuple[jax.Array, Tree]:
         view = _view("plain", CausalMask.between(tokens, tokens), NO_WINDOW, None)
         return stacked(Layer, self.architecture.depth)(self.architecture, "plain", name="layers")(x, view, None)
 

@@ -1,7 +1,6 @@
-"""The work that a decoder does on a microbatch of NumPy arrays: what is needed, and what a TPU's kernels really do."""
+"""Counts a decoder's work on a microbatch of NumPy arrays: the FLOPs that it needs, and those that TPU kernels do."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from trainer.models.decoder.families import Architecture
 from trainer.models.kernels import choice
 from trainer.models.layers.scoring import SCORING
 from trainer.system import devices, placement
+from trainer.tokens.batch import TokenBatch
 from trainer.tokens.mask import NO_WINDOW, Tokens, distance
 from trainer.tokens.scores import IGNORE_INDEX
 
@@ -18,7 +18,7 @@ _SKIPPED_BLOCK = 0.5
 _MATRIX_UNIT = 128
 
 
-def training_flops(arch: Architecture, microbatch: Mapping[str, Any], *, trains_weights: bool) -> float:
+def training_flops(arch: Architecture, microbatch: TokenBatch, *, trains_weights: bool) -> float:
     real = microbatch["segment_ids"] != 0
     attention = 2 * (arch.heads + arch.key_heads) * arch.head_size
     mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.top_k)
@@ -30,8 +30,8 @@ def training_flops(arch: Architecture, microbatch: Mapping[str, Any], *, trains_
     return 2.0 * ((3 if trains_weights else 2) * with_weights + 3 * with_keys)
 
 
-def run_time_work(arch: Architecture, microbatch: Mapping[str, Any]) -> dict[str, float]:
-    """For the busiest device: the chunks that it scores, and the FLOPs of one call of each TPU kernel."""
+def run_time_work(arch: Architecture, microbatch: TokenBatch) -> dict[str, float]:
+    """Counts the chunks that the busiest device scores, and the FLOPs of one call of each TPU kernel on it."""
     rows, width = microbatch["labels"].shape
     row_parts, stretches = map(placement.size_of, placement.current().token_axes((rows, width)))
     scorers = placement.size_of(placement.current().token_axes((rows, width), also=("tp",))[1])
@@ -53,12 +53,12 @@ def run_time_work(arch: Architecture, microbatch: Mapping[str, Any]) -> dict[str
     return work | {"ragged-dot-metadata": 0, "ragged-dot": 2 * assignments * arch.width * inner}
 
 
-def nearest_in_row(microbatch: Mapping[str, Any], row: int, size: int) -> np.ndarray:
-    """`CausalMask.nearest` with 0 on the diagonal, which a kernel visits for padding too, and without its cost.
+def nearest_in_row(microbatch: TokenBatch, row: int, size: int) -> np.ndarray:
+    """Computes `CausalMask.nearest` cheaply, with 0 on the diagonal, which a kernel visits even for padding.
 
     A block has a few runs of tokens of one example and branch. The nearest pair is a run's first and a run's last.
     """
-    columns = [microbatch[name][row] for name in ("segment_ids", "branch_ids", "positions")]
+    columns = [microbatch["segment_ids"][row], microbatch["branch_ids"][row], microbatch["positions"][row]]
     places = np.arange(len(columns[0]))
     starts = np.flatnonzero(np.diff([places // size, *columns[:2]], prepend=-1).any(0))
     tokens: list[Any] = [places, *columns]

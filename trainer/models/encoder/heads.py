@@ -19,6 +19,8 @@ from trainer.models.encoder.stack import EncoderShape, EncoderStack
 from trainer.models.layers.basic import Linear
 from trainer.models.pretrained import Pretrained
 from trainer.system import console, files
+from trainer.tokens.batch import TokenBatch, slot_mask
+from trainer.tokens.spec import TokenSpec
 
 __all__ = ["SequenceClassifier", "SpanPredictor", "TokenClassifier"]
 
@@ -30,15 +32,22 @@ _SHARDING_RULES = (
 
 
 class _Encoder(Pretrained, kw_only=True):
+    """A BERT or DistilBERT encoder, without a head.
+
+    Attributes:
+        dropout: One rate for every dropout layer. By default each has the checkpoint's rate.
+        remat: Whether to recompute each layer in the backward pass, to save memory.
+    """
+
     dropout: float | None = None
-    """One rate for every dropout layer, in place of the checkpoint's rates."""
     remat: MayChange[bool] = False
-    """Whether to recompute each layer in the backward pass, to save memory."""
 
     task: ClassVar[str]
-    """How transformers' class for this head ends."""
+    """The end of the name of transformers' class for this head."""
     peft_task: ClassVar[str]
+    """The `task_type` of an exported adapter."""
     head_modules: ClassVar[tuple[str, ...]]
+    """The modules that make up the head."""
 
     def __post_init__(self) -> None:
         if self.dropout is not None and not 0 <= self.dropout < 1:
@@ -47,16 +56,19 @@ class _Encoder(Pretrained, kw_only=True):
 
     @property
     def family(self) -> EncoderFamily:
+        """How this kind of encoder reads its config and names its tensors."""
         return ENCODER_FAMILIES[self.config.model_type]
 
     @property
     def shape(self) -> EncoderShape:
+        """The encoder's sizes and dropout rates."""
         shape = self.family.shape(self.config)
         rates: dict[str, Any] = {name: self.dropout for name in vars(shape) if name.endswith("dropout")}
         return shape if self.dropout is None else dataclasses.replace(shape, **rates)
 
     @property
     def keeps_head(self) -> bool:
+        """Whether the checkpoint has a head for this task, which is then loaded."""
         return hub.head_labels(self.source_config(), self.task) is not None
 
     def model_types(self) -> Sequence[str]:
@@ -79,6 +91,7 @@ class _Encoder(Pretrained, kw_only=True):
             old_names={r"\.gamma$": ".weight", r"\.beta$": ".bias"},
             heads=self.head_modules,
             unused=(*family.pretraining_heads, "embeddings.*_ids", *(heads[name] for name in heads.keys() - kept)),
+            token_tables=("base.word_embeddings.embedding",),
             peft_task=self.peft_task,
         )
 
@@ -87,19 +100,23 @@ class _Encoder(Pretrained, kw_only=True):
         config = {key: value for key, value in self.source_config().items() if key not in stale}
         return config | {"architectures": [self.family.class_prefix + self.task]}
 
-    def check_pipeline(self, pipeline: Any) -> None:
-        if getattr(pipeline, "max_length", 0) > (limit := self.shape.max_positions):
-            raise ConfigError(
-                f"max_length={pipeline.max_length} is more than the {limit} positions of {self.pretrained}."
-            )
+    def check_tokens(self, spec: TokenSpec) -> None:
+        spec.check_positions(self.shape.max_positions, self.pretrained)
+        super().check_tokens(spec)
 
     def sharding_rules(self) -> Sequence[tuple[str, Any]]:
         return _SHARDING_RULES
 
 
 class _Classifier(_Encoder, kw_only=True):
+    """An encoder whose head has a logit for each label.
+
+    Attributes:
+        labels: The name of each logit. The default is the labels of the checkpoint's head. That head is loaded only if
+            its labels are the same.
+    """
+
     labels: Sequence[str] | None = None
-    """The name of each logit. By default those of the checkpoint's head, which is kept only if they are the same."""
 
     def __post_init__(self) -> None:
         self.labels = None if self.labels is None else tuple(self.labels)  # A module must be hashable.
@@ -107,6 +124,7 @@ class _Classifier(_Encoder, kw_only=True):
 
     @property
     def label_names(self) -> tuple[str, ...]:
+        """The name of each logit, from `labels` or else from the checkpoint."""
         if not (names := self.labels or hub.head_labels(self.source_config(), self.task)):
             raise ConfigError(f"{self.pretrained} has no head for this task, so model.labels must name the labels.")
         return tuple(names)
@@ -116,7 +134,7 @@ class _Classifier(_Encoder, kw_only=True):
         return hub.head_labels(self.source_config(), self.task) == self.label_names
 
     def fingerprints(self) -> Mapping[str, str]:
-        # Release 0.1.0 recorded "labels", with numbers where a file names its classes. Its data's hash has the order.
+        # The key is not "labels", because release 0.1.0 recorded numbers under it even where a file names its classes.
         return {**super().fingerprints(), "label names": files.digest(self.label_names)}
 
     def initial_weights(self) -> InitTransform:
@@ -128,28 +146,36 @@ class _Classifier(_Encoder, kw_only=True):
         ids = {name: number for number, name in enumerate(self.label_names)}
         return super().export_config() | {"id2label": {str(n): name for name, n in ids.items()}, "label2id": ids}
 
-    def check_pipeline(self, pipeline: Any) -> None:
-        super().check_pipeline(pipeline)
-        if tuple(getattr(pipeline, "label_names", self.label_names)) != self.label_names:
+    def check_tokens(self, spec: TokenSpec) -> None:
+        super().check_tokens(spec)
+        if spec.label_names not in (None, self.label_names):
             raise ConfigError(
                 "the model's labels are not the data's. Set model.labels to cfg.ref.train_ds.label_names."
             )
 
 
 class SequenceClassifier(_Classifier, kw_only=True):
-    """Gives `logits` [R, E, labels], from each example's first token."""
+    """Classifies each example from its first token, and returns `{"logits": [rows, example slots, labels]}`.
+
+    Attributes:
+        problem_type: Written into the exported config, so that transformers applies the right function to the logits.
+
+    Example:
+        >>> model = trainer.models.SequenceClassifier(pretrained="distilbert-base-uncased", labels=["bad", "good"])
+        >>> model.label_names
+        ('bad', 'good')
+    """
 
     problem_type: str | None = None
-    """Written into the exported config, so that transformers applies the right function to the logits."""
 
     task: ClassVar[str] = "ForSequenceClassification"
     peft_task: ClassVar[str] = "SEQ_CLS"
     head_modules: ClassVar[tuple[str, ...]] = ("pooler", "classifier")
 
     @nn.compact
-    def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> dict[str, jax.Array]:
+    def __call__(self, batch: TokenBatch, train: bool = False) -> dict[str, jax.Array]:
         hidden = EncoderStack(self.shape, self.remat, name="base")(batch, train)
-        first = jnp.take_along_axis(hidden, _in_slot(batch).argmax(-1)[..., None], axis=1)
+        first = jnp.take_along_axis(hidden, slot_mask(batch).argmax(-1)[..., None], axis=1)
         pooled = self.family.pooler_activation(Linear(self.shape.width, name="pooler")(first))
         pooled = nn.Dropout(self.shape.pooled_dropout, deterministic=not train)(pooled)
         return {"logits": Linear(len(self.label_names), name="classifier")(pooled.astype(jnp.float32))}
@@ -159,38 +185,44 @@ class SequenceClassifier(_Classifier, kw_only=True):
 
 
 class TokenClassifier(_Classifier, kw_only=True):
-    """Gives `logits` [R, W, labels]."""
+    """Tags each token, and returns `{"logits": [rows, width, labels]}`.
+
+    Example:
+        >>> model = trainer.models.TokenClassifier(pretrained="bert-base-cased", labels=["O", "B-PER", "I-PER"])
+    """
 
     task: ClassVar[str] = "ForTokenClassification"
     peft_task: ClassVar[str] = "TOKEN_CLS"
     head_modules: ClassVar[tuple[str, ...]] = ("classifier",)
 
     @nn.compact
-    def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> dict[str, jax.Array]:
+    def __call__(self, batch: TokenBatch, train: bool = False) -> dict[str, jax.Array]:
         hidden = EncoderStack(self.shape, self.remat, name="base")(batch, train)
         hidden = nn.Dropout(self.shape.token_dropout, deterministic=not train)(hidden)
         return {"logits": Linear(len(self.label_names), name="classifier")(hidden.astype(jnp.float32))}
 
 
 class SpanPredictor(_Encoder, kw_only=True):
-    """Gives `start_logits` and `end_logits` [R, E, W]: each example's from its first token on, then -10,000."""
+    """Finds the answer to a question in its context, and returns `start_logits` and `end_logits`.
+
+    Both are `[rows, example slots, width]`. An example's logits start at its own first token, and are -10,000 after
+    its last.
+
+    Example:
+        >>> model = trainer.models.SpanPredictor(pretrained="distilbert-base-uncased")
+    """
 
     task: ClassVar[str] = "ForQuestionAnswering"
     peft_task: ClassVar[str] = "QUESTION_ANS"
     head_modules: ClassVar[tuple[str, ...]] = ("qa_outputs",)
 
     @nn.compact
-    def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> dict[str, jax.Array]:
+    def __call__(self, batch: TokenBatch, train: bool = False) -> dict[str, jax.Array]:
         hidden = EncoderStack(self.shape, self.remat, name="base")(batch, train)
         hidden = nn.Dropout(self.shape.span_dropout, deterministic=not train)(hidden)
         logits = Linear(2, name="qa_outputs")(hidden.astype(jnp.float32))
-        in_slot, steps = _in_slot(batch), jnp.arange(hidden.shape[1])
+        in_slot, steps = slot_mask(batch), jnp.arange(hidden.shape[1])
         places = jnp.minimum(in_slot.argmax(-1)[..., None] + steps, len(steps) - 1)
         own = jax.vmap(lambda row, row_places: row[row_places])(logits, places)
         own = jnp.where((steps < in_slot.sum(-1, keepdims=True))[..., None], own, _PADDING_LOGIT)
         return {"start_logits": own[..., 0], "end_logits": own[..., 1]}
-
-
-def _in_slot(batch: Mapping[str, jax.Array]) -> jax.Array:
-    """[R, E, W]: which tokens are each example's."""
-    return batch["segment_ids"][:, None] == jnp.arange(1, batch["example_mask"].shape[1] + 1)[:, None]

@@ -5,13 +5,13 @@ Each computes in the dtype of its input, whatever the dtype of its weights, and 
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from trainer.errors import ModelError, suggest
+from trainer.models.layers.weights import Weight, weight_of
 
 __all__ = ["Embed", "LayerNorm", "Linear", "RMSNorm", "activation", "parameter"]
 
@@ -27,59 +27,92 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def activation(name: str) -> Callable[[jax.Array], jax.Array]:
-    """The function that a transformers config means by `name`."""
+    """Looks up an activation function.
+
+    Args:
+        name: Its name in a transformers config, such as `"gelu_new"` or `"silu"`.
+
+    Returns:
+        The elementwise function.
+    """
     if name not in _ACTIVATIONS:
         raise ModelError(f"The activation {name!r} is not implemented. {suggest(name, _ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 
-def parameter(module: nn.Module, name: str, shape: tuple[int, ...], init: Any = _NORMAL) -> jax.Array:
-    """`module.param`, without tracing the initializer again each time the model is applied."""
+def parameter(
+    module: nn.Module, name: str, shape: tuple[int, ...], init: nn.initializers.Initializer = _NORMAL
+) -> jax.Array:
+    """Declares a parameter as `module.param` does, without tracing its initializer each time the model is applied.
+
+    Args:
+        module: The module that owns the parameter.
+        name: The parameter's name.
+        shape: Its shape. It is created in float32.
+        init: Its initializer. The default is normal, with a standard deviation of 0.02.
+
+    Returns:
+        The parameter's value.
+    """
     value: jax.Array | None = module.get_variable("params", name)
     if value is not None and value.shape == shape:
         return value
     return module.param(name, init, shape, jnp.float32)
 
 
-def _project(x: jax.Array, weight: jax.Array, head_size: int | None = None) -> jax.Array:
-    # As one matrix product: the CPU compiler has faster kernels for it, and for its gradients.
-    weight = weight if head_size is None else weight.reshape(-1, head_size, weight.shape[-1])
-    return jnp.einsum("ti,...i->t...", x.reshape(-1, x.shape[-1]), weight.astype(x.dtype)).reshape(*x.shape[:-1], -1)
+def _weight(module: nn.Module, name: str, shape: tuple[int, ...]) -> Weight:
+    return weight_of(parameter(module, name, shape), module.variables["params"])
 
 
 class Linear(nn.Module):
-    """`x @ weight.T + bias`, plus the low-rank adapter if one lies beside the weight."""
+    """Computes `x @ weight.T + bias`, with a `weight` of shape `[features, inputs]`. LoRA can adapt it.
+
+    Attributes:
+        features: The size of the output's last axis.
+        use_bias: Whether the layer has a `bias`.
+
+    Example:
+        >>> layer = trainer.models.layers.Linear(3)
+        >>> jax.eval_shape(layer.init, jax.random.key(0), np.ones((2, 8)))["params"]["weight"].shape
+        (3, 8)
+    """
 
     features: int
     use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array, head_size: int | None = None) -> jax.Array:
-        """`head_size` says that the result will be split into heads, so that a TPU can write it head by head."""
-        y = _project(x, parameter(self, "weight", (self.features, x.shape[-1])), head_size)
-        if self.has_variable("params", "lora_A"):
-            down, up, scale = (self.variables["params"][name] for name in ("lora_A", "lora_B", "lora_scale"))
-            y += _project(_project(x, down) * scale.astype(x.dtype), up, head_size)
+        """Maps `[..., inputs]` to `[..., features]`.
+
+        Give `head_size` if the result will be split into heads, so that a TPU can write it head by head.
+        """
+        y = _weight(self, "weight", (self.features, x.shape[-1])).product(x, head_size)
         if self.use_bias:
             y += parameter(self, "bias", (self.features,), nn.initializers.zeros).astype(x.dtype)
         return y
 
 
 class Embed(nn.Module):
-    """A table of vectors, `weight` [count, features]. An id past its end gives NaN.
+    """Looks up vectors in a table, which is available as `weight`, `[count, features]`. An id past its end gives NaN.
 
-    The parameter is named `embedding`, which keeps adapters off it. In a checkpoint it is `weight`.
+    The parameter is named `embedding`, so LoRA doesn't mistake it for a linear layer. In a checkpoint it is `weight`.
+
+    Attributes:
+        count: The number of vectors.
+        features: The size of each vector.
+        padding_id: As in torch, looking up this id gives its vector no gradient.
     """
 
     count: int
     features: int
     padding_id: int | None = None
-    """As in torch, looking this id up gives its vector no gradient."""
 
     def setup(self) -> None:
-        self.weight = parameter(self, "embedding", (self.count, self.features))
+        """Creates the table."""
+        self.weight = _weight(self, "embedding", (self.count, self.features)).table()
 
     def __call__(self, ids: jax.Array) -> jax.Array:
+        """Maps ids `[...]` to vectors `[..., features]`."""
         vectors = self._look_up(ids).astype(self._compute_dtype())
         if self.padding_id is None:
             return vectors
@@ -89,8 +122,8 @@ class Embed(nn.Module):
     def _look_up(self, ids: jax.Array) -> jax.Array:
         return jnp.take(self.weight, ids, axis=0)
 
-    def _compute_dtype(self) -> Any:
-        """The widest dtype in the whole model, since frozen weights may be stored in a narrower one."""
+    def _compute_dtype(self) -> jnp.dtype:
+        """Returns the widest dtype in the whole model, since frozen weights may be stored in a narrower one."""
         root: nn.Module = self
         while isinstance(root.parent, nn.Module):
             root = root.parent
@@ -98,7 +131,12 @@ class Embed(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    """Divides by the root mean square, then scales by `offset + weight`."""
+    """Divides the last axis by its root mean square, then scales it by `offset + weight`.
+
+    Attributes:
+        epsilon: Added to the mean square.
+        offset: Added to the weight. Gemma uses 1.
+    """
 
     epsilon: float = 1e-6
     offset: float = 0.0
@@ -112,7 +150,11 @@ class RMSNorm(nn.Module):
 
 
 class LayerNorm(nn.Module):
-    """Standardizes the last axis, then scales and shifts it."""
+    """Standardizes the last axis, then scales it by `weight` and shifts it by `bias`.
+
+    Attributes:
+        epsilon: Added to the variance.
+    """
 
     epsilon: float = 1e-5
 

@@ -35,13 +35,13 @@ class Rope:
         return cls(tuple(frequencies.tolist()), magnitude)
 
     def table(self, positions: jax.Array) -> jax.Array:
-        """Cosines and sines [2, R, W, 1, D / 2] for positions [R, W]."""
+        """Returns the cosines and sines [2, R, W, 1, D / 2] for positions [R, W]."""
         angles = positions[..., None, None] * np.asarray(self.frequencies, np.float32)
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.magnitude
 
 
 def rotate(x: jax.Array, table: jax.Array) -> jax.Array:
-    """Turns the heads [R, W, H, D], pairing feature i with feature i + D / 2."""
+    """Rotates the heads [R, W, H, D], pairing feature i with feature i + D / 2."""
     cos, sin = table
     if devices.current().permutes_by_product:
         swapped = x @ jnp.roll(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape[-1] // 2, axis=0)
@@ -78,7 +78,7 @@ def _yarn(frequencies: np.ndarray, settings: Settings) -> tuple[Any, float]:
     return slowed, magnitude
 
 
-# Each gives the degree, from 0 to 1, to which a frequency is slowed by `factor`, and the magnitude.
+# Each function returns how fully, from 0 to 1, `factor` slows each frequency, and a scale for the rotated vectors.
 _SCALINGS: dict[str, Callable[[np.ndarray, Settings], tuple[Any, float]]] = {
     "default": lambda frequencies, settings: (0.0, 1.0),
     "linear": lambda frequencies, settings: (1.0, 1.0),

@@ -18,7 +18,7 @@ from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 __all__ = ["project", "score_labels"]
 
 SCORING = "scoring"
-"""The name of the loops over chunks, in a compiled program."""
+"""The name that the loops over chunks have in a compiled program."""
 
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -32,7 +32,7 @@ class _Chunks(NamedTuple):
 
 
 def project(hidden: jax.Array, table: jax.Array) -> jax.Array:
-    """Float32 logits [..., V] from hidden states [..., D] and a table [V, D]."""
+    """Computes float32 logits [..., V] from hidden states [..., D] and a table [V, D]."""
     logits = _product("td,vd->tv", hidden.reshape(-1, hidden.shape[-1]), table.astype(hidden.dtype))
     return logits.reshape(*hidden.shape[:-1], -1)
 

@@ -1,4 +1,4 @@
-"""The table of token vectors on a mesh: a device borrows the whole table, and holds only its own tokens."""
+"""The table of token vectors on a mesh. Each device gathers the whole table, and uses it for its own tokens only."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ TABLE_SPEC = PartitionSpec(("tp", "fsdp"), None)
 
 
 def with_table(function: Callable[..., Any], table: jax.Array, in_specs: Any, out_specs: Any) -> Any:
-    """`function(shards, its part of the table, *inputs)` on each device's share of the inputs, as a function of those.
+    """Returns a function of the inputs that calls `function(shards, part of the table, *inputs)` on each device.
 
     `function` gathers the table and scatters its gradient itself, since it has that gradient in float32.
     """
@@ -32,7 +32,7 @@ def with_table(function: Callable[..., Any], table: jax.Array, in_specs: Any, ou
 
 
 class TokenEmbed(Embed):
-    """Looks up ids [R, W]. A frequent token's gradient is a long sum, so it is made in float32."""
+    """Looks up ids [R, W]. A frequent token's gradient is a long sum, so it is summed in float32."""
 
     @nn.nowrap
     def _look_up(self, ids: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """The T5 family of encoder-decoders: the original, version 1.1 and Flan-T5."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from trainer.models.layers.basic import Embed
 from trainer.models.layers.scoring import score_labels
 from trainer.models.pretrained import Pretrained
 from trainer.models.t5.stack import T5Shape, T5Stack, Visible
+from trainer.tokens.batch import TokenBatch, same_example
 
 __all__ = ["T5"]
 
@@ -37,30 +38,37 @@ _SHARDING_RULES = (
 
 
 class T5(Pretrained, kw_only=True):
-    """Scores completions given a prompt. The encoder reads each prompt once, whatever the number of completions."""
+    """An encoder-decoder that scores completions of a prompt. It encodes each prompt once for all its completions.
+
+    Attributes:
+        remat: Whether to recompute each layer in the backward pass, to save memory.
+
+    Example:
+        >>> model = trainer.models.T5(pretrained="google/flan-t5-small", lora_rank=8)
+    """
 
     remat: MayChange[bool] = False
-    """Whether to recompute each layer in the backward pass, to save memory."""
 
     def setup(self) -> None:
+        """Creates the submodules."""
         config = self.config
         self.shared = Embed(config.vocab_size, config.d_model)
         self.encoder = T5Stack(self._shape(config.num_layers), self.remat)
         self.decoder = T5Stack(self._shape(config.num_decoder_layers), self.remat)
         self.lm_head = Embed(config.vocab_size, config.d_model) if self._has_own_head() else None
 
-    def __call__(self, batch: Mapping[str, jax.Array], train: bool = False) -> DecoderOutput:
+    def __call__(self, batch: TokenBatch, train: bool = False) -> DecoderOutput:
         """Scores the labels of a batch from `trainer.data.Seq2SeqPreference`. Dropout is always off."""
         if "encoder_input_ids" not in batch:
             raise ConfigError("T5 needs a batch with `encoder_input_ids`. Is `train_ds` a Seq2SeqPreference?")
         config, prompts, segments = self.config, batch["encoder_segment_ids"], batch["segment_ids"]
-        encoded = self.encoder(self.shared(batch["encoder_input_ids"]), _same_example(prompts, prompts))
+        encoded = self.encoder(self.shared(batch["encoder_input_ids"]), same_example(prompts, prompts))
 
         labels, branches = batch["labels"], batch["branch_ids"]
         continues = (segments != 0) & (segments == _previous(segments)) & (branches == _previous(branches))
         inputs = jnp.where(continues, _previous(labels), self._start_id())
-        earlier = jnp.tril(_same_example(segments, segments) & (branches[:, :, None] == branches[:, None]))
-        hidden = self.decoder(self.shared(inputs), earlier, Visible(encoded, _same_example(segments, prompts)))
+        earlier = jnp.tril(same_example(segments, segments) & (branches[:, :, None] == branches[:, None]))
+        hidden = self.decoder(self.shared(inputs), earlier, Visible(encoded, same_example(segments, prompts)))
         if config.scale_decoder_outputs:
             hidden *= config.d_model**-0.5
         return DecoderOutput(score_labels(hidden, (self.lm_head or self.shared).weight, labels, lookback=0))
@@ -75,6 +83,7 @@ class T5(Pretrained, kw_only=True):
             renames=_RENAMES,
             unused=("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias",),
             tied={f"{name}.weight": "shared.weight" for name in copies},
+            token_tables=("shared.embedding", "lm_head.embedding"),
             peft_task="SEQ_2_SEQ_LM",
         )
 
@@ -108,10 +117,6 @@ class T5(Pretrained, kw_only=True):
             return True
         # transformers 5 saves every T5 as tied, so for version 1.1 only the weights can tell.
         return not self.config.scale_decoder_outputs and "lm_head.weight" in self._tensor_names()
-
-
-def _same_example(queries: jax.Array, keys: jax.Array) -> jax.Array:
-    return (queries[:, :, None] == keys[:, None]) & (keys[:, None] != 0)
 
 
 def _previous(column: jax.Array) -> jax.Array:

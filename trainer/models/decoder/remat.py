@@ -1,9 +1,9 @@
 """Chooses what a decoder's layers keep for the backward pass, and so what they compute again."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from trainer.models.decoder.families import Architecture
 from trainer.models.kernels.plain_attention import ATTENDED
@@ -16,8 +16,10 @@ _MOSTLY_FROZEN = 0.9
 _MODEST_BYTES = 2 * 2**30
 
 
-def kept(architecture: Architecture, remat: bool | None, tokens: int, dtype: Any, row_width: int) -> tuple[str, ...]:
-    """The names of the values to keep, for so many tokens on one device. By default, as many as there is room for."""
+def kept(
+    architecture: Architecture, remat: bool | None, tokens: int, dtype: DTypeLike, row_width: int
+) -> tuple[str, ...]:
+    """Names the values to keep when a device has this many tokens. If `remat` is None, as many as fit are kept."""
     widths = _widths(architecture)
     if remat is not None:
         return () if remat else tuple(widths)
@@ -42,7 +44,7 @@ def describe(architecture: Architecture, names: tuple[str, ...]) -> str:
 
 
 def _widths(arch: Architecture) -> dict[str, int]:
-    """The numbers that a token keeps in one layer under each name. The dearest to compute again come first."""
+    """Returns the size of each value for one token in one layer. The most expensive to recompute come first."""
     mlps = max(1, arch.top_k)
     widths = {
         ATTENDED: arch.heads * arch.head_size,
@@ -56,9 +58,9 @@ def _widths(arch: Architecture) -> dict[str, int]:
 
 
 def _room(arch: Architecture, tokens: int, row_width: int, itemsize: int) -> float:
-    """The bytes that are left for kept values, once the rest of a pass has what it needs at its peak."""
+    """Returns the bytes that are left for kept values when the rest of the pass is at its peak."""
     target, here = devices.current(), placement.current()
-    # Adapters are chosen to save memory, so they don't spend it on speed unless they are told to.
+    # LoRA is chosen to save memory, so by default it doesn't spend much memory on speed.
     limit = _MODEST_BYTES if here.spare_bytes is None or here.frozen_share > _MOSTLY_FROZEN else math.inf
     mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.experts)
     layer_weights = arch.width * (2 * (arch.heads + arch.key_heads) * arch.head_size + mlp)

@@ -1,0 +1,110 @@
+"""The kinds of weight that a layer can have. Each kind knows how to compute with itself, and how to merge itself.
+
+In the parameter tree, a weight is an array named `weight` or `embedding`, and the leaves that lie beside it in the
+same module decide its kind. To add a kind, subclass `Weight` and recognize its leaves in `weight_of`.
+"""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from trainer.hf.weight_names import DOWN, ROW_IDS, ROWS, SCALE, UP, is_adapter
+
+
+class Weight(struct.PyTreeNode):
+    """A plain array. As a matrix it is `[out, in]`, and as a table `[tokens, features]`."""
+
+    base: jax.Array
+
+    def product(self, x: jax.Array, head_size: int | None = None) -> jax.Array:
+        """Returns `x @ weight.T` in the dtype of `x`."""
+        return _product(x, self.table(), head_size)
+
+    def table(self) -> jax.Array:
+        """Returns the array whose rows are looked up and scored."""
+        return self.base
+
+    def merged(self) -> np.ndarray:
+        """Returns one layer's weight as a plain array. This runs on the host, with NumPy arrays as leaves."""
+        return np.asarray(self.base)
+
+
+class LoraWeight(Weight):
+    """A frozen matrix plus the low-rank update `scale * up @ down`."""
+
+    down: jax.Array
+    up: jax.Array
+    scale: jax.Array
+
+    @staticmethod
+    def new_leaves(base: jax.Array, rank: int, scale: float, key: jax.Array) -> dict[str, jax.Array]:
+        """Makes the leaves of an update that starts at zero."""
+        *layers, outputs, inputs = base.shape
+        bound = inputs**-0.5
+        return {
+            DOWN: jax.random.uniform(key, (*layers, rank, inputs), None, -bound, bound),
+            UP: jnp.zeros((*layers, outputs, rank)),
+            SCALE: jnp.full(layers, scale, jnp.float32),
+        }
+
+    def product(self, x: jax.Array, head_size: int | None = None) -> jax.Array:
+        y = super().product(x, head_size)
+        return y + _product(_product(x, self.down) * self.scale.astype(x.dtype), self.up, head_size)
+
+    def merged(self) -> np.ndarray:
+        # In float64, the order of the sums doesn't affect the float32 result.
+        merged = (float(self.scale) * np.asarray(self.up, np.float64)) @ np.asarray(self.down, np.float64)
+        merged += super().merged()
+        return merged.astype(np.float32)
+
+
+class TableWithNewRows(Weight):
+    """A frozen table in which trained `rows` replace the rows at `ids`."""
+
+    rows: jax.Array
+    ids: jax.Array
+
+    @staticmethod
+    def new_leaves(base: jax.Array, ids: tuple[int, ...]) -> dict[str, jax.Array]:
+        """Makes the leaves of rows that start as copies of the table's own."""
+        return {ROWS: base[np.array(ids)].astype(jnp.float32), ROW_IDS: jnp.array(ids, jnp.int32)}
+
+    def table(self) -> jax.Array:
+        dtype = jnp.result_type(self.base, self.rows)
+        return jnp.asarray(self.base, dtype).at[self.ids].set(self.rows.astype(dtype), unique_indices=True)
+
+    def merged(self) -> np.ndarray:
+        merged = super().merged().astype(np.float32)
+        merged[self.ids] = self.rows
+        return merged
+
+
+def weight_of(base: jax.Array, leaves: Mapping[str, jax.Array]) -> Weight:
+    """Combines a module's `weight` or `embedding` with the module's other leaves."""
+    if DOWN in leaves:
+        return LoraWeight(base, leaves[DOWN], leaves[UP], leaves[SCALE])
+    if ROWS in leaves:
+        return TableWithNewRows(base, leaves[ROWS], leaves[ROW_IDS])
+    return Weight(base)
+
+
+def weights_in(params: Mapping[str, jax.Array]) -> dict[str, Weight]:
+    """Groups flat parameters into weights, by the path of each weight's base array."""
+    modules: dict[str, dict[str, jax.Array]] = {}
+    for path, leaf in params.items():
+        module, _, name = path.rpartition(".")
+        modules.setdefault(module, {})[name] = leaf
+    return {
+        path: weight_of(leaf, modules[path.rpartition(".")[0]] if path.endswith((".weight", ".embedding")) else {})
+        for path, leaf in params.items()
+        if not is_adapter(path)
+    }
+
+
+def _product(x: jax.Array, weight: jax.Array, head_size: int | None = None) -> jax.Array:
+    # This is one matrix product, because the CPU compiler has faster kernels for that and for its gradients.
+    weight = weight if head_size is None else weight.reshape(-1, head_size, weight.shape[-1])
+    return jnp.einsum("ti,...i->t...", x.reshape(-1, x.shape[-1]), weight.astype(x.dtype)).reshape(*x.shape[:-1], -1)

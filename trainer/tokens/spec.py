@@ -1,0 +1,50 @@
+"""What a pipeline tells a model about its batches, so that a mismatch is reported before the first step."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Protocol, runtime_checkable
+
+from trainer.errors import ConfigError
+
+__all__ = ["HasTokenSpec", "TokenSpec", "spec_of"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenSpec:
+    """Describes the token batches of a pipeline. The defaults ask nothing of a model.
+
+    Attributes:
+        tokenizer: The name of the tokenizer, or None if the pipeline has none.
+        vocab_size: The number of ids that the tokenizer has.
+        added_tokens: The id of each token in the pipeline's `add_tokens`.
+        largest_token: Searches the data, which can be slow, and returns the largest id in it with that token's text.
+        max_length: The most tokens in a sequence.
+        label_names: The name of each class or tag, if the task has labels.
+        pixels_per_token: The side of the square that becomes one token, if the pipeline reads images.
+    """
+
+    tokenizer: str | None = None
+    vocab_size: int = 0
+    added_tokens: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    largest_token: Callable[[], tuple[int, str]] = lambda: (0, "")
+    max_length: int = 0
+    label_names: tuple[str, ...] | None = None
+    pixels_per_token: int | None = None
+
+    def check_positions(self, limit: int | None, model: str | None) -> None:
+        """Raises a `ConfigError` if a sequence can be longer than the `limit` positions that `model` has learned."""
+        if limit is not None and self.max_length > limit:
+            raise ConfigError(f"max_length={self.max_length} is more than the {limit} positions of {model}.")
+
+
+@runtime_checkable
+class HasTokenSpec(Protocol):
+    """A pipeline that makes token batches."""
+
+    def token_spec(self) -> TokenSpec:
+        """Describes the pipeline's batches."""
+
+
+def spec_of(pipeline: object) -> TokenSpec:
+    """Returns the pipeline's spec, or the default one if it offers none."""
+    return pipeline.token_spec() if isinstance(pipeline, HasTokenSpec) else TokenSpec()
