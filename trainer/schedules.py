@@ -14,11 +14,19 @@ __all__ = ["WarmupDecay"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WarmupDecay:
-    """Rises in a straight line to `peak`, then falls to `final_share` of it at the end of the run.
+    """A rate that rises in a straight line to `peak`, and then falls until the end of the run.
 
     Attributes:
-        total_steps: The run's length; in a config, `cfg.ref.num_train_steps`, which follows `num_epochs` too.
-        warmup_share: The part of the run spent rising. The first update already has a rate above 0.
+        peak: The highest rate.
+        total_steps: The run's length. In a config, pass `cfg.ref.num_train_steps`, which follows `num_epochs` too.
+        warmup_share: The share of the run that is spent rising. The first update already has a rate above 0.
+        decay: The shape of the fall. With `"constant"` the rate stays at `peak`.
+        final_share: The rate at the end of the run, as a share of `peak`.
+
+    Example:
+        >>> schedule = trainer.schedules.WarmupDecay(peak=1.0, total_steps=10, warmup_share=0.2, decay="linear")
+        >>> float(schedule(2)), float(schedule(6))
+        (1.0, 0.5)
     """
 
     peak: float
@@ -35,6 +43,7 @@ class WarmupDecay:
                 raise ConfigError(f"{name} must lie between 0 and 1, not {getattr(self, name)}.")
 
     def __call__(self, step: Any) -> jax.Array:
+        """Returns the rate of the update that follows `step` earlier ones."""
         warmup = round(self.warmup_share * self.total_steps)
         done = jnp.clip((step - warmup) / max(1, self.total_steps - warmup), 0, 1)
         left: Any = {"cosine": (1 + jnp.cos(jnp.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[self.decay]

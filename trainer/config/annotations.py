@@ -1,4 +1,4 @@
-"""Whether a value fits an annotation. What can't be judged fits: a false error would block a valid config."""
+"""Checks values against annotations. What can't be checked is accepted, so that no valid config is refused."""
 
 import collections.abc
 import enum
@@ -22,7 +22,7 @@ _ARRAY_PACKAGES = ("numpy", "jax", "jaxlib", "jaxtyping")
 
 
 def field_type(constructor: Constructor, field: Field) -> Any:
-    """The annotation to hold a field to."""
+    """The annotation that a field's value is checked against."""
     annotation = constructor.annotation(field)
     default = constructor.default(field)
     if default is not REQUIRED and isinstance(default, _SCALARS) and not fits(default, annotation):

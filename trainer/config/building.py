@@ -18,12 +18,31 @@ _MOST_PROBLEMS_SHOWN = 5
 
 
 def check(cfg: Node) -> None:
-    """Raises a `ConfigError` for unknown, missing or ill-typed fields and broken references. Constructs nothing."""
+    """Checks a config against its constructors' signatures, without constructing anything.
+
+    Args:
+        cfg: The config.
+
+    Raises:
+        ConfigError: A field is unknown, missing or of the wrong type, or a reference is broken.
+    """
     _check(Resolver(cfg).resolve(cfg))
 
 
 def build(cfg: Node, path: str = "") -> Any:
-    """Checks the config and makes each call once. With a `path`, builds only that field and what it needs."""
+    """Checks a config and makes its calls. A node that is used in several places is built once.
+
+    Args:
+        cfg: The config.
+        path: A field to build alone, together with whatever it refers to. By default everything is built.
+
+    Returns:
+        The built object, which for a whole config is usually a `Trainer`.
+
+    Example:
+        >>> trainer.config.build(trainer.config.load("dpo"), "train_losses.dpo").beta
+        0.1
+    """
     resolver = Resolver(cfg)
     graph = resolver.resolve(cfg)
     _check(graph)

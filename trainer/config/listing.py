@@ -42,7 +42,14 @@ class _CallSymbol(_Symbol):
 
 
 def flatten(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Every field of a saved config by path, defaults included. A node's own path holds its constructor's name."""
+    """Lists every field of a saved config, defaults included, so that two configs can be compared.
+
+    Args:
+        data: The result of `to_json`.
+
+    Returns:
+        JSON values by dotted path. A node's own path holds the name of its constructor.
+    """
     leaves = _leaves(decode_config(data), ())
     return {format_path(path) or _ROOT: json.loads(json.dumps(value)) for path, value in leaves}
 
@@ -60,7 +67,18 @@ def marked_paths(data: Mapping[str, Any], mark: object) -> set[str]:
 
 
 def describe(cfg: Node) -> list[str]:
-    """A `path = value` line for every field that an override can set. Long lists show their first items."""
+    """Lists every field that an override can set.
+
+    Args:
+        cfg: The config.
+
+    Returns:
+        A line `path = value` for each field. A long list shows only its first items.
+
+    Example:
+        >>> "train_losses.dpo.beta = 0.1" in trainer.config.describe(trainer.config.load("dpo"))
+        True
+    """
     lines = []
     for path, value in _leaves(decode_config(to_json(cfg)), ()):
         if path and not any(isinstance(part, int) and part >= _MOST_ITEMS_LISTED for part in path):
@@ -72,7 +90,14 @@ def describe(cfg: Node) -> list[str]:
 
 
 def user_modules(cfg: Node) -> dict[str, str]:
-    """The source file of each of the user's own modules that defines something in the config."""
+    """Finds your own modules that define something in a config.
+
+    Args:
+        cfg: The config.
+
+    Returns:
+        Each module's source file, by the module's name. Installed libraries are left out.
+    """
     names = set()
     for _, value in walk(cfg):
         target = constructor_of(value).function if isinstance(value, Node) else target_of(value)

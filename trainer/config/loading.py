@@ -21,7 +21,18 @@ _running: contextvars.ContextVar[tuple[pathlib.Path, ...]] = contextvars.Context
 
 
 def load(path_or_name: str | os.PathLike[str]) -> Node:
-    """The result of `get_config()` in a file, or in the shipped config of a bare name such as `"dpo"`."""
+    """Runs a config file.
+
+    Args:
+        path_or_name: A Python file with a `get_config()`, or the name of a shipped config, such as `"dpo"`.
+
+    Returns:
+        The result of `get_config()`. An error in the file is raised as a `ConfigError` that names the line.
+
+    Example:
+        >>> cfg = trainer.config.load("sft")
+        >>> cfg.train_ds.batch_size = 16
+    """
     file = _find(os.fspath(path_or_name))
     outer = _running.get()
     if file in outer:

@@ -18,7 +18,10 @@ from trainer.errors import ConfigError, suggest
 
 
 class Node(ConfigDict):
-    """A call that has not been made yet. Its arguments are its attributes and its items."""
+    """A call that has not been made yet. Its arguments can be read and set as attributes or as items.
+
+    Calling a name that was imported inside `imports()` makes one.
+    """
 
     def __init__(self, constructor: Constructor, fields: Mapping[Field, Any]) -> None:
         object.__setattr__(self, "_constructor", constructor)

@@ -14,7 +14,14 @@ from trainer.errors import ConfigError
 
 
 class imports:
-    """Calls on the names imported in this block are recorded, to be made after the overrides."""
+    """Records the calls on the names that are imported in its block, so that they can be made after the overrides.
+
+    Example:
+        >>> with trainer.config.imports():
+        ...     import optax
+        >>> optax.adam(0.1)
+        optax.adam(learning_rate=0.1)
+    """
 
     def __enter__(self) -> None:
         self._start = sys._getframe(1).f_lasti

@@ -25,12 +25,31 @@ _COLLECTIONS = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
 
 
 def to_json(cfg: Node) -> dict[str, Any]:
-    """Data for `json.dump` that is the same in every process. References stay references."""
+    """Turns a config into data for `json.dump`, which is the same in every process.
+
+    Args:
+        cfg: The config.
+
+    Returns:
+        The data. References stay references, and an object with no importable name is kept as a hash.
+
+    Example:
+        >>> trainer.config.to_json(trainer.config.load("dpo"))["train_losses"]
+        {'dpo': {'$call': 'trainer.losses.DPO', 'beta': 0.1}}
+    """
     return _Encoder(cfg).encode(cfg, ())
 
 
 def from_json(data: Mapping[str, Any], modules: Mapping[str, str | os.PathLike[str]] | None = None) -> Node:
-    """The config that `to_json` saved. `modules`, from `user_modules`, says where to find the user's code."""
+    """Restores a saved config. It imports whatever the data names, so trust the data as you would a Python file.
+
+    Args:
+        data: The result of `to_json`.
+        modules: The result of `user_modules`, which says where to find your own code.
+
+    Returns:
+        The config. A value that could not be saved or imported raises an error only if it is built.
+    """
     make_importable()
     # Config files come last, since they import the other modules.
     for name, source in sorted((modules or {}).items(), key=lambda item: item[0].startswith(CONFIG_MODULE_PREFIX)):

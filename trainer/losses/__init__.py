@@ -2,38 +2,38 @@
 
 from trainer.losses.base import Loss
 from trainer.losses.basic import L1, L2, SigmoidCrossEntropy, SoftmaxCrossEntropy
-from trainer.losses.containers import (
-    LossConfig,
-    LossMetrics,
-    SpecialLossNormalizingFactor,
-    convert_special_loss_normalizing_factor_to_enum,
-)
+from trainer.losses.easydel.containers import LossMetrics, VisionLossMetrics
 from trainer.losses.easydel.functions import (
     compute_weighted_cross_entropy,
     compute_weighted_cross_entropy_and_accuracy,
+    convert_special_loss_normalizing_factor_to_enum,
     cross_entropy_loss_and_accuracy,
     dynamic_cross_entropy_loss,
     get_loss_normalizing_factor_and_weights,
     onehot,
     sigmoid_cross_entropy_with_logits,
 )
+from trainer.losses.easydel.pair_functions import concatenated_inputs, get_batch_log_probs
 from trainer.losses.easydel.task_functions import (
     ForCausalLMLoss,
     ForQuestionAnsweringLoss,
     ForSequenceClassificationLoss,
     ForTokenClassification,
+    auxiliary_load_balancing_loss_func,
     fixed_cross_entropy,
+    vision_causal_lm_loss,
 )
 from trainer.losses.heads import QuestionAnswering, SequenceClassification, TokenClassification
 from trainer.losses.language import CausalLM
-from trainer.losses.load_balancing import LoadBalancing, auxiliary_load_balancing_loss_func
+from trainer.losses.load_balancing import LoadBalancing
 from trainer.losses.model_loss import FunctionLoss, ModelLoss
+from trainer.losses.normalization import SpecialLossNormalizingFactor
 from trainer.losses.policy.losses import GRPO, RLOO, PolicyLoss
 from trainer.losses.preference.dpo import DPO, BradleyTerry
-from trainer.losses.preference.padded_pairs import concatenated_inputs, get_batch_log_probs
 from trainer.losses.preference.pair_losses import PAIR_LOSSES, PairLoss, pair_loss
 from trainer.losses.preference.pairs import Completions, Pairs, completion_log_probs
-from trainer.losses.vision import VisionCausalLM, VisionLossMetrics, vision_causal_lm_loss
+from trainer.losses.settings import LossConfig
+from trainer.losses.vision import VisionCausalLM
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
 __all__ = [

@@ -14,11 +14,23 @@ __all__ = ["Loss"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loss:
-    """Declare the inputs as `Key` fields and write `get_values`, or `get_state` for anything but a masked mean.
+    """The base class of losses.
+
+    Declare the inputs as `Key` fields and write `get_values`. For anything but a masked mean, write `get_state`.
 
     Attributes:
-        mask: Weights over the leading axes of the values. Where it is 0, a value does not count.
+        mask: The key of weights over the leading axes of the values. Where a weight is 0, the value does not count.
         weight: The factor of this loss in the total, or a function of the step that gives it.
+
+    Example:
+        >>> import dataclasses
+        >>> @dataclasses.dataclass(frozen=True, kw_only=True)
+        ... class Small(trainer.losses.Loss):
+        ...     values: trainer.Key = "preds"
+        ...     def get_values(self, values):
+        ...         return values**2
+        >>> float(Small().get_state(values=np.array([1.0, 3.0])).compute())
+        5.0
     """
 
     mask: Key | None = None
@@ -46,6 +58,7 @@ class Loss:
         return {}
 
     def weight_at(self, step: Any) -> Any:
+        """Returns the factor of this loss in the total at a step."""
         return self.weight(step) if callable(self.weight) else self.weight
 
     @property

@@ -1,4 +1,4 @@
-"""The everyday losses."""
+"""Losses for regression and plain classification."""
 
 import dataclasses
 from typing import Any
@@ -10,10 +10,9 @@ from trainer.core.keys import Key
 from trainer.core.states import Average, State
 from trainer.errors import ConfigError
 from trainer.losses.base import Loss
-from trainer.losses.containers import LossConfig, check_smoothing
-from trainer.losses.cross_entropy import binary_cross_entropy, cross_entropy_of_logits
+from trainer.losses.cross_entropy import binary_cross_entropy, check_smoothing, cross_entropy, score_labels
 from trainer.losses.inputs import spread, zero_unless
-from trainer.losses.normalization import Weighting
+from trainer.losses.normalization import Factor, Weighting
 from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["L1", "L2", "SigmoidCrossEntropy", "SoftmaxCrossEntropy"]
@@ -21,7 +20,12 @@ __all__ = ["L1", "L2", "SigmoidCrossEntropy", "SoftmaxCrossEntropy"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class L1(Loss):
-    """Mean absolute error."""
+    """The mean absolute error.
+
+    Attributes:
+        preds: The key of the predictions, an array of any shape.
+        targets: The key of the targets, which must have the same shape.
+    """
 
     preds: Key
     targets: Key
@@ -34,7 +38,17 @@ class L1(Loss):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class L2(Loss):
-    """Mean squared error."""
+    """The mean squared error.
+
+    Attributes:
+        preds: The key of the predictions, an array of any shape.
+        targets: The key of the targets, which must have the same shape.
+
+    Example:
+        >>> loss = trainer.losses.L2(preds="preds.y", targets="batch.y")
+        >>> float(loss.get_state(preds=np.array([1.0, 3.0]), targets=np.array([1.0, 1.0])).compute())
+        2.0
+    """
 
     preds: Key
     targets: Key
@@ -46,7 +60,16 @@ class L2(Loss):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoftmaxCrossEntropy(Loss):
-    """Mean cross-entropy of logits `[..., K]` and class indices `[...]`, as PyTorch's. A label of -100 is skipped."""
+    """The mean cross-entropy of logits and class indices, as in PyTorch.
+
+    Attributes:
+        logits: The key of the logits, `[..., K]`.
+        labels: The key of the class indices, `[...]`. A label of -100 does not count.
+        label_smoothing: The probability that is spread evenly over all classes.
+
+    Example:
+        >>> loss = trainer.losses.SoftmaxCrossEntropy(logits="preds", labels="batch.digit", label_smoothing=0.1)
+    """
 
     logits: Key = "preds.logits"
     labels: Key = "batch.labels"
@@ -56,14 +79,21 @@ class SoftmaxCrossEntropy(Loss):
         check_smoothing(self.label_smoothing)
 
     def get_state(self, logits: Any, labels: Any, mask: Any = None) -> State:
-        config = LossConfig(reduction="mean", label_smoothing=self.label_smoothing)
-        weighting = Weighting.from_config(labels != IGNORE_INDEX, config, weights=spread(mask, labels.shape))
-        return cross_entropy_of_logits(logits, labels, weighting, config).loss
+        weights = spread(mask, labels.shape)
+        weighting = Weighting.of(labels != IGNORE_INDEX, Factor.NUM_REAL_TARGET_TOKENS, weights=weights)
+        scores = score_labels(logits, labels, weighting.counted)
+        return cross_entropy(scores, labels, weighting, smoothing=self.label_smoothing)["loss"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SigmoidCrossEntropy(Loss):
-    """Mean binary cross-entropy of logits and labels in [0, 1] of the same shape. A label of -100 is skipped."""
+    """The mean binary cross-entropy.
+
+    Attributes:
+        logits: The key of the logits, an array of any shape.
+        labels: The key of the labels, between 0 and 1 and of the same shape. A label of -100 does not count.
+        label_smoothing: With ε, the labels become `labels * (1 - ε) + ε / 2`.
+    """
 
     logits: Key = "preds.logits"
     labels: Key = "batch.labels"

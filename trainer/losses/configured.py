@@ -8,18 +8,23 @@ import jax.numpy as jnp
 
 from trainer.core.from_root import from_root
 from trainer.core.keys import Key
+from trainer.core.states import State
 from trainer.errors import ConfigError
 from trainer.losses.base import Loss
-from trainer.losses.containers import LossConfig
 from trainer.losses.inputs import entry, spread
-from trainer.losses.normalization import Factor, Weighting, factor_of, number_sequences, parse_factor
+from trainer.losses.normalization import Factor, Weighting, number_sequences, parse_factor
+from trainer.losses.settings import LossConfig, factor_of, weighting_for
 
 __all__ = ["ConfiguredLoss", "TokenLoss"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConfiguredLoss(Loss):
-    """A loss that follows a `LossConfig`, and refuses the settings that it can't follow."""
+    """A loss that follows a `LossConfig`, and refuses the settings that it can't follow.
+
+    Attributes:
+        config: How the loss is smoothed and normalized.
+    """
 
     config: LossConfig = LossConfig()
 
@@ -31,6 +36,17 @@ class ConfiguredLoss(Loss):
             factor_of(self.config),
         ):
             self.refuse("loss_normalizing_factor", f"reduction={self.config.reduction!r} takes its place")
+
+    def get_state(self, **inputs: Any) -> State:
+        return self._states(**inputs)["loss"]
+
+    def get_metrics(self, **inputs: Any) -> dict[str, State]:
+        # Accuracy is left to the task's own metrics.
+        return {"z_loss": self._states(**inputs)["z_loss"]} if self.config.z_loss else {}
+
+    def _states(self, *args: Any, **inputs: Any) -> dict[str, State]:
+        """The states of the `loss` and of its by-products."""
+        raise NotImplementedError
 
     @property
     def breaks_on_nan(self) -> bool:
@@ -47,8 +63,10 @@ class TokenLoss(ConfiguredLoss):
     """A loss with a label at each token, on a packed or a padded batch.
 
     Attributes:
-        batch: Where to look for `segment_ids` (a packed batch), `attention_mask` and `example_mask`.
-        max_length: What a packed example counts as under `NUM_TOTAL_TARGET_TOKENS`.
+        labels: The key of the labels, `[R, W]`.
+        batch: The key of the batch. A packed one has `segment_ids`; a padded one may have `attention_mask` and
+            `example_mask`.
+        max_length: The number of positions that a packed example counts as under `NUM_TOTAL_TARGET_TOKENS`.
     """
 
     labels: Key = "batch.labels"
@@ -67,9 +85,9 @@ class TokenLoss(ConfiguredLoss):
         if length is None and factor_of(self.config) is Factor.NUM_TOTAL_TARGET_TOKENS:
             self.refuse("loss_normalizing_factor", "on a packed batch it needs this loss's max_length")
         weights = spread(mask, counted.shape)
-        return Weighting.from_config(
-            counted & rows.real & (weights != 0),
+        return weighting_for(
             self.config,
+            counted & rows.real & (weights != 0),
             weights=weights,
             sequences=rows.sequences,
             num_positions=rows.num_examples * (length or 0),

@@ -1,7 +1,5 @@
 """The cross-entropy that every loss function and class uses."""
 
-import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,45 +8,54 @@ from jax.scipy.special import xlogy
 
 from trainer.core.states import Average, State
 from trainer.errors import ConfigError
-from trainer.losses.containers import LossConfig, LossMetrics
-from trainer.losses.normalization import Weighting
+from trainer.losses.normalization import Factor, Weighting
 from trainer.tokens.scores import TokenScores
 
-__all__ = ["LossStates", "cross_entropy", "cross_entropy_of_logits"]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LossStates:
-    """The loss of one batch and its by-products. A class merges the states; a function computes them at once."""
-
-    loss: State
-    by_products: Mapping[str, State]
-
-    def compute(self) -> LossMetrics:
-        values = {name: state.compute() for name, state in self.by_products.items()}
-        return LossMetrics(loss=self.loss.compute(), **values)
+__all__ = ["cross_entropy"]
 
 
 def cross_entropy(
-    scores: TokenScores, labels: jax.Array, weighting: Weighting, config: LossConfig, num_classes: Any = None
-) -> LossStates:
-    """`num_classes` is for rows of logits that are padded, and so have fewer classes than `scores.vocab_size`."""
-    if config.reduction is None:
-        classes = scores.vocab_size if num_classes is None else num_classes
-        losses = _smoothed_over_other_classes(scores, config.label_smoothing, classes)
+    scores: TokenScores,
+    labels: jax.Array,
+    weighting: Weighting,
+    *,
+    smoothing: float = 0.0,
+    smooth_like_torch: bool = True,
+    z_loss: float = 0.0,
+    num_classes: jax.Array | None = None,
+) -> dict[str, State]:
+    """Returns the states of the `loss` and of its by-products: `accuracy`, `z_loss` and `weight_sum`.
+
+    `num_classes` is for rows of logits that are padded, and so have fewer classes than `scores.vocab_size`.
+    """
+    if not smoothing:  # A logit of -inf is fine unless smoothing gives its class some probability.
+        losses = -scores.log_prob
+    elif smooth_like_torch:
+        losses = -(1 - smoothing) * scores.log_prob - smoothing * (scores.mean_logit - scores.logsumexp)
     else:
-        losses = _smoothed_over_all_classes(scores, config.label_smoothing)
-    z_losses = config.z_loss * scores.logsumexp**2 if config.z_loss else jnp.zeros_like(losses)
-    by_products = {
+        losses = _smoothed_like_t5x(scores, smoothing, scores.vocab_size if num_classes is None else num_classes)
+    z_losses = z_loss * scores.logsumexp**2 if z_loss else jnp.zeros_like(losses)
+    return {
+        "loss": weighting.reduce(losses + z_losses),
         "accuracy": Average.of(scores.argmax == labels, weighting.weights),
         "z_loss": weighting.reduce(z_losses),
         "weight_sum": weighting.weight_sum(),
     }
-    return LossStates(loss=weighting.reduce(losses + z_losses), by_products=by_products)
 
 
-def cross_entropy_of_logits(logits: Any, labels: Any, weighting: Weighting, config: LossConfig) -> LossStates:
-    return cross_entropy(score_labels(logits, labels, weighting.counted), labels, weighting, config)
+def mean_over_examples(
+    scores: TokenScores, labels: Any, counted: jax.Array, sequences: Any, num_examples: Any
+) -> tuple[Average, Average]:
+    """Returns the loss and the accuracy as means of each example's mean. An example with nothing counted adds 0."""
+    weighting = Weighting.of(counted, Factor.AVERAGE_PER_SEQUENCE, sequences=sequences)
+    count = jnp.asarray(num_examples, jnp.float32)
+    loss, correct = weighting.reduce(-scores.log_prob), weighting.reduce(scores.argmax == labels)
+    return Average(loss.total, count), Average(correct.total, count)
+
+
+def check_smoothing(label_smoothing: float) -> None:
+    if not 0 <= label_smoothing <= 1:
+        raise ConfigError(f"label_smoothing must be between 0 and 1, not {label_smoothing}.")
 
 
 def check_labels(logits: Any, labels: Any) -> None:
@@ -104,17 +111,8 @@ def binary_cross_entropy(logits: jax.Array, labels: jax.Array | float, smoothing
     return -labels * jax.nn.log_sigmoid(logits) - (1 - labels) * jax.nn.log_sigmoid(-logits)
 
 
-def _smoothed_over_all_classes(scores: TokenScores, smoothing: float) -> jax.Array:
-    """PyTorch's smoothing."""
-    if not smoothing:  # A logit of -inf is fine unless smoothing gives its class some probability.
-        return -scores.log_prob
-    return -(1 - smoothing) * scores.log_prob - smoothing * (scores.mean_logit - scores.logsumexp)
-
-
-def _smoothed_over_other_classes(scores: TokenScores, smoothing: float, num_classes: Any) -> jax.Array:
-    """T5X's smoothing, less the entropy of the smoothed label, so that the least possible loss is 0."""
-    if not smoothing:
-        return -scores.log_prob
+def _smoothed_like_t5x(scores: TokenScores, smoothing: float, num_classes: Any) -> jax.Array:
+    """Spreads the smoothing over the other classes, and subtracts that label's entropy so that the least loss is 0."""
     on, off = 1.0 - smoothing, smoothing / jnp.maximum(num_classes - 1, 1)
     other_log_probs = num_classes * (scores.mean_logit - scores.logsumexp) - scores.log_prob
     entropy = -xlogy(on, on) - smoothing * jnp.log(off)

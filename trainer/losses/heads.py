@@ -1,4 +1,4 @@
-"""Losses of task heads: a label for each example, for each token, or a span."""
+"""The losses of task heads, which predict a label for each example, a label for each token, or a span."""
 
 import dataclasses
 from typing import Any
@@ -6,20 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 
 from trainer.core.keys import Key
-from trainer.core.states import State
+from trainer.core.states import State, divide
 from trainer.errors import ConfigError
 from trainer.losses.configured import ConfiguredLoss, TokenLoss
-from trainer.losses.containers import LossConfig
-from trainer.losses.cross_entropy import (
-    LossStates,
-    binary_cross_entropy,
-    check_labels,
-    cross_entropy,
-    cross_entropy_of_logits,
-    score_labels,
-)
+from trainer.losses.cross_entropy import binary_cross_entropy, check_labels, score_labels
 from trainer.losses.inputs import spread, zero_unless
-from trainer.losses.normalization import Mixture, Weighting, divide
+from trainer.losses.normalization import Mixture, Weighting
+from trainer.losses.settings import LossConfig, cross_entropy_for, weighting_for
 
 __all__ = ["QuestionAnswering", "SequenceClassification", "TokenClassification"]
 
@@ -29,10 +22,15 @@ _PADDING_LOGIT = -9e3
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SequenceClassification(ConfiguredLoss):
-    """Regression, single-label or multi-label classification, from logits `[..., K]`.
+    """The loss of regression, single-label or multi-label classification.
 
-    Without `config.problem_type`, one logit means regression, integer labels with one axis less than the logits
-    mean single-label, and anything else multi-label. `mask` has one weight for each example.
+    Unless `config.problem_type` is set, one logit means regression, integer labels with one axis less than the logits
+    mean single-label, and anything else means multi-label.
+
+    Attributes:
+        logits: The key of the logits, `[..., K]`.
+        labels: The key of the class indices `[...]`, or of the targets `[..., K]`.
+        mask: The key of a weight for each example.
     """
 
     logits: Key = "preds.logits"
@@ -40,35 +38,41 @@ class SequenceClassification(ConfiguredLoss):
     mask: Key | None = "batch.example_mask"
 
     def get_state(self, logits: Any, labels: Any, mask: Any = None) -> State:
-        return classify_sequences(logits, labels, mask, self.config).loss
+        return super().get_state(logits=logits, labels=labels, mask=mask)
 
     def get_metrics(self, logits: Any, labels: Any, mask: Any = None) -> dict[str, State]:
-        return _z_loss(classify_sequences(logits, labels, mask, self.config), self.config)
+        return super().get_metrics(logits=logits, labels=labels, mask=mask)
+
+    def _states(self, logits: Any, labels: Any, mask: Any = None) -> dict[str, State]:
+        return classify_sequences(logits, labels, mask, self.config)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenClassification(TokenLoss):
-    """Cross-entropy of logits `[R, W, K]` and the label at the same position."""
+    """The cross-entropy of each token's logits and its own label.
+
+    Attributes:
+        logits: The key of the logits, `[R, W, K]`.
+    """
 
     logits: Key = "preds.logits"
 
-    def get_state(self, **inputs: Any) -> State:
-        return self._cross_entropy(**inputs).loss
-
-    def get_metrics(self, **inputs: Any) -> dict[str, State]:
-        return _z_loss(self._cross_entropy(**inputs), self.config)
-
-    def _cross_entropy(self, logits: Any, labels: Any, batch: Any, mask: Any = None) -> LossStates:
+    def _states(self, logits: Any, labels: Any, batch: Any, mask: Any = None) -> dict[str, State]:
         check_num_labels(logits, self.config)
         weighting = self.weigh(jnp.asarray(labels) != self.config.ignore_index, batch, mask)
-        return cross_entropy_of_logits(logits, labels, weighting, self.config)
+        return cross_entropy_for(self.config, logits, labels, weighting)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QuestionAnswering(ConfiguredLoss):
-    """The mean of the start's and the end's cross-entropy, from logits `[..., L]` and positions `[...]`.
+    """The mean of the cross-entropies of an answer's start and end.
 
-    Logits of -10,000 or less are padding. A position past the sequence does not count.
+    Attributes:
+        start_logits: The key of the start's logits, `[..., L]`. A logit of -10,000 or less marks padding.
+        end_logits: The key of the end's logits, likewise.
+        start_positions: The key of the answers' first positions, `[...]`. One past the sequence does not count.
+        end_positions: The key of the answers' last positions, likewise.
+        mask: The key of a weight for each example.
     """
 
     start_logits: Key = "preds.start_logits"
@@ -82,11 +86,8 @@ class QuestionAnswering(ConfiguredLoss):
         for field in ("num_labels", "problem_type"):
             self.refuse(field, "its classes are the positions of the sequence")
 
-    def get_state(self, **inputs: Any) -> State:
-        return find_spans(**inputs, config=self.config).loss
-
-    def get_metrics(self, **inputs: Any) -> dict[str, State]:
-        return _z_loss(find_spans(**inputs, config=self.config), self.config)
+    def _states(self, **inputs: Any) -> dict[str, State]:
+        return find_spans(**inputs, config=self.config)
 
 
 def check_num_labels(logits: Any, config: LossConfig) -> None:
@@ -94,7 +95,7 @@ def check_num_labels(logits: Any, config: LossConfig) -> None:
         raise ConfigError(f"config.num_labels is {config.num_labels}, but the logits have shape {logits.shape}.")
 
 
-def classify_sequences(logits: Any, labels: Any, mask: Any, config: LossConfig) -> LossStates:
+def classify_sequences(logits: Any, labels: Any, mask: Any, config: LossConfig) -> dict[str, State]:
     logits, labels = jnp.asarray(logits), jnp.asarray(labels)
     if logits.ndim == 1 or (mask is not None and jnp.shape(mask) == logits.shape):
         logits = logits[..., None]
@@ -109,7 +110,7 @@ def classify_sequences(logits: Any, labels: Any, mask: Any, config: LossConfig) 
     labels = labels.reshape(shape)
     weighting = _weigh_examples(labels != config.ignore_index, mask, config)
     if is_single:
-        return cross_entropy_of_logits(logits[..., None, :], labels, weighting, config)
+        return cross_entropy_for(config, logits[..., None, :], labels, weighting)
 
     if config.z_loss or (config.label_smoothing and problem == "regression"):
         raise ConfigError(f"{problem} can't use config.{'z_loss' if config.z_loss else 'label_smoothing'}.")
@@ -118,19 +119,18 @@ def classify_sequences(logits: Any, labels: Any, mask: Any, config: LossConfig) 
         losses = (logits - labels) ** 2
     else:
         losses = binary_cross_entropy(logits, labels, config.label_smoothing)
-    return LossStates(loss=weighting.reduce(losses), by_products={"weight_sum": weighting.weight_sum()})
+    return {"loss": weighting.reduce(losses), "weight_sum": weighting.weight_sum()}
 
 
 def find_spans(
     start_logits: Any, end_logits: Any, start_positions: Any, end_positions: Any, config: LossConfig, mask: Any = None
-) -> LossStates:
+) -> dict[str, State]:
     start = _find_position(start_logits, start_positions, mask, config)
     end = _find_position(end_logits, end_positions, mask, config)
-    by_products = {name: Mixture((state, end.by_products[name]), 0.5) for name, state in start.by_products.items()}
-    return LossStates(loss=Mixture((start.loss, end.loss), 0.5), by_products=by_products)
+    return {name: Mixture((start[name], end[name]), 0.5) for name in start}
 
 
-def _find_position(logits: Any, positions: Any, mask: Any, config: LossConfig) -> LossStates:
+def _find_position(logits: Any, positions: Any, mask: Any, config: LossConfig) -> dict[str, State]:
     logits, positions = jnp.asarray(logits), jnp.asarray(positions)
     if positions.shape == (*logits.shape[:-1], 1):
         positions = positions[..., 0]
@@ -143,12 +143,12 @@ def _find_position(logits: Any, positions: Any, mask: Any, config: LossConfig) -
     length = is_token.sum(-1)
     mean_logit = divide(zero_unless(is_token & weighting.counted[..., None], logits).sum(-1), length)
     scores = score_labels(logits, labels, weighting.counted).replace(mean_logit=mean_logit)
-    return cross_entropy(scores, labels, weighting, config, num_classes=length)
+    return cross_entropy_for(config, scores, labels, weighting, num_classes=length)
 
 
 def _weigh_examples(counted: Any, mask: Any, config: LossConfig) -> Weighting:
     weights = spread(mask, counted.shape)
-    return Weighting.from_config(counted & (weights != 0), config, weights=weights, num_positions=(weights != 0).sum())
+    return weighting_for(config, counted & (weights != 0), weights=weights, num_positions=(weights != 0).sum())
 
 
 def _infer_problem(logits: Any, labels: Any) -> str:
@@ -157,8 +157,3 @@ def _infer_problem(logits: Any, labels: Any) -> str:
     if jnp.issubdtype(labels.dtype, jnp.integer) and labels.ndim == logits.ndim - 1:
         return "single_label_classification"
     return "multi_label_classification"
-
-
-def _z_loss(states: LossStates, config: LossConfig) -> dict[str, State]:
-    """All that a head's loss logs. Accuracy is left to the task's own metrics."""
-    return {"z_loss": states.by_products["z_loss"]} if config.z_loss else {}

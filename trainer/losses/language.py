@@ -10,15 +10,9 @@ from trainer.core.keys import Key
 from trainer.core.states import State
 from trainer.errors import ConfigError
 from trainer.losses.configured import Rows, TokenLoss
-from trainer.losses.containers import LossConfig
-from trainer.losses.cross_entropy import (
-    LossStates,
-    cross_entropy,
-    has_predecessor,
-    score_labels,
-    score_next_tokens,
-)
+from trainer.losses.cross_entropy import has_predecessor, score_labels, score_next_tokens
 from trainer.losses.inputs import entry, scores_or_logits
+from trainer.losses.settings import LossConfig, cross_entropy_for
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
 __all__ = ["CausalLM"]
@@ -28,23 +22,23 @@ _DEFAULTS = LossConfig()
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CausalLM(TokenLoss):
-    """Next-token cross-entropy. Logs `accuracy`, `z_loss` and `weight_sum`.
+    """The next-token cross-entropy. It logs `accuracy`, `z_loss` and `weight_sum`.
+
+    The labels are not shifted: each target position holds its own token's id. A `mask` gives weights over the labels.
 
     Attributes:
-        preds: A decoder's output with `scores`, or logits `[B, T, V]`, bare or under the name `logits`.
-        labels: Not shifted: each token's own id where it is a target.
-        mask: Weights over the labels.
+        preds: The key of a decoder's output with `scores`, or of logits `[B, T, V]`, bare or under the name `logits`.
+
+    Example:
+        >>> train_losses = {"lm": trainer.losses.CausalLM()}
     """
 
     preds: Key = "preds"
 
-    def get_state(self, **inputs: Any) -> State:
-        return self._cross_entropy(**inputs).loss
-
     def get_metrics(self, **inputs: Any) -> dict[str, State]:
-        return dict(self._cross_entropy(**inputs).by_products)
+        return {name: state for name, state in self._states(**inputs).items() if name != "loss"}
 
-    def _cross_entropy(self, preds: Any, labels: Any, batch: Any, mask: Any = None) -> LossStates:
+    def _states(self, preds: Any, labels: Any, batch: Any, mask: Any = None) -> dict[str, State]:
         output, config = scores_or_logits(preds), self.config
         if isinstance(output, TokenScores):
             self.refuse("shift_tokens", "the model's scores are already those of the next token")
@@ -53,7 +47,7 @@ class CausalLM(TokenLoss):
         scores = scores_of(output, labels, weighting.counted, batch, config)
         if config.num_labels != scores.vocab_size:
             self.refuse("num_labels", f"the model's vocabulary has {scores.vocab_size} tokens")
-        return cross_entropy(scores, labels, weighting, config)
+        return cross_entropy_for(config, scores, labels, weighting)
 
 
 def targets_of(output: Any, labels: Any, batch: Any, config: LossConfig = _DEFAULTS) -> jax.Array:

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from trainer.core.keys import Key
-from trainer.core.states import State
+from trainer.core.states import State, divide
 from trainer.errors import ConfigError
 from trainer.losses.base import Loss
 from trainer.losses.inputs import zero_unless
-from trainer.losses.normalization import divide
 
-__all__ = ["LoadBalancing", "auxiliary_load_balancing_loss_func"]
+__all__ = ["LoadBalancing"]
 
 
 class Routing(State):
@@ -26,7 +25,7 @@ class Routing(State):
 
     @classmethod
     def of(cls, router_logits: Any, top_k: int, mask: Any) -> Self:
-        logits = _stacked(router_logits)
+        logits = stack_layers(router_logits)
         num_experts = logits.shape[-1]
         if not 1 <= top_k <= num_experts:
             raise ConfigError(f"top_k must be between 1 and the {num_experts} experts, not {top_k}.")
@@ -77,8 +76,9 @@ class LoadBalancing(Loss):
     Logs `experts/entropy_share` (1 when even) and `experts/busiest_share` (1 / experts when even).
 
     Attributes:
-        router_logits: `[layers, ..., experts]`, or one array for each layer.
-        mask: Nonzero at real tokens.
+        top_k: The number of experts that each token is sent to.
+        router_logits: The key of an array `[layers, ..., experts]`, or of one array for each layer.
+        mask: The key of an array that is nonzero at real tokens.
     """
 
     top_k: int
@@ -95,17 +95,5 @@ class LoadBalancing(Loss):
         return {"experts/entropy_share": EntropyShare(routed), "experts/busiest_share": BusiestShare(routed)}
 
 
-def auxiliary_load_balancing_loss_func(
-    gate_logits: Any, num_experts: int, top_k: int, attention_mask: Any = None
-) -> jax.Array:
-    """The loss over all layers' unmasked tokens, from a tuple of `[B·T, E]` or one stacked array. `None` gives 0."""
-    if gate_logits is None:
-        return jnp.zeros((), jnp.float32)
-    logits = _stacked(gate_logits)
-    if logits.shape[-1] != num_experts:
-        raise ConfigError(f"num_experts is {num_experts}, but the gate logits have {logits.shape[-1]} columns.")
-    return Routing.of(logits, top_k, attention_mask).compute()
-
-
-def _stacked(router_logits: Any) -> jax.Array:
+def stack_layers(router_logits: Any) -> jax.Array:
     return jnp.stack(router_logits) if isinstance(router_logits, list | tuple) else jnp.asarray(router_logits)

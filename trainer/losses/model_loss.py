@@ -1,8 +1,8 @@
-"""Training on a loss that the model, or a plain function, computes."""
+"""Losses that the model itself, or a plain function, computes."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +11,33 @@ from trainer.core.keys import Key
 from trainer.core.states import Average, State
 from trainer.errors import ConfigError
 from trainer.losses.base import Loss
-from trainer.losses.containers import LossMetrics
 from trainer.losses.inputs import entry, is_array
 
 __all__ = ["FunctionLoss", "ModelLoss"]
+
+
+@runtime_checkable
+class HasByProducts(Protocol):
+    """A loss's result that holds more values to log, as `LossMetrics` does."""
+
+    @property
+    def weight_sum(self) -> Any: ...
+
+    def by_products(self) -> Mapping[str, Any]: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelLoss(Loss):
     """The loss that the model returns: a bare array, a tuple's first element, `["loss"]` or `.loss`.
 
-    A scalar is taken to be a mean over the microbatch, and is weighted by what it is a mean of: `count`, else the
-    output's `weight_sum` or `["count"]`, else the number of examples. Values for each example are averaged. If the
-    output is a `LossMetrics`, its other fields are logged.
+    A scalar is taken to be a mean over the microbatch. Values for each example are averaged. If the output is a
+    `LossMetrics`, its other fields are logged.
 
     Attributes:
-        batch: Its `example_mask`, or else its leading axis, gives the examples, unless `mask` is set.
+        preds: The key of the model's output.
+        batch: The key of the batch. Unless `mask` is set, its `example_mask` or leading axis gives the examples.
+        count: The key of the number of things that a scalar is the mean of, which weighs it against other microbatches.
+            By default this is the output's `weight_sum` or `["count"]`, or else the number of examples.
     """
 
     preds: Key = "preds"
@@ -48,17 +59,16 @@ class ModelLoss(Loss):
 
     def get_metrics(self, *, batch: Any, count: Any = None, mask: Any = None, **inputs: Any) -> dict[str, State]:
         output = self.output(**inputs)
-        if not isinstance(output, LossMetrics):
+        if not isinstance(output, HasByProducts):
             return {}
-        fields = output.replace(loss=None, weight_sum=None, other_metrics=None).to_dict()
         count, metrics = _count(output, batch, count, mask), {}
-        for path, value in jax.tree.leaves_with_path(fields | dict(output.other_metrics or {})):
+        for path, value in jax.tree.leaves_with_path(output.by_products()):
             name = jax.tree_util.keystr(path, simple=True, separator="/")
             metrics[name] = _average(value, count, batch, mask)
         return metrics | ({} if output.weight_sum is None else {"weight_sum": Average(_float(output.weight_sum))})
 
     def output(self, *args: Any, **inputs: Any) -> Any:
-        """What holds the loss."""
+        """Returns the object that holds the loss, given the value of each key except `batch`, `count` and `mask`."""
         return inputs["preds"]
 
     def _may_average(self, extra_axes: int) -> bool:
@@ -78,9 +88,15 @@ class ModelLoss(Loss):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FunctionLoss(ModelLoss):
-    """A plain `loss_fn(outputs, labels)`, whose result is read as `ModelLoss` reads a model's.
+    """The loss that a plain function computes. Its result is read as `ModelLoss` reads a model's.
 
-    It may return a scalar, values with the examples along the leading axes, or a `LossMetrics`.
+    Attributes:
+        loss_fn: A function `(outputs, labels)` that returns a scalar, values with the examples along the leading axes,
+            or a `LossMetrics`.
+        labels: The key of its second argument.
+
+    Example:
+        >>> loss = trainer.losses.FunctionLoss(loss_fn=optax.huber_loss, labels="batch.y")
     """
 
     loss_fn: Callable[..., Any]

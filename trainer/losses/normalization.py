@@ -1,6 +1,7 @@
-"""From a loss at each position to one number, in a way that does not depend on how the batch is split."""
+"""Reduces a loss at each position to one number, in a way that does not depend on how the batch is split."""
 
 import dataclasses
+import enum
 from typing import Any, Self
 
 import jax
@@ -9,13 +10,27 @@ from flax import struct
 
 from trainer.core.states import Average, State, divide
 from trainer.errors import ConfigError
-from trainer.losses.containers import (
-    LossConfig,
-    SpecialLossNormalizingFactor,
-    convert_special_loss_normalizing_factor_to_enum,
-)
 
-__all__ = ["Mixture", "Quotient", "Weighting"]
+__all__ = ["Mixture", "SpecialLossNormalizingFactor", "Weighting"]
+
+
+class SpecialLossNormalizingFactor(enum.Enum):
+    """The ways to divide a summed loss that depend on the batch.
+
+    This is not an `IntEnum`, because a number as the factor means "divide by this number".
+
+    Attributes:
+        NO_WEIGHT_NUM_REAL_TARGET_TOKENS: The mean over the positions that count. Given weights are ignored.
+        NUM_REAL_TARGET_TOKENS: The weighted mean over the positions that count.
+        NUM_TOTAL_TARGET_TOKENS: The weighted sum, divided by the number of positions, padding included.
+        AVERAGE_PER_SEQUENCE: Each sequence's weighted mean, and then the mean over sequences that have any weight.
+    """
+
+    NO_WEIGHT_NUM_REAL_TARGET_TOKENS = 0
+    NUM_REAL_TARGET_TOKENS = 1
+    NUM_TOTAL_TARGET_TOKENS = 2
+    AVERAGE_PER_SEQUENCE = 3
+
 
 Factor = SpecialLossNormalizingFactor
 Quotient = Average  # Its name in release 0.1.0.
@@ -44,8 +59,8 @@ class Weighting:
     Attributes:
         weights: 1 where a position counts, times any given weight.
         shares: What each position's loss is multiplied by: `weights`, unless each sequence is averaged first.
-        divisors: Those that add up over microbatches.
-        constant: The divisor that does not.
+        divisors: The divisors that add up over microbatches, such as a count of tokens.
+        constant: A divisor that is the same for any number of microbatches.
         keeps_positions: Leaves each position's part of the loss unsummed.
     """
 
@@ -86,16 +101,6 @@ class Weighting:
             shares, divisor = _average_per_sequence(weights, sequences)
         return cls(weights=weights, shares=shares, divisors=(divisor,))
 
-    @classmethod
-    def from_config(cls, counted: jax.Array, config: LossConfig, *, num_items: Any = None, **layout: Any) -> Self:
-        """Like `of`, under all of a config's settings. `num_items` replaces the factor's divisor."""
-        weighting = cls.of(counted, factor_of(config), **layout)
-        if num_items is not None:
-            weighting = dataclasses.replace(weighting, divisors=(), constant=num_items)
-        if config.divide_weight_sum:
-            weighting = dataclasses.replace(weighting, divisors=(*weighting.divisors, weighting.weights.sum()))
-        return dataclasses.replace(weighting, keeps_positions=config.reduction == "none")
-
     @property
     def counted(self) -> jax.Array:
         return self.weights != 0
@@ -109,14 +114,10 @@ class Weighting:
 
 
 def parse_factor(factor: Any) -> Any:
-    return convert_special_loss_normalizing_factor_to_enum(factor) if isinstance(factor, str) else factor
-
-
-def factor_of(config: LossConfig) -> Any:
-    """The factor in force: a `reduction` takes the place of `loss_normalizing_factor`."""
-    if config.reduction is None:
-        return parse_factor(config.loss_normalizing_factor)
-    return Factor.NUM_REAL_TARGET_TOKENS if config.reduction == "mean" else None
+    """Turns a factor's name, in any letter case, into its member. A member, a number and `None` stay as they are."""
+    if isinstance(factor, str) and factor.upper() not in Factor.__members__:
+        raise ConfigError(f"unknown loss_normalizing_factor {factor!r}. Choose from {', '.join(Factor.__members__)}.")
+    return Factor[factor.upper()] if isinstance(factor, str) else factor
 
 
 def number_sequences(segment_ids: jax.Array, positions: Any = None) -> jax.Array:

@@ -9,6 +9,7 @@ from flax import struct
 __all__ = ["IGNORE_INDEX", "TokenScores"]
 
 IGNORE_INDEX = -100
+"""The label of a position that does not count in a loss."""
 
 
 class TokenScores(struct.PyTreeNode):

@@ -9,7 +9,6 @@ import numpy as np
 from trainer.data.example import Example
 from trainer.data.layouts import packing
 from trainer.data.layouts.rows import Arrays, PackedRows, Rows
-from trainer.losses.preference.padded_pairs import concatenated_inputs
 from trainer.tokens.scores import IGNORE_INDEX
 
 SIDES = ("chosen", "rejected")
@@ -38,7 +37,11 @@ class PaddedPairs(PackedRows):
             arrays[f"{side}_labels"][arrays[f"{side}_attention_mask"] == 0] = IGNORE_INDEX
             # Many models give NaN for a row with nothing to attend to, so an empty row gets one token.
             arrays[f"{side}_attention_mask"][:, 0] = 1
-        return concatenated_inputs(arrays) | {name: arrays[name][:, 0] for name in (*like.values, "example_mask")}
+        stacked = {
+            f"concatenated_{name}": np.concatenate([arrays[f"{side}_{name}"] for side in SIDES])
+            for name in ("input_ids", "attention_mask", "labels")
+        }
+        return stacked | {name: arrays[name][:, 0] for name in (*like.values, "example_mask")}
 
     def token_mask(self, microbatch: Mapping[str, np.ndarray]) -> np.ndarray:
         return (microbatch["concatenated_attention_mask"] != 0) & np.tile(microbatch["example_mask"], 2)[:, None]

@@ -6,17 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from trainer.core.states import Average
 from trainer.errors import ConfigError
-from trainer.losses.containers import REDUCTIONS, LossConfig, check_smoothing
-from trainer.losses.cross_entropy import binary_cross_entropy, cross_entropy_of_logits, score_labels
+from trainer.losses.cross_entropy import binary_cross_entropy, check_smoothing, mean_over_examples, score_labels
+from trainer.losses.easydel.containers import computed
 from trainer.losses.inputs import column, zero_unless
 from trainer.losses.normalization import Factor, Weighting, number_sequences, parse_factor
-from trainer.tokens.scores import IGNORE_INDEX, TokenScores
+from trainer.losses.settings import REDUCTIONS, LossConfig, cross_entropy_for, weighting_for
+from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = [
     "compute_weighted_cross_entropy",
     "compute_weighted_cross_entropy_and_accuracy",
+    "convert_special_loss_normalizing_factor_to_enum",
     "cross_entropy_loss_and_accuracy",
     "dynamic_cross_entropy_loss",
     "get_loss_normalizing_factor_and_weights",
@@ -26,14 +27,35 @@ __all__ = [
 
 
 def onehot(labels: Any, num_classes: int, on_value: float = 1.0, off_value: float = 0.0) -> jax.Array:
-    """Float32, with one more axis. A label that is no class is `off_value` throughout."""
+    """Turns class indices into one-hot vectors.
+
+    Args:
+        labels: Class indices `[...]`. One that is out of range gives `off_value` throughout.
+        num_classes: The number of classes, K.
+        on_value: The value at the label's index.
+        off_value: The value elsewhere.
+
+    Returns:
+        A float32 array `[..., K]`.
+    """
     return jnp.where(jnp.asarray(labels)[..., None] == jnp.arange(num_classes), on_value, off_value).astype(jnp.float32)
 
 
 def sigmoid_cross_entropy_with_logits(
     logits: Any, labels: Any, weights: Any = None, label_smoothing: float = 0.0, axis: Any = None
 ) -> jax.Array:
-    """Binary cross-entropy against `labels·(1-ε) + ε/2`, times `weights`, averaged over `axis` (all if `None`)."""
+    """Computes the mean binary cross-entropy.
+
+    Args:
+        logits: An array of any shape.
+        labels: Probabilities in the shape of `logits`. A label of -100 adds 0 to the mean.
+        weights: Factors of the losses, which broadcast to `labels`.
+        label_smoothing: With ε, the labels become `labels * (1 - ε) + ε / 2`.
+        axis: The axes to average over. By default all.
+
+    Returns:
+        The mean over `axis`.
+    """
     check_smoothing(label_smoothing)
     logits, labels = jnp.asarray(logits), jnp.asarray(labels)
     if logits.shape != labels.shape:
@@ -51,12 +73,24 @@ def dynamic_cross_entropy_loss(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> tuple[jax.Array, jax.Array]:
-    """PyTorch's cross-entropy, with `weight` for each position, and the sum of the weights."""
+    """Computes the cross-entropy as PyTorch does, but with a weight for each position.
+
+    Args:
+        logits: `[..., K]`.
+        targets: Class indices `[...]`.
+        weight: A weight for each position, which broadcasts to `targets`.
+        ignore_index: The target of positions that don't count.
+        reduction: `"mean"`, `"sum"`, or `"none"` for a loss in the shape of `targets`.
+        label_smoothing: The probability that is spread evenly over all classes.
+
+    Returns:
+        The loss and the sum of the weights.
+    """
     if reduction not in REDUCTIONS:
         raise ConfigError(f"unknown reduction {reduction!r}. Choose from {', '.join(REDUCTIONS)}.")
     config = LossConfig(reduction=reduction, label_smoothing=label_smoothing)
-    weighting = Weighting.from_config(jnp.asarray(targets) != ignore_index, config, weights=weight)
-    result = cross_entropy_of_logits(logits, targets, weighting, config).compute()
+    weighting = weighting_for(config, jnp.asarray(targets) != ignore_index, weights=weight)
+    result = computed(cross_entropy_for(config, logits, targets, weighting))
     return result.loss, result.weight_sum
 
 
@@ -68,7 +102,19 @@ def compute_weighted_cross_entropy(
     z_loss: float = 0.0,
     loss_normalizing_factor: Any = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """T5X's cross-entropy with the z term, the z term alone (both divided by the factor), and the sum of weights."""
+    """Computes the cross-entropy as T5X does.
+
+    Args:
+        logits: `[..., K]`.
+        targets: Class indices `[...]`. A target of -100 does not count.
+        weights: A weight for each position, which broadcasts to `targets`.
+        label_smoothing: The probability that is moved from the label to the other classes.
+        z_loss: The factor of the squared `logsumexp` of the logits, which is added at each position.
+        loss_normalizing_factor: As in `LossConfig`. With `None` the loss is a sum.
+
+    Returns:
+        The loss with its z term, the z term alone, and the sum of the weights. The first two are divided by the factor.
+    """
     return compute_weighted_cross_entropy_and_accuracy(
         logits, targets, weights, label_smoothing, z_loss, loss_normalizing_factor
     )[:3]
@@ -82,15 +128,36 @@ def compute_weighted_cross_entropy_and_accuracy(
     z_loss: float = 0.0,
     loss_normalizing_factor: Any = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """What `compute_weighted_cross_entropy` gives, then the weighted accuracy."""
+    """Computes the cross-entropy as T5X does, and the accuracy.
+
+    Args:
+        logits: `[..., K]`.
+        targets: Class indices `[...]`. A target of -100 does not count.
+        weights: A weight for each position, which broadcasts to `targets`.
+        label_smoothing: The probability that is moved from the label to the other classes.
+        z_loss: The factor of the squared `logsumexp` of the logits, which is added at each position.
+        loss_normalizing_factor: As in `LossConfig`. With `None` the loss is a sum.
+
+    Returns:
+        The three results of `compute_weighted_cross_entropy`, and then the weighted accuracy.
+    """
     config = LossConfig(label_smoothing=label_smoothing, z_loss=z_loss)
     weighting = Weighting.of(jnp.asarray(targets) != IGNORE_INDEX, loss_normalizing_factor, weights=weights)
-    result = cross_entropy_of_logits(logits, targets, weighting, config).compute()
+    result = computed(cross_entropy_for(config, logits, targets, weighting))
     return result.loss, result.z_loss, result.weight_sum, result.accuracy
 
 
 def cross_entropy_loss_and_accuracy(source: Any, target: Any, valid: Any = None) -> tuple[jax.Array, jax.Array]:
-    """Each row's mean over its valid positions, then the mean over all rows. An empty row adds 0."""
+    """Averages over each row's valid positions, and then over all rows. A row with none adds 0.
+
+    Args:
+        source: Logits `[B, T, K]`.
+        target: Class indices `[B, T]`. A target of -100 does not count.
+        valid: `[B, T]`, nonzero at the positions that count.
+
+    Returns:
+        The cross-entropy and the accuracy.
+    """
     counted = jnp.asarray(target) != IGNORE_INDEX
     counted &= True if valid is None else jnp.asarray(valid) != 0
     scores = score_labels(source, target, counted)
@@ -98,23 +165,30 @@ def cross_entropy_loss_and_accuracy(source: Any, target: Any, valid: Any = None)
     return loss.compute(), accuracy.compute()
 
 
-def mean_over_examples(
-    scores: TokenScores, labels: Any, counted: jax.Array, sequences: Any, num_examples: Any
-) -> tuple[Average, Average]:
-    """Loss and accuracy as means of each example's mean. An example with nothing counted adds 0."""
-    weighting = Weighting.of(counted, Factor.AVERAGE_PER_SEQUENCE, sequences=sequences)
-    count = jnp.asarray(num_examples, jnp.float32)
-    loss, correct = weighting.reduce(-scores.log_prob), weighting.reduce(scores.argmax == labels)
-    return Average(loss.total, count), Average(correct.total, count)
+def convert_special_loss_normalizing_factor_to_enum(x: str | Factor) -> Factor:
+    """Looks up a normalizing factor by its name.
+
+    Args:
+        x: The name in any letter case, or the member itself.
+
+    Returns:
+        The member of `SpecialLossNormalizingFactor`.
+    """
+    return parse_factor(x if isinstance(x, Factor) else str(x))
 
 
 def get_loss_normalizing_factor_and_weights(
     loss_normalizing_factor: Any, batch: Mapping[str, Any]
 ) -> tuple[Any, jax.Array]:
-    """The divisor and the weights to give to `compute_weighted_cross_entropy`, from a batch in T5X's layout.
+    """Computes the divisor and the weights for `compute_weighted_cross_entropy` from a batch in T5X's layout.
 
-    The weights are `decoder_loss_weights`, by default `decoder_target_tokens > 0`. A packed batch also has
-    `decoder_segment_ids` and `decoder_positions`.
+    Args:
+        loss_normalizing_factor: As in `LossConfig`.
+        batch: Arrays `[B, T]`. The weights are `decoder_loss_weights`, by default `decoder_target_tokens > 0`. A packed
+            batch also has `decoder_segment_ids` and `decoder_positions`.
+
+    Returns:
+        The divisor, and the weights `[B, T]`.
     """
     factor, weights = parse_factor(loss_normalizing_factor), batch.get("decoder_loss_weights")
     if weights is None or factor is Factor.NO_WEIGHT_NUM_REAL_TARGET_TOKENS:

@@ -3,25 +3,32 @@
 Further keyword arguments are accepted and unused, because callers pass a model's other inputs along.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from trainer.losses.containers import LossConfig, LossMetrics
-from trainer.losses.cross_entropy import check_labels, cross_entropy_of_logits, for_shifted_labels, has_predecessor
+from trainer.core.states import State
+from trainer.errors import ConfigError
+from trainer.losses.cross_entropy import check_labels, for_shifted_labels, has_predecessor
+from trainer.losses.easydel.containers import LossMetrics, VisionLossMetrics, computed
 from trainer.losses.easydel.functions import t5x_segments
 from trainer.losses.heads import check_num_labels, classify_sequences, find_spans
-from trainer.losses.inputs import spread
-from trainer.losses.normalization import Weighting
+from trainer.losses.inputs import column, spread
+from trainer.losses.load_balancing import Routing, stack_layers
+from trainer.losses.settings import LossConfig, cross_entropy_for, weighting_for
+from trainer.losses.vision import vision_and_text_states
 
 __all__ = [
     "ForCausalLMLoss",
     "ForQuestionAnsweringLoss",
     "ForSequenceClassificationLoss",
     "ForTokenClassification",
+    "auxiliary_load_balancing_loss_func",
     "fixed_cross_entropy",
+    "vision_causal_lm_loss",
 ]
 
 Batch = Mapping[str, Any] | None
@@ -39,18 +46,28 @@ def fixed_cross_entropy(
     batch: Batch = None,
     **kwargs: Any,
 ) -> LossMetrics:
-    """Cross-entropy of logits and the labels at the same positions.
+    """Computes the cross-entropy of logits and the labels at the same positions.
 
-    `num_items_in_batch` replaces the divisor. `batch` may hold `decoder_loss_weights` and, if packed,
-    `decoder_segment_ids` and `decoder_positions`.
+    Args:
+        source: Logits `[..., K]`.
+        target: Class indices `[...]`.
+        attention_mask: Nonzero at the positions that count.
+        config: How the loss is smoothed and normalized.
+        num_items_in_batch: A divisor to use in place of the config's factor.
+        batch: It may hold `decoder_loss_weights` and, if packed, `decoder_segment_ids` and `decoder_positions`.
+        **kwargs: Unused.
+
+    Returns:
+        The `loss`, `z_loss`, `weight_sum` and `accuracy`.
     """
     config, batch, target = config or LossConfig(), batch or {}, jnp.asarray(target)
     real, sequences = t5x_segments(batch)
     counted = (target != config.ignore_index) & (spread(attention_mask, target.shape) != 0) & real
-    weighting = Weighting.from_config(
-        counted, config, num_items=num_items_in_batch, weights=batch.get("decoder_loss_weights"), sequences=sequences
-    )
-    return cross_entropy_of_logits(source, target, weighting, config).compute()
+    weighting = weighting_for(config, counted, weights=batch.get("decoder_loss_weights"), sequences=sequences)
+    if num_items_in_batch is not None:
+        divisors = (weighting.weights.sum(),) if config.divide_weight_sum else ()
+        weighting = dataclasses.replace(weighting, divisors=divisors, constant=num_items_in_batch)
+    return computed(cross_entropy_for(config, source, target, weighting))
 
 
 def ForCausalLMLoss(
@@ -63,7 +80,26 @@ def ForCausalLMLoss(
     batch: Batch = None,
     **kwargs: Any,
 ) -> LossMetrics:
-    """`fixed_cross_entropy` of each position's logits and the next label. No target crosses a join of segments."""
+    """Computes the cross-entropy of each position's logits and the next label, within each packed segment.
+
+    Args:
+        logits: `[B, T, V]`.
+        labels: Token ids `[B, T]`, not shifted.
+        attention_mask: `[B, T]`, nonzero at the labels that count.
+        config: How the loss is smoothed and normalized.
+        paxis: An object whose `batch_axis`, `sequence_axis` and `hidden_state_axis` name the mesh axes to shard over.
+        num_items_in_batch: A divisor to use in place of the config's factor.
+        batch: It may hold `decoder_loss_weights` and, if packed, `decoder_segment_ids` and `decoder_positions`.
+        **kwargs: Unused.
+
+    Returns:
+        The `loss`, `z_loss`, `weight_sum` and `accuracy`.
+
+    Example:
+        >>> result = trainer.losses.ForCausalLMLoss(np.zeros((1, 3, 2)), np.array([[0, 1, 1]]))
+        >>> round(float(result.loss), 3), float(result.weight_sum)
+        (0.693, 2.0)
+    """
     config, batch = config or LossConfig(), batch or {}
     logits, labels = _constrain(logits, paxis, _TOKEN_AXES), _constrain(labels, paxis, _TOKEN_AXES)
     if config.shift_tokens:
@@ -83,7 +119,19 @@ def ForCausalLMLoss(
 def ForTokenClassification(
     logits: Any, labels: Any, config: LossConfig | None = None, paxis: Any = None, batch: Batch = None, **kwargs: Any
 ) -> LossMetrics:
-    """`fixed_cross_entropy` with no shift. It takes `attention_mask` and `num_items_in_batch` as keywords."""
+    """Computes the cross-entropy of each token's logits and its own label.
+
+    Args:
+        logits: `[B, T, K]`.
+        labels: Class indices `[B, T]`.
+        config: How the loss is smoothed and normalized.
+        paxis: An object whose `batch_axis`, `sequence_axis` and `hidden_state_axis` name the mesh axes to shard over.
+        batch: It may hold `decoder_loss_weights` and, if packed, `decoder_segment_ids` and `decoder_positions`.
+        **kwargs: `attention_mask` and `num_items_in_batch` are as in `fixed_cross_entropy`. Others are unused.
+
+    Returns:
+        The `loss`, `z_loss`, `weight_sum` and `accuracy`.
+    """
     logits, labels = _constrain(logits, paxis, _TOKEN_AXES[:2]), _constrain(labels, paxis, _TOKEN_AXES)
     check_num_labels(logits, config or LossConfig())
     return fixed_cross_entropy(logits, labels, config=config, batch=batch, **kwargs)
@@ -98,13 +146,26 @@ def ForSequenceClassificationLoss(
     batch: Batch = None,
     **kwargs: Any,
 ) -> LossMetrics:
-    """Regression, single-label or multi-label. An example counts if any of its `attention_mask` is set."""
+    """Computes the loss of regression, single-label or multi-label classification, as `SequenceClassification` does.
+
+    Args:
+        logits: `[B, K]`.
+        labels: Class indices `[B]`, or targets `[B, K]`.
+        attention_mask: `[B, ...]`. An example counts if any of its entries is nonzero.
+        config: How the loss is smoothed and normalized.
+        paxis: An object whose `batch_axis`, `sequence_axis` and `hidden_state_axis` name the mesh axes to shard over.
+        batch: It may hold `decoder_loss_weights`, with one weight for each example.
+        **kwargs: Unused.
+
+    Returns:
+        The `loss` and `weight_sum`, and for single labels also `z_loss` and `accuracy`.
+    """
     logits, labels = _constrain(logits, paxis, _TOKEN_AXES[:1]), _constrain(labels, paxis, _TOKEN_AXES[:1])
     mask = _example_weights(batch)
     if attention_mask is not None:
         is_real = (jnp.asarray(attention_mask) != 0).reshape(len(attention_mask), -1).any(-1)
         mask = is_real if mask is None else is_real * mask
-    return _per_example(classify_sequences(logits, labels, mask, config or LossConfig()).compute())
+    return _per_example(classify_sequences(logits, labels, mask, config or LossConfig()))
 
 
 def ForQuestionAnsweringLoss(
@@ -117,19 +178,76 @@ def ForQuestionAnsweringLoss(
     batch: Batch = None,
     **kwargs: Any,
 ) -> LossMetrics:
-    """The mean of the start's and the end's loss. A position past the sequence does not count."""
+    """Computes the mean of the cross-entropies of an answer's start and end.
+
+    Args:
+        start_logits: `[B, T]`.
+        end_logits: `[B, T]`.
+        start_positions: `[B]`. A position past the sequence does not count.
+        end_positions: `[B]`, likewise.
+        config: How the loss is smoothed and normalized.
+        paxis: An object whose `batch_axis`, `sequence_axis` and `hidden_state_axis` name the mesh axes to shard over.
+        batch: It may hold `decoder_loss_weights`, with one weight for each example.
+        **kwargs: Unused.
+
+    Returns:
+        The `loss`, `z_loss`, `weight_sum` and `accuracy`.
+    """
     start_logits, end_logits = (_constrain(logits, paxis, _TOKEN_AXES) for logits in (start_logits, end_logits))
     config, mask = config or LossConfig(), _example_weights(batch)
-    return _per_example(find_spans(start_logits, end_logits, start_positions, end_positions, config, mask).compute())
+    return _per_example(find_spans(start_logits, end_logits, start_positions, end_positions, config, mask))
+
+
+def vision_causal_lm_loss(logits: Any, batch: Mapping[str, Any], aux_loss: Any = None) -> VisionLossMetrics:
+    """Computes the next-token loss of a sequence that mixes text and image tokens, as `VisionCausalLM` does.
+
+    Args:
+        logits: `[B, T, V]`.
+        batch: The labels `[B, T]` are its `labels`, or else its `input_ids`. Its `label_vision_mask` marks the image
+            labels, before or after they are shifted by one. It may have an `attention_mask`.
+        aux_loss: A number to add to the two parts.
+
+    Returns:
+        `0.5 * (vision_loss + text_loss + aux_loss)` and its parts.
+    """
+    labels = column(batch, "input_ids" if batch.get("labels") is None else "labels")
+    vision_mask, padding = column(batch, "label_vision_mask"), {"attention_mask": batch.get("attention_mask")}
+    values = {
+        name: state.compute() for name, state in vision_and_text_states(logits, labels, vision_mask, padding).items()
+    }
+    total = values["vision_loss"] + values["text_loss"] + (0 if aux_loss is None else aux_loss)
+    return VisionLossMetrics(loss=0.5 * total, **values)
+
+
+def auxiliary_load_balancing_loss_func(
+    gate_logits: Any, num_experts: int, top_k: int, attention_mask: Any = None
+) -> jax.Array:
+    """Computes the loss of `LoadBalancing` over the tokens of all layers.
+
+    Args:
+        gate_logits: A tuple with an array `[B * T, E]` for each layer, or one stacked array. `None` gives a loss of 0.
+        num_experts: The number of experts, E.
+        top_k: The number of experts that each token is sent to.
+        attention_mask: `[B, T]`, nonzero at the tokens that count.
+
+    Returns:
+        A scalar, which is `top_k` when the routing is even.
+    """
+    if gate_logits is None:
+        return jnp.zeros((), jnp.float32)
+    logits = stack_layers(gate_logits)
+    if logits.shape[-1] != num_experts:
+        raise ConfigError(f"num_experts is {num_experts}, but the gate logits have {logits.shape[-1]} columns.")
+    return Routing.of(logits, top_k, attention_mask).compute()
 
 
 def _example_weights(batch: Batch) -> Any:
     return None if batch is None else batch.get("decoder_loss_weights")
 
 
-def _per_example(result: LossMetrics) -> LossMetrics:
+def _per_example(states: Mapping[str, State]) -> LossMetrics:
     """Drops the axis of length 1 that an unreduced loss has if each example has one label."""
-    return jax.tree.map(lambda values: values[..., 0] if values.shape[1:] == (1,) else values, result)
+    return jax.tree.map(lambda values: values[..., 0] if values.shape[1:] == (1,) else values, computed(states))
 
 
 def _constrain(values: Any, paxis: Any, names: tuple[str, ...]) -> jax.Array:

@@ -29,15 +29,21 @@ class DPO(Loss):
     """A preference loss, averaged over all pairs of the update.
 
     Attributes:
+        beta: The factor of the log-ratios. A larger one keeps the policy closer to the reference.
         loss_type: A name in `PAIR_LOSSES`, or a function of `Pairs`, which `pair_loss` can mark.
         label_smoothing: The probability that a pair is labelled the wrong way round.
-        reference_free: Takes the reference's log-probabilities to be 0, so that none is scored.
-        ipo_per_token: `ipo` divides each log-ratio by the completion's length.
+        reference_free: Whether to take the reference's log-probabilities to be 0, so that no reference is scored.
+        ipo_per_token: Whether `ipo` divides each log-ratio by the completion's length.
         discopop_tau: The temperature with which `discopop` blends its two terms.
         simpo_gamma: The margin that `simpo` aims for.
-        preds: A decoder's output with `scores`, or logits, bare or under the name `logits`.
-        batch: Packed pairs, or the result of `concatenated_inputs`.
-        mask: A weight for each pair, such as `"batch.extras/weight"`. Padding is left out without it.
+        preds: The key of a decoder's output with `scores`, or of logits, bare or under the name `logits`.
+        batch: The key of packed pairs, or of the result of `concatenated_inputs`.
+        reference: The key of the reference's log-probabilities `[..., 2]`, with the chosen one first.
+        mask: The key of a weight for each pair, such as `"batch.extras/weight"`. Padding never counts.
+
+    Example:
+        >>> trainer.losses.DPO(beta=0.1).needs_reference, trainer.losses.DPO(loss_type="simpo").needs_reference
+        (True, False)
     """
 
     beta: float = 0.1
@@ -69,6 +75,7 @@ class DPO(Loss):
 
     @property
     def rule(self) -> PairLoss:
+        """The `PairLoss` that `loss_type` stands for."""
         if callable(self.loss_type):
             return self.loss_type if isinstance(self.loss_type, PairLoss) else PairLoss(self.loss_type)
         if not isinstance(self.loss_type, str) or self.loss_type not in PAIR_LOSSES:
@@ -77,6 +84,7 @@ class DPO(Loss):
 
     @property
     def needs_reference(self) -> bool:
+        """Whether the loss reads a reference model's log-probabilities."""
         return not (self.reference_free or self.rule.reference_free)
 
     def keys(self) -> dict[str, str]:
@@ -105,7 +113,7 @@ class DPO(Loss):
         return states
 
     def apply(self, pairs: Pairs) -> tuple[jax.Array, dict[str, jax.Array]]:
-        """The loss of each pair, and the function's own metrics for each pair."""
+        """Returns the loss of each pair, `[N]`, and the function's own metrics for each pair."""
         result = self.rule(pairs, **{option: getattr(self, option) for option in self.rule.options})
         losses, metrics = result if isinstance(result, tuple) else (result, {})
         if jnp.shape(losses) != pairs.weights.shape:
@@ -142,7 +150,12 @@ class AllPairs(State):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BradleyTerry(Loss):
-    """A reward model's loss, -log σ(chosen - rejected), from rewards `[..., 2]` with the chosen one first."""
+    """A reward model's loss, `-log σ(chosen - rejected)`.
+
+    Attributes:
+        rewards: The key of the rewards `[..., 2]`, with the chosen one first.
+        mask: The key of a weight for each pair.
+    """
 
     rewards: Key = "preds.rewards"
     mask: Key | None = "batch.example_mask"

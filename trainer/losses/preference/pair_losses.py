@@ -20,14 +20,15 @@ _HIGHEST_LOG_PROB = -1e-7
 
 @dataclasses.dataclass(frozen=True)
 class PairLoss:
-    """A function from `Pairs` to `[N]` losses, or to those and a dictionary of metrics, and what it needs.
+    """A preference loss's function, together with what it needs.
 
     Attributes:
-        coupled: A pair's loss depends on other pairs, so the function is given those of the whole update.
-        reference_free: It reads no reference, so none is scored.
-        adds_sft: The token-mean negative log-likelihood of the chosen completions is added to the mean over pairs.
-        smoothed: It reads `pairs.label_smoothing`.
-        options: Fields of `DPO` that it takes as keyword arguments.
+        function: Takes `Pairs`, and returns the losses `[N]`, or those and a dictionary of metrics.
+        coupled: Whether a pair's loss depends on other pairs. The function is then given those of the whole update.
+        reference_free: Whether it works without a reference, so that none is scored.
+        adds_sft: Whether the chosen completions' mean negative log-likelihood per token is added to the loss.
+        smoothed: Whether it reads `pairs.label_smoothing`.
+        options: The fields of `DPO` that it takes as keyword arguments.
     """
 
     function: Callable[..., Any]
@@ -39,11 +40,26 @@ class PairLoss:
     options: tuple[str, ...] = ()
 
     def __call__(self, pairs: Pairs, **options: Any) -> Any:
+        """Calls `function`."""
         return self.function(pairs, **options)
 
 
 def pair_loss(**needs: Any) -> Callable[[Callable[..., Any]], PairLoss]:
-    """A decorator that makes a function a `PairLoss`, as in `@pair_loss(coupled=True)`."""
+    """Declares what your own preference loss needs.
+
+    Args:
+        **needs: Fields of `PairLoss`, such as `coupled=True`.
+
+    Returns:
+        A decorator that turns the function into a `PairLoss`.
+
+    Example:
+        >>> @trainer.losses.pair_loss(reference_free=True)
+        ... def ranking(pairs):
+        ...     return jax.nn.relu(1 - pairs.chosen.log_prob + pairs.rejected.log_prob)
+        >>> trainer.losses.DPO(loss_type=ranking).needs_reference
+        False
+    """
     return functools.partial(PairLoss, **needs)
 
 
@@ -182,3 +198,4 @@ PAIR_LOSSES = {
     "simpo": _Unsmoothed(simpo, reference_free=True, options=("simpo_gamma",)),
     "orpo": _Unsmoothed(odds_ratio, reference_free=True, adds_sft=True),
 }
+"""The built-in preference losses, by the name that `DPO.loss_type` takes."""

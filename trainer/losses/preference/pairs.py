@@ -9,9 +9,9 @@ from flax import struct
 
 from trainer.core.states import Average
 from trainer.errors import ConfigError
+from trainer.losses.cross_entropy import has_predecessor, score_next_tokens
 from trainer.losses.inputs import column, entry, scores_or_logits, spread, zero_unless
 from trainer.losses.language import scores_of, targets_of
-from trainer.losses.preference.padded_pairs import label_log_probs
 from trainer.tokens.batch import TokenBatch, completion_mask
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
@@ -38,6 +38,7 @@ class Completions(struct.PyTreeNode):
 
     @property
     def log_ratio(self) -> jax.Array:
+        """`[N]`, the policy's log-probability minus the reference's."""
         return self.log_prob - self.reference_log_prob
 
     @property
@@ -53,11 +54,15 @@ class Completions(struct.PyTreeNode):
 
 
 class Pairs(struct.PyTreeNode):
-    """N slots for pairs. Some are padding, which holds zeros and whose losses are left out.
+    """N slots for preference pairs. Some are padding: they hold zeros, and their losses are left out.
 
     Attributes:
-        weights: `[N]`, 0 in padding, else 1 or what the loss's `mask` gives.
+        chosen: The preferred completions.
+        rejected: The other completions.
+        weights: `[N]`. It is 0 for padding, and otherwise 1 or what the loss's `mask` gives.
         extras: The other numeric columns of the data's rows, `[N]` each.
+        beta: The loss's `beta`.
+        label_smoothing: The loss's `label_smoothing`.
     """
 
     chosen: Completions
@@ -104,7 +109,7 @@ class Pairs(struct.PyTreeNode):
 
     @property
     def margin(self) -> jax.Array:
-        """The chosen completion's reward less the rejected one's."""
+        """`[N]`, the chosen completion's reward minus the rejected one's. A reward is `beta` times the log-ratio."""
         return self.beta * (self.chosen.log_ratio - self.rejected.log_ratio)
 
     def mean(self, values: jax.Array) -> jax.Array:
@@ -112,15 +117,22 @@ class Pairs(struct.PyTreeNode):
         return Average.of(values, self.weights).compute()
 
     def same_rank(self, values: jax.Array, *, as_in: jax.Array) -> jax.Array:
-        """`values` with the k-th smallest where `as_in` has its k-th smallest. A loss that uses it is coupled."""
+        """Reorders `values` so that the k-th smallest is where `as_in` has its k-th smallest. This couples a loss."""
         order, other_order = (jnp.argsort(jnp.where(self.mask, key, jnp.inf)) for key in (values, as_in))
         return jnp.asarray(values)[order[jnp.argsort(other_order)]]
 
 
 def completion_log_probs(preds: Any, batch: Any) -> jax.Array:
-    """Each pair's summed log-probabilities, chosen then rejected: `[R, E, 2]` if packed, `[B, 2]` if padded.
+    """Sums the log-probabilities of each completion's tokens.
 
     The policy and the reference are both scored by this arithmetic, so equal models give equal numbers.
+
+    Args:
+        preds: A decoder's output with `scores`, or logits.
+        batch: A microbatch of packed pairs, or the result of `concatenated_inputs`.
+
+    Returns:
+        `[R, E, 2]` if the batch is packed and `[B, 2]` if it is padded, with the chosen completion first.
     """
     return _token_log_probs(preds, batch)[0].sum(-1)
 
@@ -158,5 +170,6 @@ def _from_padded(logits: jax.Array, batch: Any) -> tuple[jax.Array, jax.Array]:
         raise ConfigError(f"concatenated_labels must have shape [2 * pairs, length], not {labels.shape}.")
     is_real = jnp.tile(spread(entry(batch, "example_mask"), (len(labels) // 2,)), 2)[:, None] != 0
     attended = spread(entry(batch, "concatenated_attention_mask"), labels.shape) != 0
-    log_probs, counted = label_log_probs(logits, labels, (labels != IGNORE_INDEX) & attended & is_real)
+    counted = (labels != IGNORE_INDEX) & attended & is_real & has_predecessor(labels.shape)
+    log_probs = score_next_tokens(logits, labels, counted).log_prob
     return jnp.stack(jnp.split(log_probs, 2), axis=1), jnp.stack(jnp.split(counted, 2), axis=1)

@@ -1,4 +1,4 @@
-"""Preference pairs in the padded layout: all chosen rows, then all rejected ones."""
+"""Functions for preference pairs in the padded layout: all chosen rows, and then all rejected ones."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trainer.core.states import divide
 from trainer.errors import ConfigError, suggest
 from trainer.losses.cross_entropy import has_predecessor, score_labels, score_next_tokens
-from trainer.losses.normalization import divide
 from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["concatenated_inputs", "get_batch_log_probs"]
@@ -25,18 +25,23 @@ def get_batch_log_probs(
     label_pad_token_id: int = IGNORE_INDEX,
     is_encoder_decoder: bool = False,
 ) -> jax.Array:
-    """Each row's summed (or mean) label log-probability, shifted by one unless encoder-decoder."""
-    log_probs, counted = label_log_probs(logits, labels, jnp.asarray(labels) != label_pad_token_id, is_encoder_decoder)
+    """Computes the log-probability of each row's labels.
+
+    Args:
+        logits: `[B, T, V]`.
+        labels: Token ids `[B, T]`.
+        average_log_prob: Whether to take the mean over a row's labels instead of the sum.
+        label_pad_token_id: The label of positions that don't count.
+        is_encoder_decoder: Whether the logits line up with the labels. Otherwise each position predicts the next label.
+
+    Returns:
+        An array `[B]`.
+    """
+    counted = jnp.asarray(labels) != label_pad_token_id
+    if not is_encoder_decoder:
+        counted &= has_predecessor(counted.shape)
+    log_probs = (score_labels if is_encoder_decoder else score_next_tokens)(logits, labels, counted).log_prob
     return divide(log_probs.sum(-1), counted.sum(-1)) if average_log_prob else log_probs.sum(-1)
-
-
-def label_log_probs(
-    logits: Any, labels: Any, counted: jax.Array, is_encoder_decoder: bool = False
-) -> tuple[jax.Array, jax.Array]:
-    """Each label's log-probability, 0 where it does not count, and where it does."""
-    if is_encoder_decoder:
-        return score_labels(logits, labels, counted).log_prob, counted
-    return score_next_tokens(logits, labels, counted).log_prob, counted & has_predecessor(counted.shape)
 
 
 def concatenated_inputs(
@@ -47,11 +52,21 @@ def concatenated_inputs(
     truncation_mode: str = "keep_end",
     fixed_max_length: int | None = None,
 ) -> dict[str, Any]:
-    """Pads `chosen_*` and `rejected_*` to one length and stacks them, chosen first, as `concatenated_*`.
+    """Pads the chosen and the rejected rows to one length, and stacks them with the chosen ones first.
 
-    The columns are `input_ids`, `attention_mask` and `labels`. A row with more real tokens than `fixed_max_length`
-    is cut as `truncation_mode` says. For an encoder-decoder, the inputs are the prompt's, repeated. NumPy arrays
-    stay NumPy arrays, so a data pipeline can call this too.
+    Args:
+        batch: `chosen_input_ids` and `rejected_input_ids`, `[B, T]` each, and optionally each side's `attention_mask`
+            and `labels`.
+        is_encoder_decoder: Whether only the labels are the sides' own. The inputs are then `prompt_input_ids` and
+            `prompt_attention_mask`, repeated.
+        label_pad_token_id: What the labels are padded with.
+        padding_value: What the input ids are padded with.
+        truncation_mode: `"keep_end"` or `"keep_start"`: which real tokens a row keeps if it is too long.
+        fixed_max_length: The length of the result. By default that of the longer side.
+
+    Returns:
+        `concatenated_input_ids`, `concatenated_attention_mask` and `concatenated_labels`, `[2 * B, T]` each, as far as
+        the batch has them. NumPy arrays stay NumPy arrays, so a data pipeline can call this too.
     """
     if truncation_mode not in _TRUNCATION_MODES:
         raise ConfigError(f"unknown truncation_mode {truncation_mode!r}. {suggest(truncation_mode, _TRUNCATION_MODES)}")
