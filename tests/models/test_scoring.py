@@ -52,3 +52,14 @@ def test_a_label_outside_the_vocabulary_gives_nan():
     labels[1, 5] = VOCAB
     log_prob = chunked_and_whole(hidden, table, labels, *rest)[0][2]
     assert np.argwhere(np.isnan(log_prob)).tolist() == [[1, 5]]
+
+
+def test_a_temperature_divides_the_logits_and_adds_the_entropy():
+    hidden, table, labels, *_ = draw(0, 0.6)
+    logits, counted = np.roll(hidden @ table.T, 1, axis=1) / 0.7, labels != -100
+    scores = jax.jit(lambda: score_labels(hidden, table, labels, 1, temperature=np.full(SHAPE, 0.7, np.float32)))()
+    np.testing.assert_allclose(scores.log_prob, TokenScores.from_logits(logits, labels, counted).log_prob, atol=1e-5)
+    np.testing.assert_allclose(
+        scores.entropy, jax.scipy.special.entr(jax.nn.softmax(logits)).sum(-1) * counted, atol=1e-5
+    )
+    assert jax.eval_shape(lambda: score_labels(hidden, table, labels, 1)).entropy is None

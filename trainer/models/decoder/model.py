@@ -167,7 +167,8 @@ class Decoder(DecoderBase, kw_only=True):
     def __call__(self, batch: TokenBatch, train: bool = False) -> DecoderOutput:
         """Scores the labels of a packed batch in the causal layout. Dropout is always off."""
         output = self.model(batch)
-        scores = score_labels(output.hidden, self._table(), batch["labels"], batch["lookback"])
+        labels, lookback, temperature = batch["labels"], batch["lookback"], batch.get("temperature")
+        scores = score_labels(output.hidden, self._table(), labels, lookback, temperature=temperature)
         return DecoderOutput(scores, output.router_logits)
 
     def logits(self, input_ids: jax.Array, attention_mask: jax.Array | None = None) -> jax.Array:

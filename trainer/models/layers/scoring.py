@@ -38,9 +38,21 @@ def project(hidden: jax.Array, table: jax.Array) -> jax.Array:
 
 
 def score_labels(
-    hidden: jax.Array, table: jax.Array, labels: jax.Array, lookback: jax.Array | int, chunk_size: int | None = None
+    hidden: jax.Array,
+    table: jax.Array,
+    labels: jax.Array,
+    lookback: jax.Array | int,
+    chunk_size: int | None = None,
+    *,
+    temperature: jax.Array | None = None,
 ) -> TokenScores:
-    """Scores each label [R, W] that is not -100 from the hidden state [R, W, D] `lookback` places before it."""
+    """Scores each label [R, W] that is not -100 from the hidden state [R, W, D] `lookback` places before it.
+
+    With a `temperature` [R, W], the scores are those of the logits divided by it, and they include the entropy.
+    """
+    if with_entropy := temperature is not None:
+        # The projection is linear, so the hidden states can be divided instead. Padding has a temperature of 0.
+        hidden = (hidden / jnp.where(temperature > 0, temperature, 1)[..., None]).astype(hidden.dtype)
     rows, width = labels.shape
     row_axes, sequence_axes = placement.current().token_axes((rows, width), also=("tp",))
     by_row, by_token = PartitionSpec(row_axes or None), PartitionSpec(row_axes or None, sequence_axes or None)
@@ -54,14 +66,14 @@ def score_labels(
         sources += hidden.shape[1] * jnp.arange(len(hidden))[:, None]
         flat = (hidden.reshape(-1, hidden.shape[-1]), labels.ravel(), sources.ravel(), is_own.ravel())
         size = min(places.size, chunk_size or devices.current().score_chunk)
-        return [result.reshape(1, *labels.shape) for result in _score_marked(shards, part, *flat, size)]
+        return [result.reshape(1, *labels.shape) for result in _score_marked(shards, part, *flat, size, with_entropy)]
 
     specs = (by_token, by_token, by_row, by_row), PartitionSpec(sequence_axes or None, row_axes or None)
     results = with_table(score_own, table.astype(hidden.dtype), *specs)(hidden, places, jnp.asarray(labels), sources)
-    log_prob, logsumexp, mean_logit, argmax = (result.sum(0) for result in results)
+    log_prob, logsumexp, mean_logit, argmax, *entropy = (result.sum(0) for result in results)
     # A label outside the vocabulary gives NaN, never the score of some other token.
     log_prob += jnp.where((labels != IGNORE_INDEX) & ((labels < 0) | (labels >= len(table))), jnp.nan, 0)
-    return TokenScores(log_prob, logsumexp, mean_logit, argmax, vocab_size=len(table))
+    return TokenScores(log_prob, logsumexp, mean_logit, argmax, len(table), *entropy)
 
 
 def _score_marked(
@@ -72,13 +84,14 @@ def _score_marked(
     sources: jax.Array,
     marked: jax.Array,
     size: int,
+    with_entropy: bool,
 ) -> list[jax.Array]:
     """Moves the marked labels to the front, scores as many chunks as they fill, and moves the results back."""
     order = jnp.pad(jnp.argsort(~marked), (0, -len(marked) % size)).reshape(-1, size)
     in_use = jnp.arange(order.size).reshape(order.shape) < marked.sum()
     # An index past the end reads zeros, and takes no gradient.
     chunks = _Chunks(labels[order], jnp.where(in_use, sources[order], len(hidden)), in_use[:, 0].sum().clip(1))
-    results = _score(shards, part, hidden, chunks)
+    results = _score(shards, with_entropy, part, hidden, chunks)
     return [jnp.where(marked, result.ravel()[(marked.cumsum() - 1).clip(0)], 0) for result in results]
 
 
@@ -87,12 +100,12 @@ def _rows(hidden: jax.Array, sources: jax.Array) -> jax.Array:
 
 
 # The loops have run-time trip counts, which JAX can't differentiate in reverse.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _score(shards: Shards, part: jax.Array, hidden: jax.Array, chunks: _Chunks) -> Any:
-    return _forward(shards, part, hidden, chunks)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _score(shards: Shards, with_entropy: bool, part: jax.Array, hidden: jax.Array, chunks: _Chunks) -> Any:
+    return _forward(shards, with_entropy, part, hidden, chunks)[0]
 
 
-def _forward(shards: Shards, part: jax.Array, hidden: jax.Array, chunks: _Chunks) -> Any:
+def _forward(shards: Shards, with_entropy: bool, part: jax.Array, hidden: jax.Array, chunks: _Chunks) -> Any:
     table, (labels, sources, chunk_count) = shards.gather(part), chunks
 
     def step(chunk: jax.Array, results: Any) -> Any:
@@ -103,16 +116,20 @@ def _forward(shards: Shards, part: jax.Array, hidden: jax.Array, chunks: _Chunks
         label_logit = jnp.take_along_axis(logits, label, axis=-1)[..., 0]
         # The first place with the peak. As a minimum it is vectorized on a CPU, which argmax is not.
         argmax = jnp.where(logits == peak, jnp.arange(len(table)), len(table) - 1).min(-1)
-        values = (label_logit - logsumexp, logsumexp, logits.mean(-1), argmax)
+        values = [label_logit - logsumexp, logsumexp, logits.mean(-1), argmax]
+        if with_entropy:
+            log_probs = logits - logsumexp[..., None]
+            values.append(-(jnp.exp(log_probs) * log_probs).sum(-1))
         return tuple(result.at[chunk].set(value) for result, value in zip(results, values, strict=True))
 
     zeros = jnp.zeros(labels.shape, jnp.float32)
+    start = (zeros, zeros, zeros, zeros.astype(jnp.int32), *[zeros] * with_entropy)
     with jax.named_scope(SCORING):
-        results = jax.lax.fori_loop(0, chunk_count, step, (zeros, zeros, zeros, zeros.astype(jnp.int32)))
+        results = jax.lax.fori_loop(0, chunk_count, step, start)
     return results, (table, hidden, chunks, results[1])
 
 
-def _backward(shards: Shards, saved: Any, cotangents: Any) -> Any:
+def _backward(shards: Shards, with_entropy: bool, saved: Any, cotangents: Any) -> Any:
     table, hidden, (labels, sources, chunk_count), logsumexp = saved
 
     def step(chunk: jax.Array, carry: Any) -> Any:
