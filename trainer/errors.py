@@ -1,8 +1,9 @@
 """Errors that the command line prints without a traceback."""
 
+import contextlib
 import difflib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 __all__ = ["ConfigError", "DataError", "ModelError", "TrainingError", "UserError"]
 
@@ -51,6 +52,15 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(message)
         self.signal_number = signal_number
         self.forced = forced  # Raised in the middle of something, so there is no state fit to save.
+
+
+@contextlib.contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Puts the name of a config field before the message of any `UserError` raised inside."""
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(f"{field}: {error}") from None
 
 
 def check_at_least_one(owner: object, *fields: str) -> None:

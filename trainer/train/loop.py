@@ -244,8 +244,10 @@ class Run:
                 self._write(name, values)
                 for callback in self._callbacks:
                     callback.on_evaluation(self._step, name, values)
-                if "losses/total" in values and not self._finished:
-                    console.say(f"{name} at step {self._step}: loss {values['losses/total']:.4f}")
+                first = next((key for key, value in values.items() if type(value) is float), None)
+                if first is not None and not self._finished:
+                    title = "loss" if first == "losses/total" else first
+                    console.say(f"{name} at step {self._step}: {title} {values[first]:.4f}")
 
     def _write(self, split: str, values: Mapping[str, Any]) -> None:
         for writer in self._writers:

@@ -115,14 +115,16 @@ class Plan:
             hooks_of(self.trainstep.model).check_pipeline(dataset.pipeline)
         self.trainer.datasets.feed.check(self._dry_launch())
         jax.eval_shape(self.step, self.state_shapes, self.batch_shapes)
-        for name, dataset in self.evaluation_data((), self.initial_model(None, {})).items():
-            self.evaluations[name].check(self.state_shapes, dataset)
+        data = self.evaluation_data((), self.initial_model(None, {}))
+        logged = {name: self.evaluations[name].check(self.state_shapes, dataset) for name, dataset in data.items()}
         best = self.trainer.checkpointer.best_metric
         if best is not None and (name := best.partition("/")[0]) not in self.evaluations:
             hint = suggest(name, self.evaluations)
             raise ConfigError(f"checkpointer.best_metric starts with an evaluator's name, not {name!r}. {hint}")
         if best is not None and not self.trainer.evals[name].every:
             raise ConfigError(f"checkpointer.best_metric needs evaluations to choose from: set evals.{name}.every.")
+        if best is not None and (names := logged[name]) and (value := best.partition("/")[2]) not in names:
+            raise ConfigError(f"checkpointer.best_metric: {name} has no {value!r}. {suggest(value, names)}")
 
     def key_shapes(self) -> dict[str, Tree]:
         """The shapes at every key of the model, the losses and the metrics that reads a microbatch."""
