@@ -19,7 +19,17 @@ __all__ = ["Accuracy", "Mean", "TreeNorm"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mean(Metric):
-    """The mean of `values`, weighted by `mask`."""
+    """The weighted mean of an array.
+
+    Attributes:
+        values: An array of any shape.
+        mask: Weights over the leading axes of the values.
+
+    Example:
+        >>> mean = trainer.metrics.Mean(values="preds.reward")
+        >>> float(mean.get_state(np.array([1.0, 3.0])).compute())
+        2.0
+    """
 
     values: Key
     mask: Key | None = None
@@ -30,7 +40,17 @@ class Mean(Metric):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Accuracy(Metric):
-    """The share of labels that have the highest logit. Labels of -100 don't count."""
+    """The share of labels that have the highest logit.
+
+    Attributes:
+        logits: The scores of `K` classes, `[..., K]`.
+        labels: Class indices, `[...]`. A label of -100 does not count.
+        mask: Weights over the leading axes of the labels.
+
+    Example:
+        >>> float(trainer.metrics.Accuracy().get_state(np.eye(2), np.array([0, 0])).compute())
+        0.5
+    """
 
     logits: Key = "preds.logits"
     labels: Key = "batch.labels"
@@ -45,10 +65,15 @@ class Accuracy(Metric):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TreeNorm(Metric):
-    """The L2 norm of a whole tree, such as `"params"`, `"grads"` or `"updates"`.
+    """The L2 norm of all the arrays in a tree.
 
     Attributes:
-        per_leaf: Log the norm of each leaf under its path, and their `max` and `mean`, instead.
+        tree: The tree, such as `"params"`, `"grads"` or `"updates"`.
+        per_leaf: Whether to log the norm of each leaf under its path instead, with their `max` and `mean`.
+
+    Example:
+        >>> float(trainer.metrics.TreeNorm(tree="grads").get_state({"w": np.array([3.0, 4.0])}).compute())
+        5.0
     """
 
     tree: Key

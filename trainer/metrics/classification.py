@@ -25,7 +25,14 @@ class _F1Counts(Sums):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MicroF1(Metric):
-    """F1 over every pair of an example and a label. A label is predicted if its probability is above `threshold`."""
+    """F1 over every pair of an example and a label, for examples that can have several labels.
+
+    Attributes:
+        logits: One logit for each of `K` labels, `[..., K]`.
+        labels: 1 where an example has the label and 0 elsewhere, `[..., K]`.
+        mask: Nonzero at real examples, `[...]`.
+        threshold: A label is predicted if its probability is above this.
+    """
 
     logits: Key = "preds.logits"
     labels: Key = "batch.labels"
@@ -59,7 +66,13 @@ class _Moments(State):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pearson(Metric):
-    """The correlation of predictions and targets `[..., K]` over the examples, averaged over K."""
+    """The correlation of predictions and targets over the examples, averaged over `K` outputs.
+
+    Attributes:
+        preds: The predictions, `[..., K]`.
+        targets: The true values, in the same shape.
+        mask: Nonzero at real examples, `[...]`.
+    """
 
     preds: Key = "preds.logits"
     targets: Key = "batch.labels"
@@ -75,7 +88,18 @@ class Pearson(Metric):
 
 
 def for_problem(problem_type: str) -> dict[str, Metric]:
-    """The metric that a `Classification` pipeline's problem is judged by, under its name."""
+    """Chooses the usual metric for the problem of a `Classification` pipeline.
+
+    Args:
+        problem_type: `"single_label_classification"`, `"multi_label_classification"` or `"regression"`.
+
+    Returns:
+        One metric under its name, to use as `train_metrics`.
+
+    Example:
+        >>> list(trainer.metrics.for_problem("regression"))
+        ['pearson']
+    """
     metrics: dict[str, dict[str, Metric]] = {
         "single_label_classification": {"accuracy": Accuracy(mask="batch.example_mask")},
         "multi_label_classification": {"micro_f1": MicroF1()},

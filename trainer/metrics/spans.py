@@ -25,10 +25,12 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EntityF1(Metric):
-    """`f1`, `precision` and `recall` of whole entities, counted as CoNLL's script does.
+    """The `f1`, `precision` and `recall` of whole entities, counted as CoNLL's script does.
 
     Attributes:
         label_names: Tags such as `B-PER`, `I-PER` and `O`. A tag with no such prefix makes each word an entity.
+        logits: The score of each tag at each token, `[R, W, tags]`.
+        batch: A packed batch with `labels`.
     """
 
     label_names: Sequence[str]
@@ -81,7 +83,14 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
 class AnswerMatch(Metric):
     """SQuAD's `exact_match` and `f1`, from 0 to 1, for the best span in any window of each of the `Questions`.
 
-    If some question has no answer, then none is predicted where every window's first token scores above that span.
+    If the data has questions with no answer, then no answer is predicted for a question when the first token of each of
+    its windows scores above the best span.
+
+    Attributes:
+        start_logits: The score of each token as the start of the answer.
+        end_logits: The score of each token as the end of the answer.
+        batch: A batch of `Questions`.
+        max_answer_tokens: The length of the longest span that is considered.
     """
 
     start_logits: Key = "preds.start_logits"

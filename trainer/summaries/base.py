@@ -12,12 +12,22 @@ __all__ = ["HistogramValue", "ImagesValue", "Summary", "TextValue"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Summary(Metric):
-    """A metric whose value is a histogram, images or text. It describes one update, or one evaluation."""
+    """A metric whose value is a histogram, images or text. It describes one update, or one evaluation.
+
+    Write `get_state` as for a metric, and let `compute` return a `HistogramValue`, an `ImagesValue` or a `TextValue`.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class HistogramValue:
-    """`counts[i]` values lie between `edges[i]` and `edges[i + 1]`."""
+    """A histogram, as writers are given it.
+
+    Attributes:
+        edges: The bounds of the buckets, `[N + 1]`.
+        counts: `counts[i]` values lie between `edges[i]` and `edges[i + 1]`.
+        total: The sum of the values.
+        total_of_squares: The sum of their squares.
+    """
 
     edges: np.ndarray
     counts: np.ndarray
@@ -27,13 +37,21 @@ class HistogramValue:
 
 @dataclasses.dataclass(frozen=True)
 class ImagesValue:
-    """`[count, height, width, 3]`, in uint8."""
+    """Images, as writers are given them.
+
+    Attributes:
+        pixels: `[count, height, width, 3]`, in uint8.
+    """
 
     pixels: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
 class TextValue:
-    """Shown as plain text, whatever markup it holds."""
+    """Text, as writers are given it.
+
+    Attributes:
+        texts: They are shown as plain text, whatever markup they hold.
+    """
 
     texts: Sequence[str]

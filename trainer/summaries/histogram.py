@@ -31,7 +31,15 @@ class _Buckets(Sums):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Histogram(Summary):
-    """Values that are masked or not finite are left out."""
+    """The distribution of some values. Those that are not finite are left out.
+
+    Attributes:
+        values: An array, or a tree of arrays such as `"grads"`.
+        mask: Nonzero at the values to count. It covers their leading axes.
+
+    Example:
+        >>> train_summaries = {"gradients": trainer.summaries.Histogram(values="grads")}
+    """
 
     values: Key
     mask: Key | None = None

@@ -23,9 +23,14 @@ _GAP = 4
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PredictedImages(Summary):
-    """Side by side: an image, its true tokens, and each token as predicted from the true ones before it.
+    """Shows side by side an image, its true tokens, and each token as predicted from the true ones before it.
 
-    It reads a batch of `trainer.data.VisionText`. Pre-tokenized examples can't be drawn, and are left out.
+    Pre-tokenized examples can't be drawn, and are left out.
+
+    Attributes:
+        predictions: The most likely token at each position, `[R, W]`.
+        batch: A batch of `trainer.data.VisionText`.
+        count: The number of images to show.
     """
 
     predictions: Key = "preds.scores.argmax"

@@ -18,13 +18,26 @@ __all__ = ["FirstRows", "Images", "Text"]
 
 
 class FirstRows(Collected):
-    """The first `count` rows that are not masked. Rows of unequal length are padded with `fill`."""
+    """The state of a summary that shows the first few rows that are not masked.
+
+    Attributes:
+        count: The number of rows to keep.
+        fill: The value with which rows of unequal length are padded.
+    """
 
     count: int = struct.field(pytree_node=False, default=1)
     fill: int = struct.field(pytree_node=False, default=0)
 
     @classmethod
     def take(cls, count: int, mask: Any, *, fill: int = 0, **columns: Any) -> Self:
+        """Returns the state of one microbatch.
+
+        Args:
+            count: The number of rows to keep.
+            mask: Nonzero at the rows that may be kept. It covers the leading axes of every column.
+            fill: The value with which rows of unequal length are padded.
+            **columns: The arrays, by name.
+        """
         return cls.of(mask, **columns).replace(count=count, fill=fill)._trimmed()
 
     def merge(self, other: Self) -> Self:
@@ -44,7 +57,16 @@ class FirstRows(Collected):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Images(Summary):
-    """Images `[batch, height, width]` or `[batch, height, width, 1 or 3]`: integers to 255, or floats in `in_range`."""
+    """Shows the first few images.
+
+    Attributes:
+        images: `[batch, height, width]`, or with a last axis of 1 or 3 channels. Integers run from 0 to 255.
+        count: The number of images to show.
+        in_range: For floats, the values that stand for black and for white.
+
+    Example:
+        >>> train_summaries = {"inputs": trainer.summaries.Images(images="batch.image", in_range=(-1, 1))}
+    """
 
     images: Key
     count: int = 4
@@ -66,11 +88,13 @@ class Images(Summary):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Text(Summary):
-    """Rows of integers as text.
+    """Shows the first few rows of integers as text.
 
     Attributes:
-        ids: `[batch, length]`. Negative entries, and those where `mask` is 0, are left out.
-        decode: From a list of ids to text, such as a tokenizer's `decode`. By default the ids are UTF-8 bytes.
+        ids: `[batch, length]`. Negative entries are left out.
+        mask: Nonzero at the entries to show, in the same shape.
+        decode: Turns a list of ids into text, as a tokenizer's `decode` does. By default the ids are UTF-8 bytes.
+        count: The number of rows to show.
     """
 
     ids: Key
