@@ -11,7 +11,18 @@ import pytest
 from flax import serialization
 
 import trainer
-from tests.toy import arrays, assert_close, assert_same, column, fit_loss, logged, make_trainer
+from tests.toy import (
+    ROOT,
+    arrays,
+    assert_close,
+    assert_same,
+    column,
+    fit_loss,
+    logged,
+    make_trainer,
+    train_config,
+    write_pairs,
+)
 from trainer.errors import ConfigError, TrainingError
 
 DATA = arrays(8)
@@ -187,3 +198,33 @@ def test_a_run_says_when_microbatches_change_its_batch_statistics(microbatch_siz
     ds = trainer.data.InMemory(data=DATA, batch_size=4, microbatch_size=microbatch_size)
     make_trainer(model=Normalized(), train_ds=ds).check()
     assert ("the results depend on its size" in "".join(capsys.readouterr())) == bool(microbatch_size)
+
+
+@pytest.mark.end_to_end
+def test_a_forward_that_reads_extra_also_scores_the_reference(tmp_path):
+    class Tempered(trainer.TrainStep):
+        def init(self, elem_spec, **options):
+            return super().init(elem_spec, **options).replace(extra=jnp.float32(0.5))
+
+        def forward(self, state, batch, **options):
+            context = super().forward(state, batch, **options)
+            return context.replace(preds=context.preds * state.extra)
+
+    class Bigram(nn.Module):
+        @nn.compact
+        def __call__(self, batch):
+            return nn.Embed(384, 384)(batch["concatenated_input_ids"])
+
+    ds = trainer.data.PaddedPreference(path=write_pairs(tmp_path / "pairs.jsonl", 2), batch_size=2)
+    fields = {"train_ds": ds, "train_losses": {"dpo": trainer.losses.DPO()}, "num_train_steps": 1}
+    _, aux = make_trainer(model=Bigram(), trainstep=Tempered(), **fields).train()
+    assert_close(aux.compute()["losses/dpo"], np.log(2))
+
+
+@pytest.mark.end_to_end
+def test_the_gan_learns_the_ring(tmp_path):
+    train_config(ROOT / "experiments/gan/gan_ring.py", tmp_path, "num_train_steps=1500", "evals.eval.every=None")
+    (near_before, near), (_, rarest) = (
+        column(tmp_path, f"metrics/ring/{name}", "eval") for name in ("near_a_mode", "rarest_mode")
+    )
+    assert near_before < 0.1 and near > 0.6 and rarest > 0.03
