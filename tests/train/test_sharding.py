@@ -9,6 +9,7 @@ from tests.tiny import tiny_llama
 from tests.tiny_bert import tiny_bert
 from tests.tiny_vlm import tiny_vlm
 from tests.toy import ROOT, as_flags, assert_close, logged, run, tiny_dpo, train_config
+from trainer import __main__ as commands
 
 pytestmark = pytest.mark.end_to_end
 ALL_AXES = ["sharding.fsdp=2", "sharding.tp=2", "sharding.sp=2"]
@@ -65,3 +66,22 @@ def test_a_plan_from_a_config_json_alone_takes_the_least_fsdp_that_fits(tiny_mod
     flags = as_flags(tiny_dpo(tmp_path / "model", tmp_path))
     output = run("--cfg=dpo", "--check", "--devices=8", "--device_gb=0.0003", *flags)
     assert "on 8 × cpu dp=2 fsdp=4" in output and "bytes stand in" in output
+
+
+def test_an_nnx_module_is_split_by_size_and_by_rule(tmp_path):
+    fields = ["model.width=256", "optimizer.learning_rate=1e-4", "num_train_steps=2", "eval_ds=None"]
+    rules = "sharding.rules=[('adapter.lora_a', ('tp', None)), ('adapter.lora_b', ('tp',))]"
+    layouts = [["sharding.fsdp=2", "sharding.min_size_to_shard=256"], ["sharding.tp=2", rules]]
+    assert_same_as_on_one_device(ROOT / "tests/nnx_config.py", fields, layouts, 2, tmp_path)
+    by_size, by_rule = (float((tmp_path / f"{n}/share").read_text()) for n in range(2))
+    assert by_size < 0.51 and 0.8 < by_rule < 0.85  # The adapter is more than a third of the state.
+
+
+@pytest.mark.slow
+def test_a_decoder_inside_a_module_keeps_its_rules(tiny_model, tmp_path):
+    fields = [f"model.lm.pretrained={tiny_model}", *tiny_dpo(tiny_model, tmp_path)[1:], "num_train_steps=2"]
+    layouts = [["sharding.tp=2"], ["sharding.fsdp=2"], []]
+    assert_same_as_on_one_device(ROOT / "tests/wrapping_config.py", fields, layouts, 2, tmp_path)
+    assert float((tmp_path / "0/share").read_text()) < 0.55  # Only a rule splits a weight along `tp`.
+    assert commands.main(["export", str(tmp_path / "one"), str(tmp_path / "out")]) == 0
+    assert (tmp_path / "out/lm/model.safetensors").exists()

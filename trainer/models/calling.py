@@ -54,7 +54,7 @@ def call_model(
         trees.cast_floats(_inputs(model, context), dtype),
         train=train,
         rngs=rngs,
-        capture=any(key.startswith("interms") and "__call__" in key for key in keys),
+        interms=[key for key in keys if key.startswith("interms")],
     )
     updated = {
         name: jax.tree.map(lambda new, old: new.astype(old.dtype), written.pop(name), tree)

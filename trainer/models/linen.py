@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -14,7 +14,7 @@ from trainer.core.keys import keys_of
 from trainer.core.trees import Tree
 from trainer.models import submodules
 from trainer.models.nnx import call_in_mode
-from trainer.models.protocol import Inputs, Rngs, Variables, mode_arguments
+from trainer.models.protocol import Inputs, Rngs, Variables, mode_arguments, wants_outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Linen:
         return {name: tree for name, tree in variables.items() if not _is_sown(tree)}
 
     def call(
-        self, variables: Variables, inputs: Inputs, *, train: bool, rngs: Rngs, capture: bool
+        self, variables: Variables, inputs: Inputs, *, train: bool, rngs: Rngs, interms: Collection[str]
     ) -> tuple[Tree, Variables]:
         with submodules.recording_calls(self.module), nn.intercept_methods(functools.partial(_tell_bridge, train)):
             preds, written = self.module.apply(
@@ -45,7 +45,7 @@ class Linen:
                 *inputs.args,
                 rngs=dict(rngs),
                 mutable=nn.DenyList("params"),
-                capture_intermediates=capture,
+                capture_intermediates=wants_outputs(interms),
                 **{**mode_arguments(type(self.module).__call__, train), **inputs.kwargs},
             )
         return preds, dict(written)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from trainer.core.keys import annotated_keys
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, suggest
 from trainer.models.hooks import ModelHooks, attach_hooks
-from trainer.models.protocol import Inputs, Rngs, Variables, mode_arguments
+from trainer.models.protocol import Inputs, Rngs, Variables, mode_arguments, wants_outputs
 from trainer.models.submodules import refusing_pretrained
 
 __all__ = ["Nnx"]
@@ -78,36 +78,74 @@ class Nnx:
     def create_variables(self, inputs: Inputs, rngs: Rngs, method: str | None) -> Variables:
         """Builds the module with the keys `rngs`, and returns its variables. It needs no `inputs` or `method`."""
         with refusing_pretrained():
-            variables = _variables_of(self._build(rngs))
-        attach_hooks(self, self._blank(rngs) if issubclass(self.nnx_class, ModelHooks) else None)
-        return {name: tree for name, tree in variables.items() if name != _SOWN}
+            state = nnx.state(self._build(rngs))
+        attach_hooks(self, nnx.merge(*self._blank(rngs)) if issubclass(self.nnx_class, ModelHooks) else None)
+        return traverse_util.unflatten_dict(
+            {path: leaf for path, leaf in _arrays_of(state).items() if path[0] != _SOWN}
+        )
 
     def call(
-        self, variables: Variables, inputs: Inputs, *, train: bool, rngs: Rngs, capture: bool
+        self, variables: Variables, inputs: Inputs, *, train: bool, rngs: Rngs, interms: Collection[str]
     ) -> tuple[Tree, Variables]:
-        """Runs the module, and returns its predictions and its other collections."""
+        """Runs the module.
+
+        Args:
+            variables: All collections.
+            inputs: The batch, or the value of each key.
+            train: Whether the module is in training mode.
+            rngs: A random key for each stream.
+            interms: The keys into `interms` that will be read.
+
+        Returns:
+            The predictions, and every collection but `params` as it is after the call.
+        """
         module, function = self._restore(variables, rngs), self.nnx_class.__call__
+        before = _arrays_of(nnx.state(module))
         streams = {"rngs": nnx.Rngs(**rngs)} if "rngs" in inspect.signature(function).parameters else {}
-        preds = call_in_mode(function, train, module, *inputs.args, **inputs.kwargs, **streams)
-        return preds, {name: tree for name, tree in _variables_of(module).items() if name != "params"}
+
+        def run(module: nnx.Module) -> Tree:
+            return call_in_mode(function, train, module, *inputs.args, **inputs.kwargs, **streams)
+
+        if interms:
+            outputs = nnx.Intermediate if wants_outputs(interms) else None
+            preds, sown = nnx.capture(run, nnx.Intermediate, method_outputs=outputs)(module)
+        else:
+            preds, sown = run(module), nnx.State({})
+        after = _arrays_of(nnx.state(module)) | _arrays_of(sown)
+        # A variable that the call has added is not part of the train state.
+        written = {path if path in before else (_SOWN, *path[1:]): leaf for path, leaf in after.items()}
+        return preds, traverse_util.unflatten_dict(
+            {path: leaf for path, leaf in written.items() if path[0] != "params"}
+        )
 
     def _build(self, rngs: Rngs) -> nnx.Module:
-        args = {
-            name: value for name, value in self.args.items() if name in self._parameters or name not in self._key_names
-        }
+        only_keys = set(self._key_names) - set(self._parameters)
+        args = {name: value for name, value in self.args.items() if name not in only_keys}
         if "rngs" in self._parameters or self._takes_any_name:
             args["rngs"] = nnx.Rngs(**rngs)
         with nnx.use_eager_sharding(False):  # The trainer places every array, by its own rules.
-            return self.nnx_class(**args)
+            module = self.nnx_class(**args)
+        # NNX counts an array attribute as state, but under `jit` it would take the tracer for a static value.
+        for _, part in list(nnx.iter_modules(module)):
+            for name, value in list(vars(part).items()):
+                if isinstance(value, jax.core.Tracer):
+                    setattr(part, name, nnx.data(value))
+        return module
 
-    def _blank(self, rngs: Rngs) -> Any:
-        """The module with shapes in place of its arrays."""
-        with nnx.use_eager_sharding(False):
-            return nnx.eval_shape(lambda: self._build(rngs))
+    def _blank(self, rngs: Rngs) -> tuple[nnx.GraphDef[Any], nnx.State[Any, Any]]:
+        """The module's structure, and its state with shapes in place of arrays."""
+        graphs = []
+
+        def state(rngs: Rngs) -> Any:  # `nnx.eval_shape` would apply the variables' own sharding annotations.
+            graph, state = nnx.split(self._build(rngs))
+            graphs.append(graph)
+            return state
+
+        shapes = jax.eval_shape(state, dict(rngs))
+        return graphs[0], shapes
 
     def _restore(self, variables: Variables, rngs: Rngs) -> nnx.Module:
         """A new module that holds `variables`, and whose random streams start from `rngs`."""
-        graph, blank = nnx.split(self._blank(rngs))
 
         def filled(path: tuple[Any, ...], leaf: Any) -> Any:
             if isinstance(leaf, nnx.RngState):
@@ -117,6 +155,7 @@ class Nnx:
             value = functools.reduce(lambda tree, part: tree[str(part)], path, variables[collection])
             return leaf.replace(value) if isinstance(leaf, nnx.Variable) else value
 
+        graph, blank = self._blank(rngs)
         return nnx.merge(graph, nnx.map_state(filled, blank))
 
     @property
@@ -162,13 +201,13 @@ def call_in_mode(function: Callable[..., Any], train: bool, module: nnx.Module, 
     return function(module, *args, **kwargs, **mode)
 
 
-def _variables_of(module: nnx.Module) -> Variables:
-    """The module's arrays as linen would hold them. Random state is left out, since each step derives its own."""
-    flat = {
+def _arrays_of(state: nnx.State[Any, Any]) -> dict[tuple[str, ...], Tree]:
+    """Each value under its collection and its path. Random state is left out, since each step derives its own."""
+    return {
         (_collection_of(leaf), *map(str, path)): leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
-        for path, leaf in nnx.to_flat_state(nnx.state(module, nnx.Not(nnx.RngState)))
+        for path, leaf in nnx.to_flat_state(state)
+        if not isinstance(leaf, nnx.RngState)
     }
-    return traverse_util.unflatten_dict(flat)
 
 
 def _collection_of(leaf: object) -> str:

@@ -1,7 +1,7 @@
 """What the trainer needs from a model. `linen.py` and `nnx.py` implement it for Flax's two kinds of module."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import flax.linen as nn
@@ -36,12 +36,12 @@ class Model(Protocol):
         """Returns random variables. `method` names the method to initialize through, in place of `__call__`."""
 
     def call(
-        self, variables: Variables, inputs: Inputs, *, train: bool, rngs: Rngs, capture: bool
+        self, variables: Variables, inputs: Inputs, *, train: bool, rngs: Rngs, interms: Collection[str]
     ) -> tuple[Tree, Variables]:
         """Returns the predictions, and every collection but `params` as it is after the call.
 
-        Values that the model sows are in collections that `variables` lacks. `capture` asks for the output of
-        every submodule among them.
+        Values that the model sows are in collections that `variables` lacks. `interms` has the keys by which some
+        of them will be read.
         """
 
 
@@ -53,3 +53,8 @@ def mode_arguments(function: Callable[..., Any], train: bool) -> dict[str, bool]
     """The keyword arguments that tell `function` whether it is training."""
     parameters = inspect.signature(function).parameters
     return {name: value == train for name, value in _MODE_ARGUMENTS.items() if name in parameters}
+
+
+def wants_outputs(interms: Collection[str]) -> bool:
+    """Whether one of the keys reads the output of a submodule, which has to be captured."""
+    return any("__call__" in key for key in interms)

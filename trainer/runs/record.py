@@ -22,6 +22,7 @@ from trainer.config.serializing import encode_leaf
 from trainer.core import trees
 from trainer.core.marks import Location, MayChange, marked_fields
 from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
+from trainer.models.protocol import AnyModel
 from trainer.runs.directory import RunDirectory
 from trainer.system import files
 
@@ -30,7 +31,7 @@ _SHAPES_HELD_OUT_SPLIT = ("eval_ds.share", "eval_ds.max_examples")
 _LIBRARIES = ("trainer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
 
 
-def describe(cfg: config.Node | None, model: Any, data: Mapping[str, Any], total_steps: int) -> dict[str, Any]:
+def describe(cfg: config.Node | None, model: AnyModel, data: Mapping[str, Any], total_steps: int) -> dict[str, Any]:
     """The contents of `config.json`. A run that was made without a config is known by its data alone."""
     modules = {} if cfg is None else config.user_modules(cfg)
     return {

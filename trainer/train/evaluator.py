@@ -17,6 +17,7 @@ from trainer.data.pipeline import Pipeline
 from trainer.errors import check_at_least_one
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
+from trainer.models.protocol import AnyModel
 from trainer.summaries.base import Summary
 from trainer.system import console
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState, needs_update
@@ -89,7 +90,7 @@ class Evaluator(BaseEvaluator):
         aux = self.auxiliaries(name, trainstep.model)
         return _ForwardPasses(name, dataclasses.replace(trainstep, aux=aux, frozen_models=trainstep.all_frozen_models))
 
-    def auxiliaries(self, name: str, model: Any) -> Auxiliaries:
+    def auxiliaries(self, name: str, model: AnyModel) -> Auxiliaries:
         """Returns what it computes, with the model's own losses."""
         metrics = {key: metric for key, metric in self.metrics.items() if not needs_update(metric)}
         return Auxiliaries(
