@@ -6,5 +6,12 @@ __all__ = ["sample_path"]
 
 
 def sample_path(name: str) -> str:
-    """Where a built-in sample is. A config that records this call is the same experiment wherever it is installed."""
+    """Finds a built-in sample. A config that records this call is the same experiment wherever it is installed.
+
+    Args:
+        name: A file in `configs/samples`, such as `"reviews.csv"`.
+
+    Returns:
+        Its absolute path.
+    """
     return str(shipped_folder() / "samples" / name)

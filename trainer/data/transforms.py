@@ -7,7 +7,7 @@ import inspect
 import itertools
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import grain
 import jax
@@ -16,7 +16,7 @@ import numpy as np
 from trainer.data.example import Example, Tally
 from trainer.errors import ConfigError, DataError
 
-Transform = grain.transforms.Map | grain.transforms.RandomMap | grain.transforms.Filter | Callable[..., Any]
+Transform: TypeAlias = grain.transforms.Map | grain.transforms.RandomMap | grain.transforms.Filter | Callable[..., Any]
 """One of grain's transforms, a function `f(record)`, or a random function `f(record, rng)`."""
 
 _RECORDS_TRIED_TWICE = 32
@@ -56,6 +56,7 @@ class Transforms:
         return bool(self.steps)
 
     def has(self, kind: str) -> bool:
+        """Whether any step is of this kind."""
         return any(step.kind == kind for step in self.steps)
 
     def without_random(self) -> list[Transform]:
@@ -115,7 +116,7 @@ class Transforms:
                         f"{step.name} gave two different results for {origin}, so a run could not be repeated or "
                         "resumed. Write it as f(record, rng), and draw from rng only."
                     )
-                if isinstance(one, bool) and not isinstance(record, bool):
+                if isinstance(one, bool | np.bool_) and not isinstance(record, bool | np.bool_):
                     raise ConfigError(f"{step.name} returned {one}. To drop records, use a grain.transforms.Filter.")
                 if (record := one) is None:
                     break
@@ -137,7 +138,8 @@ def contents_digest(value: object) -> str:
 
 def _contents(value: object) -> object:
     if isinstance(value, Example):  # Of its `info`, only the images' hashes count. The rest may hold paths.
-        return [dict(value.tokens), dict(value.values), [image["digest"] for image in value.info.get("images", ())]]
+        hashes = [image.get("digest") for image in value.info.get("images", ()) if isinstance(image, dict)]
+        return [dict(value.tokens), dict(value.values), hashes]
     if isinstance(value, list | tuple):
         return [_contents(item) for item in value]
     return [_contents(item) for item in value.values()] if isinstance(value, dict) else value

@@ -32,7 +32,7 @@ class ConvNet(nn.Module):
     """
 
     labels: Sequence[str]
-    widths: Sequence[int] = (32, 64, 128)
+    widths: Sequence[int] = (16, 32, 64)
     image: Key = "batch.image"
 
     @nn.compact

@@ -17,7 +17,7 @@ from etils import epath
 from flax import serialization
 
 from trainer.data.cache import token_cache
-from trainer.data.example import Example, Tally
+from trainer.data.example import Example, Tally, group_number
 from trainer.errors import DataError
 from trainer.system import console, files
 
@@ -133,7 +133,7 @@ def _write(folder: pathlib.Path, produce: Produce) -> None:
         pending += stored
         end += len(stored)
         group = example.group or str(len(index) // 4 * 3)  # The held-out draw depends on this name, so it must stay.
-        index.extend([end, example.size, _group_number(group), tally.rows - 1])
+        index.extend([end, example.size, group_number(group), tally.rows - 1])
         if len(pending) > _BYTES_WRITTEN_AT_ONCE:
             _writing(folder, flush)
     if not index:
@@ -165,10 +165,6 @@ def _serialize_sparsely(example: Example) -> bytes | None:
         return None
     dense = {name: value for name, value in example.values.items() if name not in sparse}
     return _serialize(dataclasses.replace(example, values=dense), sparse=sparse)
-
-
-def _group_number(group: str) -> int:
-    return int.from_bytes(hashlib.sha256(group.encode(errors="replace")).digest()[:8], "little", signed=True)
 
 
 def _checksums(folder: pathlib.Path) -> str:

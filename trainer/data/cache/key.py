@@ -117,7 +117,7 @@ def _describe_module(name: str) -> str:
     if name and _is_library(name):
         return f"{name} {getattr(sys.modules.get(name.partition('.')[0]), '__version__', '')}"
     specs = list(_specs(name)) if name else []
-    starts = [(pathlib.Path(spec.origin), spec.parent) for spec in specs if (spec.origin or "").endswith(".py")]
+    starts = [(pathlib.Path(str(spec.origin)), spec.parent) for spec in specs if str(spec.origin).endswith(".py")]
     return _sources_digest(starts, set()) if starts else uuid.uuid4().hex
 
 

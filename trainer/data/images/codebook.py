@@ -19,16 +19,24 @@ _MOST_ITERATIONS = 25
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PatchCodebook:
-    """`patches` is [codes, size, size, 3] in uint8. Images are square, RGB and uint8; codes run row by row.
+    """Turns a square RGB image into one code for each patch, row by row, and back.
 
-    All distances are whole numbers and computed exactly, so a fit gives the same codebook on every machine.
+    All distances are whole numbers and are computed exactly, so a fit gives the same codebook on every machine.
+
+    Attributes:
+        patches: uint8 `[codes, size, size, 3]`, the patch that each code stands for.
+
+    Example:
+        >>> book = trainer.data.PatchCodebook(np.array([0, 255], np.uint8).repeat(3).reshape(2, 1, 1, 3))
+        >>> book.encode(np.full((2, 2, 3), 200, np.uint8)).tolist()
+        [1, 1, 1, 1]
     """
 
     patches: np.ndarray
 
     @classmethod
     def fit(cls, images: np.ndarray, *, patch_size: int, codes: int, seed: int) -> Self:
-        """k-means from a k-means++ start. There are fewer codes if the images have fewer distinct patches."""
+        """Runs k-means on the patches of uint8 `[N, S, S, 3]` images. Few distinct patches give fewer codes."""
         random = np.random.RandomState(seed % 2**32)
         points = _patches_of(images, patch_size)
         points = points[random.permutation(len(points))[:_MOST_PATCHES]].astype(np.float64)
@@ -44,6 +52,7 @@ class PatchCodebook:
 
     @classmethod
     def load(cls, path: epath.PathLike) -> Self:
+        """Reads a codebook that `save` wrote."""
         try:
             patches = np.lib.format.read_array(io.BytesIO(files.absolute(path).read_bytes()))
         except (OSError, ValueError) as error:
@@ -53,6 +62,7 @@ class PatchCodebook:
         return cls(patches)
 
     def save(self, path: epath.PathLike) -> None:
+        """Writes the patches as a `.npy` file."""
         contents = io.BytesIO()
         np.save(contents, self.patches)
         files.write_atomically(epath.Path(path), contents.getvalue())
@@ -62,14 +72,16 @@ class PatchCodebook:
 
     @property
     def patch_size(self) -> int:
+        """The side of a patch, in pixels."""
         return self.patches.shape[1]
 
     def encode(self, image: np.ndarray) -> np.ndarray:
+        """Returns the codes of a uint8 `[S, S, 3]` image, as `[(S / patch_size) ** 2]`."""
         points, centres = _patches_of(image[None], self.patch_size), self.patches.reshape(len(self), -1)
         return _nearest(points.astype(np.float64), centres.astype(np.float64))
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
-        """The image. A code that isn't in the book, such as a text token's, is drawn in magenta."""
+        """Returns the image of these codes. An unknown code, such as a text token's, is drawn in magenta."""
         side, known = math.isqrt(len(codes)), (codes >= 0) & (codes < len(self))
         patches = self.patches[np.where(known, codes, 0)]
         patches[~known] = (255, 0, 255)
@@ -87,7 +99,7 @@ def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
 
 
 def _spread_out(points: np.ndarray, count: int, random: np.random.RandomState) -> np.ndarray:
-    """Each next point is drawn in proportion to its squared distance from those before."""
+    """The k-means++ start: each point is drawn in proportion to its squared distance from the earlier ones."""
     chosen, distances, norms = [0], np.full(len(points), np.inf), np.square(points).sum(1)
     while len(chosen) < count:
         distances = np.minimum(distances, norms - 2 * (points @ points[chosen[-1]]) + norms[chosen[-1]])

@@ -23,7 +23,7 @@ ImageReference = str | bytes
 """An image file's absolute path, or its contents."""
 
 MAX_PIXELS = 80_000_000
-"""A file of a few kilobytes can claim a size that fills the memory."""
+"""The largest image that is read. A file of a few kilobytes can claim a size that would fill the memory."""
 
 
 def image_references(record: Record, folder: epath.PathLike | None = None) -> list[ImageReference]:
@@ -44,12 +44,21 @@ def image_references(record: Record, folder: epath.PathLike | None = None) -> li
 
 
 def image_paths(record: Record, folder: epath.PathLike | None = None) -> list[str]:
-    """The files among a record's images, for `TokenPipeline.linked_files`."""
+    """Lists the files among a record's images, for a pipeline's `linked_files`.
+
+    Args:
+        record: A row, as for `image_references`.
+        folder: What paths are relative to.
+    """
     return [reference for reference in image_references(record, folder) if isinstance(reference, str)]
 
 
 def read_image(reference: ImageReference) -> Image.Image:
-    """The whole image, upright and in RGB, with white behind whatever is transparent."""
+    """Decodes an image, turns it upright and converts it to RGB. Transparent parts become white.
+
+    Args:
+        reference: The file's absolute path, or its contents.
+    """
     name, contents = _name(reference), _contents(reference)
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -67,7 +76,11 @@ def read_image(reference: ImageReference) -> Image.Image:
 
 
 def image_digest(reference: ImageReference) -> str:
-    """A hash of the file's contents, the same for every copy of it."""
+    """Hashes an image file's contents, so every copy of it gets the same result.
+
+    Args:
+        reference: The file's absolute path, or its contents.
+    """
     return hashlib.sha256(_contents(reference)).hexdigest()[:24]
 
 
