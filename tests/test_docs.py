@@ -43,6 +43,8 @@ def newcomers_folder(tiny_model, tmp_path, monkeypatch):
     for n in range(4):
         noise(n).save(f"photos/{n}.png")
         (tmp_path / f"photos/{n}.txt").write_text(f"picture {n}")
+        (pets := tmp_path / "pets" / ("cat", "dog")[n % 2]).mkdir(parents=True, exist_ok=True)
+        noise(n).save(pets / f"{n}.png")
     write_pairs(tmp_path / "pairs.jsonl")
     write_rows(tmp_path / "chats.jsonl", [{"instruction": f"say {n}", "output": "it is"} for n in range(4)])
     write_rows(

@@ -28,6 +28,7 @@ class EncoderPipeline(TokenPipeline):
             raise ConfigError(f"max_length must be at least {_LEAST_LENGTH}, not {self.max_length}.")
 
     def pieces(self, text: str) -> list[int]:
+        """Tokenizes a text without special tokens."""
         return self.loaded_tokenizer.encode(text, add_special_tokens=False)
 
     def frame(self, first: Sequence[int], second: Sequence[int] | None = None) -> dict[str, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -63,6 +63,7 @@ class VisionText(TokenPipeline):
 
     @property
     def first_code_id(self) -> int:
+        """The id of the codebook's first code."""
         return self.loaded_tokenizer.vocab_size + 1
 
     @property
@@ -191,6 +192,9 @@ class _WithCodes(Sequence[Example]):
         for name in ("input_ids", "labels"):
             tokens[name][tokens["label_vision_mask"]] = self._first_code_id + self._codebook.encode(pixels)
         return Example(tokens=tokens, info={"pixels": pixels, "draw": self._draw})
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[number] for number in range(len(self)))  # With random transforms, no index is past the end.
 
     def _draw(self, ids: np.ndarray) -> np.ndarray:
         return self._codebook.decode(ids - self._first_code_id)
