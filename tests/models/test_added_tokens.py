@@ -88,6 +88,7 @@ def test_the_token_cache_notices_the_tokens(tiny_model):
         ("<a>", "must be a list"),
         (["<|im_end|>"], "already a token"),
         ([" blue"], "already a token"),
+        (["naïve"], "read it back as"),
     ],
 )
 def test_a_bad_token_is_named(tokens, message, tiny_model):

@@ -33,8 +33,8 @@ def test_dp_sums_gradients_once_and_fsdp_keeps_no_whole_weights():
     assert "f32[5,64,16]" in result["text"] and "f32[5,64,32]" not in result["text"]  # The MLP's, over all layers.
 
 
-def test_sp_splits_the_queries_for_a_kernel_with_windows_and_adapters():
-    result = on_mesh(WINDOWS, {"lora_rank": 2, "attention": "triton"}, {"fsdp": 2, "sp": 2})
+def test_sp_splits_the_queries_for_a_kernel_with_windows_adapters_and_new_tokens():
+    result = on_mesh(WINDOWS, {"lora_rank": 2, "attention": "triton", "add_tokens": ["<a>"]}, {"fsdp": 2, "sp": 2})
     assert result["error"] < 1e-5
     # Only keys and values, with their two heads of 8, are ever a whole row long.
     assert set(re.findall(rf"f32\[2,{WIDTH},([\d,]+)\]", result["text"])) == {"2,8"}

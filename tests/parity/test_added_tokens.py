@@ -4,16 +4,17 @@ import jax
 import numpy as np
 import pytest
 
-from tests.decoding import load, logits_of
+from tests.decoding import load, logits_of, pack
 from tests.tiny import tiny_tokenizer
 from trainer.core import trees
-from trainer.models import Decoder
+from trainer.models import T5, Decoder
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
 from tests.parity.test_decoder import CONFIGS, perturb, reload, their_logits  # noqa: E402
+from tests.parity.test_t5 import tiny_t5  # noqa: E402
 
 TOKENS, TEXT = ["<sql>", "\n\n\n", "naïve 日本"], "the<sql> naïve 日本\n\n\n"
 
@@ -40,3 +41,23 @@ def test_exports_load_with_their_tokenizer_and_give_our_logits(family, spare_row
     if rank:
         adapted = their_logits(peft.AutoPeftModelForCausalLM.from_pretrained(export / "adapter"), ids)
         np.testing.assert_allclose(ours[..., : len(tokenizer)], adapted[..., : len(tokenizer)], atol=2e-5)
+
+
+def test_a_t5_with_its_own_head_exports_its_new_rows_merged_and_says_that_there_is_no_adapter(
+    tiny_model, tmp_path, capsys
+):
+    base = tiny_t5(tmp_path / "base", tiny_model, vocab_size=len(tiny_tokenizer()), tie_word_embeddings=False)
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(base)
+    theirs.lm_head.weight = torch.nn.Parameter(torch.randn_like(theirs.lm_head.weight))
+    theirs.save_pretrained(base)
+    model, batch = T5(pretrained=str(base), add_tokens=["<sql>"], lora_rank=2), pack([[([1], [2], [3])]], 4)
+    batch |= {"encoder_input_ids": batch["input_ids"], "encoder_segment_ids": batch["segment_ids"]}
+    shapes = jax.eval_shape(lambda key: model.extend_params(model.init(key, batch)["params"], key), jax.random.key(0))
+    params = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
+    for table, value in [("shared", 2), ("lm_head", 3)]:
+        params[table]["new_rows"] *= value
+        params[table]["new_row_ids"] *= len(tiny_tokenizer())
+    model.export(params, tmp_path / "export")
+    assert "only the merged model" in capsys.readouterr().out and not (tmp_path / "export/adapter").exists()
+    merged, new = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "export"), len(tiny_tokenizer())
+    assert (merged.encoder.embed_tokens.weight[new] == 2).all() and (merged.lm_head.weight[new] == 3).all()

@@ -75,7 +75,7 @@ def add_to_files(tokenizer: Any, folder: epath.Path) -> None:
         number: {setting: getattr(token, setting) for setting in _TOKEN_SETTINGS}
         for number, token in sorted(tokenizer.added_tokens_decoder.items())
     }
-    changes = {
+    changes: dict[str, dict[str, Any]] = {
         "tokenizer_config.json": {"added_tokens_decoder": added},
         "tokenizer.json": {"added_tokens": [{"id": number, **token} for number, token in added.items()]},
         "added_tokens.json": {token["content"]: number for number, token in added.items()},
@@ -161,4 +161,4 @@ def _chunks(size: int) -> list[Window]:
 
 def _mean(table: Tensor, windows: Sequence[Window]) -> np.ndarray:
     total = sum(table.read(window).astype(np.float64).sum(0) for window in windows)
-    return (total / np.float64(sum(rows.stop - rows.start for (rows,) in windows))).astype(np.float32)
+    return np.asarray(total / sum(rows.stop - rows.start for (rows,) in windows), np.float32)

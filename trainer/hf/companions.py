@@ -1,4 +1,4 @@
-"""The small files that go with exported weights. One that needs no change is a copy of the source's, byte for byte."""
+"""Writes the small files that go with exported weights. A file that needs no change is copied byte for byte."""
 
 import json
 import pathlib
@@ -27,7 +27,7 @@ _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_to
 
 
 def write(source: str | None, config: Mapping[str, Any], dtype: str, folder: epath.Path) -> None:
-    """Completes an export of a model trained from `source`. What the pipeline has put into `folder` comes first."""
+    """Completes an export of a model trained from `source`. Files that the pipeline put into `folder` are kept."""
     config = _with_dtype(config, dtype)
     original = hub.model_folder(source) / "config.json" if source else None
     if original and config == hub.read_json(original) and any(config.get(key) for key in _DTYPE_KEYS):
@@ -48,7 +48,7 @@ def keep(source: str, origin: Mapping[str, Any], folder: epath.Path) -> None:
 
 
 def generation_file(source: str | None) -> pathlib.Path | None:
-    """A model's generation config, if it has one. An adapter's own comes before its base model's."""
+    """Finds a model's generation config, if it has one. An adapter's own is preferred to its base model's."""
     folders = [hub.adapter_folder(source), hub.model_folder(source)] if source else []
     return next((folder / GENERATION for folder in folders if folder and (folder / GENERATION).exists()), None)
 
@@ -75,9 +75,9 @@ def _copy(source: epath.PathLike, target: epath.Path) -> None:
 
 
 def _write_generation_config(source: str | None, config: Mapping[str, Any], folder: epath.Path) -> None:
-    """The source's, with the end tokens that the pipeline trained added to its own."""
+    """Writes the source's generation config, with the end tokens that the pipeline trained added to it."""
     file, target = generation_file(source), folder / GENERATION
-    # Without the file transformers reads these ids from config.json, and with it, it doesn't.
+    # transformers reads these ids from config.json only if there is no generation config.
     theirs = hub.read_json(file) if file else {key: config[key] for key in _TOKEN_KEYS if config.get(key) is not None}
     trained = json.loads(target.read_text()) if target.exists() else {}
     merged = theirs | {key: value for key, value in trained.items() if key != "eos_token_id"}

@@ -51,8 +51,9 @@ class Adapter:
 
 def read_adapter(source: str | None) -> Adapter | None:
     """Opens the adapter with this hub name or folder. Returns None if `source` is a whole model."""
-    folder = None if source is None else hub.adapter_folder(source, weights=True)
-    return folder and _read(folder.resolve(), files.stamp(folder / CONFIG), files.stamp(folder / WEIGHTS))
+    if source is None or (folder := hub.adapter_folder(source, weights=True)) is None:
+        return None
+    return _read(folder.resolve(), files.stamp(folder / CONFIG), files.stamp(folder / WEIGHTS))
 
 
 def modules_with(leaf: str, tensors: Collection[str]) -> list[str]:

@@ -25,7 +25,7 @@ class TokenBatch(TypedDict, total=False):
         segment_ids: `[R, W]`. One more than the slot of the token's example, or 0 for padding.
         example_mask: `[R, E]`. Whether the slot holds an example.
         example_ids: `[R, E]`. The number of the example in its data set.
-        input_ids: [R, W]. The tokens. For a pair, the prompt comes first, then the chosen and the rejected completion.
+        input_ids: `[R, W]`. The tokens. A pair is its prompt, its chosen completion and then its rejected one.
         positions: `[R, W]`. The token's position in its sequence. Both completions continue from the prompt.
         branch_ids: `[R, W]`. `CHOSEN` or `REJECTED` in a pair's completions, 1 to G in a group's, and else `PROMPT`.
         labels: `[R, W]`. The token's own id or tag if it is trained on, and otherwise -100. Labels are not shifted.

@@ -1,4 +1,4 @@
-"""Which tokens of a packed row may see which.
+"""The causal attention mask of a packed row.
 
 Shapes: R rows, Q queries and K keys in a row, in N and M blocks.
 """
@@ -8,6 +8,8 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from flax import struct
+
+from trainer.tokens.batch import PROMPT
 
 __all__ = ["NO_WINDOW", "CausalMask", "Tokens"]
 
@@ -61,29 +63,29 @@ class CausalMask(struct.PyTreeNode):
         return cls(queries, keys, nearest.transpose(2, 0, 1), size)
 
     def dense(self, window: jax.Array | int, multiple: int = 1) -> jax.Array:
-        """[R, Q, K], padded to a multiple: the keys that each query sees. Padding sees one, so softmax has a value."""
+        """Returns the mask as booleans [R, Q, K], padded to a multiple. Padding sees itself, so softmax is defined."""
         queries, keys = self.queries.padded(multiple), self.keys.padded(multiple)
         is_own = queries.place[:, :, None] == jnp.arange(keys.place.shape[1])
         return (distance(queries, keys) < window) | (is_own & (queries.segment == 0)[:, :, None])
 
 
 def distance(queries: Tokens, keys: Tokens, *, keys_first: bool = False) -> jax.Array:
-    """[..., Q, K] or [..., K, Q]: how many positions back each key is, or `NO_WINDOW` if the query may not see it."""
+    """Returns how many positions back each key is, or `NO_WINDOW` if it is masked: [..., Q, K] or [..., K, Q]."""
     xp = queries.place.__array_namespace__()  # NumPy or JAX.
     q = Tokens(*(xp.expand_dims(x, -2 if keys_first else -1) for x in queries))
     k = Tokens(*(xp.expand_dims(x, -1 if keys_first else -2) for x in keys))
     same_example = (q.segment == k.segment) & (q.segment != 0)
-    visible = same_example & (k.place <= q.place) & ((k.branch == 0) | (k.branch == q.branch))
+    visible = same_example & (k.place <= q.place) & ((k.branch == PROMPT) | (k.branch == q.branch))
     return xp.where(visible, q.position - k.position, NO_WINDOW)
 
 
 def visits(needed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The indices along the last axis, with those that are needed first, and how many those are."""
+    """Returns the indices along the last axis with the needed ones first, and the number of needed ones."""
     return jnp.argsort(~needed, axis=-1).astype(jnp.int32), needed.sum(-1, dtype=jnp.int32)
 
 
 def pad_rows(x: jax.Array, multiple: int) -> jax.Array:
-    """[R, W, ...] with zeros added until W is a multiple."""
+    """Pads [R, W, ...] with zeros until W is a multiple."""
     return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2))
 
 

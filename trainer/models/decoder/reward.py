@@ -21,7 +21,7 @@ class RewardOutput(struct.PyTreeNode):
     """What a `RewardModel` returns for R rows of W tokens, with E example slots in each row.
 
     Attributes:
-        rewards: [R, E, 2] in float32: the rewards of each pair's chosen and rejected completion, or 0 in an empty slot.
+        rewards: The rewards of each pair's chosen and rejected completion, `[R, E, 2]`. An empty slot gets 0.
         router_logits: `[layers, R, W, experts]`, if the model has experts.
     """
 
@@ -40,6 +40,7 @@ class RewardModel(DecoderBase, kw_only=True):
 
     @nn.compact
     def __call__(self, batch: TokenBatch, train: bool = False) -> RewardOutput:
+        """Scores the pairs of a packed batch. Dropout is always off."""
         output = DecoderStack(self.architecture, self.remat, self.unroll, self.attention, name="model")(batch)
         values = Linear(1, use_bias=False, name="score")(output.hidden.astype(jnp.float32))[..., 0]
         member = completion_mask(batch, with_prompt=True)  # An empty completion ends where the prompt does.

@@ -174,6 +174,7 @@ class SequenceClassifier(_Classifier, kw_only=True):
 
     @nn.compact
     def __call__(self, batch: TokenBatch, train: bool = False) -> dict[str, jax.Array]:
+        """Returns the logits of each example in a packed batch. Dropout is on if `train` is true."""
         hidden = EncoderStack(self.shape, self.remat, name="base")(batch, train)
         first = jnp.take_along_axis(hidden, slot_mask(batch).argmax(-1)[..., None], axis=1)
         pooled = self.family.pooler_activation(Linear(self.shape.width, name="pooler")(first))
@@ -197,6 +198,7 @@ class TokenClassifier(_Classifier, kw_only=True):
 
     @nn.compact
     def __call__(self, batch: TokenBatch, train: bool = False) -> dict[str, jax.Array]:
+        """Returns the logits of each token in a packed batch. Dropout is on if `train` is true."""
         hidden = EncoderStack(self.shape, self.remat, name="base")(batch, train)
         hidden = nn.Dropout(self.shape.token_dropout, deterministic=not train)(hidden)
         return {"logits": Linear(len(self.label_names), name="classifier")(hidden.astype(jnp.float32))}
@@ -218,6 +220,7 @@ class SpanPredictor(_Encoder, kw_only=True):
 
     @nn.compact
     def __call__(self, batch: TokenBatch, train: bool = False) -> dict[str, jax.Array]:
+        """Returns the logits of each start and end in a packed batch. Dropout is on if `train` is true."""
         hidden = EncoderStack(self.shape, self.remat, name="base")(batch, train)
         hidden = nn.Dropout(self.shape.span_dropout, deterministic=not train)(hidden)
         logits = Linear(2, name="qa_outputs")(hidden.astype(jnp.float32))

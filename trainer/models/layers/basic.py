@@ -143,6 +143,7 @@ class RMSNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Normalizes `[..., features]` in float32, and returns the dtype of `x`."""
         weight = parameter(self, "weight", x.shape[-1:], nn.initializers.constant(1 - self.offset))
         y = x.astype(jnp.float32)
         y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
@@ -160,6 +161,7 @@ class LayerNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Normalizes `[..., features]` in float32, and returns the dtype of `x`."""
         weight = parameter(self, "weight", x.shape[-1:], nn.initializers.ones)
         bias = parameter(self, "bias", x.shape[-1:], nn.initializers.zeros)
         y = x.astype(jnp.float32)

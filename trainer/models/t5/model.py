@@ -1,10 +1,11 @@
 """The T5 family of encoder-decoders: the original, version 1.1 and Flan-T5."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from etils import epath
 from jax.sharding import PartitionSpec
 
 from trainer.core.marks import MayChange
@@ -15,6 +16,7 @@ from trainer.models.layers.basic import Embed
 from trainer.models.layers.scoring import score_labels
 from trainer.models.pretrained import Pretrained
 from trainer.models.t5.stack import T5Shape, T5Stack, Visible
+from trainer.system import console
 from trainer.tokens.batch import TokenBatch, same_example
 
 __all__ = ["T5"]
@@ -92,6 +94,13 @@ class T5(Pretrained, kw_only=True):
 
     def sharding_rules(self) -> Sequence[tuple[str, Any]]:
         return _SHARDING_RULES
+
+    def _export_adapter(self, params: Mapping[str, jax.Array], folder: epath.Path) -> None:
+        if self.add_tokens and self._has_own_head():
+            # transformers 5 calls every T5 tied, so peft would give the head the input's vectors for the new tokens.
+            console.say("peft can't load new tokens for a T5 with its own head, so only the merged model is exported.")
+        else:
+            super()._export_adapter(params, folder)
 
     def _shape(self, depth: int) -> T5Shape:
         config = self.config
