@@ -1,4 +1,4 @@
-"""`python -m trainer eval|export|sample|report|sweep ...`"""
+"""`python -m trainer eval|predict|export|sample|report|sweep ...`"""
 
 import importlib
 import sys
@@ -8,7 +8,8 @@ from trainer.errors import ConfigError, suggest
 from trainer.system import runtime
 
 _COMMANDS = {
-    "eval": ("evaluate", "evaluates any step of a run on any file"),
+    "eval": ("evaluate", "evaluates any step of a run on any file, or each checkpoint as it appears"),
+    "predict": ("predict", "writes a run's prediction for each row of a file"),
     "export": ("export", "writes any step of a run as a Hugging Face folder"),
     "sample": ("sample", "shows a model's answers before and after training"),
     "report": ("report", "writes one HTML page that compares runs"),
@@ -19,7 +20,7 @@ _COMMANDS = {
 def _dispatch(argv: list[str]) -> None:
     if not argv or argv[0] in ("-h", "--help"):
         print("usage: python -m trainer COMMAND [--help] ...\n")
-        print("\n".join(f"  {name:8}{purpose}" for name, (_, purpose) in _COMMANDS.items()))
+        print("\n".join(f"  {name:9}{purpose}" for name, (_, purpose) in _COMMANDS.items()))
         print("\nTo train: python -m trainer.main --cfg=CONFIG")
     elif argv[0] not in _COMMANDS:
         hint = "To train, run python -m trainer.main." if argv[0].startswith("-") else suggest(argv[0], _COMMANDS)

@@ -21,6 +21,8 @@ from trainer.system import console, files, hosts
 
 __all__ = ["Checkpointer"]
 
+_ONLY_FOR_TRAINING = ("opt_state", "frozen_models")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checkpointer:
@@ -101,16 +103,17 @@ class Checkpoints:
     def restore(self, step: int, shapes: Tree, *, repair: bool = False) -> tuple[Tree, dict[str, Any]]:
         """Returns the state at `step`, in the structure and the shardings of `shapes`, and its note.
 
-        If `shapes` has no optimizer state, the saved one is not read. With `repair`, damaged frozen weights are
-        written again, so only the launch that has locked the run may ask for it.
+        The optimizer's state and the frozen models are not read if they are `None` in `shapes`. With `repair`, damaged
+        frozen weights are written again, so only the launch that has locked the run may ask for it.
         """
         frozen, changing = split_frozen(shapes)
         checkpoint = Checkpoint(self.folder, step)
+        unread = [] if repair else [name for name in _ONLY_FOR_TRAINING if getattr(shapes, name) is None]
         with contextlib.nullcontext() if repair else steps.reading_step(self.folder, step):
-            _check_shapes(checkpoint, checkpoint.folder, changing, ["opt_state"] if shapes.opt_state is None else [])
+            _check_shapes(checkpoint, checkpoint.folder, changing, unread)
             arrays = checkpoint.load(changing)
         if frozen:
-            arrays |= self._load_frozen(checkpoint, frozen, repair)
+            arrays |= self._load_frozen(checkpoint, frozen, unread, repair)
 
         def fill(path: Any, shape: Any) -> jax.Array:
             return arrays[trees.path_name(path)] if shape.size else jnp.zeros_like(shape, device=shape.sharding)
@@ -169,10 +172,12 @@ class Checkpoints:
         if files.exists(self.folder / FROZEN_FOLDER):
             files.set_aside(self.folder / FROZEN_FOLDER, "unused")
 
-    def _load_frozen(self, checkpoint: Checkpoint, shapes: Mapping[str, Any], repair: bool) -> dict[str, jax.Array]:
+    def _load_frozen(
+        self, checkpoint: Checkpoint, shapes: Mapping[str, Any], unread: Collection[str], repair: bool
+    ) -> dict[str, jax.Array]:
         digest = checkpoint.note["frozen"]
         try:
-            _check_shapes(checkpoint, checkpoint.frozen_folder, shapes)
+            _check_shapes(checkpoint, checkpoint.frozen_folder, shapes, unread)
             frozen = checkpoint.load(shapes)
         except DamagedCheckpoint as error:
             frozen = split_frozen(self._initial_state())[0]
@@ -187,7 +192,7 @@ class Checkpoints:
 
 
 def _check_shapes(
-    checkpoint: Checkpoint, folder: epath.Path, shapes: Mapping[str, Any], unread: Collection[str] = ()
+    checkpoint: Checkpoint, folder: epath.Path, shapes: Mapping[str, Any], unread: Collection[str]
 ) -> None:
     """Raises unless one of the checkpoint's folders holds exactly these arrays, apart from the `unread` subtrees."""
     saved = {name: array for name, array in checkpoint.arrays_in(folder).items() if not trees.matches(name, unread)}

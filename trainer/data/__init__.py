@@ -8,6 +8,7 @@ from trainer.data.images.augmentations import RandomCrop, RandomFlip
 from trainer.data.images.codebook import PatchCodebook
 from trainer.data.in_memory import InMemory
 from trainer.data.pipeline import Pipeline
+from trainer.data.prediction import Predictor, TrainedModel
 from trainer.data.readers import FileFormat, Record
 from trainer.data.samples import sample_path
 from trainer.data.tasks.classification import Classification
@@ -40,6 +41,7 @@ __all__ = [
     "PaddedPreference",
     "PatchCodebook",
     "Pipeline",
+    "Predictor",
     "Preference",
     "Questions",
     "RandomCrop",
@@ -50,6 +52,7 @@ __all__ = [
     "Tally",
     "Text",
     "TokenPipeline",
+    "TrainedModel",
     "VisionPreference",
     "VisionSFT",
     "VisionText",

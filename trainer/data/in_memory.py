@@ -16,6 +16,8 @@ from trainer.data.augmenting import Drawn, evenly_spaced, with_transforms
 from trainer.data.dataset import Collate, Concatenation, Dataset
 from trainer.data.layouts.stacked import as_arrays, in_microbatches, stack
 from trainer.data.pipeline import Pipeline
+from trainer.data.prediction import Predictor, TrainedModel
+from trainer.data.predictors import array_predictor
 from trainer.data.sources import Indexable
 from trainer.data.transforms import Transforms, contents_digest
 from trainer.errors import ConfigError, DataError, check_at_least_one
@@ -81,6 +83,17 @@ class InMemory(Pipeline):
             whole = as_arrays(self.data)  # Indexing whole arrays is much faster than stacking records.
             return in_microbatches(lambda numbers: jax.tree.map(lambda x: x[numbers], whole), self.microbatch_size)
         return in_microbatches(functools.partial(stack, dataset.examples, convert=self.transform), self.microbatch_size)
+
+    def predictor(self, model: TrainedModel) -> Predictor:
+        def transform(values: Any, origin: str) -> Any:
+            values = self._transform_input(values, origin)
+            try:
+                return self.transform(values) if self.transform else values
+            except KeyError as error:
+                raise DataError(f"transform reads {error}. To predict, it must work on rows without labels.") from error
+
+        like = self._open(self._sources(self.data)[0])[0]
+        return array_predictor(model, self.microbatch_size or self.batch_size, transform, like)
 
     def _open(self, data: Any) -> Indexable:
         source = _Columns(data, numeric=not (self.transform or self.transforms)) if isinstance(data, Mapping) else data

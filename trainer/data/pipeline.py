@@ -16,8 +16,10 @@ from trainer.data.augmenting import with_transforms
 from trainer.data.dataset import Collate, Dataset, Numbers
 from trainer.data.feed import Feed, InitialModel
 from trainer.data.indexed import IndexedFeed
+from trainer.data.prediction import Predictor, TrainedModel
+from trainer.data.predictors import array_predictor
 from trainer.data.transforms import Transform, Transforms
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, DataError
 from trainer.system import devices
 
 __all__ = ["InitialModel", "Pipeline"]
@@ -98,6 +100,21 @@ class Pipeline:
         transforms = Transforms.of(self.transforms).without_random()
         return dataclasses.replace(self, shuffle=False, weights=None, transforms=transforms)
 
+    def predictor(self, model: TrainedModel) -> Predictor:
+        """Says how `Trainer.predict` encodes an unlabelled row and reads the output. By default rows hold arrays.
+
+        Args:
+            model: The trained model, for the predictor to run.
+        """
+        return array_predictor(model, self.batch_size, self._transform_input)
+
+    def learned_fields(self) -> dict[str, Any]:
+        """Returns the values that fields take from the training data, such as the labels, as JSON data.
+
+        A run records them. They are set before `predictor` is called, so predicting needs no training data.
+        """
+        return {}
+
     def show(self, example: Any) -> str:
         """Returns an example as `--check` prints it, or nothing if it has no readable form."""
         return ""
@@ -121,6 +138,14 @@ class Pipeline:
     def element_spec(self) -> Tree:
         """The shapes of a batch, as `TrainStep.init` takes them."""
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), next(iter(self)))
+
+    def _transform_input(self, values: Any, origin: str) -> Any:
+        """Applies the transforms that prediction uses. Filters are left out, because every row gets a prediction."""
+        maps = Transforms(tuple(step for step in Transforms.of(self.transforms).steps if step.kind == "map"))
+        try:
+            return maps.apply(values, origin)
+        except DataError as error:
+            raise DataError(f"{error} To predict, a transform must also work on rows without labels.") from error
 
     def _sources(self, given: Any) -> list[Any]:
         """The sources to mix: the items of `given` if there are weights, and otherwise `given` alone."""

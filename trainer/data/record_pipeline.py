@@ -114,6 +114,10 @@ class RecordPipeline(Pipeline):
         """The result of `fitted`, which is computed once. Whatever depends on the data reads it from here."""
         return self.fitted()
 
+    def learned_fields(self) -> dict[str, Any]:
+        learned = {field.name: getattr(self.learned, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in learned.items() if _is_plain(value) and value != getattr(self, name)}
+
     def load(self) -> Dataset:
         sources = self.sources()
         for source in sources:
@@ -146,6 +150,10 @@ class RecordPipeline(Pipeline):
         """The transforms that act on rows, before they are encoded."""
         return Transforms.of(self.transforms)
 
+    def _transformed(self, record: Record) -> Record:
+        """An unlabelled row after the transforms."""
+        return dataclasses.replace(record, values=dict(self._transform_input(record.values, record.origin)))
+
     def _cache_settings(self) -> dict[str, object]:
         """Everything that decides the examples, apart from the data and the code."""
         left_out = {*_NOT_IN_CACHE_KEY, *marked_fields(type(self), MayChange)}
@@ -165,3 +173,8 @@ class RecordPipeline(Pipeline):
             with contextlib.suppress(DataError):  # `encode` reports it, with its row.
                 paths.update(self.linked_files(record))
         return files.digest([(path, files.stamp(path)) for path in sorted(paths)])
+
+
+def _is_plain(value: object) -> bool:
+    """Whether JSON can hold the value."""
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, str | int | float)

@@ -12,10 +12,13 @@ from trainer.core.from_root import from_root, is_given
 from trainer.core.marks import Location, MayChange
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.dataset import Collate, Dataset
-from trainer.data.example import Example
+from trainer.data.example import Example, Tally
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.layouts.packing import Packer
 from trainer.data.layouts.rows import Arrays, PackedRows, Rows
+from trainer.data.prediction import Prediction, Predictor, TrainedModel
+from trainer.data.predictors import Output, packed_predictor
+from trainer.data.readers import Record
 from trainer.data.record_pipeline import RecordPipeline
 from trainer.errors import ConfigError
 from trainer.system import devices
@@ -23,6 +26,8 @@ from trainer.tokens.scores import IGNORE_INDEX
 from trainer.tokens.spec import TokenSpec
 
 __all__ = ["TokenPipeline"]
+
+_LEAST_EXAMPLES_TO_PREDICT = 32  # A small training batch would leave most of each row empty.
 
 
 class _RowTokens:
@@ -130,6 +135,39 @@ class TokenPipeline(RecordPipeline):
         every = None if dataset.is_random else map(fetch, numbers)
         batcher = self.batcher(fetch(numbers[0]), dataset.sizes[numbers], shards, every)
         return lambda indexes: batcher([fetch(index) for index in indexes])
+
+    def predictor(self, model: TrainedModel) -> Predictor:
+        """Packs the examples from `encode_input`, runs the model, and gives the outputs to `read_prediction`."""
+        if type(self).read_prediction is TokenPipeline.read_prediction:
+            raise ConfigError(f"{type(self).__name__} can't predict: it has no `read_prediction` method.")
+        pipeline = dataclasses.replace(self, batch_size=max(self.batch_size, _LEAST_EXAMPLES_TO_PREDICT))
+        # The widths don't depend on the inputs, so that a second call compiles nothing again.
+        sizes = np.geomspace(min(16, self.max_length), self.max_length, 8).astype(int)
+        return packed_predictor(
+            model,
+            make_batcher=lambda like: pipeline.batcher(like, sizes, model.shards),
+            encode=lambda record, tally: self.encode_input(self._transformed(record), tally),
+            read=self.read_prediction,
+            batch_size=pipeline.batch_size,
+        )
+
+    def encode_input(self, record: Record, tally: Tally) -> Iterable[Example]:
+        """Gives the examples of a row that has no label. By default it calls `encode`.
+
+        Args:
+            record: The row.
+            tally: Where to count whatever is cut.
+        """
+        return self.encode(record, tally)
+
+    def read_prediction(self, outputs: Sequence[Output]) -> Prediction:
+        """Returns the prediction for one row, as a dictionary of JSON data.
+
+        Args:
+            outputs: One for each example that `encode_input` gave for the row. Each has the `example`, and gives its
+                part of the model's output through `for_example(key)` or `for_tokens(key)`.
+        """
+        raise NotImplementedError
 
     def show(self, example: Example) -> str:
         """Returns the example's text, with the tokens that are trained on between ⟦ and ⟧."""

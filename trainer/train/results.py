@@ -1,7 +1,7 @@
 """Finds what a trainer has produced: its logged values, and its state at a step."""
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import jax
@@ -24,11 +24,18 @@ class Results:
     def __init__(self, directory: RunDirectory | None, checkpointer: Checkpointer) -> None:
         self.directory, self._checkpointer = directory, checkpointer
         self.run_in_memory: Run | None = None
+        self.learned_in_memory: Mapping[str, Any] | None = None
 
     def history(self) -> list[Row]:
         if self.directory is not None:
             return read_history(self.directory)
         return [dict(row) for row in self.run_in_memory.history.rows] if self.run_in_memory else []
+
+    def learned_fields(self) -> Mapping[str, Any] | None:
+        """What the pipeline learned from its data, or `None` if the run has not recorded that."""
+        if self.directory is not None:
+            return self.directory.read_record().get("learned") if self.directory.has_record() else None
+        return self.learned_in_memory
 
     def choose(self, step: Step) -> int:
         """The number of a step whose state can be had. Step 0 always can, because it is made again."""

@@ -1,12 +1,12 @@
 """Builds a run's trainer again from the config in its directory, for the commands that use its weights."""
 
 import contextlib
-import dataclasses
 import functools
 import glob
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 
@@ -15,6 +15,7 @@ from trainer.checkpoints.reading import FROZEN_PREFIX, Checkpoint
 from trainer.checkpoints.steps import reading_step
 from trainer.core import trees
 from trainer.core.trees import Tree
+from trainer.data.inputs import Inputs
 from trainer.errors import ConfigError, ModelError
 from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
 from trainer.runs.directory import RunDirectory
@@ -22,7 +23,8 @@ from trainer.runs.history import read_history
 from trainer.runs.record import changed
 from trainer.system import console, files
 from trainer.train.initialize import placed_shapes
-from trainer.train.results import Step, best_step
+from trainer.train.predicting import Predicting, sharding_for_inference
+from trainer.train.results import Results, Step, best_step
 from trainer.train.sharding import ShardingStrategy
 from trainer.train.trainer import Trainer, build_trainer
 
@@ -30,10 +32,12 @@ from trainer.train.trainer import Trainer, build_trainer
 class SavedRun:
     """Opening a run executes the code that its config names, so trust it as you would trust a Python file."""
 
-    def __init__(self, folder: str, overrides: Sequence[str] = ()) -> None:
+    def __init__(self, folder: str, overrides: Sequence[str] = (), *, without_data: bool = False) -> None:
+        """With `without_data`, the pipeline is given what it learned in training, so it need not read its files."""
         self.directory = RunDirectory(folder)
         self.record = self.directory.read_record()
         self._overrides = list(map(_with_absolute_path, overrides))
+        self._learned = self.record.get("learned", {}) if without_data else {}
         self._steps_in_use = contextlib.ExitStack()
         weakref.finalize(self, self._steps_in_use.close)
 
@@ -59,6 +63,9 @@ class SavedRun:
             if os.path.isfile(file) and files.file_digest(files.absolute(file)) != self.record["modules"][name]:
                 console.say(f"{file} has been edited since the run used it.")
         cfg.workdir, cfg.num_train_steps = str(self.directory), self.record["total_steps"]
+        for name, value in self._learned.items():
+            with contextlib.suppress(ConfigError):  # The pipeline may be made by a function with other arguments.
+                setattr(cfg.train_ds, name, value)
         trainer = build_trainer(config.override(cfg, self._overrides))
         for name in changed(self.record["model"], hooks_of(trainer.trainstep.model).fingerprints()):
             if not name.startswith(INITIAL_WEIGHTS):
@@ -75,6 +82,15 @@ class SavedRun:
                 step = best_step(read_history(self.directory), self.trainer.checkpointer)
         return self._steps_in_use.enter_context(reading_step(self.directory.checkpoints, step))
 
+    def predictions(self, inputs: Inputs, step: int, sampling: Mapping[str, Any]) -> Iterator[Any]:
+        """Gives what `Trainer.predict` does, one row at a time."""
+        trainer, fields = self.trainer, [override.partition("=")[0] for override in self._overrides]
+        keep = [field.removeprefix("train_ds.") for field in fields if field.startswith("train_ds.")]
+        predicting = Predicting(
+            trainer.trainstep, trainer.train_ds, Results(self.directory, trainer.checkpointer), keep
+        )
+        return predicting.start(inputs, step, None, sampling)[1]
+
     def params(self, step: int) -> Tree:
         """All weights after `step` updates, averaged if the run averaged them, and spread over the devices."""
         checkpoint = Checkpoint(self.directory.checkpoints, step)
@@ -90,7 +106,7 @@ class SavedRun:
     @property
     def sharding(self) -> ShardingStrategy:
         """A mesh that fits the devices here, whichever mesh the run had."""
-        return dataclasses.replace(self.trainer.sharding, dp=1, fsdp=jax.device_count(), tp=1, sp=1)
+        return sharding_for_inference(self.trainer.sharding)
 
 
 def _with_absolute_path(override: str) -> str:

@@ -12,6 +12,9 @@ import optax
 
 from trainer.config import Node, build
 from trainer.data.dataset import Dataset
+from trainer.data.inputs import Inputs
+from trainer.data.pipeline import Pipeline
+from trainer.data.readers import FileFormat
 from trainer.errors import ConfigError, TrainingError
 from trainer.runs.claim import claim
 from trainer.runs.directory import RunDirectory
@@ -21,6 +24,7 @@ from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.experiment import Experiment
 from trainer.train.loop import Run
 from trainer.train.plan import TO_NEED_LESS_MEMORY, Plan
+from trainer.train.predicting import Predicting
 from trainer.train.results import Results, Step
 from trainer.train.state import TrainState
 
@@ -62,12 +66,17 @@ class Trainer(Experiment):
         """
         self.check()
         results = self._results
-        results.run_in_memory = None  # This frees the devices' memory for the new run.
+        learned = self.train_ds.learned_fields() if isinstance(self.train_ds, Pipeline) else {}
+        # This frees the devices' memory for the new run.
+        results.run_in_memory, results.learned_in_memory = None, learned
+        vars(self).pop("_predicting", None)
         with _explaining_exhaustion():
             if results.directory is None:
                 results.run_in_memory = Run(self._plan, None, {})
                 return results.run_in_memory.train()
-            record = describe(config, self.trainstep.model, self.datasets.record, self.total_steps)
+            record = describe(
+                config, self.trainstep.model, self.datasets.record | {"learned": learned}, self.total_steps
+            )
             with hosts.entered_on_first(claim(results.directory, record, fresh=fresh, allow_changes=allow_changes)):
                 return Run(self._plan, results.directory, record).train()
 
@@ -118,6 +127,27 @@ class Trainer(Experiment):
             state = state.replace(opt_state=None)
             return {name: each.run(state, data[name], lambda: None) for name, each in plan.evaluations.items()}
 
+    def predict(
+        self, inputs: Inputs, *, step: Step | TrainState = None, format: FileFormat | None = None, **sampling: Any
+    ) -> Any:
+        """Runs the trained model on rows that need no labels. The training files need not exist any more.
+
+        Args:
+            inputs: The path of files that `train_ds` could read; a list of dictionaries, or of bare values such as
+                strings; or a dictionary of columns, a data frame or an array. Each line of a text file is a row.
+            step: As for `restore`, or a state to predict with.
+            format: How to read the files, if that differs from `train_ds.format`.
+            **sampling: For a language model: `max_new_tokens` (128), `temperature` (0, which is greedy), `top_k`,
+                `top_p`, `min_p`, `stop` and `seed`.
+
+        Returns:
+            A dictionary for each row, in order, such as `{"label": "positive", "score": 0.9, "scores": {...}}`. A row
+            that was cut has `notes`. For a pipeline of arrays, it is the model's own `preds`, stacked over the rows.
+        """
+        with _explaining_exhaustion():
+            predictor, predictions = self._predicting.start(inputs, step, format, sampling)
+            return predictor.collect(list(predictions))
+
     def check(self) -> None:
         """Reads the data and resolves every key against the real shapes, with no weights loaded."""
         self.datasets.describe()
@@ -141,6 +171,10 @@ class Trainer(Experiment):
     @functools.cached_property
     def _results(self) -> Results:
         return Results(None if self.workdir is None else RunDirectory(self.workdir), self.checkpointer)
+
+    @functools.cached_property
+    def _predicting(self) -> Predicting:
+        return Predicting(self.trainstep, self.train_ds, self._results)
 
     @functools.cached_property
     def _evaluation_data(self) -> dict[str, Dataset]:

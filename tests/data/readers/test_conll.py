@@ -22,6 +22,10 @@ def test_dialects(rows, way, name):
     assert rows(name, SAVED[way]) == SENTENCES
 
 
+def test_a_file_without_tags_gives_tokens(rows):
+    assert rows("a.conll", "Hi\nyou\n\nBye\n") == [{"tokens": ["Hi", "you"]}, {"tokens": ["Bye"]}]
+
+
 def test_numbered_tokens_need_names(rows):
     text = "1\tHi\tINTJ\n2\tyou\tPRON\n"
     with pytest.raises(DataError, match=r"format\.names"):
@@ -60,5 +64,5 @@ def test_noise_gives_aligned_sentences_or_a_data_error(rows, pieces):
         sentences, errors = [], [error]
     assert all("a.conll" in str(error) for error in errors)
     for sentence in sentences:
-        assert len(sentence["tokens"]) == len(sentence["tags"]) > 0
-        assert all(sentence["tokens"] + sentence["tags"])
+        assert len({len(column) for column in sentence.values()}) == 1
+        assert sentence["tokens"] and all(map(all, sentence.values()))

@@ -49,6 +49,8 @@ def _columns(file: DataFile, sample: list[list[str]]) -> Sequence[str | None]:
     """Returns a name for each column, or `None` for those that aren't kept."""
     if file.format.names:
         return file.format.names
+    if sample and all(len(row) == 1 for row in sample):  # Sentences that are yet to be tagged.
+        return ["tokens"]
     width = collections.Counter(len(row) for row in sample if len(row) > 1).most_common(1)
     between = width[0][0] - 2 if width else 0
     if between and [row[0] for row in sample[:1]] in (["0"], ["1"]) and all(row[0][:1].isdigit() for row in sample):

@@ -17,6 +17,8 @@ import numpy as np
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.labels import class_name, label_text, marks_for_no_label
+from trainer.data.prediction import Prediction
+from trainer.data.predictors import Output, best_label
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded, number_readings
 from trainer.data.tasks.encoder_pipeline import first_column
@@ -84,19 +86,33 @@ class Classification(LabelledPipeline):
         return dataclasses.replace(dataset, notes=(*dataset.notes, note))
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        (example,) = self.encode_input(record, tally)
+        if self.problem == "single_label_classification" and _SEPARATOR.search(self._labels_of(record)[0]):
+            tally.count("have a separator in their label, which is taken as one name; see problem_type")
+        yield example.with_values(labels=self._target_array(record, tally))
+
+    def encode_input(self, record: Record, tally: Tally) -> Iterable[Example]:
         columns = [first_column(record, _FIRST_TEXT) or "text", first_column(record, _SECOND_TEXT)]
         texts = [record.text(column) for column in columns if column]
         pieces = [self.pieces(text) for text in texts]
-        if self.problem == "single_label_classification" and _SEPARATOR.search(self._labels_of(record)[0]):
-            tally.count("have a separator in their label, which is taken as one name; see problem_type")
         if not all(pieces):
             tally.count("have an empty text")
         if (excess := sum(map(len, pieces)) + len(pieces) + 1 - self.max_length) > 0:
             tally.count(f"truncated to max_length={self.max_length}")
             for _ in range(excess):
                 max(pieces, key=len).pop()
-        target = self._target_array(record, tally)
-        yield Example(tokens=self.frame(*pieces), values={"labels": target}, group=texts[0])
+        yield Example(tokens=self.frame(*pieces), group=texts[0])
+
+    def read_prediction(self, outputs: Sequence[Output]) -> Prediction:
+        logits = outputs[0].for_example("preds.logits").astype(np.float64)
+        if self.problem == "single_label_classification":
+            return best_label(self.label_names, logits)
+        if self.problem == "multi_label_classification":
+            scores = dict(zip(self.label_names, np.exp(-np.logaddexp(0, -logits)).tolist(), strict=True))
+            return {"labels": [name for name, score in scores.items() if score > 0.5], "scores": scores}
+        if len(logits) == 1:
+            return {"score": logits.item()}
+        return {"scores": dict(zip(self.label_names, logits.tolist(), strict=True))}
 
     def show(self, example: Example) -> str:
         target = example.values["labels"]

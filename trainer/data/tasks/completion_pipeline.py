@@ -1,8 +1,11 @@
 """What the pipelines over prompts and completions share."""
 
+import contextlib
 import dataclasses
+import itertools
 import typing
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -26,6 +29,7 @@ from trainer.errors import ConfigError, DataError, suggest
 
 __all__ = ["EMPTIED", "CompletionPipeline"]
 
+_ROWS_LOOKED_AT = 100
 EMPTIED = "dropped: the chat template shows nothing of one of their answers"
 
 
@@ -69,6 +73,9 @@ class CompletionPipeline(TokenPipeline):
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         return self.attachments.encode(record, tally, self._encode_text)
+
+    def learned_fields(self) -> dict[str, Any]:
+        return super().learned_fields() | chat_field(self, self.read_row)
 
     def load(self) -> Dataset:
         return self.attachments.identify(super().load())
@@ -157,6 +164,15 @@ class CompletionPipeline(TokenPipeline):
 
     def _first_trained_message(self, row: Row) -> int:
         return len(row.prompt)
+
+
+def chat_field(pipeline: TokenPipeline, read_row: Callable[[Record, Tally], Row]) -> dict[str, bool]:
+    """If a model was trained on chats, a plain string to predict for must go through the chat template too."""
+    for record in itertools.islice(pipeline.records(), _ROWS_LOOKED_AT):
+        with contextlib.suppress(DataError, NotImplementedError):
+            if not isinstance(read_row(record, Tally()).prompt, str):
+                return {"use_chat_template": True}
+    return {}
 
 
 def _check_prompts(tally: Tally) -> None:

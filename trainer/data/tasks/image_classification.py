@@ -17,7 +17,9 @@ from trainer.data.example import Example, Tally
 from trainer.data.images.class_folders import class_records
 from trainer.data.images.reading import image_paths, image_references, read_image
 from trainer.data.labels import LabelSet, choose_labels, class_name, label_text, marks_for_no_label
-from trainer.data.layouts.stacked import in_microbatches, stack
+from trainer.data.layouts.stacked import as_arrays, in_microbatches, stack
+from trainer.data.prediction import Prediction, Predictor, TrainedModel
+from trainer.data.predictors import best_label, run_stacked
 from trainer.data.readers import Record
 from trainer.data.record_pipeline import RecordPipeline
 from trainer.data.sources import Files, Indexable
@@ -112,6 +114,20 @@ class ImageClassification(RecordPipeline):
 
     def collator(self, dataset: Dataset, shards: int) -> Collate:
         return in_microbatches(functools.partial(stack, dataset.examples), self.microbatch_size)
+
+    def predictor(self, model: TrainedModel) -> Predictor:
+        size = self.microbatch_size or self.batch_size
+
+        def encode(record: Record, tally: Tally) -> tuple[Any, Prediction]:
+            values = {"image": self.pixels(record, tally), "labels": np.array(0, np.int32)}  # A transform may read it.
+            named = {"image": paths[0]} if (paths := list(self.linked_files(record))) else {}
+            return as_arrays(self._transform_input(values, record.origin)), named
+
+        def run(rows: Sequence[tuple[Any, Prediction]]) -> Iterable[Prediction]:
+            logits = run_stacked(model, [arrays for arrays, _ in rows], size, "preds.logits")
+            return (named | best_label(self.label_names, each) for (_, named), each in zip(rows, logits, strict=True))
+
+        return Predictor(encode=encode, run=run, batch_size=size, column="image")
 
     def show(self, example: Any) -> str:
         if not isinstance(example, dict) or np.shape(example.get("labels", [])) or "image" not in example:

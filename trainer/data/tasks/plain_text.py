@@ -11,8 +11,11 @@ from etils import epath
 from trainer.data.chat.exporting import write_stop_tokens
 from trainer.data.chat.messages import looks_like_chat
 from trainer.data.chat.pretokenized import read_sequence
+from trainer.data.chat.prompts import encode_prompt
 from trainer.data.chat.splitting import stream_with_eos
 from trainer.data.example import Example, Tally
+from trainer.data.prediction import Predictor, TrainedModel
+from trainer.data.predictors import generating_predictor
 from trainer.data.readers import Record
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.tokens.layout import sequence_layout
@@ -43,6 +46,13 @@ class Text(TokenPipeline):
             else:
                 tally.count("windows were dropped: no token to train on")
             window = [window[-1], *itertools.islice(tokens, self.max_length - 1)]
+
+    def predictor(self, model: TrainedModel) -> Predictor:
+        def prompt_ids(record: Record, tally: Tally) -> list[int]:
+            record = self._transformed(record)
+            return encode_prompt(self.loaded_tokenizer, record.text("prompt" if record.has("prompt") else "text"))
+
+        return dataclasses.replace(generating_predictor(model, self.loaded_tokenizer, prompt_ids), column="text")
 
     def export(self, folder: epath.Path) -> None:
         super().export(folder)

@@ -9,15 +9,18 @@ import numpy as np
 from trainer.data.chat import turns
 from trainer.data.chat.messages import is_trained
 from trainer.data.chat.pretokenized import is_pretokenized, read_pair_ids
-from trainer.data.chat.rows import Row, read_pair, shared_length
+from trainer.data.chat.rows import Row, read_demonstration, read_pair, shared_length
 from trainer.data.chat.splitting import Split
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.dataset import Dataset, Numbers
 from trainer.data.example import Example, Tally
 from trainer.data.model_columns import with_reference_scores
 from trainer.data.pipeline import InitialModel
+from trainer.data.prediction import Prediction, Predictor, TrainedModel
+from trainer.data.predictors import Output
 from trainer.data.readers import Record
 from trainer.data.tasks.completion_pipeline import EMPTIED, CompletionPipeline
+from trainer.data.tasks.prompts import prompts_like
 from trainer.errors import ConfigError, DataError
 from trainer.tokens.layout import pair_layout
 from trainer.tokens.scores import IGNORE_INDEX
@@ -27,6 +30,7 @@ __all__ = ["PairIds", "Preference"]
 PairIds = tuple[list[int], list[int], list[int]]
 """The ids of the prompt, the chosen and the rejected completion."""
 
+_REWARDS = "preds.rewards"
 _NOTHING_TO_SCORE = "dropped: a completion has no token to score"
 _REFERENCE_COLUMNS = ("reference_chosen_log_probs", "reference_rejected_log_probs")
 
@@ -62,6 +66,34 @@ class Preference(CompletionPipeline):
     @property
     def largest_size(self) -> int:
         return 2 * self.max_length  # The limit is on the prompt with one of the two completions.
+
+    def predictor(self, model: TrainedModel) -> Predictor:
+        """A reward model scores each row's completions. Any other model answers the row's prompt."""
+        if _REWARDS not in model.wanted_keys:
+            return prompts_like(self).predictor(model)
+        return dataclasses.replace(super().predictor(model), column="prompt")
+
+    def encode_input(self, record: Record, tally: Tally) -> Iterable[Example]:
+        if record.has("chosen") or record.has("preferred_output"):
+            row = self.read_row(record, tally)
+        else:
+            row = read_demonstration(record, tally, use_chat_template=self.use_chat_template)
+        if () in row.completions:
+            raise DataError("the chat has no answer to score.")
+        truncation = (
+            dataclasses.replace(self.truncation, mode="keep_end") if self.truncation_mode == "drop" else self.truncation
+        )
+        row, tokens = truncation.drop_old_turns(*self.split_row(row, tally), tally)
+        if (cut := truncation.cut(row, tokens, tally)) is None:
+            raise DataError(f"the prompt leaves no room for a completion within {truncation.limit}.")
+        prompt = cut.apply(tokens.prompt)
+        sides = [ids[: self.max_length - len(prompt)] for ids in tokens.completions]
+        yield Example(tokens=self.pair_tokens(prompt, *[*sides, []][:2]), info={"is_pair": len(sides) == 2})
+
+    def read_prediction(self, outputs: Sequence[Output]) -> Prediction:
+        first, second = outputs[0].for_example(_REWARDS).tolist()
+        is_pair = outputs[0].example.info["is_pair"]
+        return {"chosen_reward": first, "rejected_reward": second} if is_pair else {"reward": first}
 
     def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
         if is_pretokenized(record, "chosen_ids", "chosen_input_ids"):

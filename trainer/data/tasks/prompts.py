@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -18,9 +19,11 @@ from trainer.data.chat.tool_calls import Message
 from trainer.data.dataset import Dataset
 from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally, group_number
+from trainer.data.prediction import Predictor, TrainedModel
+from trainer.data.predictors import generating_predictor
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded
-from trainer.data.tasks.completion_pipeline import CompletionPipeline
+from trainer.data.tasks.completion_pipeline import CompletionPipeline, chat_field
 from trainer.data.token_pipeline import TokenPipeline
 
 __all__ = ["Prompt", "Prompts"]
@@ -82,6 +85,19 @@ class Prompts(TokenPipeline):
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         return self._examples(record, tally, self._read_row, lambda group: True)
+
+    def predictor(self, model: TrainedModel) -> Predictor:
+        # No prompt is dropped for its length here. The model says if it has too few positions.
+        unlimited = dataclasses.replace(self, max_length=sys.maxsize)
+
+        def prompt_ids(record: Record, tally: Tally) -> list[int]:
+            examples = unlimited.encode(self._transformed(record), tally)
+            return [token for example in examples for token in example.tokens["input_ids"].tolist()]
+
+        return generating_predictor(model, unlimited.loaded_tokenizer, prompt_ids)
+
+    def learned_fields(self) -> dict[str, Any]:
+        return super().learned_fields() | chat_field(self, self._read_row)
 
     def _encoder(self, records: Iterable[Record], encode: Callable[[Record, Tally], Iterable[Example]]) -> Encoder:
         """As in training, if a column sends some rows of a source through the chat template, all of them go."""

@@ -3,19 +3,23 @@
 import dataclasses
 import hashlib
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
+from trainer.data.prediction import Prediction
+from trainer.data.predictors import Output, softmax
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded
 from trainer.data.tasks.encoder_pipeline import EncoderPipeline
 from trainer.errors import ConfigError, DataError
 
 __all__ = ["Questions"]
+
+_MOST_ANSWER_TOKENS = 30
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,8 +52,22 @@ class Questions(EncoderPipeline):
         return dataclasses.replace(dataset, fingerprint=contents.hexdigest(), former_fingerprint=dataset.fingerprint)
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        return (example for example, _ in self._windows(record, tally, labelled=True))
+
+    def encode_input(self, record: Record, tally: Tally) -> Iterable[Example]:
+        for example, start in self._windows(record, tally, labelled=False):
+            yield dataclasses.replace(example, info={**example.info, "start": start})
+
+    def read_prediction(self, outputs: Sequence[Output]) -> Prediction:
+        """Chooses the best span in any window, as `AnswerMatch` does."""
+        spans = [_best_span(output) for output in outputs]
+        logit, _, prediction = max(spans, key=lambda span: span[0])
+        return prediction | {"has_answer": min(null_logit for _, null_logit, _ in spans) <= logit}
+
+    def _windows(self, record: Record, tally: Tally, *, labelled: bool) -> Iterable[tuple[Example, int]]:
+        """Each window of the context, and the character that it starts at."""
         context, question = record.text("context"), self.pieces(record.text("question"))
-        answers = _answers(record, context)
+        answers = _answers(record, context) if labelled else []
         if len(question) > (most := (self.max_length - 3) // 2):
             tally.count(f"have their question cut to half of max_length={self.max_length}")
             question = question[:most]
@@ -68,13 +86,13 @@ class Questions(EncoderPipeline):
         holds = [bool(len(span)) and first <= span[0] and span[-1] < first + room for first in starts]
         if len(starts) > 1:
             tally.count(f"have a context that is split into windows of max_length={self.max_length}")
-        if not any(holds):
+        if labelled and not any(holds):
             tally.count("have an answer that no window holds whole" if answers else "have no answer")
         for first, has_answer in zip(starts, holds, strict=True):
             window = offsets[first : first + room]
             start_at, end_at = span[[0, -1]] - first + skip if has_answer else (0, 0)
             places = {"start_positions": start_at, "end_positions": end_at, "context_span": (skip, skip + len(window))}
-            yield Example(
+            example = Example(
                 tokens=self.frame(question, ids[first : first + room]),
                 values={name: np.array(value, np.int32) for name, value in places.items()},
                 info={
@@ -85,6 +103,7 @@ class Questions(EncoderPipeline):
                 },
                 group=context,
             )
+            yield example, int(window[0, 0])
 
     def show(self, example: Example) -> str:
         ids, start, end = (
@@ -92,6 +111,24 @@ class Questions(EncoderPipeline):
             *(example.values[f"{side}_positions"] for side in ("start", "end")),
         )
         return f"{self.decode(ids[:start])} ⟦{self.decode(ids[start : end + 1])}⟧ {self.decode(ids[end + 1 :])}".strip()
+
+
+def _best_span(output: Output) -> tuple[float, float, Prediction]:
+    """The summed logits of a window's best span and of "no answer", and that span as a prediction."""
+    example = output.example
+    starts, ends = (output.for_example(f"preds.{side}_logits")[: example.size] for side in ("start", "end"))
+    places = np.arange(*example.values["context_span"])
+    lengths = places - places[:, None]
+    logits = np.where((lengths >= 0) & (lengths < _MOST_ANSWER_TOKENS), starts[places, None] + ends[places], -np.inf)
+    first, last = np.unravel_index(logits.argmax(), logits.shape)
+    start, end = int(example.info["offsets"][first, 0]), int(example.info["offsets"][last, 1])
+    prediction = {
+        "answer": example.info["text"][start:end],
+        "start": example.info["start"] + start,
+        "end": example.info["start"] + end,
+        "score": float(softmax(starts)[places[first]] * softmax(ends)[places[last]]),
+    }
+    return float(logits[first, last]), float(starts[0] + ends[0]), prediction
 
 
 def _answers(record: Record, context: str) -> list[tuple[str, int]]:

@@ -11,8 +11,10 @@ from trainer.data.chat.pretokenized import is_pretokenized, read_sequence
 from trainer.data.chat.rows import Row, read_demonstration
 from trainer.data.chat.splitting import Split, split
 from trainer.data.example import Example, Tally
+from trainer.data.prediction import Predictor, TrainedModel
 from trainer.data.readers import Record
 from trainer.data.tasks.completion_pipeline import EMPTIED, CompletionPipeline
+from trainer.data.tasks.prompts import prompts_like
 from trainer.tokens.layout import sequence_layout
 
 __all__ = ["SFT"]
@@ -30,6 +32,9 @@ class SFT(CompletionPipeline):
     """
 
     last_turn_only: bool = False
+
+    def predictor(self, model: TrainedModel) -> Predictor:
+        return prompts_like(self).predictor(model)
 
     def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
         if is_pretokenized(record, "input_ids"):

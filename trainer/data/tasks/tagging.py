@@ -1,6 +1,7 @@
 """Sentences with a tag for each word."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -9,13 +10,18 @@ import numpy as np
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.labels import class_name, label_text
+from trainer.data.prediction import Prediction
+from trainer.data.predictors import Output
 from trainer.data.readers import Record
 from trainer.data.tasks.encoder_pipeline import first_column
 from trainer.data.tasks.labels import LabelledPipeline
 from trainer.errors import DataError
+from trainer.metrics.spans import entities
 from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["Tagging"]
+
+_WORD_OR_MARK = re.compile(r"[^\s!-/:-@\[-`{-~]+(?:[-'.,][^\s!-/:-@\[-`{-~]+)*|\S")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,16 +41,41 @@ class Tagging(LabelledPipeline):
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         words, tags, class_names = _words_and_tags(record)
-        room, pieces = self.max_length - 2, [self.pieces(word) for word in words]
         if not words:
             tally.count("dropped: no words")
+        return self._examples(words, self.label_set.numbers(tags, class_names, tally), tally)
+
+    def encode_input(self, record: Record, tally: Tally) -> Iterable[Example]:
+        if column := first_column(record, ("tokens", "words")):
+            given = record.get(column)
+            words = given.split() if isinstance(given, str) else given
+        else:
+            words = _WORD_OR_MARK.findall(record.text("text" if record.has("text") else "tokens"))
+        if not isinstance(words, list | tuple | np.ndarray):
+            raise DataError(f"column {column!r} should be a list of words.")
+        words = [str(word) for word in words]
+        return (dataclasses.replace(x, info={"words": words}) for x in self._examples(words, [0] * len(words), tally))
+
+    def read_prediction(self, outputs: Sequence[Output]) -> Prediction:
+        words = outputs[0].example.info["words"] if outputs else []
+        # The labels are placeholders, which mark the first piece of each word.
+        logits = (each.for_tokens("preds.logits")[each.example.tokens["labels"] != IGNORE_INDEX] for each in outputs)
+        tags = [self.label_names[number] for part in logits for number in part.argmax(-1)]
+        found = [
+            {"type": kind, "text": " ".join(words[first : last + 1]), "start": first, "end": last + 1}
+            for kind, first, last in sorted(entities(tags), key=lambda entity: entity[1])
+        ]
+        return {"tokens": words, "tags": tags, "entities": found}
+
+    def _examples(self, words: list[str], tags: Sequence[int], tally: Tally) -> Iterable[Example]:
+        room, pieces = self.max_length - 2, [self.pieces(word) for word in words]
         if not all(pieces):
             tally.count("have a word that the tokenizer drops, which becomes its unknown token")
         if sum(map(len, pieces)) > room:
             tally.count(f"are split, as longer than max_length={self.max_length}")
         ids: list[int] = []
         labels: list[int] = []
-        for word, tag in zip(pieces, self.label_set.numbers(tags, class_names, tally), strict=True):
+        for word, tag in zip(pieces, tags, strict=True):
             word = word[:room] or [self.loaded_tokenizer.hf.unk_token_id]
             if len(ids) + len(word) > room:
                 yield self._example(ids, labels, words)
