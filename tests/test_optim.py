@@ -108,6 +108,7 @@ def test_muon_takes_the_hidden_matrices_of_the_shipped_models(name, fields, expe
         (lambda: optim.muon(0.1, adamw_for=["body"]), "Muon has nothing to do"),
         (lambda: optim.partition({"head": optax.sgd(1)}), "body.bias is in none of the groups"),
         (lambda: optim.partition({"*": None}), "nothing to train"),
+        (lambda: optax.constant_schedule(0.1), "optimizer must be an optax transformation"),
     ],
 )
 def test_a_mistake_is_reported_by_the_check(make, message):

@@ -8,14 +8,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from trainer.core.keys import lookup
 from trainer.errors import ConfigError
 
 __all__ = ["from_root"]
-
-T = TypeVar("T")
 
 NO_FALLBACK: Any = object()
 _INHERITED = "_inherited"  # The attribute in which an object keeps the values that it got from the root.
@@ -110,25 +108,24 @@ def adjust(obj: object, name: str, value: object) -> None:
         vars(obj)[_INHERITED] = {**vars(obj).get(_INHERITED, {}), name: value}
 
 
-def inherit(obj: T, root: object) -> T:
+def inherit(obj: Any, root: object) -> Any:
     """Returns a copy of `obj` whose `from_root` fields, at any depth, read from `root`; or `obj` if it has none.
 
     If the class of a copy has a method `_after_inheriting`, it is called once the copy's fields are filled in.
     """
-    value: Any = obj
-    if isinstance(value, FromRoot):
+    if isinstance(obj, FromRoot):
         raise ConfigError(
-            f"from_root({value.path!r}) works only as the default of a field in a dataclass without slots. "
-            f"To pass that value in a config, write cfg.ref.{value.path}."
+            f"from_root({obj.path!r}) works only as the default of a field in a dataclass without slots. "
+            f"To pass that value in a config, write cfg.ref.{obj.path}."
         )
-    if type(value) is dict:
-        if changed := _inherit_each(value, root):
-            return value | changed
-    elif type(value) in (list, tuple) and len(value) <= _LONGEST_LIST_SEARCHED:
-        if changed := _inherit_each(dict(enumerate(value)), root):
-            return type(value)(changed.get(index, item) for index, item in enumerate(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _inherit_fields(value, root)
+    if type(obj) is dict:
+        if changed := _inherit_each(obj, root):
+            return obj | changed
+    elif type(obj) in (list, tuple) and len(obj) <= _LONGEST_LIST_SEARCHED:
+        if changed := _inherit_each(dict(enumerate(obj)), root):
+            return type(obj)(changed.get(index, item) for index, item in enumerate(obj))
+    elif dataclasses.is_dataclass(obj) and not isinstance(obj, type):
+        return _inherit_fields(obj, root)
     return obj
 
 

@@ -37,12 +37,12 @@ class ConfiguredLoss(Loss):
         ):
             self.refuse("loss_normalizing_factor", f"reduction={self.config.reduction!r} takes its place")
 
-    def get_state(self, **inputs: Any) -> State:
-        return self._states(**inputs)["loss"]
+    def get_state(self, *args: Any, **inputs: Any) -> State:
+        return self._states(*args, **inputs)["loss"]
 
-    def get_metrics(self, **inputs: Any) -> dict[str, State]:
+    def get_metrics(self, *args: Any, **inputs: Any) -> dict[str, State]:
         # Accuracy is left to the task's own metrics.
-        return {"z_loss": self._states(**inputs)["z_loss"]} if self.config.z_loss else {}
+        return {"z_loss": self._states(*args, **inputs)["z_loss"]} if self.config.z_loss else {}
 
     def _states(self, *args: Any, **inputs: Any) -> dict[str, State]:
         """The states of the `loss` and of its by-products."""

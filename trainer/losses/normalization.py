@@ -117,7 +117,7 @@ def parse_factor(factor: Any) -> Any:
     """Turns a factor's name, in any letter case, into its member. A member, a number and `None` stay as they are."""
     if isinstance(factor, str) and factor.upper() not in Factor.__members__:
         raise ConfigError(f"unknown loss_normalizing_factor {factor!r}. Choose from {', '.join(Factor.__members__)}.")
-    return Factor[factor.upper()] if isinstance(factor, str) else factor
+    return Factor.__members__[factor.upper()] if isinstance(factor, str) else factor
 
 
 def number_sequences(segment_ids: jax.Array, positions: Any = None) -> jax.Array:

@@ -266,6 +266,9 @@ class TrainStep:
             skip_transforms: Leave the weights random: load no pretrained ones and run no `init_transform`.
             skip_optimizer: Leave `opt_state` as `None`.
         """
+        if not skip_optimizer and not hasattr(self.optimizer, "init"):
+            kind = type(self.optimizer).__name__
+            raise ConfigError(f"optimizer must be an optax transformation, such as optax.adam(1e-3), not a {kind}.")
 
         def start(params: Tree) -> TrainState:
             opt_state = None if skip_optimizer else self.optimizer.init(params)
