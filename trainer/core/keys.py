@@ -50,7 +50,7 @@ def format_path(path: Sequence[str | int]) -> str:
 
 
 def lookup(root: Any, key: str) -> Any:
-    """The value at `key`, through mappings, sequences and attributes."""
+    """Returns the value at `key`, looking through mappings, sequences and attributes."""
     path = parse_path(key)
     value = root
     for depth, part in enumerate(path):
@@ -66,7 +66,7 @@ def lookup(root: Any, key: str) -> Any:
 
 
 def keys_of(obj: Any) -> dict[str, str]:
-    """The paths in the `Key` fields of a dataclass, by field name. Fields set to `None` are left out."""
+    """Returns the paths in the `Key` fields of a dataclass, by field name. Fields set to `None` are left out."""
     paths = {name: getattr(obj, name) for name in key_fields(type(obj))}  # type: ignore[arg-type]
     return {name: path for name, path in paths.items() if path is not None}
 
@@ -84,7 +84,7 @@ def gather(root: Any, keys: Mapping[str, str], owner: str) -> dict[str, Any]:
 
 @functools.cache
 def key_fields(cls: type) -> tuple[str, ...]:
-    """The names of the fields of `cls` that are typed `Key`."""
+    """Returns the names of the fields of `cls` that are typed `Key`."""
     if not dataclasses.is_dataclass(cls):
         return ()
     declared_in = {name: base for base in reversed(cls.__mro__) for name in inspect.get_annotations(base)}

@@ -79,7 +79,7 @@ def _write_generation_config(source: str | None, config: Mapping[str, Any], fold
     file, target = generation_file(source), folder / GENERATION
     # transformers reads these ids from config.json only if there is no generation config.
     theirs = hub.read_json(file) if file else {key: config[key] for key in _TOKEN_KEYS if config.get(key) is not None}
-    trained = json.loads(target.read_text()) if target.exists() else {}
+    trained = json.loads(target.read_bytes()) if target.exists() else {}
     merged = theirs | {key: value for key, value in trained.items() if key != "eos_token_id"}
     if added := [end for end in end_ids(trained) if end not in end_ids(theirs)]:
         merged["eos_token_id"] = end_ids(theirs) + added

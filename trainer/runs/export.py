@@ -59,7 +59,7 @@ def export_final(model: AnyModel, params: Tree, step: int, directory: RunDirecto
     if not hooks_of(model).has_export():
         return None
     folder, marker, line = directory.export, directory.exported_step_file, f"{step}\n"
-    if not hosts.on_first(lambda: folder.exists() and marker.exists() and marker.read_text() == line):
+    if not hosts.on_first(lambda: folder.exists() and marker.exists() and marker.read_text(encoding="utf-8") == line):
         hosts.on_first(lambda: _keep(hooks_of(model).keep_for_export, directory.base_model))
         export(model, params, directory, folder, step=step)
         hosts.on_first(lambda: files.write_atomically(marker, line.encode()))

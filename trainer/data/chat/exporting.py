@@ -1,4 +1,4 @@
-"""What a text pipeline adds to an export: the tokens that it taught the model to stop at."""
+"""Adds the stop tokens that a text pipeline trained to an export."""
 
 import json
 from collections.abc import Sequence
@@ -14,13 +14,14 @@ _EXAMPLES_SEARCHED = 2_000
 
 
 def write_stop_tokens(folder: epath.Path, stop_ids: Sequence[int]) -> None:
-    """Writes them as a generation config, which the model's export merges with its own."""
+    """Writes the stop tokens as a generation config, which the model's export merges with its own."""
     if stop_ids:
-        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(stop_ids)}) + "\n")
+        settings = json.dumps({"eos_token_id": list(stop_ids)})
+        (folder / "generation_config.json").write_text(settings + "\n", encoding="utf-8")
 
 
 def trained_ids(pipeline: TokenPipeline, candidates: Sequence[int]) -> list[int]:
-    """The candidates that are targets, in a sample of examples spread over the data. All, if there is no data."""
+    """Returns the candidates that are targets in an evenly spaced sample of the examples, or all without data."""
     candidates, missing = list(dict.fromkeys(candidates)), set(candidates)
     if pipeline.path is None and pipeline.source is None:
         return candidates

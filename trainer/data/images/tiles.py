@@ -123,7 +123,7 @@ class Tiling:
             "processor_config.json": {"image_seq_len": self.tokens_per_tile, **processor},
         }
         for name, content in contents.items():
-            (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+            (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
     def _scaled(self, size: Size) -> Size:
         """The longer edge becomes `image_size`, and the other is rounded up to an even number."""
