@@ -12,7 +12,20 @@ leave_compilers_unloaded()
 sys.meta_path.append(OldPaths())
 
 if TYPE_CHECKING:
-    from trainer import checkpoints, config, data, errors, losses, metrics, models, optim, schedules, summaries, writers
+    from trainer import (
+        checkpoints,
+        config,
+        data,
+        errors,
+        losses,
+        metrics,
+        models,
+        optim,
+        rl,
+        schedules,
+        summaries,
+        writers,
+    )
     from trainer.core.context import Context
     from trainer.core.keys import Key
     from trainer.core.microbatches import Microbatches
@@ -54,6 +67,7 @@ __all__ = [
     "metrics",
     "models",
     "optim",
+    "rl",
     "schedules",
     "summaries",
     "writers",

@@ -1,4 +1,6 @@
+import asyncio
 import functools
+import time
 
 import numpy as np
 import pytest
@@ -14,8 +16,8 @@ ROWS = [
 ]
 
 
-def scores(function):
-    scorer = Scorer(ROWS, ["x", "y"], [[3], [4, 5]], step=7)
+def scores(function, timeout=None):
+    scorer = Scorer(ROWS, ["x", "y"], [[3], [4, 5]], step=7, timeout=timeout)
     return scorer.each("mine", scorer.call("mine", function))
 
 
@@ -53,6 +55,8 @@ def test_async_partial_and_array_functions_work():
             TrainingError,
             r"(?s)mine raised Att.*test_rewards.*\['content'\]",
         ),
+        (lambda answer: [1 / len(str(each)[:-1]) for each in answer], TrainingError, "line 1, with the completion 'x'"),
+        (lambda answer: [1 / (len(answer) - 2)], TrainingError, "line 1, line 2; no single completion"),
         (lambda answers: [], ConfigError, "mine needs 'answers'.*Did you mean 'answer'"),
         ("exact", ConfigError, "mine must be a function"),
     ],
@@ -60,3 +64,15 @@ def test_async_partial_and_array_functions_work():
 def test_a_faulty_function_is_named(function, kind, message):
     with pytest.raises(kind, match=message):
         scores(function)
+
+
+def test_a_function_that_hangs_is_interrupted_and_its_row_is_found():
+    def hangs(answer):
+        time.sleep(60 * (None in answer))
+
+    async def waits(answer):
+        await asyncio.sleep(60 * (None in answer))
+
+    for function in (hangs, waits):
+        with pytest.raises(TrainingError, match=r"(?s)mine did not return within 0.3 seconds.*line 2, with"):
+            scores(function, timeout=0.3)

@@ -1,0 +1,125 @@
+"""Packs groups of sampled completions into batches. Each group shares one copy of its prompt."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypedDict
+
+import numpy as np
+
+from trainer.data.example import Example
+from trainer.data.feed import Batch
+from trainer.data.layouts.batcher import Batcher
+from trainer.data.layouts.rows import PackedRows
+from trainer.tokens.layout import group_layout
+
+_TRIAL_GROUPS = 256
+
+
+class Rollout(TypedDict):
+    """A sampled completion. It is JSON data, so that a checkpoint can hold a round that is still in use.
+
+    Attributes:
+        group: The index of its prompt in the round.
+        ids: Its tokens.
+        columns: Floats for the batch by name: one for each token, or one for the whole completion.
+    """
+
+    group: int
+    ids: list[int]
+    columns: dict[str, float | list[float]]
+
+
+class GroupBatcher:
+    """Makes batches of one shape, whatever the lengths of the completions are.
+
+    A group that is too long for a row is split into pieces, each with its own copy of the prompt.
+
+    Args:
+        prompt_sizes: The number of tokens in each prompt of the data.
+        groups: The most groups in a batch.
+        group_size: The most completions in a group.
+        max_new_tokens: The most tokens in a completion.
+        row_tokens: The most tokens wanted in a row.
+        shards: The number of devices that a microbatch is split over.
+        columns: The float columns of the batch, each with its value for the completions that don't give one.
+    """
+
+    def __init__(
+        self,
+        prompt_sizes: np.ndarray,
+        *,
+        groups: int,
+        group_size: int,
+        max_new_tokens: int,
+        row_tokens: int,
+        shards: int,
+        columns: Mapping[str, float],
+    ) -> None:
+        self._max_new_tokens, self._row_tokens, self._columns = max_new_tokens, row_tokens, columns
+        longest, layout = int(prompt_sizes.max()), PackedRows()
+        largest = min(longest + group_size * max_new_tokens, self._room(longest))
+        fewest_in_a_piece = min((self._room(size) - size) // max_new_tokens for size in np.unique(prompt_sizes))
+        # The row widths are chosen before anything is sampled, so they are tried on completions of random lengths.
+        random = np.random.RandomState(0)
+        completions = random.randint(1, max_new_tokens + 1, (_TRIAL_GROUPS, group_size)).sum(1)
+        sizes = np.minimum(random.choice(prompt_sizes, _TRIAL_GROUPS) + completions, largest)
+        packer = layout.packer(
+            np.append(sizes, [prompt_sizes.min() + 1, largest]),
+            shards,
+            batch_size=groups * math.ceil(group_size / fewest_in_a_piece),
+            limit=row_tokens,
+            max_length=largest,
+        )
+        self._blank = self._example([0], {0: Rollout(group=0, ids=[0], columns={})})
+        self._batcher = Batcher(packer=packer, pack=layout.pack, token_mask=layout.token_mask, like=self._blank)
+
+    def __call__(
+        self,
+        prompts: Sequence[Sequence[int]],
+        rollouts: Sequence[Rollout],
+        skipped_tokens: int = 0,
+        skipped_completions: int = 0,
+    ) -> Batch:
+        """Packs the rollouts. The column `rollout_ids` is one more than the index of each token's rollout.
+
+        The counts of what was skipped travel with the first example, and a loss adds them to its divisor.
+        """
+        if not rollouts:
+            arrays = self._batcher([self._blank]).arrays
+            return Batch(arrays.replace(stacks=tuple(each.replace(count=0 * each.count) for each in arrays.stacks)))
+        groups: dict[int, dict[int, Rollout]] = {}
+        for index, rollout in enumerate(rollouts):
+            groups.setdefault(rollout["group"], {})[index] = rollout
+        first, *rest = (
+            self._example(prompts[group], piece)
+            for group, members in groups.items()
+            for piece in self._pieces(len(prompts[group]), members)
+        )
+        skipped = {"skipped_tokens": np.int32(skipped_tokens), "skipped_completions": np.int32(skipped_completions)}
+        return self._batcher([first.with_values(**skipped), *rest])
+
+    def _room(self, prompt_size: int) -> int:
+        """The most tokens in a piece. A long prompt gets a longer row, so that its copies are at most half the work."""
+        return max(self._row_tokens, 2 * prompt_size + self._max_new_tokens)
+
+    def _pieces(self, prompt_size: int, members: Mapping[int, Rollout]) -> Iterator[dict[int, Rollout]]:
+        piece: dict[int, Rollout] = {}
+        size = prompt_size
+        for index, rollout in members.items():
+            if size + len(rollout["ids"]) > self._room(prompt_size):
+                yield piece
+                piece, size = {}, prompt_size
+            piece[index] = rollout
+            size += len(rollout["ids"])
+        yield piece
+
+    def _example(self, prompt: Sequence[int], piece: Mapping[int, Rollout]) -> Example:
+        tokens = group_layout(prompt, [rollout["ids"] for rollout in piece.values()])
+        branches = tokens["branch_ids"]
+        tokens["rollout_ids"] = np.array([-1, *piece], np.int32)[branches] + 1
+        for name, default in self._columns.items():
+            tokens[name] = np.full(len(branches), default, np.float32)
+            for branch, rollout in enumerate(piece.values(), 1):
+                tokens[name][branches == branch] = rollout["columns"].get(name, default)
+        values = {"skipped_tokens": 0, "skipped_completions": 0, "max_new_tokens": self._max_new_tokens}
+        return Example(tokens=tokens, values={name: np.array(value, np.int32) for name, value in values.items()})
