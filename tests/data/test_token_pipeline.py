@@ -14,7 +14,7 @@ from flax import serialization
 from PIL import Image
 
 from tests.toy import write_rows
-from trainer.data import Example, PaddedPreference, Text, TokenPipeline
+from trainer.data import Example, PaddedPreference, Tally, Text, TokenPipeline
 from trainer.data.cache import example_store
 from trainer.errors import ConfigError, DataError, StorageError
 from trainer.system import devices, files
@@ -211,3 +211,13 @@ def test_a_failed_write_is_retried_then_reported_and_leaves_nothing(cache, monke
     assert not entries(cache)
     dataset = Text(source=[{"text": "one"}, {"text": "two"}], batch_size=1).load()
     assert [dataset.pipeline.show(example)[:5] for example in dataset.examples] == ["o⟦ne<", "t⟦wo<"]
+
+
+def test_the_parts_work_without_a_dataset_or_the_cache(cache):
+    pipeline = Text(source=[{"text": "ab"}, {"text": " "}, {"text": "c" * 60}], max_length=64, batch_size=2)
+    (source,), tally = pipeline.sources(), Tally()
+    encoder = pipeline.encoder(source.records())
+    short, long = (example for record in source.records(tally) for example in encoder(record, tally))
+    assert tally.rows == 3 and tally.lines() == ["1 dropped: no text (first: source[1])"]
+    batcher = pipeline.batcher(short, np.array([short.size]), shards=1)  # It has seen no example as long as the other.
+    assert batcher([short, long]).tokens == 3 + 61 and not cache.exists()

@@ -27,7 +27,7 @@ _NO_CLASS_NUMBER = {"-1", "-100"}
 
 
 class LabelSet:
-    """A label is one of the names, or failing that, another spelling of one or a name's number."""
+    """Finds a label's number. A label may be one of the names, another spelling of one, or a name's number."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = tuple(names)
@@ -127,7 +127,7 @@ def _covers(head: LabelSet, labels: Iterable[str], class_names: Sequence[str]) -
 
 
 def spelling(label: str) -> str:
-    """What the spellings of one label share: `Very  good.` and `very good`, or `1` and `1.0`."""
+    """Normalizes a label, so that `Very  good.` equals `very good`, and `1.0` equals `1`."""
     label = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
     label = _FULL_STOP.sub("", label)
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(label)) else label
@@ -139,7 +139,7 @@ def class_name(label: str, class_names: Sequence[str]) -> str:
 
 
 def marks_for_no_label(labels: Collection[str], class_names: Sequence[str] = ()) -> set[str]:
-    """Those among a data set's labels that stand for none. Some do so only beside certain others."""
+    """Finds the labels that mean "no label". Some, such as -1, mean that only beside certain other labels."""
     if class_names:
         return _NO_CLASS_NUMBER & set(labels) - set(class_names)
     spellings = set(map(spelling, labels))

@@ -47,7 +47,8 @@ class Classification(LabelledPipeline):
         problem_type: By default a `score` or a fraction means regression, and a list, or commas in `labels`, means
             several labels.
         score_columns: For regression on several numbers, their columns.
-        multi_hot: Whether a list has a 0 or 1 for each label, instead of naming some. By default, if every row's could.
+        multi_hot: Whether a row's list has a 0 or 1 for each label, instead of naming some labels. By default it does
+            if every row's list holds only zeros and ones.
     """
 
     problem_type: ProblemType | None = None
@@ -56,7 +57,7 @@ class Classification(LabelledPipeline):
 
     @functools.cached_property
     def problem(self) -> ProblemType:
-        """`problem_type`, or what the data shows it to be."""
+        """The kind of problem: `problem_type` if that is given, and otherwise what the data shows."""
         if self.problem_type or self.score_columns:
             return self.problem_type or "regression"
         return max(self.survey(_problem_shown_by), key=get_args(ProblemType).index, default="regression")
@@ -162,7 +163,7 @@ class Classification(LabelledPipeline):
 
 
 def _as_list(value: Any) -> list[Any] | None:
-    """A list, or one in a table's cell as JSON, Python or NumPy print it. None for anything else."""
+    """Reads a list, which a table's cell may hold as JSON, Python or NumPy prints it. Otherwise returns None."""
     if isinstance(value, list | tuple | set | frozenset | np.ndarray):
         return list(value)
     if not isinstance(value, str):
@@ -180,7 +181,7 @@ def _as_list(value: Any) -> list[Any] | None:
 
 
 def _check_labels_repeat(counts: collections.Counter[str], column: str) -> None:
-    """A column that isn't named as the label is more likely to be something else, so fewer rows are enough to tell."""
+    """Refuses labels that almost never repeat. Fewer rows are needed if the column isn't named as a label."""
     if counts.total() >= (50 if column in _TARGET else 5) and len(counts) > 0.9 * counts.total():
         raise DataError(
             f"column {column!r} has {len(counts):,} different values in {counts.total():,} rows, as an id or a "

@@ -85,7 +85,7 @@ class CompletionPipeline(TokenPipeline):
         return dataclasses.replace(batcher, pack=self.attachments.add_to(batcher.pack, every))
 
     def read_row(self, record: Record, tally: Tally) -> Row:
-        """The prompt and its completions, as text or messages."""
+        """Reads the prompt and its completions, as text or messages."""
         raise NotImplementedError
 
     def placeholders(self, row: Row) -> Sequence[Placeholder]:
@@ -109,11 +109,11 @@ class CompletionPipeline(TokenPipeline):
 
     @property
     def other_columns(self) -> Collection[str]:
-        """Columns that the pipeline reads beside those of the text layouts, and so are not counted as unused."""
+        """Further columns that the pipeline reads. They are not counted as unused."""
         return self.attachments.columns
 
     def split_row(self, row: Row, tally: Tally) -> tuple[Row, Split]:
-        """The row with its placeholders, and its tokens before truncation. Counts what is odd about them."""
+        """Returns the row with its placeholders, and its tokens before truncation. Anything odd is counted."""
         tokenizer = self.loaded_tokenizer
         row = self.attachments.mark(row)
         row = dataclasses.replace(row, placeholders=tuple(self.placeholders(row)))
@@ -154,7 +154,7 @@ class CompletionPipeline(TokenPipeline):
         return coverage.lost_parts(row, self._render, self.loaded_tokenizer.template_mentions)
 
     def _count_lost_parts(self, row: Row, tally: Tally) -> bool:
-        """Counts what the text lacks of the row. Returns whether that is the whole of an answer to be trained."""
+        """Counts the parts of the row that the template leaves out. Returns whether a whole answer is lost."""
         sides = [dataclasses.replace(row, completions=(side,)) for side in row.completions if side]
         lost = [(part, side.chats[0]) for side in sides for part in self._lost_parts(side)]
         for what in dict.fromkeys(part.what for part, _ in lost):

@@ -25,10 +25,14 @@ __all__ = ["Text"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Text(TokenPipeline):
-    """The `text` column, ended with EOS and cut into windows of at most `max_length` tokens.
+    """Reads the `text` column, ends it with EOS and cuts it into windows of at most `max_length` tokens.
 
     Each window starts on the last token of the one before, so every token but a document's first is a target once.
     Windows are held out one by one, which lets a file that is a single document give a held-out set.
+
+    Example:
+        >>> len(trainer.data.Text(source=[{"text": "abcdefgh"}], max_length=5, batch_size=1).dataset)
+        2
     """
 
     grouped_by: ClassVar[str] = "window"

@@ -24,11 +24,16 @@ __all__ = ["SFT"]
 class SFT(CompletionPipeline):
     """Supervised fine-tuning, with the loss on a prompt's completion or on every assistant turn of a chat.
 
-    Where a template shows an answer differently once the chat goes on (without its reasoning, say), that answer
-    becomes an example of its own, so that each is trained as the model would have to write it.
+    Some templates show an answer differently once the chat goes on, for instance without its reasoning. Such an answer
+    becomes an example of its own, so that it is trained as the model would have to write it.
 
     Attributes:
-        last_turn_only: Of a chat, train only the last assistant turn.
+        last_turn_only: Whether to train only the last assistant turn of a chat.
+
+    Example:
+        >>> pipeline = trainer.data.SFT(source=[{"prompt": "2 + 2 =", "completion": " 4"}], batch_size=1)
+        >>> pipeline.show(pipeline.dataset.examples[0])
+        '...2 + 2 =⟦ 4...⟧'
     """
 
     last_turn_only: bool = False
@@ -45,11 +50,11 @@ class SFT(CompletionPipeline):
             yield Example(tokens=sequence_layout(ids, is_target), group=row.group)
 
     def read_row(self, record: Record, tally: Tally) -> Row:
-        """The prompt and its completion, as text or messages, from any layout."""
+        """Reads the prompt and its completion, as text or messages, from a row in any layout."""
         return read_demonstration(record, tally, use_chat_template=self.use_chat_template, also_used=self.other_columns)
 
     def tokenize(self, row: Row, tally: Tally) -> Iterator[tuple[list[int], list[bool]]]:
-        """The ids of each of the row's examples, within `max_length`, and which of them are targets."""
+        """For each of the row's examples, gives the ids, cut to `max_length`, and which of them are targets."""
         if () in row.completions:
             tally.count("dropped: no assistant turn")
             return
@@ -74,7 +79,7 @@ class SFT(CompletionPipeline):
             row, tokens = rewritten
 
     def _pretokenized(self, record: Record, tally: Tally) -> Iterator[Example]:
-        """All before the first target is the prompt."""
+        """Encodes a row of token ids. Everything before its first target counts as the prompt."""
         ids, is_target = read_sequence(record, self.loaded_tokenizer)
         start = is_target.index(True) if any(is_target) else len(ids)
         tokens = Split(prompt=ids[:start], completions=(ids[start:],), unmatched=[])
@@ -89,7 +94,7 @@ class SFT(CompletionPipeline):
             tally.count(f"dropped: no token to train on within {self.truncation.limit}")
 
     def _targets(self, row: Row, tokens: Split, tally: Tally) -> tuple[list[bool], tuple[Row, Split] | None]:
-        """Which tokens are targets, and the latest turn that is not among these tokens as it was written, if any."""
+        """Marks the targets. Also returns the chat up to the last turn that the template rewrote, if any."""
         tokenizer = self.loaded_tokenizer
         ids = tokens.prompt + tokens.completions[0]
         (in_completion,) = turns.completion_masks(tokenizer, row, tokens, self.assistant_turns_only)
@@ -115,7 +120,7 @@ class SFT(CompletionPipeline):
         return tagged if tagged and any(tagged) else None
 
     def _count_untagged(self, row: Row, ids: list[int], tagged: list[bool], tally: Tally) -> None:
-        """Counts what a model has to write, and the template's tags leave out."""
+        """Counts text that a model has to write but that lies outside the template's generation tags."""
         tokenizer, targets = self.loaded_tokenizer, list(itertools.compress(ids, tagged))
         if set(targets).isdisjoint(tokenizer.turn_end_ids):
             tally.note("The chat template's {% generation %} tags hold no end token, so no stop token is trained.")
@@ -125,14 +130,14 @@ class SFT(CompletionPipeline):
                 tally.count("have reasoning outside the chat template's {% generation %} tags, which is not trained")
 
     def _follows_tags(self, row: Row) -> bool:
-        """Tags mark every answer alike, so they can't be all there is to go by if some are context only."""
+        """Whether the generation tags are enough. They mark every answer, even one that is context only."""
         return self.last_turn_only or all(map(is_trained, filter(is_assistant, row.messages)))
 
     def _first_trained_message(self, row: Row) -> int:
         return 0 if row.is_whole_chat and not self.last_turn_only else len(row.prompt)
 
     def _lost_parts(self, row: Row) -> list[coverage.Part]:
-        """What an earlier answer loses as the chat goes on is not lost if that answer gets an example of its own."""
+        """A part that the template drops from an earlier answer is not lost if that answer gets its own example."""
         find = super()._lost_parts
         lost, chat = find(row), row.chats[0]
         earlier = {part.turn for part in lost if self._first_trained_message(row) <= part.turn < len(row.prompt)}

@@ -38,9 +38,9 @@ class VisionText(TokenPipeline):
         image_size: Every image is scaled to a square of this side.
         patch_size: The side of the square that becomes one token.
         codebook_size: How many different image tokens there are.
-        codebook: One to use, or the `codebook.npy` of an export. By default it is fitted on the training images.
+        codebook: A codebook, or the `codebook.npy` of an export. By default it is fitted on the training images.
         image_first: Whether the caption follows the image, or the image the caption.
-        model_vocab_size: Ids are checked against it.
+        model_vocab_size: The size of the model's vocabulary, which every id is checked against.
     """
 
     grouped_by: ClassVar[str] = "image"
@@ -68,7 +68,7 @@ class VisionText(TokenPipeline):
 
     @property
     def vocab_size(self) -> int:
-        """How many ids captioned images need."""
+        """The size of the vocabulary that a model needs for the text and image tokens."""
         return self.first_code_id + self.codebook_size
 
     def open_path(self, path: str | Sequence[str]) -> Any:
@@ -136,7 +136,7 @@ class VisionText(TokenPipeline):
         )
 
     def _captioned_example(self, record: Record, tally: Tally) -> Example | None:
-        """With the image as pixels and blanks for its tokens, since the codebook depends on the held-out split."""
+        """Keeps the pixels and leaves the image's tokens blank, as the codebook is fitted only after the split."""
         references = image_references(*self._image_column(record))
         if not references:
             record.get("image")  # Its error names the columns that there are.
