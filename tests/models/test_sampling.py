@@ -43,7 +43,7 @@ def test_each_token_is_drawn_from_the_plain_logits_with_the_key_of_its_prompt_in
     def draws(prompt, index, logits):
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(5), prompt), index)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, np.arange(40))
-        return jax.vmap(jax.random.categorical)(keys, logits / 0.5)
+        return Distribution(temperature=0.5).draw(keys, logits)
 
     for i, each in enumerate(completions):
         expected = draws(i // 3, i % 3, logits[i, len(PROMPTS[i // 3]) - 1 :][:40]).tolist()
@@ -110,18 +110,19 @@ def test_generate_and_next_logits_keep_their_released_forms(params):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"top_p": 0.7}, [0, 5, 0, 3]),
-        ({"top_k": 3}, [1.5, 5, 0, 3]),
-        ({"min_p": 0.5}, [0, 5, 0, 3]),
-        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
+        ({}, [12, 50, 5, 30, 3]),
+        ({"top_p": 0.7}, [0, 50, 0, 30, 0]),
+        ({"top_k": 3}, [12, 50, 0, 30, 0]),
+        ({"min_p": 0.09}, [12, 50, 5, 30, 0]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0, 0]),
     ],
 )
 def test_the_filters_shape_the_draws(settings, expected):
-    logits = np.tile(2 * np.log(np.float32([0.15, 0.5, 0.05, 0.3])), (20_000, 1))
+    logits = np.tile(2 * np.log(np.float32([0.12, 0.5, 0.05, 0.3, 0.03])), (20_000, 1))
     draw = Distribution(temperature=2.0, **settings).draw
     draws = jax.jit(lambda logits: draw(jax.random.split(jax.random.key(0), len(logits)), logits))(logits)
     np.testing.assert_allclose(
-        np.bincount(draws, minlength=4) / len(draws), np.divide(expected, sum(expected)), atol=0.01
+        np.bincount(draws, minlength=5) / len(draws), np.divide(expected, sum(expected)), atol=0.01
     )
 
 

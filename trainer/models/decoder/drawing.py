@@ -32,7 +32,7 @@ class Distribution:
         """One token for each row of float32 logits [R, V], from that row's random key."""
         if self.temperature == 0:
             return logits.argmax(-1)
-        return jax.vmap(jax.random.categorical)(keys, self.filtered(logits))
+        return jax.vmap(_categorical)(keys, self.filtered(logits))
 
     def filtered(self, logits: jax.Array) -> jax.Array:
         """The logits over the temperature and less their maximum, with -inf for the tokens that are ruled out."""
@@ -44,6 +44,18 @@ class Distribution:
         if self.min_p > 0:
             gaps = jnp.where(gaps <= -math.log(self.min_p), gaps, jnp.inf)
         return -gaps
+
+
+def _categorical(key: jax.Array, logits: jax.Array) -> jax.Array:
+    """Draws a block of tokens by its total probability, and then a token of that block.
+
+    That has the same distribution as one draw, but needs a few hundred random numbers instead of one for each token.
+    """
+    size = 1 << len(logits).bit_length() // 2
+    blocks = jnp.pad(logits, (0, -len(logits) % size), constant_values=-jnp.inf).reshape(-1, size)
+    first, second = jax.random.split(key)
+    block = jax.random.categorical(first, jnp.log(jnp.exp(blocks).sum(-1)))  # The largest logit is 0.
+    return block * size + jax.random.categorical(second, blocks[block])
 
 
 def _keep_best(gaps: jax.Array, weights: jax.Array, wanted: float) -> jax.Array:

@@ -79,9 +79,10 @@ class SelfAttention(nn.Module):
             projected = jnp.split(Linear(3 * arch.width, arch.qkv_bias, name="qkv_proj")(x), 3, axis=-1)
         else:
             heads = {"q_proj": arch.heads, "k_proj": arch.key_heads, "v_proj": arch.key_heads}
+            # Splitting into heads can transpose the weight, which is not worth it for one token in each row.
+            head_size = None if attend_to_cache else arch.head_size
             projected = [
-                Linear(count * arch.head_size, arch.qkv_bias, name=name)(x, arch.head_size)
-                for name, count in heads.items()
+                Linear(count * arch.head_size, arch.qkv_bias, name=name)(x, head_size) for name, count in heads.items()
             ]
         query, key, value = (
             checkpoint_name(y.reshape(*x.shape[:2], -1, arch.head_size), remat.HEADS) for y in projected
