@@ -7,7 +7,6 @@ import re
 
 from trainer.checkpoints.checkpointer import Checkpointer
 from trainer.cli.flags import Parser, step_or_best
-from trainer.data.held_out import HeldOut
 from trainer.errors import ConfigError
 from trainer.runs.directory import RunDirectory
 from trainer.runs.following import Results, Watch, follow
@@ -83,7 +82,7 @@ def _trainer(saved: SavedRun, paths: list[str]) -> Trainer:
     """The run's trainer, set to evaluate on `paths` if there are any."""
     trainer = saved.trainer
     if paths:
-        evaluator = dataclasses.replace(trainer.evals.get("eval", Evaluator()), ds=HeldOut(path=paths))
+        evaluator = trainer.evals.get("eval", Evaluator()).on_files(paths)
         # The run's best_metric may name an evaluator that is left out here.
         trainer = dataclasses.replace(
             trainer, evals={"eval": evaluator}, checkpointer=Checkpointer(), early_stopping_patience=None

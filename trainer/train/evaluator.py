@@ -1,8 +1,8 @@
 """Evaluators: when they run, and the usual one, which computes losses, metrics and summaries."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol, Self
 
 import jax
 import numpy as np
@@ -34,8 +34,8 @@ class Evaluation(Protocol):
     def wanted_keys(self) -> frozenset[str]:
         """The keys that it reads. A model column is computed only if something reads it."""
 
-    def check(self, state_shapes: TrainState, dataset: Dataset) -> None:
-        """Raises whatever errors can be found with no weights loaded."""
+    def check(self, state_shapes: TrainState, dataset: Dataset) -> Collection[str] | None:
+        """Raises the errors that can be found with no weights. Returns the names that it will log, if it can tell."""
 
     def run(self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]) -> dict[str, Any]:
         """Returns the values to log, by name. `between_batches` raises if the run has been told to stop."""
@@ -61,6 +61,14 @@ class BaseEvaluator:
     def is_due(self, step: int, last_step: int) -> bool:
         """Whether it runs after `step` updates, in a run of `last_step`."""
         return step == last_step or (self.at_start if step == 0 else bool(self.every and step % self.every == 0))
+
+    def data(self) -> Pipeline | HeldOut | None:
+        """Returns the data to load for this evaluator, which is `ds` unless a subclass has other ways to name it."""
+        return self.ds
+
+    def on_files(self, paths: Sequence[str]) -> Self:
+        """Returns the same evaluator for the data in the files at `paths`."""
+        return dataclasses.replace(self, ds=HeldOut(path=paths))
 
     def start(self, name: str, trainstep: TrainStep) -> Evaluation:
         """Returns what evaluates the model of `trainstep` under this `name`."""

@@ -16,7 +16,7 @@ from trainer.core.marks import MayChange
 from trainer.data.feed import Feed
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
-from trainer.errors import ConfigError, check_at_least_one
+from trainer.errors import ConfigError, blaming, check_at_least_one
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
 from trainer.models.frozen import FrozenModel
@@ -143,7 +143,11 @@ class Experiment:
     @functools.cached_property
     def datasets(self) -> Datasets:
         """The loaded data: the training `feed`, the `train` examples, and those of the `evals` by name."""
-        return Datasets.load(self.train_ds, self.eval_ds, {name: each.ds for name, each in self.evals.items()})
+        evals = {}
+        for name, evaluator in self.evals.items():
+            with blaming(f"evals.{name}"):
+                evals[name] = evaluator.data()
+        return Datasets.load(self.train_ds, self.eval_ds, evals)
 
     @functools.cached_property
     def total_steps(self) -> int:

@@ -1,0 +1,231 @@
+"""Judges a language model by what it writes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from trainer.core.from_root import from_root
+from trainer.core.marks import MayChange
+from trainer.data.chat.prompts import tokenizer_of
+from trainer.data.dataset import Dataset
+from trainer.data.example import Tally
+from trainer.data.held_out import HeldOut
+from trainer.data.pipeline import Pipeline
+from trainer.data.sources import Indexable
+from trainer.data.tasks.completion_pipeline import CompletionPipeline
+from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like, reads_chats
+from trainer.data.token_pipeline import TokenPipeline
+from trainer.errors import ConfigError, DataError, TrainingError, blaming, check_at_least_one
+from trainer.metrics.rewards import RewardFunction, Scorer, is_number
+from trainer.models.decoder.model import as_decoder
+from trainer.summaries.base import TextValue
+from trainer.system import console, hosts
+from trainer.train.evaluator import BaseEvaluator, Evaluation
+from trainer.train.precision import resolve_precision
+from trainer.train.state import TrainState
+from trainer.train.step import TrainStep
+
+__all__ = ["GenerationEvaluator"]
+
+_SAMPLER_FIELDS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "stop", "batch_size")
+_LENGTH_NAMES = ("completions/mean_length", "completions/clipped_ratio")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerationEvaluator(BaseEvaluator):
+    """Samples an answer to each prompt from the current weights, and scores the answers with Python functions.
+
+    The prompts are those of `path` or `source`, or else those of the run's evaluation data. They may be in any layout
+    that `SFT` reads, with or without answers. Each metric is logged as `metrics/NAME`, so an evaluator named `judge`
+    can serve as `best_metric="judge/metrics/NAME"`.
+
+    Attributes:
+        metrics: Functions by name, with the signature of TRL's reward functions. Each gets the keywords that it names
+            among `prompts`, `completions`, `completion_ids`, `references` and the data's other columns. It returns a
+            number or `None` for each completion, one number for the whole set, or a dictionary of either. Each is
+            also called once before training, with the references in place of completions.
+        path: Files of prompts.
+        source: In place of `path`, a list of dictionaries, or any object with `__len__` and `__getitem__`.
+        columns: For `path` or `source`, the data's name for each column. By default, as in the training data.
+        use_chat_template: For `path` or `source`, whether a plain string is a user's message. By default it is one if
+            the training data goes through the chat template.
+        max_new_tokens: An answer is cut after so many tokens.
+        stop: Strings that end an answer.
+        temperature: Divides the logits. At 0 the most likely token is taken.
+        top_k: Draws only from this many of the most likely tokens.
+        top_p: Draws only from the fewest most likely tokens whose probabilities add up to this.
+        min_p: Draws only from tokens that are at least this many times as likely as the best.
+        num_generations: The number of answers to each prompt.
+        seed: The seed of the random draws, which are the same at every step. By default it is the run's.
+        batch_size: The most answers in progress at once. It changes only speed and memory.
+        num_logged: The number of prompts whose first answer is logged as text.
+        train_ds: The pipeline whose tokenizer and chat template are used. By default it is the trainer's.
+
+    Example:
+        >>> def exact_match(completions, references):
+        ...     return [answer == reference for answer, reference in zip(completions, references)]
+        >>> judge = trainer.GenerationEvaluator(metrics={"exact": exact_match}, every=100, max_new_tokens=16)
+        >>> checkpointer = trainer.checkpoints.Checkpointer(best_metric="judge/metrics/exact", best_mode="max")
+    """
+
+    metrics: Mapping[str, RewardFunction] = dataclasses.field(default_factory=dict)
+    path: str | Sequence[str] | None = None
+    source: Indexable | None = None
+    columns: Mapping[str, str] | None = None
+    use_chat_template: bool | None = None
+    max_new_tokens: int = 128
+    stop: str | Sequence[str] = ()
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    num_generations: int = 1
+    seed: int = from_root("seed", 0)
+    batch_size: MayChange[int | None] = None
+    num_logged: int = 4
+    train_ds: TokenPipeline = from_root("train_ds")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_at_least_one(self, "num_generations")
+        if not isinstance(self.metrics, Mapping):
+            raise ConfigError("metrics must be a dictionary of functions by name.")
+        if self.num_generations > 1 and self.temperature == 0:
+            raise ConfigError("at temperature=0 all of a prompt's answers are the same, so num_generations must be 1.")
+        if self.num_logged < 0:
+            raise ConfigError(f"num_logged must be 0 or more, not {self.num_logged}.")
+        if self.path is not None and self.source is not None:
+            raise ConfigError("give a path or a source, not both.")
+
+    def data(self) -> Pipeline | HeldOut | None:
+        given = {name: getattr(self, name) for name in ("columns", "use_chat_template")}
+        given = {name: value for name, value in given.items() if value is not None}
+        if self.path is None and self.source is None:
+            if given:
+                raise ConfigError(f"{next(iter(given))} applies only to the evaluator's own path or source.")
+            if self.ds is None:
+                raise ConfigError("there are no prompts, since the run has no eval_ds. Give a path or a source.")
+            return self.ds
+        tokenizer_of(self.train_ds)
+        if "use_chat_template" not in given:
+            given["use_chat_template"] = reads_chats(self.train_ds)
+        return prompts_like(self.train_ds, transforms=(), path=self.path, source=self.source, **given)
+
+    def on_files(self, paths: Sequence[str]) -> Self:
+        return dataclasses.replace(self, path=paths, source=None)
+
+    def start(self, name: str, trainstep: TrainStep) -> Evaluation:
+        return _Generation(name, self, trainstep)
+
+
+class _Generation:
+    wanted_keys: frozenset[str] = frozenset()
+
+    def __init__(self, name: str, evaluator: GenerationEvaluator, trainstep: TrainStep) -> None:
+        self._name, self._evaluator = name, evaluator
+        self._rows: list[Prompt] = []
+        settings = {field: getattr(evaluator, field) for field in _SAMPLER_FIELDS}
+        with blaming(f"evals.{name}"):
+            model, self._tokenizer = as_decoder(trainstep.model), tokenizer_of(evaluator.train_ds)
+            self._sampler = model.sampler(self._tokenizer, precision=resolve_precision(trainstep.precision), **settings)
+
+    def check(self, state_shapes: TrainState, dataset: Dataset) -> Collection[str]:
+        rows = self._repeated(self._prompts(dataset))
+        texts = [_last_text(row.reference or "An answer.") for row in rows]
+        ids = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        try:
+            return [*self._metrics(Scorer(rows, texts, ids, step=0)), *_LENGTH_NAMES]
+        except TrainingError as error:
+            raise ConfigError(
+                f"{error}\nThis was a trial before training, with stand-ins for the completions."
+            ) from error
+
+    def run(self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]) -> dict[str, Any]:
+        evaluator, prompts = self._evaluator, self._prompts(dataset)
+        rows, n = self._repeated(prompts), evaluator.num_generations
+        with console.Progress(f"Evaluating {self._name}, answer", len(rows)) as progress:
+
+            def on_progress(done: int) -> None:
+                between_batches()
+                progress.update(done)
+
+            params, ids = state.for_inference.all_params, [prompt.ids for prompt in prompts]
+            answers = self._sampler(params, ids, n=n, seed=evaluator.seed, on_progress=on_progress)
+        scorer = Scorer(rows, [each.text for each in answers], [each.ids for each in answers], int(state.step))
+        values: dict[str, Any] = self._metrics(scorer)
+        lengths = (np.mean([len(each.ids) for each in answers]), np.mean([not each.ended for each in answers]))
+        values |= dict(zip(_LENGTH_NAMES, map(float, lengths), strict=True))
+        shown = [_describe(rows[i], answers[i].text, scorer, i) for i in range(0, len(rows), n)[: evaluator.num_logged]]
+        return values | ({"summaries/answers": TextValue(shown)} if shown else {})
+
+    def _prompts(self, dataset: Dataset) -> list[Prompt]:
+        """Reads and checks the prompts, the first time that it is called."""
+        if not self._rows:
+            with blaming(f"evals.{self._name}"):
+                rows = self._read(dataset)
+                self._sampler.check([row.ids for row in rows])
+            self._rows = rows
+        return self._rows
+
+    def _read(self, dataset: Dataset) -> list[Prompt]:
+        if isinstance(dataset.pipeline, Prompts):
+            return [Prompt.of(dataset.examples[number]) for number in dataset.numbers]
+        ds, tally = self._evaluator.ds, Tally()
+        is_share = isinstance(ds, HeldOut) and ds.path is None and ds.source is None
+        pipeline = self._evaluator.train_ds if is_share else dataset.pipeline
+        if not isinstance(pipeline, CompletionPipeline):
+            raise ConfigError(
+                f"the data of a {type(pipeline).__name__} pipeline has no prompts. Give a path or a source."
+            )
+        if not (rows := prompts_in(dataset, pipeline, tally)):
+            raise DataError("\n  ".join(["no prompt is left to answer.", *tally.lines()]))
+        dropped = [line for line in tally.lines() if "dropped" in line]  # The rest was shown with the data.
+        console.say("\n  ".join([f"{self._name}: {len(rows):,} prompts to answer", *dropped]))
+        return rows
+
+    def _repeated(self, prompts: list[Prompt]) -> list[Prompt]:
+        return [prompt for prompt in prompts for _ in range(self._evaluator.num_generations)]
+
+    def _metrics(self, scorer: Scorer) -> dict[str, float]:
+        """Only the first host calls the functions, so all hosts agree on the best step even if a function is random."""
+
+        def compute(name: str, function: RewardFunction) -> dict[str, float]:
+            field = f"evals.{self._name}.metrics.{name}"
+            values = _values(scorer, field, f"metrics/{name}", scorer.call(field, function))
+            logged, scorer.logged = scorer.logged, {}
+            return values | {f"metrics/{key}": float(np.mean(each)) for key, each in logged.items()}
+
+        results = (hosts.on_first(functools.partial(compute, *item)) for item in self._evaluator.metrics.items())
+        return {name: value for values in results for name, value in values.items()}
+
+
+def _values(scorer: Scorer, field: str, name: str, result: Any) -> dict[str, float]:
+    """The values to log for what a metric returned. Completions that it did not score are counted."""
+    if isinstance(result, Mapping):
+        parts = (_values(scorer, f"{field}[{key!r}]", f"{name}/{key}", part) for key, part in result.items())
+        return {key: value for part in parts for key, value in part.items()}
+    if is_number(result):
+        return {name: float(result)}
+    scores = scorer.each(field, result)
+    scored = scores[~np.isnan(scores)]
+    unscored = {f"{name}/unscored": float(len(scores) - len(scored))} if len(scored) < len(scores) else {}
+    return {name: float(scored.mean()) if len(scored) else math.nan, **unscored}
+
+
+def _describe(row: Prompt, answer: str, scorer: Scorer, index: int) -> str:
+    lines = [_last_text(row.prompt), f"→ {answer}"]
+    if row.reference is not None:
+        lines.append(f"reference: {_last_text(row.reference)}")
+    lines += [f"{name}: {values[index]}" for name, values in scorer.extra_columns.items() if index < len(values)]
+    return "\n".join(lines)
+
+
+def _last_text(text_or_chat: str | Sequence[Mapping[str, Any]]) -> str:
+    if isinstance(text_or_chat, str):
+        return text_or_chat
+    content = text_or_chat[-1].get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
