@@ -92,10 +92,12 @@ def test_freezing_goes_by_attribute_path_and_precision_applies():
     step = make_step(model, freeze=["layers.0", "norm"], precision="bfloat16")
     state = jax.eval_shape(step.init, DATA)
     assert set(state.collections["frozen"]) == {"layers", "norm"} and set(state.params) == {"adapter", "head"}
-    linear = make_step(Nnx(nnx.Linear, in_features=3, out_features=1, inputs="batch.x"), precision="bfloat16")
-    state = jax.eval_shape(linear.init, DATA)
-    assert state.params["kernel"].dtype == jnp.float32
-    assert jax.eval_shape(lambda state: linear.forward(state, DATA, train=True), state).preds.dtype == jnp.bfloat16
+    norm = make_step(Nnx(nnx.BatchNorm, num_features=3, momentum=0.999, x="batch.x"), precision="bfloat16")
+    state = norm.init(DATA)
+    context = norm.forward(state, DATA, train=True)
+    assert state.params["scale"].dtype == jnp.float32 and context.preds.dtype == jnp.bfloat16
+    # The statistics stay in float32, since bfloat16 would round this small step away.
+    assert_close(context.collections["batch_stats"]["var"], 0.999 + 0.001 * DATA["x"].var(0), rtol=5e-5)
 
 
 def test_keys_reach_sown_values_and_the_outputs_of_submodules():

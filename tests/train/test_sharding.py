@@ -68,6 +68,7 @@ def test_a_plan_from_a_config_json_alone_takes_the_least_fsdp_that_fits(tiny_mod
     assert "on 8 × cpu dp=2 fsdp=4" in output and "bytes stand in" in output
 
 
+@pytest.mark.slow
 def test_an_nnx_module_is_split_by_size_and_by_rule(tmp_path):
     fields = ["model.width=256", "optimizer.learning_rate=1e-4", "num_train_steps=2", "eval_ds=None"]
     rules = "sharding.rules=[('adapter.lora_a', ('tp', None)), ('adapter.lora_b', ('tp',))]"

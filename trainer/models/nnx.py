@@ -156,7 +156,12 @@ class Nnx:
             return leaf.replace(value) if isinstance(leaf, nnx.Variable) else value
 
         graph, blank = self._blank(rngs)
-        return nnx.merge(graph, nnx.map_state(filled, blank))
+        module = nnx.merge(graph, nnx.map_state(filled, blank))
+        # Unlike linen's, this layer would widen its output, and all that follows, to the float32 of its statistics.
+        for _, part in nnx.iter_modules(module):
+            if isinstance(part, nnx.BatchNorm) and part.dtype is None and part.scale is not None:
+                part.dtype = part.scale.dtype
+        return module
 
     @property
     def _parameters(self) -> dict[str, inspect.Parameter]:
