@@ -11,6 +11,8 @@ from trainer.models.nnx import Nnx
 from trainer.models.pretrained import Pretrained
 from trainer.models.t5.model import T5
 from trainer.models.vlm.model import VisionLanguageModel
+from trainer.tokens.batch import TokenBatch
+from trainer.tokens.spec import TokenSpec
 
 __all__ = [
     "T5",
@@ -26,7 +28,9 @@ __all__ = [
     "Sampler",
     "SequenceClassifier",
     "SpanPredictor",
+    "TokenBatch",
     "TokenClassifier",
+    "TokenSpec",
     "VisionLanguageModel",
     "WeightNames",
     "generate",
