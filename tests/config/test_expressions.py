@@ -119,6 +119,19 @@ def test_a_flag_names_nothing_outside_the_allowed_packages_and_runs_no_code(text
     assert not os.listdir() and "this" not in sys.modules
 
 
+def test_a_flag_names_the_users_own_code_and_classes_that_implement_a_protocol(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "own_losses.py").write_text("def gap(pairs): return -pairs.margin")
+    (tmp_path / "own_broken.py").write_text("1 / 0")
+    flags = ["train_losses.dpo.loss_type=own_losses.gap", "writers=[trainer.writers.TensorBoard()]"]
+    cfg = config.override(config.load("dpo"), flags)
+    assert config.build(cfg, "train_losses.dpo").loss_type.__name__ == "gap"
+    assert isinstance(cfg.writers[0], config.Node) and "own_losses" in config.user_modules(cfg)
+    with pytest.raises(ConfigError, match=r"importing own_broken\.make failed: ZeroDivisionError"):
+        config.override(cfg, ["optimizer=own_broken.make()"])
+
+
 def test_a_schedule_that_the_new_optimizer_does_not_use_is_not_logged(capsys):
     assert list(built("optimizer=optax.sgd(0.1)", "optimizer.learning_rate=cfg.ref.schedules.learning_rate").schedules)
     assert not capsys.readouterr().out

@@ -112,6 +112,10 @@ def _look_up(name: str) -> Any:
                 raise refusal
     except (AttributeError, ImportError) as error:
         raise ConfigError(f"{name}: {error}") from None
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"importing {name} failed: {type(error).__name__}: {error}") from None
     if library == "jax.numpy" and not hasattr(found, "dtype"):
         raise refusal
     return found

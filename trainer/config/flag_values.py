@@ -70,7 +70,7 @@ def _means_code(text: str, annotation: Any, current: Any) -> bool:
         takes_text = fits("", annotation) or any(_is_path(cls) for cls in classes)
         takes_objects = not all(_is_path(cls) or cls in _PLAIN_CLASSES for cls in classes)
     if takes_text:
-        return takes_objects and is_call(text) and starts_with_known_name(text)
+        return takes_objects and (is_call(text) or collections.abc.Callable in classes) and starts_with_known_name(text)
     return is_call(text) or starts_with_known_name(text)
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from ml_collections import ConfigDict
 
@@ -145,7 +145,9 @@ class Recorder:
 
 def record(target: Any, name: str) -> Any:
     """A recorder for a module, class or function. Constants, annotations and another `get_config` stay as they are."""
-    if isinstance(target, Recorder | Node | Ref) or type(target).__module__ == "typing":
+    # A class that implements a protocol has a metaclass from `typing`, but it is no annotation.
+    is_annotation = type(target).__module__ == "typing" and Protocol not in getattr(target, "__mro__", ())[1:]
+    if isinstance(target, Recorder | Node | Ref) or is_annotation:
         return target
     if inspect.ismodule(target) or (callable(target) and not name.endswith(".get_config")):
         return Recorder(target, name)
