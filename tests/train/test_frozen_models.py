@@ -58,12 +58,12 @@ def test_a_loss_asks_for_the_initial_model_which_shares_the_frozen_weights(tmp_p
     after_one, _ = dataclasses.replace(run, stop_after_steps=1).train()
     outputs = [Mlp().apply(state.variables, arrays(4)["x"], train=False)["y"] for state in (start, after_one)]
     state, _ = run.train()
-    assert column(tmp_path, "losses/close")[:2] == pytest.approx([0, np.mean((outputs[1] - outputs[0]) ** 2)], rel=1e-5)
+    assert_close(column(tmp_path, "losses/close")[:2], [0, np.mean((outputs[1] - outputs[0]) ** 2)])
     assert_same(state.frozen_models["start"], {"params": start.params, "collections": {}})
 
 
 def test_mistakes_name_the_frozen_model():
-    with pytest.raises(ConfigError, match=r"teacher"):
+    with pytest.raises(ConfigError, match="Did you mean 'teacher'"):
         make_trainer(
             frozen_models={"teacher": trainer.FrozenModel()}, train_losses={"fit": imitation("techer")}
         ).check()
