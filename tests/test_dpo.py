@@ -14,6 +14,7 @@ from tests.fixtures.models import write_models
 from tests.tiny import tiny_llama
 from tests.toy import ROOT, assert_close, assert_same, column, logged, tiny_dpo, train_config, write_rows
 from trainer import config
+from trainer.core import trees
 from trainer.errors import ConfigError
 
 pytestmark = pytest.mark.end_to_end
@@ -146,7 +147,7 @@ def test_the_padded_path_agrees_with_the_packed_one_in_value_and_gradient(loss_t
 def test_lora_saves_frozen_weights_once_and_reloads_them_if_they_are_damaged(fields, tmp_path, capsys):
     fields = [*fields, "model.lora_rank=2", "model.frozen_dtype=bfloat16"]
     _, whole = train_config("dpo", tmp_path / "whole", *fields)
-    assert all("lora_" in path for path in trainer.trees.flatten(whole.params))
+    assert all("lora_" in path for path in trees.flatten(whole.params))
     assert (tmp_path / "whole/export/adapter/tokenizer.json").exists()
     train_config("dpo", tmp_path / "run", *fields, "stop_after_steps=3")
     assert "frozen." not in (tmp_path / "run/checkpoints/3/manifest/metadata").read_text()
@@ -163,7 +164,7 @@ def test_frozen_weights_are_held_in_the_compute_type_if_that_loses_nothing(sourc
     write_models(tmp_path)
     changes = [f"model.pretrained={tmp_path / source}", "model.lora_rank=2", f"precision={precision}"]
     state = trainer.config.build(trainer.config.override(trainer.config.load("dpo"), fields + changes)).init_state()
-    dtypes = {path: leaf.dtype.name for path, leaf in trainer.trees.flatten(state.all_params).items()}
+    dtypes = {path: leaf.dtype.name for path, leaf in trees.flatten(state.all_params).items()}
     assert {dtype for path, dtype in dtypes.items() if "lora_" not in path} == {held}
     assert {dtype for path, dtype in dtypes.items() if "lora_" in path} == {"float32"}
 

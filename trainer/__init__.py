@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from trainer.compat import OldPaths
+from trainer.compat import MOVED, OldPaths
 from trainer.system.runtime import avoid_cpu_miscompilation, leave_compilers_unloaded
 
 avoid_cpu_miscompilation()
@@ -98,7 +98,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"trainer.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in __all__ or name in MOVED:
         return importlib.import_module(f"trainer.{name}")
     raise AttributeError(f"module 'trainer' has no attribute {name!r}")
 

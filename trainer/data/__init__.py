@@ -7,15 +7,18 @@ from trainer.data.held_out import HeldOut
 from trainer.data.images.augmentations import RandomCrop, RandomFlip
 from trainer.data.images.codebook import PatchCodebook
 from trainer.data.in_memory import InMemory
+from trainer.data.model_columns import ModelColumn
 from trainer.data.pipeline import Pipeline
 from trainer.data.prediction import Predictor, TrainedModel
 from trainer.data.readers import FileFormat, Record
 from trainer.data.samples import sample_path
+from trainer.data.streams.stream import Stream
 from trainer.data.tasks.classification import Classification
 from trainer.data.tasks.image_classification import ImageClassification
 from trainer.data.tasks.padded_preference import PaddedPreference
 from trainer.data.tasks.plain_text import Text
 from trainer.data.tasks.preference import Preference
+from trainer.data.tasks.prompts import Prompt, Prompts
 from trainer.data.tasks.questions import Questions
 from trainer.data.tasks.seq2seq_preference import Seq2SeqPreference
 from trainer.data.tasks.sft import SFT
@@ -38,16 +41,20 @@ __all__ = [
     "InMemory",
     "InitialModel",
     "Launch",
+    "ModelColumn",
     "PaddedPreference",
     "PatchCodebook",
     "Pipeline",
     "Predictor",
     "Preference",
+    "Prompt",
+    "Prompts",
     "Questions",
     "RandomCrop",
     "RandomFlip",
     "Record",
     "Seq2SeqPreference",
+    "Stream",
     "Tagging",
     "Tally",
     "Text",

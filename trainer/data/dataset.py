@@ -59,6 +59,7 @@ class Dataset(Generic[P]):
         is_random: Whether the examples are drawn anew in each epoch. If so, and there are N of them, then
             `examples[n + (epoch + 1) * N]` is example n as it is drawn in that epoch, and `examples[n]` is the
             example without the random transforms.
+        is_partial: Whether these are only the first examples of a stream.
     """
 
     pipeline: P
@@ -71,6 +72,7 @@ class Dataset(Generic[P]):
     columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
     is_random: bool = False
+    is_partial: bool = False
     _collators: dict[int, Collate] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -75,6 +75,15 @@ class Tally:
         self.origin = message
         self.count("skipped as bad")
 
+    def add(self, other: "Tally") -> None:
+        """Adds what `other` has counted in later rows."""
+        self.rows += other.rows
+        for what, count in other.counts.items():
+            self.counts[what] += count
+            self.first.setdefault(what, other.first[what])
+        for message in other.notes:
+            self.note(message)
+
     def note(self, message: str) -> None:
         """Adds a message, which is shown once however often it is added."""
         if message not in self.notes:

@@ -143,6 +143,7 @@ class Feed(Protocol):
 
     def check(self, launch: Launch) -> None:
         """Raises whatever errors can be found with no weights loaded. It is called before training and by `--check`."""
+        return
 
     def before_update(self, batch: Batch, state: Any, launch: Launch) -> Batch:
         """Returns the batch to train on, given the `TrainState` that it will update. By default that is `batch`.

@@ -50,7 +50,7 @@ class HeldOut:
             by = pipeline.grouped_by
             note = f"held out from the training data, by {by}; set eval_ds.path to use a file, or eval_ds=None"
             return train, dataclasses.replace(
-                train, parts=held.parts, pipeline=pipeline, notes=(note,), is_random=False
+                train, parts=held.parts, pipeline=pipeline, notes=(note,), is_random=False, is_partial=False
             )
         if not hasattr(pipeline, "source"):
             raise ConfigError(f"{type(pipeline).__name__} takes no path or source: make eval_ds a pipeline of its own.")

@@ -79,10 +79,11 @@ class InMemory(Pipeline):
         return train
 
     def collator(self, dataset: Dataset, shards: int) -> Collate:
+        size, columns = self.microbatch_size, dataset.columns
         if isinstance(self.data, Mapping) and not self.transform and not self.transforms:
             whole = as_arrays(self.data)  # Indexing whole arrays is much faster than stacking records.
-            return in_microbatches(lambda numbers: jax.tree.map(lambda x: x[numbers], whole), self.microbatch_size)
-        return in_microbatches(functools.partial(stack, dataset.examples, convert=self.transform), self.microbatch_size)
+            return in_microbatches(lambda numbers: jax.tree.map(lambda x: x[numbers], whole), size, columns)
+        return in_microbatches(functools.partial(stack, dataset.examples, convert=self.transform), size, columns)
 
     def predictor(self, model: TrainedModel) -> Predictor:
         def transform(values: Any, origin: str) -> Any:

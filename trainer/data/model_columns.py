@@ -1,37 +1,109 @@
-"""Reference log-probabilities as a column of the data, computed once and kept in the run's directory."""
+"""Columns of the data that a frozen model computes, such as DPO's reference scores."""
 
 import dataclasses
 import io
 import time
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from etils import epath
 
 from trainer.core.microbatches import each_microbatch
+from trainer.core.trees import Tree
+from trainer.data.cache.key import describe
 from trainer.data.dataset import Dataset, Numbers
-from trainer.data.pipeline import InitialModel
-from trainer.losses.preference.pairs import completion_log_probs
+from trainer.data.feed import InitialModel
+from trainer.errors import ConfigError
 from trainer.system import console, files, hosts
 
-COLUMN = "reference_log_probs"
+__all__ = ["ModelColumn"]
+
 _SECONDS_BETWEEN_SAVES = 20
 
 
-def with_reference_scores(dataset: Dataset, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
-    """Scores the examples in `blocks`, unless nothing reads the scores or the data brings its own."""
-    if f"batch.{COLUMN}" not in model.wanted_keys or COLUMN in dataset.examples[0].values:
-        return dataset
-    scores = np.full((len(dataset.examples), 2), np.nan, np.float32)
-    dataset = dataclasses.replace(dataset, columns={**dataset.columns, COLUMN: scores})
-    if not blocks:
-        return dataset
-    saved = _SavedScores(model.folder and model.folder / files.digest(dataset.fingerprint, model.identity))
-    known = saved.load_into(scores)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelColumn:
+    """Float32 numbers that a frozen model computes once for each example. Losses read them at `batch.NAME`.
 
-    # A block is what one update is the first to need. It is packed as that update will be, so the policy starts
-    # from the very same numbers, and a score is the same whichever launch computed it.
+    They are computed before training, only for the examples that the launch will reach and only if something reads
+    their key, and are kept in the run's directory. For a stream, they are computed for each batch as it comes.
+
+    Attributes:
+        read: A JAX function `read(preds, microbatch)` of the frozen model's output. It returns `[B, *shape]`, or for
+            packed tokens `[rows, slots, *shape]`.
+        shape: The shape of one example's numbers.
+        model: A `trainer.FrozenModel`, or what its field `model` takes. By default it is the trained model as it was
+            before the first update.
+
+    Example:
+        >>> soft_labels = trainer.data.ModelColumn(read=lambda preds, batch: preds["logits"], shape=(10,))
+        >>> data = {"x": np.zeros((8, 3))}
+        >>> pipeline = trainer.data.InMemory(data=data, model_columns={"soft": soft_labels}, batch_size=4)
+        >>> list(pipeline.model_columns)
+        ['soft']
+    """
+
+    read: Callable[[Any, Tree], Any]
+    shape: Sequence[int] = ()
+    model: Any = None
+
+    def _identity(self, name: str) -> tuple[str, ...]:
+        """What the saved values depend on, apart from the examples and the weights."""
+        return name, describe([self.read, self.shape])
+
+    def _progress(self, name: str, count: int) -> str:
+        return f"Computing {name} for {count:,} examples."
+
+    def _compute(self, name: str, model: InitialModel, microbatch: Tree) -> np.ndarray:
+        values, expected = model.replaced_by(self.model).apply(self.read, microbatch), microbatch[name].shape
+        if np.shape(values) != expected or not isinstance(values, np.ndarray):
+            found = f"shape {values.shape}" if isinstance(values, np.ndarray) else f"a {type(values).__name__}"
+            raise ConfigError(
+                f"model_columns.{name}: read returned {found}, but with shape={tuple(self.shape)} it must return an "
+                f"array of shape {expected}."
+            )
+        return values
+
+
+Columns = Mapping[str, ModelColumn]
+
+
+def wanted(columns: Columns, model: InitialModel) -> dict[str, ModelColumn]:
+    """The columns whose key is read by a loss, a metric or a summary."""
+    return {name: column for name, column in columns.items() if f"batch.{name}" in model.wanted_keys}
+
+
+def fill_batch(arrays: Tree, columns: Columns, model: InitialModel) -> None:
+    """Computes the columns of a batch on the host, in place."""
+    for microbatch in each_microbatch(arrays):
+        for name, column in columns.items():
+            microbatch[name][...] = column._compute(name, model, microbatch)
+
+
+def with_columns(dataset: Dataset, columns: Columns, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
+    """Adds the columns to a data set. Their values are NaN, except for the examples in `blocks`."""
+    if not columns:
+        return dataset
+    count = len(dataset.examples)
+    added = {name: np.full((count, *column.shape), np.nan, np.float32) for name, column in columns.items()}
+    dataset = dataclasses.replace(dataset, columns={**dataset.columns, **added})
+    for name, column in columns.items() if blocks else ():
+        _fill_column(dataset, name, column, blocks, model)
+    return dataset
+
+
+def _fill_column(
+    dataset: Dataset, name: str, column: ModelColumn, blocks: Sequence[Numbers], model: InitialModel
+) -> None:
+    values = dataset.columns[name]
+    key = files.digest(dataset.fingerprint, model.replaced_by(column.model).identity, *column._identity(name))
+    saved = _SavedScores(model.folder and model.folder / key)
+    known = saved.load_into(values)
+
+    # Each block holds the examples that one update uses for the first time. It is packed as that update will be, so
+    # the trained model starts from the very same numbers, and a value is the same whichever launch computed it.
     missing, unknown = [], int((~known[dataset.numbers]).sum())
     for index in range(len(blocks)):
         if not unknown:
@@ -40,15 +112,21 @@ def with_reference_scores(dataset: Dataset, blocks: Sequence[Numbers], model: In
             known[new] = True
             unknown -= len(new)
             missing.append(new)
-    if missing:
-        console.say(f"Scoring {sum(map(len, missing)):,} pairs with the reference model.")
-        collate = dataset.collator(model.shards)
-        for block in console.track(missing, "Reference batch", len(missing)):
-            for microbatch in each_microbatch(collate(block).arrays):
+    if not missing:
+        return
+    console.say(column._progress(name, sum(map(len, missing))))
+    collate = dataset.collator(model.shards)
+    for block in console.track(missing, "Batch", len(missing)):
+        done = 0
+        for microbatch in each_microbatch(collate(np.array(block)).arrays):
+            computed = column._compute(name, model, microbatch)
+            if dataset.sizes is None:  # Stacked examples keep their order, and packed ones don't.
+                values[block[done : done + len(computed)]] = computed
+                done += len(computed)
+            else:
                 real = microbatch["example_mask"]
-                scores[microbatch["example_ids"][real]] = model.apply(completion_log_probs, microbatch)[real]
-            saved.add(block, scores, now=block is missing[-1])
-    return dataset
+                values[microbatch["example_ids"][real]] = computed[real]
+        saved.add(block, values, now=block is missing[-1])
 
 
 class _SavedScores:

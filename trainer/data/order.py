@@ -19,7 +19,7 @@ class Order:
 
     def at(self, position: int) -> tuple[int, int]:
         """The number of the example at `position`, and the epoch that its source is in."""
-        source, count = self._source_at(position)
+        source, count = source_at(self._weights, position)
         epoch, place = divmod(count, len(self._parts[source]))
         known_epoch, numbers = self._latest[source]
         if epoch != known_epoch and self._seed is not None:
@@ -27,12 +27,13 @@ class Order:
             self._latest[source] = epoch, numbers
         return numbers[place], epoch
 
-    def _source_at(self, position: int) -> tuple[int, int]:
-        """Which source gives the example at `position`, and how many it has given before."""
-        for source in range(len(self._parts) - 1):
-            # Each source takes its share, evenly spaced, of the positions that the sources before it have left.
-            share = self._weights[source] / sum(self._weights[source:])
-            if (taken := math.ceil(position * share)) < math.ceil((position + 1) * share):
-                return source, taken
-            position -= taken
-        return len(self._parts) - 1, position
+
+def source_at(weights: Sequence[float], position: int) -> tuple[int, int]:
+    """Which of the mixed sources gives the example at `position`, and how many it has given before."""
+    for source in range(len(weights) - 1):
+        # Each source takes its share, evenly spaced, of the positions that the sources before it have left.
+        share = weights[source] / sum(weights[source:])
+        if (taken := math.ceil(position * share)) < math.ceil((position + 1) * share):
+            return source, taken
+        position -= taken
+    return max(0, len(weights) - 1), position

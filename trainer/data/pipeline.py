@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -16,6 +16,7 @@ from trainer.data.augmenting import with_transforms
 from trainer.data.dataset import Collate, Dataset, Numbers
 from trainer.data.feed import Feed, InitialModel
 from trainer.data.indexed import IndexedFeed
+from trainer.data.model_columns import ModelColumn, wanted, with_columns
 from trainer.data.prediction import Predictor, TrainedModel
 from trainer.data.predictors import array_predictor
 from trainer.data.transforms import Transform, Transforms
@@ -38,6 +39,7 @@ class Pipeline:
             `f(record, rng)`, or grain's `Map`, `RandomMap` or `Filter`. Random ones draw anew in every epoch, and
             are left out for `HeldOut` data.
         num_workers: The number of processes that make training batches. With 0, a thread does. Results are the same.
+        model_columns: Columns that a frozen model computes for each example, by name.
     """
 
     grouped_by: ClassVar[str] = "prompt"
@@ -51,6 +53,7 @@ class Pipeline:
     weights: Sequence[float] | None = None
     transforms: Sequence[Transform] = ()
     num_workers: MayChange[int] = 0
+    model_columns: Mapping[str, ModelColumn] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
@@ -89,7 +92,11 @@ class Pipeline:
 
         It is first called with no blocks, to learn the shapes.
         """
-        return dataset
+        return with_columns(dataset, self.columns_to_compute(dataset, model), blocks, model)
+
+    def columns_to_compute(self, dataset: Dataset, model: InitialModel) -> Mapping[str, ModelColumn]:
+        """Returns the model columns that the examples lack and that a loss, metric or summary reads."""
+        return wanted(self.model_columns, model)
 
     def feed(self, train: Dataset) -> Feed:
         """Returns what makes the training batches from `train`, the examples that were not held out."""

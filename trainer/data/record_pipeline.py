@@ -18,15 +18,18 @@ from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally
 from trainer.data.pipeline import Pipeline
 from trainer.data.readers import FileFormat, Record
-from trainer.data.sources import Files, Indexable, Source
+from trainer.data.sources import Files, Indexable, Source, class_names_of
 from trainer.data.transforms import Transforms
 from trainer.errors import ConfigError, DataError
 from trainer.system import files
 
 T = TypeVar("T")
 
-# The first four only decide the order of the examples. The last two are known by their contents.
-_NOT_IN_CACHE_KEY = {"batch_size", "shuffle", "seed", "weights", "path", "source"}
+_NOT_IN_CACHE_KEY = {
+    *("batch_size", "shuffle", "shuffle_buffer", "streaming", "seed", "weights"),  # These only decide the order.
+    *("path", "source"),  # These are known by their contents.
+    "model_columns",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,19 +74,12 @@ class RecordPipeline(Pipeline):
 
     def sources(self) -> list[Source]:
         """Opens the data without reading it. There is one source, or one for each of `weights`."""
-        if self.source is not None:
-            given = self._sources(self.source)
-            if not all(isinstance(rows, Indexable) for rows in given):
-                raise ConfigError("source needs __len__ and __getitem__.")
-        elif self.path is not None:
-            given = [self.open_path(path) for path in self._sources(self.path)]
-        else:
-            raise ConfigError("give a path or a source.")
-        transforms, skip = self._row_transforms, self.skip_bad_rows
-        return [
-            Source(rows=rows, format=self.format, columns=self.columns, transforms=transforms, skip_bad_rows=skip)
-            for rows in given
-        ]
+        sources = self._open_sources()
+        if not all(isinstance(source.rows, Files | Indexable) for source in sources):
+            raise ConfigError(
+                "source needs __len__ and __getitem__. A text pipeline with streaming=True needs neither."
+            )
+        return sources
 
     def encoder(self, records: Iterable[Record]) -> Encoder:
         """Makes the encoder for one source. It may look through `records`, which are all or the first of its rows."""
@@ -144,6 +140,25 @@ class RecordPipeline(Pipeline):
         for source, store in zip(sources, stores, strict=True):
             draw.add(source, store, self.learned.encoder(source.records()))
         return dataclasses.replace(dataset, examples=Drawn(len(examples), draw), is_random=True)
+
+    def _open_sources(self) -> list[Source]:
+        if self.source is not None:
+            given = self._sources(self.source)
+        elif self.path is not None:
+            given = [self.open_path(path) for path in self._sources(self.path)]
+        else:
+            raise ConfigError("give a path or a source.")
+        return [
+            Source(
+                rows=rows,
+                format=self.format,
+                columns=self.columns,
+                transforms=self._row_transforms,
+                skip_bad_rows=self.skip_bad_rows,
+                class_names=class_names_of(rows),
+            )
+            for rows in given
+        ]
 
     @property
     def _row_transforms(self) -> Transforms:

@@ -9,12 +9,12 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from etils import epath
 
-from trainer.data import readers
 from trainer.data.cache.key import describe
 from trainer.data.example import Tally
 from trainer.data.readers import FileFormat, Record
 from trainer.data.readers.columnar import class_names
-from trainer.data.readers.data_file import PassedOver
+from trainer.data.readers.data_file import Bookmark, DataFile, PassedOver
+from trainer.data.readers.formats import rows_of
 from trainer.data.transforms import Transforms
 from trainer.errors import DataError
 from trainer.system import files
@@ -46,6 +46,7 @@ class Source:
         columns: The data's name for each column, by the name that the pipeline expects.
         transforms: Applied to each row's values, once its columns are renamed.
         skip_bad_rows: Whether a row that can't be read is counted and skipped. Otherwise it raises a `DataError`.
+        class_names: The names of the classes in each `ClassLabel` column of `rows`.
     """
 
     rows: Files | Indexable
@@ -53,18 +54,33 @@ class Source:
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
     transforms: Transforms = Transforms()
     skip_bad_rows: bool = False
+    class_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
     def records(self, tally: Tally | None = None) -> Iterator[Record]:
         """Reads the records one at a time, without the random transforms. Dropped rows are counted in `tally`."""
         tally = tally or Tally()
-        for record in self._read(tally):
+        for number, item in enumerate(self._items()):
+            if record := self.record_of(item, f"source[{number}]", tally):
+                yield record
+
+    def record_of(
+        self, item: object, origin: str, tally: Tally, rng: np.random.Generator | None = None
+    ) -> Record | None:
+        """Renames and transforms one item of the source. If it is left out, that is counted and None is returned."""
+        if isinstance(item, PassedOver):
+            tally.origin = item.origin
+            tally.count(item.what)
+            return None
+        if not isinstance(item, DataError):
+            record = as_record(item, origin, self.class_names)
             try:
-                renamed = record.renamed(self.columns)
+                record = record.renamed(self.columns)
             except DataError as error:
-                tally.reject(f"{record.origin}: {error}", skip=self.skip_bad_rows)
-                continue
-            if transformed := transform_record(renamed, self.transforms, tally=tally):
-                yield transformed
+                item = DataError(f"{record.origin}: {error}")
+            else:
+                return transform_record(record, self.transforms, rng, tally)
+        tally.reject(str(item), skip=self.skip_bad_rows)
+        return None
 
     def check_transforms(self) -> None:
         """Raises an error if the transforms fail on the first rows, or don't give the same result twice."""
@@ -77,29 +93,16 @@ class Source:
             paths = self.rows.paths
             digests = [files.retry(functools.partial(files.file_digest, path), f"read {path}") for path in paths]
             return files.digest([(str(path), str(files.absolute(path))) for path in paths], digests)
-        digest = hashlib.sha256(repr(_class_names(self.rows)).encode())
+        digest = hashlib.sha256(repr(self.class_names).encode())
         for number in range(len(self.rows)):
             digest.update(describe(self.rows[number]).encode(errors="backslashreplace"))
         return digest.hexdigest()
 
-    def _read(self, tally: Tally) -> Iterator[Record]:
-        def on_bad_row(error: DataError) -> None:
-            tally.reject(str(error), skip=self.skip_bad_rows)
-
-        def on_passed_over(row: PassedOver) -> None:
-            tally.origin = row.origin
-            tally.count(row.what)
-
+    def _items(self) -> Iterator[object]:
         if isinstance(self.rows, Files):
-            for path in self.rows.paths:
-                yield from readers.read(path, self.format, on_bad_row, on_passed_over)
-        else:
-            names = _class_names(self.rows)
-            for number in range(len(self.rows)):
-                if isinstance(item := self.rows[number], PassedOver):
-                    on_passed_over(item)
-                else:
-                    yield as_record(item, f"source[{number}]", names)
+            rows = (row for path in self.rows.paths for row in rows_of(DataFile(path=path, format=self.format)))
+            return (row for row in rows if not isinstance(row, Bookmark))
+        return map(self.rows.__getitem__, range(len(self.rows)))
 
 
 def transform_record(
@@ -123,7 +126,7 @@ def as_record(item: object, origin: str, names: Mapping[str, Sequence[str]] | No
     return item
 
 
-def _class_names(rows: Indexable) -> Mapping[str, Sequence[str]]:
+def class_names_of(rows: object) -> Mapping[str, Sequence[str]]:
     """The names of the `ClassLabel` columns of a Hugging Face data set."""
     features: Any = getattr(rows, "features", None)
     return class_names(features.to_dict()) if type(features).__name__ == "Features" else {}

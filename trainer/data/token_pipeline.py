@@ -2,17 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from etils import epath
 
 from trainer.core.from_root import from_root, is_given
 from trainer.core.marks import Location, MayChange
+from trainer.core.trees import Tree
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.dataset import Collate, Dataset
 from trainer.data.example import Example, Tally
+from trainer.data.feed import Feed
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.layouts.packing import Packer
 from trainer.data.layouts.rows import Arrays, PackedRows, Rows
@@ -20,7 +22,11 @@ from trainer.data.prediction import Prediction, Predictor, TrainedModel
 from trainer.data.predictors import Output, packed_predictor
 from trainer.data.readers import Record
 from trainer.data.record_pipeline import RecordPipeline
-from trainer.errors import ConfigError
+from trainer.data.sources import Source
+from trainer.data.streams.cursors import rewindable
+from trainer.data.streams.records import start_of, stream_feed
+from trainer.data.streams.windows import FIRST_ROWS
+from trainer.errors import ConfigError, check_at_least_one
 from trainer.system import devices
 from trainer.tokens.scores import IGNORE_INDEX
 from trainer.tokens.spec import TokenSpec
@@ -51,6 +57,9 @@ class TokenPipeline(RecordPipeline):
         max_length: The most tokens in a sequence.
         microbatch_tokens: Tokens per device in one forward pass; by default what suits the device, 1,024 on a CPU.
             A longer example gets a longer row.
+        streaming: Whether to read and tokenize the rows while training, and not beforehand. `source` can then be any
+            iterable of rows. The run's length must be given as `num_train_steps`.
+        shuffle_buffer: With `streaming`, the number of consecutive rows that are shuffled among themselves.
 
     Example:
         >>> class Digits(trainer.data.TokenPipeline):
@@ -69,6 +78,8 @@ class TokenPipeline(RecordPipeline):
     chat_template: str | None = None
     max_length: int = 1024
     microbatch_tokens: MayChange[int] = _RowTokens()  # type: ignore[assignment]
+    streaming: bool = False
+    shuffle_buffer: int = 10_000
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,6 +87,29 @@ class TokenPipeline(RecordPipeline):
         for name, value, least in (("max_length", self.max_length, 2), ("microbatch_tokens", given_tokens, 1)):
             if value is not None and value < least:
                 raise ConfigError(f"{name} must be at least {least}, not {value}.")
+        if self.streaming:
+            check_at_least_one(self, "shuffle_buffer")
+            for name in ("collator", "feed", "learn_from", "prepare"):
+                if getattr(type(self), name) is not getattr(TokenPipeline, name):
+                    raise ConfigError(f"{type(self).__name__} can't stream, since its `{name}` needs all the examples.")
+            object.__setattr__(self, "source", rewindable(self.source, FIRST_ROWS, is_mixture=self.weights is not None))
+
+    def sources(self) -> list[Source]:
+        """Opens the data. With `streaming`, these hold only the first rows, and the feed reads the rest."""
+        return self._first_rows if self.streaming else super().sources()
+
+    def load(self) -> Dataset:
+        return dataclasses.replace(super().load(), is_partial=self.streaming)
+
+    def feed(self, train: Dataset) -> Feed:
+        return stream_feed(train, self._open_sources(), self.sources()) if self.streaming else super().feed(train)
+
+    def for_evaluation(self) -> Self:
+        return dataclasses.replace(super().for_evaluation(), streaming=False)
+
+    def __iter__(self) -> Iterator[Tree]:
+        feed = self.learned.feed(self.dataset) if self.streaming else None
+        return iter(feed) if isinstance(feed, Iterable) else super().__iter__()
 
     @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer:
@@ -189,6 +223,10 @@ class TokenPipeline(RecordPipeline):
 
     def export(self, folder: epath.Path) -> None:
         self.loaded_tokenizer.save(folder, beside_own_model=not is_given(self, "tokenizer"))
+
+    @functools.cached_property
+    def _first_rows(self) -> list[Source]:
+        return [start_of(source) for source in self._open_sources()]
 
     def _largest_token(self) -> tuple[int, str]:
         columns = (ids for each in self.dataset.examples for name, ids in each.tokens.items() if "input_ids" in name)

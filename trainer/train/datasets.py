@@ -83,7 +83,8 @@ class Datasets:
     def describe(self) -> None:
         for split, dataset in self.by_split.items():
             tokens = f", {dataset.tokens:,} tokens" if dataset.tokens else ""
-            console.say("\n  ".join([f"{split}: {len(dataset):,} examples{tokens}", *dataset.notes]))
+            kind = "a stream, which starts with " if dataset.is_partial else ""
+            console.say("\n  ".join([f"{split}: {kind}{len(dataset):,} examples{tokens}", *dataset.notes]))
 
 
 def _split(loaded: Dataset, eval_ds: EvalData) -> tuple[Dataset, Dataset | None]:
@@ -101,6 +102,8 @@ def _split(loaded: Dataset, eval_ds: EvalData) -> tuple[Dataset, Dataset | None]
 
 def _load_eval(ds: EvalData, train: Dataset | None) -> tuple[Dataset | None, Dataset | None]:
     if not isinstance(ds, HeldOut):
+        if ds is not None and ds.dataset.is_partial:
+            ds = dataclasses.replace(ds.for_evaluation(), weights=ds.weights)
         return train, None if ds is None else ds.dataset
     if train is None:
         raise ConfigError("HeldOut needs a pipeline as train_ds. Give the evaluation data a pipeline of its own.")

@@ -13,12 +13,21 @@ from trainer.data.feed import Batch
 from trainer.errors import DataError
 
 
-def in_microbatches(gather: Callable[[Numbers], Tree], microbatch_size: int | None) -> Collate:
-    """Makes batches with `gather`, which stacks the examples with the given numbers."""
+def in_microbatches(
+    gather: Callable[[Numbers], Tree], microbatch_size: int | None, columns: Mapping[str, np.ndarray]
+) -> Collate:
+    """Makes batches with `gather`, which stacks the examples with the given numbers, and adds their `columns`."""
+
+    def with_columns(numbers: Numbers) -> Tree:
+        if not isinstance(arrays := gather(numbers), Mapping) or arrays.keys() & columns.keys():
+            raise DataError(f"to get the model columns {', '.join(columns)}, a record must be a dict without them.")
+        return {**arrays, **{name: values[numbers] for name, values in columns.items()}}
+
+    make = with_columns if columns else gather
 
     def collate(numbers: Numbers) -> Batch:
         size = microbatch_size or len(numbers)
-        pieces = [gather(numbers[start : start + size]) for start in range(0, len(numbers), size)]
+        pieces = [make(numbers[start : start + size]) for start in range(0, len(numbers), size)]
         if len(pieces) == 1:
             return Batch(pieces[0])
         full = len(numbers) // size

@@ -34,7 +34,14 @@ class PassedOver:
     what: str
 
 
-Rows = Iterator[Record | PassedOver | DataError]
+@dataclasses.dataclass(frozen=True)
+class Bookmark:
+    """A place between two rows. Given `place` as the file's `start`, the same reader goes on from there."""
+
+    place: Any
+
+
+Rows = Iterator[Record | PassedOver | Bookmark | DataError]
 """What a reader returns. It yields the error of a row that can be skipped, and raises all other errors."""
 
 
@@ -42,6 +49,7 @@ Rows = Iterator[Record | PassedOver | DataError]
 class DataFile:
     path: epath.Path
     format: FileFormat
+    start: Any = None
 
     @functools.cached_property
     def name(self) -> str:
@@ -77,13 +85,24 @@ class DataFile:
         with self.open_bytes() as stream, io.TextIOWrapper(stream, self._encoding, "surrogateescape") as text:
             yield text
 
+    def seek_start(self, text: IO[str]) -> int:
+        """Moves `text` to `start`, which is a line's number and its offset, and returns that number."""
+        number, offset = self.start or (1, 0)
+        if offset:
+            text.seek(offset)
+        return number
+
     def lines(self) -> Iterator[str]:
         with self.open_text() as text:
-            for number, line in enumerate(iter(lambda: text.readline(limits.MAX_RECORD_SIZE + 1), ""), start=1):
-                if len(line) > limits.MAX_RECORD_SIZE:
-                    raise self.error(f"line {number}", limits.TOO_LARGE)
-                # Joining files leaves their byte-order marks at the start of a line.
-                yield line.removeprefix("\ufeff")
+            yield from self.lines_of(text, first=1)
+
+    def lines_of(self, text: IO[str], first: int) -> Iterator[str]:
+        """Reads lines from where `text` stands, which is at line number `first`."""
+        for number, line in enumerate(iter(lambda: text.readline(limits.MAX_RECORD_SIZE + 1), ""), start=first):
+            if len(line) > limits.MAX_RECORD_SIZE:
+                raise self.error(f"line {number}", limits.TOO_LARGE)
+            # Joining files leaves their byte-order marks at the start of a line.
+            yield line.removeprefix("\ufeff")
 
     def sample(self) -> list[str]:
         """Returns the first lines, from which the readers detect the layout."""

@@ -8,7 +8,7 @@ from etils import epath
 
 from trainer.data.readers.columnar import read_arrow, read_parquet
 from trainer.data.readers.conll import looks_like_conll, read_conll
-from trainer.data.readers.data_file import DataFile, PassedOver, Rows
+from trainer.data.readers.data_file import Bookmark, DataFile, PassedOver, Rows
 from trainer.data.readers.delimited import read_delimited
 from trainer.data.readers.file_format import FileFormat
 from trainer.data.readers.json_rows import read_json
@@ -62,19 +62,22 @@ def read(
         >>> [(record.origin, record.text("text")) for record in trainer.data.readers.read("rows.jsonl")]
         [('rows.jsonl, line 1', 'Hello')]
     """
-    for row in _rows(DataFile(path=epath.Path(file), format=format)):
+    for row in rows_of(DataFile(path=epath.Path(file), format=format)):
         if isinstance(row, Record):
             yield row
         elif isinstance(row, PassedOver):
             if on_passed_over:
                 on_passed_over(row)
+        elif isinstance(row, Bookmark):
+            continue
         elif on_bad_row:
             on_bad_row(row)
         else:
             raise row
 
 
-def _rows(file: DataFile) -> Rows:
+def rows_of(file: DataFile) -> Rows:
+    """All that the file's reader yields, from `file.start` on. Whatever goes wrong is raised as a `DataError`."""
     progress = ""
     try:
         for row in _choose_reader(file)(file):

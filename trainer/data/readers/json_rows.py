@@ -8,11 +8,12 @@ import reprlib
 from typing import IO, Any
 
 from trainer.data.readers import limits
-from trainer.data.readers.data_file import DataFile, Rows
+from trainer.data.readers.data_file import Bookmark, DataFile, Rows
 from trainer.data.readers.record import Record
 from trainer.data.readers.squad import is_squad, read_squad
 
 _CHUNK = 1 << 16
+_LINES_BETWEEN_BOOKMARKS = 256
 _LONGEST_TOKEN = len(r"\ud83d\ude00")  # Apart from strings, no longer token is invalid when cut in two.
 _SPACE = re.compile(r"[ \t\n]*")
 
@@ -20,7 +21,9 @@ _SPACE = re.compile(r"[ \t\n]*")
 def read_json(file: DataFile) -> Rows:
     with file.open_text() as text:
         scanner = _Scanner(file, text)
-        if scanner.peek() == "[":
+        if file.start:  # Only JSON Lines have bookmarks.
+            yield from _read_lines(file)
+        elif scanner.peek() == "[":
             yield from _read_array(file, scanner)
         elif scanner.peek() == "{" and _objects_span_lines(file):
             yield from _by_row(file, _read_objects(file, scanner))
@@ -56,15 +59,19 @@ def _read_objects(file: DataFile, scanner: "_Scanner") -> Rows:
 
 
 def _read_lines(file: DataFile) -> Rows:
-    for number, line in enumerate(file.lines(), start=1):
-        if not line.strip():
-            continue
-        try:
-            value = _DECODER.decode(line.rstrip())
-        except (ValueError, RecursionError) as error:
-            yield file.error(f"line {number}", _explain(error))
-        else:
-            yield from _rows_in(file, f"line {number}", value)
+    with file.open_text() as text:
+        first = file.seek_start(text)
+        for number, line in enumerate(file.lines_of(text, first), start=first):
+            if not line.strip():
+                continue
+            try:
+                value = _DECODER.decode(line.rstrip())
+            except (ValueError, RecursionError) as error:
+                yield file.error(f"line {number}", _explain(error))
+            else:
+                yield from _rows_in(file, f"line {number}", value)
+            if number % _LINES_BETWEEN_BOOKMARKS == 0 and text.seekable():
+                yield Bookmark([number + 1, text.tell()])
 
 
 def _read_array(file: DataFile, scanner: "_Scanner") -> Rows:

@@ -1,7 +1,7 @@
 """Reads plain text as one record, or as consecutive pieces when it is very long."""
 
 from trainer.data.readers import limits
-from trainer.data.readers.data_file import DataFile, Rows
+from trainer.data.readers.data_file import Bookmark, DataFile, Rows
 
 PIECE_SIZE = 4_000_000
 """A piece ends at the first line end past this many characters. A tokenizer's memory grows with it."""
@@ -9,7 +9,7 @@ PIECE_SIZE = 4_000_000
 
 def read_text(file: DataFile) -> Rows:
     with file.open_text() as text:
-        line = 1
+        line = file.seek_start(text)
         while piece := text.read(PIECE_SIZE):
             if not piece.endswith("\n"):
                 piece += text.readline(limits.MAX_RECORD_SIZE + 1 - len(piece))
@@ -22,3 +22,5 @@ def read_text(file: DataFile) -> Rows:
                 raise next(file.error(f"line {number}", fault) for number, fault in faults if fault)
             yield file.record(f"line {line}", {"text": piece})
             line += piece.count("\n")
+            if text.seekable():
+                yield Bookmark([line, text.tell()])

@@ -113,7 +113,7 @@ class ImageClassification(RecordPipeline):
         return dataclasses.replace(dataset, notes=(*dataset.notes, f"image classification with {counts}"))
 
     def collator(self, dataset: Dataset, shards: int) -> Collate:
-        return in_microbatches(functools.partial(stack, dataset.examples), self.microbatch_size)
+        return in_microbatches(functools.partial(stack, dataset.examples), self.microbatch_size, dataset.columns)
 
     def predictor(self, model: TrainedModel) -> Predictor:
         size = self.microbatch_size or self.batch_size

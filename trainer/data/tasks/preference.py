@@ -12,9 +12,9 @@ from trainer.data.chat.pretokenized import is_pretokenized, read_pair_ids
 from trainer.data.chat.rows import Row, read_demonstration, read_pair, shared_length
 from trainer.data.chat.splitting import Split
 from trainer.data.chat.tokenizer import Tokenizer
-from trainer.data.dataset import Dataset, Numbers
+from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
-from trainer.data.model_columns import with_reference_scores
+from trainer.data.model_columns import ModelColumn, wanted
 from trainer.data.pipeline import InitialModel
 from trainer.data.prediction import Prediction, Predictor, TrainedModel
 from trainer.data.predictors import Output
@@ -22,6 +22,7 @@ from trainer.data.readers import Record
 from trainer.data.tasks.completion_pipeline import EMPTIED, CompletionPipeline
 from trainer.data.tasks.prompts import prompts_like
 from trainer.errors import ConfigError, DataError
+from trainer.losses.preference.pairs import completion_log_probs
 from trainer.tokens.layout import pair_layout
 from trainer.tokens.scores import IGNORE_INDEX
 
@@ -32,7 +33,16 @@ PairIds = tuple[list[int], list[int], list[int]]
 
 _REWARDS = "preds.rewards"
 _NOTHING_TO_SCORE = "dropped: a completion has no token to score"
+_REFERENCE = "reference_log_probs"
 _REFERENCE_COLUMNS = ("reference_chosen_log_probs", "reference_rejected_log_probs")
+
+
+class _ReferenceScores(ModelColumn):
+    def _identity(self, name: str) -> tuple[str, ...]:
+        return ()  # Release 0.1.0 saved them under the hash of the examples and the weights alone.
+
+    def _progress(self, name: str, count: int) -> str:
+        return f"Scoring {count:,} pairs with the reference model."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,20 +54,23 @@ class Preference(CompletionPipeline):
     Attributes:
         extra_columns: Numeric columns to carry into the batch as `extras/<name>`. A dot reaches into an object, as in
             "metadata.score_chosen".
-        reference_model: A hub name, folder or module to use as the reference, in place of the model as it was before
+        reference_model: The reference: a hub name, folder, module or `FrozenModel`. By default the model before
             the first update. Reference columns in the data win over both.
     """
 
     extra_columns: str | Sequence[str] = ()
     reference_model: Any = None
 
-    def prepare(self, dataset: Dataset, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
+    def columns_to_compute(self, dataset: Dataset, model: InitialModel) -> Mapping[str, ModelColumn]:
         if isinstance(self.reference_model, str):
             theirs = Tokenizer.load(self.reference_model, add_tokens=self.add_tokens).hf.get_vocab()
             if theirs != self.loaded_tokenizer.hf.get_vocab():
                 raise ConfigError(f"reference_model: {self.reference_model} has another vocabulary than the model.")
-        reference = model if self.reference_model is None else model.replaced_by(self.reference_model)
-        return with_reference_scores(dataset, blocks, reference)
+        columns = dict(self.model_columns)
+        if _REFERENCE not in dataset.examples[0].values:
+            scores = _ReferenceScores(read=completion_log_probs, shape=(2,), model=self.reference_model)
+            columns.setdefault(_REFERENCE, scores)
+        return wanted(columns, model)
 
     @property
     def other_columns(self) -> Collection[str]:
@@ -132,7 +145,7 @@ class Preference(CompletionPipeline):
         if len(given) == 1:
             raise DataError(f"only {given[0]!r} is given. Give both of {_REFERENCE_COLUMNS}, or neither.")
         if given:
-            values["reference_log_probs"] = np.array([record.number(column) for column in given], np.float32)
+            values[_REFERENCE] = np.array([record.number(column) for column in given], np.float32)
         return values
 
     def pair_tokens(self, prompt: list[int], chosen: list[int], rejected: list[int]) -> dict[str, np.ndarray]:

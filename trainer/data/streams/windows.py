@@ -1,0 +1,98 @@
+"""Reads a source without end, and shuffles it one window of rows at a time.
+
+A position names the start of a window and how much of it is used. So a resumed run reads one window again, and no
+checkpoint has to hold the shuffled rows.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainer.data.readers import Record
+from trainer.data.streams.cursors import Cursor, Opener
+from trainer.errors import DataError
+
+FIRST_ROWS = 2000
+"""A run looks at this many rows before it trains: to choose shapes, learn labels and hold examples out."""
+
+_MOST_BYTES_OF_FIRST_ROWS = 2**22
+_MOST_BYTES_IN_A_WINDOW = 2**28
+
+
+class Place(NamedTuple):
+    """Where a row is.
+
+    Attributes:
+        epoch: How often the source has ended.
+        rows_before: The rows of this epoch in earlier windows.
+        cursor: Opens the source at the start of the row's window.
+        used: The rows of the window that come before this one, once it is shuffled.
+    """
+
+    epoch: int = 0
+    rows_before: int = 0
+    cursor: Any = None
+    used: int = 0
+
+
+class Row(NamedTuple):
+    """An item of a source, its number in the order of reading, and its place."""
+
+    item: Any
+    number: int
+    place: Place
+
+
+def first_rows(open_at: Opener) -> list[Any]:
+    """Reads the start of a source, in its own order."""
+    return _read(open_at(None, None), FIRST_ROWS, _MOST_BYTES_OF_FIRST_ROWS)
+
+
+def shuffled_rows(open_at: Opener, start: Place, window: int, seed: list[int] | None) -> Iterator[Row]:
+    """Gives the rows from `start` on, epoch after epoch. With None as the `seed`, nothing is shuffled."""
+    epoch, before, saved, used = start
+    while True:
+        cursor = open_at(saved, None if seed is None else [*seed, epoch])
+        while items := _read(cursor, window, _MOST_BYTES_IN_A_WINDOW):
+            numbers = np.arange(len(items))
+            if seed is not None:
+                np.random.RandomState([*seed, epoch, before % 2**32]).shuffle(numbers)
+            for index, number in enumerate(numbers[used:].tolist(), start=used):
+                yield Row(items[number], before + number, Place(epoch, before, saved, index))
+            before, saved, used = before + len(items), _as_json(cursor.place()), 0
+        if not before:
+            raise DataError("the source gives no row" + (" when it is read again." if epoch else "."))
+        epoch, before, saved = epoch + 1, 0, None
+
+
+def _read(cursor: Cursor, most_rows: int, most_bytes: int) -> list[Any]:
+    items: list[Any] = []
+    size = 0
+    while len(items) < most_rows and size < most_bytes:
+        try:
+            items.append(next(cursor))
+        except StopIteration:
+            break
+        size += _size_of(items[-1])
+    return items
+
+
+def _size_of(value: Any) -> int:
+    """About how many bytes the text and arrays in a row take."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, Record | Mapping):
+        return sum(map(_size_of, (value.values if isinstance(value, Record) else value).values()))
+    if isinstance(value, list | tuple):
+        return 8 * len(value) if value and isinstance(value[0], int | float) else sum(map(_size_of, value))
+    return getattr(value, "nbytes", 8)
+
+
+def _as_json(place: Any) -> Any:
+    """A copy of a cursor's place, as a checkpoint will give it back."""
+    try:
+        return json.loads(json.dumps(place))
+    except TypeError as error:
+        raise DataError(f"the source's state can't be saved with a checkpoint: {error}.") from None
