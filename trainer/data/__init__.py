@@ -12,7 +12,7 @@ from trainer.data.pipeline import Pipeline
 from trainer.data.prediction import Predictor, TrainedModel
 from trainer.data.readers import FileFormat, Record
 from trainer.data.samples import sample_path
-from trainer.data.streams.stream import Stream
+from trainer.data.stream import Stream
 from trainer.data.tasks.classification import Classification
 from trainer.data.tasks.image_classification import ImageClassification
 from trainer.data.tasks.padded_preference import PaddedPreference

@@ -15,10 +15,10 @@ from trainer.data.dataset import Dataset
 from trainer.data.encoding import Encode
 from trainer.data.example import Example, Tally
 from trainer.data.images.markers import images_in_parts, with_markers
+from trainer.data.images.pixels import WithTiles
 from trainer.data.images.reading import ImageReference, image_digest, image_paths, image_references, read_image
 from trainer.data.images.tiles import IMAGE_TOKEN, Size, Tiling
 from trainer.data.layouts.batcher import Pack
-from trainer.data.layouts.pixels import WithTiles
 from trainer.data.readers import Record
 from trainer.errors import DataError
 from trainer.system import files

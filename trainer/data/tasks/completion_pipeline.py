@@ -14,7 +14,6 @@ from trainer.data.chat import coverage, oddities
 from trainer.data.chat.attachments import Attachments
 from trainer.data.chat.chat_template import TEMPLATE_DATE
 from trainer.data.chat.columns import has_chat_columns, with_blank_system
-from trainer.data.chat.exporting import trained_ids, write_stop_tokens
 from trainer.data.chat.messages import is_trained
 from trainer.data.chat.rows import NO_PROMPT, Placeholder, Row
 from trainer.data.chat.splitting import Split, placeholder_spans, split
@@ -24,6 +23,7 @@ from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.readers import Record
+from trainer.data.tasks.stop_tokens import trained_ids, write_stop_tokens
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError, suggest
 

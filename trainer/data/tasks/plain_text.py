@@ -8,7 +8,6 @@ from typing import ClassVar
 
 from etils import epath
 
-from trainer.data.chat.exporting import write_stop_tokens
 from trainer.data.chat.messages import looks_like_chat
 from trainer.data.chat.pretokenized import read_sequence
 from trainer.data.chat.prompts import encode_prompt
@@ -17,6 +16,7 @@ from trainer.data.example import Example, Tally
 from trainer.data.prediction import Predictor, TrainedModel
 from trainer.data.predictors import generating_predictor
 from trainer.data.readers import Record
+from trainer.data.tasks.stop_tokens import write_stop_tokens
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.tokens.layout import sequence_layout
 
