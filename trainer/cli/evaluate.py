@@ -81,6 +81,13 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
 def _trainer(saved: SavedRun, paths: list[str]) -> Trainer:
     """The run's trainer, set to evaluate on `paths` if there are any."""
     trainer = saved.trainer
+    try:
+        _ = trainer.trainstep.sharding.mesh
+    except ConfigError:
+        if any(override.startswith("sharding") for override in saved.overrides):
+            raise
+        console.say("The run's mesh does not fit the devices here, so its weights are spread over all of them.")
+        trainer = dataclasses.replace(trainer, sharding=saved.sharding)
     if paths:
         evaluator = trainer.evals.get("eval", Evaluator()).on_files(paths)
         # The run's best_metric may name an evaluator that is left out here.

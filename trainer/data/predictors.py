@@ -51,7 +51,7 @@ def array_predictor(
     trained_on = None if like is None else as_arrays(transform(like, "the first training record"), numeric=False)
     names = needed or (list(like) if isinstance(like, Mapping) else [])
     is_one_column = len(names) == 1 and isinstance(names[0], str) and (like is None or isinstance(like, Mapping))
-    first_shapes = []
+    first_shapes: list[Tree] = []
 
     def encode(record: Record, tally: Tally) -> Tree:
         values = record.values.get(_WHOLE_RECORD, record.values)

@@ -36,7 +36,7 @@ class SavedRun:
         """With `without_data`, the pipeline is given what it learned in training, so it need not read its files."""
         self.directory = RunDirectory(folder)
         self.record = self.directory.read_record()
-        self._overrides = list(map(_with_absolute_path, overrides))
+        self.overrides = list(map(_with_absolute_path, overrides))
         self._learned = self.record.get("learned", {}) if without_data else {}
         self._steps_in_use = contextlib.ExitStack()
         weakref.finalize(self, self._steps_in_use.close)
@@ -66,7 +66,7 @@ class SavedRun:
         for name, value in self._learned.items():
             with contextlib.suppress(ConfigError):  # The pipeline may be made by a function with other arguments.
                 setattr(cfg.train_ds, name, value)
-        trainer = build_trainer(config.override(cfg, self._overrides))
+        trainer = build_trainer(config.override(cfg, self.overrides))
         for name in changed(self.record["model"], hooks_of(trainer.trainstep.model).fingerprints()):
             if not name.startswith(INITIAL_WEIGHTS):
                 raise ConfigError(
@@ -84,7 +84,7 @@ class SavedRun:
 
     def predictions(self, inputs: Inputs, step: int, sampling: Mapping[str, Any]) -> Iterator[Any]:
         """Gives what `Trainer.predict` does, one row at a time."""
-        trainer, fields = self.trainer, [override.partition("=")[0] for override in self._overrides]
+        trainer, fields = self.trainer, [override.partition("=")[0] for override in self.overrides]
         keep = [field.removeprefix("train_ds.") for field in fields if field.startswith("train_ds.")]
         predicting = Predicting(
             trainer.trainstep, trainer.train_ds, Results(self.directory, trainer.checkpointer), keep
