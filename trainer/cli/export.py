@@ -18,12 +18,12 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="by default as in RUN/export")
     flags, overrides = parser.parse(argv)
     runtime.enable_compilation_cache()
-    saved, folder = SavedRun(flags.run, overrides), files.absolute(flags.folder)
+    saved, folder = SavedRun(flags.run, overrides, without_data=True), files.absolute(flags.folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{flags.folder} is in use. Name a new or empty folder.")
     if stand_in := _stand_in_for_the_base_model(saved, overrides):
         console.say("The base model is not where it was. The run's copy of its settings stands in for it.")
-        saved = SavedRun(flags.run, [f"model.pretrained={stand_in!r}", *overrides])
+        saved = SavedRun(flags.run, [f"model.pretrained={stand_in!r}", *overrides], without_data=True)
     step = saved.choose_step(flags.step)
     with saved.where_launched():
         model = saved.trainer.trainstep.model

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from trainer.cli.flags import Parser
+from trainer.cli.flags import Parser, step_or_best
 from trainer.data.chat.prompts import encode_question, tokenizer_of
 from trainer.models.decoder.model import as_decoder
 from trainer.system import console, runtime
@@ -19,7 +19,7 @@ def run(argv: list[str]) -> None:
     parser = Parser(prog="python -m trainer sample", description="Shows a model's answers before and after training.")
     parser.add_argument("run", metavar="RUN", help="a run's directory")
     parser.add_argument("prompts", metavar="PROMPT", nargs="+")
-    parser.add_argument("--step", type=int, help="by default the newest")
+    parser.add_argument("--step", type=step_or_best, help="a number or best; by default the newest")
     parser.add_argument("--plain", action="store_true", help="continue the text, instead of using the chat template")
     parser.add_argument("--max_new_tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
