@@ -20,9 +20,9 @@ class Cache(NamedTuple):
     """The keys and values of the tokens so far. Each row's tokens lie in consecutive places.
 
     Attributes:
-        keys: [L, R, S, K, D].
+        keys: [L, R, K, S, D]. With the places before the heads, GPUs and TPUs would transpose the whole cache.
         values: The same shape.
-        prompts: The keys and values of prompts that the rows continue, [L, P, W, K, D], each from place 0.
+        prompts: The keys and values of prompts that the rows continue, [L, P, K, W, D], each from place 0.
         readers: [P, N]: the rows that continue each prompt, padded with R.
     """
 
@@ -32,9 +32,10 @@ class Cache(NamedTuple):
     readers: jax.Array | None = None
 
     def written(self, new: "Cache", rows: jax.Array, places: jax.Array) -> Self:
-        """Stores new tokens [L, A, B, K, D] at `rows` and `places` [A, B]. Indices out of range are left out."""
-        # With the layers indexed too, the compiler writes in place and has no reason to transpose the cache.
-        index = (jnp.arange(len(self.keys))[:, None, None], rows, places)
+        """Stores new tokens [L, A, K, B, D] at `rows` and `places` [A, B]. Indices out of range are left out."""
+        # With an index for every axis but the last, the compiler writes in place and keeps the cache's layout.
+        layers, _, heads, _ = jnp.indices(new.keys.shape[:-1], sparse=True)
+        index = (layers, rows[:, None], heads, places[:, None])
         keys, values = (old.at[index].set(x, mode="drop") for old, x in zip(self[:2], new[:2], strict=True))
         return self._replace(keys=keys, values=values)
 
@@ -59,13 +60,13 @@ def attend_to_cache(
 ) -> jax.Array:
     """One scaled query in each row, [R, 1, K * G, D], attends to its own token, its row and the row's prompt.
 
-    `new` holds the token's own key and value [R, 1, K, D], which the cache does not have yet. `place` [R, 1] is where
+    `new` holds the token's own key and value [R, K, 1, D], which the cache does not have yet. `place` [R, 1] is where
     they will go, and `position` [R, 1] is the number of tokens before this one.
     """
     query, new = jax.tree.map(_beside_weights, (query, new))
-    grouped = query.reshape(*new.keys.shape[:3], -1, query.shape[-1])
-    peak = product("rnkgd,rnkd->rnkg", grouped, new.keys)
-    own_value = jnp.broadcast_to(new.values[..., None, :], grouped.shape).astype(jnp.float32)
+    grouped = query.reshape(len(query), 1, new.keys.shape[1], -1, query.shape[-1])
+    peak = product("rnkgd,rknd->rnkg", grouped, new.keys)
+    own_value = jnp.broadcast_to(new.values[:, None], grouped.shape).astype(jnp.float32)
     state = _Softmax(grouped, peak, jnp.ones_like(peak), own_value)
     visible = jnp.minimum(position, window - 1)
     state = _add_keys(state, cache, layer, place - visible, place)
@@ -88,20 +89,20 @@ def _beside_weights(x: jax.Array) -> jax.Array:
 
 def _add_keys(state: _Softmax, cache: Cache, layer: jax.Array, first: jax.Array, end: jax.Array) -> _Softmax:
     """Adds the places from `first` up to `end` [R, N]. It reads them in blocks, and only the blocks that are in use."""
-    _, rows, length, *heads = cache.keys.shape
+    _, rows, heads, length, head_size = cache.keys.shape
     size = min(length, devices.current().row_multiple)
 
     def add_block(block: jax.Array | int, state: _Softmax) -> _Softmax:
         start = jnp.minimum(block * size, length - size)  # The last block may overlap the one before.
         keys, values = (
-            jax.lax.dynamic_slice(x, (layer, 0, start, 0, 0), (1, rows, size, *heads))[0] for x in cache[:2]
+            jax.lax.dynamic_slice(x, (layer, 0, 0, start, 0), (1, rows, heads, size, head_size))[0] for x in cache[:2]
         )
         places = start + jnp.arange(size)
         allowed = (places >= jnp.maximum(first, block * size)[..., None]) & (places < end[..., None])
-        scores = jnp.where(allowed[:, :, None, None], product("rnkgd,rskd->rnkgs", state.query, keys), MASKED)
+        scores = jnp.where(allowed[:, :, None, None], product("rnkgd,rksd->rnkgs", state.query, keys), MASKED)
         peak = jnp.maximum(state.peak, scores.max(-1))
         kept, weights = jnp.exp(state.peak - peak), jnp.exp(scores - peak[..., None])
-        added = product("rnkgs,rskd->rnkgd", weights.astype(values.dtype), values)
+        added = product("rnkgs,rksd->rnkgd", weights.astype(values.dtype), values)
         total = kept * state.total + weights.sum(-1)
         return _Softmax(state.query, peak, total, kept[..., None] * state.weighted_values + added)
 

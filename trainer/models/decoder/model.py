@@ -1,6 +1,7 @@
 """Decoder-only language models, pretrained or from scratch."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -184,12 +185,12 @@ class Decoder(DecoderBase, kw_only=True):
         self.check_length(input_ids.shape[1])
         return project(self.model(plain_batch(input_ids, attention_mask)).hidden, self._table())
 
-    def next_logits(self, batch: TokenBatch, cache: Cache, slot: jax.Array | int) -> tuple[jax.Array, Cache]:
+    def cached_logits(self, batch: TokenBatch, cache: Cache, slot: jax.Array | int) -> tuple[jax.Array, Cache]:
         """One step of sampling: stores the tokens in the cache, and computes the logits after the last of them.
 
         Args:
             batch: Either whole prompts, or the next token of each of the R rows.
-            cache: The keys and values so far. The model computes in its dtype.
+            cache: The keys and values so far, `[layers, R, key heads, slots, head size]`. It sets the precision.
             slot: Where in the cache the first token goes: one number, or one for each row.
 
         Returns:
@@ -198,6 +199,18 @@ class Decoder(DecoderBase, kw_only=True):
         output = self.model(batch, cache=cache, slot=slot)
         assert output.cache is not None
         return project(output.hidden[:, -1], self._table()), output.cache
+
+    def next_logits(self, batch: TokenBatch, cache: Cache, slot: jax.Array | int) -> tuple[jax.Array, Cache]:
+        """The same as `cached_logits`, for a cache in the layout of release 0.1.0.
+
+        Args:
+            batch: Either whole prompts, or the next token of each of the R rows.
+            cache: The keys and values so far, `[layers, R, slots, key heads, head size]`.
+            slot: Where in the cache the first token goes.
+        """
+        swapped = functools.partial(jax.tree.map, lambda x: x.swapaxes(2, 3))
+        logits, cache = self.cached_logits(batch, swapped(cache), slot)
+        return logits, swapped(cache)
 
     @nn.nowrap
     def sampler(self, tokenizer: Detokenizer | None = None, **settings: Any) -> Sampler:

@@ -83,8 +83,9 @@ class Sampler:
     Example:
         >>> model = trainer.models.Decoder(vocab_size=16, width=8, depth=1, heads=2)
         >>> sampler = trainer.models.Sampler(model=model, temperature=0.8, top_k=5, max_new_tokens=20, end_ids=[2])
-        >>> sampler(params={}, prompts=[], n=4)
-        []
+        >>> sampler.check([[1, 5, 7], [3, 99]])
+        Traceback (most recent call last):
+        trainer.errors.DataError: Prompt 2 must have at least one token, and ids from 0 to 15.
     """
 
     model: CausalModel
@@ -149,8 +150,12 @@ class Sampler:
         return [finished[index] for index in sorted(finished)]
 
     def check(self, prompts: Prompts) -> None:
-        """Raises if a prompt is empty, holds an unknown token, or leaves the model too few positions."""
-        self.model.check_length(max(map(len, prompts)) + self.max_new_tokens - 1)
+        """Raises if a prompt is empty, holds an unknown token, or leaves the model too few positions.
+
+        Args:
+            prompts: The token ids of each prompt.
+        """
+        self.model.check_length(max(map(len, prompts), default=1) + self.max_new_tokens - 1)
         vocab_size = self.model.architecture.vocab_size
         for number, prompt in enumerate(prompts, 1):
             if len(prompt) == 0 or not 0 <= min(prompt) <= max(prompt) < vocab_size:
@@ -159,8 +164,13 @@ class Sampler:
     def token_array(self, params: Tree, prompts: Prompts, *, seed: int = 0) -> jax.Array:
         """Samples one completion for each of a few prompts, all at once, in a way that also works under `jax.jit`.
 
+        Args:
+            params: All weights, the frozen ones too.
+            prompts: The token ids of each prompt.
+            seed: The seed of the random draws.
+
         Returns:
-            The new tokens, [prompts, max_new_tokens], negative after an end token. Stop strings are not applied.
+            The new tokens, `[prompts, max_new_tokens]`, negative after an end token. Stop strings are not applied.
         """
         program = dataclasses.replace(self, batch_size=len(prompts))._program(params, prompts, 1)
         scheduler = _Scheduler(program, params, prompts, 1, seed, None)
@@ -168,7 +178,12 @@ class Sampler:
         return scheduler.decode(self.max_new_tokens, until=0).tokens[: len(prompts), 1:]
 
     def text(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
-        """The text of token ids. Ids that the tokenizer lacks, as in the spare rows of an embedding, are left out."""
+        """The text of token ids. Ids that the tokenizer lacks, as in the spare rows of an embedding, are left out.
+
+        Args:
+            ids: The tokens.
+            skip_special_tokens: Whether to leave out special tokens too.
+        """
         if self.tokenizer is None:
             return ""
         known = range(self.tokenizer.vocab_size)

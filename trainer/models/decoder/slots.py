@@ -23,7 +23,7 @@ EMPTY, NOT_FINITE = -1, -2
 
 
 class CausalModel(Protocol):
-    """What the sampler needs of a model: a hashable linen module with the method `next_logits`, such as `Decoder`."""
+    """What the sampler needs of a model: a hashable linen module with the method `cached_logits`, such as `Decoder`."""
 
     @property
     def architecture(self) -> Architecture: ...
@@ -73,7 +73,7 @@ class Program:
     def prefill(self, params: Tree, prompts: Cache, batch: Mapping[str, jax.Array]) -> Cache:
         """Computes a batch of packed prompts. The one with segment id `i` goes to row `i - 1` of their cache."""
         segments = batch["segment_ids"]
-        _, new = self._next_logits(params, batch, self._empty(*segments.shape), 0)
+        _, new = self._logits(params, batch, self._empty(*segments.shape), 0)
         rows = jnp.where(segments > 0, segments - 1, self.prompt_rows)
         return self._split(prompts.written(new, rows, batch["positions"]))
 
@@ -94,7 +94,7 @@ class Program:
                 "segment_ids": jnp.ones((self.slots, 1), jnp.int32),
                 "branch_ids": jnp.zeros((self.slots, 1), jnp.int32),
             }
-            logits, cache = self._next_logits(params, batch, cache._replace(prompts=prompts, readers=readers), place)
+            logits, cache = self._logits(params, batch, cache._replace(prompts=prompts, readers=readers), place)
             token = self.distribution.draw(jax.vmap(jax.random.fold_in)(keys, place), logits)
             token = jnp.where(jnp.isfinite(logits.max(-1)), token, NOT_FINITE)
             count = slots.count + slots.running
@@ -120,25 +120,25 @@ class Program:
         nobody = jnp.full((self.prompt_rows, self.group_size), self.slots)
         return nobody.at[rows, rank].set(jnp.arange(self.slots), mode="drop")
 
-    def _next_logits(self, params: Tree, batch: Tree, cache: Cache, place: jax.Array | int) -> tuple[jax.Array, Cache]:
+    def _logits(self, params: Tree, batch: Tree, cache: Cache, place: jax.Array | int) -> tuple[jax.Array, Cache]:
         with contextlib.ExitStack() as stack:
             # As in training, float32 means float32. By default, accelerators round the factors of a product.
             if self.dtype == "float32" and jax.config.jax_default_matmul_precision is None:
                 stack.enter_context(jax.default_matmul_precision("highest"))
             if self.mesh is not None:
                 stack.enter_context(jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh))
-            return self.model.apply({"params": params}, batch, cache, place, method="next_logits")
+            return self.model.apply({"params": params}, batch, cache, place, method="cached_logits")
 
     def _empty(self, rows: int, places: int) -> Cache:
         arch = self.model.architecture
-        shape = (arch.depth, rows, places, arch.key_heads, arch.head_size)
+        shape = (arch.depth, rows, arch.key_heads, places, arch.head_size)
         return self._split(Cache(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)))
 
     def _split(self, cache: Cache) -> Cache:
         """Splits a cache's key heads along `tp`, if that divides them, and its rows along the other axes."""
         sizes = self.mesh.shape if self.mesh else {}
-        heads = "tp" if "tp" in sizes and cache.keys.shape[3] % sizes["tp"] == 0 else None
-        return self._placed(Cache(cache.keys, cache.values), None, row_axes(self.mesh) or None, None, heads)
+        heads = "tp" if "tp" in sizes and cache.keys.shape[2] % sizes["tp"] == 0 else None
+        return self._placed(Cache(cache.keys, cache.values), None, row_axes(self.mesh) or None, heads)
 
     def _placed(self, arrays: Tree, *spec: str | tuple[str, ...] | None) -> Tree:
         """With no `spec`, every device and host has the whole of the arrays."""

@@ -93,7 +93,7 @@ class SelfAttention(nn.Module):
             query, key = rotate(query, view.rope_table), rotate(key, view.rope_table)
         query *= arch.query_scale
 
-        new = Cache(key, value)
+        new = Cache(key.swapaxes(1, 2), value.swapaxes(1, 2))
         if attend_to_cache is not None:
             output = attend_to_cache(query, new)
         else:
