@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from trainer.core.context import Context
     from trainer.core.keys import Key
     from trainer.core.microbatches import Microbatches
+    from trainer.generation.evaluator import GenerationEvaluator
     from trainer.models.frozen import FrozenModel
     from trainer.models.hooks import ModelHooks
     from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
@@ -49,6 +50,7 @@ __all__ = [
     "DynamicLossScale",
     "Evaluator",
     "FrozenModel",
+    "GenerationEvaluator",
     "Key",
     "Microbatches",
     "ModelHooks",
@@ -81,6 +83,7 @@ _HOMES = {
     "Context": "core.context",
     "DynamicLossScale": "train.guard",
     "Evaluator": "train.evaluator",
+    "GenerationEvaluator": "generation.evaluator",
     "FrozenModel": "models.frozen",
     "Key": "core.keys",
     "Microbatches": "core.microbatches",

@@ -14,7 +14,7 @@ CONFIG = """
 from trainer import config
 
 with config.imports():
-    import trainer.generation.evaluator as trainer
+    import trainer
 
 
 def exact(completions, references, **others):
