@@ -23,7 +23,6 @@ MOVED = {
     "data.vision.codebook": "data.images.codebook",
     "data.vision.pretokenized": "data.images.codes",
     "data.vision.vision_text": "data.tasks.vision_text",
-    "data.vlm.batching": "data.images.pixels",
     "data.vlm.markers": "data.images.markers",
     "data.vlm.pipelines": "data.tasks.vision_chat",
     "data.vlm.tiling": "data.images.tiles",

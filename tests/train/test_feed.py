@@ -38,6 +38,16 @@ def test_a_feed_resumes_from_its_position(tmp_path):
     assert_same(resumed.params, whole.params)
 
 
+def test_resuming_a_feed_that_saves_no_position_says_so(tmp_path, capsys):
+    class Forgetful(Drawn):
+        def batches(self, launch):
+            return (Batch(batch.arrays) for batch in super().batches(launch))
+
+    for said in (False, True):
+        make_trainer(train_ds=Forgetful(), workdir=tmp_path, stop_after_steps=1).train()
+        assert ("its batches start over" in capsys.readouterr().out) == said
+
+
 def test_the_hook_sees_the_weights_of_each_update_and_logs_numbers(tmp_path):
     options = {"model": Linear(), "train_ds": SelfTaught(), "num_train_steps": 4, "log_metrics_every": 2}
     make_trainer(**options, workdir=tmp_path, stop_after_steps=1).train()

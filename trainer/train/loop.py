@@ -116,6 +116,8 @@ class Run:
         }
         cache = RunDirectory(trainer.shared_cache) if trainer.shared_cache else self._directory
         model = self._plan.initial_model(self._state, self._weight_digests, cache.model_columns if cache else None)
+        if self._step and steps and not self._position:
+            console.say("train_ds saved no position, so its batches start over. Give each Batch a `resume_at`.")
         current = StepModel(self._plan.trainstep)
         self._launch = Launch(position=self._position, updates=len(steps), model=model, current=current)
         self._batches = self._feed.batches(self._launch) if steps else iter(())
