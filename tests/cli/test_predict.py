@@ -41,14 +41,24 @@ def predict(*arguments):
 def test_each_row_of_each_file_gets_its_label_in_order(run, capsys):
     pathlib.Path("a.csv").write_text("id,review\n" + "".join(f"{n},{text}\n" for n, text in enumerate(TEXTS)))
     pathlib.Path("b.txt").write_text("zzz\n\naaa\n")
-    assert predict(run, "a.csv", "b.txt") == 0
+    pathlib.Path("c.csv").write_text('review\naaa\n""\n')
+    assert predict(run, "a.csv", "b.txt", "c.csv") == 0
     output, messages = capsys.readouterr()
-    *lines, first, blank, last = map(json.loads, output.splitlines())
+    *lines, first, blank, last, _, empty = map(json.loads, output.splitlines())
     assert [line["label"] for line in (*lines, first, last)] == [LABELS[text[:3]] for text in (*TEXTS, "zzz", "aaa")]
     assert lines[0]["score"] == lines[0]["scores"][LABELS["zzz"]] == pytest.approx(1 - lines[0]["scores"]["früh"])
     assert [line.get("notes") for line in lines[1:4]] == [None, ["truncated to max_length=16"], None]
-    assert blank["notes"] and "1 truncated to max_length=16 (first: " in messages and "b.txt, line 2" in messages
+    assert (
+        blank["notes"] == empty["notes"]
+        and "1 truncated to max_length=16 (first: " in messages
+        and "b.txt, line 2" in messages
+    )
     assert "früh" in output and "\x9b" not in output
+
+
+def test_export_needs_no_training_data_either(run):
+    assert commands.main(["export", str(run), "model"]) == 0
+    assert list(json.loads(pathlib.Path("model/config.json").read_bytes())["label2id"]) == list(LABELS.values())
 
 
 def test_a_bad_row_stops_it_or_keeps_its_place(run, capsys):
@@ -63,8 +73,10 @@ def test_a_bad_row_stops_it_or_keeps_its_place(run, capsys):
 
 def test_mistakes_exit_with_2(run, capsys):
     pathlib.Path("a.txt").write_text("aaa")
+    pathlib.Path("header.csv").write_text("review\n")
     for arguments, message in [
         (["missing.csv"], "missing.csv"),
+        (["header.csv"], "has no rows"),
         (["a.txt", "--output=a.txt"], "not an input"),
         (["a.txt", "--output=no/out.jsonl"], "can't write"),
         (["a.txt", "--step=7"], "only [30]"),

@@ -148,3 +148,12 @@ def test_mistakes_exit_with_2(capsys):
     ]:
         assert follow(*flags) == 2 and message in capsys.readouterr().err
     assert not os.listdir()
+
+
+def test_it_needs_only_the_devices_that_are_here(capsys):
+    train("num_train_steps=2")
+    record = (run := RunDirectory("run")).read_record()
+    record["config"]["sharding"] = {"$call": "trainer.ShardingStrategy", "fsdp": 8}
+    run.write_record(record)
+    assert follow() == 0 and "does not fit the devices here" in capsys.readouterr().out
+    assert followed() == {2: logged("run", "eval")[0]["losses/total"]}

@@ -10,12 +10,11 @@ import jax
 import numpy as np
 from etils import epath
 
-from trainer.data import readers
 from trainer.data.example import Tally
 from trainer.data.prediction import Predictor
 from trainer.data.readers import FileFormat, Record
-from trainer.data.readers.data_file import PassedOver
-from trainer.data.readers.formats import kind_by_extension
+from trainer.data.readers.data_file import Bookmark, DataFile, PassedOver
+from trainer.data.readers.formats import rows_of
 from trainer.data.readers.record import folded
 from trainer.data.record_pipeline import RecordPipeline
 from trainer.data.sources import Files
@@ -138,17 +137,12 @@ def _rows_of_columns(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _rows_in_file(path: epath.Path, format: FileFormat, column: str) -> Iterator[_Row]:
-    """Unlike training, this takes each line of a plain text file as a row, even a blank one."""
-    kind = kind_by_extension(f".a.{format.kind}" if format.kind else path.name)
-    others: list[_Row] = []
-    lines = itertools.count(1)
-    for record in readers.read(path, format, others.append, others.append):
-        yield from others
-        others.clear()
-        if kind == "text" and list(record.values) == ["text"]:
-            for text in record.values["text"].removesuffix("\n").split("\n"):
-                origin = f"{record.origin.rpartition(', ')[0]}, line {next(lines)}"
-                yield dataclasses.replace(record, values={column: text}, origin=origin)
-        else:
-            yield record
-    yield from others
+    file, is_empty = DataFile(path=path, format=format, every_row=True), True
+    for row in rows_of(file):
+        is_empty &= isinstance(row, Bookmark | PassedOver)
+        if isinstance(row, Record) and list(row.values) == ["text"]:  # A line of text is a bare value.
+            yield row.renamed({column: "text"})
+        elif not isinstance(row, Bookmark):
+            yield row
+    if is_empty:
+        raise DataError(f"{file.name} has no rows.")

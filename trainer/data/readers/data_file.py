@@ -50,6 +50,8 @@ class DataFile:
     path: epath.Path
     format: FileFormat
     start: Any = None
+    every_row: bool = False
+    """Whether each line of plain text is a record, and so is a table's row of empty cells. Predicting needs both."""
 
     @functools.cached_property
     def name(self) -> str:

@@ -8,6 +8,10 @@ PIECE_SIZE = 4_000_000
 
 
 def read_text(file: DataFile) -> Rows:
+    if file.every_row:
+        for line, row in enumerate(file.lines(), start=1):
+            yield file.record(f"line {line}", {"text": row.removesuffix("\n")})
+        return
     with file.open_text() as text:
         line = file.seek_start(text)
         while piece := text.read(PIECE_SIZE):

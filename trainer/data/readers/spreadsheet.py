@@ -17,7 +17,9 @@ def read_spreadsheet(file: DataFile) -> Rows:
             sheet = _choose_sheet(file, workbook)
     except python_calamine.CalamineError as error:
         raise DataError(f"{file.name} can't be read as a spreadsheet: {error}.") from None
-    header = find_header(file, list(itertools.islice(_rows(sheet), SAMPLE_LINES)))
+    header = find_header(
+        file, list(itertools.islice((row for row in _rows(sheet) if trimmed(row.cells)), SAMPLE_LINES))
+    )
     yield from table_records(file, header, (row for row in _rows(sheet) if row.line >= header.first_line))
 
 
@@ -35,10 +37,8 @@ def _choose_sheet(file: DataFile, workbook: python_calamine.CalamineWorkbook) ->
 
 
 def _rows(sheet: python_calamine.CalamineSheet) -> Iterator[TableRow]:
-    """Yields the rows that aren't blank."""
     for number, values in enumerate(sheet.iter_rows() if sheet.start else (), start=1):
-        if trimmed(cells := [_text(value) for value in values]):
-            yield TableRow(cells=cells, line=number, next_line=number + 1, unit="row")
+        yield TableRow(cells=[_text(value) for value in values], line=number, next_line=number + 1, unit="row")
 
 
 def _text(value: Any) -> str:

@@ -58,7 +58,8 @@ def table_records(file: DataFile, header: Header, rows: Iterable[TableRow | Data
         if isinstance(row, DataError):
             yield row
         elif not (filled := trimmed(row.cells)):
-            continue
+            if file.every_row and len(row.cells) >= width > 0:
+                yield file.record(row.where, dict.fromkeys(header.names, ""))
         elif [folded(cell) for cell in filled] == names and (width > 1 or row.line == 1):
             yield file.passed_over(row.where, "passed over as the same as the header")
         elif sums.is_total(filled) or sums.is_mean(filled):

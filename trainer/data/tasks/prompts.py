@@ -92,7 +92,10 @@ class Prompts(TokenPipeline):
 
         def prompt_ids(record: Record, tally: Tally) -> list[int]:
             examples = unlimited.encode(self._transformed(record), tally)
-            return [token for example in examples for token in example.tokens["input_ids"].tolist()]
+            ids = [token for example in examples for token in example.tokens["input_ids"].tolist()]
+            if len(ids) > self.max_length:
+                tally.count(f"have a prompt that is kept whole, but is longer than max_length={self.max_length}")
+            return ids
 
         return generating_predictor(model, unlimited.loaded_tokenizer, prompt_ids)
 
