@@ -44,7 +44,7 @@ def make_run(model, workdir, loss=None, data=None, **changes):
         "num_generations": GROUP,
         "max_new_tokens": NEW_TOKENS,
         "shuffle": False,
-        "microbatch_tokens": 64,
+        "microbatch_tokens": 32,  # One row width, and some groups are too long for it.
         "rewards": {"even": even, "short": short},
         "reward_weights": {"short": 0.5},
     }

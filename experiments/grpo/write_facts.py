@@ -1,4 +1,4 @@
-"""Writes configs/samples/facts.jsonl: two facts, and a question on one of them that has a one-word answer."""
+"""Writes configs/samples/facts.jsonl: two facts, and a question whose answer is one of them."""
 
 import json
 import pathlib
@@ -11,7 +11,7 @@ TOPICS = [
     ("{} is a {}.", "What is the job of {}?", "doctor teacher farmer nurse lawyer pilot chef painter writer driver"),
     ("{} plays {}.", "What does {} play?", "chess tennis golf soccer piano guitar violin hockey baseball cricket"),
 ]
-COUNT = 300
+COUNT = 200
 
 
 def main():
@@ -19,10 +19,10 @@ def main():
     while len(rows) < COUNT:
         fact, question, words = draw.choice(TOPICS)
         facts = list(zip(draw.sample(NAMES.split(), 2), draw.sample(words.split(), 2), strict=True))
-        name, answer = draw.choice(facts)
+        name, word = draw.choice(facts)
         text = " ".join([*(fact.format(*each) for each in facts), question.format(name)])
-        prompt = [{"role": "system", "content": "Answer in one word."}, {"role": "user", "content": text}]
-        rows[text] = json.dumps({"prompt": prompt, "answer": answer})
+        prompt = [{"role": "system", "content": "Answer briefly."}, {"role": "user", "content": text}]
+        rows[text] = json.dumps({"prompt": prompt, "answer": fact.format(name, word)})
     file = pathlib.Path(__file__).parents[2] / "configs" / "samples" / "facts.jsonl"
     file.write_text("".join(f"{row}\n" for row in rows.values()))
 

@@ -87,6 +87,9 @@ def test_updates_match_trl(method, settings, tmp_path, monkeypatch):
         ours = {name.removeprefix("metrics/"): value for name, value in ours.items()} | {"loss": ours["losses/total"]}
         if ours["completions/skipped_ratio"] > ours["completions/clipped_ratio"] * ("mask" in str(settings)) + 1e-6:
             del ours["entropy"]  # Ours is over the completions that are trained on.
+        if method == "RLOO" and "mask" in str(settings):  # TRL adds the masked advantages, which have no gradient.
+            lines = [line for line in sampled if line["step"] in (ours["step"], ours["step"] - 1)]
+            ours["loss"] -= np.mean([line["advantage"] * line["truncated"] for line in lines])
         for name in ours.keys() & expected.keys():
             assert ours[name] == pytest.approx(expected[name], rel=1e-3, abs=2e-6), (name, ours["step"])
             compared |= {name} if ours[name] else set()

@@ -63,6 +63,7 @@ class GenerationEvaluator(BaseEvaluator):
         seed: The seed of the random draws, which are the same at every step. By default it is the run's.
         batch_size: The most answers in progress at once. It changes only speed and memory.
         num_logged: The number of prompts whose first answer is logged as text.
+        timeout: The seconds that one metric may take. By default there is no limit.
         train_ds: The pipeline whose tokenizer and chat template are used. By default it is the trainer's.
 
     Example:
@@ -87,6 +88,7 @@ class GenerationEvaluator(BaseEvaluator):
     seed: int = from_root("seed", 0)
     batch_size: MayChange[int | None] = None
     num_logged: int = 4
+    timeout: MayChange[float | None] = None
     train_ds: TokenPipeline = from_root("train_ds")
 
     def __post_init__(self) -> None:
@@ -121,6 +123,27 @@ class GenerationEvaluator(BaseEvaluator):
     def start(self, name: str, trainstep: TrainStep) -> Evaluation:
         return _Generation(name, self, trainstep)
 
+    def score(self, name: str, scorer: Scorer, *, trial: bool) -> dict[str, float]:
+        """Calls the metrics. Only the first host does, so all hosts agree on the best step even if one is random.
+
+        Args:
+            name: This evaluator's name in `evals`.
+            scorer: The answers, with their prompts.
+            trial: Whether this is the call before training, in which only the names of the values matter.
+
+        Returns:
+            The values to log, by name.
+        """
+
+        def compute(key: str, function: RewardFunction) -> dict[str, float]:
+            field = f"evals.{name}.metrics.{key}"
+            values = _values(scorer, field, f"metrics/{key}", scorer.call(field, function))
+            logged, scorer.logged = scorer.logged, {}
+            return values | {f"metrics/{key}": float(np.mean(each)) for key, each in logged.items()}
+
+        results = (hosts.on_first(functools.partial(compute, *item)) for item in self.metrics.items())
+        return {key: value for values in results for key, value in values.items()}
+
 
 class _Generation:
     wanted_keys: frozenset[str] = frozenset()
@@ -137,8 +160,9 @@ class _Generation:
         rows = self._repeated(self._prompts(dataset))
         texts = [_last_text(row.reference or "An answer.") for row in rows]
         ids = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        scorer = Scorer(rows, texts, ids, step=0, timeout=self._evaluator.timeout)
         try:
-            return [*self._metrics(Scorer(rows, texts, ids, step=0)), *_LENGTH_NAMES]
+            return [*self._evaluator.score(self._name, scorer, trial=True), *_LENGTH_NAMES]
         except TrainingError as error:
             raise ConfigError(
                 f"{error}\nThis was a trial before training, with stand-ins for the completions."
@@ -155,8 +179,9 @@ class _Generation:
 
             params, ids = state.for_inference.all_params, [prompt.ids for prompt in prompts]
             answers = self._sampler(params, ids, n=n, seed=evaluator.seed, on_progress=on_progress)
-        scorer = Scorer(rows, [each.text for each in answers], [each.ids for each in answers], int(state.step))
-        values: dict[str, Any] = self._metrics(scorer)
+        texts, tokens = [each.text for each in answers], [each.ids for each in answers]
+        scorer = Scorer(rows, texts, tokens, int(state.step), evaluator.timeout)
+        values: dict[str, Any] = evaluator.score(self._name, scorer, trial=False)
         lengths = (np.mean([len(each.ids) for each in answers]), np.mean([not each.ended for each in answers]))
         values |= dict(zip(_LENGTH_NAMES, map(float, lengths), strict=True))
         shown = [_describe(rows[i], answers[i].text, scorer, i) for i in range(0, len(rows), n)[: evaluator.num_logged]]
@@ -189,18 +214,6 @@ class _Generation:
 
     def _repeated(self, prompts: list[Prompt]) -> list[Prompt]:
         return [prompt for prompt in prompts for _ in range(self._evaluator.num_generations)]
-
-    def _metrics(self, scorer: Scorer) -> dict[str, float]:
-        """Only the first host calls the functions, so all hosts agree on the best step even if a function is random."""
-
-        def compute(name: str, function: RewardFunction) -> dict[str, float]:
-            field = f"evals.{self._name}.metrics.{name}"
-            values = _values(scorer, field, f"metrics/{name}", scorer.call(field, function))
-            logged, scorer.logged = scorer.logged, {}
-            return values | {f"metrics/{key}": float(np.mean(each)) for key, each in logged.items()}
-
-        results = (hosts.on_first(functools.partial(compute, *item)) for item in self._evaluator.metrics.items())
-        return {name: value for values in results for name, value in values.items()}
 
 
 def _values(scorer: Scorer, field: str, name: str, result: Any) -> dict[str, float]:

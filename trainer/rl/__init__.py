@@ -1,5 +1,6 @@
 """Reinforcement learning: a pipeline that samples and rewards completions. The losses are in `trainer.losses`."""
 
+from trainer.rl.evaluator import RewardEvaluator
 from trainer.rl.pipeline import Rollouts
 from trainer.rl.reward_model import ModelReward
 from trainer.rl.rewards import (
@@ -15,6 +16,7 @@ __all__ = [
     "ModelReward",
     "OverlongPenalty",
     "RepetitionPenalty",
+    "RewardEvaluator",
     "Rollouts",
     "exact_match",
     "math_accuracy",

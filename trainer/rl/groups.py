@@ -9,10 +9,10 @@ import numpy as np
 from trainer.data.example import Example
 from trainer.data.feed import Batch
 from trainer.data.layouts.batcher import Batcher
+from trainer.data.layouts.packing import Packer
 from trainer.data.layouts.rows import PackedRows
+from trainer.system import devices
 from trainer.tokens.layout import group_layout
-
-_TRIAL_GROUPS = 256
 
 
 class Rollout(TypedDict):
@@ -55,20 +55,24 @@ class GroupBatcher:
         shards: int,
         columns: Mapping[str, float],
     ) -> None:
-        self._max_new_tokens, self._row_tokens, self._columns = max_new_tokens, row_tokens, columns
-        longest, layout = int(prompt_sizes.max()), PackedRows()
-        largest = min(longest + group_size * max_new_tokens, self._room(longest))
+        multiple = min(devices.current().row_multiple, row_tokens)
+        self._row_tokens, self._max_new_tokens = row_tokens // multiple * multiple, max_new_tokens
+        self._columns, layout = columns, PackedRows()
+        longest = int(prompt_sizes.max())
+        whole_group = longest + group_size * max_new_tokens
+        largest = min(whole_group, self._room(longest))
         fewest_in_a_piece = min((self._room(size) - size) // max_new_tokens for size in np.unique(prompt_sizes))
-        # The row widths are chosen before anything is sampled, so they are tried on completions of random lengths.
-        random = np.random.RandomState(0)
-        completions = random.randint(1, max_new_tokens + 1, (_TRIAL_GROUPS, group_size)).sum(1)
-        sizes = np.minimum(random.choice(prompt_sizes, _TRIAL_GROUPS) + completions, largest)
-        packer = layout.packer(
-            np.append(sizes, [prompt_sizes.min() + 1, largest]),
-            shards,
+        # Lengths change as the model learns, so no widths can be fitted to them. One row holds a device's share of
+        # the longest possible round, or as much of it as it may, and a narrower one takes what is left.
+        wide = min(self._row_tokens, whole_group * math.ceil(groups / shards))
+        widths = (max(wide / 4, min(largest, wide / 2)), wide, max(wide, largest))
+        packer = Packer(
+            widths=tuple(sorted({math.ceil(width / multiple) * multiple for width in widths})),
+            limit=self._row_tokens,
+            shards=shards,
             batch_size=groups * math.ceil(group_size / fewest_in_a_piece),
-            limit=row_tokens,
-            max_length=largest,
+            smallest=int(prompt_sizes.min()) + 1,
+            largest=largest,
         )
         self._blank = self._example([0], {0: Rollout(group=0, ids=[0], columns={})})
         self._batcher = Batcher(packer=packer, pack=layout.pack, token_mask=layout.token_mask, like=self._blank)

@@ -74,7 +74,11 @@ def math_accuracy(completions: Completions, solution: Sequence[object]) -> list[
     command = [sys.executable, "-P", str(pathlib.Path(__file__).with_name("grade_math.py")), str(_SECONDS_TO_GRADE)]
     while len(grades) < len(pairs):
         done = subprocess.run(
-            command, input=json.dumps(pairs[len(grades) :]), capture_output=True, text=True, start_new_session=True
+            command,
+            input=json.dumps(pairs[len(grades) :]),
+            capture_output=True,
+            encoding="utf-8",
+            start_new_session=True,
         )
         grades += map(json.loads, done.stdout.splitlines())
         if len(grades) < len(pairs):
@@ -119,6 +123,7 @@ class RepetitionPenalty:
         check_at_least_one(self, "ngram_size")
 
     def __call__(self, completion_ids: Sequence[Sequence[int]]) -> list[float]:
+        """Returns the penalty, from -1 to 0, for the tokens of each completion."""
         size = self.ngram_size
         ngrams = ([tuple(ids[i : i + size]) for i in range(len(ids) - size + 1)] for ids in completion_ids)
         return [len(set(each)) / len(each) - 1 if each else 0.0 for each in ngrams]
@@ -145,6 +150,7 @@ class OverlongPenalty:
             raise ConfigError(f"free_length must be from 0 to below max_length, not {self.free_length}.")
 
     def __call__(self, completion_ids: Sequence[Sequence[int]]) -> list[float]:
+        """Returns the penalty, from -1 to 0, for the tokens of each completion."""
         span = self.max_length - self.free_length
         return [max(-1.0, min(0.0, (self.free_length - len(ids)) / span)) for ids in completion_ids]
 

@@ -151,7 +151,9 @@ class GRPO(PolicyLoss):
 
     def advantages(self, rewards: np.ndarray, weights: np.ndarray, kl: np.ndarray) -> Advantages:
         if self.multi_objective_aggregation == "normalize_then_sum":
-            totals = advantages.total(advantages.standardized(rewards, axis=1), weights)
+            # A reward that is the only one in its group has no deviation, and counts as average.
+            each = np.where(np.isnan(rewards), np.nan, np.nan_to_num(advantages.standardized(rewards, axis=1)))
+            totals = advantages.total(each, weights)
             values, spread = advantages.standardized(totals), advantages.deviation(totals)
         else:
             totals = advantages.total(rewards, weights)

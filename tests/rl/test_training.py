@@ -1,0 +1,156 @@
+"""Reinforcement learning as a user runs it. `tests/parity/test_rl.py` compares the arithmetic with TRL's."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+
+import trainer
+from tests.rl_runs import GROUP, NEW_TOKENS, PROMPTS, ROWS, make_run, rollouts, tiny_policy
+from tests.toy import assert_close, assert_same, column, logged, run, saved_steps, train_config, write_rows
+from trainer.core.microbatches import each_microbatch
+from trainer.errors import ConfigError, TrainingError
+from trainer.rl.groups import GroupBatcher
+from trainer.runs.directory import RunDirectory
+from trainer.runs.reports.page import RunRecords, page
+
+TWICE = {"num_iterations": 2}
+WITH_KL = trainer.losses.GRPO(beta=0.1)
+
+
+@pytest.fixture(scope="module")
+def policy(tmp_path_factory):
+    return tiny_policy(tmp_path_factory.mktemp("policy"))
+
+
+@pytest.fixture(scope="module")
+def whole(policy, tmp_path_factory):
+    """The directory and the last state of a run with two updates for each round, which was never stopped."""
+    folder = tmp_path_factory.mktemp("whole")
+    return folder, make_run(policy, folder, WITH_KL, TWICE, log_metrics_every=2).train()[0]
+
+
+def test_the_config_learns_and_reports(policy, tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"<b>{n}"} for n in range(40)])
+    cfg = trainer.config.load("grpo")
+    with trainer.config.imports():
+        import trainer as recorded
+    cfg.train_ds.rewards = {"repeats": recorded.rl.RepetitionPenalty(ngram_size=1)}
+    cfg.train_ds.reward_weights = {"repeats": -2}
+    overrides = [f"model.pretrained={policy}", f"train_ds.path={path}", "train_ds.microbatch_tokens=32"]
+    overrides += ["schedules.learning_rate=1e-2", "num_train_steps=20", "evals.eval.every=10"]
+    cfg = trainer.config.override(cfg, [*overrides, f"workdir={tmp_path / 'run'}"])
+    trainer.config.build(cfg).train(config=cfg)
+
+    before, _, after = column(tmp_path / "run", "metrics/reward", "eval")
+    assert before < 0.1 < 0.5 < after
+    lines = rollouts(tmp_path / "run")
+    assert [line["step"] for line in lines] == np.repeat(range(1, 21), 64).tolist()
+    assert all(line["reward"] == pytest.approx(-2 * line["rewards"]["repeats"]) for line in lines)
+    html = page([RunRecords.read("run", RunDirectory(tmp_path / "run"))])
+    best, worst = html.split("<h3>Best")[1].split("<h3>Worst")
+    assert f"<th>{max(line['reward'] for line in lines):.4g}<td>&lt;b&gt;" in best
+    assert "<th>0<td>" in worst
+
+
+def test_a_run_stopped_in_the_middle_of_a_round_resumes_bit_for_bit(policy, whole, tmp_path):
+    make_run(policy, tmp_path, WITH_KL, TWICE, log_metrics_every=2, stop_after_steps=3).train()
+    with (tmp_path / "rollouts.jsonl").open("a") as file:  # As if it had been killed two updates later.
+        file.write(json.dumps(rollouts(tmp_path)[0] | {"step": 5}) + '\n{"step": 5, "spl')
+    state, _ = make_run(policy, tmp_path, WITH_KL, TWICE, log_metrics_every=2).train()
+    assert_same(state, whole[1])
+    assert (logged(tmp_path), rollouts(tmp_path)) == (logged(whole[0]), rollouts(whole[0]))
+    assert sorted({line["step"] for line in rollouts(tmp_path)}) == [1, 3, 5]
+
+
+@pytest.mark.slow
+def test_batching_changes_neither_the_samples_nor_the_weights(policy, whole, tmp_path):
+    data = TWICE | {"microbatch_tokens": 256, "sampling_batch_size": 5}
+    state, _ = make_run(policy, tmp_path, WITH_KL, data).train()
+    assert rollouts(tmp_path) == rollouts(whole[0])
+    assert_close(state.params, whole[1].params, atol=2e-5)
+
+
+def test_a_faulty_reward_stops_the_run_and_keeps_its_checkpoint(policy, tmp_path):
+    def fragile(prompts, trainer_state):
+        if trainer_state.global_step and ROWS[7]["prompt"] in prompts:
+            time.sleep(60)
+        return [0] * len(prompts)
+
+    built = make_run(
+        policy, tmp_path, data={"rewards": {"fragile": fragile}, "reward_weights": {}, "reward_timeout": 0.3}
+    )
+    with pytest.raises(TrainingError, match=r"(?s)train_ds.rewards.fragile did not return.*source\[7\], with the"):
+        built.train()
+    assert saved_steps(tmp_path) == [2]
+    # All rewards were equal, so no token was computed.
+    for row in logged(tmp_path):
+        assert (row["metrics/completions/skipped_ratio"], row["metrics/grad_norm"]) == (1, 0)
+        assert row["metrics/entropy"] is None
+
+
+def test_checking_calls_each_reward_once_and_loads_no_weights(tmp_path):
+    calls, model = [], tiny_policy(tmp_path / "model")
+    (tmp_path / "model" / "model.safetensors").unlink()
+    rewards = {"count": lambda prompts: calls.append(len(prompts)) or [0] * len(prompts)}
+    evaluation = {"evals": {"eval": trainer.rl.RewardEvaluator()}, "eval_ds": trainer.data.HeldOut()}
+    make_run(model, None, data={"rewards": rewards, "reward_weights": {}}, **evaluation).check()
+    assert calls == [PROMPTS * GROUP]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"rewards": {}}, "at least one reward function"),
+        ({"reward_weights": {"shrot": 1}}, "Did you mean 'short'"),
+        ({"num_generations": 1}, "num_generations must be at least 2"),
+        ({"temperature": 0}, "temperature must be above 0"),
+        ({"rewards": {"short": trainer.rl.exact_match}}, "train_ds.rewards.short needs 'answer'"),
+        ({"rewards": {"short": lambda: [1]}}, "short returned 1 values for 12 completions, of the data's source"),
+        ({"rewards": {"short": lambda: [np.inf] * 12}}, r"short returned inf for source\[0\]"),
+    ],
+)
+def test_mistakes_are_reported_before_training(policy, data, message):
+    with pytest.raises(ConfigError, match=message):
+        make_run(policy, None, data=data).check()
+
+
+def test_the_wrong_loss_or_reward_model_is_refused(policy):
+    with pytest.raises(ConfigError, match="needs one GRPO or RLOO"):
+        make_run(policy, None, trainer.losses.CausalLM()).check()
+    with pytest.raises(ConfigError, match="is no reward model"):
+        make_run(policy, None, data={"rewards": {"short": policy}}).check()
+
+
+def test_a_group_shares_its_prompt_and_is_split_only_if_no_row_holds_it():
+    options = {"groups": 2, "group_size": 8, "max_new_tokens": 10, "row_tokens": 32, "shards": 1}
+    batcher = GroupBatcher(np.array([6]), **options, columns={"advantages": 0})
+    sampled = [{"group": n // 8, "ids": [9] * (2 if n < 8 else 10), "columns": {"advantages": n}} for n in range(16)]
+    batch = batcher([[7] * 6, [8] * 6], sampled)
+    ids, advantages = (
+        np.concatenate([each[name].ravel() for each in each_microbatch(batch.arrays)])
+        for name in ("input_ids", "advantages")
+    )
+    assert ((ids == 7).sum(), (ids == 8).sum()) == (6, 4 * 6)
+    assert np.bincount(advantages[ids == 9].astype(int)).tolist() == [2] * 8 + [10] * 8
+    assert list(each_microbatch(batcher([], []).arrays)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [["fsdp=2", "tp=2"], ["dp=2", "sp=2"]], ids=str)
+def test_lora_and_rloo_give_the_same_run_on_a_mesh(policy, tmp_path, mesh):
+    path = write_rows(tmp_path / "rows.jsonl", ROWS)
+    overrides = [f"model.pretrained={policy}", "model.lora_rank=4", f"train_ds.path={path}", "num_train_steps=4"]
+    overrides += ["train_ds.rewards.f1=trainer.rl.OverlongPenalty(free_length=1, max_length=8)", "precision=float32"]
+    overrides += ["train_ds.rewards.exact=None"]
+    overrides += ["train_losses.policy=trainer.losses.RLOO()", "train_ds.num_iterations=2"]
+    overrides += ["schedules.learning_rate=3e-3", f"train_ds.max_new_tokens={NEW_TOKENS}"]
+    train_config("grpo", tmp_path / "one", *overrides)
+    flags = [f"--cfg.{each}" for each in (*overrides, f"workdir={tmp_path / 'four'}", *(f"sharding.{x}" for x in mesh))]
+    run("--cfg=configs/grpo.py", *flags, JAX_NUM_CPU_DEVICES="4")
+    one, four = ([line["completion_ids"] for line in rollouts(tmp_path / name)] for name in ("one", "four"))
+    assert one == four
+    for name in ("metrics/grad_norm", "metrics/kl"):
+        assert column(tmp_path / "four", name) == pytest.approx(column(tmp_path / "one", name), rel=1e-3, abs=1e-6)
+    assert column(tmp_path / "one", "metrics/kl")[-1] != 0
