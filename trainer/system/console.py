@@ -23,8 +23,7 @@ class _Console(rich.console.Console):
         discard(self.file)
 
 
-# In a notebook, rich would make a separate HTML output of every message.
-_console = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True, force_jupyter=False)
+_console = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 _ignoring_lost_output = contextlib.suppress(OSError)  # The terminal has hung up, or the log's disk is full.
 
 

@@ -33,7 +33,7 @@ class ExampleStore(Sequence[Example]):
     """A folder with the examples end to end, an index of (end offset, size, group, row), a report and checksums."""
 
     def __init__(self, folder: pathlib.Path) -> None:
-        if (folder / "checksums").read_text() != _checksums(folder):
+        if (folder / "checksums").read_text(encoding="utf-8") != _checksums(folder):
             raise ValueError("the checksums differ")
         self._map(folder)
 
@@ -49,7 +49,7 @@ class ExampleStore(Sequence[Example]):
         with (folder / "examples.msgpack").open("rb") as file:
             self._blob = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._ends, self.sizes, self.groups, self.row_numbers = np.load(folder / "index.npy", mmap_mode="r").T
-        report = json.loads((folder / "report.json").read_text())
+        report = json.loads((folder / "report.json").read_text(encoding="utf-8"))
         self.rows: int = report["rows"]
         self.notes: list[str] = report["notes"]
         self.column_names: list[str] = report["columns"]
@@ -143,8 +143,8 @@ def _write(folder: pathlib.Path, produce: Produce) -> None:
     def finish() -> None:
         flush()
         np.save(folder / "index.npy", np.asarray(index).reshape(-1, 4))
-        (folder / "report.json").write_text(json.dumps(report))
-        (folder / "checksums").write_text(_checksums(folder))
+        (folder / "report.json").write_text(json.dumps(report), encoding="utf-8")
+        (folder / "checksums").write_text(_checksums(folder), encoding="utf-8")
 
     _writing(folder, finish)
 
