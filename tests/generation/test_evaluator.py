@@ -6,6 +6,7 @@ import pathlib
 
 import pytest
 
+from tests.system.test_hosts import finish, two_processes
 from tests.toy import as_flags, logged
 from trainer import __main__ as commands
 from trainer import main
@@ -106,3 +107,17 @@ def test_a_metric_that_fails_later_stops_the_run_and_keeps_the_checkpoint(tiny_m
     assert main.main(write_files(tmp_path, tiny_model, failing)) == 1
     assert "evals.held.metrics.set raised ZeroDivisionError" in capsys.readouterr().err
     assert (tmp_path / "run/checkpoints/10").is_dir()
+
+
+@pytest.mark.slow
+def test_two_hosts_with_a_mesh_write_what_one_device_does(run, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = CONFIG.replace('"questions.csv"', repr(str(tmp_path / "questions.csv")))
+    paths = [f"train_ds.path={tmp_path / 'chats.jsonl'}", f"workdir={tmp_path / 'run'}"]
+    mesh = ["sharding.fsdp=2", "sharding.tp=2", "stop_after_steps=10"]
+    flags = write_files(tmp_path, tiny_model, config)[1:] + as_flags(paths + mesh)
+    with two_processes(f"--cfg={tmp_path / 'judged.py'}", *flags) as processes:
+        finish(processes)
+    assert logged(tmp_path / "run", "held") == logged(run, "held")[:2]
+    texts = [(folder / "texts.jsonl").read_text().splitlines()[:2] for folder in (tmp_path / "run", run)]
+    assert texts[0] == texts[1]

@@ -1,9 +1,10 @@
 import datetime
+import functools
 
 import pytest
 
 from trainer.data import SFT, HeldOut, Preference, Tally
-from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in
+from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like
 from trainer.errors import DataError
 
 QUESTION, ANSWER = {"role": "user", "content": "is it"}, {"role": "assistant", "content": "blue"}
@@ -44,7 +45,7 @@ def test_other_columns_are_kept_and_what_is_lost_is_counted():
         Prompts(source=rows, batch_size=1).load()
 
 
-@pytest.mark.parametrize("kind", [SFT, Preference])
+@pytest.mark.parametrize("kind", [SFT, Preference, functools.partial(SFT, streaming=True)])
 def test_the_prompts_of_a_held_out_share_are_those_that_are_not_trained_on(kind):
     sources = [
         [{"prompt": f"{name}{n}:", "completion": " x", "chosen": " x", "rejected": " y"} for n in range(9)]
@@ -54,3 +55,4 @@ def test_the_prompts_of_a_held_out_share_are_those_that_are_not_trained_on(kind)
     _, held = HeldOut(share=0.3).take_from(pipeline.dataset)
     expected = [pipeline.decode(held.examples[number].tokens["input_ids"][:3]) for number in held.numbers]
     assert [each.prompt for each in prompts_in(held, pipeline, Tally())] == expected and len(expected) == 5
+    assert not prompts_like(pipeline).streaming  # An evaluator reads the whole of its own file.
