@@ -90,6 +90,7 @@ def test_the_eval_command_scores_another_file(run, tmp_path):
         ("zip(completions, references)", "zip(completions[1:], references)", "metrics.exact returned 3 values for 4"),
         ("len(completion_ids)", "1 / 0", "evals.held.metrics.set raised ZeroDivisionError"),
         ("held/metrics/exact", "held/metrics/exakt", "Did you mean 'metrics/exact'"),
+        ('path="questions.csv"', 'path="questions.csv", ds=trainer.data.HeldOut()', "ds and path both name"),
         ("every=10", "every=10, top_p=2", "evals.held: top_p"),
         ('path="questions.csv"', 'path="questions.csv", columns={"prompt": "q"}', "there is no column 'q'"),
     ],

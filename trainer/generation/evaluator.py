@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from trainer.core.from_root import from_root
+from trainer.core.from_root import from_root, is_given
 from trainer.core.marks import MayChange
 from trainer.data.chat.prompts import tokenizer_of
 from trainer.data.dataset import Dataset
@@ -100,8 +100,9 @@ class GenerationEvaluator(BaseEvaluator):
             raise ConfigError("at temperature=0 all of a prompt's answers are the same, so num_generations must be 1.")
         if self.num_logged < 0:
             raise ConfigError(f"num_logged must be 0 or more, not {self.num_logged}.")
-        if self.path is not None and self.source is not None:
-            raise ConfigError("give a path or a source, not both.")
+        given = [name for name in ("ds", "path", "source") if is_given(self, name) and getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ConfigError(f"{given[0]} and {given[1]} both name the prompts. Give only one of them.")
 
     def data(self) -> Pipeline | HeldOut | None:
         given = {name: getattr(self, name) for name in ("columns", "use_chat_template")}
@@ -118,7 +119,7 @@ class GenerationEvaluator(BaseEvaluator):
         return prompts_like(self.train_ds, transforms=(), path=self.path, source=self.source, **given)
 
     def on_files(self, paths: Sequence[str]) -> Self:
-        return dataclasses.replace(self, path=paths, source=None)
+        return dataclasses.replace(self, ds=None, path=paths, source=None)
 
     def start(self, name: str, trainstep: TrainStep) -> Evaluation:
         return _Generation(name, self, trainstep)

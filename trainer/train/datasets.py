@@ -1,15 +1,14 @@
 """A run's training and evaluation data, loaded together because one may be split off the other."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 from trainer.data.dataset import Dataset
 from trainer.data.feed import Feed
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
-from trainer.errors import ConfigError, UserError
+from trainer.errors import ConfigError, blaming
 from trainer.system import console
 
 EvalData = Pipeline | HeldOut | None
@@ -24,13 +23,13 @@ class Datasets:
 
     @classmethod
     def load(cls, train_ds: Pipeline | Feed, eval_ds: EvalData, evals: Mapping[str, EvalData]) -> Self:
-        with _blaming("train_ds"):
+        with blaming("train_ds"):
             train = train_ds.dataset if isinstance(train_ds, Pipeline) else None
-        with _blaming("eval_ds"):
+        with blaming("eval_ds"):
             train, default = _load_eval(eval_ds, train) if train is None else _split(train, eval_ds)
         splits = {} if train is None else {"train": train}
         for name, ds in evals.items():
-            with _blaming(f"evals.{name}.ds"):
+            with blaming(f"evals.{name}.ds"):
                 left, dataset = (train, default) if ds is eval_ds else _load_eval(ds, train)
                 if left is not train:
                     raise ConfigError("only eval_ds can be split off the training data. Give this one a path.")
@@ -108,11 +107,3 @@ def _load_eval(ds: EvalData, train: Dataset | None) -> tuple[Dataset | None, Dat
     if train is None:
         raise ConfigError("HeldOut needs a pipeline as train_ds. Give the evaluation data a pipeline of its own.")
     return ds.take_from(train)
-
-
-@contextlib.contextmanager
-def _blaming(field: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise type(error)(f"{field}: {error}") from None

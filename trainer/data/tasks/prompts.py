@@ -28,7 +28,7 @@ from trainer.data.token_pipeline import TokenPipeline
 
 __all__ = ["Prompt", "Prompts"]
 
-_ORDER_FIELDS = ("weights", "shuffle", "path", "source")
+_NOT_INHERITED = ("path", "source", "weights", "shuffle", "streaming", "model_columns")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -174,7 +174,7 @@ class Prompts(TokenPipeline):
 
 def prompts_like(pipeline: TokenPipeline, **changes: Any) -> Prompts:
     """A `Prompts` pipeline that reads and tokenizes as `pipeline` does. It has no data until `changes` give it some."""
-    names = [field.name for field in dataclasses.fields(Prompts) if field.name not in _ORDER_FIELDS]
+    names = [field.name for field in dataclasses.fields(Prompts) if field.name not in _NOT_INHERITED]
     return Prompts(**{name: getattr(pipeline, name) for name in names if hasattr(pipeline, name)} | changes)
 
 
