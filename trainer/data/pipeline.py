@@ -11,6 +11,7 @@ from etils import epath
 
 from trainer.core.from_root import from_root
 from trainer.core.marks import MayChange
+from trainer.core.shadowing import Shadowable, shadowed
 from trainer.core.trees import Tree
 from trainer.data.augmenting import with_transforms
 from trainer.data.dataset import Collate, Dataset, Numbers
@@ -27,7 +28,7 @@ __all__ = ["InitialModel", "Pipeline"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Pipeline:
+class Pipeline(Shadowable):
     """The base class of pipelines. A subclass loads the examples in `load` and makes batches in `collator`.
 
     Attributes:
@@ -104,8 +105,9 @@ class Pipeline:
 
     def for_evaluation(self) -> Self:
         """Returns this pipeline without what only training uses: shuffling, mixing and random transforms."""
-        transforms = Transforms.of(self.transforms).without_random()
-        return dataclasses.replace(self, shuffle=False, weights=None, transforms=transforms)
+        transforms = Transforms.of(self.transforms)
+        changes: dict[str, Any] = {"transforms": transforms.without_random()} if transforms else {}
+        return dataclasses.replace(self, shuffle=False, weights=None, **changes)
 
     def predictor(self, model: TrainedModel) -> Predictor:
         """Says how `Trainer.predict` encodes an unlabelled row and reads the output. By default rows hold arrays.
@@ -133,6 +135,9 @@ class Pipeline:
     def dataset(self) -> Dataset:
         """The loaded and transformed examples."""
         dataset = self.load()
+        if names := ", ".join(shadowed(self)):
+            note = f"{type(self).__name__} has a meaning of its own for {names}, which the trainer leaves to it"
+            dataset = dataclasses.replace(dataset, notes=(*dataset.notes, note))
         return dataset if self._load_applies_transforms else with_transforms(dataset, Transforms.of(self.transforms))
 
     def __iter__(self) -> Iterator[Tree]:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from trainer.core.marks import Location, MayChange, marked_fields
+from trainer.core.shadowing import shadowed
 from trainer.data import readers
 from trainer.data.augmenting import Drawn, Reencoding
 from trainer.data.cache.example_store import ExampleStore, open_store
@@ -28,7 +29,7 @@ T = TypeVar("T")
 _NOT_IN_CACHE_KEY = {
     *("batch_size", "shuffle", "shuffle_buffer", "streaming", "seed", "weights"),  # These only decide the order.
     *("path", "source"),  # These are known by their contents.
-    "model_columns",
+    *("model_columns", "transforms"),
 }
 
 
@@ -171,9 +172,9 @@ class RecordPipeline(Pipeline):
 
     def _cache_settings(self) -> dict[str, object]:
         """Everything that decides the examples, apart from the data and the code."""
-        left_out = {*_NOT_IN_CACHE_KEY, *marked_fields(type(self), MayChange)}
+        left_out = {*_NOT_IN_CACHE_KEY, *marked_fields(type(self), MayChange)} - shadowed(self).keys()
         names = [field.name for field in dataclasses.fields(self) if field.name not in left_out]
-        return {name: getattr(self, name) for name in names} | {"transforms": self._row_transforms.without_random()}
+        return {name: getattr(self, name) for name in names} | {"row transforms": self._row_transforms.without_random()}
 
     def _cached_examples(self, source: Source) -> ExampleStore:
         inputs = source.digest(), self._linked_files_digest(source)

@@ -105,7 +105,8 @@ class TokenPipeline(RecordPipeline):
         return stream_feed(train, self._open_sources(), self.sources()) if self.streaming else super().feed(train)
 
     def for_evaluation(self) -> Self:
-        return dataclasses.replace(super().for_evaluation(), streaming=False)
+        pipeline = super().for_evaluation()
+        return dataclasses.replace(pipeline, streaming=False) if self.streaming else pipeline
 
     def __iter__(self) -> Iterator[Tree]:
         feed = self.learned.feed(self.dataset) if self.streaming else None
