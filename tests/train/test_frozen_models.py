@@ -69,3 +69,10 @@ def test_mistakes_name_the_frozen_model():
         ).check()
     with pytest.raises(ConfigError, match="loads no checkpoint by name"):
         make_trainer(frozen_models={"teacher": trainer.FrozenModel(model="some/name")}).check()
+
+
+def test_predicting_needs_none_of_the_inputs_of_a_frozen_model(tmp_path):
+    frozen_models = {"teacher": trainer.FrozenModel(model=Linear(inputs="batch.y"))}
+    run = make_trainer(frozen_models=frozen_models, train_losses={"fit": imitation("teacher")}, workdir=tmp_path)
+    state, x = run.train()[0], arrays(2)["x"]
+    assert_close(run.predict({"x": x}), Mlp().apply(state.variables, x, train=False))

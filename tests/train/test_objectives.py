@@ -107,6 +107,13 @@ def test_the_loss_scale_keeps_small_gradients_and_an_overflow_undoes_both_turns(
     assert optax.tree.norm(change) == 0 and guard.skipped == 1 and guard.loss_scale == 512
 
 
+def test_an_overflow_in_the_first_turn_is_noticed_even_if_the_optimizer_clips_it():
+    losses = {**LOSSES, "fit": fit_loss(weight=np.inf)}
+    optimizer = optax.chain(optax.zero_nans(), optax.clip(1), optax.sgd(0.1))
+    state, _ = make(TakingTurns(), train_losses=losses, optimizer=optimizer, num_train_steps=1).train()
+    assert state.guard.skipped == 1
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

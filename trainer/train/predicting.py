@@ -38,6 +38,11 @@ class Predicting:
     ) -> None:
         """`keep` names the fields of `train_ds` that stay as they are, whatever the run learned for them."""
         self._keep = keep
+        self.wanted_keys = trainstep.aux.wanted_keys
+        if trainstep.all_frozen_models:  # They may read inputs that only the training data has, such as the labels.
+            losses = {name: loss for name, loss in trainstep.aux.losses.items() if not loss.frozen_models()}
+            aux = dataclasses.replace(trainstep.aux, losses=losses)
+            trainstep = dataclasses.replace(trainstep, aux=aux, frozen_models={})
         self.trainstep = dataclasses.replace(trainstep, sharding=sharding_for_inference(trainstep.sharding))
         self.forward = jax.jit(self._forward, static_argnums=2, compiler_options=trainstep.compiler_options)
         self._train_ds, self._results = train_ds, results
@@ -104,7 +109,7 @@ class _Model:
         trainstep = self._trainstep = predicting.trainstep
         self.name = type(trainstep.model).__name__
         self.input_keys = list(as_model(trainstep.model).input_keys().values())
-        self.wanted_keys, self.shards = trainstep.aux.wanted_keys, trainstep.sharding.batch_shards
+        self.wanted_keys, self.shards = predicting.wanted_keys, trainstep.sharding.batch_shards
         self.generates = False
         self._predicting, self._step, self._options = predicting, step, options
         self._state: TrainState | None = None

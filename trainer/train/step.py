@@ -171,6 +171,9 @@ class TrainStep(Shadowable):
         updates, opt_state = self.optimizer.update(context.grads, state.opt_state, state.params)
         if context.wrt is not None:
             updates, opt_state = hold_others(context.wrt, context.grads, updates, opt_state, state.opt_state)
+            if self.skip_nonfinite:  # Only the weights can tell the guard about a turn before the last.
+                finite = guard.all_finite(context.loss_total, context.grads)
+                updates = jax.tree.map(lambda update: jnp.where(finite, update, jnp.nan), updates)
         state = state.replace(
             step=state.step + 1 if context.wrt is None else state.step,
             params=optax.apply_updates(state.params, updates),
@@ -202,7 +205,7 @@ class TrainStep(Shadowable):
                 keys=self.aux.wanted_keys,
             )
         frozen_preds = {}
-        for name, step in self._frozen_steps.items():
+        for name, step in self._frozen_steps.items() if state.frozen_models else ():
             if weights := state.frozen_models.get(name):
                 shared = {key: tree for key, tree in state.collections.items() if key == FROZEN and step is self}
                 own = {"params": weights["params"], "collections": {**shared, **weights["collections"]}}
@@ -265,7 +268,7 @@ class TrainStep(Shadowable):
             elem_spec: A batch, or just its shapes.
             model_method: The method to initialize the model through, instead of `__call__`.
             skip_transforms: Leave the weights random: load no pretrained ones and run no `init_transform`.
-            skip_optimizer: Leave `opt_state` as `None`.
+            skip_optimizer: Leave out what only training needs: `opt_state`, `ema` and the frozen models.
         """
         if not skip_optimizer and not hasattr(self.optimizer, "init"):
             kind = type(self.optimizer).__name__
@@ -286,7 +289,8 @@ class TrainStep(Shadowable):
         if not params and FROZEN in collections and not skip_optimizer:
             raise ConfigError("freeze: every parameter is frozen, so there is nothing to train.")
         state = jax.jit(start)(params).replace(params=params, collections=collections)
-        frozen = {name: self._frozen_weights(name, state, elem_spec, skip_transforms) for name in self._frozen_steps}
+        names = () if skip_optimizer else self._frozen_steps
+        frozen = {name: self._frozen_weights(name, state, elem_spec, skip_transforms) for name in names}
         return state.replace(frozen_models=frozen)
 
     def _frozen_weights(self, name: str, state: TrainState, elem_spec: Tree, skip_transforms: bool) -> Tree:
