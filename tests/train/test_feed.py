@@ -8,7 +8,7 @@ import pytest
 import trainer
 from tests.toy import Linear, arrays, assert_same, column, make_trainer, saved_steps
 from trainer.data import Batch, Feed, HeldOut
-from trainer.errors import ConfigError, DataError
+from trainer.errors import ConfigError, DataError, UserError
 
 
 class Drawn(Feed):
@@ -73,3 +73,33 @@ def test_what_needs_a_table_of_examples_says_so(changes, message):
 
 def test_a_plain_callback_can_be_made():
     assert make_trainer(callbacks=[trainer.Callback()]).train()[0].step == 10
+
+
+def test_any_error_in_a_feed_saves_the_position_of_the_last_update(tmp_path):
+    class Failing(Drawn):
+        def batches(self, launch):
+            position = {"next": 0, **launch.position}  # The same dictionary goes with every batch.
+            while position["next"] < self.count:
+                position["next"] += 1
+                yield Batch(arrays(4, seed=position["next"] - 1), resume_at=position)
+            position["next"] += 1
+            raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        make_trainer(train_ds=Failing(3), workdir=tmp_path).train()
+    assert saved_steps(tmp_path) == [3]
+    resumed, whole = (make_trainer(train_ds=Failing(), workdir=each).train()[0] for each in (tmp_path, None))
+    assert_same(resumed.params, whole.params)
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [(arrays(4), "as a trainer.data.Batch, not a dict"), (Batch(arrays(4), resume_at={"n": np.int64(1)}), "resume_at")],
+)
+def test_a_faulty_batch_is_reported_before_the_first_update(batch, message):
+    class Faulty(Drawn):
+        def batches(self, launch):
+            return [batch] * 10
+
+    with pytest.raises(UserError, match=message):
+        make_trainer(train_ds=Faulty()).train()

@@ -1,6 +1,7 @@
 """Feeds: all that the training loop knows of its data."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
@@ -8,12 +9,21 @@ from etils import epath
 
 from trainer.core.context import Context
 from trainer.core.trees import Tree
+from trainer.errors import DataError
 from trainer.losses.base import Loss
 
 __all__ = ["Batch", "CurrentModel", "Feed", "InitialModel", "Launch"]
 
 Position = Mapping[str, Any]
 """Where a feed stands, as JSON data. It is saved with each checkpoint, and is empty at the start of a run."""
+
+
+def as_saved(position: Any, name: str) -> Any:
+    """Returns a copy of a position, as a checkpoint will give it back. `name` says what it is, for the error."""
+    try:
+        return json.loads(json.dumps(position))
+    except TypeError as error:
+        raise DataError(f"{name} can't be saved with a checkpoint: {error}.") from None
 
 
 @dataclasses.dataclass(frozen=True)

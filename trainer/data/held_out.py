@@ -49,9 +49,11 @@ class HeldOut:
         if held is not None:
             by = pipeline.grouped_by
             note = f"held out from the training data, by {by}; set eval_ds.path to use a file, or eval_ds=None"
-            return train, dataclasses.replace(
+            # The pipeline must not load its source again: that may be a mixture, or a stream without end.
+            held = vars(pipeline)["dataset"] = dataclasses.replace(
                 train, parts=held.parts, pipeline=pipeline, notes=(note,), is_random=False, is_partial=False
             )
+            return train, held
         if not hasattr(pipeline, "source"):
             raise ConfigError(f"{type(pipeline).__name__} takes no path or source: make eval_ds a pipeline of its own.")
         changes: dict[str, Any] = {"path": self.path, "source": self.source}

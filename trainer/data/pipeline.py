@@ -151,6 +151,10 @@ class Pipeline(Shadowable):
         """The shapes of a batch, as `TrainStep.init` takes them."""
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), next(iter(self)))
 
+    def _read_whole(self) -> Self:
+        """For a pipeline that streams, the same pipeline with all of its examples loaded."""
+        return self
+
     def _transform_input(self, values: Any, origin: str) -> Any:
         """Applies the transforms that prediction uses. Filters are left out, because every row gets a prediction."""
         maps = Transforms(tuple(step for step in Transforms.of(self.transforms).steps if step.kind == "map"))

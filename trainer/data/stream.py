@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -17,13 +16,11 @@ from trainer.data.layouts.stacked import in_microbatches, stack
 from trainer.data.sources import Indexable
 from trainer.data.streams.cursors import opener, rewindable
 from trainer.data.streams.feed import Part, StreamFeed
-from trainer.data.streams.windows import FIRST_ROWS, first_rows
+from trainer.data.streams.windows import FIRST_ROWS, all_rows, first_rows
 from trainer.data.transforms import Transforms
-from trainer.errors import DataError, check_at_least_one
+from trainer.errors import check_at_least_one
 
 __all__ = ["Stream"]
-
-_MOST_RECORDS_EVALUATED = 1_000_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,13 +72,11 @@ class Stream(InMemory):
         return iter(feed) if isinstance(feed := self.feed(self.dataset), StreamFeed) else super().__iter__()
 
     def _open(self, data: Any) -> Indexable:
-        if self.streaming:
-            return super()._open(first_rows(opener(data)))
-        cursor = opener(data)(None, None)
-        records = list(itertools.islice(cursor, _MOST_RECORDS_EVALUATED + 1))
-        if len(records) > _MOST_RECORDS_EVALUATED:
-            raise DataError(f"a stream to evaluate on must end within {_MOST_RECORDS_EVALUATED:,} records.")
-        return super()._open(records)
+        rows = (first_rows if self.streaming else all_rows)(opener(data))
+        return super()._open([row for row in rows if row is not None])  # grain's `filter` leaves such gaps.
+
+    def _read_whole(self) -> Self:
+        return dataclasses.replace(self, streaming=False)
 
     def _batch_maker(self, shards: int, blanks: dict[str, np.ndarray]) -> Callable[[Sequence[Any]], Batch]:
         columns = {name: np.zeros((self.batch_size, *blank.shape), blank.dtype) for name, blank in blanks.items()}

@@ -23,9 +23,9 @@ from trainer.data.predictors import Output, packed_predictor
 from trainer.data.readers import Record
 from trainer.data.record_pipeline import RecordPipeline
 from trainer.data.sources import Source
-from trainer.data.streams.cursors import rewindable
+from trainer.data.streams.cursors import opener, rewindable
 from trainer.data.streams.records import start_of, stream_feed
-from trainer.data.streams.windows import FIRST_ROWS
+from trainer.data.streams.windows import FIRST_ROWS, all_rows
 from trainer.errors import ConfigError, check_at_least_one
 from trainer.system import devices
 from trainer.tokens.scores import IGNORE_INDEX
@@ -228,6 +228,12 @@ class TokenPipeline(RecordPipeline):
     @functools.cached_property
     def _first_rows(self) -> list[Source]:
         return [start_of(source) for source in self._open_sources()]
+
+    def _read_whole(self) -> Self:
+        if self.source is None:
+            return dataclasses.replace(self, streaming=False)
+        rows = [all_rows(opener(source)) for source in self._sources(self.source)]
+        return dataclasses.replace(self, streaming=False, source=rows[0] if self.weights is None else rows)
 
     def _largest_token(self) -> tuple[int, str]:
         columns = (ids for each in self.dataset.examples for name, ids in each.tokens.items() if "input_ids" in name)

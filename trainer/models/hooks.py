@@ -55,6 +55,9 @@ class ModelHooks:
     def check_pipeline(self, pipeline: Any) -> None:
         """Raises a `ConfigError` if the pipeline can give examples that the model can't take."""
 
+    def check_microbatch(self, microbatch: Tree) -> None:
+        """Raises a `DataError` if the model can't take a microbatch of a stream, whose data was not checked in full."""
+
     def own_losses(self) -> Mapping[str, Loss]:
         """Returns the losses that belong to the architecture. A loss of the same name in `train_losses` wins."""
         return {}

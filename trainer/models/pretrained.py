@@ -15,7 +15,7 @@ from trainer.checkpoints.init_transform import InitTransform
 from trainer.core import trees
 from trainer.core.marks import Location
 from trainer.core.trees import Tree
-from trainer.errors import ConfigError, ModelError, TrainingError, suggest
+from trainer.errors import ConfigError, DataError, ModelError, TrainingError, suggest
 from trainer.hf import companions, exporting, hub, layerwise, peft
 from trainer.hf.added_tokens import AddedTokens, add_to_files, checked_tokens
 from trainer.hf.checkpoint import STORED_AS, Tensor, list_tensors
@@ -150,6 +150,15 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
                     f"The data holds the token {text!r} (id {largest}), but {self.pretrained} has vectors for only "
                     f"{size} tokens. Use the model's own tokenizer, and put new tokens in model.add_tokens."
                 )
+
+    def check_microbatch(self, microbatch: Tree) -> None:
+        columns = (ids for name, ids in trees.named_leaves(microbatch).items() if "input_ids" in name)
+        largest = max((int(ids.max()) for ids in columns), default=0)
+        if self.weight_names().token_tables and largest >= (size := self.config.get_text_config().vocab_size):
+            raise DataError(
+                f"The stream holds the token with id {largest}, but the model has vectors for only {size} tokens. "
+                "Drop such rows with a filter in `transforms`, or start again with the token in model.add_tokens."
+            )
 
     def initial_weights(self) -> InitTransform:
         return InitTransform() if self.pretrained is None else FromPretrained(source=self.pretrained, model=self)

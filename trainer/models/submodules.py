@@ -110,6 +110,10 @@ class GatheredHooks(ModelHooks):
         for part in self._parts:
             part.hooks.check_pipeline(pipeline)
 
+    def check_microbatch(self, microbatch: Tree) -> None:
+        for part in self._parts:
+            part.hooks.check_microbatch(microbatch)
+
     def own_losses(self) -> Mapping[str, Loss]:
         """A submodule's loss keeps its name, unless several calls have a loss of that name."""
         found = collections.defaultdict(list)

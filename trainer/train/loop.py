@@ -11,8 +11,8 @@ from etils import epath
 from trainer.checkpoints.checkpointer import Checkpoints
 from trainer.checkpoints.storage import can_retry_saves
 from trainer.core.microbatches import each_microbatch
-from trainer.data.feed import Batch, Launch
-from trainer.errors import ConfigError, Interrupted, TrainingError, UserError, suggest
+from trainer.data.feed import Batch, Launch, as_saved
+from trainer.errors import ConfigError, Interrupted, TrainingError, suggest
 from trainer.models.hooks import hooks_of
 from trainer.runs import export
 from trainer.runs.claim import take_over
@@ -120,13 +120,13 @@ class Run:
             console.say("train_ds saved no position, so its batches start over. Give each Batch a `resume_at`.")
         current = StepModel(self._plan.trainstep)
         self._launch = Launch(position=self._position, updates=len(steps), model=model, current=current)
-        self._batches = self._feed.batches(self._launch) if steps else iter(())
+        self._batches = iter(self._feed.batches(self._launch) if steps else ())
         self._evaluation_data = self._plan.evaluation_data(coming, model)
         model.unload()
 
     def _train_until(self, end: int) -> None:
         trainer, start = self._trainer, self._step
-        prefetching = prefetched(self._batches, end - start, self._plan.batch_shapes, self._place)
+        prefetching = prefetched(self._batches, end - start, self._plan.batch_shapes, self._receive)
         with prefetching as batches, console.Progress("step", trainer.total_steps, start) as progress:
             try:
                 self._evaluate()  # A launch may have been killed between saving a step and evaluating it.
@@ -182,11 +182,19 @@ class Run:
         try:
             waiting, flops = next(batches)
             batch = self._feed.before_update(waiting, self._state, self._launch)
-        except (UserError, TrainingError):
+        except Exception:  # The feed may run any code, such as a download that fails.
             if jax.process_count() == 1:  # Saving needs every host, and the others may not have met this error.
                 self._save_and_wait()
             raise
         return (batch, flops) if batch.arrays is waiting.arrays else self._place(batch)
+
+    def _receive(self, batch: Batch) -> Placed:
+        """Runs ahead of training, on the thread that makes the batches."""
+        if (train := self._trainer.datasets.by_split.get("train")) is not None and train.is_partial:
+            for microbatch in each_microbatch(batch.arrays):
+                hooks_of(self._plan.trainstep.model).check_microbatch(microbatch)
+        # A feed may go on changing the same dictionary, which would then be ahead of the update that is saved.
+        return self._place(dataclasses.replace(batch, resume_at=as_saved(dict(batch.resume_at), "train_ds: resume_at")))
 
     def _place(self, batch: Batch) -> Placed:
         plan = self._plan

@@ -81,6 +81,10 @@ class Plan:
         """On the host, and without the values of the columns that need the model."""
         if not (batches := list(itertools.islice(self.trainer.datasets.feed.batches(self._dry_launch()), count))):
             raise DataError("train_ds gives no batch.")
+        if not isinstance(batches[0], Batch):
+            raise ConfigError(
+                f"train_ds must give each batch as a trainer.data.Batch, not a {type(batches[0]).__name__}."
+            )
         return batches
 
     def _dry_launch(self) -> Launch:

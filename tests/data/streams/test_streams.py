@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import trainer
+from tests.tiny import tiny_llama
 from tests.toy import (
     Linear,
     arrays,
@@ -144,3 +145,40 @@ def test_what_can_not_stream_says_so():
         _ = Text(source=iter([{"text": "a"}]), batch_size=1).dataset
     with pytest.raises(ConfigError, match="set num_train_steps"):
         make_trainer(train_ds=Stream(data=records(), batch_size=4), num_train_steps=None, num_epochs=1).check()
+
+
+def test_a_model_that_was_trained_on_an_iterator_predicts():
+    run = make_trainer(train_ds=Stream(data=itertools.cycle(records()), batch_size=4, shuffle_buffer=3000))
+    run.train()
+    assert run.predict({"x": arrays(2)["x"]})["y"].shape == (2, 1)
+
+
+@pytest.mark.slow
+def test_workers_tokenize_the_rows_of_a_generator():
+    def first_batch(num_workers):
+        rows = ({"text": f"row {n}"} for n in range(5))
+        return next(iter(Text(source=rows, streaming=True, batch_size=3, num_workers=num_workers)))
+
+    assert_same(first_batch(1), first_batch(0))
+
+
+def test_the_gaps_of_a_grain_filter_are_skipped():
+    evens = grain.MapDataset.range(8).filter(lambda n: n % 2 == 0).map(lambda n: {"n": n})
+    assert numbers(Stream(data=evens, batch_size=4, shuffle=False), 1) == [0, 2, 4, 6]
+
+
+def test_a_token_that_the_model_lacks_stops_a_stream_where_it_comes(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(windows, "FIRST_ROWS", 8)
+    model = trainer.models.Decoder(pretrained=tiny_llama(tmp_path / "model", vocab_size=259))  # It has only bytes.
+    rows = [{"text": "blue black" if n == 12 else f"{n}+{n}"} for n in range(20)]
+    pipeline = Text(source=lambda: iter(rows), streaming=True, shuffle=False, batch_size=4, max_length=16)
+    run = make_trainer(
+        model=model,
+        train_ds=pipeline,
+        eval_ds=HeldOut(),
+        train_losses={"lm": trainer.losses.CausalLM()},
+        workdir=tmp_path / "run",
+    )
+    with pytest.raises(DataError, match="has vectors for only 259 tokens"):
+        run.train()
+    assert saved_steps(tmp_path / "run") == [2] and "as the same as a held-out example" in capsys.readouterr().out

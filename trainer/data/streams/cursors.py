@@ -140,18 +140,23 @@ class _Rewindable:
     def __init__(self, items: Iterator[Any], most_kept: int) -> None:
         self._items, self._most_kept = items, most_kept
         self._kept: list[Any] = []
-        self._is_whole = True
+        self._taken = 0
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._is_whole:
-            raise DataError(
-                "the stream is an iterator, which can be read only once, and the run needs it from its start again. "
-                "Give the function that makes it instead."
-            )
-        yield from self._kept
-        for item in self._items:
-            if len(self._kept) < self._most_kept:
+        for number in itertools.count():
+            if number < len(self._kept):
+                yield self._kept[number]
+                continue
+            if number != self._taken:
+                raise DataError(
+                    "the stream is an iterator, which can be read only once, and the run needs it from its start "
+                    "again. Give the function that makes it instead."
+                )
+            try:
+                item = next(self._items)
+            except StopIteration:
+                return
+            self._taken += 1
+            if number < self._most_kept:
                 self._kept.append(item)
-            else:
-                self._is_whole = False
             yield item

@@ -163,10 +163,14 @@ class _RowConverter:
         origin, tally = f"source[{row.number}]", Tally()
         rng = np.random.default_rng([*self.seed, row.place.epoch, row.number]) if self.is_random else None
         examples = list(self.convert(row.item, origin, rng, tally))
+        count = len(examples)
         if self.held_out and self.is_random:  # What is drawn from a held-out example is not recognized as it.
             examples = [] if any(map(self._is_held_out, self.convert(row.item, origin, None, Tally()))) else examples
         elif self.held_out:
             examples = [example for example in examples if not self._is_held_out(example)]
+        if len(examples) < count:
+            tally.origin = tally.origin or origin
+            tally.count("skipped, wholly or in part, as the same as a held-out example")
         if self.shuffle and len(examples) > 1:  # They may be the many windows of a long document.
             np.random.RandomState([*self.seed, row.place.epoch, row.number % 2**32]).shuffle(examples)
         return row.place, examples, tally

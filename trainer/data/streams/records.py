@@ -25,9 +25,13 @@ def start_of(source: Source) -> Source:
 
 def stream_feed(start: Dataset, sources: Sequence[Source], first: Sequence[Source]) -> StreamFeed:
     """Streams the whole `sources`. `start` holds the examples of their `first` rows."""
-    parts = []
+    parts, pipeline = [], start.pipeline
+    if pipeline.num_workers and pipeline.source is not None:  # Workers get the pipeline, and can't be sent an iterator.
+        pipeline = dataclasses.replace(
+            pipeline, source=[each.rows for each in first] if pipeline.weights else first[0].rows
+        )
     for source, its_start in zip(sources, first, strict=True):
-        encoder = start.pipeline.encoder(its_start.records())
+        encoder = pipeline.encoder(its_start.records())
         convert = functools.partial(_examples_of, dataclasses.replace(source, rows=[]), encoder)
         parts.append(Part(source.rows, opener(source.rows, source.format), convert))
     return StreamFeed(start, parts, functools.partial(_batch_maker, start))

@@ -4,12 +4,13 @@ A position names the start of a window and how much of it is used. So a resumed 
 checkpoint has to hold the shuffled rows.
 """
 
-import json
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainer.data.feed import as_saved
 from trainer.data.readers import Record
 from trainer.data.streams.cursors import Cursor, Opener
 from trainer.errors import DataError
@@ -17,6 +18,7 @@ from trainer.errors import DataError
 FIRST_ROWS = 2000
 """A run looks at this many rows before it trains: to choose shapes, learn labels and hold examples out."""
 
+_MOST_ROWS_EVALUATED = 1_000_000
 _MOST_BYTES_OF_FIRST_ROWS = 2**22
 _MOST_BYTES_IN_A_WINDOW = 2**28
 
@@ -50,6 +52,14 @@ def first_rows(open_at: Opener) -> list[Any]:
     return _read(open_at(None, None), FIRST_ROWS, _MOST_BYTES_OF_FIRST_ROWS)
 
 
+def all_rows(open_at: Opener) -> list[Any]:
+    """Reads the whole of a source that is evaluated on."""
+    rows = list(itertools.islice(open_at(None, None), _MOST_ROWS_EVALUATED + 1))
+    if len(rows) > _MOST_ROWS_EVALUATED:
+        raise DataError(f"a stream to evaluate on must end within {_MOST_ROWS_EVALUATED:,} records.")
+    return rows
+
+
 def shuffled_rows(open_at: Opener, start: Place, window: int, seed: list[int] | None) -> Iterator[Row]:
     """Gives the rows from `start` on, epoch after epoch. With None as the `seed`, nothing is shuffled."""
     epoch, before, saved, used = start
@@ -61,7 +71,7 @@ def shuffled_rows(open_at: Opener, start: Place, window: int, seed: list[int] | 
                 np.random.RandomState([*seed, epoch, before % 2**32]).shuffle(numbers)
             for index, number in enumerate(numbers[used:].tolist(), start=used):
                 yield Row(items[number], before + number, Place(epoch, before, saved, index))
-            before, saved, used = before + len(items), _as_json(cursor.place()), 0
+            before, saved, used = before + len(items), as_saved(cursor.place(), "the source's state"), 0
         if not before:
             raise DataError("the source gives no row" + (" when it is read again." if epoch else "."))
         epoch, before, saved = epoch + 1, 0, None
@@ -88,11 +98,3 @@ def _size_of(value: Any) -> int:
     if isinstance(value, list | tuple):
         return 8 * len(value) if value and isinstance(value[0], int | float) else sum(map(_size_of, value))
     return getattr(value, "nbytes", 8)
-
-
-def _as_json(place: Any) -> Any:
-    """A copy of a cursor's place, as a checkpoint will give it back."""
-    try:
-        return json.loads(json.dumps(place))
-    except TypeError as error:
-        raise DataError(f"the source's state can't be saved with a checkpoint: {error}.") from None
