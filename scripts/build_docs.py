@@ -91,7 +91,7 @@ def _short(value: object) -> str:
         return "{" + ", ".join(f"{key!r}: {_short(item)}" for key, item in value.items()) + "}"
     if isinstance(value, tuple | list) and any(map(dataclasses.is_dataclass, value)):
         return f"[{', '.join(map(_short, value))}]"
-    return repr(value)
+    return re.sub(r"<[\w.]+\.(\w+) object at \w+>", r"\1()", repr(value))
 
 
 def module_pages() -> Iterator[tuple[str, str]]:
