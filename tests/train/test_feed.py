@@ -71,8 +71,8 @@ def test_what_needs_a_table_of_examples_says_so(changes, message):
         make_trainer(train_ds=Drawn(), **changes).train()
 
 
-def test_a_plain_callback_can_be_made():
-    assert make_trainer(callbacks=[trainer.Callback()]).train()[0].step == 10
+def test_a_plain_callback_and_a_plain_writer_can_be_made():
+    assert make_trainer(callbacks=[trainer.Callback()], writers=[trainer.writers.Writer()]).train()[0].step == 10
 
 
 def test_any_error_in_a_feed_saves_the_position_of_the_last_update(tmp_path):

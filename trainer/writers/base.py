@@ -23,6 +23,9 @@ class Writer(Protocol):
         10 train 0.25
     """
 
+    def __init__(self) -> None:
+        super().__init__()  # Without this, a plain `Writer()` could not be made.
+
     def open(self, workdir: epath.Path | None, step: int) -> None:
         """Called when a launch starts.
 
