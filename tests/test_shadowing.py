@@ -11,6 +11,7 @@ from tests.toy import arrays, assert_same, make_trainer
 from trainer.core import shadowing
 from trainer.data import SFT, Dataset, HeldOut, InMemory, Preference
 from trainer.data.layouts.rows import PackedRows
+from trainer.data.tasks.prompts import prompts_like
 
 frozen = dataclasses.dataclass(frozen=True, kw_only=True)
 ROWS = [{"prompt": f"{n} is", "chosen": " good", "rejected": " bad"} for n in range(4)]
@@ -32,6 +33,7 @@ def test_a_text_pipeline_keeps_its_own_fields():
     own, plain = (cls(source=ROWS, batch_size=2) for cls in (with_own_fields(Preference), Preference))
     assert_same(next(iter(own)), next(iter(plain)))
     assert HeldOut().take_from(own.dataset)[1].pipeline.own_values() == {"own"}
+    assert prompts_like(own).transforms == ()
     assert "Own has a meaning of its own for add_tokens" in own.dataset.notes[-1]
 
 

@@ -103,3 +103,16 @@ def test_a_faulty_batch_is_reported_before_the_first_update(batch, message):
 
     with pytest.raises(UserError, match=message):
         make_trainer(train_ds=Faulty()).train()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train_ds": [arrays(4)]}, "train_ds: a list is neither a pipeline nor"),
+        ({"train_ds": type("Unnamed", (Drawn,), {"fingerprint": None})()}, "Unnamed needs an attribute `fingerprint`"),
+        ({"eval_ds": Drawn()}, "eval_ds: evaluation needs a pipeline or HeldOut, not a Drawn"),
+    ],
+)
+def test_data_of_the_wrong_kind_is_named(changes, message):
+    with pytest.raises(ConfigError, match=message):
+        make_trainer(**changes).check()

@@ -25,6 +25,8 @@ class Datasets:
     def load(cls, train_ds: Pipeline | Feed, eval_ds: EvalData, evals: Mapping[str, EvalData]) -> Self:
         with blaming("train_ds"):
             train = train_ds.dataset if isinstance(train_ds, Pipeline) else None
+            if train is None:
+                _check_feed(train_ds)
         with blaming("eval_ds"):
             train, default = _load_eval(eval_ds, train) if train is None else _split(train, eval_ds)
         splits = {} if train is None else {"train": train}
@@ -86,6 +88,18 @@ class Datasets:
             console.say("\n  ".join([f"{split}: {kind}{len(dataset):,} examples{tokens}", *dataset.notes]))
 
 
+def _check_feed(feed: object) -> None:
+    name = type(feed).__name__
+    if not isinstance(feed, Feed):
+        raise ConfigError(
+            f"a {name} is neither a pipeline nor a trainer.data.Feed. Give records to trainer.data.InMemory or "
+            "trainer.data.Stream as `data`."
+        )
+    for field, kind in (("batch_size", int), ("fingerprint", str)):
+        if not isinstance(getattr(feed, field, None), kind):
+            raise ConfigError(f"{name} needs an attribute `{field}` of type {kind.__name__}.")
+
+
 def _split(loaded: Dataset, eval_ds: EvalData) -> tuple[Dataset, Dataset | None]:
     """The training examples, after the pipeline has learned from them, and the evaluation examples.
 
@@ -100,10 +114,12 @@ def _split(loaded: Dataset, eval_ds: EvalData) -> tuple[Dataset, Dataset | None]
 
 
 def _load_eval(ds: EvalData, train: Dataset | None) -> tuple[Dataset | None, Dataset | None]:
+    if ds is None:
+        return train, None
+    if isinstance(ds, Pipeline):
+        return train, (ds._read_whole() if ds.dataset.is_partial else ds).dataset
     if not isinstance(ds, HeldOut):
-        if ds is not None and ds.dataset.is_partial:
-            ds = dataclasses.replace(ds.for_evaluation(), weights=ds.weights)
-        return train, None if ds is None else ds.dataset
+        raise ConfigError(f"evaluation needs a pipeline or HeldOut, not a {type(ds).__name__}.")
     if train is None:
         raise ConfigError("HeldOut needs a pipeline as train_ds. Give the evaluation data a pipeline of its own.")
     return ds.take_from(train)

@@ -87,6 +87,8 @@ def test_a_stream_is_evaluated_on_whole(monkeypatch):
     monkeypatch.setattr(windows, "FIRST_ROWS", 5)
     run = make_trainer(eval_ds=Stream(data=iter(records()), batch_size=4))
     assert len(run.datasets.evals["eval"]) == 30
+    rows = Text(source=({"text": f"row {n}"} for n in range(12)), streaming=True, batch_size=4)
+    assert len(make_trainer(eval_ds=rows).datasets.evals["eval"]) == 12
 
 
 def test_an_iterator_that_would_be_needed_twice_is_an_error():
