@@ -149,7 +149,7 @@ class Scorer:
         more = f" and {len(places) - _PLACES_SHOWN:,} more" if len(places) > _PLACES_SHOWN else ""
         return f"the data's {', '.join(places[:_PLACES_SHOWN])}{more}"
 
-    def _hint(self, error: Exception) -> str:
+    def _hint(self, error: BaseException) -> str:
         is_chat = any(not isinstance(row.prompt, str) for row in self.rows)
         if is_chat and isinstance(error, AttributeError | TypeError) and "list" in str(error):
             return "\n  For a chat, a completion is a list of one message. Its text is completion[0]['content']."

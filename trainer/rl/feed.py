@@ -185,19 +185,18 @@ class _Rounds:
         rewards, metrics = self._rewards.score(scorer)
         new, advantages = self._round(state, ids, completions, rewards)
         new["metrics"] |= metrics
+        descriptions = self._rewards.describe(rewards, scorer)
         lines = [
             {
-                "prompt": self._sampler.text(row.ids),
+                "prompt": self._sampler.text(ids[index // size]),
                 "completion": completion.text,
                 **described,
-                "advantage": advantage,
+                "advantage": advantages[index],
                 "truncated": not completion.ended,
-                "prompt_ids": row.ids,
+                "prompt_ids": ids[index // size],
                 "completion_ids": completion.ids,
             }
-            for row, completion, described, advantage in zip(
-                scorer.rows, completions, self._rewards.describe(rewards, scorer), advantages, strict=True
-            )
+            for index, (completion, described) in enumerate(zip(completions, descriptions, strict=True))
         ]
         return new, lines
 

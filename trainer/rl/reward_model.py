@@ -96,7 +96,8 @@ class ModelReward:
 
         def score(params: trees.Tree, ids: jax.Array) -> jax.Array:
             with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
-                return model.apply({"params": params}, _batch(ids)).rewards[:, 0, 0]
+                output: Any = model.apply({"params": params}, _batch(ids))
+            return output.rewards[:, 0, 0]
 
         return functools.partial(jax.jit(score), params)
 

@@ -84,9 +84,9 @@ class Rewards:
 def length_metrics(lengths: Sequence[int], ended: Sequence[bool]) -> dict[str, float]:
     """The lengths of all completions, and of those that ended before `max_new_tokens` cut them."""
     metrics = {"completions/clipped_ratio": 1 - float(np.mean(ended))}
-    for kind, values in {"length": lengths, "terminated_length": np.compress(ended, lengths)}.items():
-        for name, function in {"mean": np.mean, "min": np.min, "max": np.max}.items():
-            metrics[f"completions/{name}_{kind}"] = float(function(values)) if len(values) else 0.0
+    for kind, values in {"length": np.array(lengths), "terminated_length": np.compress(ended, lengths)}.items():
+        for name in ("mean", "min", "max"):
+            metrics[f"completions/{name}_{kind}"] = float(getattr(values, name)()) if len(values) else 0.0
     return metrics
 
 

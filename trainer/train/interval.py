@@ -128,6 +128,6 @@ def _with_metrics(aux: AuxiliariesState, metrics: Mapping[str, float]) -> Auxili
     """Adds the numbers that a feed logs. A NaN is left out of the mean."""
     if not metrics:
         return aux
-    totals = {name: np.float32(value) for name, value in metrics.items()}
+    totals: dict[str, Any] = {name: np.float32(value) for name, value in metrics.items()}
     states = {name: MeanOrNan(np.nan_to_num(total), np.float32(~np.isnan(total))) for name, total in totals.items()}
     return aux.replace(metric_states={**aux.metric_states, **states})

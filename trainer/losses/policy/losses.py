@@ -249,7 +249,7 @@ class RLOO(PolicyLoss):
     def advantages(self, rewards: np.ndarray, weights: np.ndarray, kl: np.ndarray) -> Advantages:
         totals = advantages.total(rewards, weights)
         if self.reward_clip_range is not None:
-            totals = totals.clip(*np.float32(self.reward_clip_range))
+            totals = totals.clip(*np.array(self.reward_clip_range, np.float32))
         totals = totals - self.beta * kl
         values = advantages.leave_one_out(totals)
         if self.normalize_advantages:
