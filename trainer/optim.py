@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from trainer.core import trees
@@ -137,7 +138,21 @@ def partition(groups: Mapping[str, optax.GradientTransformation | None]) -> opta
 
     if all(optimizer is None for optimizer in groups.values()):
         raise ConfigError("groups has no optimizer, so there is nothing to train.")
-    return optax.partition({name: optax.set_to_zero() if it is None else it for name, it in groups.items()}, labels)
+    optimizers = {
+        name: optax.set_to_zero() if it is None else _naming_its_parameters(it) for name, it in groups.items()
+    }
+    return optax.partition(optimizers, labels)
+
+
+def _naming_its_parameters(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """If the state is only counts, adds a flag for each parameter, so that a step with `wrt` knows whose they are."""
+
+    def init(params: Tree) -> Tree:
+        state = jax.tree.leaves(jax.eval_shape(optimizer.init, params))
+        only_counts = state and not any(leaf.ndim for leaf in state)
+        return jax.tree.map(lambda _: jnp.zeros((), bool), params) if only_counts else ()
+
+    return optax.chain(optimizer, optax.GradientTransformation(init, lambda updates, flags, _=None: (updates, flags)))
 
 
 def _with_rates(

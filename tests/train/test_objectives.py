@@ -107,6 +107,12 @@ def test_the_loss_scale_keeps_small_gradients_and_an_overflow_undoes_both_turns(
     assert optax.tree.norm(change) == 0 and guard.skipped == 1 and guard.loss_scale == 512
 
 
+def test_a_group_without_momentum_counts_only_its_own_turns():
+    groups = {name: optax.sgd(optax.linear_schedule(0.1, 0, 4)) for name in ("head", "body")}
+    state, _ = make(TakingTurns(), optimizer=trainer.optim.partition(groups)).train()
+    assert [count for _, count in optax.tree.get_all_with_path(state.opt_state, "count")] == [3, 3]
+
+
 def test_an_overflow_in_the_first_turn_is_noticed_even_if_the_optimizer_clips_it():
     losses = {**LOSSES, "fit": fit_loss(weight=np.inf)}
     optimizer = optax.chain(optax.zero_nans(), optax.clip(1), optax.sgd(0.1))
