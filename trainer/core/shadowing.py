@@ -29,7 +29,7 @@ class Shadowable:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if not _is_ours(cls.__module__) and (hidden := dict(_hidden_attributes(cls))):
-            cls.__shadowed__, cls.__getattribute__ = hidden, _read  # type: ignore[attr-defined, method-assign, assignment]
+            cls.__shadowed__, cls.__getattribute__ = hidden, _read  # type: ignore[attr-defined, method-assign]
 
 
 def shadowed(obj: object) -> Mapping[str, object]:

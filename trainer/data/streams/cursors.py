@@ -104,6 +104,9 @@ def _open_with_state_dict(source: Any, place: Any, epoch: int) -> Cursor:
 class _InFiles(Cursor):
     """Gives what the readers yield. Its place is a file, the last bookmark in it, and the number of rows since."""
 
+    _file: int
+    _bookmark: Any
+
     def __init__(self, paths: Sequence[epath.Path], format: FileFormat, place: Any, seed: list[int] | None) -> None:
         order = range(len(paths)) if seed is None else np.random.RandomState(seed).permutation(len(paths))
         self._file, self._bookmark, skipped = place or (0, None, 0)
