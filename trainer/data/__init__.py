@@ -23,6 +23,7 @@ from trainer.data.tasks.questions import Questions
 from trainer.data.tasks.seq2seq_preference import Seq2SeqPreference
 from trainer.data.tasks.sft import SFT
 from trainer.data.tasks.tagging import Tagging
+from trainer.data.tasks.unpaired import Unpaired
 from trainer.data.tasks.vision_chat import VisionPreference, VisionSFT
 from trainer.data.tasks.vision_text import VisionText
 from trainer.data.token_pipeline import TokenPipeline
@@ -60,6 +61,7 @@ __all__ = [
     "Text",
     "TokenPipeline",
     "TrainedModel",
+    "Unpaired",
     "VisionPreference",
     "VisionSFT",
     "VisionText",

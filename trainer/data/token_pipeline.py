@@ -128,6 +128,7 @@ class TokenPipeline(RecordPipeline):
         return TokenSpec(
             tokenizer=tokenizer.name,
             vocab_size=tokenizer.vocab_size,
+            vocabulary=tokenizer.hf.get_vocab,
             added_tokens=tokenizer.new_tokens,
             largest_token=self._largest_token,
             max_length=self.max_length,

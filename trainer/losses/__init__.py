@@ -2,6 +2,7 @@
 
 from trainer.losses.base import Loss
 from trainer.losses.basic import L1, L2, SigmoidCrossEntropy, SoftmaxCrossEntropy
+from trainer.losses.distillation import Distillation
 from trainer.losses.easydel.containers import LossMetrics, VisionLossMetrics
 from trainer.losses.easydel.functions import (
     compute_weighted_cross_entropy,
@@ -30,6 +31,7 @@ from trainer.losses.model_loss import FunctionLoss, ModelLoss
 from trainer.losses.normalization import SpecialLossNormalizingFactor
 from trainer.losses.policy.losses import GRPO, RLOO, PolicyLoss
 from trainer.losses.preference.dpo import DPO, BradleyTerry
+from trainer.losses.preference.kto import KTO
 from trainer.losses.preference.pair_losses import PAIR_LOSSES, PairLoss, pair_loss
 from trainer.losses.preference.pairs import Completions, Pairs, completion_log_probs
 from trainer.losses.settings import LossConfig
@@ -40,6 +42,7 @@ __all__ = [
     "DPO",
     "GRPO",
     "IGNORE_INDEX",
+    "KTO",
     "L1",
     "L2",
     "PAIR_LOSSES",
@@ -47,6 +50,7 @@ __all__ = [
     "BradleyTerry",
     "CausalLM",
     "Completions",
+    "Distillation",
     "ForCausalLMLoss",
     "ForQuestionAnsweringLoss",
     "ForSequenceClassificationLoss",

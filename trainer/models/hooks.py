@@ -58,6 +58,10 @@ class ModelHooks:
     def check_microbatch(self, microbatch: Tree) -> None:
         """Raises a `DataError` if the model can't take a microbatch of a stream, whose data was not checked in full."""
 
+    def check_as_frozen(self, pipeline: Any) -> None:
+        """Like `check_pipeline`, which it calls by default, but for a model that is run and never trained."""
+        self.check_pipeline(pipeline)
+
     def own_losses(self) -> Mapping[str, Loss]:
         """Returns the losses that belong to the architecture. A loss of the same name in `train_losses` wins."""
         return {}

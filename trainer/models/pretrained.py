@@ -15,9 +15,9 @@ from trainer.checkpoints.init_transform import InitTransform
 from trainer.core import trees
 from trainer.core.marks import Location
 from trainer.core.trees import Tree
-from trainer.errors import ConfigError, DataError, ModelError, TrainingError, suggest
+from trainer.errors import ConfigError, DataError, ModelError, NoTokenizer, TrainingError, suggest
 from trainer.hf import companions, exporting, hub, layerwise, peft
-from trainer.hf.added_tokens import AddedTokens, add_to_files, checked_tokens
+from trainer.hf.added_tokens import AddedTokens, add_to_files, checked_tokens, load_tokenizer
 from trainer.hf.checkpoint import STORED_AS, Tensor, list_tensors
 from trainer.hf.loading import FromPretrained
 from trainer.hf.weight_names import DOWN, ROWS, WeightNames, is_adapter, is_trained_adapter
@@ -129,6 +129,21 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def check_pipeline(self, pipeline: object) -> None:
         self.check_tokens(spec_of(pipeline))
+
+    def check_as_frozen(self, pipeline: object) -> None:
+        spec = spec_of(pipeline)
+        if self.pretrained not in (None, spec.tokenizer) and (vocabulary := spec.vocabulary()):
+            try:
+                own = self.added_tokens().tokenizer or load_tokenizer(str(self.pretrained))
+            except NoTokenizer:
+                console.say(f"{self.pretrained} has no tokenizer, so it is taken to use that of {spec.tokenizer}.")
+            else:
+                if own.get_vocab() != vocabulary:
+                    raise ConfigError(
+                        f"{self.pretrained} has another vocabulary than {spec.tokenizer}, so it would misread the "
+                        "data's token ids. Choose a model with the same tokens."
+                    )
+        self.check_pipeline(pipeline)
 
     def check_tokens(self, spec: TokenSpec) -> None:
         """Raises a `ConfigError` if the model can't take the tokens that a pipeline describes."""

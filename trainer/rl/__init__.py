@@ -1,6 +1,7 @@
-"""Reinforcement learning: a pipeline that samples and rewards completions. The losses are in `trainer.losses`."""
+"""Reinforcement learning: pipelines that train a model on its own samples. The losses are in `trainer.losses`."""
 
 from trainer.rl.evaluator import RewardEvaluator
+from trainer.rl.on_policy import OnPolicy
 from trainer.rl.pipeline import Rollouts
 from trainer.rl.reward_model import ModelReward
 from trainer.rl.rewards import (
@@ -14,6 +15,7 @@ from trainer.rl.rewards import (
 
 __all__ = [
     "ModelReward",
+    "OnPolicy",
     "OverlongPenalty",
     "RepetitionPenalty",
     "RewardEvaluator",

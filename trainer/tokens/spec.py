@@ -16,6 +16,7 @@ class TokenSpec:
     Attributes:
         tokenizer: The name of the tokenizer, or None if the pipeline has none.
         vocab_size: The number of ids that the tokenizer has.
+        vocabulary: Returns the id of each of the tokenizer's tokens.
         added_tokens: The id of each token in the pipeline's `add_tokens`.
         largest_token: Searches the data, which can be slow, and returns the largest id in it with that token's text.
         max_length: The most tokens in a sequence.
@@ -25,6 +26,7 @@ class TokenSpec:
 
     tokenizer: str | None = None
     vocab_size: int = 0
+    vocabulary: Callable[[], Mapping[str, int]] = dict
     added_tokens: Mapping[str, int] = dataclasses.field(default_factory=dict)
     largest_token: Callable[[], tuple[int, str]] = lambda: (0, "")
     max_length: int = 0

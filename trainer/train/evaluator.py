@@ -134,9 +134,9 @@ class _ForwardPasses:
         return merged.merge(jax.device_get(running)).compute(dataset.examples)
 
     def _microbatch_states(self, state: TrainState, microbatch: Tree, number: jax.Array) -> AuxiliariesState:
-        return self._states(
-            self.aux.observe(self._trainstep.forward(state, microbatch, train=False, microbatch=number))
-        )
+        context = self._trainstep.forward(state, microbatch, train=False, microbatch=number)
+        with self._trainstep.computing(state):  # As in training, a loss may compute on each device's shard.
+            return self._states(self.aux.observe(context))
 
     def _weight_states(self, state: TrainState) -> AuxiliariesState:
         context = Context(step=state.step, params=state.params, collections=state.collections)

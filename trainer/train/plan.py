@@ -15,7 +15,7 @@ from trainer.core.microbatches import Microbatches, sample_of
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
 from trainer.data.feed import Batch, Launch
-from trainer.errors import ConfigError, DataError, suggest
+from trainer.errors import ConfigError, DataError, blaming, suggest
 from trainer.models.calling import as_model
 from trainer.models.hooks import hooks_of
 from trainer.system import console, devices
@@ -117,6 +117,10 @@ class Plan:
         _ = self.state_shapes  # This finds the model's submodules, whose hooks count too.
         for dataset in self.trainer.datasets.by_split.values():
             hooks_of(self.trainstep.model).check_pipeline(dataset.pipeline)
+        for name, frozen in self.trainstep.all_frozen_models.items():
+            if frozen.model is not None and (train := self.trainer.datasets.by_split.get("train")):
+                with blaming(f"the frozen model {name!r}"):
+                    hooks_of(frozen.module(self.trainstep.model)).check_as_frozen(train.pipeline)
         self.trainer.datasets.feed.check(self._dry_launch())
         jax.eval_shape(self.step, self.state_shapes, self.batch_shapes)
         data = self.evaluation_data((), self.initial_model(None, {}))

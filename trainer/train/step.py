@@ -215,8 +215,12 @@ class TrainStep(Shadowable):
     @functools.cached_property
     def all_frozen_models(self) -> dict[str, FrozenModel]:
         """The `frozen_models`, and those that the losses ask for under other names."""
-        asked = {name: model for loss in self.aux.losses.values() for name, model in loss.frozen_models().items()}
-        return {name: FrozenModel.of(model) for name, model in {**asked, **self.frozen_models}.items()}
+        models = {name: FrozenModel.of(model) for name, model in self.frozen_models.items()}
+        for loss in self.aux.losses.values():
+            for name, model in loss.frozen_models().items():
+                if name not in self.frozen_models and models.setdefault(name, asked := FrozenModel.of(model)) != asked:
+                    raise ConfigError(f"two losses ask for different frozen models under the name {name!r}.")
+        return models
 
     def for_frozen_model(self, frozen: FrozenModel) -> "TrainStep":
         """Returns a step whose `init` and `forward` load and run `frozen`, on this step's mesh and in its precision."""

@@ -28,7 +28,9 @@ _KNOWN_COLUMNS = (
     *("label", "kto_tag", "weight", "image", "images", "audio", "audios", "video", "videos"),
 )
 _ADVICE = {
-    **dict.fromkeys(("label", "kto_tag"), ", so an answer that it marks as bad is trained like any other"),
+    **dict.fromkeys(
+        ("label", "kto_tag"), ", so an answer that it marks as bad is trained like any other; KTO reads it"
+    ),
     **dict.fromkeys(("image", "images"), "; VisionSFT and VisionPreference read it"),
 }
 _NOT_TEMPLATE_VARIABLES = frozenset(

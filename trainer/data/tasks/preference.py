@@ -62,10 +62,7 @@ class Preference(CompletionPipeline):
     reference_model: Any = None
 
     def columns_to_compute(self, dataset: Dataset, model: InitialModel) -> Mapping[str, ModelColumn]:
-        if isinstance(self.reference_model, str):
-            theirs = Tokenizer.load(self.reference_model, add_tokens=self.add_tokens).hf.get_vocab()
-            if theirs != self.loaded_tokenizer.hf.get_vocab():
-                raise ConfigError(f"reference_model: {self.reference_model} has another vocabulary than the model.")
+        check_reference(self.reference_model, self)
         columns = dict(self.model_columns)
         if _REFERENCE not in dataset.examples[0].values:
             scores = _ReferenceScores(read=completion_log_probs, shape=(2,), model=self.reference_model)
@@ -190,6 +187,14 @@ class Preference(CompletionPipeline):
                 if (labels == IGNORE_INDEX).all():
                     return False
         return True
+
+
+def check_reference(reference_model: object, pipeline: CompletionPipeline) -> None:
+    """Raises if a reference that is given by name would read the pipeline's ids as other tokens."""
+    if isinstance(reference_model, str):
+        theirs = Tokenizer.load(reference_model, add_tokens=pipeline.add_tokens).hf.get_vocab()
+        if theirs != pipeline.loaded_tokenizer.hf.get_vocab():
+            raise ConfigError(f"reference_model: {reference_model} has another vocabulary than the model.")
 
 
 def _one_starts_the_other(row: Row) -> bool:

@@ -23,6 +23,7 @@ from trainer.models.decoder.sampling import Detokenizer, Sampler
 from trainer.models.decoder.stack import SHARDING_RULES, Cache, DecoderStack
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import Embed
+from trainer.models.layers.logits import LazyLogits
 from trainer.models.layers.scoring import project, score_labels
 from trainer.models.pretrained import Pretrained
 from trainer.system import console, placement
@@ -41,10 +42,12 @@ class DecoderOutput(struct.PyTreeNode):
     Attributes:
         scores: Each label's `log_prob`, `logsumexp`, `mean_logit` and `argmax`, all `[R, W]`.
         router_logits: `[layers, R, W, experts]`, if the model has experts.
+        lazy_logits: From a `Decoder`, what a loss needs to compute the logits a few positions at a time.
     """
 
     scores: TokenScores
     router_logits: jax.Array | None = None
+    lazy_logits: LazyLogits | None = None
 
 
 class DecoderBase(Pretrained, kw_only=True):
@@ -170,7 +173,7 @@ class Decoder(DecoderBase, kw_only=True):
         output = self.model(batch)
         labels, lookback, temperature = batch["labels"], batch["lookback"], batch.get("temperature")
         scores = score_labels(output.hidden, self._table(), labels, lookback, temperature=temperature)
-        return DecoderOutput(scores, output.router_logits)
+        return DecoderOutput(scores, output.router_logits, LazyLogits(output.hidden, self._table()))
 
     def logits(self, input_ids: jax.Array, attention_mask: jax.Array | None = None) -> jax.Array:
         """Computes the logits at every position, for one sequence in each row.

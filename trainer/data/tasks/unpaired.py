@@ -1,0 +1,178 @@
+"""Completions that are each marked as desirable or not, for KTO."""
+
+import dataclasses
+import reprlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from trainer.data.chat.pretokenized import is_pretokenized
+from trainer.data.chat.rows import Row, read_pair
+from trainer.data.dataset import Dataset, Numbers
+from trainer.data.example import Example, Tally
+from trainer.data.feed import InitialModel
+from trainer.data.model_columns import ModelColumn, wanted
+from trainer.data.order import Order
+from trainer.data.readers import Record
+from trainer.data.tasks.preference import check_reference
+from trainer.data.tasks.sft import SFT
+from trainer.errors import ConfigError, DataError
+from trainer.losses.preference.pairs import completion_log_probs
+from trainer.system import files
+from trainer.tokens.layout import pair_layout, sequence_layout
+from trainer.tokens.scores import IGNORE_INDEX
+
+__all__ = ["Unpaired"]
+
+_LABEL_COLUMNS = ("label", "kto_tag")
+_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_NO_PARTNER = -1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Unpaired(SFT):
+    """Rows in any layout of `SFT` with a boolean `label`, or preference pairs, each of which gives two examples.
+
+    Train on it with `trainer.losses.KTO`. If the loss needs mismatched completions, each example gets a *partner*, and
+    is laid out as a pair: its prompt, its own completion and then its partner's. Partners stay the same in every epoch,
+    so the reference scores each example only once.
+
+    Attributes:
+        last_turn_only: Whether the label of a chat is about its last assistant turn alone.
+        reference_model: The reference: a hub name, folder, module or `FrozenModel`. By default the model before
+            the first update.
+        partner_block: The first epoch is divided into blocks of so many examples, and an example's partner is the
+            nearest one before it in its block that has another prompt. By default it is `batch_size`, and at least 2.
+
+    Example:
+        >>> rows = [{"prompt": "2 + 2 =", "chosen": " 4", "rejected": " 5"}]
+        >>> pipeline = trainer.data.Unpaired(source=rows, batch_size=2)
+        >>> [bool(example.values["desirable"]) for example in pipeline.dataset.examples]
+        [True, False]
+    """
+
+    last_turn_only: bool = True
+    reference_model: Any = None
+    partner_block: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.partner_block is not None and self.partner_block < 2:
+            raise ConfigError(f"partner_block must be at least 2, not {self.partner_block}.")
+
+    @property
+    def other_columns(self) -> Collection[str]:
+        return [*super().other_columns, *_LABEL_COLUMNS]
+
+    def read_row(self, record: Record, tally: Tally) -> Row:
+        """Reads the prompt with one completion, or with the chosen and the rejected one."""
+        if not _is_pair(record):
+            return super().read_row(record, tally)
+        return read_pair(record, tally, use_chat_template=self.use_chat_template, also_used=super().other_columns)
+
+    def load(self) -> Dataset:
+        dataset = super().load()
+        examples = (dataset.examples[number] for number in dataset.numbers)
+        starts, desirable = np.array([(_completion_start(each), each.values["desirable"]) for each in examples]).T
+        note = f"examples: {desirable.sum():,} desirable and {len(desirable) - desirable.sum():,} undesirable"
+        columns = {"prompt_length": starts.astype(np.int32)}
+        return dataclasses.replace(dataset, columns=columns, notes=(*dataset.notes, note))
+
+    def prepare(self, dataset: Dataset, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
+        assert dataset.sizes is not None
+        partners = np.full(len(dataset.examples), _NO_PARTNER, np.int32)
+        if "batch.partner_ids" in model.wanted_keys:
+            self._choose_partners(dataset, partners)
+        starts = dataset.columns["prompt_length"]
+        borrowed = np.minimum((dataset.sizes - starts)[partners], self.max_length - starts) * (partners != _NO_PARTNER)
+        paired = dataclasses.replace(
+            dataset,
+            examples=_WithPartners(dataset.examples, partners, self.max_length),
+            sizes=dataset.sizes + borrowed,
+            fingerprint=files.digest(dataset.fingerprint, partners.tobytes()),  # The saved reference scores go by it.
+        )
+        return super().prepare(paired, blocks, model)
+
+    def columns_to_compute(self, dataset: Dataset, model: InitialModel) -> Mapping[str, ModelColumn]:
+        check_reference(self.reference_model, self)
+        scores = ModelColumn(read=completion_log_probs, shape=(2,), model=self.reference_model)
+        return wanted({"reference_log_probs": scores, **self.model_columns}, model)
+
+    def for_evaluation(self) -> Self:
+        # An evaluator's own batch size must not change the results.
+        return dataclasses.replace(super().for_evaluation(), partner_block=self._block_size)
+
+    def show(self, example: Example) -> str:
+        return f"{super().show(example)}\n({'desirable' if example.values['desirable'] else 'undesirable'})"
+
+    def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
+        if is_pretokenized(record, "input_ids") or not _is_pair(record):
+            label = np.array(_read_label(record))
+            yield from (each.with_values(desirable=label) for each in super()._encode_text(record, tally))
+            return
+        row = self.read_row(record, tally)
+        for completion, is_chosen in zip(row.completions, (True, False), strict=True):
+            for ids, is_target in self.tokenize(dataclasses.replace(row, completions=(completion,)), tally):
+                values = {"desirable": np.array(is_chosen)}
+                yield Example(tokens=sequence_layout(ids, is_target), values=values, group=row.group)
+
+    @property
+    def _block_size(self) -> int:
+        return self.partner_block or max(2, self.batch_size)
+
+    def _choose_partners(self, dataset: Dataset, partners: np.ndarray) -> None:
+        """Fills in `partners`. If a whole block has one prompt, the search goes on through the earlier blocks."""
+        assert dataset.groups is not None
+        order = Order([dataset.numbers], (), self.seed % 2**32 if self.shuffle else None)
+        numbers = [order.at(place)[0] for place in range(len(dataset))]
+        blocks = (numbers[start : start + self._block_size] for start in range(0, len(numbers), self._block_size))
+        for ring in (numbers, *blocks):
+            groups, partner = dataset.groups[ring].tolist(), _NO_PARTNER
+            for place in range(1 - len(ring), len(ring)):  # Twice around, so that the first examples get one too.
+                if groups[place] != groups[place - 1]:
+                    partner = ring[place - 1]
+                if partner != _NO_PARTNER and place >= 0:
+                    partners[ring[place]] = partner
+
+    def _cache_settings(self) -> dict[str, object]:
+        left_out = ("reference_model", "partner_block")
+        return {name: value for name, value in super()._cache_settings().items() if name not in left_out}
+
+
+class _WithPartners(Sequence[Example]):
+    """The examples in the layout of pairs. The second completion is empty if there is no partner."""
+
+    def __init__(self, examples: Sequence[Example], partners: np.ndarray, max_length: int) -> None:
+        self._examples, self._partners, self._max_length = examples, partners, max_length
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, number: Any) -> Any:
+        own, partner = self._examples[number], self._partners[number]
+        ids, labels, start = own.tokens["input_ids"].tolist(), own.tokens["labels"], _completion_start(own)
+        mismatched = []
+        if partner != _NO_PARTNER:
+            other = self._examples[partner]
+            kept = slice(first := _completion_start(other), first + self._max_length - start)
+            mismatched = other.tokens["input_ids"][kept].tolist()
+            labels = np.concatenate([labels, other.tokens["labels"][kept]])
+        tokens = pair_layout(ids[:start], ids[start:], mismatched) | {"labels": labels}
+        return dataclasses.replace(own, tokens=tokens).with_values(partner_ids=partner)
+
+
+def _is_pair(record: Record) -> bool:
+    return record.has("chosen") or record.has("preferred_output")
+
+
+def _completion_start(example: Example) -> int:
+    return int(np.argmax(example.tokens["labels"] != IGNORE_INDEX))
+
+
+def _read_label(record: Record) -> bool:
+    column = next(filter(record.has, _LABEL_COLUMNS), "label")
+    value = record.get(column)
+    if (label := _LABELS.get(str(value).strip().lower())) is None:
+        raise DataError(f"column {column!r} should be true or false, or 1 or 0, but is {reprlib.repr(value)}.")
+    return label

@@ -1,0 +1,171 @@
+"""Demonstrations whose completions are replaced, in a share of the updates, by the model's own samples."""
+
+import dataclasses
+import fractions
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from trainer.core.marks import MayChange
+from trainer.data.chat.columns import COMPLETION_COLUMNS, Columns
+from trainer.data.chat.rows import Row
+from trainer.data.dataset import Dataset
+from trainer.data.example import Example, Tally
+from trainer.data.feed import Batch, Feed, Launch
+from trainer.data.indexed import IndexedFeed
+from trainer.data.layouts.batcher import Batcher
+from trainer.data.readers import Record
+from trainer.data.tasks.sft import SFT
+from trainer.errors import ConfigError, check_at_least_one
+from trainer.models.decoder.drawing import Distribution
+from trainer.models.decoder.model import as_decoder
+from trainer.models.decoder.sampling import Sampler
+from trainer.rl.scoring import length_metrics
+from trainer.tokens.layout import sequence_layout
+from trainer.tokens.scores import IGNORE_INDEX
+from trainer.train.state import TrainState
+
+__all__ = ["OnPolicy"]
+
+_CONSUMED = "examples_consumed"
+_SAMPLER_FIELDS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OnPolicy(SFT):
+    """Reads data as `SFT` does, and makes a share of the updates from the model's own answers to the same prompts.
+
+    Train on it with `trainer.losses.Distillation`. A sample replaces the last answer of its example, and is then the
+    example's only target. Evaluation always uses the data's completions.
+
+    Attributes:
+        sampled_share: The share of updates that train on samples, from 0 to 1. Those updates are evenly spaced. At 1,
+            rows need no completion.
+        max_new_tokens: A sample is cut after so many tokens, or where it and its prompt reach `max_length`.
+        temperature: Divides the logits for sampling. The loss has a temperature of its own.
+        top_k: Samples only from this many of the most likely tokens.
+        top_p: Samples only from the fewest most likely tokens whose probabilities add up to this.
+        min_p: Samples only from tokens that are at least this many times as likely as the best.
+        sampling_batch_size: The most samples in progress at once. It changes only speed and memory.
+
+    Example:
+        >>> pipeline = trainer.rl.OnPolicy(source=[{"prompt": "2 + 2 ="}], batch_size=1, sampled_share=1.0)
+        >>> len(pipeline.dataset)
+        1
+    """
+
+    sampled_share: float = 1.0
+    max_new_tokens: int = 128
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    sampling_batch_size: MayChange[int | None] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.sampled_share <= 1:
+            raise ConfigError(f"sampled_share must be from 0 to 1, not {self.sampled_share}.")
+        check_at_least_one(self, "max_new_tokens", "sampling_batch_size")
+        Distribution(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p, min_p=self.min_p)  # It checks.
+        for name in ("num_workers", "model_columns") if self.sampled_share else ():
+            if getattr(self, name):
+                raise ConfigError(f"{name} needs sampled_share=0, since samples are made just before their update.")
+
+    def read_row(self, record: Record, tally: Tally) -> Row:
+        columns = Columns(record, Tally())
+        if self.sampled_share == 1 and columns.first_of(COMPLETION_COLUMNS) is None and columns.chat() is None:
+            tally.note("A row with no completion gets an empty one, so a loss can evaluate only the answer's start.")
+            record = dataclasses.replace(record, values=record.values | {"completion": ""})
+        return super().read_row(record, tally)
+
+    def feed(self, train: Dataset) -> Feed:
+        return _OnPolicyFeed(train) if self.sampled_share else super().feed(train)
+
+    def _cache_settings(self) -> dict[str, object]:
+        settings = {name: value for name, value in super()._cache_settings().items() if name not in _SAMPLER_FIELDS}
+        return settings | {"sampled_share": self.sampled_share == 1}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Pending(Batch):
+    """The data's own batch, which stands in until the weights are known."""
+
+    sample: Callable[[TrainState], Batch]
+
+
+class _OnPolicyFeed(IndexedFeed):
+    """Has the order and the position of an `IndexedFeed`. Samples depend only on those, the seed and the weights."""
+
+    _dataset: Dataset[OnPolicy]
+
+    def batches(self, launch: Launch) -> Iterator[Batch]:
+        dataset, size, first = self._dataset, self.batch_size, launch.position.get(_CONSUMED, 0)
+        batcher, sampler, updates = self._batcher(launch), self._sampler(launch), dataset.updates(first)
+        share = fractions.Fraction(dataset.pipeline.sampled_share).limit_denominator()
+        for count, start in enumerate(itertools.count(first, size)):
+            examples = [self._example(index) for index in updates[count]]
+            lengths = [each.size - len(_prompt(each)) for each in examples]
+            metrics = length_metrics(lengths, [True] * size) | {"completions/sampled_ratio": 0.0}
+            batch = dataclasses.replace(batcher(examples), resume_at={_CONSUMED: start + size}, metrics=metrics)
+            if math.floor((start // size + 1) * share) > math.floor(start // size * share):
+                batch = _Pending(
+                    **vars(batch), sample=functools.partial(self._sample, sampler, batcher, examples, start)
+                )
+            yield batch
+
+    def check(self, launch: Launch) -> None:
+        self._sampler(launch).check([_prompt(self._dataset.examples[number]) for number in self._dataset.numbers])
+
+    def before_update(self, batch: Batch, state: TrainState, launch: Launch) -> Batch:
+        if not isinstance(batch, _Pending):
+            return batch
+        return dataclasses.replace(batch.sample(state), resume_at=batch.resume_at)
+
+    def _sample(
+        self, sampler: Sampler, batcher: Batcher, examples: Sequence[Example], start: int, state: TrainState
+    ) -> Batch:
+        """The batch of samples for the examples, the first of which is the run's `start`th."""
+        pipeline, prompts = self._dataset.pipeline, [_prompt(example) for example in examples]
+        numbers = [(start + offset) % 2**32 for offset in range(len(prompts))]
+        completions = sampler(state.all_params, prompts, seed=pipeline.seed, numbers=numbers)
+        sampled, lines, lengths, ended = [], [], [], []
+        for example, prompt, completion in zip(examples, prompts, completions, strict=True):
+            ids = completion.ids[: pipeline.max_length - len(prompt)]
+            tokens = sequence_layout(prompt + ids, [False] * len(prompt) + [True] * len(ids))
+            sampled.append(dataclasses.replace(example, tokens=tokens))
+            texts = {"prompt": sampler.text(prompt), "completion": sampler.text(ids)}
+            lengths.append(len(ids))
+            ended.append(completion.ended and ids == completion.ids)
+            lines.append({**texts, "truncated": not ended[-1], "prompt_ids": prompt, "completion_ids": ids})
+        metrics = length_metrics(lengths, ended) | {"completions/sampled_ratio": 1.0}
+        return dataclasses.replace(batcher(sampled), metrics=metrics, rollouts=lines)
+
+    def _example(self, index: int) -> Example:
+        return self._dataset.examples[index].with_values(example_ids=np.int32(index % len(self._dataset.examples)))
+
+    def _batcher(self, launch: Launch) -> Batcher:
+        """Its rows suit the data's examples, and also hold the shortest and the longest that sampling can make."""
+        dataset, pipeline = self._dataset, self._dataset.pipeline
+        assert dataset.sizes is not None
+        sizes = dataset.sizes[dataset.numbers]
+        sizes = np.append(sizes, [2, min(pipeline.max_length, sizes.max() + pipeline.max_new_tokens)])
+        every = None if dataset.is_random else map(self._example, dataset.numbers)
+        return pipeline.batcher(self._example(dataset.numbers[0]), sizes, launch.model.shards, every)
+
+    def _sampler(self, launch: Launch) -> Sampler:
+        pipeline, model = self._dataset.pipeline, launch.current
+        settings = {name: getattr(pipeline, name) for name in _SAMPLER_FIELDS}
+        return as_decoder(model.module).sampler(
+            pipeline.loaded_tokenizer, precision=model.precision, batch_size=pipeline.sampling_batch_size, **settings
+        )
+
+
+def _prompt(example: Example) -> list[int]:
+    """The tokens before the example's last stretch of targets."""
+    is_target = example.tokens["labels"] != IGNORE_INDEX
+    start = np.flatnonzero(is_target[1:] & ~is_target[:-1])[-1] + 1
+    return example.tokens["input_ids"][:start].tolist()
