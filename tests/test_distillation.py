@@ -71,15 +71,19 @@ def test_chunks_give_the_value_and_gradient_of_whole_logits():
 
 
 @pytest.mark.end_to_end
-def test_the_config_learns_from_data_and_samples_and_resumes_bit_for_bit(overrides, tmp_path):
-    whole, stopped = tmp_path / "whole", tmp_path / "stopped"
-    _, state = train_config("distill", whole, *overrides)
+def test_the_config_learns_from_data_and_samples(overrides, tmp_path):
+    train_config("distill", whole := tmp_path / "whole", *overrides)
     before, after = column(whole, "losses/total", "eval")
     assert after < before
     assert column(whole, "metrics/completions/sampled_ratio") == [0, 1] * 3
     assert [line["step"] for line in rollouts(whole)] == [2] * 3 + [4] * 3 + [6] * 3
     assert all(line["prompt"].endswith("assistant\n") for line in rollouts(whole))
 
+
+@pytest.mark.slow
+def test_a_run_resumes_bit_for_bit(overrides, tmp_path):
+    whole, stopped = tmp_path / "whole", tmp_path / "stopped"
+    _, state = train_config("distill", whole, *overrides)
     train_config("distill", stopped, *overrides, "stop_after_steps=3")
     assert_same(train_config("distill", stopped, *overrides)[1].params, state.params)
     assert (logged(stopped, None), rollouts(stopped)) == (logged(whole, None), rollouts(whole))

@@ -105,7 +105,7 @@ def train(model, folder, name, *overrides):
 
 
 @pytest.mark.end_to_end
-def test_the_config_learns_and_resumes_bit_for_bit(tiny_model, tmp_path):
+def test_the_config_learns(tiny_model, tmp_path):
     whole = train(tiny_model, tmp_path, "whole")
     assert column(tmp_path / "whole", "losses/total")[0] == pytest.approx(0.5, abs=1e-6)
     assert max(column(tmp_path / "whole", "metrics/kl")) > 0
@@ -113,6 +113,10 @@ def test_the_config_learns_and_resumes_bit_for_bit(tiny_model, tmp_path):
     assert evaluated["losses/total"] < 0.5 and evaluated["metrics/rewards/margin"] > 0
     assert not jax.tree.leaves(whole.frozen_models)
 
+
+@pytest.mark.slow
+def test_a_run_resumes_bit_for_bit(tiny_model, tmp_path):
+    whole = train(tiny_model, tmp_path, "whole")
     train(tiny_model, tmp_path, "stopped", "stop_after_steps=2")
     assert_same(train(tiny_model, tmp_path, "stopped").params, whole.params)
     assert logged(tmp_path / "stopped", None) == logged(tmp_path / "whole", None)
