@@ -62,7 +62,7 @@ def test_jax_is_told_the_gpus_and_the_user_is_told_of_unused_ones(join, capsys):
 def test_several_machines_use_no_compilation_cache_unless_it_is_named(join):
     assert join({}, detect=True)["jax_enable_compilation_cache"] is False
     assert "jax_enable_compilation_cache" not in join({"JAX_COMPILATION_CACHE_DIR": "/shared"}, detect=True)
-    assert "jax_enable_compilation_cache" not in join({}, coordinator="127.0.0.1:1", count=2, index=0)
+    assert join({}, coordinator="127.0.0.1:1", count=2, index=0)["jax_enable_compilation_cache"] is False
 
 
 @pytest.mark.parametrize(

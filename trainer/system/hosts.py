@@ -39,8 +39,9 @@ def join(*, coordinator: str | None, count: int | None, index: int | None, detec
     if count is not None and index is not None and not 0 <= index < count:
         raise ConfigError(f"--process_id must lie between 0 and {count - 1}, not {index}.")
     one_machine = host in ("localhost", "127.0.0.1")
-    if not one_machine and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+    if one_machine or not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         # Only process 0 writes this cache. On a hit it would skip autotuning, and the others would wait for it there.
+        # Processes that share one machine's CPU can also hang in the collectives of a program from the cache.
         jax.config.update("jax_enable_compilation_cache", False)
     gpus, unused_gpus = clusters.slurm_gpus(os.environ) if detect else (None, 0)
     jax.config.update("jax_enable_preemption_service", False)  # That service would intercept SIGTERM.
