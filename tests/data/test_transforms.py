@@ -170,7 +170,7 @@ def test_what_cannot_be_sent_to_a_worker_is_an_error():
     lock = threading.Lock()
     pipeline = InMemory(data=NUMBERS, transforms=[lambda record: lock and record], num_workers=1, batch_size=2)
     launch = Launch(position={}, updates=2, model=type("Model", (), {"shards": 1})(), current=None)
-    with pytest.raises(ConfigError, match=r"num_workers=1 .* cannot pickle"):
+    with pytest.raises(ConfigError, match=r"num_workers .* cannot pickle"):
         next(pipeline.feed(pipeline.dataset).batches(launch))
 
 

@@ -14,7 +14,7 @@ from trainer.hf import hub
 
 _REPORT = """
 import sys
-from trainer import hub
+from trainer.hf import hub
 for name in sys.argv[1:]:
     try:
         print(hub.commit_of(name), *sorted(path.name for path in hub.model_folder(name).iterdir()))

@@ -173,7 +173,7 @@ _ON_A_MESH = """
 import sys, jax, numpy as np, trainer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 from tests.decoding import load, shapes_of
-from trainer import trees
+from trainer.core import trees
 from trainer.models import Decoder
 jax.config.update("jax_num_cpu_devices", 4)
 mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("fsdp", "tp"))

@@ -237,7 +237,12 @@ def test_a_forward_that_reads_extra_also_scores_the_reference(tmp_path):
 @pytest.mark.end_to_end
 def test_the_gan_learns_the_ring(tmp_path):
     train_config(ROOT / "experiments/gan/gan_ring.py", tmp_path, "num_train_steps=1500", "evals.eval.every=None")
-    (near_before, near), (_, rarest) = (
-        column(tmp_path, f"metrics/ring/{name}", "eval") for name in ("near_a_mode", "rarest_mode")
-    )
-    assert near_before < 0.1 and near > 0.6 and rarest > 0.03
+    before, after = column(tmp_path, "metrics/ring/near_a_mode", "eval")
+    assert before < 0.1 and after > 0.6
+
+
+@pytest.mark.slow
+def test_the_gan_covers_every_mode(tmp_path):
+    """Halfway through, the shares of the modes still swing with the machine's rounding. So this is the whole run."""
+    train_config(ROOT / "experiments/gan/gan_ring.py", tmp_path, "evals.eval.every=None")
+    assert column(tmp_path, "metrics/ring/rarest_mode", "eval")[-1] > 0.03
