@@ -83,7 +83,7 @@ def test_fields_default_to_the_trainers_and_an_explicit_value_wins():
     second = dataclasses.replace(first, model=Linear(), seed=8)
     assert isinstance(second.trainstep.model, Linear) and second.train_ds.seed == 8
     with pytest.raises(ConfigError, match="TrainStep has no model"):
-        trainer.TrainStep().init(BATCH)
+        trainer.TrainStep(optimizer=own).init(BATCH)
 
 
 def test_batch_statistics_change_in_training_and_are_used_in_evaluation():
