@@ -1,15 +1,17 @@
 # Every target does its own set-up. `make run ARGS=...` passes flags on, and so do test, bench and chaos.
-.PHONY: install run test quick lint docs parity parity-quick slow bench plans gpu-check chaos pins
+.PHONY: install run test quick lint docs parity parity-quick oldest slow bench plans gpu-check chaos pins
 
 BIN := .venv/bin
 PARITY := .venv-parity/bin
 SETUP := pyproject.toml $(wildcard requirements/*.txt)
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 QUICK := -m "not slow and not end_to_end" --ignore=tests/parity
+OLDEST := checkpoints config core data/readers data/streams models/kernels models/test_nnx.py system/test_runtime.py \
+	test_optim.py train/test_accumulate.py train/test_loop.py train/test_step.py writers
 
 # With tiny models most of the time is compilation, and these halve it.
 FAST_COMPILE := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1
-test quick parity parity-quick: export XLA_FLAGS += $(FAST_COMPILE)
+test quick parity parity-quick oldest: export XLA_FLAGS += $(FAST_COMPILE)
 
 install: .venv/installed
 
@@ -52,7 +54,11 @@ parity: .venv-parity/installed .venv-parity/transformers-4/installed
 	$(PARITY)/python $(PYTEST) tests/parity $(ARGS)
 
 parity-quick: .venv-parity/installed
-	$(PARITY)/python $(PYTEST) $(QUICK)
+	$(PARITY)/python $(PYTEST) $(QUICK) $(ARGS)
+
+# The quick tests that depend most on the libraries' versions. The parity tests cover the models on those versions.
+oldest: .venv-parity/installed
+	$(PARITY)/python $(PYTEST) $(QUICK) $(addprefix tests/,$(OLDEST))
 
 slow: .venv-parity/installed
 	$(PARITY)/python -m pytest -m slow $(ARGS)

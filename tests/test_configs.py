@@ -41,6 +41,7 @@ def test_it_learns_evaluates_and_exports(name, tiny_model, tmp_path):
     assert json.loads((workdir / "config.json").read_text())["finished"]
 
 
+@pytest.mark.slow
 def test_the_load_balancing_loss_evens_out_the_experts(tmp_path):
     def imbalance(weight):
         fields = [*SMALL, "model.top_k=1", "num_train_steps=60", f"train_losses.load_balancing.weight={weight}"]

@@ -29,12 +29,20 @@ def assert_same_as_on_one_device(name, fields, layouts, devices, folder):
         assert_close(losses(folder / str(n)), losses(folder / "one"), rtol=1e-4, atol=0)
 
 
+def assert_dpo_is_the_same(layouts, folder):
+    model = tiny_llama(folder / "model", hidden_size=64)
+    assert_same_as_on_one_device("dpo", [*tiny_dpo(model, folder), "num_train_steps=3"], layouts, 4, folder)
+
+
 def test_dpo_on_each_axis_and_fsdp_holds_a_quarter(tmp_path):
-    model = tiny_llama(tmp_path / "model", hidden_size=64)
-    layouts = [["sharding.fsdp=4"], [], ["sharding.tp=4"], ["sharding.sp=4"], ["sharding.dp=2", "sharding.tp=2"]]
-    layouts.append(["sharding.fsdp=2", "checkify_error_categories=[nan]"])
-    assert_same_as_on_one_device("dpo", [*tiny_dpo(model, tmp_path), "num_train_steps=3"], layouts, 4, tmp_path)
+    assert_dpo_is_the_same([["sharding.fsdp=4"], [], ["sharding.tp=2", "sharding.sp=2"]], tmp_path)
     assert 0.25 < float((tmp_path / "0/share").read_text()) < 0.26 and (tmp_path / "1/share").read_text() == "1.0"
+
+
+@pytest.mark.slow
+def test_dpo_on_more_meshes(tmp_path):
+    layouts = [["sharding.tp=4"], ["sharding.sp=4"], ["sharding.dp=2", "sharding.tp=2"]]
+    assert_dpo_is_the_same([*layouts, ["sharding.fsdp=2", "checkify_error_categories=[nan]"]], tmp_path)
 
 
 @pytest.mark.parametrize(
