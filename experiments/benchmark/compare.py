@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 
-from examples import write_examples
+from examples import NEW_TOKENS, write_examples
 
 HERE = pathlib.Path(__file__).resolve().parent
 BATCH, RATE = 8, 5e-6
@@ -30,16 +30,20 @@ class Case:
     runs: dict = dataclasses.field(default_factory=dict)
 
     def __post_init__(self):
-        self.task = "sft" if self.name == "dolly" else "dpo"
+        self.task = {"dolly": "sft", "grpo": "grpo"}.get(self.name, "dpo")
         self.max_length = 4096 if self.name == "long" else 512
         self.rows = self.folder / "rows.jsonl"
         flags = self.flags
-        write_examples(self.name, flags.data, flags.model, BATCH * flags.updates, self.max_length, self.rows)
+        count = flags.updates * (1 if self.task == "grpo" else BATCH)  # GRPO's update is one prompt's completions.
+        write_examples(self.name, flags.data, flags.model, count, self.max_length, self.rows)
 
     def ours(self, precision):
         fields = {"model.pretrained": self.flags.model, "precision": precision, "schedules.learning_rate": RATE}
         fields |= {"train_ds.path": self.rows, "train_ds.shuffle": False, "train_ds.max_length": self.max_length}
         fields |= {"eval_ds": None, "num_train_steps": self.flags.updates}
+        if self.task == "grpo":
+            sampling = {"batch_size": 1, "num_generations": BATCH, "max_new_tokens": NEW_TOKENS}
+            fields |= {f"train_ds.{name}": value for name, value in sampling.items()}
         arguments = [self.task, *(f"{path}={value}" for path, value in fields.items())]
         shutil.rmtree(self.folder / "cache", ignore_errors=True)  # So that every run compiles.
         environment = HUGE_PAGES | {"TRAINER_CACHE": str(self.folder / "cache")}
@@ -49,6 +53,9 @@ class Case:
         """With no changes, TRL's defaults. Says whether it finished."""
         size = changes.get("per_device_train_batch_size", BATCH)
         settings = {"learning_rate": RATE, "num_train_epochs": 1, "max_length": self.max_length, **changes}
+        if self.task == "grpo":
+            del settings["max_length"]
+            settings |= {"num_generations": BATCH, "max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
         # A packed row holds several examples, so there an update is as many rows as BATCH examples fill.
         rows = max(1, round(self.tokens / self.flags.updates / self.max_length)) if changes.get("packing") else BATCH
         settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": max(1, rows // size)}
@@ -93,13 +100,17 @@ def describe(changes):
 def search_trl(case):
     """TRL's fastest settings: starting in float32, each change is kept if it helps."""
     best = {"bf16": False, "per_device_train_batch_size": 1, "gradient_checkpointing": False}
+    if case.task == "grpo":  # Its rows are short and of one length, so larger microbatches add no padding.
+        best["per_device_train_batch_size"] = BATCH // 2
     if case.flags.no_search:
         case.trl(best := best | {"bf16": True})
         return best
     case.trl(best)
-    check_agreement(case.runs["ours, float32"][0], case.runs[describe(best)][0])
-    own = {"precompute_ref_log_probs": True} if case.task == "dpo" else {"packing": True}
-    for change in ({"bf16": True}, own, {"per_device_train_batch_size": 2}, {"gradient_checkpointing": True}):
+    check = check_lengths if case.task == "grpo" else check_agreement
+    check(case.runs["ours, float32"][0], case.runs[describe(best)][0])
+    own = {"dpo": [{"precompute_ref_log_probs": True}], "sft": [{"packing": True}]}.get(case.task, [])
+    larger = {"per_device_train_batch_size": 2 * best["per_device_train_batch_size"]}
+    for change in ({"bf16": True}, *own, larger, {"gradient_checkpointing": True}):
         while case.trl(trial := best | change, give_up_after=1.05 * case.median(describe(best), "process_seconds") + 5):
             if case.median(describe(trial)) >= case.median(describe(best)):
                 break
@@ -119,11 +130,21 @@ def check_agreement(ours, theirs):
     print(f"In float32, losses and gradient norms agree within {gap:.0e}.", flush=True)
 
 
+def check_lengths(ours, theirs):
+    """The two trainers draw different samples, so only the amount of work can be compared."""
+    mine, other = (statistics.mean(run["sampled_lengths"]) for run in (ours, theirs))
+    print(f"A completion has {mine:.1f} tokens here and {other:.1f} in TRL.", flush=True)
+    if not abs(mine / other - 1) < 0.1:
+        sys.exit("These differ too much to compare the times. Use more --updates.")
+
+
 def report(case, best):
     ours = case.runs["ours, float32"][0]
-    padding = 1 - ours["tokens"] / ours["positions"]
+    work = ""
+    if "tokens" in ours:
+        work = f": {ours['tokens']:,} tokens, {1 - ours['tokens'] / ours['positions']:.1%} padding"
     rate = max(run["matmul_rate"] for name, runs in case.runs.items() if name.startswith("ours") for run in runs)
-    print(f"\n{case.name}, {case.task.upper()}, on {ours['device']}: {ours['tokens']:,} tokens, {padding:.1%} padding.")
+    print(f"\n{case.name}, {case.task.upper()}, on {ours['device']}{work}.")
     print(f"Float32 products reach {rate / 1e9:.0f} GFLOP/s.\n")
     print(
         "| | Seconds (range) | Against TRL's best | Peak GB | Compiling | Whole process | Useful share of that rate |"
@@ -135,7 +156,10 @@ def report(case, best):
             cells = [name, f"{seconds:.1f}" + (f" ({min(times):.1f} to {max(times):.1f})" if len(times) > 1 else "")]
             cells += [f"{case.median(best) / seconds:.2f}×", f"{case.median(name, 'memory') / 1e9:.1f}"]
             cells += [f"{case.median(name, 'compile_seconds'):.0f}" if name.startswith("ours") else ""]
-            cells += [f"{case.median(name, 'process_seconds'):.0f}", f"{ours['flops'] / seconds / rate:.0%}"]
+            cells += [
+                f"{case.median(name, 'process_seconds'):.0f}",
+                f"{ours['flops'] / seconds / rate:.0%}" if work else "",
+            ]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -144,7 +168,9 @@ def main():
     parser.add_argument("--trl_python", required=True, help="a Python that has TRL")
     parser.add_argument("--data", type=pathlib.Path, default=HERE.parents[2] / "shared" / "data")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--cases", default="hh,ultrafeedback,dolly" + (",long" if shutil.which("nvidia-smi") else ""))
+    parser.add_argument(
+        "--cases", default="hh,ultrafeedback,dolly,grpo" + (",long" if shutil.which("nvidia-smi") else "")
+    )
     parser.add_argument("--with_defaults", default="hh", help="the cases on which TRL's defaults run too")
     parser.add_argument("--no_search", action="store_true", help="give TRL the settings that were its best on hh")
     parser.add_argument("--updates", type=int, default=3)

@@ -11,14 +11,22 @@ FILES = {
     "ultrafeedback": "ultrafeedback/train.jsonl",
     "dolly": "dolly/train.jsonl",
     "long": "tiny-shakespeare/train.txt",
+    "grpo": "tiny-shakespeare/train.txt",
 }
+PROMPT_TOKENS, NEW_TOKENS = 96, 48
+
+
+def arbitrary_reward(completion_ids, **columns):
+    """It differs within a group, so that no completion can be skipped."""
+    return [float(sum(ids) % 101) for ids in completion_ids]
 
 
 def write_examples(case: str, data: pathlib.Path, model: str, count: int, max_length: int, target: pathlib.Path):
     tokenizer, source = transformers.AutoTokenizer.from_pretrained(model), data / FILES[case]
     text = (gzip.decompress(source.read_bytes()) if source.suffix == ".gz" else source.read_bytes()).decode()
     rows = []
-    for row in _long_pairs(text, tokenizer, max_length) if case == "long" else _rows(case, text):
+    special = {"long": _long_pairs(text, tokenizer, max_length), "grpo": _passages(text, tokenizer)}
+    for row in special.get(case) or _rows(case, text):
         prompt, *completions = row.values()
         # Rows that fit are used whole, since the two trainers truncate differently.
         if all(len(tokenizer.encode(prompt + completion, verbose=False)) < max_length for completion in completions):
@@ -36,6 +44,13 @@ def _rows(case, text):
         else:
             prompt = f"{row['prompt']}\n\nAssistant:"
             yield {"prompt": prompt, "chosen": f" {row['chosen']}", "rejected": f" {row['rejected']}"}
+
+
+def _passages(text, tokenizer):
+    """Prompts to continue. A model seldom ends such a text, so both trainers sample about as many tokens."""
+    ids = tokenizer.encode(text[:100_000], verbose=False)
+    for start in range(0, len(ids), PROMPT_TOKENS):
+        yield {"prompt": tokenizer.decode(ids[start : start + PROMPT_TOKENS]).strip()}
 
 
 def _long_pairs(text, tokenizer, max_length):

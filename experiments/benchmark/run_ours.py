@@ -1,4 +1,4 @@
-"""One timed run of this trainer. Usage: run_ours.py RESULT.json dpo|sft PATH=VALUE..."""
+"""One timed run of this trainer. Usage: run_ours.py RESULT.json dpo|sft|grpo PATH=VALUE..."""
 
 import dataclasses
 import json
@@ -67,6 +67,18 @@ def matmul_rate():
     return best
 
 
+def work_of(run, task):
+    dataset = run.datasets.train
+    batches = [dataset.collator(jax.device_count())(numbers) for numbers in dataset.updates()[: run.total_steps]]
+    pieces = [stack.at_index(n) for batch in batches for stack in batch.arrays.stacks for n in range(stack.count)]
+    return {
+        "tokens": sum(batch.tokens for batch in batches),
+        "positions": sum(batch.positions for batch in batches),
+        # The reference's forward pass is a third of a training pass.
+        "flops": sum(map(run.model.training_flops, pieces)) * (4 / 3 if task == "dpo" else 1),
+    }
+
+
 def main(result_file, task, *overrides):
     jax.monitoring.register_event_time_span_listener(note_compilation)
     runtime.enable_compilation_cache()
@@ -74,12 +86,13 @@ def main(result_file, task, *overrides):
     data = run.train_ds
     if task == "dpo":
         data = TimedPreference(**{field.name: getattr(data, field.name) for field in dataclasses.fields(data)})
+    if task == "grpo":
+        from examples import arbitrary_reward
+
+        data = dataclasses.replace(data, rewards={"arbitrary": arbitrary_reward})
     run = dataclasses.replace(run, train_ds=data, callbacks=[Clock()])
     run.train()
 
-    dataset = run.datasets.train
-    batches = [dataset.collator(jax.device_count())(numbers) for numbers in dataset.updates()[: run.total_steps]]
-    pieces = [stack.at_index(n) for batch in batches for stack in batch.arrays.stacks for n in range(stack.count)]
     compile_seconds = seconds_compiling(marks["start"], marks["end"])
     result = {
         "seconds": marks["end"] - marks["start"] - compile_seconds,
@@ -88,10 +101,8 @@ def main(result_file, task, *overrides):
         "memory": marks["memory"],
         "losses": [values["losses/total"] for values in marks["values"]],
         "grad_norms": [values["metrics/grad_norm"] for values in marks["values"]],
-        "tokens": sum(batch.tokens for batch in batches),
-        "positions": sum(batch.positions for batch in batches),
-        # The reference's forward pass is a third of a training pass.
-        "flops": sum(map(run.model.training_flops, pieces)) * (4 / 3 if task == "dpo" else 1),
+        "sampled_lengths": [row.get("metrics/completions/mean_length") for row in run.history()],
+        **({} if task == "grpo" else work_of(run, task)),
         "matmul_rate": matmul_rate(),
         "peak_flops": devices.current().peak_flops(run.precision or devices.current().precision),
         "device": jax.devices()[0].device_kind,

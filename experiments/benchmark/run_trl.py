@@ -1,4 +1,4 @@
-"""One timed run of TRL, with our optimizer. Usage: run_trl.py RESULT.json dpo|sft MODEL ROWS.jsonl SETTINGS_JSON"""
+"""One timed run of TRL, with our optimizer. Usage: run_trl.py RESULT.json TASK MODEL ROWS.jsonl SETTINGS_JSON"""
 
 import copy
 import json
@@ -31,6 +31,10 @@ def train(task, model_name, rows, folder, **settings):
     models = {"model": model}
     if task == "dpo" and not settings.get("precompute_ref_log_probs"):
         models["ref_model"] = copy.deepcopy(model)
+    if task == "grpo":
+        from examples import arbitrary_reward
+
+        models["reward_funcs"] = arbitrary_reward
     same_as_ours = {"lr_scheduler_type": "constant", "train_sampling_strategy": "sequential", "logging_steps": 1}
     quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "output_dir": str(folder)}
     arguments = getattr(trl, f"{task.upper()}Config")(use_cpu=not on_gpu, **same_as_ours | quiet | settings)
@@ -57,6 +61,7 @@ def main(result_file, task, model_name, rows_file, settings):
         "memory": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host,
         "losses": [row["loss"] for row in logs],
         "grad_norms": [row["grad_norm"] for row in logs],
+        "sampled_lengths": [row.get("completions/mean_length") for row in logs],
     }
     pathlib.Path(result_file).write_text(json.dumps(result))
 
