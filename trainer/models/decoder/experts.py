@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from trainer.models.decoder import remat
-from trainer.models.decoder.families import Architecture
+from trainer.models.decoder.architecture import Architecture
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import activation, parameter
 from trainer.system import placement

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from trainer.models.decoder.families import Architecture
+from trainer.models.decoder.architecture import Architecture
 from trainer.models.kernels.plain_attention import ATTENDED
 from trainer.system import devices, placement
 

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trainer.core.trees import Tree
+from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.cache import Cache
 from trainer.models.decoder.drawing import Distribution
-from trainer.models.decoder.families import Architecture
 
 EMPTY, NOT_FINITE = -1, -2
 """What `Slots.tokens` holds after a completion's end, and where the logits were NaN or infinite."""

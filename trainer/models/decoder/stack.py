@@ -1,33 +1,28 @@
-"""What a decoder computes, from top to bottom: attention, the MLP, one layer, and the stack of all layers.
-
-A layer sees only the tokens that its own device has. Shapes: R rows of W tokens, and D features.
-"""
+"""The body of a decoder: its embeddings, and the loop over its layers. Shapes: R rows of W tokens, and D features."""
 
 import functools
 import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import PartitionSpec
 
 from trainer.core import trees
 from trainer.core.trees import Tree
 from trainer.models.decoder import remat
+from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.cache import Cache, attend_to_cache
-from trainer.models.decoder.experts import MixtureOfExperts
-from trainer.models.decoder.families import Architecture
+from trainer.models.decoder.layer import Layer
+from trainer.models.decoder.norms import norm
+from trainer.models.decoder.self_attention import View
 from trainer.models.kernels import choice
-from trainer.models.layers import Embed, LayerNorm, Linear, RMSNorm, activation
-from trainer.models.layers.attention import attend
-from trainer.models.layers.rope import Rope, rotate
+from trainer.models.layers import Embed
+from trainer.models.layers.rope import Rope
 from trainer.models.layers.scan import scan_layers, stacked
 from trainer.models.layers.vocabulary import TABLE_SPEC, TokenEmbed
-from trainer.system import devices, placement
+from trainer.system import placement
 from trainer.system.placement import Axes, Shards
 from trainer.tokens.batch import TokenBatch
 from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens
@@ -43,101 +38,6 @@ SHARDING_RULES = (
     ("*.embed_tokens.embedding", TABLE_SPEC),
     ("lm_head.embedding", TABLE_SPEC),
 )
-
-AttendToCache = Callable[[jax.Array, Cache], jax.Array]
-"""Attention while decoding. It takes a token's query, and that token's own key and value."""
-
-
-class View(NamedTuple):
-    """What a layer needs to know of the tokens. Layers with the same window and rotary embedding share one view."""
-
-    mask: Tree
-    """The attention mask, in the form that the kernel prepared."""
-    rope_table: jax.Array | None
-    window: jax.Array
-
-
-def _norm(architecture: Architecture, name: str) -> nn.Module:
-    if architecture.layer_norm:
-        return LayerNorm(architecture.epsilon, name=name)
-    return RMSNorm(architecture.epsilon, architecture.norm_offset, name=name)
-
-
-def _row_major(x: jax.Array) -> jax.Array:
-    return with_layout_constraint(x, Layout(major_to_minor=(0, 1, 2))) if devices.current().pins_layout else x
-
-
-class SelfAttention(nn.Module):
-    architecture: Architecture
-    kernel: str
-    sequence_axes: Axes
-
-    @nn.compact
-    def __call__(self, x: jax.Array, view: View, attend_to_cache: AttendToCache | None) -> tuple[jax.Array, Cache]:
-        arch = self.architecture
-        if arch.fused_qkv:
-            projected = jnp.split(Linear(3 * arch.width, arch.qkv_bias, name="qkv_proj")(x), 3, axis=-1)
-        else:
-            heads = {"q_proj": arch.heads, "k_proj": arch.key_heads, "v_proj": arch.key_heads}
-            # Splitting into heads can transpose the weight, which is not worth it for one token in each row.
-            head_size = None if attend_to_cache else arch.head_size
-            projected = [
-                Linear(count * arch.head_size, arch.qkv_bias, name=name)(x, head_size) for name, count in heads.items()
-            ]
-        query, key, value = (
-            checkpoint_name(y.reshape(*x.shape[:2], -1, arch.head_size), remat.HEADS) for y in projected
-        )
-        if arch.norm_heads:
-            query, key = _norm(arch, "q_norm")(query), _norm(arch, "k_norm")(key)
-        if view.rope_table is not None:
-            query, key = rotate(query, view.rope_table), rotate(key, view.rope_table)
-        query *= arch.query_scale
-
-        new = Cache(key.swapaxes(1, 2), value.swapaxes(1, 2))
-        if attend_to_cache is not None:
-            output = attend_to_cache(query, new)
-        else:
-            # Each device keeps its own queries, and gathers the keys and values of the whole row for this layer.
-            key, value = (placement.whole_rows(own, self.sequence_axes) for own in (key, value))
-            output = attend(self.kernel, query, key, value, view.mask)
-        mixed = Linear(arch.width, arch.output_bias, name="o_proj")(output.reshape(*x.shape[:2], -1))
-        return checkpoint_name(mixed, remat.MIXED), new
-
-
-class Mlp(nn.Module):
-    architecture: Architecture
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        arch, activate = self.architecture, activation(self.architecture.activation)
-        inner = checkpoint_name(Linear(arch.mlp_width, arch.mlp_bias, name="up_proj")(x), remat.UP)
-        if arch.gated_mlp:
-            inner *= activate(checkpoint_name(Linear(arch.mlp_width, arch.mlp_bias, name="gate_proj")(x), remat.GATE))
-        else:
-            inner = activate(inner)
-        return checkpoint_name(Linear(arch.width, arch.mlp_bias, name="down_proj")(inner), remat.DOWN)
-
-
-class Layer(nn.Module):
-    architecture: Architecture
-    kernel: str
-    sequence_axes: Axes = ()
-    """The mesh axes along which other devices have the rest of each row."""
-
-    @nn.compact
-    def __call__(self, x: jax.Array, view: View, attend_to_cache: AttendToCache | None) -> tuple[jax.Array, Tree]:
-        arch = self.architecture
-        attention = SelfAttention(arch, self.kernel, self.sequence_axes, name="self_attn")
-        y, new = attention(_norm(arch, "input_layernorm")(_row_major(x)), view, attend_to_cache)
-        x += _norm(arch, "post_attention_layernorm")(y) if arch.norm_outputs else y
-
-        y = _norm(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm")(_row_major(x))
-        if arch.experts:
-            y, router_logits = MixtureOfExperts(arch, name="block_sparse_moe")(y)
-        else:
-            y, router_logits = Mlp(arch, name="mlp")(y), None
-        x += _norm(arch, "post_feedforward_layernorm")(y) if arch.norm_outputs else y
-        return x, (router_logits, new)
 
 
 class StackOutput(NamedTuple):
@@ -198,7 +98,7 @@ class DecoderStack(nn.Module):
             x += Embed(arch.max_positions, arch.width, name="embed_positions")(tokens.position).astype(x.dtype)
         if self.is_initializing():
             x, (router_logits, _) = self._create_layers(x, tokens)
-            return StackOutput(_norm(arch, "norm")(x), router_logits, None)
+            return StackOutput(norm(arch, "norm")(x), router_logits, None)
 
         # Under `tp` the compiler splits the products. Along all other axes, a device sees only its own tokens.
         # Sampling is left wholly to the compiler, since it should not gather all weights for each token.
@@ -219,7 +119,7 @@ class DecoderStack(nn.Module):
             cache = cache.written(new, jnp.arange(len(x))[:, None], places)
         if captured:
             self.put_variable("intermediates", "layers", captured)
-        return StackOutput(_norm(arch, "norm")(x), router_logits, cache)
+        return StackOutput(norm(arch, "norm")(x), router_logits, cache)
 
     @nn.nowrap
     def _layers(

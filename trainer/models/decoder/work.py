@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.models.decoder.families import Architecture
+from trainer.models.decoder.architecture import Architecture
 from trainer.models.kernels import choice
 from trainer.models.layers.scoring import SCORING
 from trainer.system import devices, placement

@@ -1,0 +1,35 @@
+"""The decoder families: each translates its transformers config into the settings of one shared decoder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.errors import ModelError
+from trainer.models.decoder.architecture import Architecture
+from trainer.models.decoder.families import gemma, gpt2, llama, qwen
+from trainer.models.decoder.families.base import Family
+from trainer.models.layers.basic import activation
+
+__all__ = ["FAMILIES", "Architecture", "architecture_of"]
+
+FAMILIES: Mapping[str, Family] = {
+    **llama.FAMILIES,
+    **qwen.FAMILIES,
+    **gemma.FAMILIES,
+    **gpt2.FAMILIES,
+}
+
+
+def architecture_of(config: Any) -> Architecture:
+    """Reads a transformers config, and refuses one that describes anything we would compute differently."""
+    if (family := FAMILIES.get(config.model_type)) is None:
+        raise ModelError(
+            f"Decoders of type {config.model_type!r} are not implemented. These are: {', '.join(FAMILIES)}."
+        )
+    for setting in family.unimplemented:
+        if value := getattr(config, setting, None):
+            raise ModelError(f"The model's config sets {setting}={value!r}, which is not implemented.")
+    if not getattr(config, "is_causal", True):
+        raise ModelError("The model's config sets is_causal=False, which is not implemented.")
+    architecture = family.read(config)
+    activation(architecture.activation)
+    return architecture

@@ -1,0 +1,59 @@
+"""What a family is, and the parts of a config that most families read as Llama does."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from trainer.errors import ModelError
+from trainer.hf.weight_names import WeightNames
+from trainer.models.decoder.architecture import Architecture
+from trainer.models.layers.rope import Rope
+from trainer.tokens.mask import NO_WINDOW
+
+TABLES = ("model.embed_tokens.embedding", "lm_head.embedding")
+LLAMA_NAMES = WeightNames(base_prefix="model.", unused=["*.rotary_emb.inv_freq"], token_tables=TABLES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """One `model_type`: how to read its config, and what transformers calls its classes and tensors."""
+
+    language_model: str
+    """The transformers class with the language-model head."""
+    classifier: str
+    """The transformers class with a head for whole sequences."""
+    read: Callable[[Any], Architecture]
+    names: WeightNames = LLAMA_NAMES
+    unimplemented: tuple[str, ...] = ()
+    """Settings that would change the result if they were on."""
+
+
+def llama_like(config: Any, *, windowed: bool = False, **differences: Any) -> Architecture:
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kinds = ["full_attention"] * config.num_hidden_layers
+    if windowed:
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(kinds)
+    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise ModelError(f"layer_types has {unknown.pop()!r}, which is not implemented.")
+    rope = config.rope_parameters
+    ropes = {kind: Rope.from_settings(rope.get(kind, rope), head_size) for kind in set(kinds)}
+    shared = {
+        "vocab_size": config.vocab_size,
+        "width": config.hidden_size,
+        "mlp_width": config.intermediate_size,
+        "heads": config.num_attention_heads,
+        "key_heads": config.num_key_value_heads,
+        "head_size": head_size,
+        "windows": tuple((kind == "sliding_attention" and config.sliding_window) or NO_WINDOW for kind in kinds),
+        "ropes": tuple(ropes[kind] for kind in kinds),
+        "activation": getattr(config, "hidden_act", None),
+        "epsilon": config.rms_norm_eps,
+        "tied_embeddings": config.tie_word_embeddings,
+        "padding_id": config.pad_token_id,
+        "query_scale": head_size**-0.5,
+    }
+    return Architecture(**(shared | differences))
+
+
+def biases(config: Any) -> dict[str, Any]:
+    return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}

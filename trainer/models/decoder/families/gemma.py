@@ -1,0 +1,30 @@
+"""The Gemma models."""
+
+from typing import Any
+
+from trainer.models.decoder.architecture import Architecture
+from trainer.models.decoder.families.base import Family, biases, llama_like
+
+
+def _gemma3(config: Any) -> Architecture:
+    return llama_like(
+        config,
+        windowed=True,
+        activation=config.hidden_activation,
+        embedding_scale=config.hidden_size**0.5,
+        query_scale=config.query_pre_attn_scalar**-0.5,
+        norm_offset=1.0,
+        norm_outputs=True,
+        norm_heads=True,
+        **biases(config),
+    )
+
+
+FAMILIES = {
+    "gemma3_text": Family(
+        "Gemma3ForCausalLM",
+        "Gemma3TextForSequenceClassification",
+        _gemma3,
+        unimplemented=("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
+    ),
+}

@@ -1,0 +1,33 @@
+"""Llama and its close relatives."""
+
+import dataclasses
+
+from trainer.models.decoder.families.base import LLAMA_NAMES, Family, biases, llama_like
+
+_MIXTRAL_NAMES = dataclasses.replace(
+    LLAMA_NAMES, stacked=["layers", "experts"], renames={r"\.(gate|w[123])$": r".\1.weight"}
+)
+
+FAMILIES = {
+    "llama": Family(
+        "LlamaForCausalLM",
+        "LlamaForSequenceClassification",
+        lambda config: llama_like(config, mlp_bias=config.mlp_bias, **biases(config)),
+        unimplemented=("rope_interleaved",),
+    ),
+    "mistral": Family(
+        "MistralForCausalLM",
+        "MistralForSequenceClassification",
+        lambda config: llama_like(config, windowed=True),
+        unimplemented=("layer_types",),
+    ),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        "MixtralForSequenceClassification",
+        lambda config: llama_like(
+            config, windowed=True, experts=config.num_local_experts, top_k=config.num_experts_per_tok
+        ),
+        names=_MIXTRAL_NAMES,
+        unimplemented=("layer_types", "router_jitter_noise"),
+    ),
+}
