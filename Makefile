@@ -18,9 +18,9 @@ install: .venv/installed
 .venv/installed: $(SETUP)
 	scripts/make_venv .venv test,lint,docs$(EXTRAS:%=,%) 3.13 3.12 3.11
 
-# The compilers of GPUs and TPUs, which take over a gigabyte and exist for Linux only.
-.venv/compilers: .venv/installed
-	scripts/make_venv .venv plan
+# The extras that only some targets need. The chips' compilers are large, and exist for Linux only.
+.venv/plan-gpu .venv/plan .venv/cuda: .venv/installed
+	scripts/make_venv .venv $(@F)
 	touch $@
 
 # This uses Python 3.11 if it is installed, so that the tests also run on the lowest version of every dependency.
@@ -35,7 +35,7 @@ install: .venv/installed
 run: install
 	$(BIN)/python -m trainer.main --cfg=configs/dpo.py $(ARGS)
 
-test: install $(if $(filter Linux,$(shell uname)),.venv/compilers)
+test: install $(if $(filter Linux,$(shell uname)),.venv/plan-gpu)
 	$(BIN)/python $(PYTEST) --ignore=tests/parity $(ARGS)
 
 quick: install
@@ -66,16 +66,13 @@ slow: .venv-parity/installed
 bench: install .venv-parity/installed
 	$(BIN)/python experiments/benchmark/compare.py --trl_python=$(PARITY)/python $(ARGS)
 
-plans: .venv/compilers
+plans: .venv/plan
+	$(BIN)/python -m pytest -m slow tests/planning
 	$(BIN)/python experiments/plans/compile_plans.py $(ARGS)
 
 # With PYTHON=python it uses that interpreter's own JAX, and its TRL if it has one. It then installs nothing.
 gpu-check: $(if $(PYTHON),,.venv/cuda)
 	PYTHONPATH=.:$$PYTHONPATH $(or $(PYTHON),$(BIN)/python) experiments/gpu_check/check_gpu.py $(ARGS)
-
-.venv/cuda: .venv/installed
-	scripts/make_venv .venv cuda
-	touch $@
 
 chaos: install
 	$(BIN)/python experiments/chaos/break_often.py $(ARGS)

@@ -20,7 +20,7 @@ EXPERTS = {"model_type": "mixtral", "num_local_experts": 5, "num_experts_per_tok
 def compiled_for(chip, folder, changes, *fields):
     """The command's output, and the operations of the program with the loops around each."""
     if importlib.util.find_spec(chips.named(chip).package) is None:
-        unavailable("the extra `plan` is not installed")
+        unavailable(f"the extra `{chips.named(chip).extra}` is not installed")
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", **SIZES, **HEADS, **changes}))
     data = [f"train_ds.path={write_pairs(folder / 'pairs.jsonl')}", "train_ds.batch_size=4", "eval_ds=None"]
     flags = as_flags([f"model.pretrained={folder}", *data, *fields])
@@ -63,7 +63,7 @@ def test_on_gpus_a_layer_has_kernels_and_no_run_time_loop_and_dp_sums_once(tmp_p
     assert max(map(int, re.findall(rf"\[(\d+),{INNER},{WIDTH}\]", text))) <= 2 * EXPERTS["num_local_experts"]
 
 
-@pytest.mark.end_to_end
+@pytest.mark.slow
 def test_on_tpus_attention_is_splash_and_the_estimate_leaves_nothing_out(tmp_path):
     output, text, operations = compiled_for("v5p", tmp_path, {}, "sharding.fsdp=4")
     assert "splash attention; no rematerialization" in output and "nothing is known" not in output

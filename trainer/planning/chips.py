@@ -30,7 +30,7 @@ class Gpu:
     lanes: int = 128
     threads: int = 2048
 
-    package = "jax_plugins"
+    package, extra = "jax_plugins", "plan-gpu"
 
     def devices(self, count: int) -> list[Any]:
         machines, rest = divmod(count, min(count, _GPUS_IN_A_MACHINE))
@@ -77,7 +77,7 @@ class Tpu:
     link_bytes: float
     wraps_from: int
 
-    package = "libtpu"
+    package, extra = "libtpu", "plan"
 
     def devices(self, count: int) -> list[Any]:
         # Without these, libtpu would ask a cloud's metadata server what it runs on, or complain that it can't tell.
@@ -160,8 +160,8 @@ def absent_target(chip: Gpu | Tpu | None, count: int, gigabytes: float | None = 
     """Returns devices to compile for, which are CPU devices if `chip` is `None`. Call it before JAX has started."""
     if chip is not None and importlib.util.find_spec(chip.package) is None:
         raise ConfigError(
-            "--chip needs the compiler of that chip, which runs on Linux. Install the extra `plan`: "
-            'in a clone, that is pip install ".[plan]".'
+            f"--chip needs the compiler of that chip, which runs on Linux. Install the extra `{chip.extra}`: "
+            f'in a clone, that is pip install ".[{chip.extra}]".'
         )
     jax.config.update("jax_platforms", "cpu")
     if chip is None:

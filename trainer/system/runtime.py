@@ -39,9 +39,11 @@ def avoid_cpu_miscompilation() -> None:
 
 
 def leave_compilers_unloaded() -> None:
-    """Selects the CPU if the extra `plan` is installed and there is no accelerator, to avoid JAX's warnings."""
-    has_both = all(importlib.util.find_spec(package) for package in ("libtpu", "jax_plugins"))
-    if has_both and "JAX_PLATFORMS" not in os.environ and not any(map(glob.glob, _ACCELERATOR_FILES)):
+    """Selects the CPU if there is no accelerator and the compilers are installed for planning, or JAX would warn."""
+    find = importlib.util.find_spec
+    # The extra `plan` has the compilers of both kinds of chip, and `plan-gpu` has CUDA's without its libraries.
+    for_planning = find("jax_plugins") and (find("libtpu") or (find("nvidia") and not find("nvidia.cudnn")))
+    if for_planning and "JAX_PLATFORMS" not in os.environ and not any(map(glob.glob, _ACCELERATOR_FILES)):
         os.environ["JAX_PLATFORMS"] = "cpu"
         if (jax := sys.modules.get("jax")) and not jax.config.jax_platforms:
             jax.config.update("jax_platforms", "cpu")
