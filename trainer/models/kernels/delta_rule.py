@@ -1,0 +1,175 @@
+"""The gated delta rule (arXiv:2412.06464) over packed rows, in plain JAX and with loops of fixed length.
+
+Each head has a memory, a float32 matrix from keys to values. `step` is the definition: a token lets its parent's memory
+decay, corrects what that holds for its key, and reads it with its query. `over_rows` computes the same a chunk of
+tokens at a time. Within a chunk, tokens affect only their descendants. Between chunks it carries two memories, that of
+the last token and that of the last token in a prompt, so a prompt is computed once for all its completions.
+
+Shapes: R rows of W tokens, in N chunks of C; H heads with keys of size K and values of size V; P memories to return.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+from jax.sharding import PartitionSpec
+
+from trainer.models.kernels.plain_attention import product
+from trainer.system import placement
+from trainer.system.placement import Axes
+from trainer.tokens import ancestry
+from trainer.tokens.mask import Tokens, in_blocks
+
+CHUNK = 64
+_CHUNKS_AT_ONCE = 64  # The backward pass holds the terms of this many chunks, however long the row is.
+
+
+class Inputs(NamedTuple):
+    """What each token brings, for each head. The first three have the dtype to multiply in, and the rest is float32."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    log_decay: jax.Array
+    rate: jax.Array
+    """From 0 to 1: how much of the error at its key the token corrects."""
+
+
+class _Links(NamedTuple):
+    """How the tokens of each chunk descend from each other and from the two carried memories."""
+
+    within: jax.Array
+    """[N, R, C, C]: each token and its ancestors."""
+    continues: jax.Array
+    """[N, R, C, 2]: the memory that the token's sequence enters the chunk with, if any."""
+    hands_on: jax.Array
+    """[N, R, 2, C]: the token whose memory is carried to the next chunk, if any."""
+
+
+class _Terms(NamedTuple):
+    """A token's memory is a weighted sum of the carried memories and of what its chunk wrote at each key."""
+
+    of_carried: jax.Array
+    """[..., tokens, 2]"""
+    of_written: jax.Array
+    """[..., tokens, C]"""
+    carried: jax.Array
+    """[..., 2, K, V]"""
+    key: jax.Array
+    """[..., C, K]"""
+    written: jax.Array
+    """[..., C, V]"""
+
+    def memories(self) -> jax.Array:
+        keys = (self.of_written[..., None] * self.key[..., None, :, :]).astype(self.key.dtype)
+        kept = (self.of_carried[..., None, None] * self.carried[..., None, :, :, :]).sum(-3)
+        return kept + product("...ijk,...jv->...ikv", keys, self.written)
+
+
+def step(inputs: Inputs, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Takes one token [R, H, ...] and its parent's memory [R, H, K, V]. Returns its output [R, H, V] and memory."""
+    query, key = inputs.query[..., None], inputs.key[..., None]
+    memory *= jnp.exp(inputs.log_decay)[..., None, None]
+    written = inputs.rate[..., None] * (inputs.value - (key * memory).sum(-2))
+    memory += key * written[..., None, :]
+    return (query * memory).sum(-2).astype(inputs.value.dtype), memory
+
+
+def on_devices(inputs: Inputs, tokens: Tokens, sequence_axes: Axes) -> jax.Array:
+    """Runs `over_rows` for a device's stretch of the rows. Devices trade their stretches for a share of the heads."""
+
+    def run(inputs: Inputs, tokens: Tokens) -> jax.Array:
+        if not sequence_axes:
+            return over_rows(inputs, tokens)[0]
+        heads = inputs.rate.shape[2]
+        spare = -heads % placement.size_of(sequence_axes)
+        padded = (jnp.pad(x, [(0, spare * (axis == 2)) for axis in range(x.ndim)]) for x in inputs)
+        output, _ = over_rows(Inputs(*(jax.lax.all_to_all(x, sequence_axes, 2, 1, tiled=True) for x in padded)), tokens)
+        return jax.lax.all_to_all(output, sequence_axes, 1, 2, tiled=True)[:, :, :heads]
+
+    by_head = PartitionSpec(None, None, placement.dividing(("tp",), inputs.rate.shape[2]) or None)
+    return placement.per_device(run, placement.open_axes(), (by_head, PartitionSpec()), by_head)(inputs, tokens)
+
+
+def over_rows(
+    inputs: Inputs,
+    tokens: Tokens,
+    ends: tuple[jax.Array, jax.Array] | None = None,
+    chunk: int = CHUNK,
+    chunks_at_once: int = _CHUNKS_AT_ONCE,
+) -> tuple[jax.Array, jax.Array | None]:
+    """Takes whole rows [R, W, H, ...], and returns their outputs [R, W, H, V].
+
+    Given the rows and places of P tokens as `ends`, it also returns those tokens' memories [P, H, K, V].
+    """
+    rows, width, heads, key_size = inputs.key.shape
+    chunk = min(chunk, width)
+    rounds = math.ceil(width / (chunk * chunks_at_once)) if ends is None else 1
+    chunks = Inputs(*(in_blocks(x, chunk).swapaxes(2, 3) for x in inputs)), _links(tokens, chunk)
+    empty = jnp.zeros((rows, heads, 2, key_size, inputs.value.shape[-1]), jnp.float32)
+    memories = None
+    if rounds > 1:
+        run = jax.checkpoint(lambda carried, chunks: _run(carried, *chunks)[:2], prevent_cse=False)
+        _, output = jax.lax.scan(run, empty, jax.tree.map(functools.partial(_in_rounds, rounds), chunks))
+        output = output.reshape(-1, *output.shape[2:])
+    else:
+        _, output, terms = _run(empty, *chunks)
+        if ends is not None:
+            row, (number, offset) = ends[0], jnp.divmod(ends[1], chunk)
+            weights = (x[number, row, :, offset][:, :, None] for x in terms[:2])
+            memories = _Terms(*weights, *(x[number, row] for x in terms[2:])).memories()[:, :, 0]
+    return output.transpose(1, 0, 3, 2, 4).reshape(rows, -1, *inputs.value.shape[2:])[:, :width], memories
+
+
+def _in_rounds(rounds: int, x: jax.Array) -> jax.Array:
+    padded = jnp.pad(x, [(0, -len(x) % rounds)] + [(0, 0)] * (x.ndim - 1))
+    return padded.reshape(rounds, -1, *x.shape[1:])
+
+
+def _links(tokens: Tokens, chunk: int) -> _Links:
+    chunks = tokens.in_blocks(chunk)
+    carriers = Tokens(*(x[:, ::chunk].swapaxes(0, 1) for x in ancestry.latest(tokens)))
+    of_last, of_prompt = jnp.unstack(ancestry.descends(chunks, carriers), axis=-1)
+    roles = ancestry.roles(chunks).swapaxes(-1, -2)
+    is_last = roles & (roles.cumsum(-1) == roles.sum(-1, keepdims=True))
+    return _Links(ancestry.descends(chunks, chunks), jnp.stack([of_last, of_prompt & ~of_last], -1), is_last)
+
+
+def _run(carried: jax.Array, inputs: Inputs, links: _Links) -> tuple[jax.Array, jax.Array, _Terms]:
+    """Takes chunks [N, R, H, C, ...]. Returns the memories to carry on, the outputs, and every token's terms."""
+    query, key, value, log_decay, rate = inputs
+    within, continues, hands_on = (x[:, :, None] for x in links)
+    so_far = jnp.where(within, log_decay[..., None, :], 0).sum(-1)
+    of_written = jnp.exp(jnp.where(within, so_far[..., None] - so_far[..., None, :], -jnp.inf))
+    of_carried = jnp.exp(so_far)[..., None] * continues
+
+    # What a token writes depends linearly on what its ancestors wrote, so a triangular system gives all of it.
+    overlaps = rate[..., None] * of_written * product("...ik,...jk->...ij", key, key)
+    rates = rate[..., None] * jnp.eye(rate.shape[-1])
+    solution = solve_triangular(overlaps, rates, lower=True, unit_diagonal=True).astype(value.dtype)
+
+    def one_chunk(carried: jax.Array, own: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        key, value, solution, of_carried, next_of_carried, next_of_written = own
+        errors = (value - _read(key, of_carried, carried)).astype(value.dtype)
+        written = product("...ij,...jv->...iv", solution, errors).astype(value.dtype)
+        return _Terms(next_of_carried, next_of_written, carried, key, written).memories(), (carried, written)
+
+    unchanged = ~hands_on.any(-1, keepdims=True) * jnp.eye(2)
+    next_of_carried, next_of_written = (
+        (hands_on[..., None] * x[..., None, :, :]).sum(-2) for x in (of_carried, of_written)
+    )
+    each_chunk = key, value, solution, of_carried, next_of_carried + unchanged, next_of_written
+    last, (carried, written) = jax.lax.scan(one_chunk, carried, each_chunk)
+
+    scores = (of_written * product("...ik,...jk->...ij", query, key)).astype(value.dtype)
+    output = _read(query, of_carried, carried) + product("...ij,...jv->...iv", scores, written)
+    return last, output.astype(value.dtype), _Terms(of_carried, of_written, carried, key, written)
+
+
+def _read(keys: jax.Array, of_carried: jax.Array, carried: jax.Array) -> jax.Array:
+    """Returns what is left of the carried memories at each token's key, [..., C, V]."""
+    weighted = (of_carried[..., None] * keys[..., None, :]).astype(keys.dtype)
+    return product("...isk,...skv->...iv", weighted, carried.astype(keys.dtype))
