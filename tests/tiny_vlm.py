@@ -59,7 +59,9 @@ def tiny_vlm(folder):
     decoder = safetensors.numpy.load_file(folder / "model.safetensors")
     tensors = {name.replace("model.", "model.text_model."): tensor for name, tensor in decoder.items()}
     random = np.random.default_rng(1)
-    for name, shape in _vision_shapes(text_config["hidden_size"]).items():
+    shapes = {f"model.vision_model.{name}": shape for name, shape in siglip_shapes().items()}
+    shapes["model.connector.modality_projection.proj.weight"] = (text_config["hidden_size"], 4 * _WIDTH)
+    for name, shape in shapes.items():
         tensors[name] = random.normal("norm" in name and name.endswith("weight"), 0.2, shape).astype(np.float32)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return str(folder)
@@ -90,14 +92,13 @@ def mixed_rows():
     ]
 
 
-def _vision_shapes(decoder_width):
+def siglip_shapes():
     layer = {"layer_norm1": (_WIDTH,), "layer_norm2": (_WIDTH,), "mlp.fc1": (_INNER, _WIDTH)}
     layer |= {"mlp.fc2": (_WIDTH, _INNER)} | {f"self_attn.{x}_proj": (_WIDTH, _WIDTH) for x in ("q", "k", "v", "out")}
     modules = {"embeddings.patch_embedding": (_WIDTH, 3, _PATCH, _PATCH), "post_layernorm": (_WIDTH,)}
     modules |= {f"encoder.layers.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
     return {
-        **{f"model.vision_model.{name}.weight": shape for name, shape in modules.items()},
-        **{f"model.vision_model.{name}.bias": shape[:1] for name, shape in modules.items()},
-        "model.vision_model.embeddings.position_embedding.weight": ((TILE // _PATCH) ** 2, _WIDTH),
-        "model.connector.modality_projection.proj.weight": (decoder_width, 4 * _WIDTH),
+        **{f"{name}.weight": shape for name, shape in modules.items()},
+        **{f"{name}.bias": shape[:1] for name, shape in modules.items()},
+        "embeddings.position_embedding.weight": ((TILE // _PATCH) ** 2, _WIDTH),
     }

@@ -3,6 +3,7 @@
 from trainer.cli.flags import Parser, step_or_best
 from trainer.errors import ConfigError, ModelError
 from trainer.hf import hub
+from trainer.hf.checkpoint import list_tensors
 from trainer.models.hooks import hooks_of
 from trainer.models.pretrained import Pretrained
 from trainer.runs import export
@@ -48,6 +49,8 @@ def _stand_in_for_the_base_model(saved: SavedRun, overrides: list[str]) -> str |
     try:
         with saved.where_launched():
             hub.read_json(hub.model_folder(base) / "config.json")
+            if any(name.startswith(hub.CARRIED) for name in files.names_in(kept)):  # The export needs weights too.
+                list_tensors(hub.model_folder(base, weights=True))
     except ModelError:
         return str(kept) if files.exists(kept / "config.json") else None
     return None

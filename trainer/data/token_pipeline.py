@@ -131,6 +131,7 @@ class TokenPipeline(RecordPipeline):
             vocabulary=tokenizer.hf.get_vocab,
             added_tokens=tokenizer.new_tokens,
             largest_token=self._largest_token,
+            find_token=self._find_token,
             max_length=self.max_length,
         )
 
@@ -236,10 +237,16 @@ class TokenPipeline(RecordPipeline):
         rows = [all_rows(opener(source)) for source in self._sources(self.source)]
         return dataclasses.replace(self, streaming=False, source=rows[0] if self.weights is None else rows)
 
+    def _input_ids(self) -> Iterator[np.ndarray]:
+        return (ids for each in self.dataset.examples for name, ids in each.tokens.items() if "input_ids" in name)
+
     def _largest_token(self) -> tuple[int, str]:
-        columns = (ids for each in self.dataset.examples for name, ids in each.tokens.items() if "input_ids" in name)
-        largest = max((int(ids.max()) for ids in columns), default=0)
+        largest = max((int(ids.max()) for ids in self._input_ids()), default=0)
         return largest, self.loaded_tokenizer.decode([largest])
+
+    def _find_token(self, wanted: Sequence[int]) -> str | None:
+        found = (token for ids in self._input_ids() for token in wanted if token in ids)
+        return next((self.loaded_tokenizer.decode([token]) for token in found), None)
 
     def _cache_settings(self) -> dict[str, object]:
         return {**super()._cache_settings(), "tokenizer files": self.loaded_tokenizer.fingerprint}

@@ -1,7 +1,9 @@
 """Lists the tensors of a safetensors checkpoint, and reads parts of them."""
 
 import dataclasses
+import math
 import pathlib
+import re
 
 import numpy as np
 import safetensors
@@ -22,6 +24,11 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)  # Only BOOL has none in its name.
+        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
 
     def read(self, window: Window) -> np.ndarray:
         # The file is mapped for one tensor at a time, so what has been read doesn't stay resident.

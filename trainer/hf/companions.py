@@ -30,7 +30,7 @@ def write(source: str | None, config: Mapping[str, Any], dtype: str, folder: epa
     """Completes an export of a model trained from `source`. Files that the pipeline put into `folder` are kept."""
     config = _with_dtype(config, dtype)
     original = hub.model_folder(source) / "config.json" if source else None
-    if original and config == hub.read_json(original) and any(config.get(key) for key in _DTYPE_KEYS):
+    if original and config == hub.read_json(original) and hub.dtype_of(config):
         _copy(original, folder / "config.json")
     else:
         write_json(folder / "config.json", config | {"dtype": dtype})
@@ -51,6 +51,13 @@ def generation_file(source: str | None) -> pathlib.Path | None:
     """Finds a model's generation config, if it has one. An adapter's own is preferred to its base model's."""
     folders = [hub.adapter_folder(source), hub.model_folder(source)] if source else []
     return next((folder / GENERATION for folder in folders if folder and (folder / GENERATION).exists()), None)
+
+
+def generation_settings(source: str | None, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a model's generation config. Only if it has none does transformers read the token ids in `config`."""
+    if file := generation_file(source):
+        return hub.read_json(file)
+    return {key: ids for key in _TOKEN_KEYS if (ids := hub.setting(config, key)) is not None}
 
 
 def end_ids(settings: Mapping[str, Any]) -> list[int]:
@@ -77,8 +84,7 @@ def _copy(source: epath.PathLike, target: epath.Path) -> None:
 def _write_generation_config(source: str | None, config: Mapping[str, Any], folder: epath.Path) -> None:
     """Writes the source's generation config, with the end tokens that the pipeline trained added to it."""
     file, target = generation_file(source), folder / GENERATION
-    # transformers reads these ids from config.json only if there is no generation config.
-    theirs = hub.read_json(file) if file else {key: config[key] for key in _TOKEN_KEYS if config.get(key) is not None}
+    theirs = generation_settings(source, config)
     trained = json.loads(target.read_bytes()) if target.exists() else {}
     merged = theirs | {key: value for key, value in trained.items() if key != "eos_token_id"}
     if added := [end for end in end_ids(trained) if end not in end_ids(theirs)]:

@@ -5,7 +5,7 @@ Every process must take part, since tensors are gathered from all, one at a time
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -15,7 +15,7 @@ import safetensors.numpy
 from etils import epath
 
 from trainer.errors import ConfigError, TrainingError, suggest
-from trainer.hf import companions, layerwise, peft, rounding
+from trainer.hf import companions, hub, layerwise, peft, rounding
 from trainer.hf.checkpoint import Tensor
 from trainer.hf.weight_names import WeightNames
 from trainer.system import files, hosts
@@ -43,7 +43,7 @@ Weights = Mapping[str, Mergeable]
 def choose_dtype(requested: str | None, parameter_count: int, config: Mapping[str, Any]) -> str:
     """Returns the requested dtype. The default is float32, which is exact, or for a large model its source's."""
     if requested is None:
-        source = config.get("dtype") or config.get("torch_dtype")
+        source = hub.dtype_of(config)
         return source if parameter_count > _MOST_PARAMETERS_IN_FLOAT32 and source in _DTYPES else "float32"
     if requested not in _DTYPES:
         raise ConfigError(f"Weights can't be exported as {requested!r}. {suggest(requested, _DTYPES)}")
@@ -58,14 +58,17 @@ def write_weights(
     *,
     source: Mapping[str, Tensor],
     convert_unchanged: bool,
+    carried: Sequence[Tensor] = (),
 ) -> rounding.Survival:
     """Writes the weights with their adapters merged, holding about one file on the host at a time.
 
     Args:
         source: The base model's tensors by canonical name. Those that training didn't change are copied.
         convert_unchanged: Whether the copies are cast to `dtype`. Otherwise they keep the source's.
+        carried: The base model's tensors that the model has no use for. They are copied as they are.
     """
-    shards, survival = _Shards(folder, _assign_files(weights, names, dtype)), rounding.Survival()
+    sizes = _tensor_sizes(weights, names, dtype) | {tensor.name: tensor.nbytes for tensor in carried}
+    shards, survival = _Shards(folder, "model", sizes), rounding.Survival()
 
     def write(name: str, weight: np.ndarray, trained: np.ndarray) -> None:
         tensor = source.get(names.canonical(name))
@@ -83,8 +86,13 @@ def write_weights(
         shards.add(name, stored)
 
     _visit_tensors(weights, names, write)
-    hosts.on_first(shards.write_index)
+    hosts.on_first(lambda: shards.finish_with(carried))
     return survival
+
+
+def copy_tensors(tensors: Sequence[Tensor], folder: epath.Path, stem: str) -> None:
+    """Writes the tensors as a checkpoint of their own, which `list_tensors(folder, stem)` opens."""
+    _Shards(folder, stem, {tensor.name: tensor.nbytes for tensor in tensors}).finish_with(tensors)
 
 
 def check_weights(weights: Weights, names: WeightNames, stored: Mapping[str, Tensor]) -> float:
@@ -150,28 +158,34 @@ def _visit_tensors(weights: Weights, names: WeightNames, visit: Visitor) -> None
             del gathered  # Frees the devices' copy before the next one is made.
 
 
-def _assign_files(weights: Weights, names: WeightNames, dtype: str) -> dict[str, str]:
-    """Chooses the file of each tensor."""
-    numbers, sizes = {}, [0]
+def _tensor_sizes(weights: Weights, names: WeightNames, dtype: str) -> dict[str, int]:
+    """Returns the bytes of each tensor, in the order in which they are written."""
+    sizes: dict[str, int] = {}
     for path, weight in weights.items():
         tensors = names.tensors(path, weight.base.shape)
-        size = weight.base.size // len(tensors) * jnp.dtype(dtype).itemsize
-        for name in tensors.values():
-            if sizes[-1] and sizes[-1] + size > SHARD_BYTES:
-                sizes.append(0)
-            sizes[-1] += size
-            numbers[name] = len(sizes)
-    if len(sizes) == 1:
-        return dict.fromkeys(numbers, "model.safetensors")
-    return {name: f"model-{number:05d}-of-{len(sizes):05d}.safetensors" for name, number in numbers.items()}
+        sizes |= dict.fromkeys(tensors.values(), weight.base.size // len(tensors) * jnp.dtype(dtype).itemsize)
+    return sizes
+
+
+def _assign_files(stem: str, sizes: Mapping[str, int]) -> dict[str, str]:
+    """Chooses the file of each tensor."""
+    numbers, filled = {}, [0]
+    for name, size in sizes.items():
+        if filled[-1] and filled[-1] + size > SHARD_BYTES:
+            filled.append(0)
+        filled[-1] += size
+        numbers[name] = len(filled)
+    if len(filled) == 1:
+        return dict.fromkeys(numbers, f"{stem}.safetensors")
+    return {name: f"{stem}-{number:05d}-of-{len(filled):05d}.safetensors" for name, number in numbers.items()}
 
 
 class _Shards:
     """Writes each file as soon as its last tensor has been added."""
 
-    def __init__(self, folder: epath.Path, file_of: Mapping[str, str]) -> None:
-        self._folder, self._files = folder, file_of
-        self._last_names = {file: name for name, file in file_of.items()}
+    def __init__(self, folder: epath.Path, stem: str, sizes: Mapping[str, int]) -> None:
+        self._folder, self._stem, self._files = folder, stem, _assign_files(stem, sizes)
+        self._last_names = {file: name for name, file in self._files.items()}
         self._pending: dict[str, np.ndarray] = {}
         self._total_size = 0
 
@@ -182,10 +196,13 @@ class _Shards:
             _write_tensors(self._folder / file, self._pending)
             self._pending = {}
 
-    def write_index(self) -> None:
+    def finish_with(self, copies: Sequence[Tensor]) -> None:
+        """Adds the last tensors, which are on disk, and writes the index."""
+        for tensor in copies:
+            self.add(tensor.name, tensor.read(()))
         if len(self._last_names) > 1:
             index = {"metadata": {"total_size": self._total_size}, "weight_map": self._files}
-            companions.write_json(self._folder / "model.safetensors.index.json", index)
+            companions.write_json(self._folder / f"{self._stem}.safetensors.index.json", index)
 
 
 def _write_tensors(path: epath.Path, tensors: dict[str, np.ndarray]) -> None:

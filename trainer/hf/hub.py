@@ -25,9 +25,11 @@ os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 ORIGIN = "origin.json"
 """In a folder that stands in for a model and has only its small files: the name of that model and of its tensors."""
+CARRIED = "carried"
+"""In such a folder: how the names of the files begin that hold the tensors which an export copies."""
 
 _SMALL_FILES = (
-    *("generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("generation_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model"),
     *("chat_template.jinja", "chat_template.json"),
@@ -97,6 +99,23 @@ def image_processor_config(name_or_folder: str | os.PathLike[str]) -> dict[str, 
     whole = folder / "processor_config.json"
     nested = read_json(whole).get("image_processor") if whole.exists() else None
     return nested or read_json(folder / "preprocessor_config.json")
+
+
+def setting(config: Mapping[str, Any], *keys: str) -> Any:
+    """The first of these keys that is set in a `config.json` or else, in a multimodal one, for its text model."""
+    values = (part.get(key) for part in (config, config.get("text_config") or {}) for key in keys)
+    return next((value for value in values if value is not None), None)
+
+
+def with_setting(config: Mapping[str, Any], **settings: Any) -> dict[str, Any]:
+    """Changes a `config.json`. A multimodal one gets the settings for its text model too."""
+    text = {"text_config": config["text_config"] | settings} if "text_config" in config else {}
+    return {**config, **settings, **text}
+
+
+def dtype_of(config: Mapping[str, Any]) -> str | None:
+    """The dtype that a `config.json` names for its weights."""
+    return setting(config, "dtype", "torch_dtype")
 
 
 def head_labels(config: Mapping[str, Any], task: str) -> tuple[str, ...] | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Protocol, runtime_checkable
 
@@ -62,9 +63,20 @@ class FromPretrained(InitTransform):
             console.say(f"Starting from random values for {_some(new)}, which {self.source} has none for.")
         if rounded := [path for path, read in readers.items() if _rounds(read, params[path].dtype.name)]:
             console.say(f"{_some(rounded)} of {self.source} lose digits. model.frozen_dtype=float32 keeps them.")
+        self._report_carried()
         axes = self.model.weight_names().stacked_axes
         loaded = {path: layerwise.load(params[path], axes(path), read) for path, read in readers.items()}
         return {**variables, "params": trees.unflatten(params | loaded)}
+
+    def _report_carried(self) -> None:
+        names, stored = self.model.weight_names(), list_tensors(hub.model_folder(self.source, weights=True))
+        if carried := [tensor for name, tensor in stored.items() if names.is_carried(name)]:
+            modules = [each for each in names.carried if any(names.is_in(t.name, [each]) for t in carried)]
+            count = sum(math.prod(tensor.shape) for tensor in carried)
+            console.say(
+                f"The {count:,} parameters of {self.source} in {_some(modules)} are not loaded or trained. "
+                "An export copies them unchanged from model.pretrained."
+            )
 
     def _readers(self, params: Mapping[str, jax.Array]) -> dict[str, Reader]:
         """Returns a reader for each parameter that the source decides. Raises unless source and model fit exactly."""

@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -46,6 +47,9 @@ class WeightNames:
         no_lora: Patterns for the `Linear` layers that get no adapter unless `lora_targets` names them.
         token_tables: The paths of the `Embed` tables that have a row for each token. `add_tokens` needs them.
         peft_task: The `task_type` of an exported adapter.
+        carried: Patterns for tensors that are never read, and that an export copies. The base prefix is optional.
+        keeps_spelling: Whether an export names each tensor as its source does, which may be by one of the `old_names`.
+        spellings: The names of single tensors, by their canonical names. `spelled_as` fills it.
 
     Example:
         >>> names = trainer.models.WeightNames(renames={"^layers": "transformer.h"})
@@ -64,6 +68,9 @@ class WeightNames:
     no_lora: Sequence[str] = ()
     token_tables: Sequence[str] = ()
     peft_task: str | None = None
+    carried: Sequence[str] = ()
+    keeps_spelling: bool = False
+    spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def stacked_axes(self, path: str) -> int:
         """Counts the leading axes of this parameter that are stacked layers."""
@@ -79,7 +86,8 @@ class WeightNames:
         name = ".".join(f"{part}.{next(indices)}" if part in self.stacked else part for part in path.split("."))
         name = _substitute(re.sub(r"\.embedding$", ".weight", name), self.renames)
         module, dot, leaf = name.rpartition(".")
-        return module + dot + ADAPTER_TENSORS.get(leaf, leaf)
+        name = module + dot + ADAPTER_TENSORS.get(leaf, leaf)
+        return self.spellings.get(self.canonical(name), name)
 
     def first_name(self, path: str) -> str:
         """Returns the name of the parameter's tensor in the first layer."""
@@ -95,11 +103,23 @@ class WeightNames:
 
     def is_unused(self, name: str) -> bool:
         """Whether the checkpoint's tensor of this name is never read."""
-        return trees.matches(self.canonical(name), [pattern.removeprefix(self.base_prefix) for pattern in self.unused])
+        return self.is_in(name, [*self.unused, *self.carried])
+
+    def is_carried(self, name: str) -> bool:
+        """Whether an export copies the checkpoint's tensor of this name."""
+        return self.is_in(name, self.carried)
+
+    def spelled_as(self, stored: Iterable[str]) -> Self:
+        """Returns a copy that calls a checkpoint's tensors by these names, which they have in it."""
+        return dataclasses.replace(self, spellings={self.canonical(name): name for name in stored})
 
     def canonical(self, name: str) -> str:
         """Returns one spelling for all the names that checkpoints give a tensor."""
         return _substitute(name, self.old_names).removeprefix(self.base_prefix)
+
+    def is_in(self, name: str, patterns: Sequence[str]) -> bool:
+        """Whether one of these patterns, with or without the base prefix, covers the checkpoint's tensor."""
+        return trees.matches(self.canonical(name), [pattern.removeprefix(self.base_prefix) for pattern in patterns])
 
 
 def _substitute(name: str, replacements: Mapping[str, str]) -> str:

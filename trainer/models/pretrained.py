@@ -187,7 +187,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         if hub.is_hub_name(self.pretrained):
             return found | {INITIAL_WEIGHTS: f"revision {hub.commit_of(self.pretrained)}"}
         folder = hub.adapter_folder(self.pretrained, weights=True) or hub.model_folder(self.pretrained, weights=True)
-        digests = [files.sampled_digest(epath.Path(file)) for file in sorted(folder.glob("*.safetensors"))]
+        weights = [file for file in sorted(folder.glob("*.safetensors")) if not file.name.startswith(hub.CARRIED)]
+        digests = [files.sampled_digest(epath.Path(file)) for file in weights]
         return found | ({INITIAL_WEIGHTS: files.digest(digests)} if digests else {})
 
     def extend_params(self, params: Tree, key: jax.Array) -> Tree:
@@ -206,8 +207,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
     def is_exact_in(self, path: str, dtype: str) -> bool:
         if self.pretrained is None or self.frozen_dtype or is_adapter(path) or self._in_full(path):
             return False
-        config = self.source_config()
-        if (config.get("dtype") or config.get("torch_dtype")) != dtype:
+        if hub.dtype_of(self.source_config()) != dtype:
             return False
         # A config can be wrong about its weights. Weights on the hub are not fetched for this; loading checks them.
         stored = {} if hub.is_hub_name(self.pretrained) else self._base_tensors(self.weight_names())
@@ -224,11 +224,13 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             folder: Where to write.
             dtype: The dtype of the weights. The default is float32 up to a billion parameters, and then the source's.
         """
-        flat, names, folder = trees.flatten(params), self.weight_names(), epath.Path(folder)
+        flat, names, folder = trees.flatten(params), self._export_names(), epath.Path(folder)
         config = self._with_added_tokens(self.export_config())
         chosen = exporting.choose_dtype(dtype, sum(leaf.size for leaf in flat.values()), config)
         source, weights = self._base_tensors(names), weights_in(flat)
-        survival = exporting.write_weights(weights, names, folder, chosen, source=source, convert_unchanged=bool(dtype))
+        survival = exporting.write_weights(
+            weights, names, folder, chosen, source=source, convert_unchanged=bool(dtype), carried=self._carried()
+        )
         if survival.update:
             console.say(survival.describe(chosen))
         elif source:
@@ -244,7 +246,10 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
     def keep_for_export(self, folder: epath.Path) -> None:
         if self.pretrained is not None and hub.adapter_folder(self.pretrained) is None:
             tensors = [tensor.name for tensor in self._base_tensors(self.weight_names()).values()]
+            carried = self._carried()
+            tensors += [tensor.name for tensor in carried]
             companions.keep(self.pretrained, {"name": self._base_name(), "tensors": tensors}, folder)
+            exporting.copy_tensors(carried, folder, hub.CARRIED)
 
     def export_bytes(self, shapes: Tree) -> int:
         return exporting.device_bytes(weights_in(trees.flatten(shapes)), self.weight_names())
@@ -257,7 +262,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         if missing := sorted(trees.flatten({"params": merged}).keys() - loaded):
             raise TrainingError(f"the export in {folder} is faulty: {missing[0]} is not read back from it.")
         stored = list_tensors(hub.model_folder(folder, weights=True))
-        return exporting.check_weights(weights_in(trees.flatten(params)), self.weight_names(), stored)
+        return exporting.check_weights(weights_in(trees.flatten(params)), self._export_names(), stored)
 
     def _export_adapter(self, params: Mapping[str, jax.Array], folder: epath.Path) -> None:
         names = self.weight_names()
@@ -287,8 +292,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         """Returns the contents of a `config.json` with a `vocab_size` that has room for the added tokens."""
         if not (added := self.added_tokens()).ids:
             return config
-        size = {"vocab_size": added.table_size(self._parsed(config).get_text_config().vocab_size)}
-        return config | size | ({"text_config": config["text_config"] | size} if "text_config" in config else {})
+        return hub.with_setting(config, vocab_size=added.table_size(self._parsed(config).get_text_config().vocab_size))
 
     def _base_tensors(self, names: WeightNames) -> dict[str, Tensor]:
         """Lists the base model's tensors by canonical name. If they are gone, an export does without them."""
@@ -297,6 +301,22 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         except ModelError:
             return {}
         return {names.canonical(name): tensor for name, tensor in stored.items() if not names.is_unused(name)}
+
+    def _carried(self) -> list[Tensor]:
+        """Lists the tensors that an export copies. No parameter holds them, so it can't do without them."""
+        names = self.weight_names()
+        try:
+            if not names.carried or not any(map(names.is_carried, self._tensor_names())):
+                return []
+            folder = hub.model_folder(str(self.pretrained), weights=True)
+            stored = list_tensors(folder, hub.CARRIED) if self._origin() else list_tensors(folder)
+        except ModelError as error:
+            raise ModelError(f"An export copies {', '.join(names.carried)} from {self.pretrained}. {error}") from None
+        return [tensor for name, tensor in stored.items() if names.is_carried(name)]
+
+    def _export_names(self) -> WeightNames:
+        names = self.weight_names()
+        return names.spelled_as(self._tensor_names()) if names.keeps_spelling else names
 
     def _origin(self) -> dict[str, Any]:
         """If `pretrained` is a folder from `keep_for_export`, returns its record of the model that it replaces."""
@@ -338,6 +358,11 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             if getattr(self, field) not in (None, value):
                 raise ConfigError(f"model.{field} is decided by the adapter {self.pretrained}. Leave it unset.")
         names = self.weight_names()
+        if unloaded := next(filter(names.is_carried, adapter.tensors), None):
+            raise ModelError(
+                f"The adapter {self.pretrained} has {unloaded}, in a part of its base model that "
+                f"{type(self).__name__} doesn't load. Merge it with peft, and train from that model."
+            )
         with_rows = {names.canonical(f"{module}.weight") for module in peft.modules_with(ROWS, adapter.tensors)}
         return Lora(
             rank=adapter.rank,

@@ -84,7 +84,7 @@ class ModelReward:
 
     @functools.cached_property
     def _pad_id(self) -> int | None:
-        return self._model.config.pad_token_id
+        return self._model.config.get_text_config().pad_token_id
 
     @functools.cached_property
     def _score(self) -> Callable[[np.ndarray], jax.Array]:

@@ -1,7 +1,7 @@
 """What a pipeline tells a model about its batches, so that a mismatch is reported before the first step."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 from trainer.errors import ConfigError
@@ -19,6 +19,7 @@ class TokenSpec:
         vocabulary: Returns the id of each of the tokenizer's tokens.
         added_tokens: The id of each token in the pipeline's `add_tokens`.
         largest_token: Searches the data, which can be slow, and returns the largest id in it with that token's text.
+        find_token: Searches the data for any of these ids, and returns the text of one that it holds, or None.
         max_length: The most tokens in a sequence.
         label_names: The name of each class or tag, if the task has labels.
         pixels_per_token: The side of the square that becomes one token, if the pipeline reads images.
@@ -29,6 +30,7 @@ class TokenSpec:
     vocabulary: Callable[[], Mapping[str, int]] = dict
     added_tokens: Mapping[str, int] = dataclasses.field(default_factory=dict)
     largest_token: Callable[[], tuple[int, str]] = lambda: (0, "")
+    find_token: Callable[[Sequence[int]], str | None] = lambda ids: None
     max_length: int = 0
     label_names: tuple[str, ...] | None = None
     pixels_per_token: int | None = None

@@ -13,12 +13,13 @@ from flax import struct
 from trainer import losses
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core.marks import MayChange
-from trainer.errors import ConfigError, ModelError, suggest
-from trainer.hf import companions, hub
+from trainer.errors import ConfigError, DataError, ModelError, suggest
+from trainer.hf import companions
 from trainer.hf.weight_names import WeightNames
 from trainer.losses.base import Loss
 from trainer.models.decoder import remat, work
-from trainer.models.decoder.families import FAMILIES, Architecture, Family, architecture_of
+from trainer.models.decoder.families import FAMILIES, MULTIMODAL, Architecture, Family, architecture_of, family_of
+from trainer.models.decoder.families.multimodal import placeholder_ids
 from trainer.models.decoder.sampling import Detokenizer, Sampler
 from trainer.models.decoder.stack import SHARDING_RULES, Cache, DecoderStack
 from trainer.models.kernels import choice
@@ -77,12 +78,12 @@ class DecoderBase(Pretrained, kw_only=True):
     @property
     def family(self) -> Family:
         """How this kind of decoder reads its config and names its tensors."""
-        return FAMILIES[self.config.model_type]
+        return family_of(self.config)
 
     @property
     def architecture(self) -> Architecture:
         """The sizes and settings that decide what the decoder computes."""
-        return architecture_of(self.config)
+        return dataclasses.replace(architecture_of(self.config.get_text_config()), tied_embeddings=self._is_tied())
 
     @property
     def max_positions(self) -> int | None:
@@ -100,14 +101,21 @@ class DecoderBase(Pretrained, kw_only=True):
         if spec.vocab_size > (size := self.architecture.vocab_size) and not is_own:
             raise ConfigError(f"The tokenizer has {spec.vocab_size} tokens, but the model's vocab_size is {size}.")
         super().check_tokens(spec)
+        if (placeholders := self._placeholders()) and (token := spec.find_token(placeholders)):
+            raise self._unfilled(repr(token))
+
+    def check_microbatch(self, microbatch: TokenBatch) -> None:
+        super().check_microbatch(microbatch)
+        if found := [token for token in self._placeholders() if token in microbatch.get("input_ids", ())]:
+            raise self._unfilled(f"the id {found[0]}")
 
     def model_types(self) -> Sequence[str]:
-        return list(FAMILIES)
+        return [*FAMILIES, *MULTIMODAL]
 
     def own_losses(self) -> Mapping[str, Loss]:
         if not (top_k := self.architecture.top_k):
             return {}
-        weight = self.aux_loss_scale * self.config.router_aux_loss_coef
+        weight = self.aux_loss_scale * self.config.get_text_config().router_aux_loss_coef
         return {"load_balancing": losses.LoadBalancing(top_k=top_k, weight=weight)}
 
     def sharding_rules(self) -> Sequence[tuple[str, Any]]:
@@ -127,6 +135,21 @@ class DecoderBase(Pretrained, kw_only=True):
             inner = arch.mlp_width // placement.size_of(placement.dividing(("tp",), arch.mlp_width))
             choices.append(f"{choice.grouped_product(dtype, arch.width, inner)} grouped product")
         return [*choices, remat.describe(arch, remat.kept(arch, self.remat, tokens, dtype, shape[1]))]
+
+    def _is_tied(self) -> bool:
+        """The head of a multimodal model is outside its text model, so the outer config decides if it says anything."""
+        return bool(self.source_config().get("tie_word_embeddings", self.config.get_text_config().tie_word_embeddings))
+
+    def _placeholders(self) -> list[int]:
+        """The tokens that stand for inputs which this model doesn't read, such as images."""
+        return placeholder_ids(self.config) if self.config.model_type in MULTIMODAL else []
+
+    def _unfilled(self, token: str) -> DataError:
+        return DataError(
+            f"The data holds {token}, which stands for an image, a video or a sound, but {type(self).__name__} "
+            f"reads only the text model of {self.pretrained}. Drop such rows with a filter in `transforms`. If the "
+            "token is typed in a message, set special_tokens_as_text=True."
+        )
 
 
 class Decoder(DecoderBase, kw_only=True):
@@ -226,8 +249,7 @@ class Decoder(DecoderBase, kw_only=True):
         Returns:
             The sampler, to be called with weights and prompts.
         """
-        file = companions.generation_file(self.pretrained)
-        named = companions.end_ids(hub.read_json(file) if file else self.source_config())
+        named = companions.end_ids(companions.generation_settings(self.pretrained, self.source_config()))
         ends = [*named, *tokenizer.turn_end_ids, tokenizer.eos_id] if tokenizer else named
         settings.setdefault("end_ids", sorted({end for end in ends if end is not None}))
         return Sampler(model=self, tokenizer=tokenizer, **settings)
@@ -243,7 +265,7 @@ class Decoder(DecoderBase, kw_only=True):
     def weight_names(self) -> WeightNames:
         names = self.family.names
         tied = {"lm_head.weight": names.name("model.embed_tokens.embedding", ())}
-        return dataclasses.replace(names, tied=tied if self.config.tie_word_embeddings else {}, peft_task="CAUSAL_LM")
+        return dataclasses.replace(names, tied=tied if self._is_tied() else {}, peft_task="CAUSAL_LM")
 
     def initial_weights(self) -> InitTransform:
         ignored = [name for name in _SCRATCH_FIELDS if getattr(self, name) != getattr(Decoder, name)]

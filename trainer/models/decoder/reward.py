@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from trainer.hf import hub
 from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.model import DecoderBase
 from trainer.models.decoder.stack import DecoderStack
@@ -60,7 +61,8 @@ class RewardModel(DecoderBase, kw_only=True):
         }
         config.pop("num_labels", None)
         # transformers scores the last token that is not the pad token, so it would skip an EOS that doubles as one.
-        ends = self.config.eos_token_id
-        if self.config.pad_token_id in (ends if isinstance(ends, list) else [ends]):
-            config["pad_token_id"] = None
+        text = self.config.get_text_config()
+        ends = hub.setting(config, "eos_token_id") or text.eos_token_id
+        if text.pad_token_id in (ends if isinstance(ends, list) else [ends]):
+            return hub.with_setting(config, pad_token_id=None)
         return config

@@ -7,9 +7,10 @@ from trainer.errors import ModelError
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.families import gemma, gpt2, llama, qwen
 from trainer.models.decoder.families.base import Family
+from trainer.models.decoder.families.multimodal import MULTIMODAL
 from trainer.models.layers.basic import activation
 
-__all__ = ["FAMILIES", "Architecture", "architecture_of"]
+__all__ = ["FAMILIES", "MULTIMODAL", "Architecture", "architecture_of", "family_of"]
 
 FAMILIES: Mapping[str, Family] = {
     **llama.FAMILIES,
@@ -19,12 +20,20 @@ FAMILIES: Mapping[str, Family] = {
 }
 
 
-def architecture_of(config: Any) -> Architecture:
-    """Reads a transformers config, and refuses one that describes anything we would compute differently."""
+def family_of(config: Any) -> Family:
+    """Returns the family of a transformers config, or of the text model in a multimodal one."""
+    if multimodal := MULTIMODAL.get(config.model_type):
+        return multimodal.around(family_of(config.text_config))
     if (family := FAMILIES.get(config.model_type)) is None:
         raise ModelError(
             f"Decoders of type {config.model_type!r} are not implemented. These are: {', '.join(FAMILIES)}."
         )
+    return family
+
+
+def architecture_of(config: Any) -> Architecture:
+    """Reads a transformers config, and refuses one that describes anything we would compute differently."""
+    family = family_of(config)
     for setting in family.unimplemented:
         if value := getattr(config, setting, None):
             raise ModelError(f"The model's config sets {setting}={value!r}, which is not implemented.")
