@@ -37,6 +37,8 @@ class WeightNames:
     Attributes:
         stacked: The modules whose parameters have a leading axis for the layers. In a tensor's name, the layer's index
             follows the module's name.
+        kinds: If the layers are of several kinds, the numbers of the layers of each. In a path, the kind follows the
+            stacked module's name, as in `layers.dense.mlp.weight`. A tensor's name has the layer's number instead.
         renames: Regular expressions and their replacements. They are applied in turn, once a path has its indices.
         transposed: Patterns for the paths of matrices that the checkpoint holds as `[in, out]`.
         base_prefix: The prefix, such as `"model."`, that the names lack in a checkpoint saved without a head.
@@ -58,6 +60,7 @@ class WeightNames:
     """
 
     stacked: Sequence[str] = ("layers",)
+    kinds: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
     transposed: Sequence[str] = ()
     base_prefix: str = ""
@@ -82,9 +85,13 @@ class WeightNames:
 
     def name(self, path: str, index: Index) -> str:
         """Returns the name of the parameter's tensor at this index along its stacked axes."""
-        indices = iter(index)
-        name = ".".join(f"{part}.{next(indices)}" if part in self.stacked else part for part in path.split("."))
-        name = _substitute(re.sub(r"\.embedding$", ".weight", name), self.renames)
+        indices, parts, named = iter(index), path.split("."), []
+        while parts:
+            named.append(parts.pop(0))
+            if named[-1] in self.stacked:
+                number = next(indices)
+                named.append(str(self.kinds[parts.pop(0)][number] if parts and parts[0] in self.kinds else number))
+        name = _substitute(re.sub(r"\.embedding$", ".weight", ".".join(named)), self.renames)
         module, dot, leaf = name.rpartition(".")
         name = module + dot + ADAPTER_TENSORS.get(leaf, leaf)
         return self.spellings.get(self.canonical(name), name)

@@ -1,8 +1,22 @@
 """The settings of the one decoder that all families share."""
 
 import dataclasses
+from typing import Any, Self
 
+from trainer.core.trees import Tree
 from trainer.models.layers.rope import Rope
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """A kind of layer: its name in parameter paths, and the settings in which it differs from its `Architecture`."""
+
+    name: str
+    changes: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, name: str, /, **changes: Any) -> Self:
+        return cls(name, tuple(sorted(changes.items())))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,6 +33,8 @@ class Architecture:
     """For each layer, the number of positions that a token sees, its own included."""
     ropes: tuple[Rope, ...] = ()
     """One for each layer, or none if positions are learned."""
+    kinds: tuple[Kind, ...] = ()
+    """One for each layer, or none if all layers have the same shape. Each kind has a stack of parameters."""
     max_positions: int | None = None
     """The size of the table of learned positions."""
     activation: str
@@ -43,3 +59,39 @@ class Architecture:
     @property
     def depth(self) -> int:
         return len(self.windows)
+
+    @property
+    def order(self) -> tuple[str, ...]:
+        """The name of each layer's kind. A model's only kind has the empty name."""
+        return tuple(kind.name for kind in self.kinds) if len(set(self.kinds)) > 1 else ("",) * self.depth
+
+    @property
+    def layer_numbers(self) -> dict[str, tuple[int, ...]]:
+        """The layers of each kind."""
+        order = self.order
+        return {name: tuple(n for n, each in enumerate(order) if each == name) for name in dict.fromkeys(order)}
+
+    def by_kind(self) -> dict[str, "Architecture"]:
+        """For each kind, the architecture of a decoder that has only those layers. This is what a layer reads."""
+        if not self.kinds:
+            return {"": self}
+        return {
+            name: dataclasses.replace(
+                self,
+                windows=tuple(self.windows[n] for n in numbers),
+                ropes=self.ropes and tuple(self.ropes[n] for n in numbers),
+                kinds=(),
+                **dict(self.kinds[numbers[0]].changes),
+            )
+            for name, numbers in self.layer_numbers.items()
+        }
+
+
+def with_only_kind(architecture: Architecture, tree: Tree) -> dict[str, Tree]:
+    """Parameters and caches are held by kind only if there are several. This puts them by kind in either case."""
+    return tree if architecture.order[0] else {"": tree}
+
+
+def without_only_kind(by_kind: dict[str, Tree]) -> Tree:
+    """The inverse of `with_only_kind`."""
+    return by_kind.get("", by_kind)

@@ -1,15 +1,22 @@
 """The key-value cache of a decoder, and attention from one new token in each row to what the cache holds.
 
+A model with several kinds of layer has a cache for each kind, by name. A kind's cache need not be a `Cache`: any named
+tuple will do that has arrays [L, R, heads or channels, ...], the fields `prompts` and `readers`, and `written`.
+
 Shapes: L layers, R rows of S places, P prompts of W places, N rows that share a prompt, K key heads, G query heads for
 each of those, D head size.
 """
 
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
+from trainer.core.trees import Tree
+from trainer.models.decoder.architecture import Architecture, without_only_kind
 from trainer.models.kernels.plain_attention import MASKED, product
 from trainer.system import devices
 
@@ -40,6 +47,43 @@ class Cache(NamedTuple):
         return self._replace(keys=keys, values=values)
 
 
+class CacheView(NamedTuple):
+    """What one layer knows of its kind's cache. `rows` and `places` say where each of the batch's tokens will go."""
+
+    cache: Any
+    layer: jax.Array
+    """The layer's index among those of its kind."""
+    rows: jax.Array
+    places: jax.Array
+    positions: jax.Array
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether the batch is the next token of each row. Otherwise it holds prompts, and the cache is not read."""
+        return self.positions.shape[1] == 1
+
+
+def empty_cache(architecture: Architecture, rows: int, places: int, dtype: DTypeLike) -> Tree:
+    return without_only_kind({kind: _empty(arch, rows, places, dtype) for kind, arch in architecture.by_kind().items()})
+
+
+def _empty(arch: Architecture, rows: int, places: int, dtype: DTypeLike) -> Any:
+    """The cache of one kind of layer."""
+    shape = (arch.depth, rows, arch.key_heads, places, arch.head_size)
+    return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+
+def map_kinds(function: Callable[..., Any], *caches: Tree) -> Tree:
+    """Applies a function to the cache of each kind."""
+    return jax.tree.map(function, *caches, is_leaf=lambda node: not isinstance(node, dict))
+
+
+def precision_of(cache: Tree) -> jnp.dtype:
+    """The narrowest type in a cache is the one to compute in. A running state may be held in a wider one."""
+    floats = (leaf.dtype for leaf in jax.tree.leaves(cache) if jnp.issubdtype(leaf.dtype, jnp.floating))
+    return min(floats, key=lambda dtype: dtype.itemsize)
+
+
 class _Softmax(NamedTuple):
     """Queries [R, N, K, G, D], with the running terms of their softmax over the keys seen so far."""
 
@@ -49,20 +93,12 @@ class _Softmax(NamedTuple):
     weighted_values: jax.Array
 
 
-def attend_to_cache(
-    cache: Cache,
-    layer: jax.Array,
-    place: jax.Array,
-    position: jax.Array,
-    window: jax.Array,
-    query: jax.Array,
-    new: Cache,
-) -> jax.Array:
+def attend_to_cache(cached: CacheView, window: jax.Array, query: jax.Array, new: Cache) -> jax.Array:
     """One scaled query in each row, [R, 1, K * G, D], attends to its own token, its row and the row's prompt.
 
-    `new` holds the token's own key and value [R, K, 1, D], which the cache does not have yet. `place` [R, 1] is where
-    they will go, and `position` [R, 1] is the number of tokens before this one.
+    `new` holds the token's own key and value [R, K, 1, D], which the cache does not have yet.
     """
+    cache, layer, _, place, position = cached
     query, new = jax.tree.map(_beside_weights, (query, new))
     grouped = query.reshape(len(query), 1, new.keys.shape[1], -1, query.shape[-1])
     peak = product("rnkgd,rknd->rnkg", grouped, new.keys)

@@ -8,9 +8,10 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from trainer.core.trees import Tree
 from trainer.models.decoder import remat
 from trainer.models.decoder.architecture import Architecture
+from trainer.models.decoder.cache import CacheView
 from trainer.models.decoder.experts import MixtureOfExperts
 from trainer.models.decoder.norms import norm
-from trainer.models.decoder.self_attention import AttendToCache, SelfAttention, View
+from trainer.models.decoder.self_attention import SelfAttention, View
 from trainer.models.layers import Linear, activation
 from trainer.system import devices
 from trainer.system.placement import Axes
@@ -41,10 +42,10 @@ class Layer(nn.Module):
     """The mesh axes along which other devices have the rest of each row."""
 
     @nn.compact
-    def __call__(self, x: jax.Array, view: View, attend_to_cache: AttendToCache | None) -> tuple[jax.Array, Tree]:
+    def __call__(self, x: jax.Array, view: View, cached: CacheView | None) -> tuple[jax.Array, Tree]:
         arch = self.architecture
         attention = SelfAttention(arch, self.kernel, self.sequence_axes, name="self_attn")
-        y, new = attention(norm(arch, "input_layernorm")(_row_major(x)), view, attend_to_cache)
+        y, new = attention(norm(arch, "input_layernorm")(_row_major(x)), view, cached)
         x += norm(arch, "post_attention_layernorm")(y) if arch.norm_outputs else y
 
         y = norm(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm")(_row_major(x))

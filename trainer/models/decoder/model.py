@@ -13,6 +13,7 @@ from flax import struct
 from trainer import losses
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core.marks import MayChange
+from trainer.core.trees import Tree
 from trainer.errors import ConfigError, DataError, ModelError, suggest
 from trainer.hf import companions
 from trainer.hf.weight_names import WeightNames
@@ -130,11 +131,19 @@ class DecoderBase(Pretrained, kw_only=True):
     def describe_choices(self, microbatch: TokenBatch, dtype: str) -> Sequence[str]:
         arch, shape = self.architecture, microbatch["segment_ids"].shape
         tokens = math.prod(shape) // math.prod(map(placement.size_of, placement.current().token_axes(shape)))
-        choices = [f"{choice.attention(self.attention, dtype, arch.head_size, arch.heads // arch.key_heads)} attention"]
+        kernels = dict.fromkeys(kernel for kind in arch.by_kind().values() for kernel in self._kernels(kind, dtype))
+        return [*kernels, remat.describe(arch, remat.kept(arch, self.remat, tokens, dtype, shape[1]))]
+
+    def _kernels(self, arch: Architecture, dtype: str) -> list[str]:
+        """Names the kernels that one kind of layer uses."""
+        kernels = [f"{choice.attention(self.attention, dtype, arch.head_size, arch.heads // arch.key_heads)} attention"]
         if arch.experts:
             inner = arch.mlp_width // placement.size_of(placement.dividing(("tp",), arch.mlp_width))
-            choices.append(f"{choice.grouped_product(dtype, arch.width, inner)} grouped product")
-        return [*choices, remat.describe(arch, remat.kept(arch, self.remat, tokens, dtype, shape[1]))]
+            kernels.append(f"{choice.grouped_product(dtype, arch.width, inner)} grouped product")
+        return kernels
+
+    def weight_names(self) -> WeightNames:
+        return dataclasses.replace(self.family.names, kinds=self.architecture.layer_numbers)
 
     def _is_tied(self) -> bool:
         """The head of a multimodal model is outside its text model, so the outer config decides if it says anything."""
@@ -211,19 +220,20 @@ class Decoder(DecoderBase, kw_only=True):
         self.check_length(input_ids.shape[1])
         return project(self.model(plain_batch(input_ids, attention_mask)).hidden, self._table())
 
-    def cached_logits(self, batch: TokenBatch, cache: Cache, slot: jax.Array | int) -> tuple[jax.Array, Cache]:
+    def cached_logits(self, batch: TokenBatch, cache: Tree, slot: jax.Array | int | None) -> tuple[jax.Array, Tree]:
         """One step of sampling: stores the tokens in the cache, and computes the logits after the last of them.
 
         Args:
             batch: Either whole prompts, or the next token of each of the R rows.
             cache: The keys and values so far, `[layers, R, key heads, slots, head size]`. It sets the precision.
-            slot: Where in the cache the first token goes: one number, or one for each row.
+                With several kinds of layer, it is a dictionary that has a cache for each kind.
+            slot: Where in the cache the first token goes: one number, or one for each row. With None, the prompts are
+                packed, and the one with segment id `i` goes to row `i - 1`.
 
         Returns:
             Float32 logits `[R, vocabulary]`, and the cache with the new tokens.
         """
         output = self.model(batch, cache=cache, slot=slot)
-        assert output.cache is not None
         return project(output.hidden[:, -1], self._table()), output.cache
 
     def next_logits(self, batch: TokenBatch, cache: Cache, slot: jax.Array | int) -> tuple[jax.Array, Cache]:
@@ -263,7 +273,7 @@ class Decoder(DecoderBase, kw_only=True):
         return (self.lm_head or self.model.embed_tokens).weight
 
     def weight_names(self) -> WeightNames:
-        names = self.family.names
+        names = super().weight_names()
         tied = {"lm_head.weight": names.name("model.embed_tokens.embedding", ())}
         return dataclasses.replace(names, tied=tied if self._is_tied() else {}, peft_task="CAUSAL_LM")
 

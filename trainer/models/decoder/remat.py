@@ -1,6 +1,7 @@
 """Chooses what a decoder's layers keep for the backward pass, and so what they compute again."""
 
 import math
+from collections import Counter
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -20,11 +21,12 @@ def kept(
     architecture: Architecture, remat: bool | None, tokens: int, dtype: DTypeLike, row_width: int
 ) -> tuple[str, ...]:
     """Names the values to keep when a device has this many tokens. If `remat` is None, as many as fit are kept."""
-    widths = _widths(architecture)
+    widths = _all_widths(architecture)
     if remat is not None:
         return () if remat else tuple(widths)
-    per_width = architecture.depth * tokens * jnp.dtype(dtype).itemsize
-    room = _room(architecture, tokens, row_width, jnp.dtype(dtype).itemsize) / per_width - architecture.width
+    itemsize = jnp.dtype(dtype).itemsize
+    inputs = architecture.depth * architecture.width
+    room = _room(architecture, tokens, row_width, itemsize) / (tokens * itemsize) - inputs
     names = []
     for name, width in widths.items():
         if (room := room - width) < 0:
@@ -34,7 +36,7 @@ def kept(
 
 
 def describe(architecture: Architecture, names: tuple[str, ...]) -> str:
-    widths = _widths(architecture)
+    widths = _all_widths(architecture)
     if len(names) == len(widths):
         return "no rematerialization"
     share = sum(widths[name] for name in names) / sum(widths.values())
@@ -43,10 +45,18 @@ def describe(architecture: Architecture, names: tuple[str, ...]) -> str:
     )
 
 
+def _all_widths(architecture: Architecture) -> dict[str, int]:
+    """Returns the size of each value for one token, summed over the layers."""
+    total: Counter[str] = Counter()
+    for arch in architecture.by_kind().values():
+        total.update({name: arch.depth * width for name, width in _widths(arch).items()})
+    return {name: width for name, width in total.items() if width}
+
+
 def _widths(arch: Architecture) -> dict[str, int]:
     """Returns the size of each value for one token in one layer. The most expensive to recompute come first."""
     mlps = max(1, arch.top_k)
-    widths = {
+    return {
         ATTENDED: arch.heads * arch.head_size,
         DOWN: mlps * arch.width * bool(arch.experts or arch.norm_outputs),
         HEADS: (arch.heads + 2 * arch.key_heads) * arch.head_size,
@@ -54,7 +64,11 @@ def _widths(arch: Architecture) -> dict[str, int]:
         UP: mlps * arch.mlp_width,
         GATE: mlps * arch.mlp_width * arch.gated_mlp,
     }
-    return {name: width for name, width in widths.items() if width}
+
+
+def _layer_weights(arch: Architecture) -> int:
+    mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.experts)
+    return arch.width * (2 * (arch.heads + arch.key_heads) * arch.head_size + mlp)
 
 
 def _room(arch: Architecture, tokens: int, row_width: int, itemsize: int) -> float:
@@ -62,10 +76,11 @@ def _room(arch: Architecture, tokens: int, row_width: int, itemsize: int) -> flo
     target, here = devices.current(), placement.current()
     # LoRA is chosen to save memory, so by default it doesn't spend much memory on speed.
     limit = _MODEST_BYTES if here.spare_bytes is None or here.frozen_share > _MOSTLY_FROZEN else math.inf
-    mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.experts)
-    layer_weights = arch.width * (2 * (arch.heads + arch.key_heads) * arch.head_size + mlp)
-    # Two layers' whole weights and gradients, and those gradients in float32; a layer's values and their gradients.
-    layer = layer_weights * (4 * itemsize + 4) + 4 * tokens * sum(_widths(arch).values()) * itemsize
+    kinds = arch.by_kind().values()
+    weights, values = [_layer_weights(kind) for kind in kinds], max(sum(_widths(kind).values()) for kind in kinds)
+    # This layer's whole weights and the next of each kind, with their gradients, and this layer's in float32 too; a
+    # layer's values and their gradients.
+    layer = (max(weights) + sum(weights)) * 2 * itemsize + 4 * max(weights) + 4 * tokens * values * itemsize
     # The whole table and its gradient, which is summed in float32; a chunk of logits and their gradient.
     scoring = arch.vocab_size * (arch.width * (2 * itemsize + 4) + target.score_chunk * 8)
     masks = target.mask_bytes * tokens * row_width * len(set(arch.windows))

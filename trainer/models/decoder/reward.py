@@ -50,7 +50,7 @@ class RewardModel(DecoderBase, kw_only=True):
         return RewardOutput(jnp.where(is_last, values[:, None, None], 0).sum(-1), output.router_logits)
 
     def weight_names(self) -> WeightNames:
-        names = self.family.names
+        names = super().weight_names()
         return dataclasses.replace(names, heads=["score"], unused=[*names.unused, "lm_head"], peft_task="SEQ_CLS")
 
     def export_config(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A decoder layer's attention. Shapes: R rows of W tokens, and D features."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -11,16 +10,13 @@ from jax.ad_checkpoint import checkpoint_name
 from trainer.core.trees import Tree
 from trainer.models.decoder import remat
 from trainer.models.decoder.architecture import Architecture
-from trainer.models.decoder.cache import Cache
+from trainer.models.decoder.cache import Cache, CacheView, attend_to_cache
 from trainer.models.decoder.norms import norm
 from trainer.models.layers import Linear
 from trainer.models.layers.attention import attend
 from trainer.models.layers.rope import rotate
 from trainer.system import placement
 from trainer.system.placement import Axes
-
-AttendToCache = Callable[[jax.Array, Cache], jax.Array]
-"""Attention while decoding. It takes a token's query, and that token's own key and value."""
 
 
 class View(NamedTuple):
@@ -38,14 +34,14 @@ class SelfAttention(nn.Module):
     sequence_axes: Axes
 
     @nn.compact
-    def __call__(self, x: jax.Array, view: View, attend_to_cache: AttendToCache | None) -> tuple[jax.Array, Cache]:
-        arch = self.architecture
+    def __call__(self, x: jax.Array, view: View, cached: CacheView | None) -> tuple[jax.Array, Cache]:
+        arch, is_decoding = self.architecture, cached is not None and cached.is_decoding
         if arch.fused_qkv:
             projected = jnp.split(Linear(3 * arch.width, arch.qkv_bias, name="qkv_proj")(x), 3, axis=-1)
         else:
             heads = {"q_proj": arch.heads, "k_proj": arch.key_heads, "v_proj": arch.key_heads}
             # Splitting into heads can transpose the weight, which is not worth it for one token in each row.
-            head_size = None if attend_to_cache else arch.head_size
+            head_size = None if is_decoding else arch.head_size
             projected = [
                 Linear(count * arch.head_size, arch.qkv_bias, name=name)(x, head_size) for name, count in heads.items()
             ]
@@ -59,8 +55,8 @@ class SelfAttention(nn.Module):
         query *= arch.query_scale
 
         new = Cache(key.swapaxes(1, 2), value.swapaxes(1, 2))
-        if attend_to_cache is not None:
-            output = attend_to_cache(query, new)
+        if cached is not None and is_decoding:
+            output = attend_to_cache(cached, view.window, query, new)
         else:
             # Each device keeps its own queries, and gathers the keys and values of the whole row for this layer.
             key, value = (placement.whole_rows(own, self.sequence_axes) for own in (key, value))

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trainer.core.trees import Tree
 from trainer.models.decoder.architecture import Architecture
-from trainer.models.decoder.cache import Cache
+from trainer.models.decoder.cache import empty_cache, map_kinds
 from trainer.models.decoder.drawing import Distribution
 
 EMPTY, NOT_FINITE = -1, -2
@@ -65,27 +65,24 @@ class Program:
     prompt_width: int
 
     @functools.partial(jax.jit, static_argnums=0)
-    def empty_caches(self) -> tuple[Cache, Cache]:
+    def empty_caches(self) -> tuple[Tree, Tree]:
         """The cache of the prompts, and that of the completions."""
         return self._empty(self.prompt_rows, self.prompt_width), self._empty(self.slots, self.max_new_tokens)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-    def prefill(self, params: Tree, prompts: Cache, batch: Mapping[str, jax.Array]) -> Cache:
+    def prefill(self, params: Tree, prompts: Tree, batch: Mapping[str, jax.Array]) -> Tree:
         """Computes a batch of packed prompts. The one with segment id `i` goes to row `i - 1` of their cache."""
-        segments = batch["segment_ids"]
-        _, new = self._logits(params, batch, self._empty(*segments.shape), 0)
-        rows = jnp.where(segments > 0, segments - 1, self.prompt_rows)
-        return self._split(prompts.written(new, rows, batch["positions"]))
+        return self._split(self._logits(params, batch, prompts, None)[1])
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
     def decode(
-        self, params: Tree, prompts: Cache, cache: Cache, slots: Slots, key: jax.Array, steps: int, until: int
-    ) -> tuple[Cache, Slots]:
+        self, params: Tree, prompts: Tree, cache: Tree, slots: Slots, key: jax.Array, steps: int, until: int
+    ) -> tuple[Tree, Slots]:
         """Adds up to `steps` tokens to each running slot, and returns early once only `until` slots are running."""
         every, readers = jnp.arange(self.slots), self._readers(slots)
         keys = jax.vmap(lambda identity: functools.reduce(jax.random.fold_in, identity, key))(slots.identity)
 
-        def step(carry: tuple[jax.Array, Cache, Slots]) -> tuple[jax.Array, Cache, Slots]:
+        def step(carry: tuple[jax.Array, Tree, Slots]) -> tuple[jax.Array, Tree, Slots]:
             done, cache, slots = carry
             place, length = slots.count * slots.running, slots.prompt_length * slots.running
             batch = {
@@ -94,7 +91,8 @@ class Program:
                 "segment_ids": jnp.ones((self.slots, 1), jnp.int32),
                 "branch_ids": jnp.zeros((self.slots, 1), jnp.int32),
             }
-            logits, cache = self._logits(params, batch, cache._replace(prompts=prompts, readers=readers), place)
+            cache = map_kinds(lambda own, shared: own._replace(prompts=shared, readers=readers), cache, prompts)
+            logits, cache = self._logits(params, batch, cache, place)
             token = self.distribution.draw(jax.vmap(jax.random.fold_in)(keys, place), logits)
             token = jnp.where(jnp.isfinite(logits.max(-1)), token, NOT_FINITE)
             count = slots.count + slots.running
@@ -107,7 +105,7 @@ class Program:
             )
             return done + 1, self._split(cache), self._placed(slots)
 
-        def goes_on(carry: tuple[jax.Array, Cache, Slots]) -> jax.Array:
+        def goes_on(carry: tuple[jax.Array, Tree, Slots]) -> jax.Array:
             return (carry[0] < steps) & (carry[2].running.sum() > until)
 
         _, cache, slots = jax.lax.while_loop(goes_on, step, (jnp.int32(0), cache, slots))
@@ -120,7 +118,7 @@ class Program:
         nobody = jnp.full((self.prompt_rows, self.group_size), self.slots)
         return nobody.at[rows, rank].set(jnp.arange(self.slots), mode="drop")
 
-    def _logits(self, params: Tree, batch: Tree, cache: Cache, place: jax.Array | int) -> tuple[jax.Array, Cache]:
+    def _logits(self, params: Tree, batch: Tree, cache: Tree, place: jax.Array | None) -> tuple[jax.Array, Tree]:
         with contextlib.ExitStack() as stack:
             # As in training, float32 means float32. By default, accelerators round the factors of a product.
             if self.dtype == "float32" and jax.config.jax_default_matmul_precision is None:
@@ -129,16 +127,18 @@ class Program:
                 stack.enter_context(jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh))
             return self.model.apply({"params": params}, batch, cache, place, method="cached_logits")
 
-    def _empty(self, rows: int, places: int) -> Cache:
-        arch = self.model.architecture
-        shape = (arch.depth, rows, arch.key_heads, places, arch.head_size)
-        return self._split(Cache(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)))
+    def _empty(self, rows: int, places: int) -> Tree:
+        return self._split(empty_cache(self.model.architecture, rows, places, self.dtype))
 
-    def _split(self, cache: Cache) -> Cache:
-        """Splits a cache's key heads along `tp`, if that divides them, and its rows along the other axes."""
+    def _split(self, cache: Tree) -> Tree:
+        """Splits a cache's heads along `tp`, if that divides them, and its rows along the other axes."""
         sizes = self.mesh.shape if self.mesh else {}
-        heads = "tp" if "tp" in sizes and cache.keys.shape[2] % sizes["tp"] == 0 else None
-        return self._placed(Cache(cache.keys, cache.values), None, row_axes(self.mesh) or None, heads)
+
+        def split(array: jax.Array) -> jax.Array:
+            heads = "tp" if "tp" in sizes and array.shape[2] % sizes["tp"] == 0 else None
+            return self._placed(array, None, row_axes(self.mesh) or None, heads)
+
+        return jax.tree.map(split, map_kinds(lambda own: own._replace(prompts=None, readers=None), cache))
 
     def _placed(self, arrays: Tree, *spec: str | tuple[str, ...] | None) -> Tree:
         """With no `spec`, every device and host has the whole of the arrays."""

@@ -2,18 +2,21 @@
 
 import functools
 import itertools
+from collections.abc import Mapping
 from typing import NamedTuple
 
+import flax.core
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from trainer.core import trees
 from trainer.core.trees import Tree
 from trainer.models.decoder import remat
-from trainer.models.decoder.architecture import Architecture
-from trainer.models.decoder.cache import Cache, attend_to_cache
+from trainer.models.decoder.architecture import Architecture, with_only_kind, without_only_kind
+from trainer.models.decoder.cache import Cache, CacheView, precision_of
 from trainer.models.decoder.layer import Layer
 from trainer.models.decoder.norms import norm
 from trainer.models.decoder.self_attention import View
@@ -45,13 +48,13 @@ class StackOutput(NamedTuple):
 
     Attributes:
         hidden: The final hidden states, `[R, W, D]`.
-        router_logits: `[layers, R, W, experts]`, if the model has experts.
+        router_logits: `[layers, R, W, experts]` for the layers that have experts, if any do.
         cache: The cache with the batch's keys and values added, if one was given.
     """
 
     hidden: jax.Array
     router_logits: jax.Array | None
-    cache: Cache | None
+    cache: Tree
 
 
 class DecoderStack(nn.Module):
@@ -83,22 +86,24 @@ class DecoderStack(nn.Module):
         self,
         batch: TokenBatch,
         embeddings: jax.Array | None = None,
-        cache: Cache | None = None,
-        slot: jax.Array | int = 0,
+        cache: Tree = None,
+        slot: jax.Array | int | None = 0,
     ) -> StackOutput:
         """Reads the batch's `segment_ids`, `branch_ids` and `positions`, and either its `input_ids` or `embeddings`.
 
         With a cache, the tokens are stored in it from `slot` on, which is a number or one for each row. The batch is
-        then either the prompts, or the next token of each row. Only in the second case is the cache read.
+        then either the prompts, or the next token of each row. Only in the second case is the cache read. If `slot`
+        is None, the prompts are packed, and the one with segment id `i` is stored in row `i - 1` of the cache.
+        A model with several kinds of layer takes a dictionary with a cache for each kind.
         """
         arch, tokens = self.architecture, Tokens.of(batch["segment_ids"], batch["branch_ids"], batch["positions"])
         x = self.embed(batch["input_ids"]) if embeddings is None else embeddings
-        x = x if cache is None else x.astype(cache.keys.dtype)
+        x = x if cache is None else x.astype(precision_of(cache))
         if arch.max_positions:
             x += Embed(arch.max_positions, arch.width, name="embed_positions")(tokens.position).astype(x.dtype)
         if self.is_initializing():
-            x, (router_logits, _) = self._create_layers(x, tokens)
-            return StackOutput(norm(arch, "norm")(x), router_logits, None)
+            x, router_logits = self._create_layers(x, tokens)
+            return StackOutput(norm(arch, "norm")(x), _in_order(arch, router_logits), None)
 
         # Under `tp` the compiler splits the products. Along all other axes, a device sees only its own tokens.
         # Sampling is left wholly to the compiler, since it should not gather all weights for each token.
@@ -106,19 +111,24 @@ class DecoderStack(nn.Module):
         rows, sequence = (
             tuple(axis for axis in split if axis in axes) for split in placement.current().token_axes(x.shape)
         )
-        weights = dict(self.variables["params"]["layers"])
+        weights = flax.core.unfreeze(self.variables["params"]["layers"])
         shards = jax.tree.map_with_path(functools.partial(self._shards, axes), weights)
+        weights, shards = with_only_kind(arch, weights), with_only_kind(arch, shards)
+        caches = {} if cache is None else with_only_kind(arch, cache)
         by_token = PartitionSpec(rows or None, sequence or None)
         by_layer = PartitionSpec(None, *by_token)
         specs = (by_token, by_token, jax.tree.map(lambda each: each.spec, shards))
-        places = jnp.reshape(slot, (-1, 1)) + tokens.place
-        layers = functools.partial(self._layers, shards, sequence, cache, places)
+        destination = _destination(tokens, slot)
+        layers = functools.partial(self._layers, shards, sequence, caches, destination)
         run = placement.per_device(layers, axes, specs, (by_token, by_layer))
-        x, (router_logits, new, captured) = run(x, tokens, jax.tree.map(Shards.spread, shards, weights))
+        x, outputs = run(x, tokens, jax.tree.map(Shards.spread, shards, weights))
         if cache is not None:
-            cache = cache.written(new, jnp.arange(len(x))[:, None], places)
-        if captured:
-            self.put_variable("intermediates", "layers", captured)
+            cache = without_only_kind(
+                {kind: own.written(outputs[kind].new, *destination) for kind, own in caches.items()}
+            )
+        if captured := {kind: own.captured for kind, own in outputs.items() if own.captured}:
+            self.put_variable("intermediates", "layers", without_only_kind(captured))
+        router_logits = _in_order(arch, {kind: own.router_logits for kind, own in outputs.items()})
         return StackOutput(norm(arch, "norm")(x), router_logits, cache)
 
     @nn.nowrap
@@ -126,38 +136,39 @@ class DecoderStack(nn.Module):
         self,
         shards: Tree,
         sequence: Axes,
-        cache: Cache | None,
-        places: jax.Array,
+        caches: Tree,
+        destination: tuple[jax.Array, jax.Array],
         x: jax.Array,
         tokens: Tokens,
         weights: Tree,
     ) -> tuple[jax.Array, Tree]:
         """Runs all layers on one device's tokens, given that device's parts of the weights."""
-        arch, kinds = self.architecture, _kinds(self.architecture)
-        kernel = choice.attention(self.attention, x.dtype, arch.head_size, arch.heads // arch.key_heads)
+        architecture, kinds = self.architecture, self.architecture.by_kind()
         mask = CausalMask.between(tokens, Tokens(*(placement.whole_rows(own, sequence) for own in tokens)))
-        distinct = list(dict.fromkeys(kinds))
-        views = jax.tree.map(lambda *xs: jnp.stack(xs), *(_view(kernel, mask, *kind) for kind in distinct))
 
-        def layer(x: jax.Array, weights: Tree, own: Tree, views: View) -> tuple[jax.Array, Tree]:
-            number, kind = own
-            view = jax.tree.map(lambda each: each[kind if len(each) > 1 else 0], views)
-            from_cache = None
-            if cache is not None and x.shape[1] == 1:
-                from_cache = functools.partial(attend_to_cache, cache, number, places, tokens.position, view.window)
-            module = Layer(arch, kernel, sequence, parent=None).bind({"params": weights}, mutable="intermediates")
-            x, (router_logits, new) = module(x, view, from_cache)
-            return x, (router_logits, None if cache is None else new, module.variables.get("intermediates"))
+        def layer(kind: str, kernel: str, x: jax.Array, weights: Tree, own: Tree, views: View) -> Tree:
+            number, view_number = own
+            view = jax.tree.map(lambda each: each[view_number if len(each) > 1 else 0], views)
+            cached = CacheView(caches[kind], number, *destination, tokens.position) if kind in caches else None
+            module = Layer(kinds[kind], kernel, sequence, parent=None)
+            module = module.bind({"params": weights}, mutable="intermediates")
+            x, (router_logits, new) = module(x, view, cached)
+            return x, _LayerOutput(router_logits, new if caches else None, module.variables.get("intermediates"))
 
         kept = jax.checkpoint_policies.save_only_these_names(
-            *remat.kept(arch, self.remat, tokens.place.size, x.dtype, mask.keys.place.shape[1])
+            *remat.kept(architecture, self.remat, tokens.place.size, x.dtype, mask.keys.place.shape[1])
         )
-        unroll = min(self.unroll, arch.depth)
-        per_layer = jnp.arange(arch.depth), jnp.asarray([distinct.index(kind) for kind in kinds])
+        unroll = min(self.unroll, architecture.depth)
+        # A loop prevents CSE by itself, so the barrier is needed only if some layers may lie outside one.
+        prevent_cse = len(kinds) > 1 or 2 * unroll > architecture.depth > 1
+        layers, per_layer, views = {}, {}, {}
+        for kind, arch in kinds.items():
+            kernel = choice.attention(self.attention, x.dtype, arch.head_size, arch.heads // arch.key_heads)
+            view_numbers, views[kind] = _views(arch, kernel, mask)
+            per_layer[kind] = np.arange(arch.depth, dtype=np.int32), view_numbers
+            layers[kind] = jax.checkpoint(functools.partial(layer, kind, kernel), policy=kept, prevent_cse=prevent_cse)
         weights = jax.tree.map(lambda copies: copies[0], weights)
-        # A loop prevents CSE by itself, so the barrier is needed only if the layers are mostly unrolled.
-        layer = jax.checkpoint(layer, policy=kept, prevent_cse=2 * unroll > arch.depth > 1)
-        return scan_layers(layer, x, weights, shards, per_layer, views, unroll)
+        return scan_layers(layers, architecture.order, x, weights, shards, per_layer, views, unroll)
 
     @nn.nowrap
     def _shards(self, axes: Axes, path: jax.tree_util.KeyPath, weight: jax.Array) -> Shards:
@@ -167,12 +178,57 @@ class DecoderStack(nn.Module):
 
     @nn.nowrap
     def _create_layers(self, x: jax.Array, tokens: Tokens) -> tuple[jax.Array, Tree]:
+        """Creates each kind's stack of parameters. Of the results, only the shapes mean anything."""
         view = _view("plain", CausalMask.between(tokens, tokens), NO_WINDOW, None)
-        return stacked(Layer, self.architecture.depth)(self.architecture, "plain", name="layers")(x, view, None)
+        if len(self.architecture.layer_numbers) == 1:
+            return _create_stacks(self.architecture, x, view)
+        return _Stacks(self.architecture, name="layers")(x, view)
 
 
-def _kinds(arch: Architecture) -> list[tuple[int, Rope | None]]:
-    return list(itertools.zip_longest(arch.windows, arch.ropes))
+class _Stacks(nn.Module):
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, x: jax.Array, view: View) -> tuple[jax.Array, Tree]:
+        return _create_stacks(self.architecture, x, view)
+
+
+def _create_stacks(architecture: Architecture, x: jax.Array, view: View) -> tuple[jax.Array, Tree]:
+    router_logits = {}
+    for kind, arch in architecture.by_kind().items():
+        x, (router_logits[kind], _) = stacked(Layer, arch.depth)(arch, "plain", name=kind or "layers")(x, view, None)
+    return x, router_logits
+
+
+class _LayerOutput(NamedTuple):
+    router_logits: jax.Array | None
+    new: Tree
+    """What the layer adds to its cache."""
+    captured: Tree
+
+
+def _destination(tokens: Tokens, slot: jax.Array | int | None) -> tuple[jax.Array, jax.Array]:
+    """The row and the place in the cache of each token. Padding among packed prompts gets a row that no cache has."""
+    if slot is None:
+        return jnp.where(tokens.segment > 0, tokens.segment - 1, jnp.iinfo(jnp.int32).max), tokens.position
+    return jnp.arange(len(tokens.place))[:, None], jnp.reshape(slot, (-1, 1)) + tokens.place
+
+
+def _in_order(arch: Architecture, stacks: Mapping[str, jax.Array | None]) -> jax.Array | None:
+    """Joins the arrays of the kinds that have one, in the order of their layers."""
+    present = {kind: stack for kind, stack in stacks.items() if stack is not None}
+    if len(present) < 2:
+        return next(iter(present.values()), None)
+    numbers = [number for kind in present for number in arch.layer_numbers[kind]]
+    return jnp.concatenate(list(present.values()))[np.argsort(numbers)]
+
+
+def _views(arch: Architecture, kernel: str, mask: CausalMask) -> tuple[np.ndarray, View]:
+    """The index of each layer's view, and the distinct views, stacked."""
+    settings = list(itertools.zip_longest(arch.windows, arch.ropes))
+    distinct = list(dict.fromkeys(settings))
+    views = jax.tree.map(lambda *xs: jnp.stack(xs), *(_view(kernel, mask, *each) for each in distinct))
+    return np.array([distinct.index(each) for each in settings], np.int32), views
 
 
 def _view(kernel: str, mask: CausalMask, window: int, rope: Rope | None) -> View:

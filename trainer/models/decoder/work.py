@@ -1,6 +1,7 @@
 """Counts a decoder's work on a microbatch of NumPy arrays: the FLOPs that it needs, and those that TPU kernels do."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -18,26 +19,47 @@ _SKIPPED_BLOCK = 0.5
 _MATRIX_UNIT = 128
 
 
-def training_flops(arch: Architecture, microbatch: TokenBatch, *, trains_weights: bool) -> float:
-    real = microbatch["segment_ids"] != 0
-    attention = 2 * (arch.heads + arch.key_heads) * arch.head_size
-    mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.top_k)
+def training_flops(architecture: Architecture, microbatch: TokenBatch, *, trains_weights: bool) -> float:
+    seen = microbatch["positions"][microbatch["segment_ids"] != 0] + 1
     scored = int((microbatch["labels"] != IGNORE_INDEX).sum())
-    with_weights = arch.width * (arch.depth * (attention + mlp) * int(real.sum()) + arch.vocab_size * scored)
-    seen = microbatch["positions"][real] + 1
-    with_keys = 2 * arch.heads * arch.head_size * sum(int(seen.clip(max=window).sum()) for window in arch.windows)
+    kinds = architecture.by_kind().values()
+    with_weights = len(seen) * sum(arch.depth * _weights_used(arch) for arch in kinds)
+    with_weights += architecture.width * architecture.vocab_size * scored
+    with_keys = sum(_products_with_keys(arch, seen) for arch in kinds)
     # A product is made once forward, and once backward for each factor that needs a gradient.
     return 2.0 * ((3 if trains_weights else 2) * with_weights + 3 * with_keys)
 
 
-def run_time_work(arch: Architecture, microbatch: TokenBatch) -> dict[str, float]:
-    """Counts the chunks that the busiest device scores, and the FLOPs of one call of each TPU kernel on it."""
+def _weights_used(arch: Architecture) -> int:
+    """The weights that one layer multiplies a token with."""
+    attention = 2 * (arch.heads + arch.key_heads) * arch.head_size
+    mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.top_k)
+    return arch.width * (attention + mlp)
+
+
+def _products_with_keys(arch: Architecture, seen: np.ndarray) -> int:
+    """The multiplications in the attention of one kind's layers, for tokens that have `seen` tokens up to them."""
+    return 2 * arch.heads * arch.head_size * sum(int(seen.clip(max=window).sum()) for window in arch.windows)
+
+
+def run_time_work(architecture: Architecture, microbatch: TokenBatch) -> dict[str, float]:
+    """Counts the chunks that the busiest device scores, and the FLOPs of the average call of each TPU kernel on it."""
     rows, width = microbatch["labels"].shape
-    row_parts, stretches = map(placement.size_of, placement.current().token_axes((rows, width)))
+    row_parts = placement.size_of(placement.current().token_axes((rows, width))[0])
     scorers = placement.size_of(placement.current().token_axes((rows, width), also=("tp",))[1])
     scored = (microbatch["labels"] != IGNORE_INDEX).reshape(row_parts, -1, scorers, width // scorers).sum((1, 3))
-    work: dict[str, float] = {SCORING: math.ceil(scored.max() / devices.current().score_chunk)}
+    calls = defaultdict(list)
+    for arch in architecture.by_kind().values():
+        for kernel, flops in _kernel_work(arch, microbatch).items():
+            calls[kernel] += [flops] * arch.depth
+    work = {kernel: float(np.mean(flops)) for kernel, flops in calls.items()}
+    return work | {SCORING: math.ceil(scored.max() / devices.current().score_chunk)}
 
+
+def _kernel_work(arch: Architecture, microbatch: TokenBatch) -> dict[str, float]:
+    """The FLOPs of one call of each kernel that one kind of layer uses."""
+    rows, width = microbatch["labels"].shape
+    row_parts, stretches = map(placement.size_of, placement.current().token_axes((rows, width)))
     size = choice.attention_module("splash").block_size(width // stretches)
     nearest = np.stack([nearest_in_row(microbatch, row, size) for row in range(rows)])
     visited = np.mean([(nearest < window).sum(2) for window in arch.windows], axis=0)
@@ -45,9 +67,12 @@ def run_time_work(arch: Architecture, microbatch: TokenBatch) -> dict[str, float
     heads = arch.heads // placement.size_of(placement.dividing(("tp",), arch.heads))
     skipped = nearest.size / (row_parts * stretches) - blocks
     product = 2 * size**2 * heads * max(_MATRIX_UNIT, arch.head_size)
-    for kernel, products in {"fwd": 2, "dq": 3, "dkv": 4}.items():
-        work[f"splash_mha_{kernel}"] = (blocks * products + skipped * _SKIPPED_BLOCK) * product
-
+    work = {
+        f"splash_mha_{kernel}": (blocks * products + skipped * _SKIPPED_BLOCK) * product
+        for kernel, products in {"fwd": 2, "dq": 3, "dkv": 4}.items()
+    }
+    if not arch.top_k:
+        return work
     inner = arch.mlp_width // placement.size_of(placement.dividing(("tp",), arch.mlp_width))
     assignments = rows * width // (row_parts * stretches) * arch.top_k
     return work | {"ragged-dot-metadata": 0, "ragged-dot": 2 * assignments * arch.width * inner}

@@ -1,13 +1,14 @@
-"""Runs a stack of identical layers as one loop, so that the compiled program doesn't grow with depth.
+"""Runs layers as loops, so that the compiled program doesn't grow with depth.
 
-`stacked` makes such a stack from a layer. `scan_layers` runs a stack whose weights are split over devices: the forward
-pass gathers the next layer's weights while this layer computes, and the backward pass does so in reverse.
-A plain `scan` could do the first, but would then keep every gathered weight for the backward pass.
+`stacked` makes a stack from a layer. `scan_layers` runs a stack for each kind of layer, with weights that may be split
+over devices: the forward pass gathers the weights of a kind's next layer while this layer computes, and the backward
+pass does so in reverse. A plain `scan` could do the first, but would then keep every gathered weight for the backward
+pass. And with several kinds, it would copy each loop's share of the weights.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -16,10 +17,12 @@ import jax.extend
 import jax.numpy as jnp
 
 from trainer.core.trees import Tree
+from trainer.models.layers import loops
 from trainer.system.placement import Shards
 
 # (x, a layer's whole weights, its entry of `per_layer`, `shared`) -> (x, its other outputs)
-Layer = Callable[[jax.Array, Tree, Tree, Tree], tuple[jax.Array, Tree]]
+Layer = Callable[[Tree, Tree, Tree, Tree], tuple[Tree, Tree]]
+ByKind = Mapping[str, Tree]
 
 
 def stacked(
@@ -47,17 +50,32 @@ def stacked(
 
 
 def scan_layers(
-    layer: Layer, x: jax.Array, weights: Tree, shards: Tree, per_layer: Tree, shared: Tree, unroll: int
-) -> tuple[jax.Array, Tree]:
-    """Returns the last layer's `x`, and the other outputs of all layers, stacked. Only `x` and `weights` get gradients.
+    layers: Mapping[str, Layer],
+    order: Sequence[str],
+    x: Tree,
+    weights: ByKind,
+    shards: ByKind,
+    per_layer: ByKind,
+    shared: ByKind,
+    unroll: int,
+) -> tuple[Tree, ByKind]:
+    """Returns the last layer's `x`, and the other outputs, stacked by kind. Only `x` and `weights` get gradients.
 
-    `weights` holds this device's parts, stacked, and `shards` has a `Shards` for each.
+    `order` has the kind of each layer. `weights` holds this device's parts, stacked, and `shards` has a `Shards` for
+    each. `per_layer` holds NumPy arrays with an entry for each layer of the kind.
     """
-    if not any(any(each.split) for each in jax.tree.leaves(shards)):
-        return jax.lax.scan(lambda x, own: layer(x, *own, shared), x, (weights, per_layer), unroll=unroll)
-    stack = _Stack(layer, shards, unroll)
-    traced = _traced(layer, x, stack.gather(weights, 0), jax.tree.map(lambda entries: entries[0], per_layer), shared)
-    return _scan(dataclasses.replace(stack, layer=traced), x, weights, per_layer, shared)
+    stack = _Stack(layers, loops.program_for(order), shards, per_layer, unroll)
+    if len(layers) == 1 and not stack.split_kinds():
+        ((kind, layer),) = layers.items()
+        inputs = (weights[kind], per_layer[kind])
+        x, outputs = jax.lax.scan(lambda x, own: layer(x, *own, shared[kind]), x, inputs, unroll=unroll)
+        return x, {kind: outputs}
+    traced = {
+        kind: _traced(layer, x, stack.gather(weights, kind, 0), stack.entries(kind, 0), shared[kind])
+        for kind, layer in layers.items()
+    }
+    x, outputs = _scan(dataclasses.replace(stack, layers=traced), x, weights, shared)
+    return x, loops.by_kind(stack.program, outputs)
 
 
 def _traced(function: Callable[..., Any], *inputs: Tree) -> Callable[..., Any]:
@@ -69,28 +87,48 @@ def _traced(function: Callable[..., Any], *inputs: Tree) -> Callable[..., Any]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Stack:
-    layer: Layer
-    shards: Tree
+    layers: Mapping[str, Layer]
+    program: loops.Program
+    shards: ByKind
+    per_layer: ByKind
     unroll: int
 
-    def gather(self, weights: Tree, number: Any) -> Tree:
+    def split_kinds(self) -> list[str]:
+        return [kind for kind, own in self.shards.items() if any(any(each.split) for each in jax.tree.leaves(own))]
+
+    def entries(self, kind: str, numbers: Any) -> Tree:
+        return jax.tree.map(lambda entries: entries[numbers], self.per_layer[kind])
+
+    def gather(self, weights: ByKind, kind: str, number: Any) -> Tree:
         """Gathers one layer's weights. A number past either end of the stack gives that end, which goes unused."""
 
         def whole(shards: Shards, parts: jax.Array) -> jax.Array:
             return shards.gather(jax.lax.dynamic_index_in_dim(parts, jnp.clip(number, 0, len(parts) - 1), 0, False))
 
-        return jax.tree.map(whole, self.shards, weights)
+        return jax.tree.map(whole, self.shards[kind], weights[kind])
 
-    def run(self, step: Callable[..., Any], x: jax.Array, weights: Tree, per_layer: Tree) -> Any:
-        def body(carry: Any, inputs: Any) -> Any:
-            (x, whole), (number, own) = carry, inputs
-            upcoming = self.gather(weights, number + 1)
-            x, outputs = step(x, whole, own)
-            return (x, upcoming), outputs
+    def run(self, step: Callable[..., Any], x: Tree, weights: ByKind, *inputs: Tree, reverse: bool = False) -> Any:
+        """Calls `step(kind, x, whole weights, *its inputs)` for each layer. `inputs` are nested like the program."""
 
-        inputs = (jnp.arange(_depth(weights)), per_layer)
-        (x, _), outputs = jax.lax.scan(body, (x, self.gather(weights, 0)), inputs, unroll=self.unroll)
+        def body(kind: str, carry: Any, inputs: Any) -> Any:
+            (x, ahead), (number, *own) = carry, inputs
+            if kind in ahead:
+                whole, ahead = ahead[kind], ahead | {kind: self.gather(weights, kind, number + (-1 if reverse else 1))}
+            else:
+                whole = self.gather(weights, kind, number)
+            x, outputs = step(kind, x, whole, *own)
+            return (x, ahead), outputs
+
+        firsts = {kind: len(jax.tree.leaves(weights[kind])[0]) - 1 if reverse else 0 for kind in self.split_kinds()}
+        start = x, {kind: self.gather(weights, kind, number) for kind, number in firsts.items()}
+        numbered = jax.tree.map(lambda site, *own: (site.numbers, *own), self.program, *inputs)
+        (x, _), outputs = loops.run(self.program, body, start, numbered, unroll=self.unroll, reverse=reverse)
         return x, outputs
+
+    def run_forward(self, step: Callable[..., Any], x: Tree, weights: ByKind) -> Any:
+        return self.run(
+            step, x, weights, jax.tree.map(lambda site: self.entries(site.kind, site.numbers), self.program)
+        )
 
 
 @jax.tree_util.register_static
@@ -102,44 +140,42 @@ class _Input:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _scan(stack: _Stack, x: jax.Array, weights: Tree, per_layer: Tree, shared: Tree) -> tuple[jax.Array, Tree]:
-    return stack.run(lambda x, whole, own: stack.layer(x, whole, own, shared), x, weights, per_layer)
+def _scan(stack: _Stack, x: Tree, weights: ByKind, shared: ByKind) -> tuple[Tree, Tree]:
+    return stack.run_forward(lambda kind, x, whole, own: stack.layers[kind](x, whole, own, shared[kind]), x, weights)
 
 
-def _forward(stack: _Stack, x: jax.Array, weights: Tree, per_layer: Tree, shared: Tree) -> Any:
-    def step(x: jax.Array, whole: Tree, own: Tree) -> Any:
-        (x, outputs), backward = jax.vjp(lambda x, whole: stack.layer(x, whole, own, shared), x, whole)
+def _forward(stack: _Stack, x: Tree, weights: ByKind, shared: ByKind) -> Any:
+    def step(kind: str, x: Tree, whole: Tree, own: Tree) -> Any:
+        (x, outputs), backward = jax.vjp(lambda x, whole: stack.layers[kind](x, whole, own, shared[kind]), x, whole)
         inputs = {id(leaf): _Input(index) for index, leaf in enumerate(jax.tree.leaves((whole, shared)))}
         return x, (outputs, jax.tree.map(lambda leaf: inputs.get(id(leaf), leaf), backward))
 
-    x, (outputs, backwards) = stack.run(step, x, weights, per_layer)
+    x, pairs = stack.run_forward(step, x, weights)
+    outputs = jax.tree.map(lambda site, pair: pair[0], stack.program, pairs)
+    backwards = jax.tree.map(lambda site, pair: pair[1], stack.program, pairs)
     return (x, outputs), (backwards, weights, shared)
 
 
 def _backward(stack: _Stack, saved: Any, cotangents: Any) -> Any:
     (backwards, weights, shared), (d_x, d_outputs) = saved, cotangents
-    last = _depth(weights) - 1
 
-    def body(carry: Any, inputs: Any) -> Any:
-        (d_x, whole), (number, backward, d_own_outputs) = carry, inputs
-        upcoming, leaves = stack.gather(weights, number - 1), jax.tree.leaves((whole, shared))
+    def step(kind: str, d_x: Tree, whole: Tree, backward: Any, d_own_outputs: Tree) -> Any:
+        leaves = jax.tree.leaves((whole, shared))
         backward = jax.tree.map(
             lambda leaf: leaves[leaf.index] if isinstance(leaf, _Input) else leaf,
             backward,
             is_leaf=lambda leaf: isinstance(leaf, _Input),
         )
         d_x, d_whole = backward((d_x, d_own_outputs))
-        return (d_x, upcoming), jax.tree.map(
-            lambda shards, each: shards.scatter(each, each.dtype), stack.shards, d_whole
-        )
+        return d_x, jax.tree.map(_scatter, stack.shards[kind], d_whole)
 
-    start, inputs = (d_x, stack.gather(weights, last)), (jnp.arange(last + 1), backwards, d_outputs)
-    (d_x, _), d_weights = jax.lax.scan(body, start, inputs, reverse=True, unroll=stack.unroll)
-    return d_x, d_weights, None, None
+    d_x, d_weights = stack.run(step, d_x, weights, backwards, d_outputs, reverse=True)
+    return d_x, loops.by_kind(stack.program, d_weights), None
 
 
 _scan.defvjp(_forward, _backward)
 
 
-def _depth(weights: Tree) -> int:
-    return len(jax.tree.leaves(weights)[0])
+def _scatter(shards: Shards, gradient: jax.Array) -> jax.Array | None:
+    """A weight of integers has no gradient."""
+    return None if gradient.dtype == jax.dtypes.float0 else shards.scatter(gradient, gradient.dtype)
