@@ -155,16 +155,20 @@ class LayerNorm(nn.Module):
 
     Attributes:
         epsilon: Added to the variance.
+        use_bias: Whether the layer has a `bias`.
     """
 
     epsilon: float = 1e-5
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         """Normalizes `[..., features]` in float32, and returns the dtype of `x`."""
         weight = parameter(self, "weight", x.shape[-1:], nn.initializers.ones)
-        bias = parameter(self, "bias", x.shape[-1:], nn.initializers.zeros)
         y = x.astype(jnp.float32)
         y -= y.mean(-1, keepdims=True)
         y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
-        return (y * weight.astype(jnp.float32) + bias.astype(jnp.float32)).astype(x.dtype)
+        y *= weight.astype(jnp.float32)
+        if self.use_bias:
+            y += parameter(self, "bias", x.shape[-1:], nn.initializers.zeros).astype(jnp.float32)
+        return y.astype(x.dtype)
