@@ -9,7 +9,7 @@ import pytest
 from tests.system.test_hosts import finish, two_processes
 from tests.toy import as_flags, logged
 from trainer import __main__ as commands
-from trainer import main
+from trainer import config, main
 
 CONFIG = """
 from trainer import config
@@ -122,3 +122,10 @@ def test_two_hosts_with_a_mesh_write_what_one_device_does(run, tiny_model, tmp_p
     assert logged(tmp_path / "run", "held") == logged(run, "held")[:2]
     texts = [(folder / "texts.jsonl").read_text().splitlines()[:2] for folder in (tmp_path / "run", run)]
     assert texts[0] == texts[1]
+
+
+def test_without_eval_ds_only_the_evaluator_with_its_own_prompts_is_left(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_files(pathlib.Path(), tiny_model)
+    fields = [f"model.pretrained={tiny_model}", "train_ds.path=chats.jsonl", "eval_ds=None"]
+    assert list(config.build(config.override(config.load("judged.py"), fields)).datasets.evals) == ["eval"]

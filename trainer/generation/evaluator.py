@@ -110,8 +110,6 @@ class GenerationEvaluator(BaseEvaluator):
         if self.path is None and self.source is None:
             if given:
                 raise ConfigError(f"{next(iter(given))} applies only to the evaluator's own path or source.")
-            if self.ds is None:
-                raise ConfigError("there are no prompts, since the run has no eval_ds. Give a path or a source.")
             return self.ds
         tokenizer_of(self.train_ds)
         if "use_chat_template" not in given:
