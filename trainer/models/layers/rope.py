@@ -18,31 +18,45 @@ Settings = Mapping[str, Any]
 @dataclasses.dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]
-    """Radians per position, for each pair of features."""
+    """Radians per position, for each pair of features that turns. Features beyond those pairs are left alone."""
     magnitude: float = 1.0
 
     @classmethod
-    def from_settings(cls, settings: Settings, head_size: int) -> Self:
-        """Reads the `rope_parameters` of a transformers config."""
-        kind = settings.get("rope_type", "default")
+    def from_settings(cls, settings: Settings, head_size: int, *, partial: bool = False) -> Self:
+        """Reads the `rope_parameters` of a transformers config.
+
+        `mrope_section` gives the frequencies to three axes of position. For text these are equal, so it has no effect.
+
+        Args:
+            settings: The parameters of one kind of layer.
+            head_size: The number of features in a head.
+            partial: Whether the family rotates only the first `partial_rotary_factor` of each head's features.
+        """
+        kind, share = settings.get("rope_type", "default"), settings.get("partial_rotary_factor")
         if kind not in _SCALINGS:
             raise ModelError(f"rope_type={kind!r} is not implemented. These are: {', '.join(_SCALINGS)}.")
-        if (share := settings.get("partial_rotary_factor")) not in (None, 1):
-            raise ModelError(f"partial_rotary_factor={share} is not implemented.")
-        plain = float(settings["rope_theta"]) ** -(np.arange(0, head_size, 2) / head_size)
-        slowed, magnitude = _SCALINGS[kind](plain, settings)
-        frequencies = plain * (1 - slowed + slowed / (settings.get("factor") or 1))
+        size = head_size
+        if share not in (None, 1) and kind != "proportional":
+            if not partial:
+                raise ModelError(f"partial_rotary_factor={share} is not implemented for this type of model.")
+            size = int(head_size * share)
+        if not 0 < size <= head_size - head_size % 2:
+            raise ModelError(f"head_dim={head_size} can't be rotated in pairs with partial_rotary_factor={share or 1}.")
+        plain = float(settings["rope_theta"]) ** -(np.arange(0, size, 2) / size)
+        frequencies, magnitude = _SCALINGS[kind](plain, settings)
         return cls(tuple(frequencies.tolist()), magnitude)
 
     def table(self, positions: jax.Array) -> jax.Array:
-        """Returns the cosines and sines [2, R, W, 1, D / 2] for positions [R, W]."""
+        """Returns the cosines and sines [2, R, W, 1, pairs] for positions [R, W]."""
         angles = positions[..., None, None] * np.asarray(self.frequencies, np.float32)
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.magnitude
 
 
 def rotate(x: jax.Array, table: jax.Array) -> jax.Array:
-    """Rotates the heads [R, W, H, D], pairing feature i with feature i + D / 2."""
+    """Rotates the first 2P features of the heads [R, W, H, D] by a table of P pairs, pairing feature i with i + P."""
     cos, sin = table
+    if (size := 2 * cos.shape[-1]) < x.shape[-1]:
+        return jnp.concatenate([rotate(x[..., :size], table), x[..., size:]], axis=-1)
     if devices.current().permutes_by_product:
         swapped = x @ jnp.roll(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape[-1] // 2, axis=0)
         return (x * jnp.concatenate([cos, cos], -1) + swapped * jnp.concatenate([-sin, sin], -1)).astype(x.dtype)
@@ -50,12 +64,24 @@ def rotate(x: jax.Array, table: jax.Array) -> jax.Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
-def _llama3(frequencies: np.ndarray, settings: Settings) -> tuple[Any, float]:
+def _slowed(frequencies: np.ndarray, settings: Settings, how_fully: np.ndarray | float = 1.0) -> np.ndarray:
+    """Divides the frequencies by `factor` where `how_fully` is 1, and leaves them where it is 0."""
+    return frequencies * (1 - how_fully + how_fully / (settings.get("factor") or 1))
+
+
+def _proportional(frequencies: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
+    """Pairs the features of the whole head, and stops the slowest pairs."""
+    turning = int(settings.get("partial_rotary_factor", 1) * len(frequencies))
+    return _slowed(frequencies, settings) * (np.arange(len(frequencies)) < turning), 1.0
+
+
+def _llama3(frequencies: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
     turns = settings["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    return np.interp(turns, [settings["low_freq_factor"], settings["high_freq_factor"]], [1, 0]), 1.0
+    how_fully = np.interp(turns, [settings["low_freq_factor"], settings["high_freq_factor"]], [1, 0])
+    return _slowed(frequencies, settings, how_fully), 1.0
 
 
-def _yarn(frequencies: np.ndarray, settings: Settings) -> tuple[Any, float]:
+def _yarn(frequencies: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
     if settings.get("factor") is None:
         raise ModelError("rope_type='yarn' without a factor is not implemented.")
     pairs = len(frequencies)
@@ -71,17 +97,18 @@ def _yarn(frequencies: np.ndarray, settings: Settings) -> tuple[Any, float]:
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    slowed = np.clip((np.arange(pairs) - first) / ((last - first) or 1e-3), 0, 1)
+    how_fully = np.clip((np.arange(pairs) - first) / ((last - first) or 1e-3), 0, 1)
     if (magnitude := settings.get("attention_factor")) is None:
         strengths = settings.get("mscale"), settings.get("mscale_all_dim")
         magnitude = gain(strengths[0]) / gain(strengths[1]) if strengths[0] and strengths[1] else gain(1)
-    return slowed, magnitude
+    return _slowed(frequencies, settings, how_fully), magnitude
 
 
-# Each function returns how fully, from 0 to 1, `factor` slows each frequency, and a scale for the rotated vectors.
-_SCALINGS: dict[str, Callable[[np.ndarray, Settings], tuple[Any, float]]] = {
-    "default": lambda frequencies, settings: (0.0, 1.0),
-    "linear": lambda frequencies, settings: (1.0, 1.0),
+# Each function takes the plain frequencies, and returns its own and a scale for the rotated features.
+_SCALINGS: dict[str, Callable[[np.ndarray, Settings], tuple[np.ndarray, float]]] = {
+    "default": lambda frequencies, settings: (frequencies, 1.0),
+    "linear": lambda frequencies, settings: (_slowed(frequencies, settings), 1.0),
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
 }

@@ -36,7 +36,7 @@ def llama_like(config: Any, *, windowed: bool = False, **differences: Any) -> Ar
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
         raise ModelError(f"layer_types has {unknown.pop()!r}, which is not implemented.")
     rope = config.rope_parameters
-    ropes = {kind: Rope.from_settings(rope.get(kind, rope), head_size) for kind in set(kinds)}
+    ropes = {kind: Rope.from_settings(rope.get(kind, rope), head_size, partial=partial_rope) for kind in set(kinds)}
     shared = {
         "vocab_size": config.vocab_size,
         "width": config.hidden_size,
