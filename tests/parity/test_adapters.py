@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
-from tests.parity.test_decoder import perturb, their_logits  # noqa: E402
+from tests.parity.decoders import perturb, their_logits  # noqa: E402
 from tests.parity.test_t5 import FLAN, tiny_t5  # noqa: E402
 
 

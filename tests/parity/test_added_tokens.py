@@ -13,19 +13,18 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
-from tests.parity.test_decoder import CONFIGS, perturb, reload, their_logits  # noqa: E402
+from tests.parity.decoders import make, reload, their_logits  # noqa: E402
 from tests.parity.test_t5 import tiny_t5  # noqa: E402
 
 TOKENS, TEXT = ["<sql>", "\n\n\n", "naïve 日本"], "the<sql> naïve 日本\n\n\n"
 
 
 @pytest.mark.parametrize(
-    ("family", "spare_rows", "rank"), [("llama", 0, None), ("llama", 0, 2), ("gemma3", 9, 2), ("gpt2", 0, 2)]
+    ("family", "spare_rows", "rank"), [("llama", 0, None), ("llama", 0, 2), ("gemma3_text", 9, 2), ("gpt2", 0, 2)]
 )
 def test_exports_load_with_their_tokenizer_and_give_our_logits(family, spare_rows, rank, tmp_path):
     base, export, known = tmp_path / "base", tmp_path / "export", len(tiny_tokenizer())
-    config = transformers.AutoConfig.for_model(**CONFIGS[family] | {"vocab_size": known + spare_rows})
-    perturb(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(base)
+    make(family, base, vocab_size=known + spare_rows)
     tiny_tokenizer().save_pretrained(base)
 
     model, random = Decoder(pretrained=str(base), add_tokens=TOKENS, lora_rank=rank), np.random.default_rng(0)

@@ -55,7 +55,7 @@ class RewardModel(DecoderBase, kw_only=True):
 
     def export_config(self) -> dict[str, Any]:
         config = self.source_config() | {
-            "architectures": [self.family.classifier],
+            "architectures": [self.family.classifier] if self.family.classifier else None,
             "id2label": {"0": "reward"},
             "label2id": {"reward": 0},
         }

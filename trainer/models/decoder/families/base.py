@@ -20,15 +20,15 @@ class Family:
 
     language_model: str
     """The transformers class with the language-model head."""
-    classifier: str
-    """The transformers class with a head for whole sequences."""
+    classifier: str | None
+    """The transformers class with a head for whole sequences, if it has one."""
     read: Callable[[Any], Architecture]
     names: WeightNames = LLAMA_NAMES
     unimplemented: tuple[str, ...] = ()
     """Settings that would change the result if they were on."""
 
 
-def llama_like(config: Any, *, windowed: bool = False, **differences: Any) -> Architecture:
+def llama_like(config: Any, *, windowed: bool = False, partial_rope: bool = False, **differences: Any) -> Architecture:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kinds = ["full_attention"] * config.num_hidden_layers
     if windowed:

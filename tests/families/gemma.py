@@ -1,0 +1,14 @@
+from tests.families.base import LLAMA, Case
+
+GEMMA3 = LLAMA | {
+    "model_type": "gemma3_text",
+    "head_dim": 16,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": 5,
+    "sliding_window_pattern": 2,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+
+CASES = {
+    "gemma3_text": Case(GEMMA3, in_ci=("scores", "sampling")),
+}
