@@ -9,6 +9,7 @@ import pytest
 import trainer
 from tests.rl_runs import GROUP, NEW_TOKENS, PROMPTS, ROWS, make_run, rollouts, tiny_policy
 from tests.toy import assert_close, assert_same, column, logged, run, saved_steps, train_config, write_rows
+from tests.two_hosts import finish, two_processes
 from trainer.core.microbatches import each_microbatch
 from trainer.errors import ConfigError, TrainingError
 from trainer.rl.groups import GroupBatcher
@@ -138,8 +139,8 @@ def test_a_group_shares_its_prompt_and_is_split_only_if_no_row_holds_it():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [["fsdp=2", "tp=2"], ["dp=2", "sp=2"]], ids=str)
-def test_lora_and_rloo_give_the_same_run_on_a_mesh(policy, tmp_path, mesh):
+@pytest.mark.parametrize(("mesh", "hosts"), [(["fsdp=2", "tp=2"], 1), (["dp=2", "sp=2"], 1), (["fsdp=4"], 2)], ids=str)
+def test_lora_and_rloo_give_the_same_run_on_a_mesh(policy, tmp_path, mesh, hosts):
     path = write_rows(tmp_path / "rows.jsonl", ROWS)
     overrides = [f"model.pretrained={policy}", "model.lora_rank=4", f"train_ds.path={path}", "num_train_steps=4"]
     overrides += ["train_ds.rewards.f1=trainer.rl.OverlongPenalty(free_length=1, max_length=8)", "precision=float32"]
@@ -148,7 +149,11 @@ def test_lora_and_rloo_give_the_same_run_on_a_mesh(policy, tmp_path, mesh):
     overrides += ["schedules.learning_rate=3e-3", f"train_ds.max_new_tokens={NEW_TOKENS}"]
     train_config("grpo", tmp_path / "one", *overrides)
     flags = [f"--cfg.{each}" for each in (*overrides, f"workdir={tmp_path / 'four'}", *(f"sharding.{x}" for x in mesh))]
-    run("--cfg=configs/grpo.py", *flags, JAX_NUM_CPU_DEVICES="4")
+    if hosts == 1:
+        run("--cfg=configs/grpo.py", *flags, JAX_NUM_CPU_DEVICES="4")
+    else:
+        with two_processes("--cfg=configs/grpo.py", *flags) as processes:
+            finish(processes)
     one, four = ([line["completion_ids"] for line in rollouts(tmp_path / name)] for name in ("one", "four"))
     assert one == four
     for name in ("metrics/grad_norm", "metrics/kl"):

@@ -1,36 +1,15 @@
 """Two real processes on loopback, each with two devices."""
 
-import contextlib
 import signal
-import socket
 
 import pytest
 
-from tests.toy import ROOT, as_flags, assert_close, logged, read_until, saved_steps, start, tiny_dpo, train_config
+from tests.toy import ROOT, as_flags, assert_close, logged, read_until, saved_steps, tiny_dpo, train_config
+from tests.two_hosts import finish, two_processes
 from trainer.system.hosts import SECONDS_TO_NOTICE_A_DEATH
 
 pytestmark = pytest.mark.end_to_end
 ENDLESS = [f"--cfg={ROOT / 'tests/toy_config.py'}", "--cfg.num_train_steps=10000000"]
-
-
-@contextlib.contextmanager
-def two_processes(*flags):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"]
-    processes = [start(*flags, *cluster, f"--process_id={n}", JAX_NUM_CPU_DEVICES="2") for n in range(2)]
-    try:
-        yield processes
-    finally:
-        for process in processes:
-            process.kill()
-            process.communicate()
-
-
-def finish(processes, status=0):
-    outputs = [process.communicate(timeout=300) for process in processes]
-    assert [process.returncode for process in processes] == [status] * len(processes), outputs
-    return outputs
 
 
 def test_a_run_moves_between_two_processes_and_one_device_and_past_a_damaged_checkpoint(tiny_model, tmp_path):
