@@ -31,6 +31,7 @@ __all__ = ["Pretrained"]
 
 _LORA_FIELDS = ("lora_rank", "lora_alpha", "lora_targets", "frozen_dtype")
 _NOT_SETTINGS = ("_name_or_path", "transformers_version")
+_TABLE_SIZES = ("vocab_size", "vocab_size_per_layer_input")
 _FROZEN_DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -292,7 +293,9 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         """Returns the contents of a `config.json` with a `vocab_size` that has room for the added tokens."""
         if not (added := self.added_tokens()).ids:
             return config
-        return hub.with_setting(config, vocab_size=added.table_size(self._parsed(config).get_text_config().vocab_size))
+        text = self._parsed(config).get_text_config()
+        sizes = {name: added.table_size(getattr(text, name)) for name in _TABLE_SIZES if hasattr(text, name)}
+        return hub.with_setting(config, **sizes)
 
     def _base_tensors(self, names: WeightNames) -> dict[str, Tensor]:
         """Lists the base model's tensors by canonical name. If they are gone, an export does without them."""

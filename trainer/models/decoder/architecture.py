@@ -48,6 +48,16 @@ class Architecture:
     norm_outputs: bool = False
     """Whether attention and the MLP have a norm after them as well as before."""
     norm_heads: bool = False
+    norm_values: bool = False
+    """Whether each head of the values has a norm, without a weight."""
+    values_from_keys: bool = False
+    """Whether the values are the keys before their norm and rotation, and so have no projection."""
+    keys_from: str = ""
+    """If set, a layer has no keys and values of its own. It uses those of the last layer of this earlier kind."""
+    layer_input_width: int = 0
+    """The size of the embedding that each layer has of its own, if any."""
+    layer_scalar: bool = False
+    """Whether each layer multiplies its output by a stored number, which is not trained."""
     fused_qkv: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
@@ -59,6 +69,12 @@ class Architecture:
     @property
     def depth(self) -> int:
         return len(self.windows)
+
+    @property
+    def projected_heads(self) -> dict[str, int]:
+        """The projections from a layer's input into attention's heads, and the number of heads of each."""
+        own = () if self.keys_from else ("k_proj",) if self.values_from_keys else ("k_proj", "v_proj")
+        return {"q_proj": self.heads} | dict.fromkeys(own, self.key_heads)
 
     @property
     def order(self) -> tuple[str, ...]:

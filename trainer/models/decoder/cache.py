@@ -2,6 +2,7 @@
 
 A model with several kinds of layer has a cache for each kind, by name. A kind's cache need not be a `Cache`: any named
 tuple will do that has arrays [L, R, heads or channels, ...], the fields `prompts` and `readers`, and `written`.
+A kind that uses another's keys and values has no cache.
 
 Shapes: L layers, R rows of S places, P prompts of W places, N rows that share a prompt, K key heads, G query heads for
 each of those, D head size.
@@ -64,7 +65,8 @@ class CacheView(NamedTuple):
 
 
 def empty_cache(architecture: Architecture, rows: int, places: int, dtype: DTypeLike) -> Tree:
-    return without_only_kind({kind: _empty(arch, rows, places, dtype) for kind, arch in architecture.by_kind().items()})
+    kinds = {kind: arch for kind, arch in architecture.by_kind().items() if not arch.keys_from}
+    return without_only_kind({kind: _empty(arch, rows, places, dtype) for kind, arch in kinds.items()})
 
 
 def _empty(arch: Architecture, rows: int, places: int, dtype: DTypeLike) -> Any:

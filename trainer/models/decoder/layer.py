@@ -8,11 +8,12 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from trainer.core.trees import Tree
 from trainer.models.decoder import remat
 from trainer.models.decoder.architecture import Architecture
-from trainer.models.decoder.cache import CacheView
+from trainer.models.decoder.cache import Cache, CacheView
 from trainer.models.decoder.experts import MixtureOfExperts
+from trainer.models.decoder.layer_inputs import gated_input
 from trainer.models.decoder.norms import norm
 from trainer.models.decoder.self_attention import SelfAttention, View
-from trainer.models.layers import Linear, activation
+from trainer.models.layers import Linear, activation, parameter
 from trainer.system import devices
 from trainer.system.placement import Axes
 
@@ -42,10 +43,12 @@ class Layer(nn.Module):
     """The mesh axes along which other devices have the rest of each row."""
 
     @nn.compact
-    def __call__(self, x: jax.Array, view: View, cached: CacheView | None) -> tuple[jax.Array, Tree]:
+    def __call__(
+        self, x: jax.Array, view: View, cached: CacheView | None, own_input: jax.Array | None, reused: Cache | None
+    ) -> tuple[jax.Array, Tree]:
         arch = self.architecture
         attention = SelfAttention(arch, self.kernel, self.sequence_axes, name="self_attn")
-        y, new = attention(norm(arch, "input_layernorm")(_row_major(x)), view, cached)
+        y, new = attention(norm(arch, "input_layernorm")(_row_major(x)), view, cached, reused)
         x += norm(arch, "post_attention_layernorm")(y) if arch.norm_outputs else y
 
         y = norm(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm")(_row_major(x))
@@ -54,4 +57,9 @@ class Layer(nn.Module):
         else:
             y, router_logits = Mlp(arch, name="mlp")(y), None
         x += norm(arch, "post_feedforward_layernorm")(y) if arch.norm_outputs else y
+
+        if own_input is not None:
+            x += gated_input(arch, x, own_input)
+        if arch.layer_scalar:
+            x *= parameter(self, "layer_scalar", (1,), nn.initializers.ones).astype(x.dtype)
         return x, (router_logits, new)

@@ -143,7 +143,14 @@ class DecoderBase(Pretrained, kw_only=True):
         return kernels
 
     def weight_names(self) -> WeightNames:
-        return dataclasses.replace(self.family.names, kinds=self.architecture.layer_numbers)
+        names, arch = self.family.names, self.architecture
+        # A checkpoint may hold projections for layers that use another's keys and values.
+        reusing = [n for kind, own in arch.by_kind().items() if own.keys_from for n in arch.layer_numbers[kind]]
+        carried = (*names.carried, *(f"layers.{number}.self_attn.[kv]_*" for number in sorted(reusing)))
+        return dataclasses.replace(names, kinds=arch.layer_numbers, carried=carried)
+
+    def is_frozen(self, path: str) -> bool:
+        return path.endswith(".layer_scalar") or super().is_frozen(path)  # In transformers it is a buffer.
 
     def _is_tied(self) -> bool:
         """The head of a multimodal model is outside its text model, so the outer config decides if it says anything."""

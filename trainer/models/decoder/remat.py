@@ -25,7 +25,7 @@ def kept(
     if remat is not None:
         return () if remat else tuple(widths)
     itemsize = jnp.dtype(dtype).itemsize
-    inputs = architecture.depth * architecture.width
+    inputs = sum(arch.depth * _input_width(arch) for arch in architecture.by_kind().values())
     room = _room(architecture, tokens, row_width, itemsize) / (tokens * itemsize) - inputs
     names = []
     for name, width in widths.items():
@@ -53,13 +53,18 @@ def _all_widths(architecture: Architecture) -> dict[str, int]:
     return {name: width for name, width in total.items() if width}
 
 
+def _input_width(arch: Architecture) -> int:
+    """Returns the size of what one layer always keeps for one token."""
+    return arch.width + arch.layer_input_width + 2 * arch.key_heads * arch.head_size * bool(arch.keys_from)
+
+
 def _widths(arch: Architecture) -> dict[str, int]:
     """Returns the size of each value for one token in one layer. The most expensive to recompute come first."""
     mlps = max(1, arch.top_k)
     return {
         ATTENDED: arch.heads * arch.head_size,
         DOWN: mlps * arch.width * bool(arch.experts or arch.norm_outputs),
-        HEADS: (arch.heads + 2 * arch.key_heads) * arch.head_size,
+        HEADS: sum(arch.projected_heads.values()) * arch.head_size,
         MIXED: arch.width,
         UP: mlps * arch.mlp_width,
         GATE: mlps * arch.mlp_width * arch.gated_mlp,
@@ -68,7 +73,8 @@ def _widths(arch: Architecture) -> dict[str, int]:
 
 def _layer_weights(arch: Architecture) -> int:
     mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.experts)
-    return arch.width * (2 * (arch.heads + arch.key_heads) * arch.head_size + mlp)
+    attention = (sum(arch.projected_heads.values()) + arch.heads) * arch.head_size
+    return arch.width * (attention + mlp + 2 * arch.layer_input_width)
 
 
 def _room(arch: Architecture, tokens: int, row_width: int, itemsize: int) -> float:

@@ -12,7 +12,7 @@ from trainer.models.decoder import remat
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.cache import Cache, CacheView, attend_to_cache
 from trainer.models.decoder.norms import norm
-from trainer.models.layers import Linear
+from trainer.models.layers import Linear, RMSNorm
 from trainer.models.layers.attention import attend
 from trainer.models.layers.rope import rotate
 from trainer.system import placement
@@ -34,25 +34,19 @@ class SelfAttention(nn.Module):
     sequence_axes: Axes
 
     @nn.compact
-    def __call__(self, x: jax.Array, view: View, cached: CacheView | None) -> tuple[jax.Array, Cache]:
+    def __call__(
+        self, x: jax.Array, view: View, cached: CacheView | None, reused: Cache | None = None
+    ) -> tuple[jax.Array, Cache | None]:
+        """Returns the output, and the layer's own keys and values. With `keys_from`, it is given another's instead."""
         arch, is_decoding = self.architecture, cached is not None and cached.is_decoding
-        if arch.fused_qkv:
-            projected = jnp.split(Linear(3 * arch.width, arch.qkv_bias, name="qkv_proj")(x), 3, axis=-1)
+        # Splitting into heads can transpose the weight, which is not worth it for one token in each row.
+        query, *own = self._project(x, None if is_decoding else arch.head_size)
+        query = self._rotated(query, "q_norm", view) * arch.query_scale
+        if reused is None:
+            key, value = self._rotated(own[0], "k_norm", view), own[-1]
+            value = RMSNorm(arch.epsilon, use_weight=False)(value) if arch.norm_values else value
         else:
-            heads = {"q_proj": arch.heads, "k_proj": arch.key_heads, "v_proj": arch.key_heads}
-            # Splitting into heads can transpose the weight, which is not worth it for one token in each row.
-            head_size = None if is_decoding else arch.head_size
-            projected = [
-                Linear(count * arch.head_size, arch.qkv_bias, name=name)(x, head_size) for name, count in heads.items()
-            ]
-        query, key, value = (
-            checkpoint_name(y.reshape(*x.shape[:2], -1, arch.head_size), remat.HEADS) for y in projected
-        )
-        if arch.norm_heads:
-            query, key = norm(arch, "q_norm")(query), norm(arch, "k_norm")(key)
-        if view.rope_table is not None:
-            query, key = rotate(query, view.rope_table), rotate(key, view.rope_table)
-        query *= arch.query_scale
+            key, value = reused.keys.swapaxes(1, 2), reused.values.swapaxes(1, 2)
 
         new = Cache(key.swapaxes(1, 2), value.swapaxes(1, 2))
         if cached is not None and is_decoding:
@@ -62,4 +56,23 @@ class SelfAttention(nn.Module):
             key, value = (placement.whole_rows(own, self.sequence_axes) for own in (key, value))
             output = attend(self.kernel, query, key, value, view.mask)
         mixed = Linear(arch.width, arch.output_bias, name="o_proj")(output.reshape(*x.shape[:2], -1))
-        return checkpoint_name(mixed, remat.MIXED), new
+        return checkpoint_name(mixed, remat.MIXED), new if reused is None else None
+
+    @nn.nowrap
+    def _project(self, x: jax.Array, head_size: int | None) -> list[jax.Array]:
+        """Returns the result of each of the `projected_heads`, [R, W, heads, head size]."""
+        arch = self.architecture
+        if arch.fused_qkv:
+            projected = jnp.split(Linear(3 * arch.width, arch.qkv_bias, name="qkv_proj")(x), 3, axis=-1)
+        else:
+            projected = [
+                Linear(count * arch.head_size, arch.qkv_bias, name=name)(x, head_size)
+                for name, count in arch.projected_heads.items()
+            ]
+        return [checkpoint_name(y.reshape(*x.shape[:2], -1, arch.head_size), remat.HEADS) for y in projected]
+
+    @nn.nowrap
+    def _rotated(self, heads: jax.Array, norm_name: str, view: View) -> jax.Array:
+        if self.architecture.norm_heads:
+            heads = norm(self.architecture, norm_name)(heads)
+        return heads if view.rope_table is None else rotate(heads, view.rope_table)

@@ -18,6 +18,7 @@ from trainer.models.decoder import remat
 from trainer.models.decoder.architecture import Architecture, with_only_kind, without_only_kind
 from trainer.models.decoder.cache import Cache, CacheView, precision_of
 from trainer.models.decoder.layer import Layer
+from trainer.models.decoder.layer_inputs import layer_inputs
 from trainer.models.decoder.norms import norm
 from trainer.models.decoder.self_attention import View
 from trainer.models.kernels import choice
@@ -38,7 +39,10 @@ SHARDING_RULES = (
     *((f"*.{name}.weight", PartitionSpec("fsdp", "tp")) for name in ("o_proj", "down_proj")),
     ("*.experts.w[13]", PartitionSpec("tp", "fsdp")),
     ("*.experts.w2", PartitionSpec("fsdp", "tp")),
-    ("*.embed_tokens.embedding", TABLE_SPEC),
+    ("*.per_layer_model_projection.weight", PartitionSpec("fsdp", None)),
+    ("*.per_layer_input_gate.weight", PartitionSpec(None, "fsdp")),
+    ("*.per_layer_projection.weight", PartitionSpec("fsdp", None)),
+    ("*.embed_tokens*.embedding", TABLE_SPEC),
     ("lm_head.embedding", TABLE_SPEC),
 )
 
@@ -101,6 +105,7 @@ class DecoderStack(nn.Module):
         x = x if cache is None else x.astype(precision_of(cache))
         if arch.max_positions:
             x += Embed(arch.max_positions, arch.width, name="embed_positions")(tokens.position).astype(x.dtype)
+        inputs = layer_inputs(arch, batch["input_ids"], x) if arch.layer_input_width else None
         if self.is_initializing():
             x, router_logits = self._create_layers(x, tokens)
             return StackOutput(norm(arch, "norm")(x), _in_order(arch, router_logits), None)
@@ -117,11 +122,11 @@ class DecoderStack(nn.Module):
         caches = {} if cache is None else with_only_kind(arch, cache)
         by_token = PartitionSpec(rows or None, sequence or None)
         by_layer = PartitionSpec(None, *by_token)
-        specs = (by_token, by_token, jax.tree.map(lambda each: each.spec, shards))
+        specs = (by_token, by_layer, by_token, jax.tree.map(lambda each: each.spec, shards))
         destination = _destination(tokens, slot)
         layers = functools.partial(self._layers, shards, sequence, caches, destination)
         run = placement.per_device(layers, axes, specs, (by_token, by_layer))
-        x, outputs = run(x, tokens, jax.tree.map(Shards.spread, shards, weights))
+        x, outputs = run(x, inputs, tokens, jax.tree.map(Shards.spread, shards, weights))
         if cache is not None:
             cache = without_only_kind(
                 {kind: own.written(outputs[kind].new, *destination) for kind, own in caches.items()}
@@ -139,6 +144,7 @@ class DecoderStack(nn.Module):
         caches: Tree,
         destination: tuple[jax.Array, jax.Array],
         x: jax.Array,
+        inputs: jax.Array | None,
         tokens: Tokens,
         weights: Tree,
     ) -> tuple[jax.Array, Tree]:
@@ -146,14 +152,17 @@ class DecoderStack(nn.Module):
         architecture, kinds = self.architecture, self.architecture.by_kind()
         mask = CausalMask.between(tokens, Tokens(*(placement.whole_rows(own, sequence) for own in tokens)))
 
-        def layer(kind: str, kernel: str, x: jax.Array, weights: Tree, own: Tree, views: View) -> Tree:
-            number, view_number = own
+        def layer(kind: str, kernel: str, carry: Tree, learned: Tree, own: Tree, views: View) -> Tree:
+            (x, latest), (weights, own_input), (number, view_number) = carry, learned, own
             view = jax.tree.map(lambda each: each[view_number if len(each) > 1 else 0], views)
-            cached = CacheView(caches[kind], number, *destination, tokens.position) if kind in caches else None
+            source = kinds[kind].keys_from
+            owner, number = (source, jnp.int32(kinds[source].depth - 1)) if source else (kind, number)
+            cached = CacheView(caches[owner], number, *destination, tokens.position) if caches else None
             module = Layer(kinds[kind], kernel, sequence, parent=None)
             module = module.bind({"params": weights}, mutable="intermediates")
-            x, (router_logits, new) = module(x, view, cached)
-            return x, _LayerOutput(router_logits, new if caches else None, module.variables.get("intermediates"))
+            x, (router_logits, new) = module(x, view, cached, own_input, latest.get(source))
+            carry = x, latest | {kind: new} if kind in latest else latest
+            return carry, _LayerOutput(router_logits, new if caches else None, module.variables.get("intermediates"))
 
         kept = jax.checkpoint_policies.save_only_these_names(
             *remat.kept(architecture, self.remat, tokens.place.size, x.dtype, mask.keys.place.shape[1])
@@ -167,8 +176,14 @@ class DecoderStack(nn.Module):
             view_numbers, views[kind] = _views(arch, kernel, mask)
             per_layer[kind] = np.arange(arch.depth, dtype=np.int32), view_numbers
             layers[kind] = jax.checkpoint(functools.partial(layer, kind, kernel), policy=kept, prevent_cse=prevent_cse)
-        weights = jax.tree.map(lambda copies: copies[0], weights)
-        return scan_layers(layers, architecture.order, x, weights, shards, per_layer, views, unroll)
+        # The layers' own inputs need gradients too, so they go with the weights, as one more that is not split.
+        weights, inputs = jax.tree.map(lambda copies: copies[0], weights), _by_kind(architecture, inputs)
+        unsplit = jax.tree.map(lambda own: Shards.of(PartitionSpec(), own.ndim, ()), inputs)
+        learned = {kind: (weights[kind], inputs[kind]) for kind in kinds}
+        shards = {kind: (shards[kind], unsplit[kind]) for kind in kinds}
+        start = x, _reused_keys(architecture, x)
+        (x, _), outputs = scan_layers(layers, architecture.order, start, learned, shards, per_layer, views, unroll)
+        return x, outputs
 
     @nn.nowrap
     def _shards(self, axes: Axes, path: jax.tree_util.KeyPath, weight: jax.Array) -> Shards:
@@ -194,10 +209,21 @@ class _Stacks(nn.Module):
 
 
 def _create_stacks(architecture: Architecture, x: jax.Array, view: View) -> tuple[jax.Array, Tree]:
-    router_logits = {}
+    router_logits, reused = {}, _reused_keys(architecture, x)
     for kind, arch in architecture.by_kind().items():
-        x, (router_logits[kind], _) = stacked(Layer, arch.depth)(arch, "plain", name=kind or "layers")(x, view, None)
+        own_input = jnp.zeros((*x.shape[:2], arch.layer_input_width), x.dtype) if arch.layer_input_width else None
+        stack = stacked(Layer, arch.depth)(arch, "plain", name=kind or "layers")
+        x, (router_logits[kind], _) = stack(x, view, None, own_input, reused.get(arch.keys_from))
     return x, router_logits
+
+
+def _reused_keys(architecture: Architecture, x: jax.Array) -> dict[str, Cache]:
+    """For each kind whose keys and values later layers use, the place for its latest ones. It is passed on with `x`."""
+    return {
+        arch.keys_from: Cache(*jnp.zeros((2, len(x), arch.key_heads, x.shape[1], arch.head_size), x.dtype))
+        for arch in architecture.by_kind().values()
+        if arch.keys_from
+    }
 
 
 class _LayerOutput(NamedTuple):
@@ -212,6 +238,11 @@ def _destination(tokens: Tokens, slot: jax.Array | int | None) -> tuple[jax.Arra
     if slot is None:
         return jnp.where(tokens.segment > 0, tokens.segment - 1, jnp.iinfo(jnp.int32).max), tokens.position
     return jnp.arange(len(tokens.place))[:, None], jnp.reshape(slot, (-1, 1)) + tokens.place
+
+
+def _by_kind(arch: Architecture, stack: jax.Array | None) -> Tree:
+    """Splits an array with an entry for each layer into one for each kind."""
+    return {kind: None if stack is None else stack[np.array(own)] for kind, own in arch.layer_numbers.items()}
 
 
 def _in_order(arch: Architecture, stacks: Mapping[str, jax.Array | None]) -> jax.Array | None:

@@ -32,9 +32,9 @@ def training_flops(architecture: Architecture, microbatch: TokenBatch, *, trains
 
 def _weights_used(arch: Architecture) -> int:
     """The weights that one layer multiplies a token with."""
-    attention = 2 * (arch.heads + arch.key_heads) * arch.head_size
+    attention = (sum(arch.projected_heads.values()) + arch.heads) * arch.head_size
     mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.top_k)
-    return arch.width * (attention + mlp)
+    return arch.width * (attention + mlp + 3 * arch.layer_input_width)
 
 
 def _products_with_keys(arch: Architecture, seen: np.ndarray) -> int:

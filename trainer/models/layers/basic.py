@@ -136,18 +136,22 @@ class RMSNorm(nn.Module):
     Attributes:
         epsilon: Added to the mean square.
         offset: Added to the weight. Gemma uses 1.
+        use_weight: Whether the layer has a `weight`. Without one, it only divides.
     """
 
     epsilon: float = 1e-6
     offset: float = 0.0
+    use_weight: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         """Normalizes `[..., features]` in float32, and returns the dtype of `x`."""
-        weight = parameter(self, "weight", x.shape[-1:], nn.initializers.constant(1 - self.offset))
         y = x.astype(jnp.float32)
         y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
-        return (y * (self.offset + weight.astype(jnp.float32))).astype(x.dtype)
+        if self.use_weight:
+            weight = parameter(self, "weight", x.shape[-1:], nn.initializers.constant(1 - self.offset))
+            y *= self.offset + weight.astype(jnp.float32)
+        return y.astype(x.dtype)
 
 
 class LayerNorm(nn.Module):

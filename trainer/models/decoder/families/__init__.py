@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.errors import ModelError
 from trainer.models.decoder.architecture import Architecture
-from trainer.models.decoder.families import gemma, gpt2, llama, qwen
+from trainer.models.decoder.families import gemma, gemma4, gpt2, llama, qwen
 from trainer.models.decoder.families.base import Family
 from trainer.models.decoder.families.multimodal import MULTIMODAL
 from trainer.models.layers.basic import activation
@@ -16,6 +16,7 @@ FAMILIES: Mapping[str, Family] = {
     **llama.FAMILIES,
     **qwen.FAMILIES,
     **gemma.FAMILIES,
+    **gemma4.FAMILIES,
     **gpt2.FAMILIES,
 }
 

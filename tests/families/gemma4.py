@@ -1,0 +1,46 @@
+from tests.families.base import LLAMA, VOCAB, Case
+
+_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+_TEXT = LLAMA | {
+    "head_dim": 4,
+    "global_head_dim": 8,
+    "sliding_window": 5,
+    "rope_parameters": {
+        _LOCAL: {"rope_type": "default", "rope_theta": 100.0},
+        _GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 1000.0},
+    },
+}
+# Like E2B. Two layers use the keys of a kind's second layer, so neither the first's nor one use's gradient will do.
+SMALL = _TEXT | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 6,
+    "layer_types": [_LOCAL, _LOCAL, _GLOBAL] * 2,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": VOCAB,
+    # With smaller embeddings, six layers amplify rounding until transformers' own gradients miss those in float64.
+    "initializer_range": 0.5,
+    "tie_word_embeddings": False,
+}
+# Like 12B and 31B.
+_LARGE = _TEXT | {"layer_types": [_LOCAL, _GLOBAL], "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_UNIFIED = _LARGE | {"model_type": "gemma4_unified_text", "attention_bias": True}
+_TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_VISION = _TOWER | {"intermediate_size": 16, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}
+_AUDIO = _TOWER | {"subsampling_conv_channels": [4, 4], "output_proj_dims": 16}
+_PATCHES = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}
+
+CASES = {
+    "gemma4_text": Case(SMALL),
+    "gemma4": Case(
+        {"model_type": "gemma4", "text_config": SMALL, "vision_config": _VISION, "audio_config": _AUDIO}
+        | {"tie_word_embeddings": False},
+        in_ci=(),
+    ),
+    "gemma4_unified_text": Case(_UNIFIED),
+    "gemma4_unified": Case(
+        {"model_type": "gemma4_unified", "text_config": _UNIFIED, "vision_config": _PATCHES, "audio_config": {}},
+        in_ci=(),
+    ),
+}
