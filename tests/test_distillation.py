@@ -46,11 +46,12 @@ def test_the_divergences_by_hand():
         assert loss.divergence(2 * np.log(q) + 1, 2 * np.log(p)) == pytest.approx(expected, rel=1e-4)
 
 
-def test_chunks_give_the_value_and_gradient_of_whole_logits():
+@pytest.mark.parametrize("caps", [(None, None), (2.0, 3.0)])
+def test_chunks_give_the_value_and_gradient_of_whole_logits(caps):
     random, loss = np.random.default_rng(0), trainer.losses.Distillation(teacher="any", beta=0.3)
     student, teacher = (
-        trainer.models.LazyLogits(random.normal(size=(2, 7, width)), random.normal(size=(11, width)))
-        for width in (4, 6)
+        trainer.models.LazyLogits(random.normal(size=(2, 7, width)), random.normal(size=(11, width)), cap)
+        for width, cap in zip((4, 6), caps, strict=True)
     )
     labels = np.array([[-100, -100, 1, 2, 3, 4, -100], [-100, 5, 6, -100, -100, 7, 8]])
     lookback = np.ones_like(labels)
@@ -60,8 +61,12 @@ def test_chunks_give_the_value_and_gradient_of_whole_logits():
         preds = ({"lazy_logits": each} for each in (student, teacher))
         return loss.get_state(*preds, {"labels": labels, "lookback": lookback}).compute()
 
+    def logits(lazy):
+        products = lazy.hidden @ lazy.table.T
+        return lazy.cap * jnp.tanh(products / lazy.cap) if lazy.cap else products
+
     def whole(student):
-        values = loss.divergence(student.hidden @ student.table.T, teacher.hidden @ teacher.table.T)
+        values = loss.divergence(logits(student), logits(teacher))
         return jnp.take_along_axis(values, np.arange(7) - lookback, 1).mean(where=labels != -100)
 
     with devices.planning_for(dataclasses.replace(devices.current(), score_chunk=3)):

@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from trainer.models import Decoder
+from trainer.models.decoder.architecture import Mixture
 from trainer.models.decoder.experts import Experts
 from trainer.system import devices
 
 EXPERTS, TOKENS, WIDTH, INNER = 8, 160, 32, 48
-LAYER = Experts(Decoder(width=WIDTH, mlp_width=INNER, num_experts=EXPERTS).architecture)
+LAYER = Experts(Mixture(count=EXPERTS, top_k=2, width=INNER), "silu")
+SHARES = np.array([0.7, 0.3], np.float32)
 
 
 def inputs(experts_used=EXPERTS):
@@ -21,15 +22,15 @@ def inputs(experts_used=EXPERTS):
     return {"params": params}, random.standard_normal((2, TOKENS, WIDTH), np.float32), choices
 
 
-def by_definition(variables, x, choices):
+def by_definition(variables, x, choices, shares):
     w1, w3, w2 = (variables["params"][name][choices] for name in ("w1", "w3", "w2"))
     gate, up = (jnp.einsum("rwd,rwkid->rwki", x, weight) for weight in (w1, w3))
-    return jnp.einsum("rwki,rwkdi->rwkd", gate / (1 + jnp.exp(-gate)) * up, w2)
+    return jnp.einsum("rwki,rwkdi,k->rwd", gate / (1 + jnp.exp(-gate)) * up, w2, shares)
 
 
 def with_gradients(function):
     def results(variables, x, choices):
-        output, backward = jax.vjp(lambda *floats: function(*floats, choices), variables, x)
+        output, backward = jax.vjp(lambda *floats: function(*floats, choices, SHARES), variables, x)
         return jax.tree.leaves((output, backward(jnp.cos(output))))
 
     return jax.jit(results)
@@ -45,8 +46,8 @@ def test_every_token_reaches_its_experts_however_uneven_the_routing(kernel):
 
 
 def test_no_weight_is_copied_for_each_tile():
-    wide = Experts(Decoder(width=512, mlp_width=512, num_experts=EXPERTS).architecture)
+    wide = Experts(Mixture(count=EXPERTS, top_k=2, width=512), "silu")
     x, choices = jax.ShapeDtypeStruct((1, 256, 512), "float32"), jax.ShapeDtypeStruct((1, 256, 2), "int32")
-    variables = jax.eval_shape(wide.init, jax.random.key(0), x, choices)
-    temporary = jax.jit(wide.apply).lower(variables, x, choices).compile().memory_analysis().temp_size_in_bytes
+    variables = jax.eval_shape(wide.init, jax.random.key(0), x, choices, SHARES)
+    temporary = jax.jit(wide.apply).lower(variables, x, choices, SHARES).compile().memory_analysis().temp_size_in_bytes
     assert temporary < variables["params"]["w1"].size * 4  # A third of the weights.

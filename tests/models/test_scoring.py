@@ -1,4 +1,7 @@
+import functools
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -63,3 +66,18 @@ def test_a_temperature_divides_the_logits_and_adds_the_entropy():
         scores.entropy, jax.scipy.special.entr(jax.nn.softmax(logits)).sum(-1) * counted, atol=1e-5
     )
     assert jax.eval_shape(lambda: score_labels(hidden, table, labels, 1)).entropy is None
+
+
+def test_the_soft_cap_comes_before_each_token_s_temperature():
+    hidden, table, labels, _, weights = draw(0, 0.6)
+    temperature = 0.5 + abs(weights[0])
+
+    def chunked(hidden, table):
+        return score_labels(hidden, table, labels, 1, 4, temperature=temperature, cap=1.5).log_prob.sum()
+
+    def whole(hidden, table):
+        logits = 1.5 * jnp.tanh(hidden @ table.T / 1.5) / temperature[..., None]
+        return TokenScores.from_logits(jnp.roll(logits, 1, axis=1), labels, labels != -100).log_prob.sum()
+
+    ours, expected = (jax.jit(jax.value_and_grad(each, (0, 1)))(hidden, table) for each in (chunked, whole))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5, rtol=1e-6), ours, expected)

@@ -4,6 +4,7 @@ Every process must take part, since tensors are gathered from all, one at a time
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
@@ -17,7 +18,7 @@ from etils import epath
 from trainer.errors import ConfigError, TrainingError, suggest
 from trainer.hf import companions, hub, layerwise, peft, rounding
 from trainer.hf.checkpoint import Tensor
-from trainer.hf.weight_names import WeightNames
+from trainer.hf.weight_names import Index, WeightNames
 from trainer.system import files, hosts
 
 SHARD_BYTES = 2 * 2**30
@@ -69,6 +70,14 @@ def write_weights(
     """
     sizes = _tensor_sizes(weights, names, dtype) | {tensor.name: tensor.nbytes for tensor in carried}
     shards, survival = _Shards(folder, "model", sizes), rounding.Survival()
+    contents, parts = _contents(weights, names), dict[str, np.ndarray]()
+
+    def add(name: str, stored: np.ndarray) -> None:
+        """The parts of a fused tensor come one after another, and wait here for the last."""
+        parts[name], whole = stored, names.written_in(name)
+        if len(parts) == len(contents[whole]):
+            shards.add(whole, fused.join(parts) if (fused := names.fusion_of(whole)) else stored)
+            parts.clear()
 
     def write(name: str, weight: np.ndarray, trained: np.ndarray) -> None:
         tensor = source.get(names.canonical(name))
@@ -83,7 +92,7 @@ def write_weights(
                 survival.add(original.astype(weight.dtype, copy=False), trained, stored)
         if not np.isfinite(stored).all():
             raise TrainingError(f"the model can't be exported in {dtype}: {name} is not finite in it.")
-        shards.add(name, stored)
+        add(name, stored)
 
     _visit_tensors(weights, names, write)
     hosts.on_first(lambda: shards.finish_with(carried))
@@ -97,12 +106,13 @@ def copy_tensors(tensors: Sequence[Tensor], folder: epath.Path, stem: str) -> No
 
 def check_weights(weights: Weights, names: WeightNames, stored: Mapping[str, Tensor]) -> float:
     """Raises unless the stored tensors are these weights, merged and rounded. Returns the largest rounding."""
-    errors = [0.0]
+    errors, tensors = [0.0], names.to_read(stored)
 
     def check(name: str, _: np.ndarray, trained: np.ndarray) -> None:
-        values = stored[name].read(())
+        tensor = tensors[names.canonical(name)]
+        values = tensor.read(())
         if not rounding.is_rounded_from(values, trained):
-            raise TrainingError(f"{stored[name].file} is faulty: {name} does not read back as it was trained.")
+            raise TrainingError(f"{tensor.file} is faulty: {name} does not read back as it was trained.")
         errors.append(float(abs(values - trained).max()))
 
     _visit_tensors(weights, names, check)
@@ -151,20 +161,28 @@ def _visit_tensors(weights: Weights, names: WeightNames, visit: Visitor) -> None
             base, merged = base.T, merged.T
         visit(name, base, np.asarray(merged, np.float32, order="C"))
 
+    for path, index, name in itertools.chain(*_contents(weights, names).values()):
+        gathered = jax.block_until_ready(jax.tree.map(functools.partial(layerwise.gather, index=index), weights[path]))
+        hosts.on_first(functools.partial(on_host, path, name, gathered))
+        del gathered  # Frees the devices' copy before the next one is made.
+
+
+def _contents(weights: Weights, names: WeightNames) -> dict[str, list[tuple[str, Index, str]]]:
+    """Lists the tensors in the order of writing, each with the path, index and name of its parts. Most have one."""
+    contents: dict[str, list[tuple[str, Index, str]]] = {}
     for path, weight in weights.items():
         for index, name in names.tensors(path, weight.base.shape).items():
-            gathered = jax.block_until_ready(jax.tree.map(functools.partial(layerwise.gather, index=index), weight))
-            hosts.on_first(functools.partial(on_host, path, name, gathered))
-            del gathered  # Frees the devices' copy before the next one is made.
+            contents.setdefault(names.written_in(name), []).append((path, index, name))
+    return contents
 
 
 def _tensor_sizes(weights: Weights, names: WeightNames, dtype: str) -> dict[str, int]:
     """Returns the bytes of each tensor, in the order in which they are written."""
-    sizes: dict[str, int] = {}
-    for path, weight in weights.items():
-        tensors = names.tensors(path, weight.base.shape)
-        sizes |= dict.fromkeys(tensors.values(), weight.base.size // len(tensors) * jnp.dtype(dtype).itemsize)
-    return sizes
+    itemsize = jnp.dtype(dtype).itemsize
+    return {
+        name: itemsize * sum(math.prod(weights[path].base.shape[len(index) :]) for path, index, _ in parts)
+        for name, parts in _contents(weights, names).items()
+    }
 
 
 def _assign_files(stem: str, sizes: Mapping[str, int]) -> dict[str, str]:

@@ -113,8 +113,7 @@ class FromPretrained(InitTransform):
 
     def _base_tensors(self, names: WeightNames) -> dict[str, Tensor]:
         """Lists the base model's tensors that have to be read, by canonical name."""
-        stored = list_tensors(hub.model_folder(self.source, weights=True))
-        tensors = {names.canonical(name): tensor for name, tensor in stored.items() if not names.is_unused(name)}
+        tensors = names.to_read(list_tensors(hub.model_folder(self.source, weights=True)))
         for copy_name, name in names.tied.items():
             if copy := tensors.pop(names.canonical(copy_name), None):
                 original = tensors.setdefault(names.canonical(name), copy)
@@ -180,6 +179,6 @@ def _filled(leaf: jax.Array, value: float, index: Index, window: Window) -> np.n
 
 
 def _some(names: Iterable[str]) -> str:
-    listed = list(names)
+    listed = list(dict.fromkeys(names))
     more = len(listed) - _NAMES_SHOWN
     return ", ".join(listed[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

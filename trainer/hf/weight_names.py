@@ -8,6 +8,8 @@ from typing import Self
 import numpy as np
 
 from trainer.core import trees
+from trainer.hf.checkpoint import Tensor
+from trainer.hf.fused import Fused
 
 __all__ = ["WeightNames"]
 
@@ -52,6 +54,8 @@ class WeightNames:
         carried: Patterns for tensors that are never read, and that an export copies. The base prefix is optional.
         keeps_spelling: Whether an export names each tensor as its source does, which may be by one of the `old_names`.
         spellings: The names of single tensors, by their canonical names. `spelled_as` fills it.
+        fused: The tensors in which a checkpoint may hold all experts of a layer. With `keeps_spelling`, an export
+            has those that its source has.
 
     Example:
         >>> names = trainer.models.WeightNames(renames={"^layers": "transformer.h"})
@@ -74,6 +78,7 @@ class WeightNames:
     carried: Sequence[str] = ()
     keeps_spelling: bool = False
     spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    fused: Sequence[Fused] = ()
 
     def stacked_axes(self, path: str) -> int:
         """Counts the leading axes of this parameter that are stacked layers."""
@@ -119,6 +124,24 @@ class WeightNames:
     def spelled_as(self, stored: Iterable[str]) -> Self:
         """Returns a copy that calls a checkpoint's tensors by these names, which they have in it."""
         return dataclasses.replace(self, spellings={self.canonical(name): name for name in stored})
+
+    def to_read(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns those of a checkpoint's tensors that hold parameters, by canonical name, with fused ones split."""
+        tensors = {}
+        for name, tensor in stored.items():
+            if not self.is_unused(name):
+                fused = self.fusion_of(name)
+                tensors |= fused.split(tensor) if fused else {name: tensor}
+        return {self.canonical(name): tensor for name, tensor in tensors.items()}
+
+    def fusion_of(self, name: str) -> Fused | None:
+        """Returns the description of the checkpoint's tensor of this name, if it is a fused one."""
+        return next((fused for fused in self.fused if fused.describes(name)), None)
+
+    def written_in(self, name: str) -> str:
+        """Returns the name of the fused tensor in which an export holds this one, or else the name itself."""
+        holder = next(filter(None, (fused.holder(name) for fused in self.fused)), None)
+        return self.spellings.get(self.canonical(holder), name) if holder else name
 
     def canonical(self, name: str) -> str:
         """Returns one spelling for all the names that checkpoints give a tensor."""

@@ -246,7 +246,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def keep_for_export(self, folder: epath.Path) -> None:
         if self.pretrained is not None and hub.adapter_folder(self.pretrained) is None:
-            tensors = [tensor.name for tensor in self._base_tensors(self.weight_names()).values()]
+            tensors = list(dict.fromkeys(tensor.name for tensor in self._base_tensors(self.weight_names()).values()))
             carried = self._carried()
             tensors += [tensor.name for tensor in carried]
             companions.keep(self.pretrained, {"name": self._base_name(), "tensors": tensors}, folder)
@@ -303,7 +303,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             stored = list_tensors(hub.model_folder(self.pretrained, weights=True)) if self.pretrained else {}
         except ModelError:
             return {}
-        return {names.canonical(name): tensor for name, tensor in stored.items() if not names.is_unused(name)}
+        return names.to_read(stored)
 
     def _carried(self) -> list[Tensor]:
         """Lists the tensors that an export copies. No parameter holds them, so it can't do without them."""

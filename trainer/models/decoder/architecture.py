@@ -20,6 +20,26 @@ class Kind:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Mixture:
+    """A layer's experts. If the layer has an `mlp_width` too, every token also passes through an MLP of that size."""
+
+    count: int
+    top_k: int
+    width: int
+    name: str = "mlp"
+    """The name of the module that holds the router and the experts."""
+    balancing: float | None = None
+    """The weight of the load-balancing loss, if the family has one."""
+    shares_sum_to_one: bool = True
+    """Whether the router's softmax is over the chosen experts. Otherwise it is over all of them."""
+    biased: bool = False
+    clamped_swiglu: tuple[float, float] | None = None
+    """The gain and the limit of gpt-oss's gate, which takes the place of the activation."""
+    beside_mlp: bool = False
+    """Whether the experts and the MLP have norms of their own, as in Gemma 4. If not, the MLP is a shared expert."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
     """Everything that decides what a decoder computes. The defaults are Llama's."""
 
@@ -63,8 +83,9 @@ class Architecture:
     output_bias: bool = False
     mlp_bias: bool = False
     gated_mlp: bool = True
-    experts: int = 0
-    top_k: int = 0
+    experts: Mixture | None = None
+    logit_cap: float | None = None
+    """With this soft cap c, a logit z becomes c * tanh(z / c)."""
 
     @property
     def depth(self) -> int:
@@ -86,6 +107,16 @@ class Architecture:
         """The layers of each kind."""
         order = self.order
         return {name: tuple(n for n, each in enumerate(order) if each == name) for name in dict.fromkeys(order)}
+
+    @property
+    def mixture(self) -> Mixture | None:
+        """The experts of those layers that have any."""
+        return next((arch.experts for arch in self.by_kind().values() if arch.experts), None)
+
+    @property
+    def active_mlp_width(self) -> int:
+        """The inner sizes of the MLP and of the experts that a token passes through in one layer, summed."""
+        return self.mlp_width + (self.experts.top_k * self.experts.width if self.experts else 0)
 
     def by_kind(self) -> dict[str, "Architecture"]:
         """For each kind, the architecture of a decoder that has only those layers. This is what a layer reads."""

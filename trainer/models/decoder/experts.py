@@ -1,10 +1,10 @@
-"""A mixture of expert MLPs with top-k routing. No token is ever dropped, so none affects another's result.
+"""A layer's expert MLPs. No token is ever dropped, so none affects another's result.
 
-Shapes: R rows of W tokens, D width, E experts, k choices per token.
+Whatever the checkpoint's layout, the parameters have Mixtral's names: `w1` is the gate's projection, `w3` goes up and
+`w2` goes down. Shapes: R rows of W tokens, D width, E experts, k choices per token.
 """
 
 import functools
-from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -13,62 +13,79 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from trainer.models.decoder import remat
-from trainer.models.decoder.architecture import Architecture
+from trainer.models.decoder.architecture import Mixture
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import activation, parameter
+from trainer.models.layers.weights import Weight
 from trainer.system import placement
 
 _TILE_SIZES = (128, 64, 32, 16)
 
 
-class MixtureOfExperts(nn.Module):
-    architecture: Architecture
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the output [R, W, D] and the router's float32 logits [R, W, E]."""
-        gate = parameter(self, "gate", (self.architecture.experts, x.shape[-1]))
-        logits = jnp.einsum("rwd,ed->rwe", x.astype(jnp.float32), gate.astype(jnp.float32))
-        top_logits, choices = jax.lax.top_k(logits, self.architecture.top_k)
-        outputs = Experts(self.architecture, name="experts")(x, choices)
-        return (outputs * jax.nn.softmax(top_logits)[..., None]).sum(-2).astype(x.dtype), logits
-
-
 class Experts(nn.Module):
-    architecture: Architecture
+    mixture: Mixture
+    activation: str
 
     @nn.compact
-    def __call__(self, x: jax.Array, choices: jax.Array) -> jax.Array:
-        """Applies each token's chosen experts [R, W, k] to it, which gives [R, W, k, D]."""
-        count, inner, width = self.architecture.experts, self.architecture.mlp_width, x.shape[-1]
-        shapes = {"w1": (count, inner, width), "w3": (count, inner, width), "w2": (count, width, inner)}
-        gate, up, down = (parameter(self, name, shape).astype(x.dtype) for name, shape in shapes.items())
+    def __call__(self, x: jax.Array, choices: jax.Array, shares: jax.Array) -> jax.Array:
+        """Applies each token's chosen experts [R, W, k] to it, and sums their outputs with these shares [R, W, k]."""
+        count, inner, width = self.mixture.count, self.mixture.width, x.shape[-1]
         axes = placement.dividing(("tp",), inner)
+        whole, tp = PartitionSpec(), axes or None
+        shapes = {"w1": (count, inner, width), "w3": (count, inner, width), "w2": (count, width, inner)}
+        splits = {"w1": PartitionSpec(None, tp), "w3": PartitionSpec(None, tp), "w2": PartitionSpec(None, None, tp)}
+        if self.mixture.biased:
+            shapes |= dict.fromkeys(("b1", "b3"), (count, inner))
+            splits |= dict.fromkeys(("b1", "b3"), PartitionSpec(None, tp))
+        weights = {name: Weight(parameter(self, name, shape)).table().astype(x.dtype) for name, shape in shapes.items()}
+
         own_inner = inner // placement.size_of(axes)
         kernel = "loops" if self.is_initializing() else choice.grouped_product(x.dtype, width, own_inner)
-        mlps = functools.partial(_apply_experts, kernel, activation(self.architecture.activation))
-        whole, tp = PartitionSpec(), axes or None
-        specs = (whole, whole, PartitionSpec(None, tp), PartitionSpec(None, tp), PartitionSpec(None, None, tp))
-        parts = placement.per_device(mlps, placement.open_axes(), specs, PartitionSpec(tp))(x, choices, gate, up, down)
-        return checkpoint_name(parts.sum(0), remat.DOWN)
+        mlps = functools.partial(self._mlps, kernel)
+        run = placement.per_device(mlps, placement.open_axes(), (whole, whole, splits), PartitionSpec(tp))
+        outputs = checkpoint_name(run(x, choices, weights).sum(0), remat.DOWN)
+        if self.mixture.biased:
+            outputs += _rows_of(parameter(self, "b2", (count, width)).astype(x.dtype), choices)
+        return (outputs * shares[..., None]).sum(-2).astype(x.dtype)
+
+    @nn.nowrap
+    def _mlps(self, kernel: str, x: jax.Array, choices: jax.Array, weights: dict[str, jax.Array]) -> jax.Array:
+        """Returns one device's part of each chosen expert's output, [1, R, W, k, D]."""
+        count = self.mixture.count
+        # A tile is at most half of an expert's fair share, so that padding adds a quarter on average.
+        fitting = (size for size in _TILE_SIZES if size <= choices.size // (2 * count))
+        tile = 1 if kernel == "ragged" else next(fitting, _TILE_SIZES[-1])
+        slots, sizes = _grouped(choices, count, tile)
+        most_rows = (choices.size + min(count, choices.size) * (tile - 1)) // tile * tile
+        rows = jnp.zeros((most_rows, x.shape[-1]), x.dtype).at[slots].set(x[..., None, :], unique_indices=True)
+
+        def project(rows: jax.Array, name: str) -> jax.Array:
+            return choice.grouped_function(kernel)(rows, weights[name], sizes, tile)
+
+        gate, up = checkpoint_name(project(rows, "w1"), remat.GATE), checkpoint_name(project(rows, "w3"), remat.UP)
+        if self.mixture.biased:
+            owners = (jnp.arange(most_rows)[:, None] >= sizes.cumsum()).sum(-1)
+            gate, up = gate + _rows_of(weights["b1"], owners), up + _rows_of(weights["b3"], owners)
+        return project(self._gated(gate, up), "w2").at[slots].get(unique_indices=True)[None]
+
+    @nn.nowrap
+    def _gated(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        if self.mixture.clamped_swiglu is None:
+            return activation(self.activation)(gate) * up
+        gain, limit = self.mixture.clamped_swiglu
+        gate = gate.clip(max=limit)
+        return gate * jax.nn.sigmoid(gain * gate) * (up.clip(-limit, limit) + 1)
 
 
-def _apply_experts(
-    kernel: str, activate: Callable[[jax.Array], jax.Array], x: jax.Array, choices: jax.Array, *weights: jax.Array
-) -> jax.Array:
-    """Groups the tokens by expert, padded to whole tiles if the kernel has tiles, and returns [1, R, W, k, D]."""
-    (gate, up, down), assigned = weights, choices.ravel()
-    # A tile is at most half of an expert's fair share, so that padding adds a quarter on average.
-    fitting = (size for size in _TILE_SIZES if size <= len(assigned) // (2 * len(gate)))
-    tile = 1 if kernel == "ragged" else next(fitting, _TILE_SIZES[-1])
-    seen = jax.nn.one_hot(assigned, len(gate), dtype=jnp.int32).cumsum(0)
+def _grouped(choices: jax.Array, count: int, tile: int) -> tuple[jax.Array, jax.Array]:
+    """Groups the choices by expert, padded to whole tiles. Returns the row of each choice, and the groups' sizes."""
+    assigned = choices.ravel()
+    seen = jax.nn.one_hot(assigned, count, dtype=jnp.int32).cumsum(0)
     sizes = seen[-1] + -seen[-1] % tile
-    slots = ((sizes.cumsum() - sizes)[assigned] + seen[jnp.arange(len(assigned)), assigned] - 1).reshape(choices.shape)
-    most_rows = (len(assigned) + len(gate) * (tile - 1)) // tile * tile
-    rows = jnp.zeros((most_rows, x.shape[-1]), x.dtype).at[slots].set(x[..., None, :], unique_indices=True)
+    slots = (sizes.cumsum() - sizes)[assigned] + seen[jnp.arange(len(assigned)), assigned] - 1
+    return slots.reshape(choices.shape), sizes
 
-    def project(rows: jax.Array, weight: jax.Array) -> jax.Array:
-        return choice.grouped_function(kernel)(rows, weight, sizes, tile)
 
-    gated = activate(checkpoint_name(project(rows, gate), remat.GATE)) * checkpoint_name(project(rows, up), remat.UP)
-    return project(gated, down).at[slots].get(unique_indices=True)[None]
+def _rows_of(biases: jax.Array, experts: jax.Array) -> jax.Array:
+    """Looks up biases with a product. The gradient of indexing would add up thousands of terms in 16 bits."""
+    return jax.nn.one_hot(experts, len(biases), dtype=biases.dtype) @ biases

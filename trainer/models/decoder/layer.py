@@ -2,38 +2,22 @@
 
 import flax.linen as nn
 import jax
-from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from trainer.core.trees import Tree
-from trainer.models.decoder import remat
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.cache import Cache, CacheView
-from trainer.models.decoder.experts import MixtureOfExperts
+from trainer.models.decoder.feed_forward import feed_forward
 from trainer.models.decoder.layer_inputs import gated_input
 from trainer.models.decoder.norms import norm
 from trainer.models.decoder.self_attention import SelfAttention, View
-from trainer.models.layers import Linear, activation, parameter
+from trainer.models.layers import parameter
 from trainer.system import devices
 from trainer.system.placement import Axes
 
 
 def _row_major(x: jax.Array) -> jax.Array:
     return with_layout_constraint(x, Layout(major_to_minor=(0, 1, 2))) if devices.current().pins_layout else x
-
-
-class Mlp(nn.Module):
-    architecture: Architecture
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        arch, activate = self.architecture, activation(self.architecture.activation)
-        inner = checkpoint_name(Linear(arch.mlp_width, arch.mlp_bias, name="up_proj")(x), remat.UP)
-        if arch.gated_mlp:
-            inner *= activate(checkpoint_name(Linear(arch.mlp_width, arch.mlp_bias, name="gate_proj")(x), remat.GATE))
-        else:
-            inner = activate(inner)
-        return checkpoint_name(Linear(arch.width, arch.mlp_bias, name="down_proj")(inner), remat.DOWN)
 
 
 class Layer(nn.Module):
@@ -52,10 +36,7 @@ class Layer(nn.Module):
         x += norm(arch, "post_attention_layernorm")(y) if arch.norm_outputs else y
 
         y = norm(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm")(_row_major(x))
-        if arch.experts:
-            y, router_logits = MixtureOfExperts(arch, name="block_sparse_moe")(y)
-        else:
-            y, router_logits = Mlp(arch, name="mlp")(y), None
+        y, router_logits = feed_forward(arch, y, x)
         x += norm(arch, "post_feedforward_layernorm")(y) if arch.norm_outputs else y
 
         if own_input is not None:

@@ -26,7 +26,7 @@ from trainer.models.decoder.stack import SHARDING_RULES, Cache, DecoderStack
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import Embed
 from trainer.models.layers.logits import LazyLogits
-from trainer.models.layers.scoring import project, score_labels
+from trainer.models.layers.scoring import score_labels
 from trainer.models.pretrained import Pretrained
 from trainer.system import console, placement
 from trainer.tokens.batch import TokenBatch, plain_batch
@@ -114,10 +114,10 @@ class DecoderBase(Pretrained, kw_only=True):
         return [*FAMILIES, *MULTIMODAL]
 
     def own_losses(self) -> Mapping[str, Loss]:
-        if not (top_k := self.architecture.top_k):
+        if (mixture := self.architecture.mixture) is None or mixture.balancing is None:
             return {}
-        weight = self.aux_loss_scale * self.config.get_text_config().router_aux_loss_coef
-        return {"load_balancing": losses.LoadBalancing(top_k=top_k, weight=weight)}
+        weight = self.aux_loss_scale * mixture.balancing
+        return {"load_balancing": losses.LoadBalancing(top_k=mixture.top_k, weight=weight)}
 
     def sharding_rules(self) -> Sequence[tuple[str, Any]]:
         return SHARDING_RULES
@@ -138,7 +138,7 @@ class DecoderBase(Pretrained, kw_only=True):
         """Names the kernels that one kind of layer uses."""
         kernels = [f"{choice.attention(self.attention, dtype, arch.head_size, arch.heads // arch.key_heads)} attention"]
         if arch.experts:
-            inner = arch.mlp_width // placement.size_of(placement.dividing(("tp",), arch.mlp_width))
+            inner = arch.experts.width // placement.size_of(placement.dividing(("tp",), arch.experts.width))
             kernels.append(f"{choice.grouped_product(dtype, arch.width, inner)} grouped product")
         return kernels
 
@@ -211,8 +211,9 @@ class Decoder(DecoderBase, kw_only=True):
         """Scores the labels of a packed batch in the causal layout. Dropout is always off."""
         output = self.model(batch)
         labels, lookback, temperature = batch["labels"], batch["lookback"], batch.get("temperature")
-        scores = score_labels(output.hidden, self._table(), labels, lookback, temperature=temperature)
-        return DecoderOutput(scores, output.router_logits, LazyLogits(output.hidden, self._table()))
+        logits = self._logits(output.hidden)
+        scores = score_labels(logits.hidden, logits.table, labels, lookback, temperature=temperature, cap=logits.cap)
+        return DecoderOutput(scores, output.router_logits, logits)
 
     def logits(self, input_ids: jax.Array, attention_mask: jax.Array | None = None) -> jax.Array:
         """Computes the logits at every position, for one sequence in each row.
@@ -225,7 +226,7 @@ class Decoder(DecoderBase, kw_only=True):
             Float32 logits, `[R, W, vocabulary]`.
         """
         self.check_length(input_ids.shape[1])
-        return project(self.model(plain_batch(input_ids, attention_mask)).hidden, self._table())
+        return self._logits(self.model(plain_batch(input_ids, attention_mask)).hidden).compute()
 
     def cached_logits(self, batch: TokenBatch, cache: Tree, slot: jax.Array | int | None) -> tuple[jax.Array, Tree]:
         """One step of sampling: stores the tokens in the cache, and computes the logits after the last of them.
@@ -241,7 +242,7 @@ class Decoder(DecoderBase, kw_only=True):
             Float32 logits `[R, vocabulary]`, and the cache with the new tokens.
         """
         output = self.model(batch, cache=cache, slot=slot)
-        return project(output.hidden[:, -1], self._table()), output.cache
+        return self._logits(output.hidden[:, -1]).compute(), output.cache
 
     def next_logits(self, batch: TokenBatch, cache: Cache, slot: jax.Array | int) -> tuple[jax.Array, Cache]:
         """The same as `cached_logits`, for a cache in the layout of release 0.1.0.
@@ -275,6 +276,9 @@ class Decoder(DecoderBase, kw_only=True):
         return work.training_flops(
             self.architecture, microbatch, trains_weights=not self.is_frozen("model.norm.weight")
         )
+
+    def _logits(self, hidden: jax.Array) -> LazyLogits:
+        return LazyLogits(hidden, self._table(), self.architecture.logit_cap)
 
     def _table(self) -> jax.Array:
         return (self.lm_head or self.model.embed_tokens).weight

@@ -60,19 +60,19 @@ def _input_width(arch: Architecture) -> int:
 
 def _widths(arch: Architecture) -> dict[str, int]:
     """Returns the size of each value for one token in one layer. The most expensive to recompute come first."""
-    mlps = max(1, arch.top_k)
+    outputs = (arch.experts.top_k + bool(arch.mlp_width)) if arch.experts else int(arch.norm_outputs)
     return {
         ATTENDED: arch.heads * arch.head_size,
-        DOWN: mlps * arch.width * bool(arch.experts or arch.norm_outputs),
+        DOWN: outputs * arch.width,
         HEADS: sum(arch.projected_heads.values()) * arch.head_size,
         MIXED: arch.width,
-        UP: mlps * arch.mlp_width,
-        GATE: mlps * arch.mlp_width * arch.gated_mlp,
+        UP: arch.active_mlp_width,
+        GATE: arch.active_mlp_width * arch.gated_mlp,
     }
 
 
 def _layer_weights(arch: Architecture) -> int:
-    mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.experts)
+    mlp = (2 + arch.gated_mlp) * (arch.mlp_width + (arch.experts.count * arch.experts.width if arch.experts else 0))
     attention = (sum(arch.projected_heads.values()) + arch.heads) * arch.head_size
     return arch.width * (attention + mlp + 2 * arch.layer_input_width)
 

@@ -33,7 +33,7 @@ def training_flops(architecture: Architecture, microbatch: TokenBatch, *, trains
 def _weights_used(arch: Architecture) -> int:
     """The weights that one layer multiplies a token with."""
     attention = (sum(arch.projected_heads.values()) + arch.heads) * arch.head_size
-    mlp = (2 + arch.gated_mlp) * arch.mlp_width * max(1, arch.top_k)
+    mlp = (2 + arch.gated_mlp) * arch.active_mlp_width
     return arch.width * (attention + mlp + 3 * arch.layer_input_width)
 
 
@@ -71,10 +71,10 @@ def _kernel_work(arch: Architecture, microbatch: TokenBatch) -> dict[str, float]
         f"splash_mha_{kernel}": (blocks * products + skipped * _SKIPPED_BLOCK) * product
         for kernel, products in {"fwd": 2, "dq": 3, "dkv": 4}.items()
     }
-    if not arch.top_k:
+    if not arch.experts:
         return work
-    inner = arch.mlp_width // placement.size_of(placement.dividing(("tp",), arch.mlp_width))
-    assignments = rows * width // (row_parts * stretches) * arch.top_k
+    inner = arch.experts.width // placement.size_of(placement.dividing(("tp",), arch.experts.width))
+    assignments = rows * width // (row_parts * stretches) * arch.experts.top_k
     return work | {"ragged-dot-metadata": 0, "ragged-dot": 2 * assignments * arch.width * inner}
 
 

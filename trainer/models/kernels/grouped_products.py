@@ -25,7 +25,7 @@ def ragged(x: jax.Array, weights: jax.Array, sizes: jax.Array, tile: int) -> jax
 
 
 def loops(x: jax.Array, weights: jax.Array, sizes: jax.Array, tile: int) -> jax.Array:
-    """For CPUs: each weight is read once, and multiplies its tiles in a loop with a run-time trip count."""
+    """For CPUs: each weight in use is read once, and multiplies its tiles in a loop with a run-time trip count."""
     return _grouped(_loop_product, _loop_weight_gradient, tile, x, weights, sizes)
 
 
@@ -60,17 +60,19 @@ def _tile_ranges(sizes: jax.Array, tile: int) -> tuple[jax.Array, jax.Array]:
 
 def _loop_product(tile: int, x: jax.Array, weights: jax.Array, ranges: Any, *, transposed: bool) -> jax.Array:
     tiles = x.reshape(-1, tile, x.shape[1])
+    firsts, ends = ranges
+    in_use = jnp.flatnonzero(ends > firsts, size=len(weights))
 
-    def group(y: jax.Array, inputs: Any) -> tuple[jax.Array, None]:
-        weight, first, end = inputs
+    def group(rank: jax.Array, y: jax.Array) -> jax.Array:
+        weight, first, end = (each[in_use[rank]] for each in (weights, firsts, ends))
 
         def step(number: jax.Array, y: jax.Array) -> jax.Array:
             return y.at[number].set(jnp.einsum("ti,oi->to" if transposed else "to,oi->ti", tiles[number], weight))
 
-        return jax.lax.fori_loop(first, end, step, y), None
+        return jax.lax.fori_loop(first, end, step, y)
 
     start = jnp.zeros((len(tiles), tile, weights.shape[1 if transposed else 2]), x.dtype)
-    return jax.lax.scan(group, start, (weights, *ranges))[0].reshape(len(x), -1)
+    return jax.lax.fori_loop(0, (ends > firsts).sum(), group, start).reshape(len(x), -1)
 
 
 def _loop_weight_gradient(tile: int, d_y: jax.Array, x: jax.Array, ranges: Any) -> jax.Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.sharding import PartitionSpec
 
+from trainer.models.kernels.soft_cap import capped
 from trainer.models.layers.scoring import SCORING, project
 from trainer.models.layers.vocabulary import with_table
 from trainer.system import devices, placement
@@ -30,15 +31,21 @@ class LazyLogits(struct.PyTreeNode):
     Attributes:
         hidden: The last hidden states, `[R, W, D]`.
         table: A vector for each token of the vocabulary, `[V, D]`.
+        cap: The model's soft cap c, if it has one. A product z then gives the logit `c * tanh(z / c)`.
     """
 
     hidden: jax.Array
     table: jax.Array
+    cap: float | None = struct.field(pytree_node=False, default=None)
 
     @property
     def vocab_size(self) -> int:
         """The number of logits at each position."""
         return len(self.table)
+
+    def compute(self) -> jax.Array:
+        """Returns the float32 logits at every position, `[R, W, V]`."""
+        return project(self.hidden, self.table, self.cap)
 
     def compare(self, other: Self, function: Comparison, counted: jax.Array, lookback: jax.Array) -> jax.Array:
         """Computes a number for each counted token from the logits with which both models predict it.
@@ -57,6 +64,11 @@ class LazyLogits(struct.PyTreeNode):
         places = jnp.broadcast_to(jnp.arange(counted.shape[1]), counted.shape)
         sources = jnp.where(counted, (places - lookback).clip(0), -1)
 
+        cap, other_cap = self.cap, other.cap
+
+        def of_products(own: jax.Array, others: jax.Array) -> jax.Array:
+            return function(capped(own, cap), capped(others, other_cap))
+
         def compare_own(shards: Shards, part: Any, other_table: Any, by_place: Any, sources: Any) -> jax.Array:
             """A device compares at its own stretch of a row, wherever in the row the predicted tokens are."""
             *hiddens, places = by_place
@@ -69,7 +81,8 @@ class LazyLogits(struct.PyTreeNode):
             chunks = jnp.flatnonzero(needed, size=count + -count % size, fill_value=count).reshape(-1, size)
             hidden, other_hidden = (each.reshape(count, -1) for each in hiddens)
             fixed = _Fixed(other_hidden, other_table, chunks, (needed.sum() + size - 1) // size)
-            return _compare(shards, function, part, hidden, fixed).at[sources].get(mode="fill", fill_value=0)[None]
+            values = _compare(shards, of_products, part, hidden, fixed)
+            return values.at[sources].get(mode="fill", fill_value=0)[None]
 
         specs = (PartitionSpec(), by_token, by_row), PartitionSpec(sequence_axes or None, row_axes or None)
         run, other = with_table(compare_own, self.table.astype(self.hidden.dtype), *specs), jax.lax.stop_gradient(other)

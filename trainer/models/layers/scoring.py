@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from trainer.models.kernels.soft_cap import before_cap, capped
 from trainer.models.layers.vocabulary import with_table
 from trainer.system import devices, placement
 from trainer.system.placement import Shards
@@ -29,12 +30,17 @@ class _Chunks(NamedTuple):
     labels: jax.Array
     sources: jax.Array
     in_use: jax.Array
+    caps: jax.Array | None
+    """The soft cap of each label's logits, if there is one."""
+
+    def cap(self, chunk: jax.Array) -> jax.Array | None:
+        return None if self.caps is None else self.caps[chunk][:, None]
 
 
-def project(hidden: jax.Array, table: jax.Array) -> jax.Array:
-    """Computes float32 logits [..., V] from hidden states [..., D] and a table [V, D]."""
+def project(hidden: jax.Array, table: jax.Array, cap: jax.Array | float | None = None) -> jax.Array:
+    """Computes float32 logits [..., V] from hidden states [..., D] and a table [V, D], under an optional soft cap."""
     logits = _product("td,vd->tv", hidden.reshape(-1, hidden.shape[-1]), table.astype(hidden.dtype))
-    return logits.reshape(*hidden.shape[:-1], -1)
+    return capped(logits.reshape(*hidden.shape[:-1], -1), cap)
 
 
 def score_labels(
@@ -45,31 +51,38 @@ def score_labels(
     chunk_size: int | None = None,
     *,
     temperature: jax.Array | None = None,
+    cap: float | None = None,
 ) -> TokenScores:
     """Scores each label [R, W] that is not -100 from the hidden state [R, W, D] `lookback` places before it.
 
-    With a `temperature` [R, W], the scores are those of the logits divided by it, and they include the entropy.
+    With a `temperature` [R, W], the scores are those of the logits divided by it, and they include the entropy. The
+    soft `cap` comes before that division.
     """
+    caps = None if cap is None else jnp.full(labels.shape, cap, jnp.float32)
     if with_entropy := temperature is not None:
         # The projection is linear, so the hidden states can be divided instead. Padding has a temperature of 0.
-        hidden = (hidden / jnp.where(temperature > 0, temperature, 1)[..., None]).astype(hidden.dtype)
+        divisor = jnp.where(temperature > 0, temperature, 1)
+        hidden = (hidden / divisor[..., None]).astype(hidden.dtype)
+        caps = None if caps is None else caps / divisor  # Dividing a logit and its cap divides the capped logit.
     rows, width = labels.shape
     row_axes, sequence_axes = placement.current().token_axes((rows, width), also=("tp",))
     by_row, by_token = PartitionSpec(row_axes or None), PartitionSpec(row_axes or None, sequence_axes or None)
     sources = jnp.broadcast_to(jnp.arange(width) - lookback, labels.shape).clip(0)
     places = jnp.broadcast_to(jnp.arange(width), labels.shape)
 
-    def score_own(shards: Shards, part: jax.Array, hidden: jax.Array, places: Any, labels: Any, sources: Any) -> Any:
+    def score_own(shards: Shards, part: jax.Array, by_place: Any, labels: Any, sources: Any) -> Any:
         """A device scores the labels that are predicted from its stretch of a row, wherever in the row they are."""
+        hidden, places, caps = by_place
         sources -= places[:, :1]
         is_own = (labels != IGNORE_INDEX) & (sources >= 0) & (sources < hidden.shape[1])
         sources += hidden.shape[1] * jnp.arange(len(hidden))[:, None]
-        flat = (hidden.reshape(-1, hidden.shape[-1]), labels.ravel(), sources.ravel(), is_own.ravel())
+        flat = (hidden.reshape(-1, hidden.shape[-1]), *jax.tree.map(jnp.ravel, (caps, labels, sources, is_own)))
         size = min(places.size, chunk_size or devices.current().score_chunk)
         return [result.reshape(1, *labels.shape) for result in _score_marked(shards, part, *flat, size, with_entropy)]
 
-    specs = (by_token, by_token, by_row, by_row), PartitionSpec(sequence_axes or None, row_axes or None)
-    results = with_table(score_own, table.astype(hidden.dtype), *specs)(hidden, places, jnp.asarray(labels), sources)
+    specs = (by_token, by_row, by_row), PartitionSpec(sequence_axes or None, row_axes or None)
+    run = with_table(score_own, table.astype(hidden.dtype), *specs)
+    results = run((hidden, places, caps), jnp.asarray(labels), sources)
     log_prob, logsumexp, mean_logit, argmax, *entropy = (result.sum(0) for result in results)
     # A label outside the vocabulary gives NaN, never the score of some other token.
     log_prob += jnp.where((labels != IGNORE_INDEX) & ((labels < 0) | (labels >= len(table))), jnp.nan, 0)
@@ -80,6 +93,7 @@ def _score_marked(
     shards: Shards,
     part: jax.Array,
     hidden: jax.Array,
+    caps: jax.Array | None,
     labels: jax.Array,
     sources: jax.Array,
     marked: jax.Array,
@@ -90,7 +104,9 @@ def _score_marked(
     order = jnp.pad(jnp.argsort(~marked), (0, -len(marked) % size)).reshape(-1, size)
     in_use = jnp.arange(order.size).reshape(order.shape) < marked.sum()
     # An index past the end reads zeros, and takes no gradient.
-    chunks = _Chunks(labels[order], jnp.where(in_use, sources[order], len(hidden)), in_use[:, 0].sum().clip(1))
+    sources = jnp.where(in_use, sources[order], len(hidden))
+    caps = None if caps is None else caps.at[sources].get(mode="clip")
+    chunks = _Chunks(labels[order], sources, in_use[:, 0].sum().clip(1), caps)
     results = _score(shards, with_entropy, part, hidden, chunks)
     return [jnp.where(marked, result.ravel()[(marked.cumsum() - 1).clip(0)], 0) for result in results]
 
@@ -106,10 +122,10 @@ def _score(shards: Shards, with_entropy: bool, part: jax.Array, hidden: jax.Arra
 
 
 def _forward(shards: Shards, with_entropy: bool, part: jax.Array, hidden: jax.Array, chunks: _Chunks) -> Any:
-    table, (labels, sources, chunk_count) = shards.gather(part), chunks
+    table, (labels, sources, chunk_count, _) = shards.gather(part), chunks
 
     def step(chunk: jax.Array, results: Any) -> Any:
-        logits = project(_rows(hidden, sources[chunk]), table)
+        logits = project(_rows(hidden, sources[chunk]), table, chunks.cap(chunk))
         peak = logits.max(-1, keepdims=True)
         logsumexp = peak[..., 0] + jnp.log(jnp.exp(logits - peak).sum(-1))
         label = labels[chunk][..., None].clip(0, len(table) - 1)
@@ -130,7 +146,8 @@ def _forward(shards: Shards, with_entropy: bool, part: jax.Array, hidden: jax.Ar
 
 
 def _backward(shards: Shards, with_entropy: bool, saved: Any, cotangents: Any) -> Any:
-    table, hidden, (labels, sources, chunk_count), logsumexp = saved
+    table, hidden, chunks, logsumexp = saved
+    labels, sources, chunk_count, _ = chunks
 
     def step(chunk: jax.Array, carry: Any) -> Any:
         d_table, d_hidden = carry
@@ -138,8 +155,10 @@ def _backward(shards: Shards, with_entropy: bool, saved: Any, cotangents: Any) -
             x[chunk].reshape(-1, 1) for x in (labels, logsumexp, *cotangents[:3])
         )
         inputs = _rows(hidden, sources[chunk])
-        d_logits = jnp.exp(project(inputs, table) - normalizer) * (d_logsumexp - d_log_prob) + d_mean / len(table)
-        d_logits = (d_logits + jnp.where(label == jnp.arange(len(table)), d_log_prob, 0)).astype(table.dtype)
+        logits = project(inputs, table, chunks.cap(chunk))
+        d_logits = jnp.exp(logits - normalizer) * (d_logsumexp - d_log_prob) + d_mean / len(table)
+        d_logits += jnp.where(label == jnp.arange(len(table)), d_log_prob, 0)
+        d_logits = before_cap(d_logits, logits, chunks.cap(chunk)).astype(table.dtype)
         d_inputs = _product("tv,vd->td", d_logits, table).astype(hidden.dtype)
         d_table = jnp.where(chunk == 0, 0, d_table)  # Cheaper than filling it with zeros first.
         return d_table + _product("tv,td->vd", d_logits, inputs), d_hidden.at[sources[chunk]].add(d_inputs, mode="drop")

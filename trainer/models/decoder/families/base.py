@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainer.errors import ModelError
+from trainer.hf.fused import Fused
 from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.layers.rope import Rope
@@ -53,6 +54,26 @@ def llama_like(config: Any, *, windowed: bool = False, partial_rope: bool = Fals
         "query_scale": head_size**-0.5,
     }
     return Architecture(**(shared | differences))
+
+
+def with_experts(names: WeightNames) -> WeightNames:
+    """Adds the usual names of routers and experts. A checkpoint may hold each expert alone, or a layer's together."""
+    renames = {
+        r"\.(gate|shared_expert_gate|router\.proj)$": r".\1.weight",
+        r"\.w1$": ".gate_proj.weight",
+        r"\.w3$": ".up_proj.weight",
+        r"\.w2$": ".down_proj.weight",
+    }
+    return dataclasses.replace(
+        names,
+        stacked=[*names.stacked, "experts"],
+        renames={**names.renames, **renames},
+        fused=[
+            Fused("gate_up_proj", ("gate_proj.weight", "up_proj.weight")),
+            Fused("down_proj", ("down_proj.weight",)),
+        ],
+        keeps_spelling=True,
+    )
 
 
 def biases(config: Any) -> dict[str, Any]:

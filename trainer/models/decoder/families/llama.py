@@ -1,12 +1,26 @@
 """Llama and its close relatives."""
 
 import dataclasses
+from typing import Any
 
+from trainer.models.decoder.architecture import Architecture, Mixture
 from trainer.models.decoder.families.base import LLAMA_NAMES, Family, biases, llama_like
 
 _MIXTRAL_NAMES = dataclasses.replace(
     LLAMA_NAMES, stacked=["layers", "experts"], renames={r"\.(gate|w[123])$": r".\1.weight"}
 )
+
+
+def _mixtral(config: Any) -> Architecture:
+    experts = Mixture(
+        count=config.num_local_experts,
+        top_k=config.num_experts_per_tok,
+        width=config.intermediate_size,
+        name="block_sparse_moe",
+        balancing=config.router_aux_loss_coef,
+    )
+    return llama_like(config, windowed=True, experts=experts, mlp_width=0)
+
 
 FAMILIES = {
     "llama": Family(
@@ -24,9 +38,7 @@ FAMILIES = {
     "mixtral": Family(
         "MixtralForCausalLM",
         "MixtralForSequenceClassification",
-        lambda config: llama_like(
-            config, windowed=True, experts=config.num_local_experts, top_k=config.num_experts_per_tok
-        ),
+        _mixtral,
         names=_MIXTRAL_NAMES,
         unimplemented=("layer_types", "router_jitter_noise"),
     ),

@@ -1,0 +1,95 @@
+"""The half of a layer that works on each token alone: an MLP, a mixture of experts, or both.
+
+Shapes: R rows of W tokens, D width, E experts, k choices per token.
+"""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from trainer.models.decoder import remat
+from trainer.models.decoder.architecture import Architecture, Mixture
+from trainer.models.decoder.experts import Experts
+from trainer.models.decoder.norms import norm
+from trainer.models.layers import Linear, activation, parameter
+
+
+def feed_forward(arch: Architecture, x: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    """Adds its modules to the calling layer. `x` is `residual` after its norm.
+
+    Returns the output [R, W, D] and, with experts, the router's float32 logits [R, W, E].
+    """
+    if (mixture := arch.experts) is None:
+        return Mlp(arch, name="mlp")(x), None
+    if not mixture.beside_mlp:
+        return MixtureOfExperts(arch, mixture, name=mixture.name)(x)
+    logits, *routing = ScaledRouter(mixture, arch.epsilon, name="router")(residual)
+    own_input = norm(arch, "pre_feedforward_layernorm_2")(residual)
+    mixed = Experts(mixture, arch.activation, name="experts")(own_input, *routing)
+    dense = norm(arch, "post_feedforward_layernorm_1")(Mlp(arch, name="mlp")(x))
+    return dense + norm(arch, "post_feedforward_layernorm_2")(mixed), logits
+
+
+class Mlp(nn.Module):
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        arch, activate = self.architecture, activation(self.architecture.activation)
+        inner = checkpoint_name(Linear(arch.mlp_width, arch.mlp_bias, name="up_proj")(x), remat.UP)
+        if arch.gated_mlp:
+            inner *= activate(checkpoint_name(Linear(arch.mlp_width, arch.mlp_bias, name="gate_proj")(x), remat.GATE))
+        else:
+            inner = activate(inner)
+        return checkpoint_name(Linear(arch.width, arch.mlp_bias, name="down_proj")(inner), remat.DOWN)
+
+
+class MixtureOfExperts(nn.Module):
+    """A linear router and its experts. If the architecture has an MLP too, that is an expert for all tokens."""
+
+    architecture: Architecture
+    mixture: Mixture
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        arch, mixture = self.architecture, self.mixture
+        logits = _scores(self, "gate", mixture.count, x)
+        if mixture.biased:
+            logits += parameter(self, "gate_bias", (mixture.count,), nn.initializers.zeros)
+        y = Experts(mixture, arch.activation, name="experts")(x, *_choose(mixture, logits))
+        if arch.mlp_width:
+            share = jax.nn.sigmoid(_scores(self, "shared_expert_gate", 1, x))
+            y += share.astype(x.dtype) * Mlp(arch, name="shared_expert")(x)
+        return y, logits
+
+
+class ScaledRouter(nn.Module):
+    """Gemma 4's router. It normalizes its input, and has a factor for each feature and one for each expert."""
+
+    mixture: Mixture
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Returns the logits, the choices and their shares."""
+        x, count, width = x.astype(jnp.float32), self.mixture.count, x.shape[-1]
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon) * width**-0.5
+        logits = _scores(self, "proj", count, x * parameter(self, "scale", (width,), nn.initializers.ones))
+        choices, shares = _choose(self.mixture, logits)
+        factors = parameter(self, "per_expert_scale", (count,), nn.initializers.ones).astype(jnp.float32)
+        return logits, choices, shares * factors[choices]
+
+
+def _scores(module: nn.Module, name: str, count: int, x: jax.Array) -> jax.Array:
+    """A product in float32. It is not a `Linear`, so that its matrix gets no adapter and is never quantized."""
+    matrix = parameter(module, name, (count, x.shape[-1]))
+    return jnp.einsum("rwd,ed->rwe", x.astype(jnp.float32), matrix.astype(jnp.float32))
+
+
+def _choose(mixture: Mixture, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns each token's experts [R, W, k], and the share of each in its output."""
+    top_logits, choices = jax.lax.top_k(logits, mixture.top_k)
+    if mixture.shares_sum_to_one:
+        return choices, jax.nn.softmax(top_logits)
+    return choices, jnp.exp(top_logits - jax.nn.logsumexp(logits, -1, keepdims=True))
