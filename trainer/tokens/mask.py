@@ -30,6 +30,11 @@ class Tokens(NamedTuple):
         places = jnp.broadcast_to(jnp.arange(segment_ids.shape[1]), segment_ids.shape)
         return cls(*(jnp.asarray(x, jnp.int32) for x in (places, segment_ids, branch_ids, positions)))
 
+    def joined(self, is_joined: jax.Array) -> "Tokens":
+        """Gives each run of marked tokens the place of its first, so that they all see one another."""
+        follows_own_run = is_joined & jnp.pad(is_joined[:, :-1], [(0, 0), (1, 0)])
+        return self._replace(place=jax.lax.cummax(jnp.where(follows_own_run, 0, self.place), axis=1))
+
     def padded(self, multiple: int) -> "Tokens":
         return Tokens(*(pad_rows(x, multiple) for x in self))
 
@@ -47,6 +52,8 @@ class CausalMask(struct.PyTreeNode):
     nearest: jax.Array
     """[R, N, M]: the shortest distance at which a query block sees a key block."""
     block_size: int = struct.field(pytree_node=False)
+    looks_ahead: bool = struct.field(pytree_node=False, default=False)
+    """Whether tokens may have been `joined`, so that the mask is not empty above its diagonal."""
 
     @classmethod
     def create(

@@ -68,6 +68,29 @@ def test_values_and_gradients_match_dense_attention(name, first, rows, window):
         np.testing.assert_allclose(ours, expected, atol=2e-5, equal_nan=False)
 
 
+@pytest.mark.parametrize("name", choice.ATTENTION)
+def test_joined_tokens_see_one_another_across_blocks_and_a_window_limits_only_looking_back(name):
+    batch, window = pack([random_pairs([(22, 3, 2), (12, 2, 2)], 9)], WIDTH), 5
+    allowed, is_joined = allowed_by_rule(batch, window), np.zeros((1, WIDTH), bool)
+    for first, end in [(1, 4), (5, 20), (28, 37)]:
+        is_joined[0, first:end] = True
+        allowed[0, first:end, first:end] |= np.triu(np.ones((end - first,) * 2, bool))
+    random, real = np.random.default_rng(0), (batch["segment_ids"] != 0)[..., None, None]
+    *inputs, cotangent = (random.standard_normal((1, WIDTH, heads, 4), np.float32) for heads in (2, 1, 1, 2))
+
+    def ours(*inputs):
+        tokens = Tokens.of(batch["segment_ids"], batch["branch_ids"], batch["positions"]).joined(is_joined)
+        return attend(name, *inputs, CausalMask.between(tokens, tokens, BLOCK).replace(looks_ahead=True), window)
+
+    def results(function):
+        output, backward = jax.vjp(lambda *inputs: function(*inputs) * real, *inputs)
+        return output, *backward(cotangent)
+
+    dense = functools.partial(jax.nn.dot_product_attention, mask=allowed[:, None], scale=1.0)
+    for found, expected in zip(*jax.jit(lambda: (results(ours), results(dense)))(), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5, equal_nan=False)
+
+
 def test_splash_skips_blocks_and_agrees_over_several():
     batch = pack([random_pairs([(130, 126, 128), (100, 60, 50)], 9)], 640)
     mask, random = mask_of(batch, None), np.random.default_rng(0)

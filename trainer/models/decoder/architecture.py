@@ -61,6 +61,8 @@ class Architecture:
     epsilon: float
     tied_embeddings: bool
     padding_id: int | None = None
+    two_way_id: int | None = None
+    """Consecutive tokens with this id, such as those of an image, attend to one another in both directions."""
     embedding_scale: float = 1.0
     query_scale: float
     layer_norm: bool = False

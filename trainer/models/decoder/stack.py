@@ -124,6 +124,8 @@ class DecoderStack(nn.Module):
         by_layer = PartitionSpec(None, *by_token)
         specs = (by_token, by_layer, by_token, jax.tree.map(lambda each: each.spec, shards))
         destination = _destination(tokens, slot)
+        if arch.two_way_id is not None:
+            tokens = tokens.joined(batch["input_ids"] == arch.two_way_id)
         layers = functools.partial(self._layers, shards, sequence, caches, destination)
         run = placement.per_device(layers, axes, specs, (by_token, by_layer))
         x, outputs = run(x, inputs, tokens, jax.tree.map(Shards.spread, shards, weights))
@@ -151,6 +153,7 @@ class DecoderStack(nn.Module):
         """Runs all layers on one device's tokens, given that device's parts of the weights."""
         architecture, kinds = self.architecture, self.architecture.by_kind()
         mask = CausalMask.between(tokens, Tokens(*(placement.whole_rows(own, sequence) for own in tokens)))
+        mask = mask.replace(looks_ahead=architecture.two_way_id is not None)
 
         def layer(kind: str, kernel: str, carry: Tree, learned: Tree, own: Tree, views: View) -> Tree:
             (x, latest), (weights, own_input), (number, view_number) = carry, learned, own

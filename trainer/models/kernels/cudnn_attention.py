@@ -1,4 +1,4 @@
-"""cuDNN's attention. It takes our mask as a dense bias, so it skips the upper triangle and nothing else.
+"""cuDNN's attention. It takes our mask as a dense bias, so it skips at most the upper triangle.
 
 JAX gives no name to its softmax's statistics, so they can't be kept, and the backward pass runs it forward again.
 """
@@ -6,22 +6,29 @@ JAX gives no name to its softmax's statistics, so they can't be kept, and the ba
 from typing import Any
 
 import jax
+from flax import struct
 
 from trainer.tokens.mask import CausalMask, pad_rows
 
 
-def prepare(mask: CausalMask, window: int) -> jax.Array:
-    return mask.dense(window, multiple=2)[:, None]
+class Bias(struct.PyTreeNode):
+    allowed: jax.Array
+    is_triangular: bool = struct.field(pytree_node=False)
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array, library: Any = "cudnn") -> jax.Array:
+def prepare(mask: CausalMask, window: int) -> Bias:
+    is_whole = mask.queries.place.shape == mask.keys.place.shape  # A stretch of a row does not start on the diagonal.
+    return Bias(mask.dense(window, multiple=2)[:, None], is_triangular=is_whole and not mask.looks_ahead)
+
+
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, bias: Bias, library: Any = "cudnn") -> jax.Array:
     output = jax.nn.dot_product_attention(
         pad_rows(query, 2),
         pad_rows(key, 2),
         pad_rows(value, 2),
-        mask=allowed,
+        mask=bias.allowed,
         scale=1.0,
-        is_causal=query.shape[1] == key.shape[1],  # A device's stretch of a row does not start on the diagonal.
+        is_causal=bias.is_triangular,
         implementation=library,
     )
     return output[:, : query.shape[1]]
