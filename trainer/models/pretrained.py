@@ -385,4 +385,8 @@ def _any_layer(names: WeightNames, name: str) -> str:
 def _parse_config(text: str) -> Any:
     import transformers
 
-    return transformers.AutoConfig.for_model(**json.loads(text))
+    def decoded(value: dict[str, Any]) -> Any:
+        """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
+        return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+    return transformers.AutoConfig.for_model(**json.loads(text, object_hook=decoded))

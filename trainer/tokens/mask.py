@@ -69,6 +69,11 @@ class CausalMask(struct.PyTreeNode):
         nearest = jax.lax.map(lambda block: distance(block, key_blocks).min((2, 3)), queries.in_blocks(size))
         return cls(queries, keys, nearest.transpose(2, 0, 1), size)
 
+    def longest_sequences(self) -> jax.Array:
+        """Returns, for each query, the length of its example's prompt and longest completion together: [R, Q]."""
+        same_example = self.queries.segment[:, :, None] == self.keys.segment[:, None]
+        return jnp.where(same_example, self.keys.position[:, None] + 1, 0).max(-1)
+
     def dense(self, window: jax.Array | int, multiple: int = 1) -> jax.Array:
         """Returns the mask as booleans [R, Q, K], padded to a multiple. Padding sees itself, so softmax is defined."""
         queries, keys = self.queries.padded(multiple), self.keys.padded(multiple)

@@ -65,10 +65,18 @@ class Architecture:
     """Consecutive tokens with this id, such as those of an image, attend to one another in both directions."""
     embedding_scale: float = 1.0
     query_scale: float
+    query_growth: tuple[float, int] | None = None
+    """With (β, n), a query is also scaled by 1 + β log(1 + position // n)."""
+    residual_scale: float = 1.0
+    """Scales what attention and the MLP add to the hidden states."""
     layer_norm: bool = False
     norm_offset: float = 0.0
+    norm_inputs: bool = True
+    """Whether attention and the MLP have a norm before them."""
     norm_outputs: bool = False
-    """Whether attention and the MLP have a norm after them as well as before."""
+    """Whether they have one after them."""
+    norm_across_heads: bool = False
+    """Whether the queries and the keys each have one norm over all heads. With `norm_heads`, it is over each head."""
     norm_heads: bool = False
     norm_values: bool = False
     """Whether each head of the values has a norm, without a weight."""
@@ -85,7 +93,10 @@ class Architecture:
     output_bias: bool = False
     mlp_bias: bool = False
     gated_mlp: bool = True
+    fused_gate: bool = False
+    """Whether the MLP has one matrix for its gate and its input, in that order."""
     experts: Mixture | None = None
+    logit_scale: float = 1.0
     logit_cap: float | None = None
     """With this soft cap c, a logit z becomes c * tanh(z / c)."""
 

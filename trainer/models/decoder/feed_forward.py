@@ -37,11 +37,13 @@ class Mlp(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         arch, activate = self.architecture, activation(self.architecture.activation)
-        inner = checkpoint_name(Linear(arch.mlp_width, arch.mlp_bias, name="up_proj")(x), remat.UP)
-        if arch.gated_mlp:
-            inner *= activate(checkpoint_name(Linear(arch.mlp_width, arch.mlp_bias, name="gate_proj")(x), remat.GATE))
+        if arch.fused_gate:
+            gate, up = jnp.split(Linear(2 * arch.mlp_width, arch.mlp_bias, name="gate_up_proj")(x), 2, axis=-1)
         else:
-            inner = activate(inner)
+            up = Linear(arch.mlp_width, arch.mlp_bias, name="up_proj")(x)
+            gate = Linear(arch.mlp_width, arch.mlp_bias, name="gate_proj")(x) if arch.gated_mlp else None
+        up = checkpoint_name(up, remat.UP)
+        inner = activate(up) if gate is None else up * activate(checkpoint_name(gate, remat.GATE))
         return checkpoint_name(Linear(arch.width, arch.mlp_bias, name="down_proj")(inner), remat.DOWN)
 
 

@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from trainer.core.trees import Tree
@@ -20,6 +21,16 @@ def _row_major(x: jax.Array) -> jax.Array:
     return with_layout_constraint(x, Layout(major_to_minor=(0, 1, 2))) if devices.current().pins_layout else x
 
 
+def _block_input(arch: Architecture, norm_name: str, x: jax.Array) -> jax.Array:
+    return norm(arch, norm_name)(_row_major(x)) if arch.norm_inputs else _row_major(x)
+
+
+def _block_output(arch: Architecture, norm_name: str, y: jax.Array) -> jax.Array:
+    y = norm(arch, norm_name)(y) if arch.norm_outputs else y
+    # In 16 bits, the scale itself would be rounded, the same way in every layer.
+    return y if arch.residual_scale == 1 else (y.astype(jnp.float32) * arch.residual_scale).astype(y.dtype)
+
+
 class Layer(nn.Module):
     architecture: Architecture
     kernel: str
@@ -32,12 +43,12 @@ class Layer(nn.Module):
     ) -> tuple[jax.Array, Tree]:
         arch = self.architecture
         attention = SelfAttention(arch, self.kernel, self.sequence_axes, name="self_attn")
-        y, new = attention(norm(arch, "input_layernorm")(_row_major(x)), view, cached, reused)
-        x += norm(arch, "post_attention_layernorm")(y) if arch.norm_outputs else y
+        y, new = attention(_block_input(arch, "input_layernorm", x), view, cached, reused)
+        x += _block_output(arch, "post_attention_layernorm", y)
 
-        y = norm(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm")(_row_major(x))
+        y = _block_input(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm", x)
         y, router_logits = feed_forward(arch, y, x)
-        x += norm(arch, "post_feedforward_layernorm")(y) if arch.norm_outputs else y
+        x += _block_output(arch, "post_feedforward_layernorm", y)
 
         if own_input is not None:
             x += gated_input(arch, x, own_input)

@@ -278,7 +278,8 @@ class Decoder(DecoderBase, kw_only=True):
         )
 
     def _logits(self, hidden: jax.Array) -> LazyLogits:
-        return LazyLogits(hidden, self._table(), self.architecture.logit_cap)
+        arch = self.architecture
+        return LazyLogits(hidden * arch.logit_scale, self._table(), arch.logit_cap)
 
     def _table(self) -> jax.Array:
         return (self.lm_head or self.model.embed_tokens).weight

@@ -157,7 +157,15 @@ class Sampler:
         """
         self.model.check_length(max(map(len, prompts), default=1) + self.max_new_tokens - 1)
         vocab_size = self.model.architecture.vocab_size
+        switch = next((rope.switch for rope in self.model.architecture.ropes if rope.switch), None)
         for number, prompt in enumerate(prompts, 1):
+            # The keys in the cache would have been rotated by other frequencies than the later queries.
+            if switch and len(prompt) - 1 <= switch < len(prompt) - 1 + self.max_new_tokens:
+                raise DataError(
+                    f"Prompt {number} has {len(prompt)} tokens, and max_new_tokens={self.max_new_tokens} would take it "
+                    f"past the {switch} at which rope_type='longrope' changes its frequencies. Sampling across that "
+                    "length is not implemented."
+                )
             if len(prompt) == 0 or not 0 <= min(prompt) <= max(prompt) < vocab_size:
                 raise DataError(f"Prompt {number} must have at least one token, and ids from 0 to {vocab_size - 1}.")
 

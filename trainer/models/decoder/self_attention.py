@@ -26,6 +26,21 @@ class View(NamedTuple):
     """The attention mask, in the form that the kernel prepared."""
     rope_table: jax.Array | None
     window: jax.Array
+    positions: jax.Array
+
+
+def _normed(arch: Architecture, name: str, heads: jax.Array) -> jax.Array:
+    if arch.norm_across_heads:
+        return norm(arch, name)(heads.reshape(*heads.shape[:2], -1)).reshape(heads.shape)
+    return norm(arch, name)(heads) if arch.norm_heads else heads
+
+
+def _scaled(arch: Architecture, query: jax.Array, positions: jax.Array) -> jax.Array:
+    if arch.query_growth is None:
+        return query * arch.query_scale
+    strength, span = arch.query_growth
+    scales = arch.query_scale * (1 + strength * jnp.log1p(positions // span))
+    return (query * scales[..., None, None]).astype(query.dtype)
 
 
 class SelfAttention(nn.Module):
@@ -41,7 +56,7 @@ class SelfAttention(nn.Module):
         arch, is_decoding = self.architecture, cached is not None and cached.is_decoding
         # Splitting into heads can transpose the weight, which is not worth it for one token in each row.
         query, *own = self._project(x, None if is_decoding else arch.head_size)
-        query = self._rotated(query, "q_norm", view) * arch.query_scale
+        query = _scaled(arch, self._rotated(query, "q_norm", view), view.positions)
         if reused is None:
             key, value = self._rotated(own[0], "k_norm", view), own[-1]
             value = RMSNorm(arch.epsilon, use_weight=False)(value) if arch.norm_values else value
@@ -63,7 +78,9 @@ class SelfAttention(nn.Module):
         """Returns the result of each of the `projected_heads`, [R, W, heads, head size]."""
         arch = self.architecture
         if arch.fused_qkv:
-            projected = jnp.split(Linear(3 * arch.width, arch.qkv_bias, name="qkv_proj")(x), 3, axis=-1)
+            queries, keys = arch.heads * arch.head_size, arch.key_heads * arch.head_size
+            fused = Linear(queries + 2 * keys, arch.qkv_bias, name="qkv_proj")(x)
+            projected = jnp.split(fused, [queries, queries + keys], axis=-1)
         else:
             projected = [
                 Linear(count * arch.head_size, arch.qkv_bias, name=name)(x, head_size)
@@ -73,6 +90,5 @@ class SelfAttention(nn.Module):
 
     @nn.nowrap
     def _rotated(self, heads: jax.Array, norm_name: str, view: View) -> jax.Array:
-        if self.architecture.norm_heads:
-            heads = norm(self.architecture, norm_name)(heads)
+        heads = _normed(self.architecture, norm_name, heads)
         return heads if view.rope_table is None else rotate(heads, view.rope_table)

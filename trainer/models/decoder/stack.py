@@ -33,7 +33,7 @@ from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens
 
 __all__ = ["SHARDING_RULES", "Cache", "DecoderStack", "StackOutput"]
 
-_INTO_HEADS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj")
+_INTO_HEADS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
 SHARDING_RULES = (
     *((f"*.{name}.weight", PartitionSpec("tp", "fsdp")) for name in _INTO_HEADS),
     *((f"*.{name}.weight", PartitionSpec("fsdp", "tp")) for name in ("o_proj", "down_proj")),
@@ -266,5 +266,6 @@ def _views(arch: Architecture, kernel: str, mask: CausalMask) -> tuple[np.ndarra
 
 
 def _view(kernel: str, mask: CausalMask, window: int, rope: Rope | None) -> View:
-    rope_table = rope.table(mask.queries.position) if rope else None
-    return View(choice.attention_module(kernel).prepare(mask, window), rope_table, jnp.asarray(window))
+    positions = mask.queries.position
+    rope_table = rope.table(positions, mask.longest_sequences() if rope.switch else 0) if rope else None
+    return View(choice.attention_module(kernel).prepare(mask, window), rope_table, jnp.asarray(window), positions)

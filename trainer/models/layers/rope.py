@@ -13,6 +13,7 @@ from trainer.errors import ModelError
 from trainer.system import devices
 
 Settings = Mapping[str, Any]
+_ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,9 @@ class Rope:
     frequencies: tuple[float, ...]
     """Radians per position, for each pair of features that turns. Features beyond those pairs are left alone."""
     magnitude: float = 1.0
+    switch: int | None = None
+    """If set, all positions of a sequence that is longer than this use the `long_frequencies` instead."""
+    long_frequencies: tuple[float, ...] = ()
 
     @classmethod
     def from_settings(cls, settings: Settings, head_size: int, *, partial: bool = False) -> Self:
@@ -44,11 +48,22 @@ class Rope:
             raise ModelError(f"head_dim={head_size} can't be rotated in pairs with partial_rotary_factor={share or 1}.")
         plain = float(settings["rope_theta"]) ** -(np.arange(0, size, 2) / size)
         frequencies, magnitude = _SCALINGS[kind](plain, settings)
-        return cls(tuple(frequencies.tolist()), magnitude)
+        if kind != "longrope":
+            return cls(tuple(frequencies.tolist()), magnitude)
+        long = _each_slowed(plain, settings, "long_factor")
+        return cls(tuple(frequencies.tolist()), magnitude, settings[_ORIGINAL], tuple(long.tolist()))
 
-    def table(self, positions: jax.Array) -> jax.Array:
-        """Returns the cosines and sines [2, R, W, 1, pairs] for positions [R, W]."""
-        angles = positions[..., None, None] * np.asarray(self.frequencies, np.float32)
+    def stopped(self) -> Self:
+        """Returns an embedding of the same shape that changes nothing, for a layer that ignores positions."""
+        return type(self)((0.0,) * len(self.frequencies))
+
+    def table(self, positions: jax.Array, lengths: jax.Array | int = 0) -> jax.Array:
+        """Returns the cosines and sines [2, R, W, 1, pairs] for positions [R, W], in sequences of these lengths."""
+        frequencies: Any = np.asarray(self.frequencies, np.float32)
+        if self.switch:
+            is_long = jnp.asarray(lengths)[..., None, None] > self.switch
+            frequencies = jnp.where(is_long, np.asarray(self.long_frequencies, np.float32), frequencies)
+        angles = positions[..., None, None] * frequencies
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.magnitude
 
 
@@ -76,7 +91,7 @@ def _proportional(frequencies: np.ndarray, settings: Settings) -> tuple[np.ndarr
 
 
 def _llama3(frequencies: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
-    turns = settings["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    turns = settings[_ORIGINAL] * frequencies / (2 * math.pi)
     how_fully = np.interp(turns, [settings["low_freq_factor"], settings["high_freq_factor"]], [1, 0])
     return _slowed(frequencies, settings, how_fully), 1.0
 
@@ -87,7 +102,7 @@ def _yarn(frequencies: np.ndarray, settings: Settings) -> tuple[np.ndarray, floa
     pairs = len(frequencies)
 
     def pair_that_makes(turns: float) -> float:
-        radians = 2 * math.pi * turns / settings["original_max_position_embeddings"]
+        radians = 2 * math.pi * turns / settings[_ORIGINAL]
         return -pairs * math.log(radians, settings["rope_theta"])
 
     def gain(strength: float) -> float:
@@ -104,6 +119,19 @@ def _yarn(frequencies: np.ndarray, settings: Settings) -> tuple[np.ndarray, floa
     return _slowed(frequencies, settings, how_fully), magnitude
 
 
+def _each_slowed(frequencies: np.ndarray, settings: Settings, name: str) -> np.ndarray:
+    if len(factors := settings.get(name) or ()) != len(frequencies):
+        raise ModelError(f"rope_type='longrope' needs {len(frequencies)} numbers in {name}, not {len(factors)}.")
+    return frequencies / np.asarray(factors)
+
+
+def _longrope(frequencies: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
+    if (magnitude := settings.get("attention_factor")) is None:
+        stretch = settings.get("factor") or settings["max_position_embeddings"] / settings[_ORIGINAL]
+        magnitude = math.sqrt(1 + math.log(max(stretch, 1), settings[_ORIGINAL]))
+    return _each_slowed(frequencies, settings, "short_factor"), magnitude
+
+
 # Each function takes the plain frequencies, and returns its own and a scale for the rotated features.
 _SCALINGS: dict[str, Callable[[np.ndarray, Settings], tuple[np.ndarray, float]]] = {
     "default": lambda frequencies, settings: (frequencies, 1.0),
@@ -111,4 +139,5 @@ _SCALINGS: dict[str, Callable[[np.ndarray, Settings], tuple[np.ndarray, float]]]
     "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.errors import ModelError
 from trainer.models.decoder.architecture import Architecture
-from trainer.models.decoder.families import gemma, gemma4, gpt2, llama, qwen
+from trainer.models.decoder.families import gemma, gemma4, gpt2, granite, llama, olmo, phi, qwen
 from trainer.models.decoder.families.base import Family
 from trainer.models.decoder.families.multimodal import MULTIMODAL
 from trainer.models.layers.basic import activation
@@ -17,6 +17,9 @@ FAMILIES: Mapping[str, Family] = {
     **qwen.FAMILIES,
     **gemma.FAMILIES,
     **gemma4.FAMILIES,
+    **phi.FAMILIES,
+    **olmo.FAMILIES,
+    **granite.FAMILIES,
     **gpt2.FAMILIES,
 }
 

@@ -36,8 +36,8 @@ def llama_like(config: Any, *, windowed: bool = False, partial_rope: bool = Fals
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(kinds)
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
         raise ModelError(f"layer_types has {unknown.pop()!r}, which is not implemented.")
-    rope = config.rope_parameters
-    ropes = {kind: Rope.from_settings(rope.get(kind, rope), head_size, partial=partial_rope) for kind in set(kinds)}
+    rope, longest = config.rope_parameters, {"max_position_embeddings": config.max_position_embeddings}
+    ropes = {k: Rope.from_settings(rope.get(k, rope) | longest, head_size, partial=partial_rope) for k in set(kinds)}
     shared = {
         "vocab_size": config.vocab_size,
         "width": config.hidden_size,

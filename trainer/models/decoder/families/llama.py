@@ -22,6 +22,20 @@ def _mixtral(config: Any) -> Architecture:
     return llama_like(config, windowed=True, experts=experts, mlp_width=0)
 
 
+def _ministral3(config: Any) -> Architecture:
+    rope = config.rope_parameters
+    strength = rope.get("llama_4_scaling_beta")
+    growth = (strength, rope["original_max_position_embeddings"]) if strength else None
+    return llama_like(config, windowed=True, query_growth=growth)
+
+
+def _smollm3(config: Any) -> Architecture:
+    plain = llama_like(config, windowed=True, mlp_bias=config.mlp_bias, **biases(config))
+    # Despite its name, `no_rope_layers` has 1 for each layer that rotates.
+    ropes = (rope if config.no_rope_layers[layer] else rope.stopped() for layer, rope in enumerate(plain.ropes))
+    return dataclasses.replace(plain, ropes=tuple(ropes))
+
+
 FAMILIES = {
     "llama": Family(
         "LlamaForCausalLM",
@@ -35,6 +49,10 @@ FAMILIES = {
         lambda config: llama_like(config, windowed=True),
         unimplemented=("layer_types",),
     ),
+    "ministral3": Family(
+        "Ministral3ForCausalLM", "Ministral3ForSequenceClassification", _ministral3, unimplemented=("layer_types",)
+    ),
+    "smollm3": Family("SmolLM3ForCausalLM", "SmolLM3ForSequenceClassification", _smollm3),
     "mixtral": Family(
         "MixtralForCausalLM",
         "MixtralForSequenceClassification",

@@ -16,8 +16,8 @@ class Multimodal:
 
     language_model: str
     """The transformers class with the language-model head."""
-    classifier: str
-    """The transformers class with a head for whole sequences."""
+    classifier: str | None
+    """The transformers class with a head for whole sequences, if it has one."""
     carried: tuple[str, ...]
     """The modules other than the text model, which an export copies."""
 
@@ -38,15 +38,16 @@ def placeholder_ids(config: Any) -> list[int]:
     return [token for name in _PLACEHOLDERS if (token := getattr(config, name, None)) is not None]
 
 
-def _named(prefix: str, *carried: str) -> Multimodal:
-    return Multimodal(f"{prefix}ForConditionalGeneration", f"{prefix}ForSequenceClassification", carried)
+def _named(prefix: str, *carried: str, has_classifier: bool = False) -> Multimodal:
+    classifier = f"{prefix}ForSequenceClassification" if has_classifier else None
+    return Multimodal(f"{prefix}ForConditionalGeneration", classifier, carried)
 
 
 MULTIMODAL = {
-    "gemma3": _named("Gemma3", "vision_tower", "multi_modal_projector"),
+    "gemma3": _named("Gemma3", "vision_tower", "multi_modal_projector", has_classifier=True),
     "gemma4": _named("Gemma4", "vision_tower", "embed_vision", "audio_tower", "embed_audio"),
     "gemma4_unified": _named("Gemma4Unified", "vision_embedder", "embed_vision", "embed_audio"),
     "mistral3": _named("Mistral3", "vision_tower", "multi_modal_projector"),
-    "qwen3_5": _named("Qwen3_5", "visual", "mtp"),
+    "qwen3_5": _named("Qwen3_5", "visual", "mtp", has_classifier=True),
     "qwen3_5_moe": _named("Qwen3_5Moe", "visual", "mtp"),
 }
