@@ -29,6 +29,7 @@ _PEAK_TFLOPS = {
     "TPU v6 lite": 918,
 }
 _AMPERE = 8.0
+_WITH_MUCH_SHARED_MEMORY = (8.0, 9.0, 10.0, 10.3)  # These have 163 KiB or more for a kernel. Others have 99.
 _LEAST_MEMORY_FOR_LONG_ROWS = 28e9
 _UNKNOWN_MEMORY = 16 * 10**9  # Some allocators report no limit. A small card is then the safe guess.
 
@@ -83,6 +84,8 @@ class Target:
     """The kernels in order of preference. The last one always works, so it is not tested at start-up."""
     mask_bytes: int = 0
     """The memory that the preferred attention kernel needs for each pair of a query and a key."""
+    block_bytes: int = 2**14
+    """The largest block of one head that our GPU kernel takes. Four of them must fit in shared memory."""
     grouped_kernels: tuple[str, ...] = ("loops",)
     permutes_by_product: bool = False
     """Whether multiplying by a permutation matrix, which is exact, is faster than slicing the last axis."""
@@ -134,6 +137,7 @@ class Target:
             target,
             precision="bfloat16",
             attention_kernels=("triton", "cudnn", "plain"),
+            block_bytes=2**15 if float(capability) in _WITH_MUCH_SHARED_MEMORY else 2**14,
             grouped_kernels=("triton", "ragged"),
         )
 

@@ -108,6 +108,22 @@ def test_splash_skips_blocks_and_agrees_over_several():
     assert visited.sum(1).tolist() == [1, 2, 3, 1, 2]
 
 
+def test_triton_takes_wide_heads_in_smaller_blocks_and_agrees():
+    batch = pack([random_pairs([(40, 30, 28), (20, 12, 9)], 9)], 150)
+    mask, random = mask_of(batch, None), np.random.default_rng(0)
+    *inputs, cotangent = (random.normal(0, 0.3, (1, 150, heads, 128)).astype(np.float32) for heads in (2, 1, 1, 2))
+    real = (batch["segment_ids"] != 0)[..., None, None]
+
+    def results(name):
+        output, backward = jax.vjp(lambda *inputs: attend(name, *inputs, mask, 50) * real, *inputs)
+        return output, *backward(cotangent)
+
+    ours, expected = (jax.jit(results, static_argnums=0).trace(name) for name in ("triton", "plain"))
+    assert "f32[32,128]" in str(ours.jaxpr) and "f32[64,128]" not in str(ours.jaxpr)
+    for pair in zip(ours.lower().compile()(), expected.lower().compile()(), strict=True):
+        np.testing.assert_allclose(*pair, atol=2e-5, equal_nan=False)
+
+
 def test_masked_blocks_are_never_visited():
     mask = mask_of(pack([random_pairs([(8, 8, 8), (16, 0, 0)], 9)], 48), 8)
 

@@ -20,7 +20,7 @@ from trainer.models.kernels.plain_attention import ATTENDED, FLOOR, MASKED
 from trainer.system import devices
 from trainer.tokens.mask import CausalMask, Tokens, distance, pad_rows, visits
 
-_LEAST_HEAD_SIZE = 16
+_LEAST_SIDE = 16  # Of a matrix in a product.
 _WIDEST_NARROW_HEAD = 256  # In bytes. A wider head leaves no shared memory for loading the next block early.
 
 
@@ -34,6 +34,13 @@ class Walk(struct.PyTreeNode):
     others: Tokens
     block_size: int = struct.field(pytree_node=False)
 
+    def in_blocks_of(self, size: int) -> "Walk":
+        """The same walk through smaller blocks."""
+        parts = self.block_size // size
+        order = (self.order[..., None] * parts + jnp.arange(parts)).reshape(*self.counts.shape, -1)
+        order, counts = jnp.repeat(order, parts, axis=1), jnp.repeat(self.counts * parts, parts, axis=1)
+        return self.replace(order=order, counts=counts, block_size=size)
+
 
 def prepare(mask: CausalMask, window: int) -> tuple[Walk, Walk]:
     """The walk of the queries through the keys, and that of the keys through the queries."""
@@ -45,10 +52,14 @@ def prepare(mask: CausalMask, window: int) -> tuple[Walk, Walk]:
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, walks: tuple[Walk, Walk]) -> jax.Array:
     (rows, width, heads, depth), key_heads = query.shape, key.shape[2]
-    extra = max(_LEAST_HEAD_SIZE, pl.next_power_of_2(depth)) - depth
+    extra = max(_LEAST_SIDE, pl.next_power_of_2(depth)) - depth
+    padded_to = walks[0].block_size
+    fitting = max(_LEAST_SIDE, devices.current().block_bytes // ((depth + extra) * query.dtype.itemsize))
+    if fitting < padded_to:
+        walks = walks[0].in_blocks_of(fitting), walks[1].in_blocks_of(fitting)
 
     def arranged(x: jax.Array) -> jax.Array:
-        x = jnp.pad(pad_rows(x, walks[0].block_size), [(0, 0)] * 3 + [(0, extra)])
+        x = jnp.pad(pad_rows(x, padded_to), [(0, 0)] * 3 + [(0, extra)])
         return x.reshape(*x.shape[:2], key_heads, -1, x.shape[-1])
 
     output = _attend(*map(arranged, (query, key, value)), walks)
