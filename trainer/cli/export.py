@@ -9,6 +9,7 @@ from trainer.models.pretrained import Pretrained
 from trainer.runs import export
 from trainer.system import console, files, runtime
 from trainer.train.saved_run import SavedRun
+from trainer.train.scoring import StepScoring
 
 
 def run(argv: list[str]) -> None:
@@ -33,7 +34,9 @@ def run(argv: list[str]) -> None:
         if not hooks_of(model).has_export():
             raise ConfigError(f"{type(model).__name__} has no format of its own. Its weights are in RUN/checkpoints.")
         params = saved.params(step)
-        export.export(model, params, saved.directory, folder, flags.dtype, step=step)
+        export.export(
+            model, params, saved.directory, folder, flags.dtype, step=step, scoring=StepScoring(saved.trainer, {})
+        )
         console.say(f"Step {step} is in {flags.folder}")
         if isinstance(model, Pretrained) and not files.is_remote(folder):
             rounding = model.check_export(params, folder)

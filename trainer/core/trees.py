@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
+from trainer.core.quantized import is_lazy
+
 Tree = Any
 
 
@@ -57,6 +59,7 @@ def partition(tree: Mapping[str, Any], chosen: Callable[[str], bool]) -> tuple[d
 
 def cast_floats(tree: Tree, dtype: Any) -> Tree:
     def cast(leaf: Any) -> Any:
-        return leaf.astype(dtype) if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+        is_float = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return leaf.astype(dtype) if is_float and not is_lazy(leaf) else leaf
 
-    return jax.tree.map(cast, tree)
+    return jax.tree.map(cast, tree, is_leaf=is_lazy)

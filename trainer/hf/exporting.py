@@ -15,6 +15,7 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
+from trainer.core.quantized import LazyArray, is_lazy, values_of
 from trainer.errors import ConfigError, TrainingError, suggest
 from trainer.hf import companions, hub, layerwise, peft, rounding
 from trainer.hf.checkpoint import Tensor
@@ -33,7 +34,7 @@ class Mergeable(Protocol):
     """A pytree of a `base` array and whatever adapts it, as `trainer.models.layers.weights` makes them."""
 
     @property
-    def base(self) -> jax.Array: ...
+    def base(self) -> jax.Array | LazyArray: ...
 
     def merged(self) -> np.ndarray: ...
 
@@ -155,7 +156,7 @@ def _visit_tensors(weights: Weights, names: WeightNames, visit: Visitor) -> None
     """
 
     def on_host(path: str, name: str, gathered: Mergeable) -> None:
-        weight = jax.tree.map(np.asarray, gathered)
+        weight = jax.tree.map(values_of, jax.tree.map(np.asarray, gathered), is_leaf=is_lazy)
         base, merged = weight.base, weight.merged()
         if names.is_transposed(path):
             base, merged = base.T, merged.T

@@ -1,5 +1,6 @@
 """Moves a stacked parameter between the host and the devices one tensor at a time, so that neither holds it whole."""
 
+import concurrent.futures
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,31 +10,57 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from trainer.core.quantized import BLOCK, Quantized
 from trainer.hf.checkpoint import Window
 from trainer.hf.weight_names import Index
 
 Reader = Callable[[Index, Window], np.ndarray]
 
 
-def load(leaf: Any, axes: int, read: Reader) -> jax.Array:
-    """Loads an array like `leaf`, which has `axes` stacked axes. `read` returns a part of the tensor at an index."""
-    sharding = getattr(leaf, "sharding", None)
+def load(leaf: Any, axes: int, read: Reader) -> Any:
+    """Loads a parameter like `leaf`, which has `axes` stacked axes. `read` returns a part of the tensor at an index."""
 
-    def tensor(index: Index) -> jax.Array:
-        def part(window: Any) -> np.ndarray:
-            return np.asarray(read(index, window), leaf.dtype)
+    def tensor(index: Index) -> Any:
+        if isinstance(leaf, Quantized):
+            arrays = read_quantized(leaf, read, index)
+            return jax.tree.map(lambda like, array: _put(like, axes, array.__getitem__), leaf, arrays)
+        return _put(leaf, axes, functools.partial(read, index))
 
-        if sharding is None:
-            return jax.device_put(part((slice(None),) * (len(leaf.shape) - axes)))
-        return jax.make_array_from_callback(leaf.shape[axes:], _of_tensor(sharding, axes), part, leaf.dtype)
+    def write(index: Index, like: Any, stack: jax.Array, tensor: jax.Array) -> jax.Array:
+        # Without the wait, the host would read ahead of the devices and the tensors would pile up.
+        return writer(_sharding_of(like))(stack, tensor, index).block_until_ready()
 
     if not axes:
         return tensor(())
-    stack = jnp.zeros(leaf.shape, leaf.dtype, device=sharding)
+    stack = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=_sharding_of(like)), leaf)
     for index in np.ndindex(*leaf.shape[:axes]):
-        # Without the wait, the host would read ahead of the devices and the tensors would pile up.
-        stack = writer(sharding)(stack, tensor(index), index).block_until_ready()
+        stack = jax.tree.map(functools.partial(write, index), leaf, stack, tensor(index))
     return stack
+
+
+def read_quantized(like: Quantized, read: Reader, index: Index) -> Quantized:
+    """Quantizes a whole tensor. The host does so, and the result is then the same for any mesh and kind of device."""
+    tensor = np.asarray(read(index, (slice(None),) * (like.ndim - len(index))), like.dtype)
+    # A piece of this many rows holds whole blocks, and fits in the processor's cache.
+    pieces = np.split(tensor, range(BLOCK, tensor.shape[-2], BLOCK), axis=-2)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        done = pool.map(lambda piece: Quantized.of(piece, like.format), pieces)
+    return jax.tree.map(lambda *parts: np.concatenate(parts, axis=-2), *done)
+
+
+def _put(like: Any, axes: int, read: Callable[[Window], np.ndarray]) -> jax.Array:
+    """Puts one tensor of a stack on the devices."""
+
+    def part(window: Any) -> np.ndarray:
+        return np.asarray(read(window), like.dtype)
+
+    if (sharding := _sharding_of(like)) is None:
+        return jax.device_put(part((slice(None),) * (len(like.shape) - axes)))
+    return jax.make_array_from_callback(like.shape[axes:], _of_tensor(sharding, axes), part, like.dtype)
+
+
+def _sharding_of(like: Any) -> Sharding | None:
+    return getattr(like, "sharding", None)
 
 
 def gather(leaf: Any, index: Index) -> Any:

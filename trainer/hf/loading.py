@@ -17,6 +17,7 @@ from trainer.hf import hub, layerwise, peft
 from trainer.hf.added_tokens import AddedTokens
 from trainer.hf.checkpoint import STORED_AS, Tensor, Window, list_tensors
 from trainer.hf.layerwise import Reader
+from trainer.hf.originals import original_of
 from trainer.hf.weight_names import ROW_IDS, ROWS, SCALE, UP, Index, WeightNames, is_adapter
 from trainer.system import console
 
@@ -54,7 +55,8 @@ class FromPretrained(InitTransform):
     model: Loadable = from_root("model")
 
     def overwrites(self, variables: Variables) -> set[str]:
-        return {f"params.{path}" for path in self._readers(trees.flatten(variables["params"]))}
+        params = trees.flatten(variables["params"])
+        return set(trees.named_leaves({f"params.{path}": params[path] for path in self._readers(params)}))
 
     def transform(self, variables: Variables) -> Variables:
         params = trees.flatten(variables["params"])
@@ -67,6 +69,18 @@ class FromPretrained(InitTransform):
         axes = self.model.weight_names().stacked_axes
         loaded = {path: layerwise.load(params[path], axes(path), read) for path, read in readers.items()}
         return {**variables, "params": trees.unflatten(params | loaded)}
+
+    def with_originals(self, params: trees.Tree) -> trees.Tree:
+        """Puts the source's tensors, left on disk, in the place of the parameters that were quantized from them."""
+        flat = trees.flatten(params)
+        try:
+            readers = self._readers(flat)
+        except ModelError:
+            return params
+        axes = self.model.weight_names().stacked_axes
+        return trees.unflatten(
+            flat | {path: original_of(flat[path], axes(path), read) for path, read in readers.items()}
+        )
 
     def _report_carried(self) -> None:
         names, stored = self.model.weight_names(), list_tensors(hub.model_folder(self.source, weights=True))

@@ -10,6 +10,7 @@ from flax import nnx
 from trainer.core import trees
 from trainer.core.context import FROZEN, Context
 from trainer.core.keys import gather
+from trainer.core.quantized import is_lazy
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
 from trainer.models.linen import Linen
@@ -48,6 +49,7 @@ def call_model(
     frozen = jax.tree.map(
         lambda leaf: leaf if leaf.dtype.itemsize < jnp.dtype(dtype).itemsize else trees.cast_floats(leaf, dtype),
         collections.pop(FROZEN, {}),
+        is_leaf=is_lazy,
     )
     preds, written = model.call(
         {"params": trees.merge(frozen, trees.cast_floats(context.params, dtype)), **collections},

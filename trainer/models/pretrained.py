@@ -14,6 +14,7 @@ from etils import epath
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core import trees
 from trainer.core.marks import Location
+from trainer.core.quantized import FORMATS, quantized_in
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, DataError, ModelError, NoTokenizer, TrainingError, suggest
 from trainer.hf import companions, exporting, hub, layerwise, peft
@@ -23,6 +24,7 @@ from trainer.hf.loading import FromPretrained
 from trainer.hf.weight_names import DOWN, ROWS, WeightNames, is_adapter, is_trained_adapter
 from trainer.models.hooks import INITIAL_WEIGHTS, ModelHooks
 from trainer.models.layers.lora import Lora
+from trainer.models.layers.quantizing import quantize
 from trainer.models.layers.weights import LoraWeight, Weight, weights_in
 from trainer.system import console, files, hosts
 from trainer.tokens.spec import TokenSpec, spec_of
@@ -36,7 +38,7 @@ _FROZEN_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class Pretrained(ModelHooks, nn.Module, kw_only=True):
-    """Gives a model loading, LoRA, added tokens and export.
+    """Gives a model loading, LoRA, quantization, added tokens and export.
 
     A subclass builds itself from `self.config`, using the layers in `trainer.models.layers`. It overrides
     `model_types` and `weight_names`, and also `export_config` if it changes the head.
@@ -52,6 +54,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             the heads.
         frozen_dtype: The dtype in which the weights that LoRA freezes are held. The default is the dtype of the
             computation if the checkpoint has that dtype too, and otherwise float32.
+        quantize: `"nf4"` or `"int8"` holds the matrices of linear layers and of experts in 4 or 8 bits. They can't be
+            trained then, so a model that is trained needs LoRA.
     """
 
     pretrained: Location[str | None] = None
@@ -60,6 +64,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
     lora_alpha: float | None = None
     lora_targets: str | Sequence[str] | None = None
     frozen_dtype: str | None = None
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         if self.lora_rank is not None and self.lora_rank < 1:
@@ -72,6 +77,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             raise ConfigError(
                 f"model.frozen_dtype is {self.frozen_dtype!r}. {suggest(self.frozen_dtype, _FROZEN_DTYPES)}"
             )
+        if self.quantize not in (None, *FORMATS):
+            raise ConfigError(f"model.quantize is {self.quantize!r}. {suggest(str(self.quantize), FORMATS)}")
         if self.lora_targets is not None:
             targets = self.lora_targets.split(",") if isinstance(self.lora_targets, str) else self.lora_targets
             if not targets:
@@ -194,11 +201,23 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def extend_params(self, params: Tree, key: jax.Array) -> Tree:
         flat, names = trees.flatten(params), self.weight_names()
-        if (lora := self._lora([path for path in names.token_tables if path in flat])) is None:
+        lora = self._lora([path for path in names.token_tables if path in flat])
+        if lora is None and self.quantize is None:
             return params
         if self.frozen_dtype:
             flat |= {path: leaf.astype(self.frozen_dtype) for path, leaf in flat.items() if not self._in_full(path)}
-        return trees.unflatten(lora.add_to(flat, names, key))
+        if lora is not None:
+            flat = lora.add_to(flat, names, key)
+        if self.quantize is not None:
+            if self.pretrained is None:
+                raise ConfigError("model.quantize needs model.pretrained: it would freeze random weights.")
+            flat = quantize(flat, self.quantize, names, is_trained=self._in_full)
+        return trees.unflatten(flat)
+
+    def with_original_weights(self, params: Tree) -> Tree:
+        if self.pretrained is None or not quantized_in(params):
+            return params
+        return FromPretrained(source=self.pretrained, model=self).with_originals(params)
 
     def is_frozen(self, path: str) -> bool:
         if self.lora_rank is None and peft.read_adapter(self.pretrained) is None:
@@ -218,14 +237,23 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         """Writes a folder that transformers loads. With LoRA, the weights are merged and `adapter/` is for peft.
 
         A tokenizer or processor that is already in the folder stays, and otherwise the source's is copied. If the
-        folder has a `generation_config.json`, its end tokens are added to the source's.
+        folder has a `generation_config.json`, its end tokens are added to the source's. In the place of quantized
+        weights, the source's own are written.
 
         Args:
             params: All parameters, including the frozen ones.
             folder: Where to write.
             dtype: The dtype of the weights. The default is float32 up to a billion parameters, and then the source's.
         """
-        flat, names, folder = trees.flatten(params), self._export_names(), epath.Path(folder)
+        flat, names, folder = (
+            trees.flatten(self.with_original_weights(params)),
+            self._export_names(),
+            epath.Path(folder),
+        )
+        if quantized_in(flat):
+            console.say(
+                f"{self.pretrained} doesn't have the weights that were quantized, so their rounded values stand in."
+            )
         config = self._with_added_tokens(self.export_config())
         chosen = exporting.choose_dtype(dtype, sum(leaf.size for leaf in flat.values()), config)
         source, weights = self._base_tensors(names), weights_in(flat)
@@ -260,10 +288,11 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         changes: dict[str, Any] = {"pretrained": str(folder), "add_tokens": (), **dict.fromkeys(_LORA_FIELDS)}
         _, merged = trees.partition(params, is_adapter)
         loaded = self.clone(**changes).initial_weights().overwrites({"params": merged})
-        if missing := sorted(trees.flatten({"params": merged}).keys() - loaded):
+        if missing := sorted(trees.named_leaves({"params": merged}).keys() - loaded):
             raise TrainingError(f"the export in {folder} is faulty: {missing[0]} is not read back from it.")
         stored = list_tensors(hub.model_folder(folder, weights=True))
-        return exporting.check_weights(weights_in(trees.flatten(params)), self._export_names(), stored)
+        weights = weights_in(trees.flatten(self.with_original_weights(params)))
+        return exporting.check_weights(weights, self._export_names(), stored)
 
     def _export_adapter(self, params: Mapping[str, jax.Array], folder: epath.Path) -> None:
         names = self.weight_names()

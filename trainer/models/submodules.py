@@ -173,6 +173,11 @@ class GatheredHooks(ModelHooks):
             arrays = multihost_utils.process_allgather(trees.cast_floats(others, dtype or "float32"), tiled=True)
             hosts.on_first(lambda: files.write_atomically(folder / OTHER_WEIGHTS, safetensors.numpy.save(arrays)))
 
+    def with_original_weights(self, params: Tree) -> Tree:
+        for part in self._parts:
+            params = part.put(params, part.hooks.with_original_weights(part.take(params)))
+        return params
+
     def keep_for_export(self, folder: epath.Path) -> None:
         self.outer.keep_for_export(folder)
 

@@ -6,6 +6,7 @@ Anything that a user chose, such as a path or a metric's name, goes in a code bl
 import json
 import os
 import re
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,11 +19,11 @@ from trainer.system import console
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@.*)?")
 _ROWS_IN_A_CONFIG = ("train_ds.source*", "train_ds.data", "train_ds.data[[]*")
-_METHOD = ("model", "model.lora_rank", "trainstep", "init_transform", "ema_decay")
+_METHOD = ("model", "model.lora_rank", "model.quantize", "trainstep", "init_transform", "ema_decay")
 _WIDEST_VALUE = 200
 
 
-def model_card(directory: RunDirectory, step: int) -> str:
+def model_card(directory: RunDirectory, step: int, quantization: str = "") -> str:
     record = directory.read_record()
     settings = _settings(record["config"]) if record["config"] else {}
     base = settings.get("model.pretrained")
@@ -48,6 +49,7 @@ def model_card(directory: RunDirectory, step: int) -> str:
         f"---\n{header}tags:\n- generated_from_trainer\n---",
         "# Model card",
         f"This model was trained with `trainer` for {step:,} of {record['total_steps']:,} updates.",
+        *(["## Quantization", _indented(quantization)] if quantization else []),
         *(f"## {title}\n\n{_block(values)}" for title, values in sections.items() if values),
     ]
     return "\n\n".join(parts) + "\n"
@@ -81,6 +83,10 @@ def _final_metrics(directory: RunDirectory, step: int) -> dict[str, Any]:
         for name, value in row.items()
         if name != "split" and not name.startswith("perf/")
     }
+
+
+def _indented(paragraph: str) -> str:
+    return textwrap.indent(textwrap.fill(console.printable(paragraph), 100), "    ")
 
 
 def _block(values: Mapping[str, Any]) -> str:

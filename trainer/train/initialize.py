@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core import trees
 from trainer.core.context import FROZEN
+from trainer.core.quantized import quantized_in
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, suggest
 from trainer.models.hooks import ModelHooks
@@ -24,7 +26,13 @@ def materialize(create: Callable[[], Tree], shapes: Tree, transform: InitTransfo
 
     made = jax.jit(create_wanted, out_shardings=wanted)() if wanted else {}
     variables = jax.tree.map_with_path(lambda path, shape: made.get(trees.path_name(path), shape), shapes)
-    results = trees.named_leaves(transform.transform(variables))
+    variables = transform.transform(variables)
+    if not all(jnp.issubdtype(each.codes.dtype, jnp.integer) for each in quantized_in(variables)):
+        raise ConfigError(
+            "init_transform computes with the integer codes of weights that model.quantize has quantized."
+        )
+    results = trees.named_leaves(variables)
+    del variables  # So that `place` holds the last reference to what it converts.
     if odd := sorted(results.keys() ^ trees.named_leaves(shapes).keys()):
         raise ConfigError(f"init_transform must keep the model's variables, but it added or removed {odd[0]}.")
 

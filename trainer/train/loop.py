@@ -26,6 +26,7 @@ from trainer.train.current_model import StepModel
 from trainer.train.interval import Interval
 from trainer.train.plan import Plan
 from trainer.train.prefetch import Placed, prefetched
+from trainer.train.scoring import StepScoring
 from trainer.train.state import TrainState
 from trainer.train.stopping import StopRequest
 
@@ -279,9 +280,9 @@ class Run:
 
     def _export(self, directory: RunDirectory) -> epath.Path | None:
         def write() -> epath.Path | None:
-            return export.export_final(
-                self._plan.trainstep.model, self._state.for_inference.all_params, self._step, directory
-            )
+            model, params = self._plan.trainstep.model, self._state.for_inference.all_params
+            scoring = StepScoring(self._trainer, self._state.collections)
+            return export.export_final(model, params, self._step, directory, scoring)
 
         return files.retry(write, f"export to {directory}") if can_retry_saves(directory.path) else write()
 

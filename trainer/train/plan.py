@@ -12,6 +12,7 @@ from jax.experimental import checkify
 
 from trainer.core.keys import lookup, parse_path
 from trainer.core.microbatches import Microbatches, sample_of
+from trainer.core.quantized import count_parameters, quantized_in
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
 from trainer.data.feed import Batch, Launch
@@ -147,10 +148,10 @@ class Plan:
 
     def describe(self) -> None:
         shapes, mesh = self.state_shapes, self.trainstep.sharding.mesh
-        trained, every = (
-            sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in (shapes.params, shapes.all_params)
-        )
+        trained, every = count_parameters(shapes.params), count_parameters(shapes.all_params)
         share = "" if trained == every else f", {trained:,} of them trained"
+        if quantized := quantized_in(shapes.all_params):
+            share += f" and {count_parameters(quantized):,} in {quantized[0].format}"
         layout = "".join(f" {axis}={size}" for axis, size in mesh.shape.items() if size > 1)
         console.say(
             f"{every:,} parameters{share}; {self.trainer.total_steps:,} updates of {self.trainer.train_ds.batch_size} "

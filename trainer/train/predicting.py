@@ -22,7 +22,7 @@ from trainer.system import files
 from trainer.train.initialize import placed_shapes
 from trainer.train.precision import resolve_precision
 from trainer.train.results import Results, Step
-from trainer.train.sharding import ShardingStrategy
+from trainer.train.sharding import sharding_for_inference
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
@@ -154,11 +154,6 @@ class _Generator:
         return [
             (each.text, each.ended) for each in self.sampler(self.params(), prompts, seed=self.seed, numbers=numbers)
         ]
-
-
-def sharding_for_inference(sharding: ShardingStrategy) -> ShardingStrategy:
-    """Spreads the weights over the devices that are here, whichever mesh the run had."""
-    return dataclasses.replace(sharding, dp=1, fsdp=jax.device_count(), tp=1, sp=1)
 
 
 def _without_training_state(state: TrainState) -> TrainState:

@@ -14,6 +14,7 @@ from trainer import config
 from trainer.checkpoints.reading import FROZEN_PREFIX, Checkpoint
 from trainer.checkpoints.steps import reading_step
 from trainer.core import trees
+from trainer.core.quantized import regrouped
 from trainer.core.trees import Tree
 from trainer.data.inputs import Inputs
 from trainer.errors import ConfigError, ModelError
@@ -23,9 +24,9 @@ from trainer.runs.history import read_history
 from trainer.runs.record import changed
 from trainer.system import console, files
 from trainer.train.initialize import placed_shapes
-from trainer.train.predicting import Predicting, sharding_for_inference
+from trainer.train.predicting import Predicting
 from trainer.train.results import Results, Step, best_step
-from trainer.train.sharding import ShardingStrategy
+from trainer.train.sharding import ShardingStrategy, sharding_for_inference
 from trainer.train.trainer import Trainer, build_trainer
 
 
@@ -101,7 +102,7 @@ class SavedRun:
         }
         shapes = {name: jax.ShapeDtypeStruct(saved[name]["shape"], saved[name]["dtype"]) for name in paths}
         arrays = checkpoint.load(placed_shapes(shapes, self.sharding))
-        return trees.unflatten({paths[name]: array for name, array in arrays.items()})
+        return regrouped(trees.unflatten({paths[name]: array for name, array in arrays.items()}))
 
     @property
     def sharding(self) -> ShardingStrategy:

@@ -180,6 +180,11 @@ class ShardingStrategy:
         return math.prod(self.mesh.shape[axis] for axis in axes_of(entry))
 
 
+def sharding_for_inference(sharding: ShardingStrategy) -> ShardingStrategy:
+    """Spreads the weights over the devices that are here, whichever mesh the run had."""
+    return dataclasses.replace(sharding, dp=1, fsdp=jax.device_count(), tp=1, sp=1)
+
+
 @functools.cache
 def _placer(places: tuple[NamedSharding, ...]) -> Any:
     """A jitted identity, which moves small arrays several times as fast as `device_put`."""

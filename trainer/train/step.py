@@ -16,6 +16,7 @@ from trainer.core import trees
 from trainer.core.context import FROZEN, Context
 from trainer.core.from_root import adjust, from_root, inherit, is_given
 from trainer.core.microbatches import sample_of
+from trainer.core.quantized import count_parameters, quantized_in
 from trainer.core.shadowing import Shadowable
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, UserError
@@ -241,7 +242,7 @@ class TrainStep(Shadowable):
         frozen = state.collections.get(FROZEN, {})
         # The sum of the gradients; one microbatch's gradients and the weights, both in the type of the computation.
         in_use = self.sharding.bytes_per_device((state, {"sum": state.params, "in a pass": state.params}))
-        sizes = [sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in (frozen, state.params)]
+        sizes = [count_parameters(tree) for tree in (frozen, state.params)]
         spare = _MOST_MEMORY_PLANNED * devices.current().memory_bytes - in_use
         with self._products(), self.sharding.placing(spare_bytes=spare, frozen_share=sizes[0] / max(1, sum(sizes))):
             yield
@@ -292,6 +293,8 @@ class TrainStep(Shadowable):
         params, collections = initialize.split_off_frozen(variables, hooks, self.freeze)
         if not params and FROZEN in collections and not skip_optimizer:
             raise ConfigError("freeze: every parameter is frozen, so there is nothing to train.")
+        if quantized_in(params) and not skip_optimizer:
+            raise ConfigError("model.quantize needs model.lora_rank, because quantized weights can't be trained.")
         state = jax.jit(start)(params).replace(params=params, collections=collections)
         names = () if skip_optimizer else self._frozen_steps
         frozen = {name: self._frozen_weights(name, state, elem_spec, skip_transforms) for name in names}
@@ -316,7 +319,8 @@ class TrainStep(Shadowable):
         """Random variables with any adapters, each in the type that it is held in."""
 
         def held(path: Any, leaf: jax.Array) -> jax.Array:
-            return leaf.astype(resolve_precision(self.precision)) if self.holds_narrow(trees.path_name(path)) else leaf
+            is_narrow = self.holds_narrow(trees.path_name(path))
+            return trees.cast_floats(leaf, resolve_precision(self.precision)) if is_narrow else leaf
 
         batch = jax.tree.map(
             lambda leaf: jnp.zeros(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)), sample_of(elem_spec)

@@ -10,8 +10,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from trainer.core.quantized import is_lazy, parameters_in, values_of
 from trainer.errors import ModelError, suggest
-from trainer.models.layers.weights import Weight, weight_of
+from trainer.models.layers.weights import Held, Weight, weight_of
 
 __all__ = ["Embed", "LayerNorm", "Linear", "RMSNorm", "activation", "parameter"]
 
@@ -52,16 +53,20 @@ def parameter(
         init: Its initializer. The default is normal, with a standard deviation of 0.02.
 
     Returns:
-        The parameter's value.
+        The parameter's value. If it is held quantized, it is dequantized to float32.
     """
-    value: jax.Array | None = module.get_variable("params", name)
+    return values_of(_as_held(module, name, shape, init))
+
+
+def _as_held(module: nn.Module, name: str, shape: tuple[int, ...], init: nn.initializers.Initializer) -> Held:
+    value: Held | None = module.get_variable("params", name)
     if value is not None and value.shape == shape:
         return value
     return module.param(name, init, shape, jnp.float32)
 
 
 def _weight(module: nn.Module, name: str, shape: tuple[int, ...]) -> Weight:
-    return weight_of(parameter(module, name, shape), module.variables["params"])
+    return weight_of(_as_held(module, name, shape, _NORMAL), module.variables["params"])
 
 
 class Linear(nn.Module):
@@ -127,7 +132,8 @@ class Embed(nn.Module):
         root: nn.Module = self
         while isinstance(root.parent, nn.Module):
             root = root.parent
-        return jnp.result_type(self.weight, *{leaf.dtype for leaf in jax.tree.leaves(root.variables["params"])})
+        plain = (each for each in parameters_in(root.variables["params"]) if not is_lazy(each))
+        return jnp.result_type(self.weight, *{each.dtype for each in plain})
 
 
 class RMSNorm(nn.Module):

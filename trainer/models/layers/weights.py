@@ -2,6 +2,7 @@
 
 In the parameter tree, a weight is an array named `weight` or `embedding`, and the leaves that lie beside it in the
 same module decide its kind. To add a kind, subclass `Weight` and recognize its leaves in `weight_of`.
+The array itself may be quantized, under any kind.
 """
 
 from collections.abc import Mapping
@@ -11,21 +12,29 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from trainer.core.quantized import LazyArray, is_lazy, values_of
 from trainer.hf.weight_names import DOWN, ROW_IDS, ROWS, SCALE, UP, is_adapter
+
+Held = jax.Array | LazyArray
 
 
 class Weight(struct.PyTreeNode):
-    """A plain array. As a matrix it is `[out, in]`, and as a table `[tokens, features]`."""
+    """An array with no adapter. As a matrix it is `[out, in]`, and as a table `[tokens, features]`."""
 
-    base: jax.Array
+    base: Held
 
     def product(self, x: jax.Array, head_size: int | None = None) -> jax.Array:
         """Returns `x @ weight.T` in the dtype of `x`."""
-        return _product(x, self.table(), head_size)
+
+        def multiply(x: jax.Array, base: Held) -> jax.Array:
+            return _product(x, values_of(base), head_size)
+
+        # The backward pass dequantizes again. Otherwise it would keep the values of every layer.
+        return (jax.checkpoint(multiply, prevent_cse=False) if is_lazy(self.base) else multiply)(x, self.base)
 
     def table(self) -> jax.Array:
         """Returns the array whose rows are looked up and scored."""
-        return self.base
+        return values_of(self.base)
 
     def merged(self) -> np.ndarray:
         """Returns one layer's weight as a plain array. This runs on the host, with NumPy arrays as leaves."""
@@ -73,8 +82,8 @@ class TableWithNewRows(Weight):
         return {ROWS: base[np.array(ids)].astype(jnp.float32), ROW_IDS: jnp.array(ids, jnp.int32)}
 
     def table(self) -> jax.Array:
-        dtype = jnp.result_type(self.base, self.rows)
-        return jnp.asarray(self.base, dtype).at[self.ids].set(self.rows.astype(dtype), unique_indices=True)
+        dtype = jnp.result_type(self.base.dtype, self.rows)
+        return jnp.asarray(super().table(), dtype).at[self.ids].set(self.rows.astype(dtype), unique_indices=True)
 
     def merged(self) -> np.ndarray:
         merged = super().merged().astype(np.float32)
@@ -82,7 +91,7 @@ class TableWithNewRows(Weight):
         return merged
 
 
-def weight_of(base: jax.Array, leaves: Mapping[str, jax.Array]) -> Weight:
+def weight_of(base: Held, leaves: Mapping[str, jax.Array]) -> Weight:
     """Combines a module's `weight` or `embedding` with the module's other leaves."""
     if DOWN in leaves:
         return LoraWeight(base, leaves[DOWN], leaves[UP], leaves[SCALE])
