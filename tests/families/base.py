@@ -19,12 +19,14 @@ class Case:
         in_ci: Which of `CHECKS` run in CI. The others are marked as slow.
         auto: The transformers class that builds and loads the model.
         mesh: The sizes of the axes for eight devices. `dp` takes those that are left.
+        shifts: Numbers to add to the random weights with these names, where transformers' start would hide mistakes.
     """
 
     config: dict
     in_ci: tuple[str, ...] = ("scores",)
     auto: str = "AutoModelForCausalLM"
     mesh: dict = dataclasses.field(default_factory=lambda: {"fsdp": 2, "tp": 2, "sp": 2})
+    shifts: dict = dataclasses.field(default_factory=dict)
 
     def __post_init__(self):
         assert set(self.in_ci) <= set(CHECKS), self.in_ci

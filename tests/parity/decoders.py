@@ -35,6 +35,8 @@ def make(name, folder, **changes):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(case.config | changes))
     torch.manual_seed(0)
     model = perturb(getattr(transformers, case.auto).from_config(config, **EAGER))
+    for path, weight in model.named_parameters():
+        weight.data += case.shifts.get(path.rpartition(".")[2], 0)
     model.save_pretrained(folder, max_shard_size="40KB")
     return model
 

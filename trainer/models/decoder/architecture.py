@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self
 
 from trainer.core.trees import Tree
+from trainer.models.decoder.mixers import Mixer
 from trainer.models.layers.rope import Rope
 
 
@@ -88,6 +89,10 @@ class Architecture:
     """The size of the embedding that each layer has of its own, if any."""
     layer_scalar: bool = False
     """Whether each layer multiplies its output by a stored number, which is not trained."""
+    mixer: Mixer | None = None
+    """What a layer has in place of attention, if anything."""
+    gated_attention: bool = False
+    """Whether `q_proj` gives a gate after each head's query. The gate's sigmoid scales the head's output."""
     fused_qkv: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
@@ -108,7 +113,17 @@ class Architecture:
     def projected_heads(self) -> dict[str, int]:
         """The projections from a layer's input into attention's heads, and the number of heads of each."""
         own = () if self.keys_from else ("k_proj",) if self.values_from_keys else ("k_proj", "v_proj")
-        return {"q_proj": self.heads} | dict.fromkeys(own, self.key_heads)
+        return {"q_proj": self.heads * (1 + self.gated_attention)} | dict.fromkeys(own, self.key_heads)
+
+    @property
+    def projected_width(self) -> int:
+        """The features that a layer projects its input to, for attention or for its `mixer`."""
+        return self.mixer.projected if self.mixer else sum(self.projected_heads.values()) * self.head_size
+
+    @property
+    def mixed_width(self) -> int:
+        """The features that attention or the `mixer` gives, before they are projected back."""
+        return self.mixer.output if self.mixer else self.heads * self.head_size
 
     @property
     def order(self) -> tuple[str, ...]:

@@ -1,8 +1,7 @@
 """The key-value cache of a decoder, and attention from one new token in each row to what the cache holds.
 
-A model with several kinds of layer has a cache for each kind, by name. A kind's cache need not be a `Cache`: any named
-tuple will do that has arrays [L, R, heads or channels, ...], the fields `prompts` and `readers`, and `written`.
-A kind that uses another's keys and values has no cache.
+A model with several kinds of layer has a cache for each kind, by name. A kind without attention has a `State`, with
+the same methods as a `Cache`. A kind that uses another's keys and values has no cache.
 
 Shapes: L layers, R rows of S places, P prompts of W places, N rows that share a prompt, K key heads, G query heads for
 each of those, D head size.
@@ -18,6 +17,7 @@ from jax.typing import DTypeLike
 
 from trainer.core.trees import Tree
 from trainer.models.decoder.architecture import Architecture, without_only_kind
+from trainer.models.decoder.states import State
 from trainer.models.kernels.plain_attention import MASKED, product
 from trainer.system import devices
 
@@ -47,6 +47,14 @@ class Cache(NamedTuple):
         keys, values = (old.at[index].set(x, mode="drop") for old, x in zip(self[:2], new[:2], strict=True))
         return self._replace(keys=keys, values=values)
 
+    def started(self, prompts: "Cache", starts: jax.Array, sources: jax.Array) -> Self:
+        """Readies the rows that `starts` [R] marks for new completions. Old keys are never read, so they can stay."""
+        return self
+
+    def reading(self, prompts: "Cache | None", readers: jax.Array | None) -> Self:
+        """Returns the cache with these `prompts` and `readers`."""
+        return self._replace(prompts=prompts, readers=readers)
+
 
 class CacheView(NamedTuple):
     """What one layer knows of its kind's cache. `rows` and `places` say where each of the batch's tokens will go."""
@@ -69,8 +77,10 @@ def empty_cache(architecture: Architecture, rows: int, places: int, dtype: DType
     return without_only_kind({kind: _empty(arch, rows, places, dtype) for kind, arch in kinds.items()})
 
 
-def _empty(arch: Architecture, rows: int, places: int, dtype: DTypeLike) -> Any:
+def _empty(arch: Architecture, rows: int, places: int, dtype: DTypeLike) -> Cache | State:
     """The cache of one kind of layer."""
+    if arch.mixer:
+        return State.empty(arch.mixer, arch.depth, rows, dtype)
     shape = (arch.depth, rows, arch.key_heads, places, arch.head_size)
     return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 

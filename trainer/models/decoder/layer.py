@@ -11,6 +11,7 @@ from trainer.models.decoder.cache import Cache, CacheView
 from trainer.models.decoder.feed_forward import feed_forward
 from trainer.models.decoder.layer_inputs import gated_input
 from trainer.models.decoder.norms import norm
+from trainer.models.decoder.recurrent import Lineage, mixer
 from trainer.models.decoder.self_attention import SelfAttention, View
 from trainer.models.layers import parameter
 from trainer.system import devices
@@ -39,11 +40,19 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, view: View, cached: CacheView | None, own_input: jax.Array | None, reused: Cache | None
+        self,
+        x: jax.Array,
+        view: View | Lineage,
+        cached: CacheView | None,
+        own_input: jax.Array | None,
+        reused: Cache | None,
     ) -> tuple[jax.Array, Tree]:
         arch = self.architecture
-        attention = SelfAttention(arch, self.kernel, self.sequence_axes, name="self_attn")
-        y, new = attention(_block_input(arch, "input_layernorm", x), view, cached, reused)
+        y = _block_input(arch, "input_layernorm", x)
+        if isinstance(view, Lineage):
+            y, new = mixer(arch, self.sequence_axes)(y, view, cached)
+        else:
+            y, new = SelfAttention(arch, self.kernel, self.sequence_axes, name="self_attn")(y, view, cached, reused)
         x += _block_output(arch, "post_attention_layernorm", y)
 
         y = _block_input(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm", x)

@@ -136,7 +136,8 @@ class DecoderBase(Pretrained, kw_only=True):
 
     def _kernels(self, arch: Architecture, dtype: str) -> list[str]:
         """Names the kernels that one kind of layer uses."""
-        kernels = [f"{choice.attention(self.attention, dtype, arch.head_size, arch.heads // arch.key_heads)} attention"]
+        group = arch.heads // arch.key_heads
+        kernels = [] if arch.mixer else [f"{choice.attention(self.attention, dtype, arch.head_size, group)} attention"]
         if arch.experts:
             inner = arch.experts.width // placement.size_of(placement.dividing(("tp",), arch.experts.width))
             kernels.append(f"{choice.grouped_product(dtype, arch.width, inner)} grouped product")

@@ -62,9 +62,9 @@ def _widths(arch: Architecture) -> dict[str, int]:
     """Returns the size of each value for one token in one layer. The most expensive to recompute come first."""
     outputs = (arch.experts.top_k + bool(arch.mlp_width)) if arch.experts else int(arch.norm_outputs)
     return {
-        ATTENDED: arch.heads * arch.head_size,
+        ATTENDED: 0 if arch.mixer else arch.mixed_width,
         DOWN: outputs * arch.width,
-        HEADS: sum(arch.projected_heads.values()) * arch.head_size,
+        HEADS: arch.projected_width,
         MIXED: arch.width,
         UP: arch.active_mlp_width,
         GATE: arch.active_mlp_width * arch.gated_mlp,
@@ -73,7 +73,7 @@ def _widths(arch: Architecture) -> dict[str, int]:
 
 def _layer_weights(arch: Architecture) -> int:
     mlp = (2 + arch.gated_mlp) * (arch.mlp_width + (arch.experts.count * arch.experts.width if arch.experts else 0))
-    attention = (sum(arch.projected_heads.values()) + arch.heads) * arch.head_size
+    attention = arch.projected_width + arch.mixed_width
     return arch.width * (attention + mlp + 2 * arch.layer_input_width)
 
 

@@ -56,6 +56,8 @@ class SelfAttention(nn.Module):
         arch, is_decoding = self.architecture, cached is not None and cached.is_decoding
         # Splitting into heads can transpose the weight, which is not worth it for one token in each row.
         query, *own = self._project(x, None if is_decoding else arch.head_size)
+        if arch.gated_attention:
+            query, gate = jnp.unstack(query.reshape(*x.shape[:2], arch.heads, 2, -1), axis=3)
         query = _scaled(arch, self._rotated(query, "q_norm", view), view.positions)
         if reused is None:
             key, value = self._rotated(own[0], "k_norm", view), own[-1]
@@ -70,6 +72,8 @@ class SelfAttention(nn.Module):
             # Each device keeps its own queries, and gathers the keys and values of the whole row for this layer.
             key, value = (placement.whole_rows(own, self.sequence_axes) for own in (key, value))
             output = attend(self.kernel, query, key, value, view.mask)
+        if arch.gated_attention:
+            output *= jax.nn.sigmoid(gate)
         mixed = Linear(arch.width, arch.output_bias, name="o_proj")(output.reshape(*x.shape[:2], -1))
         return checkpoint_name(mixed, remat.MIXED), new if reused is None else None
 

@@ -81,6 +81,9 @@ class Program:
         """Adds up to `steps` tokens to each running slot, and returns early once only `until` slots are running."""
         every, readers = jnp.arange(self.slots), self._readers(slots)
         keys = jax.vmap(lambda identity: functools.reduce(jax.random.fold_in, identity, key))(slots.identity)
+        # A prompt of one token has written nothing, so its row of the cache still holds an earlier prompt.
+        sources = jnp.where(slots.prompt_length > 0, slots.prompt_row, self.prompt_rows)
+        cache = map_kinds(lambda own, shared: own.started(shared, slots.count == 0, sources), cache, prompts)
 
         def step(carry: tuple[jax.Array, Tree, Slots]) -> tuple[jax.Array, Tree, Slots]:
             done, cache, slots = carry
@@ -91,7 +94,7 @@ class Program:
                 "segment_ids": jnp.ones((self.slots, 1), jnp.int32),
                 "branch_ids": jnp.zeros((self.slots, 1), jnp.int32),
             }
-            cache = map_kinds(lambda own, shared: own._replace(prompts=shared, readers=readers), cache, prompts)
+            cache = map_kinds(lambda own, shared: own.reading(shared, readers), cache, prompts)
             logits, cache = self._logits(params, batch, cache, place)
             token = self.distribution.draw(jax.vmap(jax.random.fold_in)(keys, place), logits)
             token = jnp.where(jnp.isfinite(logits.max(-1)), token, NOT_FINITE)
@@ -138,7 +141,7 @@ class Program:
             heads = "tp" if "tp" in sizes and array.shape[2] % sizes["tp"] == 0 else None
             return self._placed(array, None, row_axes(self.mesh) or None, heads)
 
-        return jax.tree.map(split, map_kinds(lambda own: own._replace(prompts=None, readers=None), cache))
+        return jax.tree.map(split, map_kinds(lambda own: own.reading(None, None), cache))
 
     def _placed(self, arrays: Tree, *spec: str | tuple[str, ...] | None) -> Tree:
         """With no `spec`, every device and host has the whole of the arrays."""

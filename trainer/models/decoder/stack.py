@@ -20,6 +20,7 @@ from trainer.models.decoder.cache import Cache, CacheView, precision_of
 from trainer.models.decoder.layer import Layer
 from trainer.models.decoder.layer_inputs import layer_inputs
 from trainer.models.decoder.norms import norm
+from trainer.models.decoder.recurrent import Lineage
 from trainer.models.decoder.self_attention import View
 from trainer.models.kernels import choice
 from trainer.models.layers import Embed
@@ -33,10 +34,10 @@ from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens
 
 __all__ = ["SHARDING_RULES", "Cache", "DecoderStack", "StackOutput"]
 
-_INTO_HEADS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
+_INTO_HEADS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj", "in_proj*")
 SHARDING_RULES = (
     *((f"*.{name}.weight", PartitionSpec("tp", "fsdp")) for name in _INTO_HEADS),
-    *((f"*.{name}.weight", PartitionSpec("fsdp", "tp")) for name in ("o_proj", "down_proj")),
+    *((f"*.{name}.weight", PartitionSpec("fsdp", "tp")) for name in ("o_proj", "out_proj", "down_proj")),
     ("*.experts.w[13]", PartitionSpec("tp", "fsdp")),
     ("*.experts.w2", PartitionSpec("fsdp", "tp")),
     ("*.per_layer_model_projection.weight", PartitionSpec("fsdp", None)),
@@ -155,7 +156,7 @@ class DecoderStack(nn.Module):
         mask = CausalMask.between(tokens, Tokens(*(placement.whole_rows(own, sequence) for own in tokens)))
         mask = mask.replace(looks_ahead=architecture.two_way_id is not None)
 
-        def layer(kind: str, kernel: str, carry: Tree, learned: Tree, own: Tree, views: View) -> Tree:
+        def layer(kind: str, kernel: str, carry: Tree, learned: Tree, own: Tree, views: Tree) -> Tree:
             (x, latest), (weights, own_input), (number, view_number) = carry, learned, own
             view = jax.tree.map(lambda each: each[view_number if len(each) > 1 else 0], views)
             source = kinds[kind].keys_from
@@ -197,25 +198,26 @@ class DecoderStack(nn.Module):
     @nn.nowrap
     def _create_layers(self, x: jax.Array, tokens: Tokens) -> tuple[jax.Array, Tree]:
         """Creates each kind's stack of parameters. Of the results, only the shapes mean anything."""
-        view = _view("plain", CausalMask.between(tokens, tokens), NO_WINDOW, None)
+        mask = CausalMask.between(tokens, tokens)
         if len(self.architecture.layer_numbers) == 1:
-            return _create_stacks(self.architecture, x, view)
-        return _Stacks(self.architecture, name="layers")(x, view)
+            return _create_stacks(self.architecture, x, mask)
+        return _Stacks(self.architecture, name="layers")(x, mask)
 
 
 class _Stacks(nn.Module):
     architecture: Architecture
 
     @nn.compact
-    def __call__(self, x: jax.Array, view: View) -> tuple[jax.Array, Tree]:
-        return _create_stacks(self.architecture, x, view)
+    def __call__(self, x: jax.Array, mask: CausalMask) -> tuple[jax.Array, Tree]:
+        return _create_stacks(self.architecture, x, mask)
 
 
-def _create_stacks(architecture: Architecture, x: jax.Array, view: View) -> tuple[jax.Array, Tree]:
+def _create_stacks(architecture: Architecture, x: jax.Array, mask: CausalMask) -> tuple[jax.Array, Tree]:
     router_logits, reused = {}, _reused_keys(architecture, x)
     for kind, arch in architecture.by_kind().items():
         own_input = jnp.zeros((*x.shape[:2], arch.layer_input_width), x.dtype) if arch.layer_input_width else None
         stack = stacked(Layer, arch.depth)(arch, "plain", name=kind or "layers")
+        view = _view(arch, "plain", mask, NO_WINDOW, None)
         x, (router_logits[kind], _) = stack(x, view, None, own_input, reused.get(arch.keys_from))
     return x, router_logits
 
@@ -257,15 +259,17 @@ def _in_order(arch: Architecture, stacks: Mapping[str, jax.Array | None]) -> jax
     return jnp.concatenate(list(present.values()))[np.argsort(numbers)]
 
 
-def _views(arch: Architecture, kernel: str, mask: CausalMask) -> tuple[np.ndarray, View]:
+def _views(arch: Architecture, kernel: str, mask: CausalMask) -> tuple[np.ndarray, View | Lineage]:
     """The index of each layer's view, and the distinct views, stacked."""
     settings = list(itertools.zip_longest(arch.windows, arch.ropes))
     distinct = list(dict.fromkeys(settings))
-    views = jax.tree.map(lambda *xs: jnp.stack(xs), *(_view(kernel, mask, *each) for each in distinct))
+    views = jax.tree.map(lambda *xs: jnp.stack(xs), *(_view(arch, kernel, mask, *each) for each in distinct))
     return np.array([distinct.index(each) for each in settings], np.int32), views
 
 
-def _view(kernel: str, mask: CausalMask, window: int, rope: Rope | None) -> View:
+def _view(arch: Architecture, kernel: str, mask: CausalMask, window: int, rope: Rope | None) -> View | Lineage:
+    if arch.mixer:
+        return Lineage.of(mask, arch.mixer.taps)
     positions = mask.queries.position
     rope_table = rope.table(positions, mask.longest_sequences() if rope.switch else 0) if rope else None
     return View(choice.attention_module(kernel).prepare(mask, window), rope_table, jnp.asarray(window), positions)

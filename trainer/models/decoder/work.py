@@ -32,13 +32,15 @@ def training_flops(architecture: Architecture, microbatch: TokenBatch, *, trains
 
 def _weights_used(arch: Architecture) -> int:
     """The weights that one layer multiplies a token with."""
-    attention = (sum(arch.projected_heads.values()) + arch.heads) * arch.head_size
+    attention = arch.projected_width + arch.mixed_width
     mlp = (2 + arch.gated_mlp) * arch.active_mlp_width
     return arch.width * (attention + mlp + 3 * arch.layer_input_width)
 
 
 def _products_with_keys(arch: Architecture, seen: np.ndarray) -> int:
-    """The multiplications in the attention of one kind's layers, for tokens that have `seen` tokens up to them."""
+    """The multiplications in one kind's attention or mixer, for tokens that have `seen` tokens up to them."""
+    if arch.mixer:
+        return arch.depth * len(seen) * arch.mixer.multiplications
     return 2 * arch.heads * arch.head_size * sum(int(seen.clip(max=window).sum()) for window in arch.windows)
 
 
@@ -70,6 +72,7 @@ def _kernel_work(arch: Architecture, microbatch: TokenBatch) -> dict[str, float]
     work = {
         f"splash_mha_{kernel}": (blocks * products + skipped * _SKIPPED_BLOCK) * product
         for kernel, products in {"fwd": 2, "dq": 3, "dkv": 4}.items()
+        if not arch.mixer
     }
     if not arch.experts:
         return work

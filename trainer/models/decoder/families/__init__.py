@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.errors import ModelError
 from trainer.models.decoder.architecture import Architecture
-from trainer.models.decoder.families import gemma, gemma4, gpt2, granite, llama, olmo, phi, qwen
+from trainer.models.decoder.families import gemma, gemma4, gpt2, granite, lfm2, llama, olmo, phi, qwen, qwen3_5
 from trainer.models.decoder.families.base import Family
 from trainer.models.decoder.families.multimodal import MULTIMODAL
 from trainer.models.layers.basic import activation
@@ -15,11 +15,13 @@ __all__ = ["FAMILIES", "MULTIMODAL", "Architecture", "architecture_of", "family_
 FAMILIES: Mapping[str, Family] = {
     **llama.FAMILIES,
     **qwen.FAMILIES,
+    **qwen3_5.FAMILIES,
     **gemma.FAMILIES,
     **gemma4.FAMILIES,
     **phi.FAMILIES,
     **olmo.FAMILIES,
     **granite.FAMILIES,
+    **lfm2.FAMILIES,
     **gpt2.FAMILIES,
 }
 

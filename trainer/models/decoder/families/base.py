@@ -1,13 +1,14 @@
 """What a family is, and the parts of a config that most families read as Llama does."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from trainer.errors import ModelError
 from trainer.hf.fused import Fused
 from trainer.hf.weight_names import WeightNames
-from trainer.models.decoder.architecture import Architecture
+from trainer.models.decoder.architecture import Architecture, Kind
+from trainer.models.decoder.mixers import Mixer
 from trainer.models.layers.rope import Rope
 from trainer.tokens.mask import NO_WINDOW
 
@@ -34,21 +35,20 @@ def llama_like(config: Any, *, windowed: bool = False, partial_rope: bool = Fals
     kinds = ["full_attention"] * config.num_hidden_layers
     if windowed:
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(kinds)
-    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise ModelError(f"layer_types has {unknown.pop()!r}, which is not implemented.")
+    _check_layer_types(kinds, "sliding_attention")
     rope, longest = config.rope_parameters, {"max_position_embeddings": config.max_position_embeddings}
     ropes = {k: Rope.from_settings(rope.get(k, rope) | longest, head_size, partial=partial_rope) for k in set(kinds)}
     shared = {
         "vocab_size": config.vocab_size,
         "width": config.hidden_size,
-        "mlp_width": config.intermediate_size,
+        "mlp_width": getattr(config, "intermediate_size", None),
         "heads": config.num_attention_heads,
         "key_heads": config.num_key_value_heads,
         "head_size": head_size,
         "windows": tuple((kind == "sliding_attention" and config.sliding_window) or NO_WINDOW for kind in kinds),
         "ropes": tuple(ropes[kind] for kind in kinds),
         "activation": getattr(config, "hidden_act", None),
-        "epsilon": config.rms_norm_eps,
+        "epsilon": getattr(config, "rms_norm_eps", None),
         "tied_embeddings": config.tie_word_embeddings,
         "padding_id": config.pad_token_id,
         "query_scale": head_size**-0.5,
@@ -74,6 +74,17 @@ def with_experts(names: WeightNames) -> WeightNames:
         ],
         keeps_spelling=True,
     )
+
+
+def hybrid_kinds(config: Any, layer_type: str, mixer: Mixer) -> tuple[Kind, ...]:
+    """The kinds of a model whose layers of this type have a mixer, and whose other layers have attention."""
+    _check_layer_types(config.layer_types, layer_type)
+    return tuple(Kind.of(name, mixer=mixer if name == layer_type else None) for name in config.layer_types)
+
+
+def _check_layer_types(layer_types: Sequence[str], implemented: str) -> None:
+    if unknown := set(layer_types) - {"full_attention", implemented}:
+        raise ModelError(f"layer_types has {unknown.pop()!r}, which is not implemented.")
 
 
 def biases(config: Any) -> dict[str, Any]:

@@ -48,6 +48,6 @@ MULTIMODAL = {
     "gemma4": _named("Gemma4", "vision_tower", "embed_vision", "audio_tower", "embed_audio"),
     "gemma4_unified": _named("Gemma4Unified", "vision_embedder", "embed_vision", "embed_audio"),
     "mistral3": _named("Mistral3", "vision_tower", "multi_modal_projector"),
-    "qwen3_5": _named("Qwen3_5", "visual", "mtp", has_classifier=True),
-    "qwen3_5_moe": _named("Qwen3_5Moe", "visual", "mtp"),
+    "qwen3_5": _named("Qwen3_5", "visual", has_classifier=True),
+    "qwen3_5_moe": _named("Qwen3_5Moe", "visual"),
 }
