@@ -78,6 +78,8 @@ class Target:
     """Each width saves some padding and costs a compilation."""
     score_chunk: int = 128
     """The number of positions whose logits are computed at once."""
+    few_rows: int = 64
+    """Up to so many rows, as in sampling, a float32 product is faster with the weight as its left factor."""
     most_kept_bytes: float = 2 * 2**30
     """The limit on the activations kept for the backward pass. A CPU shares its memory with other programs."""
     attention_kernels: tuple[str, ...] = ("blocks",)
@@ -108,6 +110,7 @@ class Target:
             row_multiple=512,
             most_row_widths=2,
             score_chunk=1024 if is_large else 512,
+            few_rows=0,
             most_kept_bytes=math.inf,
             attention_kernels=("plain",),
             grouped_kernels=("ragged",),

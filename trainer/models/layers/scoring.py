@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from trainer.models.kernels.products import times_transposed
 from trainer.models.kernels.soft_cap import before_cap, capped
 from trainer.models.layers.vocabulary import with_table
 from trainer.system import devices, placement
@@ -39,7 +40,7 @@ class _Chunks(NamedTuple):
 
 def project(hidden: jax.Array, table: jax.Array, cap: jax.Array | float | None = None) -> jax.Array:
     """Computes float32 logits [..., V] from hidden states [..., D] and a table [V, D], under an optional soft cap."""
-    logits = _product("td,vd->tv", hidden.reshape(-1, hidden.shape[-1]), table.astype(hidden.dtype))
+    logits = times_transposed(hidden.reshape(-1, hidden.shape[-1]), table, jnp.float32)
     return capped(logits.reshape(*hidden.shape[:-1], -1), cap)
 
 

@@ -14,6 +14,7 @@ from flax import struct
 
 from trainer.core.quantized import LazyArray, is_lazy, values_of
 from trainer.hf.weight_names import DOWN, ROW_IDS, ROWS, SCALE, UP, is_adapter
+from trainer.models.kernels.products import times_transposed
 
 Held = jax.Array | LazyArray
 
@@ -114,8 +115,6 @@ def weights_in(params: Mapping[str, jax.Array]) -> dict[str, Weight]:
 
 
 def _product(x: jax.Array, weight: jax.Array, head_size: int | None = None) -> jax.Array:
-    if x.size == x.shape[-1]:  # The CPU compiler has a slow kernel for a matrix of one row, so make it a vector.
-        return (weight.astype(x.dtype) @ x.ravel()).reshape(*x.shape[:-1], -1)
     # This is one matrix product, because the CPU compiler has faster kernels for that and for its gradients.
     weight = weight if head_size is None else weight.reshape(-1, head_size, weight.shape[-1])
-    return jnp.einsum("ti,...i->t...", x.reshape(-1, x.shape[-1]), weight.astype(x.dtype)).reshape(*x.shape[:-1], -1)
+    return times_transposed(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
