@@ -5,6 +5,7 @@ _TEXT = LLAMA | {
     "head_dim": 4,
     "global_head_dim": 8,
     "sliding_window": 5,
+    "final_logit_softcapping": 4.0,
     "rope_parameters": {
         _LOCAL: {"rope_type": "default", "rope_theta": 100.0},
         _GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 1000.0},
@@ -23,21 +24,23 @@ SMALL = _TEXT | {
     "initializer_range": 0.5,
     "tie_word_embeddings": False,
 }
-# Like 12B and 31B.
 _LARGE = _TEXT | {"layer_types": [_LOCAL, _GLOBAL], "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _UNIFIED = _LARGE | {"model_type": "gemma4_unified_text", "attention_bias": True}
+# Like 26B-A4B, and without the experts like 31B.
+_EXPERTS = _LARGE | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "enable_moe_block": True}
+_EXPERTS |= {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24, "use_bidirectional_attention": "vision"}
 _TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _VISION = _TOWER | {"intermediate_size": 16, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}
 _AUDIO = _TOWER | {"subsampling_conv_channels": [4, 4], "output_proj_dims": 16}
 _PATCHES = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}
+_MULTIMODAL = {"model_type": "gemma4", "vision_config": _VISION}
 
 CASES = {
-    "gemma4_text": Case(SMALL),
+    "gemma4_text": Case(SMALL, in_ci=("scores", "sampling")),
     "gemma4": Case(
-        {"model_type": "gemma4", "text_config": SMALL, "vision_config": _VISION, "audio_config": _AUDIO}
-        | {"tie_word_embeddings": False},
-        in_ci=(),
+        _MULTIMODAL | {"text_config": SMALL, "audio_config": _AUDIO, "tie_word_embeddings": False}, in_ci=()
     ),
+    "gemma4_experts": Case(_MULTIMODAL | {"text_config": _EXPERTS}),
     "gemma4_unified_text": Case(_UNIFIED),
     "gemma4_unified": Case(
         {"model_type": "gemma4_unified", "text_config": _UNIFIED, "vision_config": _PATCHES, "audio_config": {}},

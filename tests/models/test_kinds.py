@@ -49,6 +49,7 @@ def test_few_layers_are_written_out_and_all_run_in_order(order, sites):
         assert among_all.tolist() == [n for n, each in enumerate(order) if each == kind]
 
 
+@pytest.mark.slow
 def test_kinds_change_neither_gradients_nor_samples(source):
     batch, results = pack([random_pairs([(5, 4, 3), (3, 2, 4)], 256)], 24), []
     for model in (Decoder(pretrained=source), InKinds(pretrained=source)):

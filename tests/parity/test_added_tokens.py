@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.decoding import load, logits_of, pack
+from tests.families import CASES
 from tests.tiny import tiny_tokenizer
 from trainer.core import trees
 from trainer.models import T5, Decoder
@@ -20,11 +21,15 @@ TOKENS, TEXT = ["<sql>", "\n\n\n", "naïve 日本"], "the<sql> naïve 日本\n\n
 
 
 @pytest.mark.parametrize(
-    ("family", "spare_rows", "rank"), [("llama", 0, None), ("llama", 0, 2), ("gemma3_text", 9, 2), ("gpt2", 0, 2)]
+    ("family", "spare_rows", "rank"),
+    [
+        *[("llama", 0, None), ("llama", 0, 2), ("gemma3_text", 9, 2), ("gpt2", 0, 2)],
+        pytest.param("gemma4_text", 0, 2, marks=pytest.mark.slow),
+    ],
 )
 def test_exports_load_with_their_tokenizer_and_give_our_logits(family, spare_rows, rank, tmp_path):
     base, export, known = tmp_path / "base", tmp_path / "export", len(tiny_tokenizer())
-    make(family, base, vocab_size=known + spare_rows)
+    make(family, base, **{name: known + spare_rows for name in CASES[family].config if name.startswith("vocab_size")})
     tiny_tokenizer().save_pretrained(base)
 
     model, random = Decoder(pretrained=str(base), add_tokens=TOKENS, lora_rank=rank), np.random.default_rng(0)

@@ -4,16 +4,19 @@ import dataclasses
 from typing import Any
 
 from trainer.errors import ModelError
-from trainer.models.decoder.architecture import Architecture, Kind
-from trainer.models.decoder.families.base import LLAMA_NAMES, TABLES, Family, biases, llama_like
+from trainer.models.decoder.architecture import Architecture, Kind, Mixture
+from trainer.models.decoder.families.base import LLAMA_NAMES, TABLES, Family, biases, llama_like, with_experts
 from trainer.models.layers.rope import Rope
 
 _NAMES = dataclasses.replace(LLAMA_NAMES, token_tables=(*TABLES, "model.embed_tokens_per_layer.embedding"))
 _MAY_VARY = {"head_dim", "num_key_value_heads"}
 
 
-def _gemma4(config: Any) -> Architecture:
-    layers = {name: _layer_config(config, name) for name in config.layer_types}
+def _unified(config: Any) -> Architecture:
+    """What all sizes have in common. The 12B has nothing else."""
+    if config.use_bidirectional_attention == "all":  # "vision" changes nothing for text.
+        raise ModelError("The model's config sets use_bidirectional_attention='all', which is not implemented.")
+    layers = {name: _config_of(config, name) for name in config.layer_types}
     ropes = {name: Rope.from_settings(config.rope_parameters[name], own.head_dim) for name, own in layers.items()}
     return llama_like(
         layers[config.layer_types[0]],
@@ -26,10 +29,36 @@ def _gemma4(config: Any) -> Architecture:
         norm_outputs=True,
         norm_heads=True,
         norm_values=True,
-        layer_input_width=_layer_input_width(config),
         layer_scalar=True,
+        logit_cap=config.final_logit_softcapping,
         **biases(config),
     )
+
+
+def _gemma4(config: Any) -> Architecture:
+    """E2B and E4B add per-layer embeddings, and 26B-A4B adds experts."""
+    common, input_width, experts = _unified(config), config.hidden_size_per_layer_input, None
+    if input_width and config.vocab_size_per_layer_input != config.vocab_size:
+        raise ModelError(
+            f"vocab_size_per_layer_input={config.vocab_size_per_layer_input} is not implemented. It must equal "
+            f"vocab_size={config.vocab_size}."
+        )
+    if config.enable_moe_block:
+        count, top_k, width = config.num_experts, config.top_k_experts, config.moe_intermediate_size
+        if not (count and top_k and width):
+            raise ModelError("enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size.")
+        experts = Mixture(count=count, top_k=top_k, width=width, beside_mlp=True)
+    return dataclasses.replace(common, layer_input_width=input_width, experts=experts)
+
+
+def _config_of(config: Any, layer_type: str) -> Any:
+    """Returns the config of the layers of one type. transformers turns `global_head_dim` into `per_layer_config`."""
+    if others := sorted(set(config.per_layer_attributes or ()) - _MAY_VARY):
+        raise ModelError(f"per_layer_config sets {others[0]}, which is not implemented.")
+    try:
+        return config.per_layer_config[layer_type]
+    except ValueError:
+        raise ModelError(f"per_layer_config differs among the {layer_type} layers, which is not implemented.") from None
 
 
 def _kind(config: Any, number: int) -> Kind:
@@ -39,7 +68,7 @@ def _kind(config: Any, number: int) -> Kind:
     heads = {"head_size": config.head_dim, "key_heads": config.num_key_value_heads}
     if number < first_shared:
         return Kind.of(name, values_from_keys=config.attention_k_eq_v and name == "global", **heads)
-    if layer_type not in config.layer_types[: max(first_shared, 0)]:
+    if config.layer_types.index(layer_type) >= first_shared:
         raise ModelError(
             f"num_kv_shared_layers={config.num_kv_shared_layers} leaves no {layer_type} layer with keys of its own."
         )
@@ -47,28 +76,7 @@ def _kind(config: Any, number: int) -> Kind:
     return Kind.of(f"{name}_shared", keys_from=name, mlp_width=mlp_width, **heads)
 
 
-def _layer_config(config: Any, layer_type: str) -> Any:
-    try:
-        own = config.per_layer_config[layer_type]
-    except ValueError:
-        raise ModelError(f"per_layer_config differs among the {layer_type} layers, which is not implemented.") from None
-    if others := sorted({*(config.per_layer_attributes or ()), *["skip"] * bool(getattr(own, "skip", ()))} - _MAY_VARY):
-        raise ModelError(f"per_layer_config sets {others[0]}, which is not implemented.")
-    return own
-
-
-def _layer_input_width(config: Any) -> int:
-    width = config.hidden_size_per_layer_input if config.model_type == "gemma4_text" else 0
-    if width and config.vocab_size_per_layer_input != config.vocab_size:
-        raise ModelError(
-            f"vocab_size_per_layer_input={config.vocab_size_per_layer_input} is not implemented. It must equal "
-            f"vocab_size={config.vocab_size}."
-        )
-    return width
-
-
-_LATER = ("enable_moe_block", "final_logit_softcapping")
 FAMILIES = {
-    "gemma4_text": Family("Gemma4ForCausalLM", None, _gemma4, names=_NAMES, unimplemented=_LATER),
-    "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", None, _gemma4, unimplemented=_LATER),
+    "gemma4_text": Family("Gemma4ForCausalLM", None, _gemma4, names=with_experts(_NAMES)),
+    "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", None, _unified),
 }
