@@ -63,6 +63,6 @@ class RewardModel(DecoderBase, kw_only=True):
         # transformers scores the last token that is not the pad token, so it would skip an EOS that doubles as one.
         text = self.config.get_text_config()
         ends = hub.setting(config, "eos_token_id") or text.eos_token_id
-        if text.pad_token_id in (ends if isinstance(ends, list) else [ends]):
+        if self.family.classifier and text.pad_token_id in (ends if isinstance(ends, list) else [ends]):
             return hub.with_setting(config, pad_token_id=None)
         return config
