@@ -1,5 +1,13 @@
 from tests.families.base import LLAMA, Case
 
+GEMMA2 = LLAMA | {
+    "model_type": "gemma2",
+    "head_dim": 16,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": 5,
+    "attn_logit_softcapping": 0.7,
+    "final_logit_softcapping": 2.0,
+}
 GEMMA3 = LLAMA | {
     "model_type": "gemma3_text",
     "head_dim": 16,
@@ -10,5 +18,6 @@ GEMMA3 = LLAMA | {
 }
 
 CASES = {
+    "gemma2": Case(GEMMA2),
     "gemma3_text": Case(GEMMA3, in_ci=("scores", "sampling")),
 }

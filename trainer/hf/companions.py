@@ -30,7 +30,7 @@ def write(source: str | None, config: Mapping[str, Any], dtype: str, folder: epa
     """Completes an export of a model trained from `source`. Files that the pipeline put into `folder` are kept."""
     config = _with_dtype(config, dtype)
     original = hub.model_folder(source) / "config.json" if source else None
-    if original and config == hub.read_json(original) and hub.dtype_of(config):
+    if original and config == hub.read_json(original) and hub.setting(config, *_DTYPE_KEYS):
         _copy(original, folder / "config.json")
     else:
         write_json(folder / "config.json", config | {"dtype": dtype})

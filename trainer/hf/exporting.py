@@ -19,6 +19,8 @@ from trainer.core.quantized import LazyArray, is_lazy, values_of
 from trainer.errors import ConfigError, TrainingError, suggest
 from trainer.hf import companions, hub, layerwise, peft, rounding
 from trainer.hf.checkpoint import Tensor
+from trainer.hf.fused import Part
+from trainer.hf.mxfp4 import Mxfp4
 from trainer.hf.weight_names import Index, WeightNames
 from trainer.system import files, hosts
 
@@ -98,6 +100,30 @@ def write_weights(
     _visit_tensors(weights, names, write)
     hosts.on_first(lambda: shards.finish_with(carried))
     return survival
+
+
+def still_in_mxfp4(weights: Weights, names: WeightNames, source: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
+    """Returns the stored tensors of each weight that the source has in MXFP4, or nothing if any weight has changed.
+
+    A checkpoint has all its experts in that format or none, and rounding them to it again would undo their training.
+    """
+    packed: dict[str, list[Tensor]] = {}
+    for path, weight in weights.items():
+        parts = (source.get(names.canonical(name)) for name in names.tensors(path, weight.base.shape).values())
+        for whole in dict.fromkeys(part.whole for part in parts if isinstance(part, Part)):
+            if isinstance(whole, Mxfp4):
+                packed.setdefault(path, []).extend([whole.blocks, whole.scales])
+    changed: list[str] = []
+
+    def compare(name: str, _: np.ndarray, trained: np.ndarray) -> None:
+        if not changed and not np.array_equal(source[names.canonical(name)].read(()), trained):
+            changed.append(name)
+
+    for path in packed:
+        _visit_tensors({path: weights[path]}, names, compare)
+        if hosts.on_first(lambda: changed):
+            return {}
+    return packed
 
 
 def copy_tensors(tensors: Sequence[Tensor], folder: epath.Path, stem: str) -> None:

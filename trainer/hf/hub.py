@@ -114,8 +114,13 @@ def with_setting(config: Mapping[str, Any], **settings: Any) -> dict[str, Any]:
 
 
 def dtype_of(config: Mapping[str, Any]) -> str | None:
-    """The dtype that a `config.json` names for its weights."""
-    return setting(config, "dtype", "torch_dtype")
+    """The dtype that a `config.json` names for its weights. gpt-oss names none, and MXFP4 is read as bfloat16."""
+    return setting(config, "dtype", "torch_dtype") or ("bfloat16" if has_mxfp4(config) else None)
+
+
+def has_mxfp4(config: Mapping[str, Any]) -> bool:
+    """Whether a `config.json` says that its experts are stored in MXFP4."""
+    return (config.get("quantization_config") or {}).get("quant_method") == "mxfp4"
 
 
 def head_labels(config: Mapping[str, Any], task: str) -> tuple[str, ...] | None:

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from trainer.core import trees
+from trainer.hf import mxfp4
 from trainer.hf.checkpoint import Tensor
 from trainer.hf.fused import Fused
 
@@ -128,7 +129,7 @@ class WeightNames:
     def to_read(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns those of a checkpoint's tensors that hold parameters, by canonical name, with fused ones split."""
         tensors = {}
-        for name, tensor in stored.items():
+        for name, tensor in mxfp4.dequantized(stored).items():
             if not self.is_unused(name):
                 fused = self.fusion_of(name)
                 tensors |= fused.split(tensor) if fused else {name: tensor}

@@ -1,6 +1,7 @@
 """The base class of models that are read from, and written as, Hugging Face checkpoints."""
 
 import functools
+import itertools
 import json
 import pathlib
 import re
@@ -17,7 +18,7 @@ from trainer.core.marks import Location
 from trainer.core.quantized import FORMATS, quantized_in
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, DataError, ModelError, NoTokenizer, TrainingError, suggest
-from trainer.hf import companions, exporting, hub, layerwise, peft
+from trainer.hf import companions, exporting, hub, layerwise, mxfp4, peft
 from trainer.hf.added_tokens import AddedTokens, add_to_files, checked_tokens, load_tokenizer
 from trainer.hf.checkpoint import STORED_AS, Tensor, list_tensors
 from trainer.hf.loading import FromPretrained
@@ -114,7 +115,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
                 f"{self.pretrained} is a model of type {kind!r}, which {type(self).__name__} doesn't implement. "
                 f"It implements {', '.join(self.model_types())}."
             )
-        if source.get("quantization_config"):
+        if source.get("quantization_config") and not hub.has_mxfp4(source):
             raise ModelError(f"{self.pretrained} sets quantization_config. Use the model's unquantized weights.")
         return self._parsed(self._with_added_tokens(source))
 
@@ -257,8 +258,14 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         config = self._with_added_tokens(self.export_config())
         chosen = exporting.choose_dtype(dtype, sum(leaf.size for leaf in flat.values()), config)
         source, weights = self._base_tensors(names), weights_in(flat)
+        packed = {} if dtype else exporting.still_in_mxfp4(weights, names, source)
+        if hub.has_mxfp4(config) and not packed:
+            console.say(f"The export holds the experts dequantized, not in MXFP4 as {self.pretrained} does.")
+            config = {key: value for key, value in config.items() if key != "quantization_config"}
+        weights = {path: weight for path, weight in weights.items() if path not in packed}
+        copied = [*dict.fromkeys(itertools.chain(*packed.values())), *self._carried()]
         survival = exporting.write_weights(
-            weights, names, folder, chosen, source=source, convert_unchanged=bool(dtype), carried=self._carried()
+            weights, names, folder, chosen, source=source, convert_unchanged=bool(dtype), carried=copied
         )
         if survival.update:
             console.say(survival.describe(chosen))
@@ -356,7 +363,9 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         return hub.read_json(file) if file.exists() else {}
 
     def _tensor_names(self) -> list[str]:
-        return self._origin().get("tensors") or list(list_tensors(hub.model_folder(str(self.pretrained), weights=True)))
+        if recorded := self._origin().get("tensors"):
+            return recorded
+        return list(mxfp4.dequantized(list_tensors(hub.model_folder(str(self.pretrained), weights=True))))
 
     def _base_name(self) -> str:
         folder = hub.adapter_folder(str(self.pretrained))

@@ -32,10 +32,10 @@ def allowed_by_rule(batch, window):
     return allowed
 
 
-def attend(name, query, key, value, mask, window):
+def attend(name, query, key, value, mask, window, *options):
     module = choice.attention_module(name)
     stand_in = {"library": "xla"} if name == "cudnn" else {}  # The same call, with XLA's kernel in cuDNN's place.
-    return module.attend(query, key, value, module.prepare(mask, window), **stand_in)
+    return module.attend(query, key, value, module.prepare(mask, window), *options, **stand_in)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -89,6 +89,31 @@ def test_joined_tokens_see_one_another_across_blocks_and_a_window_limits_only_lo
     dense = functools.partial(jax.nn.dot_product_attention, mask=allowed[:, None], scale=1.0)
     for found, expected in zip(*jax.jit(lambda: (results(ours), results(dense)))(), strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("name", [name for name in choice.ATTENTION if name != "cudnn"])
+def test_sinks_and_a_soft_cap_match_their_definitions(name):
+    batch = pack([random_pairs(row, 9) for row in ([(20, 9, 8)], [(3, 2, 1), (7, 9, 9)])], WIDTH)
+    random = np.random.default_rng(0)
+    *inputs, cotangent = (random.standard_normal((2, WIDTH, heads, 4), np.float32) for heads in (6, 2, 2, 6))
+    sinks, real = np.array([-2, 0, 0.5, 1, 3, 100], np.float32), (batch["segment_ids"] != 0)[..., None, None]
+
+    def ours(query, key, value, sinks):
+        return attend(name, query, key, value, mask_of(batch), 12, sinks, 1.5) * real
+
+    def by_definition(query, key, value, sinks):
+        scores = 1.5 * jnp.tanh(jnp.einsum("rqhd,rshd->rqhs", query, key.repeat(3, axis=2)) / 1.5)
+        scores = jnp.where(allowed_by_rule(batch, 12)[:, :, None], scores, -np.inf)
+        weights = jax.nn.softmax(jnp.append(scores, jnp.broadcast_to(sinks, scores.shape[:-1])[..., None], axis=-1))
+        return jnp.einsum("rqhs,rshd->rqhd", weights[..., :-1], value.repeat(3, axis=2))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(function):
+        output, backward = jax.vjp(function, *inputs, sinks)
+        return output, *backward(cotangent)
+
+    for result, expected in zip(results(ours), results(by_definition), strict=True):
+        np.testing.assert_allclose(result, expected, atol=2e-5, equal_nan=False)
 
 
 def test_splash_skips_blocks_and_agrees_over_several():

@@ -33,6 +33,22 @@ def test_a_kernel_with_wrong_results_is_not_used(monkeypatch, capsys):
     choice._first_that_works.cache_clear()
 
 
+@pytest.mark.parametrize("option", ["sinks", "cap"])
+def test_cudnn_is_skipped_with_a_reason_if_the_model_needs_more(option, capsys):
+    with target_with():
+        assert choice.attention("cudnn", jnp.bfloat16, 8, 2, **{option: True}) == "plain"
+    assert "has no attention sinks and no soft cap" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["sinks", "cap"])
+def test_the_trial_finds_a_kernel_that_ignores_an_option(option, monkeypatch):
+    case, attend = (devices.current(), "triton", jnp.bfloat16, 8, 2), triton_attention.attend
+    assert choice.attention_trial(*case, **{option: True}) < choice.MOST_RELATIVE_ERROR / 2
+    monkeypatch.setattr(triton_attention, "attend", lambda *inputs: attend(*inputs[:4]))
+    assert choice.attention_trial(*case, **{option: True}) > 2 * choice.MOST_RELATIVE_ERROR
+
+
 def test_an_unknown_kernel_is_refused():
     with pytest.raises(ConfigError, match="Did you mean 'splash'"):
         Decoder(attention="flash")

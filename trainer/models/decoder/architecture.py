@@ -70,6 +70,10 @@ class Architecture:
     """With (β, n), a query is also scaled by 1 + β log(1 + position // n)."""
     residual_scale: float = 1.0
     """Scales what attention and the MLP add to the hidden states."""
+    attention_cap: float | None = None
+    """A soft cap for the attention scores, like `logit_cap`."""
+    attention_sinks: bool = False
+    """Whether each head has a learned score that takes a share of every softmax."""
     layer_norm: bool = False
     norm_offset: float = 0.0
     norm_inputs: bool = True

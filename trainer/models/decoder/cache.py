@@ -19,6 +19,7 @@ from trainer.core.trees import Tree
 from trainer.models.decoder.architecture import Architecture, without_only_kind
 from trainer.models.decoder.states import State
 from trainer.models.kernels.plain_attention import MASKED, product
+from trainer.models.kernels.soft_cap import capped
 from trainer.system import devices
 
 __all__ = ["Cache"]
@@ -105,7 +106,9 @@ class _Softmax(NamedTuple):
     weighted_values: jax.Array
 
 
-def attend_to_cache(cached: CacheView, window: jax.Array, query: jax.Array, new: Cache) -> jax.Array:
+def attend_to_cache(
+    cached: CacheView, window: jax.Array, query: jax.Array, new: Cache, sinks: jax.Array | None, cap: float | None
+) -> jax.Array:
     """One scaled query in each row, [R, 1, K * G, D], attends to its own token, its row and the row's prompt.
 
     `new` holds the token's own key and value [R, K, 1, D], which the cache does not have yet.
@@ -113,19 +116,20 @@ def attend_to_cache(cached: CacheView, window: jax.Array, query: jax.Array, new:
     cache, layer, _, place, position = cached
     query, new = jax.tree.map(_beside_weights, (query, new))
     grouped = query.reshape(len(query), 1, new.keys.shape[1], -1, query.shape[-1])
-    peak = product("rnkgd,rknd->rnkg", grouped, new.keys)
+    peak = capped(product("rnkgd,rknd->rnkg", grouped, new.keys), cap)
     own_value = jnp.broadcast_to(new.values[:, None], grouped.shape).astype(jnp.float32)
     state = _Softmax(grouped, peak, jnp.ones_like(peak), own_value)
     visible = jnp.minimum(position, window - 1)
-    state = _add_keys(state, cache, layer, place - visible, place)
+    state = _add_keys(state, cache, layer, place - visible, place, cap)
 
     if cache.prompts is not None:
         # The queries are moved to their prompt, since they are far smaller than its keys.
         rows = (state, position - visible, position - place)
         shared, first, end = jax.tree.map(lambda x: x[:, 0].at[cache.readers].get(mode="fill", fill_value=0), rows)
-        shared = _add_keys(shared, cache.prompts, layer, first, end)
+        shared = _add_keys(shared, cache.prompts, layer, first, end, cap)
         state = jax.tree.map(lambda x, y: x[:, 0].at[cache.readers].set(y, mode="drop")[:, None], state, shared)
-    return _beside_weights((state.weighted_values / state.total[..., None]).reshape(query.shape).astype(query.dtype))
+    total = state.total if sinks is None else state.total + jnp.exp(sinks.reshape(peak.shape[2:]) - state.peak)
+    return _beside_weights((state.weighted_values / total[..., None]).reshape(query.shape).astype(query.dtype))
 
 
 def _beside_weights(x: jax.Array) -> jax.Array:
@@ -135,7 +139,9 @@ def _beside_weights(x: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, PartitionSpec("dp", *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)))
 
 
-def _add_keys(state: _Softmax, cache: Cache, layer: jax.Array, first: jax.Array, end: jax.Array) -> _Softmax:
+def _add_keys(
+    state: _Softmax, cache: Cache, layer: jax.Array, first: jax.Array, end: jax.Array, cap: float | None
+) -> _Softmax:
     """Adds the places from `first` up to `end` [R, N]. It reads them in blocks, and only the blocks that are in use."""
     _, rows, heads, length, head_size = cache.keys.shape
     size = min(length, devices.current().row_multiple)
@@ -147,7 +153,8 @@ def _add_keys(state: _Softmax, cache: Cache, layer: jax.Array, first: jax.Array,
         )
         places = start + jnp.arange(size)
         allowed = (places >= jnp.maximum(first, block * size)[..., None]) & (places < end[..., None])
-        scores = jnp.where(allowed[:, :, None, None], product("rnkgd,rksd->rnkgs", state.query, keys), MASKED)
+        scores = capped(product("rnkgd,rksd->rnkgs", state.query, keys), cap)
+        scores = jnp.where(allowed[:, :, None, None], scores, MASKED)
         peak = jnp.maximum(state.peak, scores.max(-1))
         kept, weights = jnp.exp(state.peak - peak), jnp.exp(scores - peak[..., None])
         added = product("rnkgs,rksd->rnkgd", weights.astype(values.dtype), values)

@@ -22,6 +22,7 @@ from trainer.models.decoder import remat, work
 from trainer.models.decoder.families import FAMILIES, MULTIMODAL, Architecture, Family, architecture_of, family_of
 from trainer.models.decoder.families.multimodal import placeholder_ids
 from trainer.models.decoder.sampling import Detokenizer, Sampler
+from trainer.models.decoder.self_attention import attention_kernel
 from trainer.models.decoder.stack import SHARDING_RULES, Cache, DecoderStack
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import Embed
@@ -136,8 +137,7 @@ class DecoderBase(Pretrained, kw_only=True):
 
     def _kernels(self, arch: Architecture, dtype: str) -> list[str]:
         """Names the kernels that one kind of layer uses."""
-        group = arch.heads // arch.key_heads
-        kernels = [] if arch.mixer else [f"{choice.attention(self.attention, dtype, arch.head_size, group)} attention"]
+        kernels = [] if arch.mixer else [f"{attention_kernel(arch, self.attention, dtype)} attention"]
         if arch.experts:
             inner = arch.experts.width // placement.size_of(placement.dividing(("tp",), arch.experts.width))
             kernels.append(f"{choice.grouped_product(dtype, arch.width, inner)} grouped product")

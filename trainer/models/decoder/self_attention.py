@@ -6,13 +6,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
 from trainer.core.trees import Tree
 from trainer.models.decoder import remat
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.cache import Cache, CacheView, attend_to_cache
 from trainer.models.decoder.norms import norm
-from trainer.models.layers import Linear, RMSNorm
+from trainer.models.kernels import choice
+from trainer.models.layers import Linear, RMSNorm, parameter
 from trainer.models.layers.attention import attend
 from trainer.models.layers.rope import rotate
 from trainer.system import placement
@@ -43,6 +45,12 @@ def _scaled(arch: Architecture, query: jax.Array, positions: jax.Array) -> jax.A
     return (query * scales[..., None, None]).astype(query.dtype)
 
 
+def attention_kernel(arch: Architecture, wanted: str | None, dtype: DTypeLike) -> str:
+    """Chooses the kernel for one kind of layer."""
+    group, is_capped = arch.heads // arch.key_heads, arch.attention_cap is not None
+    return choice.attention(wanted, dtype, arch.head_size, group, arch.attention_sinks, is_capped)
+
+
 class SelfAttention(nn.Module):
     architecture: Architecture
     kernel: str
@@ -67,11 +75,11 @@ class SelfAttention(nn.Module):
 
         new = Cache(key.swapaxes(1, 2), value.swapaxes(1, 2))
         if cached is not None and is_decoding:
-            output = attend_to_cache(cached, view.window, query, new)
+            output = attend_to_cache(cached, view.window, query, new, self._sinks(), arch.attention_cap)
         else:
             # Each device keeps its own queries, and gathers the keys and values of the whole row for this layer.
             key, value = (placement.whole_rows(own, self.sequence_axes) for own in (key, value))
-            output = attend(self.kernel, query, key, value, view.mask)
+            output = attend(self.kernel, query, key, value, view.mask, self._sinks(), arch.attention_cap)
         if arch.gated_attention:
             output *= jax.nn.sigmoid(gate)
         mixed = Linear(arch.width, arch.output_bias, name="o_proj")(output.reshape(*x.shape[:2], -1))
@@ -91,6 +99,12 @@ class SelfAttention(nn.Module):
                 for name, count in arch.projected_heads.items()
             ]
         return [checkpoint_name(y.reshape(*x.shape[:2], -1, arch.head_size), remat.HEADS) for y in projected]
+
+    @nn.nowrap
+    def _sinks(self) -> jax.Array | None:
+        if not self.architecture.attention_sinks:
+            return None
+        return parameter(self, "sinks", (self.architecture.heads,), nn.initializers.zeros).astype(jnp.float32)
 
     @nn.nowrap
     def _rotated(self, heads: jax.Array, norm_name: str, view: View) -> jax.Array:

@@ -21,7 +21,7 @@ from trainer.models.decoder.layer import Layer
 from trainer.models.decoder.layer_inputs import layer_inputs
 from trainer.models.decoder.norms import norm
 from trainer.models.decoder.recurrent import Lineage
-from trainer.models.decoder.self_attention import View
+from trainer.models.decoder.self_attention import View, attention_kernel
 from trainer.models.kernels import choice
 from trainer.models.layers import Embed
 from trainer.models.layers.rope import Rope
@@ -176,7 +176,7 @@ class DecoderStack(nn.Module):
         prevent_cse = len(kinds) > 1 or 2 * unroll > architecture.depth > 1
         layers, per_layer, views = {}, {}, {}
         for kind, arch in kinds.items():
-            kernel = choice.attention(self.attention, x.dtype, arch.head_size, arch.heads // arch.key_heads)
+            kernel = attention_kernel(arch, self.attention, x.dtype)
             view_numbers, views[kind] = _views(arch, kernel, mask)
             per_layer[kind] = np.arange(arch.depth, dtype=np.int32), view_numbers
             layers[kind] = jax.checkpoint(functools.partial(layer, kind, kernel), policy=kept, prevent_cse=prevent_cse)

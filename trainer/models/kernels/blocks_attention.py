@@ -5,6 +5,7 @@ Its loops have run-time trip counts, and a GPU would wait for the host at each i
 Shapes: R rows, W width, H query heads, K key heads, D head size, N blocks of B tokens, Q = B * H / K queries a block.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from trainer.models.kernels.plain_attention import ATTENDED, FLOOR, MASKED, product
+from trainer.models.kernels.sinks import sink_gradient, with_sinks
+from trainer.models.kernels.soft_cap import before_cap, capped
 from trainer.tokens.mask import CausalMask, Tokens, distance, in_blocks, visits
 
 
@@ -19,14 +22,22 @@ def prepare(mask: CausalMask, window: int) -> tuple[CausalMask, jax.Array]:
     return mask, jnp.asarray(window)
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, prepared: tuple[CausalMask, jax.Array]) -> jax.Array:
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    prepared: tuple[CausalMask, jax.Array],
+    sinks: jax.Array | None = None,
+    cap: float | None = None,
+) -> jax.Array:
     mask, window = prepared
     (rows, width, heads, depth), key_heads, size = query.shape, key.shape[2], mask.block_size
     query, key, value = (
         in_blocks(x, size).swapaxes(2, 3).reshape(-1, rows, key_heads, size * x.shape[2] // key_heads, depth)
         for x in (query, key, value)
     )
-    output = _attend(query, key, value, mask, window).reshape(-1, rows, heads, size, depth)
+    sinks = None if sinks is None else jnp.repeat(sinks, size).reshape(1, 1, key_heads, -1, 1)
+    output = _attend(cap, query, key, value, sinks, mask, window).reshape(-1, rows, heads, size, depth)
     return output.transpose(1, 0, 3, 2, 4).reshape(rows, -1, heads, depth)[:, :width]
 
 
@@ -52,26 +63,31 @@ def _take(tree: Any, block: jax.Array) -> Any:
     return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, block, keepdims=False), tree)
 
 
-def _scores(query: jax.Array, key: jax.Array, allowed: jax.Array) -> jax.Array:
-    scores = product("rkqd,rkbd->rkqb", query, key)
+def _scores(query: jax.Array, key: jax.Array, cap: float | None) -> jax.Array:
+    return capped(product("rkqd,rkbd->rkqb", query, key), cap)
+
+
+def _masked(scores: jax.Array, allowed: jax.Array) -> jax.Array:
     by_head = scores.reshape(*scores.shape[:2], -1, *allowed.shape[-2:])
     return jnp.where(allowed, by_head, MASKED).reshape(scores.shape)
 
 
 # The loops have run-time trip counts, which JAX can't differentiate in reverse.
-@jax.custom_vjp
-def _attend(query: jax.Array, key: jax.Array, value: jax.Array, mask: CausalMask, window: jax.Array) -> jax.Array:
-    return _forward(query, key, value, mask, window)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(cap: float | None, *inputs: Any) -> jax.Array:
+    return _forward(cap, *inputs)[0]
 
 
-def _forward(query: jax.Array, key: jax.Array, value: jax.Array, mask: CausalMask, window: jax.Array) -> Any:
+def _forward(cap: float | None, *inputs: Any) -> Any:
+    query, key, value, sinks, mask, window = inputs
+
     def query_block(inputs: Any) -> tuple[jax.Array, jax.Array]:
         block, q = inputs
 
         def step(key_block: jax.Array, allowed: jax.Array, carry: Any) -> Any:
             peak, total, output = carry
             k, v = _take((key, value), key_block)
-            scores = _scores(q, k, allowed)
+            scores = _masked(_scores(q, k, cap), allowed)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             output = decay * output + product("rkqb,rkbd->rkqd", weights.astype(v.dtype), v)
@@ -84,12 +100,13 @@ def _forward(query: jax.Array, key: jax.Array, value: jax.Array, mask: CausalMas
         return (output / total).astype(q.dtype), peak + jnp.log(total)
 
     results = jax.lax.map(query_block, (jnp.arange(len(query)), query))
+    results = results if sinks is None else with_sinks(*results, sinks)
     output, logsumexp = (checkpoint_name(result, ATTENDED) for result in results)
-    return output, (query, key, value, mask, window, output, logsumexp)
+    return output, (*inputs, output, logsumexp)
 
 
-def _backward(saved: Any, d_output: jax.Array) -> Any:
-    query, key, value, mask, window, output, logsumexp = saved
+def _backward(cap: float | None, saved: Any, d_output: jax.Array) -> Any:
+    query, key, value, sinks, mask, window, output, logsumexp = saved
     mean_d_weight = (d_output.astype(jnp.float32) * output.astype(jnp.float32)).sum(-1, keepdims=True)
 
     def query_block(d_key_value: Any, inputs: Any) -> Any:
@@ -98,8 +115,9 @@ def _backward(saved: Any, d_output: jax.Array) -> Any:
         def step(key_block: jax.Array, allowed: jax.Array, carry: Any) -> Any:
             d_q, d_key, d_value = carry
             k, v = _take((key, value), key_block)
-            weights = jnp.exp(_scores(q, k, allowed) - normalizer)
-            d_scores = (weights * (product("rkqd,rkbd->rkqb", d_out, v) - mean)).astype(q.dtype)
+            scores = _scores(q, k, cap)
+            weights = jnp.exp(_masked(scores, allowed) - normalizer)
+            d_scores = before_cap(weights * (product("rkqd,rkbd->rkqb", d_out, v) - mean), scores, cap).astype(q.dtype)
             return (
                 d_q + product("rkqb,rkbd->rkqd", d_scores, k),
                 _add_at(d_key, key_block, product("rkqb,rkqd->rkbd", d_scores, q)),
@@ -112,7 +130,8 @@ def _backward(saved: Any, d_output: jax.Array) -> Any:
     zeros = jnp.zeros(key.shape, jnp.float32)
     inputs = (jnp.arange(len(query)), query, d_output, logsumexp, mean_d_weight)
     (d_key, d_value), d_query = jax.lax.scan(query_block, (zeros, zeros), inputs)
-    return d_query, d_key.astype(key.dtype), d_value.astype(value.dtype), None, None
+    d_sinks = None if sinks is None else sink_gradient(sinks, logsumexp, mean_d_weight)
+    return d_query, d_key.astype(key.dtype), d_value.astype(value.dtype), d_sinks, None, None
 
 
 def _add_at(blocks: jax.Array, block: jax.Array, addend: jax.Array) -> jax.Array:

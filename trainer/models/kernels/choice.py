@@ -22,6 +22,7 @@ ATTENTION = ("blocks", "cudnn", "plain", "splash", "triton")
 _PLAIN_XLA = ("blocks", "plain", "loops")
 MOST_RELATIVE_ERROR = 0.03  # Rounding to bfloat16 gives a tenth of this, and a wrong mask ten times as much.
 _TRIAL_TILE = 128
+_TRIAL_SINK, _TRIAL_CAP = 4.0, 1.0  # A kernel that ignored these would be far off.
 
 
 def attention_module(name: str) -> ModuleType:
@@ -32,11 +33,13 @@ def grouped_function(name: str) -> Kernel:
     return getattr(importlib.import_module(f"{__package__}.grouped_products"), name)
 
 
-def attention(wanted: str | None, dtype: Any, head_size: int, group: int) -> str:
-    """The name of the kernel for heads of this size, of which `group` share a key head."""
+def attention(
+    wanted: str | None, dtype: Any, head_size: int, group: int, sinks: bool = False, cap: bool = False
+) -> str:
+    """The name of the kernel for heads of this size, of which `group` share a key head, with sinks or a soft cap."""
     target = devices.current()
     names = (wanted, "plain") if wanted else target.attention_kernels
-    return _first_that_works(target, "attention", _usable(names), (jnp.dtype(dtype), head_size, group))
+    return _first_that_works(target, "attention", _usable(names), (jnp.dtype(dtype), head_size, group, sinks, cap))
 
 
 def grouped_product(dtype: Any, inputs: int, outputs: int) -> str:
@@ -72,7 +75,9 @@ def _first_that_works(target: devices.Target, job: str, names: tuple[str, ...], 
         return next(works, names[-1])
 
 
-def attention_trial(target: devices.Target, name: str, dtype: Any, head_size: int, group: int) -> float:
+def attention_trial(
+    target: devices.Target, name: str, dtype: Any, head_size: int, group: int, sinks: bool = False, cap: bool = False
+) -> float:
     """The kernel's error on a row of two pairs and padding, with a window."""
     width = max(128, 2 * target.row_multiple)  # At least two of any kernel's blocks.
     places = np.arange(width, dtype=np.int32)[None]
@@ -80,11 +85,14 @@ def attention_trial(target: devices.Target, name: str, dtype: Any, head_size: in
     branches = 3 * (places % example) // example
     positions = places % example - (branches == 2) * (example // 3)
     tokens = (1 + places // example) * (places < 2 * example), branches, positions
-    shapes = [(1, width, heads, head_size) for heads in (2 * group, 2, 2)]
+    shapes: list[tuple[int, ...]] = [(1, width, heads, head_size) for heads in (2 * group, 2, 2)]
+    shapes += [(2 * group,)] * sinks
 
     def run(name: str, inputs: Any, tokens: Any) -> jax.Array:
         module = attention_module(name)
-        output = module.attend(*inputs, module.prepare(CausalMask.create(*tokens), width // 5))
+        prepared = module.prepare(CausalMask.create(*tokens), width // 5)
+        own_sinks = _TRIAL_SINK + inputs[3].astype(jnp.float32) if sinks else None
+        output = module.attend(*inputs[:3], prepared, own_sinks, _TRIAL_CAP if cap else None)
         return output[:, : 2 * example]
 
     return _error(target, run, (name, "plain"), _draw(shapes, head_size**-0.25, dtype), tokens)

@@ -21,7 +21,17 @@ def prepare(mask: CausalMask, window: int) -> Bias:
     return Bias(mask.dense(window, multiple=2)[:, None], is_triangular=is_whole and not mask.looks_ahead)
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, bias: Bias, library: Any = "cudnn") -> jax.Array:
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: Bias,
+    sinks: jax.Array | None = None,
+    cap: float | None = None,
+    library: Any = "cudnn",
+) -> jax.Array:
+    if sinks is not None or cap is not None:
+        raise NotImplementedError("JAX's call to cuDNN has no attention sinks and no soft cap.")
     output = jax.nn.dot_product_attention(
         pad_rows(query, 2),
         pad_rows(key, 2),

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from trainer.models.kernels.sinks import with_sinks
+from trainer.models.kernels.soft_cap import capped
 from trainer.tokens.mask import CausalMask, Tokens, distance, in_blocks
 
 ATTENDED = "attended"
@@ -26,12 +28,19 @@ def prepare(mask: CausalMask, window: int) -> tuple[Tokens, Tokens, jax.Array]:
     return mask.queries, mask.keys, jnp.asarray(window)
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, prepared: tuple[Tokens, Tokens, jax.Array]) -> jax.Array:
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    prepared: tuple[Tokens, Tokens, jax.Array],
+    sinks: jax.Array | None = None,
+    cap: float | None = None,
+) -> jax.Array:
     queries, keys, window = prepared
 
     @jax.checkpoint  # Otherwise the backward pass would keep a score for every pair of tokens.
     def attend_block(inputs: tuple[jax.Array, Tokens]) -> jax.Array:
-        return dense_attention(inputs[0], key, value, distance(inputs[1], keys) < window)
+        return dense_attention(inputs[0], key, value, distance(inputs[1], keys) < window, sinks=sinks, cap=cap)
 
     size = min(query.shape[1], _QUERIES_AT_ONCE)
     output = jax.lax.map(attend_block, (in_blocks(query, size), queries.in_blocks(size)))
@@ -49,6 +58,8 @@ def dense_attention(
     scale: float | None = None,
     bias: jax.Array | None = None,
     dropout: Callable[[jax.Array], jax.Array] | None = None,
+    sinks: jax.Array | None = None,
+    cap: float | None = None,
 ) -> jax.Array:
     """Computes attention with a score for every pair of tokens. The scores and the softmax are float32.
 
@@ -61,6 +72,8 @@ def dense_attention(
         scale: A factor for the scores, usually `D ** -0.5`. By default they are not scaled.
         bias: `[H, Q, S]`, added to the scaled scores of every row.
         dropout: A function that is applied to the attention weights.
+        sinks: `[H]`, one more score in each head's softmax, for a key whose value is zero.
+        cap: With this soft cap c, a scaled score s becomes `c * tanh(s / c)`, before the bias is added.
 
     Returns:
         `[R, Q, H, D]`, in the dtype of the queries.
@@ -74,10 +87,15 @@ def dense_attention(
     scores = product("rqkgd,rskd->rkgqs", grouped, key)
     if scale is not None:
         scores *= scale
+    scores = capped(scores, cap)
     if bias is not None:
         scores += bias.reshape(scores.shape[1:])
     if allowed is not None:
         scores = jnp.where(allowed[:, None, None], scores, MASKED)
-    weights = jax.nn.softmax(scores).astype(value.dtype)
+    weights = jax.nn.softmax(scores)
+    if sinks is not None:
+        by_head = sinks.reshape(key.shape[2], -1, 1, 1)
+        weights, _ = with_sinks(weights, jax.nn.logsumexp(scores, -1, keepdims=True), by_head)
+    weights = weights.astype(value.dtype)
     output = product("rkgqs,rskd->rqkgd", dropout(weights) if dropout else weights, value)
     return output.reshape(query.shape).astype(query.dtype)

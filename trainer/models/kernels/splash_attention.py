@@ -29,11 +29,19 @@ def prepare(mask: CausalMask, window: int) -> Any:
     return jax.lax.optimization_barrier(kernels)  # Or the compiler makes the mask anew in every layer.
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, kernels: Any) -> jax.Array:
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    kernels: Any,
+    sinks: jax.Array | None = None,
+    cap: float | None = None,
+) -> jax.Array:
     def one_row(kernel: Any, *inputs: jax.Array) -> jax.Array:
         # This flag has become an array, and JAX 0.12 branches on it.
         kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
-        return kernel(*inputs)
+        kernel.kwargs = kernel.kwargs | {"attn_logits_soft_cap": cap}
+        return kernel(*inputs, sinks=sinks)
 
     output = jax.vmap(one_row)(kernels, *(pad_rows(x, _LANES).swapaxes(1, 2) for x in (query, key, value)))
     return output.swapaxes(1, 2)[:, : query.shape[1]]

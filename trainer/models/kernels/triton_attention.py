@@ -17,6 +17,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from trainer.models.kernels.plain_attention import ATTENDED, FLOOR, MASKED
+from trainer.models.kernels.sinks import sink_gradient, with_sinks
+from trainer.models.kernels.soft_cap import before_cap, capped
 from trainer.system import devices
 from trainer.tokens.mask import CausalMask, Tokens, distance, pad_rows, visits
 
@@ -50,7 +52,14 @@ def prepare(mask: CausalMask, window: int) -> tuple[Walk, Walk]:
     return by_query, Walk(limit, *visits(needed.swapaxes(1, 2)), keys, queries, size)
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, walks: tuple[Walk, Walk]) -> jax.Array:
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    walks: tuple[Walk, Walk],
+    sinks: jax.Array | None = None,
+    cap: float | None = None,
+) -> jax.Array:
     (rows, width, heads, depth), key_heads = query.shape, key.shape[2]
     extra = max(_LEAST_SIDE, pl.next_power_of_2(depth)) - depth
     padded_to = walks[0].block_size
@@ -62,35 +71,43 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, walks: tuple[Walk
         x = jnp.pad(pad_rows(x, padded_to), [(0, 0)] * 3 + [(0, extra)])
         return x.reshape(*x.shape[:2], key_heads, -1, x.shape[-1])
 
-    output = _attend(*map(arranged, (query, key, value)), walks)
+    sinks = None if sinks is None else sinks.reshape(1, 1, key_heads, -1)
+    output = _attend(cap, *map(arranged, (query, key, value)), sinks, walks)
     return output.reshape(rows, -1, heads, depth + extra)[:, :width, :, :depth]
 
 
-@jax.custom_vjp
-def _attend(query: jax.Array, key: jax.Array, value: jax.Array, walks: tuple[Walk, Walk]) -> jax.Array:
-    return _forward(query, key, value, walks)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(cap: float | None, *inputs: Any) -> jax.Array:
+    return _forward(cap, *inputs)[0]
 
 
-def _forward(query: jax.Array, key: jax.Array, value: jax.Array, walks: tuple[Walk, Walk]) -> Any:
+def _forward(cap: float | None, *inputs: Any) -> Any:
+    query, key, value, sinks, walks = inputs
     per_query = jax.ShapeDtypeStruct(query.shape[:-1], jnp.float32)
-    results = _launch(_output_kernel, walks[0], own=[query], others=[key, value], like=[query, per_query])
-    output, logsumexp = (checkpoint_name(result, ATTENDED) for result in results)
-    return output, (query, key, value, walks, output, logsumexp)
+    output, logsumexp = _launch(_output_kernel, cap, walks[0], [query], [key, value], like=[query, per_query])
+    if sinks is not None:
+        output, logsumexp = with_sinks(output, logsumexp[..., None], sinks[..., None])
+        logsumexp = logsumexp[..., 0]
+    output, logsumexp = checkpoint_name(output, ATTENDED), checkpoint_name(logsumexp, ATTENDED)
+    return output, (*inputs, output, logsumexp)
 
 
-def _backward(saved: Any, d_output: jax.Array) -> Any:
-    query, key, value, (by_query, by_key), output, logsumexp = saved
+def _backward(cap: float | None, saved: Any, d_output: jax.Array) -> Any:
+    query, key, value, sinks, (by_query, by_key), output, logsumexp = saved
     mean_d_weight = (d_output.astype(jnp.float32) * output.astype(jnp.float32)).sum(-1)
     of_queries = [query, d_output, logsumexp, mean_d_weight]
-    (d_query,) = _launch(_query_gradient_kernel, by_query, own=of_queries, others=[key, value], like=[query])
-    d_key, d_value = _launch(_key_gradient_kernel, by_key, own=[key, value], others=of_queries, like=[key, value])
-    return d_query, d_key, d_value, None
+    (d_query,) = _launch(_query_gradient_kernel, cap, by_query, of_queries, [key, value], like=[query])
+    d_key, d_value = _launch(_key_gradient_kernel, cap, by_key, [key, value], of_queries, like=[key, value])
+    d_sinks = None if sinks is None else sink_gradient(sinks, logsumexp, mean_d_weight)
+    return d_query, d_key, d_value, d_sinks, None
 
 
 _attend.defvjp(_forward, _backward)
 
 
-def _launch(kernel: Any, walk: Walk, *, own: list[Any], others: list[Any], like: list[Any]) -> list[jax.Array]:
+def _launch(
+    kernel: Any, cap: float | None, walk: Walk, own: list[Any], others: list[Any], *, like: list[Any]
+) -> list[jax.Array]:
     """Runs one program for each block and head of `own`, [R, W, K, G, ...], which walks through blocks of `others`."""
     size, (rows, width, key_heads, group, depth) = walk.block_size, own[0].shape
 
@@ -110,7 +127,7 @@ def _launch(kernel: Any, walk: Walk, *, own: list[Any], others: list[Any], like:
 
     is_narrow = depth * own[0].dtype.itemsize <= _WIDEST_NARROW_HEAD
     return pl.pallas_call(
-        kernel,
+        functools.partial(kernel, cap),
         out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like],
         grid=(width // size, key_heads * group, rows),
         in_specs=[
@@ -130,7 +147,7 @@ def _launch(kernel: Any, walk: Walk, *, own: list[Any], others: list[Any], like:
 
 
 def _output_kernel(
-    window: Any, order: Any, count: Any, queries: Any, keys: Any, own: Any, others: Any, *out: Any
+    cap: float | None, window: Any, order: Any, count: Any, queries: Any, keys: Any, own: Any, others: Any, *out: Any
 ) -> None:
     q, tokens, limit = own[0][...], _read(queries, ...), window[0]
 
@@ -138,7 +155,7 @@ def _output_kernel(
         peak, total, output = carry
         block = _block(order[number], len(q))
         k, v = (ref[block, 0] for ref in others)
-        scores = jnp.where(distance(tokens, _read(keys, block)) < limit, _dot(q, k.T), MASKED)
+        scores = jnp.where(distance(tokens, _read(keys, block)) < limit, capped(_dot(q, k.T), cap), MASKED)
         new_peak = jnp.maximum(peak, scores.max(1))
         weights, decay = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
         return new_peak, decay * total + weights.sum(1), decay[:, None] * output + _dot(weights.astype(v.dtype), v)
@@ -151,22 +168,23 @@ def _output_kernel(
 
 
 def _query_gradient_kernel(
-    window: Any, order: Any, count: Any, queries: Any, keys: Any, own: Any, others: Any, out: Any
+    cap: float | None, window: Any, order: Any, count: Any, queries: Any, keys: Any, own: Any, others: Any, out: Any
 ) -> None:
     (q, d_out, logsumexp, mean), tokens, limit = (ref[...] for ref in own), _read(queries, ...), window[0]
 
     def step(number: jax.Array, d_q: jax.Array) -> jax.Array:
         block = _block(order[number], len(q))
         k, v = (ref[block, 0] for ref in others)
-        scores = jnp.where(distance(tokens, _read(keys, block)) < limit, _dot(q, k.T), MASKED)
-        d_scores = jnp.exp(scores - logsumexp[:, None]) * (_dot(d_out, v.T) - mean[:, None])
+        allowed, scores = distance(tokens, _read(keys, block)) < limit, capped(_dot(q, k.T), cap)
+        weights = jnp.exp(jnp.where(allowed, scores, MASKED) - logsumexp[:, None])
+        d_scores = before_cap(weights * (_dot(d_out, v.T) - mean[:, None]), scores, cap)
         return d_q + _dot(d_scores.astype(k.dtype), k)
 
     out[...] = jax.lax.fori_loop(0, count[0], step, jnp.zeros(q.shape, jnp.float32)).astype(q.dtype)
 
 
 def _key_gradient_kernel(
-    window: Any, order: Any, count: Any, keys: Any, queries: Any, own: Any, others: Any, *out: Any
+    cap: float | None, window: Any, order: Any, count: Any, keys: Any, queries: Any, own: Any, others: Any, *out: Any
 ) -> None:
     """Its scores have the keys first, so that no product takes a computed matrix transposed."""
     (k, v), tokens, limit, group = (ref[...] for ref in own), _read(keys, ...), window[0], others[0].shape[1]
@@ -175,8 +193,9 @@ def _key_gradient_kernel(
         block = _block(order[jax.lax.div(number, group)], len(k))
         q, d_out, logsumexp, mean = (ref[block, jax.lax.rem(number, group)] for ref in others)
         allowed = distance(_read(queries, block), tokens, keys_first=True) < limit
-        weights = jnp.exp(jnp.where(allowed, _dot(k, q.T), MASKED) - logsumexp[None])
-        d_scores = weights * (_dot(v, d_out.T) - mean[None])
+        scores = capped(_dot(k, q.T), cap)
+        weights = jnp.exp(jnp.where(allowed, scores, MASKED) - logsumexp[None])
+        d_scores = before_cap(weights * (_dot(v, d_out.T) - mean[None]), scores, cap)
         return carry[0] + _dot(d_scores.astype(q.dtype), q), carry[1] + _dot(weights.astype(q.dtype), d_out)
 
     zeros = jnp.zeros(k.shape, jnp.float32)

@@ -1,5 +1,6 @@
 """Causal attention over packed rows, with the kernel that suits the device, on the heads that this device has."""
 
+import functools
 import math
 from typing import Any
 
@@ -13,14 +14,25 @@ from trainer.system import placement
 __all__ = ["attend"]
 
 
-def attend(kernel: str, query: jax.Array, key: jax.Array, value: jax.Array, prepared: Any) -> jax.Array:
-    """Scaled queries [R, Q, H, D] attend to keys and values [R, S, K, D], under a mask that this kernel prepared."""
+def attend(
+    kernel: str,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    prepared: Any,
+    sinks: jax.Array | None = None,
+    cap: float | None = None,
+) -> jax.Array:
+    """Scaled queries [R, Q, H, D] attend to keys and values [R, S, K, D], under a mask that this kernel prepared.
+
+    `sinks` [H] and the soft `cap` are as in `dense_attention`.
+    """
     heads, key_heads = query.shape[2], key.shape[2]
     axes = placement.dividing(("tp",), heads)
     # With fewer key heads than devices, several devices get a copy of the same one.
     copies = math.lcm(key_heads, placement.size_of(axes)) // key_heads
     key, value = (jnp.repeat(x, copies, axis=2) for x in (key, value))
     by_head = PartitionSpec(None, None, axes or None)
-    specs = (by_head, by_head, by_head, PartitionSpec())
-    local = placement.per_device(choice.attention_module(kernel).attend, placement.open_axes(), specs, by_head)
-    return local(query, key, value, prepared)
+    specs = (by_head, by_head, by_head, PartitionSpec(), PartitionSpec(axes or None))
+    local = functools.partial(choice.attention_module(kernel).attend, cap=cap)
+    return placement.per_device(local, placement.open_axes(), specs, by_head)(query, key, value, prepared, sinks)

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.errors import ModelError
 from trainer.models.decoder.architecture import Architecture
-from trainer.models.decoder.families import gemma, gemma4, gpt2, granite, lfm2, llama, olmo, phi, qwen, qwen3_5
+from trainer.models.decoder.families import gemma, gemma4, gpt2, gpt_oss, granite, lfm2, llama, olmo, phi, qwen, qwen3_5
 from trainer.models.decoder.families.base import Family
 from trainer.models.decoder.families.multimodal import MULTIMODAL
 from trainer.models.layers.basic import activation
@@ -23,6 +23,7 @@ FAMILIES: Mapping[str, Family] = {
     **granite.FAMILIES,
     **lfm2.FAMILIES,
     **gpt2.FAMILIES,
+    **gpt_oss.FAMILIES,
 }
 
 

@@ -6,7 +6,7 @@ from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.families.base import Family, biases, llama_like
 
 
-def _gemma3(config: Any) -> Architecture:
+def _gemma(config: Any, **differences: Any) -> Architecture:
     return llama_like(
         config,
         windowed=True,
@@ -15,12 +15,23 @@ def _gemma3(config: Any) -> Architecture:
         query_scale=config.query_pre_attn_scalar**-0.5,
         norm_offset=1.0,
         norm_outputs=True,
-        norm_heads=True,
         **biases(config),
+        **differences,
     )
 
 
+def _gemma2(config: Any) -> Architecture:
+    return _gemma(config, attention_cap=config.attn_logit_softcapping, logit_cap=config.final_logit_softcapping)
+
+
+def _gemma3(config: Any) -> Architecture:
+    return _gemma(config, norm_heads=True)
+
+
 FAMILIES = {
+    "gemma2": Family(
+        "Gemma2ForCausalLM", "Gemma2ForSequenceClassification", _gemma2, unimplemented=("use_bidirectional_attention",)
+    ),
     "gemma3_text": Family(
         "Gemma3ForCausalLM",
         "Gemma3TextForSequenceClassification",
