@@ -1,0 +1,59 @@
+"""Quantized weights against bitsandbytes, and their adapter in peft."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.decoding import load, logits_of
+from tests.tiny import tiny_llama
+from trainer.core import trees
+from trainer.core.quantized import Quantized
+from trainer.models import Decoder
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+bitsandbytes = pytest.importorskip("bitsandbytes")
+
+from tests.parity.decoders import their_logits  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def without_compiling():
+    """bitsandbytes would compile its operations for each shape, which takes minutes."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(256, 576), (48, 40), (5, 24)])  # Blocks in rows, across rows, and a short last one.
+def test_values_are_those_of_bitsandbytes(shape, dtype):
+    weights = (np.random.default_rng(0).standard_t(4, shape) / 50).astype(dtype)
+    theirs, functional = torch.tensor(weights.astype(np.float32)), bitsandbytes.functional
+    nf4 = functional.dequantize_4bit(*functional.quantize_4bit(theirs, blocksize=64, quant_type="nf4"))
+    np.testing.assert_array_equal(Quantized.of(weights, "nf4").values(), nf4)
+    codes, scales, _ = functional.int8_vectorwise_quant(theirs)
+    np.testing.assert_array_equal(Quantized.of(weights, "int8").codes, codes)
+    np.testing.assert_array_equal(
+        Quantized.of(weights, "int8").values(), functional.int8_vectorwise_dequant(codes, scales)
+    )
+
+
+def test_peft_makes_the_trained_model_over_a_4_bit_base_and_the_export_over_the_original(tmp_path):
+    base, ids = tiny_llama(tmp_path / "base", hidden_size=64, tie_word_embeddings=False), [[5, 9, 200, 7]]
+    model, random = Decoder(pretrained=base, lora_rank=2, quantize="nf4"), np.random.default_rng(0)
+    frozen, adapters = trees.partition(load(model), model.is_frozen)
+    adapters = jax.tree.map(lambda leaf: random.normal(0, 0.1, leaf.shape).astype(np.float32), adapters)
+    model.export(params := trees.merge(frozen, adapters), tmp_path / "export")
+    load_theirs = transformers.AutoModelForCausalLM.from_pretrained
+
+    def adapted(**options):
+        return their_logits(
+            peft.PeftModel.from_pretrained(load_theirs(base, **options), tmp_path / "export/adapter"), ids
+        )
+
+    in_4_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    trained, merged = logits_of(model, params, ids), their_logits(load_theirs(tmp_path / "export"), ids)
+    np.testing.assert_allclose(adapted(quantization_config=in_4_bits, device_map="cpu"), trained, atol=2e-5)
+    np.testing.assert_allclose(adapted(), merged, atol=2e-5)
+    assert abs(merged - trained).max() > 1e-2
