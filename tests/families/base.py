@@ -19,6 +19,7 @@ class Case:
         in_ci: Which of `CHECKS` run in CI. The others are marked as slow.
         auto: The transformers class that builds and loads the model.
         mesh: The sizes of the axes for eight devices. `dp` takes those that are left.
+        harmless: Patterns for the family's settings that we neither read nor refuse, since they change no result.
         shifts: Numbers to add to the random weights with these names, where transformers' start would hide mistakes.
     """
 
@@ -26,6 +27,7 @@ class Case:
     in_ci: tuple[str, ...] = ("scores",)
     auto: str = "AutoModelForCausalLM"
     mesh: dict = dataclasses.field(default_factory=lambda: {"fsdp": 2, "tp": 2, "sp": 2})
+    harmless: tuple[str, ...] = ()
     shifts: dict = dataclasses.field(default_factory=dict)
 
     def __post_init__(self):

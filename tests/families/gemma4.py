@@ -26,6 +26,8 @@ SMALL = _TEXT | {
 }
 _LARGE = _TEXT | {"layer_types": [_LOCAL, _GLOBAL], "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _UNIFIED = _LARGE | {"model_type": "gemma4_unified_text", "attention_bias": True}
+_SHARING = {"num_hidden_layers": 3, "layer_types": [_LOCAL, _GLOBAL, _GLOBAL], "num_kv_shared_layers": 1}
+_SHARING |= {"use_double_wide_mlp": True}
 # Like 26B-A4B, and without the experts like 31B.
 _EXPERTS = _LARGE | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "enable_moe_block": True}
 _EXPERTS |= {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24, "use_bidirectional_attention": "vision"}
@@ -42,6 +44,7 @@ CASES = {
     ),
     "gemma4_experts": Case(_MULTIMODAL | {"text_config": _EXPERTS}),
     "gemma4_unified_text": Case(_UNIFIED),
+    "gemma4_unified_sharing": Case(_UNIFIED | _SHARING, in_ci=()),
     "gemma4_unified": Case(
         {"model_type": "gemma4_unified", "text_config": _UNIFIED, "vision_config": _PATCHES, "audio_config": {}},
         in_ci=(),

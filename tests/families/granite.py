@@ -9,9 +9,10 @@ _GRANITE4 = _GRANITE | {
     "shared_intermediate_size": 40,
     "mamba_n_heads": 4,
 }
+_OF_REFUSED_LAYERS = ("mamba_*", "time_step_limit", "num_experts_per_tok", "router_aux_loss_coef")
 
 CASES = {
     "granite": Case(_GRANITE | {"model_type": "granite", "mlp_bias": True}),
-    "granitemoehybrid": Case(_GRANITE4 | {"position_embedding_type": "rope"}),
+    "granitemoehybrid": Case(_GRANITE4 | {"position_embedding_type": "rope"}, harmless=_OF_REFUSED_LAYERS),
     "granitemoehybrid_without_positions": Case(_GRANITE4 | {"position_embedding_type": "nope"}, in_ci=()),
 }

@@ -11,4 +11,5 @@ LFM2 = LLAMA | {
     "tie_word_embeddings": False,
 }
 
-CASES = {"lfm2": Case(LFM2)}
+# The config class turns the indices into `layer_types`.
+CASES = {"lfm2": Case(LFM2, harmless=("full_attn_idxs",))}

@@ -19,7 +19,8 @@ CASES = {
         in_ci=(),
         auto="AutoModelForImageTextToText",
     ),
-    "smollm3": Case(_SMOLLM3 | {"use_sliding_window": True, "sliding_window": 5}),
+    # The config class turns the interval into `no_rope_layers`.
+    "smollm3": Case(_SMOLLM3 | {"use_sliding_window": True, "sliding_window": 5}, harmless=("no_rope_layer_interval",)),
     "mixtral": Case(
         LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 9},
         in_ci=("scores", "sampling", "lora"),

@@ -8,7 +8,6 @@ from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.families import gemma, gemma4, gpt2, gpt_oss, granite, lfm2, llama, olmo, phi, qwen, qwen3_5
 from trainer.models.decoder.families.base import Family
 from trainer.models.decoder.families.multimodal import MULTIMODAL
-from trainer.models.layers.basic import activation
 
 __all__ = ["FAMILIES", "MULTIMODAL", "Architecture", "architecture_of", "family_of"]
 
@@ -40,12 +39,4 @@ def family_of(config: Any) -> Family:
 
 def architecture_of(config: Any) -> Architecture:
     """Reads a transformers config, and refuses one that describes anything we would compute differently."""
-    family = family_of(config)
-    for setting in family.unimplemented:
-        if value := getattr(config, setting, None):
-            raise ModelError(f"The model's config sets {setting}={value!r}, which is not implemented.")
-    if not getattr(config, "is_causal", True):
-        raise ModelError("The model's config sets is_causal=False, which is not implemented.")
-    architecture = family.read(config)
-    activation(architecture.activation)
-    return architecture
+    return family_of(config).architecture(config)

@@ -9,6 +9,7 @@ from trainer.hf.fused import Fused
 from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.architecture import Architecture, Kind
 from trainer.models.decoder.mixers import Mixer
+from trainer.models.layers.basic import activation
 from trainer.models.layers.rope import Rope
 from trainer.tokens.mask import NO_WINDOW
 
@@ -28,6 +29,28 @@ class Family:
     names: WeightNames = LLAMA_NAMES
     unimplemented: tuple[str, ...] = ()
     """Settings that would change the result if they were on."""
+    may_vary: tuple[str, ...] = ()
+    """The settings that `read` takes from `per_layer_config`."""
+
+    def architecture(self, config: Any) -> Architecture:
+        """Reads a config, and refuses by its name any setting that changes the arithmetic and isn't implemented."""
+        if config.is_heterogeneous:
+            skips = {"skip"} if any(layer.skip for layer in config.per_layer_config) else set()
+            if varying := sorted((config.per_layer_attributes | skips) - {*self.may_vary}):
+                raise ModelError(f"per_layer_config sets {varying[0]}, which is not implemented.")
+        for setting in self.unimplemented:
+            if getattr(config, setting, None):
+                raise unimplemented(config, setting)
+        architecture = self.read(config)
+        # A config class may derive this from another setting, which `read` has then refused by its own name.
+        if not getattr(config, "is_causal", True):
+            raise unimplemented(config, "is_causal")
+        activation(architecture.activation)
+        return architecture
+
+
+def unimplemented(config: Any, setting: str) -> ModelError:
+    return ModelError(f"The model's config sets {setting}={getattr(config, setting)!r}, which is not implemented.")
 
 
 def llama_like(config: Any, *, windowed: bool = False, partial_rope: bool = False, **differences: Any) -> Architecture:

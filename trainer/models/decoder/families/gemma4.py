@@ -5,17 +5,25 @@ from typing import Any
 
 from trainer.errors import ModelError
 from trainer.models.decoder.architecture import Architecture, Kind, Mixture
-from trainer.models.decoder.families.base import LLAMA_NAMES, TABLES, Family, biases, llama_like, with_experts
+from trainer.models.decoder.families.base import (
+    LLAMA_NAMES,
+    TABLES,
+    Family,
+    biases,
+    llama_like,
+    unimplemented,
+    with_experts,
+)
 from trainer.models.layers.rope import Rope
 
 _NAMES = dataclasses.replace(LLAMA_NAMES, token_tables=(*TABLES, "model.embed_tokens_per_layer.embedding"))
-_MAY_VARY = {"head_dim", "num_key_value_heads"}
+_MAY_VARY = ("head_dim", "num_key_value_heads")
 
 
 def _unified(config: Any) -> Architecture:
     """What all sizes have in common. The 12B has nothing else."""
     if config.use_bidirectional_attention == "all":  # "vision" changes nothing for text.
-        raise ModelError("The model's config sets use_bidirectional_attention='all', which is not implemented.")
+        raise unimplemented(config, "use_bidirectional_attention")
     layers = {name: _config_of(config, name) for name in config.layer_types}
     ropes = {name: Rope.from_settings(config.rope_parameters[name], own.head_dim) for name, own in layers.items()}
     return llama_like(
@@ -53,8 +61,6 @@ def _gemma4(config: Any) -> Architecture:
 
 def _config_of(config: Any, layer_type: str) -> Any:
     """Returns the config of the layers of one type. transformers turns `global_head_dim` into `per_layer_config`."""
-    if others := sorted(set(config.per_layer_attributes or ()) - _MAY_VARY):
-        raise ModelError(f"per_layer_config sets {others[0]}, which is not implemented.")
     try:
         return config.per_layer_config[layer_type]
     except ValueError:
@@ -77,6 +83,6 @@ def _kind(config: Any, number: int) -> Kind:
 
 
 FAMILIES = {
-    "gemma4_text": Family("Gemma4ForCausalLM", None, _gemma4, names=with_experts(_NAMES)),
-    "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", None, _unified),
+    "gemma4_text": Family("Gemma4ForCausalLM", None, _gemma4, names=with_experts(_NAMES), may_vary=_MAY_VARY),
+    "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", None, _unified, may_vary=_MAY_VARY),
 }
