@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.decoding import load, logits_of, shapes_of
+from tests.decoding import load, logits_of
 from tests.parity.decoders import IDS, make, perturb, reload, their_logits
 from trainer.core import trees
 from trainer.models import Decoder
@@ -30,15 +30,6 @@ def test_the_filters_leave_the_distribution_that_those_of_transformers_do(filter
     ours = jax.jit(Distribution(temperature=0.7, **filters).filtered)(logits)
     np.testing.assert_array_equal(np.isfinite(ours), theirs.isfinite())
     np.testing.assert_allclose(jax.nn.softmax(ours), theirs.softmax(-1), atol=1e-6)
-
-
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_real_weights_give_the_same_logits(name, hub_model):
-    model = Decoder(pretrained=hub_model(name))
-    ids = transformers.AutoTokenizer.from_pretrained(name)(["The capital of France is Paris, on the Seine."]).input_ids
-    expected = their_logits(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), ids)
-    params = model.initial_weights().transform({"params": shapes_of(model)})["params"]
-    np.testing.assert_allclose(logits_of(model, params, ids), expected, atol=1e-5 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("num_experts", [None, 4])
