@@ -139,7 +139,7 @@ def test_what_cannot_predict_says_so(bert, capsys):
         def encode(self, record, tally):
             return super().encode(record, tally)
 
-    with pytest.raises(ConfigError, match="only with a Decoder, and the model is a Scripted"):
+    with pytest.raises(ConfigError, match="only with a language model, and the model is a Scripted"):
         predict(trainer.data.SFT(source=[], batch_size=1), Scripted(), [])
     with pytest.raises(ConfigError, match="no `read_prediction`"):
         predict(trainer.data.TokenPipeline(source=[], batch_size=1), Scripted(), [])

@@ -162,7 +162,7 @@ def generating_predictor(
     row = sequence_layout([0, 0]) | {"segment_ids": np.ones(2, np.int32)}
     generate = model.generator(tokenizer, {name: np.tile(x, (model.shards, 1)) for name, x in row.items()})
     if generate is None:
-        raise ConfigError(f"predict can generate text only with a Decoder, and the model is a {model.name}.")
+        raise ConfigError(f"predict can generate text only with a language model, and the model is a {model.name}.")
 
     def encode(record: Record, tally: Tally) -> Sequence[int]:
         if not len(ids := prompt_ids(record, tally)):

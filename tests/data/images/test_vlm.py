@@ -1,13 +1,16 @@
+import json
+
 import jax
 import numpy as np
 import pytest
 
 import trainer
+from tests.tiny_gemma3 import tiny_gemma3
 from tests.tiny_vlm import TOKENS_PER_TILE, mixed_rows, noise, tiny_vlm
 from tests.toy import assert_close, make_trainer
 from trainer.core.microbatches import each_microbatch
 from trainer.data import VisionPreference, VisionSFT
-from trainer.errors import DataError
+from trainer.errors import ConfigError, DataError, ModelError
 
 
 @pytest.fixture(scope="module")
@@ -50,3 +53,59 @@ def test_a_missing_image_is_reported_with_its_row_and_paths_follow_the_file(fold
     (tmp_path / "rows.csv").write_text("image,prompt,completion\na.png,what,it\nb.png,what,it\n")
     with pytest.raises(DataError, match=r"rows\.csv, line 3: the image .*b\.png doesn't exist"):
         VisionSFT(path=str(tmp_path / "rows.csv"), processor=folder, batch_size=1).load()
+
+
+@pytest.fixture(scope="module")
+def gemma3(tmp_path_factory):
+    return tiny_gemma3(tmp_path_factory.mktemp("gemma3"))
+
+
+@pytest.mark.parametrize("use_chat_template", [False, True])
+def test_gemma3s_own_marker_and_ours_give_the_same_tokens(gemma3, use_chat_template):
+    rows = [
+        {"image": noise(0), "prompt": f"it{mark}is", "completion": " blue"} for mark in ("<image>", "<start_of_image>")
+    ]
+    pipeline = make(gemma3, rows=rows, use_chat_template=use_chat_template).train_ds
+    texts = [pipeline.loaded_tokenizer.decode(each.tokens["input_ids"]) for each in pipeline.dataset.examples]
+    assert texts[0] == texts[1] and f"it\n\n<start_of_image>{'<image_soft_token>' * 16}<end_of_image>\n\nis" in texts[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "error", "message"),
+    [
+        ({"split_images": True}, ConfigError, "split_images would need pan and scan"),
+        ({"tile_size": 16}, ConfigError, "tile_size is 16, but .* takes only images of 32 pixels"),
+        ({"rows": [{"prompt": "<image_soft_token>", "completion": "it"}]}, DataError, "may stand only for one of"),
+        ({"rows": [{"prompt": "<start_of_image>", "completion": "it"}]}, DataError, "the prompt marks 1 image"),
+    ],
+)
+def test_what_gemma3_cannot_show_is_refused(gemma3, fields, error, message):
+    with pytest.raises(error, match=message):
+        make(gemma3, **fields).train_ds.load()
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("preprocessor_config.json", {"do_pan_and_scan": True}, "sets do_pan_and_scan=True"),
+        ("preprocessor_config.json", {"size": {"height": 32, "width": 64}}, "sets size=.*, but its encoder takes 32"),
+        ("config.json", {"eoi_token_index": 5}, "doesn't give '<end_of_image>' the model's id, 5"),
+        ("config.json", {"mm_tokens_per_image": 9}, "sets mm_tokens_per_image=9"),
+        (
+            "config.json",
+            {"model_type": "qwen3_5"},
+            "'qwen3_5', and images are implemented only for gemma3 and idefics3",
+        ),
+    ],
+)
+def test_a_checkpoint_whose_images_would_differ_is_refused(file, changes, message, tmp_path):
+    tiny_gemma3(tmp_path)
+    (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | changes))
+    with pytest.raises(ModelError, match=message):
+        run = make(str(tmp_path))
+        run.model.check_pipeline(run.train_ds)
+
+
+def test_a_decoder_refuses_a_pipeline_that_reads_images(gemma3):
+    with pytest.raises(ConfigError, match=r"Use trainer\.models\.VisionLanguageModel"):
+        trainer.models.Decoder(pretrained=gemma3).check_pipeline(make(gemma3).train_ds)

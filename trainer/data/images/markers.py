@@ -25,17 +25,19 @@ def images_in_parts(row: Row) -> list[Any]:
     return [image for image in images if image is not None]
 
 
-def with_markers(row: Row, images: int) -> Row:
-    """A marker is "<image>" in text, or a part of type "image". A prompt with none gets them all before its text."""
+def with_markers(row: Row, images: int, marker: str = IMAGE_TOKEN) -> Row:
+    """A row marks an image by "<image>" or the model's own `marker` in text, or by a part of type "image".
+
+    A prompt that marks none gets all its images before its text.
+    """
     for completion in row.completions:
         answers = [{"content": completion}] if isinstance(completion, str) else completion
-        if any(_IMAGE_PART in _parts(answer) for answer in answers):
+        if any(_IMAGE_PART in _parts(answer, marker) for answer in answers):
             raise DataError(f"a completion holds an image or {IMAGE_TOKEN!r}. Images belong in the prompt.")
     if isinstance(row.prompt, str):
-        return dataclasses.replace(
-            row, prompt=IMAGE_TOKEN * _missing(row.prompt.count(IMAGE_TOKEN), images) + row.prompt
-        )
-    contents = [list(_parts(message)) for message in row.prompt]
+        prompt = row.prompt.replace(IMAGE_TOKEN, marker)
+        return dataclasses.replace(row, prompt=marker * _missing(prompt.count(marker), images) + prompt)
+    contents = [list(_parts(message, marker)) for message in row.prompt]
     if missing := _missing(sum(parts.count(_IMAGE_PART) for parts in contents), images):
         roles = [message["role"] for message in row.prompt]
         if "user" not in roles:
@@ -68,7 +70,7 @@ def _missing(markers: int, images: int) -> int:
     return images - markers
 
 
-def _parts(message: Message) -> Iterator[Mapping[str, Any]]:
+def _parts(message: Message, marker: str) -> Iterator[Mapping[str, Any]]:
     """A message's text and images in order, however they were written."""
     content = message.get("content")
     if not isinstance(content, list):
@@ -78,7 +80,7 @@ def _parts(message: Message) -> Iterator[Mapping[str, Any]]:
         if kind in _IMAGE_TYPES:
             yield _IMAGE_PART
         elif kind == "text" and isinstance(part.get("text"), str):
-            for number, text in enumerate(part["text"].split(IMAGE_TOKEN)):
+            for number, text in enumerate(part["text"].replace(IMAGE_TOKEN, marker).split(marker)):
                 yield from [_IMAGE_PART] if number else []
                 yield from [{"type": "text", "text": text}] if text else []
         else:

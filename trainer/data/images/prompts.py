@@ -9,19 +9,23 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from etils import epath
 
+from trainer.data.chat import oddities
 from trainer.data.chat.attachments import Attachments
 from trainer.data.chat.rows import Placeholder, Row
+from trainer.data.chat.splitting import split
+from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.dataset import Dataset
 from trainer.data.encoding import Encode
 from trainer.data.example import Example, Tally
 from trainer.data.images.markers import images_in_parts, with_markers
 from trainer.data.images.pixels import WithTiles
 from trainer.data.images.reading import ImageReference, image_digest, image_paths, image_references, read_image
-from trainer.data.images.tiles import IMAGE_TOKEN, Size, Tiling
+from trainer.data.images.tiles import Size, Tiling
 from trainer.data.layouts.batcher import Pack
 from trainer.data.readers import Record
 from trainer.errors import DataError
 from trainer.system import files
+from trainer.tokens.batch import PromptWithTiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +49,8 @@ class PromptImages(Attachments):
         return image_paths(self._with_image_column(record), self.folder)
 
     def encode(self, record: Record, tally: Tally, encode_text: Encode) -> Iterable[Example]:
-        references = image_references(self._with_image_column(record), self.folder)
-        # Later steps read the references, so an image given as an array is converted only once.
-        record = dataclasses.replace(record, values={**record.values, "image": None, "images": references})
-        images = []
-        for reference in references:
+        record, images = self._with_references(record), []
+        for reference in record.get("images"):
             size, digest = self._inspect(reference)
             images.append({"reference": reference, "digest": digest, "tiles": self.tiling.count(size)})
         if images:
@@ -60,17 +61,32 @@ class PromptImages(Attachments):
         for example in encode_text(record, tally):
             tokens = int((example.tokens["input_ids"] == self.tiling.image_token_id).sum())
             if tokens not in tokens_so_far or self.tiling.image_token_id in example.tokens["labels"]:
-                raise DataError(f"{IMAGE_TOKEN!r} may stand only for one of the row's images, and not in an answer.")
+                raise self._stray_token()
             # An example that ends at an earlier turn of the chat has only the first images.
             yield dataclasses.replace(example, info={**example.info, "images": images[: tokens_so_far.index(tokens)]})
 
+    def prompt(self, record: Record, tally: Tally, tokenizer: Tokenizer, *, as_text: bool) -> Sequence[int]:
+        """The record's whole prompt, for a model to continue. `as_text` spells out typed special tokens."""
+        row = self.read_row(self._with_references(record), tally)
+        row = self.mark(dataclasses.replace(row, completions=(row.prompt[:0],)))
+        row = dataclasses.replace(row, placeholders=tuple(self.placeholders(row)))
+        if not row.prompt:
+            return []
+        tokens = split(tokenizer, oddities.with_typed_tokens(tokenizer, row, tally, as_text=as_text))
+        ids = tokens.prompt + tokens.unmatched
+        tiles = [tile for image in row.record.get("images") for tile in self.tiling.tiles(read_image(image))]
+        is_image = np.equal(ids, self.tiling.image_token_id)
+        if is_image.sum() != len(tiles) * self.tiling.tokens_per_tile:
+            raise self._stray_token()
+        return PromptWithTiles(ids, np.stack(tiles), is_image) if tiles else ids
+
     def mark(self, row: Row) -> Row:
-        return with_markers(row, len(row.record.get("images")))
+        return with_markers(row, len(row.record.get("images")), self.tiling.marker)
 
     def placeholders(self, row: Row) -> Sequence[Placeholder]:
         """The expansion of each image's marker."""
         sizes = [self._inspect(reference)[0] for reference in row.record.get("images")]
-        return [Placeholder(text=IMAGE_TOKEN, expansion=self.tiling.text(size)) for size in sizes]
+        return [Placeholder(text=self.tiling.marker, expansion=self.tiling.text(size)) for size in sizes]
 
     def identify(self, dataset: Dataset) -> Dataset:
         return dataclasses.replace(dataset, groups=_groups_by_image(dataset), fingerprint=self._fingerprint(dataset))
@@ -86,6 +102,15 @@ class PromptImages(Attachments):
     def _inspect(self) -> Callable[[ImageReference], tuple[Size, str]]:
         """Decodes the whole image, so that a damaged one is found now. Nearby rows often share an image."""
         return functools.lru_cache(maxsize=256)(lambda image: (read_image(image).size, image_digest(image)))
+
+    def _stray_token(self) -> DataError:
+        token = self.tiling.image_token
+        return DataError(f"{token!r} may stand only for one of the row's images, and not in an answer.")
+
+    def _with_references(self, record: Record) -> Record:
+        """Later steps read the references, so an image given as an array is converted only once."""
+        references = image_references(self._with_image_column(record), self.folder)
+        return dataclasses.replace(record, values={**record.values, "image": None, "images": references})
 
     def _with_image_column(self, record: Record) -> Record:
         """If the row has no image column, makes one from the images in its content parts."""

@@ -111,18 +111,8 @@ class Prompts(TokenPipeline):
         return Encoder(encode, self.skip_bad_rows)
 
     def _read_row(self, record: Record, tally: Tally) -> Row:
-        """The prompt, with no completions if the row has no answer."""
         # The metrics get all columns, so only images count as unused.
-        used = {folded(name) for name in record.values} - {"image", "images"}
-        options: dict[str, Any] = {"use_chat_template": self.use_chat_template, "also_used": used}
-        if (record.has("chosen") and record.has("rejected")) or record.has("preferred_output"):
-            return read_pair(record, tally, **options)
-        if any(map(record.has, COMPLETION_COLUMNS)):
-            return read_demonstration(record, tally, **options)
-        if (chat := Columns(record, Tally()).chat()) and is_assistant(chat[-1]):
-            return read_demonstration(record, tally, **options)
-        answered = dataclasses.replace(record, values=record.values | {"completion": ""})
-        return dataclasses.replace(read_demonstration(answered, tally, **options), completions=())
+        return read_prompt(record, tally, use_chat_template=self.use_chat_template, unused=("image", "images"))
 
     def _examples(
         self, record: Record, tally: Tally, read_row: Callable[[Record, Tally], Row], wanted: Callable[[str], bool]
@@ -171,6 +161,20 @@ class Prompts(TokenPipeline):
         alone = dataclasses.replace(row, completions=(row.prompt[:0],))
         alone = oddities.with_typed_tokens(tokenizer, alone, tally, as_text=self.special_tokens_as_text)
         return [] if alone.prompt == () else encode_prompt(tokenizer, alone.prompt, alone.variables)
+
+
+def read_prompt(record: Record, tally: Tally, *, use_chat_template: bool, unused: Iterable[str] = ()) -> Row:
+    """The prompt, with no completions if the row has no answer."""
+    used = {folded(name) for name in record.values} - set(unused)
+    options: dict[str, Any] = {"use_chat_template": use_chat_template, "also_used": used}
+    if (record.has("chosen") and record.has("rejected")) or record.has("preferred_output"):
+        return read_pair(record, tally, **options)
+    if any(map(record.has, COMPLETION_COLUMNS)):
+        return read_demonstration(record, tally, **options)
+    if (chat := Columns(record, Tally()).chat()) and is_assistant(chat[-1]):
+        return read_demonstration(record, tally, **options)
+    answered = dataclasses.replace(record, values=record.values | {"completion": ""})
+    return dataclasses.replace(read_demonstration(answered, tally, **options), completions=())
 
 
 def prompts_like(pipeline: TokenPipeline, **changes: Any) -> Prompts:

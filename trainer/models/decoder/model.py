@@ -103,7 +103,12 @@ class DecoderBase(Pretrained, kw_only=True):
         if spec.vocab_size > (size := self.architecture.vocab_size) and not is_own:
             raise ConfigError(f"The tokenizer has {spec.vocab_size} tokens, but the model's vocab_size is {size}.")
         super().check_tokens(spec)
-        if (placeholders := self._placeholders()) and (token := spec.find_token(placeholders)):
+        if (placeholders := self._placeholders()) and spec.pixels_per_token is not None:
+            raise ConfigError(
+                f"The pipeline reads images, but {type(self).__name__} reads only the text model of {self.pretrained}. "
+                "Use trainer.models.VisionLanguageModel."
+            )
+        if placeholders and (token := spec.find_token(placeholders)):
             raise self._unfilled(repr(token))
 
     def check_microbatch(self, microbatch: TokenBatch) -> None:
@@ -169,7 +174,27 @@ class DecoderBase(Pretrained, kw_only=True):
         )
 
 
-class Decoder(DecoderBase, kw_only=True):
+class LanguageModel(DecoderBase, kw_only=True):
+    """A decoder that predicts tokens. A subclass has `cached_logits`, through which it is sampled."""
+
+    @nn.nowrap
+    def sampler(self, tokenizer: Detokenizer | None = None, **settings: Any) -> Sampler:
+        """Makes a `Sampler` that stops at the end tokens of the checkpoint and of the tokenizer.
+
+        Args:
+            tokenizer: A text pipeline's `loaded_tokenizer`. With none, the completions have ids but no text.
+            **settings: Other fields of `Sampler`, such as `max_new_tokens` and `temperature`.
+
+        Returns:
+            The sampler, to be called with weights and prompts.
+        """
+        named = companions.end_ids(companions.generation_settings(self.pretrained, self.source_config()))
+        ends = [*named, *tokenizer.turn_end_ids, tokenizer.eos_id] if tokenizer else named
+        settings.setdefault("end_ids", sorted({end for end in ends if end is not None}))
+        return Sampler(model=self, tokenizer=tokenizer, **settings)
+
+
+class Decoder(LanguageModel, kw_only=True):
     """A decoder-only language model.
 
     Without `pretrained` it is a new Llama, or with `num_experts` a new Mixtral, and the fields below give its size.
@@ -257,22 +282,6 @@ class Decoder(DecoderBase, kw_only=True):
         logits, cache = self.cached_logits(batch, swapped(cache), slot)
         return logits, swapped(cache)
 
-    @nn.nowrap
-    def sampler(self, tokenizer: Detokenizer | None = None, **settings: Any) -> Sampler:
-        """Makes a `Sampler` that stops at the end tokens of the checkpoint and of the tokenizer.
-
-        Args:
-            tokenizer: A text pipeline's `loaded_tokenizer`. With none, the completions have ids but no text.
-            **settings: Other fields of `Sampler`, such as `max_new_tokens` and `temperature`.
-
-        Returns:
-            The sampler, to be called with weights and prompts.
-        """
-        named = companions.end_ids(companions.generation_settings(self.pretrained, self.source_config()))
-        ends = [*named, *tokenizer.turn_end_ids, tokenizer.eos_id] if tokenizer else named
-        settings.setdefault("end_ids", sorted({end for end in ends if end is not None}))
-        return Sampler(model=self, tokenizer=tokenizer, **settings)
-
     def training_flops(self, microbatch: TokenBatch) -> float:
         return work.training_flops(
             self.architecture, microbatch, trains_weights=not self.is_frozen("model.norm.weight")
@@ -336,5 +345,8 @@ class Decoder(DecoderBase, kw_only=True):
 
 def as_decoder(model: object) -> Decoder:
     if not isinstance(model, Decoder):
-        raise ConfigError(f"only a Decoder can be sampled from, and the model is a {type(model).__name__}.")
+        advice = " It can answer rows through `predict`." if isinstance(model, LanguageModel) else ""
+        raise ConfigError(
+            f"only a Decoder can be sampled from here, and the model is a {type(model).__name__}.{advice}"
+        )
     return model

@@ -16,6 +16,7 @@ from trainer.core.trees import Tree
 from trainer.errors import ConfigError, DataError, TrainingError, check_at_least_one
 from trainer.models.decoder.drawing import Distribution
 from trainer.models.decoder.slots import EMPTY, NOT_FINITE, CausalModel, Program, Slots, row_axes
+from trainer.tokens.batch import PromptWithTiles
 
 __all__ = ["Completion", "Sampler", "generate"]
 
@@ -353,6 +354,7 @@ class _Scheduler:
         width = max(program.prompt_width, _PROMPT_TOKENS_PER_SLOT * program.slots // shards)
         names = ("input_ids", "positions", "segment_ids", "branch_ids")
         batch, used = {name: np.zeros((shards, width), np.int32) for name in names}, np.zeros(shards, int)
+        with_tiles = []
         for row in free_rows[: len(self._unread)]:
             ids, emptiest = self._prompts[self._unread[0]][:-1], used.argmin()
             if used[emptiest] + len(ids) > width:
@@ -360,10 +362,27 @@ class _Scheduler:
             span = emptiest, slice(used[emptiest], used[emptiest] + len(ids))
             batch["input_ids"][span], batch["positions"][span] = ids, range(len(ids))
             batch["segment_ids"][span] = row + 1
-            used[emptiest] += len(ids)
             prompt = self._unread.popleft()
+            if isinstance(whole := self._prompts[prompt], PromptWithTiles):
+                with_tiles.append((whole, int(emptiest), int(used[emptiest])))
+            used[emptiest] += len(ids)
             self._waiting.extend(_Job(prompt, index, row) for index in range(self._n))
+        if with_tiles:
+            batch |= _image_columns(with_tiles, shards, width)
         self._prompt_cache = program.prefill(self._params, self._prompt_cache, batch)
+
+
+def _image_columns(placed: Sequence[tuple[PromptWithTiles, int, int]], rows: int, width: int) -> dict[str, np.ndarray]:
+    """The `tiles` and `feature_ids` of a batch, given in order the row and the place at which each prompt starts."""
+    first = placed[0][0]
+    most = width * len(first.tiles) // first.is_image.sum()
+    tiles, used = np.zeros((rows, most, *first.tiles.shape[1:]), np.uint8), [0] * rows
+    is_image = np.zeros((rows, width), bool)
+    for prompt, row, start in placed:
+        tiles[row, used[row] : used[row] + len(prompt.tiles)] = prompt.tiles
+        is_image[row, start : start + len(prompt) - 1] = prompt.is_image[:-1]
+        used[row] += len(prompt.tiles)
+    return {"tiles": tiles, "feature_ids": is_image.cumsum(1, np.int32) * is_image}
 
 
 def _mesh_of(params: Tree) -> Mesh | None:

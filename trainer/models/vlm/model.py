@@ -1,5 +1,6 @@
-"""Vision-language models of the Idefics3 kind, such as SmolVLM: an image encoder, a connector and a decoder."""
+"""Vision-language models: an image encoder, a connector and a decoder."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,25 +13,21 @@ from trainer.core.trees import Tree
 from trainer.errors import ConfigError, ModelError
 from trainer.hf import hub, peft
 from trainer.hf.weight_names import DOWN, WeightNames, is_adapter
+from trainer.models.decoder.cache import precision_of
 from trainer.models.decoder.families import FAMILIES, Architecture, Family, architecture_of
-from trainer.models.decoder.model import DecoderBase, DecoderOutput
+from trainer.models.decoder.model import DecoderOutput, LanguageModel
 from trainer.models.decoder.stack import DecoderStack
 from trainer.models.layers.basic import Embed
 from trainer.models.layers.scoring import project, score_labels
-from trainer.models.vlm.vision_encoder import Connector, VisionArchitecture, VisionEncoder, map_tiles
+from trainer.models.vlm.families import VISION_FAMILIES, VisionFamily
+from trainer.models.vlm.vision_encoder import VisionArchitecture, VisionEncoder, map_tiles
 from trainer.tokens.batch import TokenBatch
 from trainer.tokens.spec import TokenSpec
 
 __all__ = ["VisionLanguageModel"]
 
 _ENCODER = "vision_model"
-_RENAMES = {
-    r"^vision_model\.(\w+_embedding)": r"vision_model.embeddings.\1",
-    r"^vision_model\.layers": "vision_model.encoder.layers",
-    r"\.(fc[12])\.": r".mlp.\1.",
-    r"^connector": "connector.modality_projection",
-    r"^(?!lm_head)": "model.",
-}
+_EMBEDDING = "text_model.embed_tokens.embedding"
 _SHARDING_RULES = (
     ("*.fc1.weight", PartitionSpec("tp", "fsdp")),
     ("*.fc2.weight", PartitionSpec("fsdp", "tp")),
@@ -38,12 +35,12 @@ _SHARDING_RULES = (
 )
 
 
-class VisionLanguageModel(DecoderBase, kw_only=True):
-    """An Idefics3 model, such as SmolVLM. It takes the batches of `VisionSFT` and `VisionPreference`.
+class VisionLanguageModel(LanguageModel, kw_only=True):
+    """Gemma 3, or an Idefics3 model such as SmolVLM. It takes the batches of `VisionSFT` and `VisionPreference`.
 
     Attributes:
         freeze_vision: Keeps the image encoder as it is, with no adapters, optimizer state or backward pass. The
-            connector between the encoder and the decoder is trained either way.
+            connector between the encoder and the decoder is trained either way, except that LoRA can't adapt Gemma 3's.
 
     Example:
         >>> model = trainer.models.VisionLanguageModel(pretrained="HuggingFaceTB/SmolVLM-256M-Instruct", lora_rank=8)
@@ -54,8 +51,8 @@ class VisionLanguageModel(DecoderBase, kw_only=True):
     def setup(self) -> None:
         """Creates the submodules."""
         arch = self.architecture
-        self.vision_model = VisionEncoder(self.vision_architecture, remat=bool(self.remat))
-        self.connector = Connector(self.config.scale_factor, arch.width)
+        self.vision_model = VisionEncoder(self.vision_architecture, remat=self.remat)
+        self.connector = self._vision_family.connector(self.config)
         self.text_model = DecoderStack(arch, self.remat, self.unroll, self.attention)
         self.lm_head = None if self.config.tie_word_embeddings else Embed(arch.vocab_size, arch.width)
 
@@ -68,20 +65,34 @@ class VisionLanguageModel(DecoderBase, kw_only=True):
         """Returns float32 logits `[R, W, vocabulary]` at every position of a packed batch."""
         return project(self.hidden_states(batch), self.output_table())
 
+    def cached_logits(self, batch: TokenBatch, cache: Tree, slot: jax.Array | int | None) -> tuple[jax.Array, Tree]:
+        """One step of sampling, as in `Decoder`. A batch of prompts may have `tiles` and `feature_ids`."""
+        words = self.text_model.embed(batch["input_ids"]).astype(precision_of(cache))
+        output = self.text_model(batch, self._with_images(batch, words), cache, slot)
+        return project(output.hidden[:, -1], self.output_table()), output.cache
+
     def hidden_states(self, batch: TokenBatch) -> jax.Array:
         """Returns the decoder's final hidden states, `[R, W, D]`."""
-        words, feature_ids = self.text_model.embed(batch["input_ids"]), jnp.asarray(batch["feature_ids"])
-        features = self.connector(self._encode(jnp.asarray(batch["tiles"]), feature_ids.max(), words.dtype))
-        placed = jnp.take_along_axis(features, jnp.maximum(feature_ids - 1, 0)[..., None], axis=1)
-        return self.text_model(batch, jnp.where(feature_ids[..., None] > 0, placed, words)).hidden
+        return self.text_model(batch, self._with_images(batch, self.text_model.embed(batch["input_ids"]))).hidden
 
     def output_table(self) -> jax.Array:
         """Returns the table `[vocabulary, D]` that turns hidden states into logits."""
         return (self.lm_head or self.text_model.embed_tokens).weight
 
-    def _encode(self, tiles: jax.Array, features_used: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    def _with_images(self, batch: TokenBatch, words: jax.Array) -> jax.Array:
+        """Puts the features of the batch's images in place of their tokens' vectors."""
         if self.is_initializing():
-            self.vision_model(tiles[:, 0])
+            side = self.config.vision_config.image_size
+            tile = batch["tiles"][:, 0] if "tiles" in batch else jnp.zeros((1, side, side, 3), jnp.uint8)
+            self.connector(self.vision_model(tile)[None])
+        if "tiles" not in batch:
+            return words
+        feature_ids = jnp.asarray(batch["feature_ids"])
+        features = self.connector(self._encode(jnp.asarray(batch["tiles"]), feature_ids.max(), words.dtype))
+        placed = jnp.take_along_axis(features, jnp.maximum(feature_ids - 1, 0)[..., None], axis=1)
+        return jnp.where(feature_ids[..., None] > 0, placed, words)
+
+    def _encode(self, tiles: jax.Array, features_used: jax.Array, dtype: jnp.dtype) -> jax.Array:
         encoder = self.vision_model.clone(dtype=dtype, name=None)
         params = trees.flatten(self.variables["params"][_ENCODER])
 
@@ -89,38 +100,53 @@ class VisionLanguageModel(DecoderBase, kw_only=True):
         def encode(params: Mapping[str, jax.Array], tiles: jax.Array) -> Tree:
             return encoder.apply({"params": trees.unflatten(params)}, tiles)
 
-        per_tile = (tiles.shape[2] // (encoder.architecture.patch_size * self.config.scale_factor)) ** 2
+        per_tile = (tiles.shape[2] // self._pixels_per_token) ** 2
         params = jax.lax.stop_gradient(params) if self.freeze_vision else params
         return map_tiles(encode, params, tiles, features_used // per_tile)
 
     @property
     def vision_architecture(self) -> VisionArchitecture:
         """The sizes and settings of the image encoder."""
-        config = self.config.vision_config
-        assert self.pretrained is not None
-        return VisionArchitecture.read(config, hub.image_processor_config(self.pretrained))
+        config, scales_positions = self.config.vision_config, self._vision_family.scales_positions
+        processor = hub.image_processor_config(str(self.pretrained))
+        return VisionArchitecture.read(config, processor, scales_positions=scales_positions)
 
     @property
     def family(self) -> Family:
-        return FAMILIES["llama"]
+        return FAMILIES[self._vision_family.text_type]
 
     @property
     def architecture(self) -> Architecture:
-        if (kind := self.config.text_config.model_type) != "llama":
-            raise ModelError(f"The decoder of {self.pretrained} is of type {kind!r}; only 'llama' is implemented.")
-        return architecture_of(self.config.text_config)
+        config, family = self.config, self._vision_family
+        if (kind := config.text_config.model_type) != family.text_type:
+            raise ModelError(
+                f"The decoder of {self.pretrained} is of type {kind!r}; only {family.text_type!r} is implemented."
+            )
+        two_way_id = config.image_token_id if family.two_way_images else None
+        return dataclasses.replace(architecture_of(config.text_config), two_way_id=two_way_id)
+
+    @property
+    def _vision_family(self) -> VisionFamily:
+        return VISION_FAMILIES[self.config.model_type]
+
+    @property
+    def _pixels_per_token(self) -> int:
+        return self.config.vision_config.patch_size * self._vision_family.connector(self.config).scale_factor
+
+    def _placeholders(self) -> list[int]:
+        return []
 
     def model_types(self) -> Sequence[str]:
-        return ["idefics3"]
+        return list(VISION_FAMILIES)
 
     def weight_names(self) -> WeightNames:
-        tied = {"lm_head.weight": "model.text_model.embed_tokens.weight"} if self.config.tie_word_embeddings else {}
-        return WeightNames(
-            renames=_RENAMES,
+        names = self._vision_family.names
+        return dataclasses.replace(
+            names,
             base_prefix="model.",
             unused=self.family.names.unused,
-            tied=tied,
-            token_tables=("text_model.embed_tokens.embedding", "lm_head.embedding"),
+            tied={"lm_head.weight": names.first_name(_EMBEDDING)} if self.config.tie_word_embeddings else {},
+            token_tables=(_EMBEDDING, "lm_head.embedding"),
         )
 
     def extend_params(self, params: Tree, key: jax.Array) -> Tree:
@@ -142,7 +168,7 @@ class VisionLanguageModel(DecoderBase, kw_only=True):
                 "VisionPreference, which also take rows of text alone."
             )
         super().check_tokens(spec)
-        if spec.pixels_per_token != (ours := self.vision_architecture.patch_size * self.config.scale_factor):
+        if spec.pixels_per_token != (ours := self._pixels_per_token):
             raise ConfigError(
                 f"The pipeline's processor makes a token of every {spec.pixels_per_token} pixels, "
                 f"but {self.pretrained} of every {ours}."

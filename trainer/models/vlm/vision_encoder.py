@@ -1,4 +1,4 @@
-"""The SigLIP image encoder, the connector to a decoder, and a loop that encodes only the tiles in use.
+"""The SigLIP image encoder, the connectors to a decoder, and a loop that encodes only the tiles in use.
 
 Shapes: R rows, T tile slots, S pixels a side, N patches, D width.
 """
@@ -15,11 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.errors import ModelError
-from trainer.models.layers import Embed, LayerNorm, Linear, activation, dense_attention, parameter, stacked
+from trainer.models.layers import Embed, LayerNorm, Linear, RMSNorm, activation, dense_attention, parameter, stacked
 
-__all__ = ["Connector", "VisionArchitecture", "VisionEncoder", "map_tiles", "position_ids"]
+__all__ = ["Connector", "PoolingConnector", "VisionArchitecture", "VisionEncoder", "map_tiles", "position_ids"]
 
 Encode = Callable[[Mapping[str, jax.Array], jax.Array], jax.Array]
+
+_MOST_PATCHES_KEPT = 1024  # At 4,096, the attention weights of Gemma 3's encoder take 1 GB in each of 27 layers.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,8 @@ class VisionArchitecture:
     heads: int
     patch_size: int
     positions_per_side: int
+    scales_positions: bool
+    """Whether the learned positions are spread over a tile of any size. Otherwise each patch has its own."""
     activation: str
     epsilon: float
     pixel_scale: tuple[float, ...]
@@ -37,7 +41,7 @@ class VisionArchitecture:
     """A byte becomes `byte * pixel_scale - pixel_shift`, by channel."""
 
     @classmethod
-    def read(cls, config: Any, processor: Mapping[str, Any]) -> Self:
+    def read(cls, config: Any, processor: Mapping[str, Any], *, scales_positions: bool = True) -> Self:
         """Reads transformers' vision config and the image processor's settings."""
         if config.num_channels != 3:
             raise ModelError(f"The model's config sets num_channels={config.num_channels}; only RGB is implemented.")
@@ -53,6 +57,7 @@ class VisionArchitecture:
             heads=config.num_attention_heads,
             patch_size=config.patch_size,
             positions_per_side=config.image_size // config.patch_size,
+            scales_positions=scales_positions,
             activation=config.hidden_act,
             epsilon=config.layer_norm_eps,
             pixel_scale=tuple((np.full(3, factor) / std).tolist()),
@@ -125,16 +130,29 @@ class VisionEncoder(nn.Module):
 
     architecture: VisionArchitecture
     dtype: Any = jnp.float32
-    remat: bool = False
+    remat: bool | None = None
+    """Whether the backward pass recomputes each layer. By default it does for large tiles."""
 
     @nn.compact
     def __call__(self, tiles: jax.Array) -> jax.Array:
         arch = self.architecture
         x = _PatchEmbedding(arch, name="patch_embedding")(arch.normalize(tiles).astype(self.dtype))
-        positions = jnp.asarray(position_ids(tiles.shape[1] // arch.patch_size, arch.positions_per_side))
+        side, learned = tiles.shape[1] // arch.patch_size, arch.positions_per_side
+        if side != learned and not arch.scales_positions:
+            raise ModelError(
+                f"The image encoder takes {learned * arch.patch_size} pixels a side, not {tiles.shape[1]}."
+            )
+        positions = jnp.asarray(position_ids(side, learned) if arch.scales_positions else np.arange(side**2))
         x += Embed(arch.positions_per_side**2, arch.width, name="position_embedding")(positions).astype(self.dtype)
-        x, _ = stacked(_Layer, arch.depth, remat=self.remat)(arch, name="layers")(x)
+        remat = side**2 > _MOST_PATCHES_KEPT if self.remat is None else self.remat
+        x, _ = stacked(_Layer, arch.depth, remat=remat)(arch, name="layers")(x)
         return LayerNorm(arch.epsilon, name="post_layernorm")(x)
+
+
+def _squares(patches: jax.Array, size: int) -> jax.Array:
+    """Groups the patches [R, T, N, D] of all tiles into squares of `size` a side: [R, squares, size², D]."""
+    side, depth = math.isqrt(patches.shape[2]), patches.shape[3]
+    return _blocks(patches.reshape(-1, side, side, depth), size).reshape(len(patches), -1, size**2, depth)
 
 
 class Connector(nn.Module):
@@ -146,10 +164,24 @@ class Connector(nn.Module):
     @nn.compact
     def __call__(self, patches: jax.Array) -> jax.Array:
         """[R, T, N, D] becomes [R, T * N / scale_factor², width]."""
-        side, depth = math.isqrt(patches.shape[2]), patches.shape[3]
-        squares = _blocks(patches.reshape(-1, side, side, depth), self.scale_factor)
-        joined = squares.reshape(len(patches), -1, self.scale_factor**2 * depth)
-        return Linear(self.width, use_bias=False, name="proj")(joined)
+        squares = _squares(patches, self.scale_factor)
+        return Linear(self.width, use_bias=False, name="proj")(squares.reshape(*squares.shape[:2], -1))
+
+
+class PoolingConnector(nn.Module):
+    """Averages each square of `scale_factor` patches a side, normalizes it, and projects it to the decoder's width."""
+
+    scale_factor: int
+    width: int
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, patches: jax.Array) -> jax.Array:
+        """[R, T, N, D] becomes [R, T * N / scale_factor², width]."""
+        pooled = RMSNorm(self.epsilon, 1.0, name="mm_soft_emb_norm")(_squares(patches, self.scale_factor).mean(2))
+        # In transformers this matrix is not in a linear layer, so peft could not load an adapter for it.
+        matrix = parameter(self, "mm_input_projection_weight", (pooled.shape[-1], self.width))
+        return pooled @ matrix.astype(pooled.dtype)
 
 
 # The loop has a run-time trip count, which JAX can't differentiate in reverse.
