@@ -16,8 +16,13 @@ GEMMA3 = LLAMA | {
     "sliding_window_pattern": 2,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
+_SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_SIGLIP |= {"image_size": 8, "patch_size": 2}
 
 CASES = {
     "gemma2": Case(GEMMA2),
+    "gemma3": Case(
+        {"model_type": "gemma3", "text_config": GEMMA3, "vision_config": _SIGLIP, "mm_tokens_per_image": 4}, in_ci=()
+    ),
     "gemma3_text": Case(GEMMA3, in_ci=("scores", "sampling")),
 }

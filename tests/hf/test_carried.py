@@ -88,4 +88,8 @@ def test_text_data_with_a_placeholder_is_refused_unless_it_is_meant_as_text(tmp_
             model.check_pipeline(pipeline(chat))
     model.check_pipeline(pipeline(typed, special_tokens_as_text=True))
     with pytest.raises(DataError, match="which stands for an image"):
-        model.check_microbatch(pipeline(typed).dataset.examples[0].tokens)
+        model.check_microbatch(tokens := pipeline(typed).dataset.examples[0].tokens)
+    with pytest.raises(DataError, match="which stands for an image"):
+        model.sampler().check([tokens["input_ids"].tolist()])
+    with pytest.raises(DataError, match="the tokens of an image, but no pixels"):
+        trainer.models.VisionLanguageModel(pretrained=model.pretrained).sampler().check([tokens["input_ids"].tolist()])

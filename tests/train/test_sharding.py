@@ -52,7 +52,7 @@ def test_dpo_on_more_meshes(tmp_path):
         pytest.param("moe_lm", None, ["model.width=32", "model.depth=1"], marks=pytest.mark.slow),
         ("qa", tiny_bert, []),
         pytest.param("vlm_sft", tiny_vlm, ["model.freeze_vision=False", "model.lora_rank=2"], marks=pytest.mark.slow),
-        pytest.param("vlm_sft", tiny_gemma3, ["model.freeze_vision=False"], marks=pytest.mark.slow),
+        pytest.param("vlm_dpo", tiny_gemma3, ["model.freeze_vision=False"], marks=pytest.mark.slow),
         pytest.param("classify", tiny_bert, [], marks=pytest.mark.slow),
         pytest.param("tag", tiny_bert, [], marks=pytest.mark.slow),
         pytest.param("vision_lm", None, ["model.width=32", "model.depth=1"], marks=pytest.mark.slow),

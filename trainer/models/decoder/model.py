@@ -177,6 +177,11 @@ class DecoderBase(Pretrained, kw_only=True):
 class LanguageModel(DecoderBase, kw_only=True):
     """A decoder that predicts tokens. A subclass has `cached_logits`, through which it is sampled."""
 
+    def check_prompt(self, ids: Sequence[int]) -> None:
+        """Raises a `DataError` if a token of the prompt stands for an input that the model would not get."""
+        if found := [token for token in self._placeholders() if token in ids]:
+            raise self._unfilled(f"the id {found[0]}")
+
     @nn.nowrap
     def sampler(self, tokenizer: Detokenizer | None = None, **settings: Any) -> Sampler:
         """Makes a `Sampler` that stops at the end tokens of the checkpoint and of the tokenizer.

@@ -169,6 +169,7 @@ class Sampler:
                 )
             if len(prompt) == 0 or not 0 <= min(prompt) <= max(prompt) < vocab_size:
                 raise DataError(f"Prompt {number} must have at least one token, and ids from 0 to {vocab_size - 1}.")
+            self.model.check_prompt(prompt)
 
     def token_array(self, params: Tree, prompts: Prompts, *, seed: int = 0) -> jax.Array:
         """Samples one completion for each of a few prompts, all at once, in a way that also works under `jax.jit`.

@@ -6,7 +6,7 @@ The weights are an argument and stay where they are. On a mesh, the compiler mov
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -29,6 +29,8 @@ class CausalModel(Protocol):
     def architecture(self) -> Architecture: ...
 
     def check_length(self, length: int) -> None: ...
+
+    def check_prompt(self, ids: Sequence[int]) -> None: ...
 
     def apply(self, variables: Any, *args: Any, method: str) -> Any: ...
 

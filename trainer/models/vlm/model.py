@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 from trainer.core import trees
 from trainer.core.trees import Tree
-from trainer.errors import ConfigError, ModelError
+from trainer.errors import ConfigError, DataError, ModelError
 from trainer.hf import hub, peft
 from trainer.hf.weight_names import DOWN, WeightNames, is_adapter
 from trainer.models.decoder.cache import precision_of
@@ -21,7 +21,7 @@ from trainer.models.layers.basic import Embed
 from trainer.models.layers.scoring import project, score_labels
 from trainer.models.vlm.families import VISION_FAMILIES, VisionFamily
 from trainer.models.vlm.vision_encoder import VisionArchitecture, VisionEncoder, map_tiles
-from trainer.tokens.batch import TokenBatch
+from trainer.tokens.batch import PromptWithTiles, TokenBatch
 from trainer.tokens.spec import TokenSpec
 
 __all__ = ["VisionLanguageModel"]
@@ -173,6 +173,10 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
                 f"The pipeline's processor makes a token of every {spec.pixels_per_token} pixels, "
                 f"but {self.pretrained} of every {ours}."
             )
+
+    def check_prompt(self, ids: Sequence[int]) -> None:
+        if self.config.image_token_id in ids and not isinstance(ids, PromptWithTiles):
+            raise DataError("A prompt holds the tokens of an image, but no pixels. Answer such rows with `predict`.")
 
     def sharding_rules(self) -> Sequence[tuple[str, Any]]:
         return (*super().sharding_rules(), *_SHARDING_RULES)
