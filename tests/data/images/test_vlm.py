@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 
 import trainer
+from tests.decoding import load
 from tests.tiny_gemma3 import tiny_gemma3
 from tests.tiny_vlm import TOKENS_PER_TILE, mixed_rows, noise, tiny_vlm
 from tests.toy import assert_close, make_trainer
+from trainer.core import trees
 from trainer.core.microbatches import each_microbatch
+from trainer.core.quantized import Quantized
 from trainer.data import VisionPreference, VisionSFT
 from trainer.errors import ConfigError, DataError, ModelError
 
@@ -104,6 +107,26 @@ def test_a_checkpoint_whose_images_would_differ_is_refused(file, changes, messag
     with pytest.raises(ModelError, match=message):
         run = make(str(tmp_path))
         run.model.check_pipeline(run.train_ds)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("freeze_vision", [True, False])
+def test_quantized_weights_give_the_gradients_of_their_values(gemma3, freeze_vision):
+    model = trainer.models.VisionLanguageModel(
+        pretrained=gemma3, lora_rank=2, quantize="nf4", freeze_vision=freeze_vision
+    )
+    batch = next(each_microbatch(next(iter(make(gemma3).train_ds))))
+    frozen, trained = trees.partition(load(model), model.is_frozen)
+    frozen = trees.flatten(frozen)
+    values = {path: leaf.values() if isinstance(leaf, Quantized) else leaf for path, leaf in frozen.items()}
+    assert isinstance(frozen["vision_model.layers.fc1.weight"], Quantized)
+
+    @jax.jit
+    @jax.grad
+    def gradients(trained, frozen):
+        return model.apply({"params": trees.unflatten(trees.flatten(trained) | frozen)}, batch).scores.log_prob.sum()
+
+    assert_close(gradients(trained, frozen), gradients(trained, values), rtol=1e-4, atol=1e-5)
 
 
 def test_a_decoder_refuses_a_pipeline_that_reads_images(gemma3):

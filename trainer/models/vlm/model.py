@@ -94,11 +94,13 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
 
     def _encode(self, tiles: jax.Array, features_used: jax.Array, dtype: jnp.dtype) -> jax.Array:
         encoder = self.vision_model.clone(dtype=dtype, name=None)
-        params = trees.flatten(self.variables["params"][_ENCODER])
+        nested = self.variables["params"][_ENCODER]
+        params, structure = trees.named_leaves(nested), jax.tree.structure(nested)  # A quantized weight has two leaves.
+        paths = list(params)
 
         @jax.jit  # So that it is traced once, although the loop also asks for its shape.
         def encode(params: Mapping[str, jax.Array], tiles: jax.Array) -> Tree:
-            return encoder.apply({"params": trees.unflatten(params)}, tiles)
+            return encoder.apply({"params": structure.unflatten(params[path] for path in paths)}, tiles)
 
         per_tile = (tiles.shape[2] // self._pixels_per_token) ** 2
         params = jax.lax.stop_gradient(params) if self.freeze_vision else params
