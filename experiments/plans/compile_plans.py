@@ -13,6 +13,7 @@ from trainer.planning import program
 HERE = pathlib.Path(__file__).resolve().parent
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The plans have only a config.json.
 LONG = ["train_ds.path={long}", "train_ds.max_length=131072", "train_ds.batch_size=8", "sharding.fsdp=8"]
+QLORA = ["model.lora_rank=16", "model.quantize=nf4", "model.remat=True", "train_ds.microbatch_tokens=2048"]
 # For each: the model, the chip, how many, and the fields to set.
 PLANS = {
     "v5p": ("8b", "v5p", 8, ["sharding.fsdp=8"]),
@@ -20,6 +21,7 @@ PLANS = {
     "lora": ("8b", "h100", 1, ["model.lora_rank=16"]),
     "mixtral": ("mixtral", "h100", 16, ["sharding.fsdp=16", "train_ds.batch_size=256"]),
     "gemma4": ("gemma4", "h100", 8, []),
+    "gemma4-nf4": ("gemma4", "l4", 1, QLORA),
     "70b": ("70b", "h100", 64, ["train_ds.batch_size=1024"]),
     "long": ("8b", "h100", 8, LONG),
     "long-sp": ("8b", "h100", 32, [*LONG, "sharding.sp=4"]),
