@@ -18,7 +18,7 @@ def model_with(folder, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"use_bidirectional_attention": "all"}, "use_bidirectional_attention|is_causal"),
+        ({"use_bidirectional_attention": "all"}, "use_bidirectional_attention='all'"),
         ({"vocab_size_per_layer_input": 40}, "vocab_size_per_layer_input=40"),
         ({"num_kv_shared_layers": 4}, "leaves no full_attention layer"),
         ({"num_kv_shared_layers": 9}, "leaves no sliding_attention layer"),
