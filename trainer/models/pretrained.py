@@ -294,12 +294,13 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         """Opens an export as a new model, and raises unless it holds these weights. Returns the largest rounding."""
         changes: dict[str, Any] = {"pretrained": str(folder), "add_tokens": (), **dict.fromkeys(_LORA_FIELDS)}
         _, merged = trees.partition(params, is_adapter)
-        loaded = self.clone(**changes).initial_weights().overwrites({"params": merged})
+        opened = self.clone(**changes)  # Unlike the source, it has the head that was trained.
+        loaded = opened.initial_weights().overwrites({"params": merged})
         if missing := sorted(trees.named_leaves({"params": merged}).keys() - loaded):
             raise TrainingError(f"the export in {folder} is faulty: {missing[0]} is not read back from it.")
         stored = list_tensors(hub.model_folder(folder, weights=True))
         weights = weights_in(trees.flatten(self.with_original_weights(params)))
-        return exporting.check_weights(weights, self._export_names(), stored)
+        return exporting.check_weights(weights, opened._export_names(), stored)
 
     def _export_adapter(self, params: Mapping[str, jax.Array], folder: epath.Path) -> None:
         names = self.weight_names()
