@@ -7,6 +7,7 @@ import pytest
 
 from tests.tiny import tiny_llama
 from tests.tiny_bert import tiny_bert
+from tests.tiny_encoders import tiny_encoder
 from tests.tiny_gemma3 import tiny_gemma3
 from tests.tiny_vlm import tiny_vlm
 from tests.toy import ROOT, as_flags, assert_close, logged, run, tiny_dpo, train_config
@@ -62,6 +63,16 @@ def test_other_tasks_on_three_axes_with_a_batch_that_does_not_divide(name, make,
     fields = [*fields, f"model.pretrained={make and make(tmp_path / 'model')}", "train_ds.batch_size=3"]
     fields += ["num_train_steps=2", "log_metrics_every=1", "eval_ds.max_examples=2", "train_ds.microbatch_tokens=32"]
     assert_same_as_on_one_device(name, fields, [ALL_AXES], 8, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "family", "rank"), [("classify", "modernbert", None), ("tag", "roberta", None), ("qa", "xlm-roberta", 2)]
+)
+def test_other_encoders_on_three_axes(name, family, rank, tmp_path):
+    fields = [f"model.pretrained={tiny_encoder(tmp_path / 'model', family)}", f"model.lora_rank={rank}", "eval_ds=None"]
+    fields += ["train_ds.batch_size=3", "num_train_steps=2", "train_ds.max_length=64", "train_ds.microbatch_tokens=64"]
+    assert_same_as_on_one_device(name, fields, [[*ALL_AXES, "sharding.min_size_to_shard=64"]], 8, tmp_path)
 
 
 def test_any_module_is_split_by_size(tmp_path):

@@ -81,6 +81,8 @@ def adapter_config(
     base, _, revision = base.partition("@") if hub.is_hub_name(base) else (base, "", "")
     alpha = round(scale * rank, 5)
     whole = {name.removesuffix(".weight").removesuffix(".bias") for name in saved_in_full(tensors)}
+    # peft saves a sequence's `classifier` as one module, so its parts can't be listed as well.
+    whole = {"classifier" if module.startswith("classifier.") else module for module in whole}
     config = {
         "peft_type": "LORA",
         "task_type": task,

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.hf import hub
 
-__all__ = ["copy_tokenizer", "write_tokenizer"]
+__all__ = ["add_prefix_space", "copy_tokenizer", "write_tokenizer"]
 
 _CONFIG, _TEMPLATE, _PROCESSOR_TEMPLATE = "tokenizer_config.json", "chat_template.jinja", "chat_template.json"
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
@@ -44,6 +44,16 @@ def write_tokenizer(hf: Any, folder: pathlib.Path) -> None:
     """Writes a tokenizer that has no files of its own."""
     hf.save_pretrained(folder)
     _update(folder / _CONFIG, extra_special_tokens={})  # Version 4 of transformers fails on the empty list of 5.
+
+
+def add_prefix_space(folder: pathlib.Path) -> None:
+    """Makes the saved tokenizer put a space before each text, and so before each word that it is given apart."""
+    _update(folder / _CONFIG, add_prefix_space=True)
+    # A tokenizer that has no class of its own in transformers 5 goes by this file alone.
+    if (file := folder / "tokenizer.json").exists():
+        splitter = hub.read_json(file).get("pre_tokenizer") or {}
+        if splitter.get("type") == "ByteLevel":
+            _update(file, pre_tokenizer=splitter | {"add_prefix_space": True})
 
 
 def _update(path: pathlib.Path, **changes: Any) -> None:

@@ -98,7 +98,7 @@ class Classification(LabelledPipeline):
         pieces = [self.pieces(text) for text in texts]
         if not all(pieces):
             tally.count("have an empty text")
-        if (excess := sum(map(len, pieces)) + len(pieces) + 1 - self.max_length) > 0:
+        if (excess := sum(map(len, pieces)) + self._frame_size(len(pieces)) - self.max_length) > 0:
             tally.count(f"truncated to max_length={self.max_length}")
             for _ in range(excess):
                 max(pieces, key=len).pop()

@@ -68,7 +68,8 @@ class Questions(EncoderPipeline):
         """Each window of the context, and the character that it starts at."""
         context, question = record.text("context"), self.pieces(record.text("question"))
         answers = _answers(record, context) if labelled else []
-        if len(question) > (most := (self.max_length - 3) // 2):
+        for_texts = self.max_length - self._frame_size(2)
+        if len(question) > (most := for_texts // 2):
             tally.count(f"have their question cut to half of max_length={self.max_length}")
             question = question[:most]
         encoded = self.loaded_tokenizer.hf(
@@ -77,10 +78,12 @@ class Questions(EncoderPipeline):
         ids, offsets = encoded["input_ids"], np.array(encoded["offset_mapping"], np.int32).reshape(-1, 2)
         if not ids:
             raise DataError("the context is empty.")
+        # Some tokenizers count the space before a word as a part of its token. An answer doesn't start with it.
+        offsets[:, 0] = [end - len(context[start:end].lstrip()) for start, end in encoded["offset_mapping"]]
         span = np.empty(0, int)
         for text, start in answers[:1]:
             span = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < start + len(text)))
-        room, skip = self.max_length - len(question) - 3, len(question) + 2
+        room, skip = for_texts - len(question), len(question) + self._frame_size(2) - 1
         overlap = min(self.overlap, room // 2)
         starts = range(0, max(1, len(ids) - overlap), room - overlap)
         holds = [bool(len(span)) and first <= span[0] and span[-1] < first + room for first in starts]

@@ -1,12 +1,15 @@
 """Sentences with a tag for each word."""
 
 import dataclasses
+import pathlib
 import re
 from collections.abc import Iterable, Sequence
 from typing import Self
 
 import numpy as np
+from etils import epath
 
+from trainer.data.chat.tokenizer_files import add_prefix_space
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.labels import class_name, label_text
@@ -67,8 +70,16 @@ class Tagging(LabelledPipeline):
         ]
         return {"tokens": words, "tags": tags, "entities": found}
 
+    def export(self, folder: epath.Path) -> None:
+        """Writes the tokenizer, set to put a space before each word as training did."""
+        super().export(folder)
+        if self.pieces("a") != self.pieces(" a"):
+            add_prefix_space(pathlib.Path(folder))
+
     def _examples(self, words: list[str], tags: Sequence[int], tally: Tally) -> Iterable[Example]:
-        room, pieces = self.max_length - 2, [self.pieces(word) for word in words]
+        # A byte-level tokenizer takes a word with no space before it for the rest of another word.
+        pieces = [self.pieces(f" {word}") if word.strip() else [] for word in words]
+        room = self.max_length - self._frame_size(1)
         if not all(pieces):
             tally.count("have a word that the tokenizer drops, which becomes its unknown token")
         if sum(map(len, pieces)) > room:

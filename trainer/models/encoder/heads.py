@@ -1,6 +1,8 @@
-"""BERT and DistilBERT with a head for sequences, for tokens or for spans. Shapes: R rows, W width, E example slots."""
+"""An encoder with a head for sequences, for tokens or for spans. Shapes: R rows, W width, E example slots."""
 
 import dataclasses
+import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -14,8 +16,8 @@ from trainer.core.marks import MayChange
 from trainer.errors import ConfigError
 from trainer.hf import hub
 from trainer.hf.weight_names import WeightNames
-from trainer.models.encoder.families import ENCODER_FAMILIES, EncoderFamily
-from trainer.models.encoder.stack import EncoderShape, EncoderStack
+from trainer.models.encoder.families import ENCODER_FAMILIES, SEQUENCES, SPANS, TOKENS, EncoderFamily
+from trainer.models.encoder.stack import EncoderShape
 from trainer.models.layers.basic import Linear
 from trainer.models.pretrained import Pretrained
 from trainer.system import console, files
@@ -26,13 +28,13 @@ __all__ = ["SequenceClassifier", "SpanPredictor", "TokenClassifier"]
 
 _PADDING_LOGIT = -1e4
 _SHARDING_RULES = (
-    *((f"*.{name}.weight", PartitionSpec("tp", "fsdp")) for name in ("query", "key", "value", "up")),
+    *((f"*.{name}.weight", PartitionSpec("tp", "fsdp")) for name in ("query", "key", "value", "qkv", "up")),
     *((f"*.{name}.weight", PartitionSpec("fsdp", "tp")) for name in ("attention_output", "down")),
 )
 
 
 class _Encoder(Pretrained, kw_only=True):
-    """A BERT or DistilBERT encoder, without a head.
+    """A BERT, DistilBERT, RoBERTa, XLM-R or ModernBERT encoder, without a head.
 
     Attributes:
         dropout: One rate for every dropout layer. By default each has the checkpoint's rate.
@@ -47,7 +49,7 @@ class _Encoder(Pretrained, kw_only=True):
     peft_task: ClassVar[str]
     """The `task_type` of an exported adapter."""
     head_modules: ClassVar[tuple[str, ...]]
-    """The modules that make up the head."""
+    """The modules that make up the head in every family."""
 
     def __post_init__(self) -> None:
         if self.dropout is not None and not 0 <= self.dropout < 1:
@@ -63,7 +65,8 @@ class _Encoder(Pretrained, kw_only=True):
     def shape(self) -> EncoderShape:
         """The encoder's sizes and dropout rates."""
         shape = self.family.shape(self.config)
-        rates: dict[str, Any] = {name: self.dropout for name in vars(shape) if name.endswith("dropout")}
+        layers = (name for name, rate in vars(shape).items() if name.endswith("dropout") and rate is not None)
+        rates: dict[str, Any] = dict.fromkeys(layers, self.dropout)
         return shape if self.dropout is None else dataclasses.replace(shape, **rates)
 
     @property
@@ -75,22 +78,26 @@ class _Encoder(Pretrained, kw_only=True):
         return list(ENCODER_FAMILIES)
 
     def weight_names(self) -> WeightNames:
-        family, prefix = self.family, f"{self.config.model_type}."
-        heads = {"pooler": family.pooler, "classifier": "classifier", "qa_outputs": "qa_outputs"}
-        kept = {name for name in self.head_modules if self.keeps_head or name == "pooler"}
+        family, head = self.family, self._head
+        in_base = {**family.layers(self.config.num_hidden_layers), **family.outside_layers}
+        # A head's hidden layer suits any labels, but its output layer is read only if the whole head is kept.
+        kept = list(head.values())[: None if self.keeps_head else -1]
+        dropped = {name for each in family.heads.values() for name in each.values()}.difference(kept)
         return WeightNames(
             stacked=("layer",),
             renames={
-                **{rf"(?<=\d\.){ours}\.": f"{theirs}." for ours, theirs in family.in_a_layer.items()},
-                r"^base\.layer": f"{prefix}{family.layers}",
-                r"^base\.embeddings_norm": f"{prefix}embeddings.LayerNorm",
-                r"^base": f"{prefix}embeddings",
-                r"^pooler": family.pooler,
+                **{rf"^base\.{re.escape(ours)}\.": f"{family.base_prefix}{name}." for ours, name in in_base.items()},
+                **{rf"(?<=\d\.){ours}\.": f"{name}." for ours, name in family.in_a_layer.items()},
+                **{rf"^{ours}(?=\.\w+$)": name for ours, name in head.items()},
             },
-            base_prefix=prefix,
+            base_prefix=family.base_prefix,
             old_names={r"\.gamma$": ".weight", r"\.beta$": ".bias"},
-            heads=self.head_modules,
-            unused=(*family.pretraining_heads, "embeddings.*_ids", *(heads[name] for name in heads.keys() - kept)),
+            heads=tuple(dict.fromkeys([*self.head_modules, *head])),
+            unused=(
+                *family.unused,
+                "embeddings.*_ids",
+                *(f"{x}.{leaf}" for x in dropped for leaf in ("weight", "bias")),
+            ),
             token_tables=("base.word_embeddings.embedding",),
             peft_task=self.peft_task,
         )
@@ -101,11 +108,26 @@ class _Encoder(Pretrained, kw_only=True):
         return config | {"architectures": [self.family.class_prefix + self.task]}
 
     def check_tokens(self, spec: TokenSpec) -> None:
-        spec.check_positions(self.shape.max_positions, self.pretrained)
+        spec.check_positions(self.shape.max_length, self.pretrained)
         super().check_tokens(spec)
 
     def sharding_rules(self) -> Sequence[tuple[str, Any]]:
         return _SHARDING_RULES
+
+    @property
+    def _head(self) -> Mapping[str, str]:
+        return self.family.heads[self.task]
+
+    @nn.nowrap
+    def _encode(self, batch: TokenBatch, train: bool) -> jax.Array:
+        return self.family.stack(self.shape, self.remat, name="base")(batch, train)
+
+    @nn.nowrap
+    def _features(self, hidden: jax.Array, dropout: float, train: bool) -> jax.Array:
+        """What the output layer reads, in float32."""
+        if "pooler" in self._head:
+            hidden = self.family.pooler(self.shape, hidden)
+        return nn.Dropout(dropout, deterministic=not train)(hidden).astype(jnp.float32)
 
 
 class _Classifier(_Encoder, kw_only=True):
@@ -155,10 +177,13 @@ class _Classifier(_Encoder, kw_only=True):
 
 
 class SequenceClassifier(_Classifier, kw_only=True):
-    """Classifies each example from its first token, and returns `{"logits": [rows, example slots, labels]}`.
+    """Classifies each example, and returns `{"logits": [rows, example slots, labels]}`.
+
+    The head reads an example's first token, or the mean of its tokens if a ModernBERT's `classifier_pooling` says so.
 
     Attributes:
         problem_type: Written into the exported config, so that transformers applies the right function to the logits.
+            With several labels to an example, a new head starts with odds of 1 to the number of labels for each.
 
     Example:
         >>> model = trainer.models.SequenceClassifier(pretrained="distilbert-base-uncased", labels=["bad", "good"])
@@ -168,18 +193,25 @@ class SequenceClassifier(_Classifier, kw_only=True):
 
     problem_type: str | None = None
 
-    task: ClassVar[str] = "ForSequenceClassification"
+    task: ClassVar[str] = SEQUENCES
     peft_task: ClassVar[str] = "SEQ_CLS"
     head_modules: ClassVar[tuple[str, ...]] = ("pooler", "classifier")
 
     @nn.compact
     def __call__(self, batch: TokenBatch, train: bool = False) -> dict[str, jax.Array]:
         """Returns the logits of each example in a packed batch. Dropout is on if `train` is true."""
-        hidden = EncoderStack(self.shape, self.remat, name="base")(batch, train)
-        first = jnp.take_along_axis(hidden, slot_mask(batch).argmax(-1)[..., None], axis=1)
-        pooled = self.family.pooler_activation(Linear(self.shape.width, name="pooler")(first))
-        pooled = nn.Dropout(self.shape.pooled_dropout, deterministic=not train)(pooled)
-        return {"logits": Linear(len(self.label_names), name="classifier")(pooled.astype(jnp.float32))}
+        shape, hidden, in_slot = self.shape, self._encode(batch, train), slot_mask(batch)
+        if shape.pools_by_mean:
+            sums = jnp.einsum("rew,rwd->red", in_slot.astype(hidden.dtype), hidden, preferred_element_type=jnp.float32)
+            pooled = (sums / jnp.maximum(in_slot.sum(-1, keepdims=True), 1)).astype(hidden.dtype)
+        else:
+            pooled = jnp.take_along_axis(hidden, in_slot.argmax(-1)[..., None], axis=1)
+        if shape.pooler_input_dropout is not None:
+            pooled = nn.Dropout(shape.pooler_input_dropout, deterministic=not train)(pooled)
+        features, count = self._features(pooled, shape.pooled_dropout, train), len(self.label_names)
+        # Most labels are absent from most examples. From even odds, a short run would learn little more than that.
+        bias = -math.log(count) if self.problem_type == "multi_label_classification" else 0.0
+        return {"logits": Linear(count, initial_bias=bias, name="classifier")(features)}
 
     def export_config(self) -> dict[str, Any]:
         return super().export_config() | {"problem_type": self.problem_type}
@@ -192,16 +224,15 @@ class TokenClassifier(_Classifier, kw_only=True):
         >>> model = trainer.models.TokenClassifier(pretrained="bert-base-cased", labels=["O", "B-PER", "I-PER"])
     """
 
-    task: ClassVar[str] = "ForTokenClassification"
+    task: ClassVar[str] = TOKENS
     peft_task: ClassVar[str] = "TOKEN_CLS"
     head_modules: ClassVar[tuple[str, ...]] = ("classifier",)
 
     @nn.compact
     def __call__(self, batch: TokenBatch, train: bool = False) -> dict[str, jax.Array]:
         """Returns the logits of each token in a packed batch. Dropout is on if `train` is true."""
-        hidden = EncoderStack(self.shape, self.remat, name="base")(batch, train)
-        hidden = nn.Dropout(self.shape.token_dropout, deterministic=not train)(hidden)
-        return {"logits": Linear(len(self.label_names), name="classifier")(hidden.astype(jnp.float32))}
+        features = self._features(self._encode(batch, train), self.shape.token_dropout, train)
+        return {"logits": Linear(len(self.label_names), name="classifier")(features)}
 
 
 class SpanPredictor(_Encoder, kw_only=True):
@@ -214,17 +245,16 @@ class SpanPredictor(_Encoder, kw_only=True):
         >>> model = trainer.models.SpanPredictor(pretrained="distilbert-base-uncased")
     """
 
-    task: ClassVar[str] = "ForQuestionAnswering"
+    task: ClassVar[str] = SPANS
     peft_task: ClassVar[str] = "QUESTION_ANS"
     head_modules: ClassVar[tuple[str, ...]] = ("qa_outputs",)
 
     @nn.compact
     def __call__(self, batch: TokenBatch, train: bool = False) -> dict[str, jax.Array]:
         """Returns the logits of each start and end in a packed batch. Dropout is on if `train` is true."""
-        hidden = EncoderStack(self.shape, self.remat, name="base")(batch, train)
-        hidden = nn.Dropout(self.shape.span_dropout, deterministic=not train)(hidden)
-        logits = Linear(2, name="qa_outputs")(hidden.astype(jnp.float32))
-        in_slot, steps = slot_mask(batch), jnp.arange(hidden.shape[1])
+        features = self._features(self._encode(batch, train), self.shape.span_dropout, train)
+        logits = Linear(2, name="qa_outputs")(features)
+        in_slot, steps = slot_mask(batch), jnp.arange(logits.shape[1])
         places = jnp.minimum(in_slot.argmax(-1)[..., None] + steps, len(steps) - 1)
         own = jax.vmap(lambda row, row_places: row[row_places])(logits, places)
         own = jnp.where((steps < in_slot.sum(-1, keepdims=True))[..., None], own, _PADDING_LOGIT)

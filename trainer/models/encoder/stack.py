@@ -4,6 +4,7 @@ import dataclasses
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from trainer.models.layers import Embed, LayerNorm, Linear, activation, dense_attention, stacked
 from trainer.tokens.batch import TokenBatch
@@ -31,6 +32,16 @@ class EncoderShape:
     pooled_dropout: float
     token_dropout: float
     span_dropout: float
+    pooler_input_dropout: float | None = None
+    pools_by_mean: bool = False
+    """Whether a sequence's head reads the mean of its tokens, and not the first."""
+    positions_follow_padding: bool = False
+    """Whether the first token's position is `padding_id + 1`, as in RoBERTa."""
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a sequence."""
+        return self.max_positions - ((self.padding_id or 0) + 1 if self.positions_follow_padding else 0)
 
 
 class _Layer(nn.Module):
@@ -67,9 +78,20 @@ class EncoderStack(nn.Module):
     def __call__(self, batch: TokenBatch, train: bool) -> jax.Array:
         shape, segments = self.shape, batch["segment_ids"]
         x = Embed(shape.vocab_size, shape.width, shape.padding_id, name="word_embeddings")(batch["input_ids"])
-        x += Embed(shape.max_positions, shape.width, name="position_embeddings")(batch["positions"])
-        if shape.token_types:
-            x += Embed(shape.token_types, shape.width, name="token_type_embeddings")(batch["token_type_ids"])
+        padding = shape.padding_id if shape.positions_follow_padding else None
+        positions = batch["positions"] if padding is None else _positions_after(padding, batch)
+        x += Embed(shape.max_positions, shape.width, padding, name="position_embeddings")(positions)
+        if shape.token_types:  # A model with one type doesn't tell the texts of a pair apart.
+            types = batch["token_type_ids"] if shape.token_types > 1 else jnp.zeros_like(positions)
+            x += Embed(shape.token_types, shape.width, name="token_type_embeddings")(types)
         x = nn.Dropout(shape.dropout, deterministic=not train)(LayerNorm(shape.epsilon, name="embeddings_norm")(x))
         layers = stacked(_Layer, shape.depth, remat=self.remat)(shape, train, name="layer")
         return layers(x, segments[:, :, None] == segments[:, None])[0]
+
+
+def _positions_after(padding_id: int, batch: TokenBatch) -> jax.Array:
+    """Counts each example's tokens from `padding_id + 1`. A pad token in its text is skipped, and gets `padding_id`."""
+    counted = batch["input_ids"] != padding_id
+    before = counted.cumsum(1) - counted
+    starts = jnp.arange(counted.shape[1]) - batch["positions"]
+    return padding_id + counted * (1 + before - jnp.take_along_axis(before, starts, axis=1))

@@ -75,6 +75,7 @@ class Linear(nn.Module):
     Attributes:
         features: The size of the output's last axis.
         use_bias: Whether the layer has a `bias`.
+        initial_bias: The value that a new `bias` starts at.
 
     Example:
         >>> layer = trainer.models.layers.Linear(3)
@@ -84,6 +85,7 @@ class Linear(nn.Module):
 
     features: int
     use_bias: bool = True
+    initial_bias: float = 0.0
 
     @nn.compact
     def __call__(self, x: jax.Array, head_size: int | None = None) -> jax.Array:
@@ -93,7 +95,7 @@ class Linear(nn.Module):
         """
         y = _weight(self, "weight", (self.features, x.shape[-1])).product(x, head_size)
         if self.use_bias:
-            y += parameter(self, "bias", (self.features,), nn.initializers.zeros).astype(x.dtype)
+            y += parameter(self, "bias", (self.features,), nn.initializers.constant(self.initial_bias)).astype(x.dtype)
         return y
 
 
