@@ -1,4 +1,4 @@
-"""Text classification with BERT or DistilBERT: one label, several, or scores; one text or a pair.
+"""Text classification with an encoder such as BERT: one label, several, or scores; one text or a pair.
 
 python -m trainer.main --cfg=configs/classify.py --cfg.train_ds.path=reviews.csv
 """
@@ -25,4 +25,5 @@ def get_config():
     cfg.eval_ds.share = 0.1
     cfg.num_epochs = 3
     cfg.schedules.learning_rate.peak = 5e-5
+    cfg.optimizer[2] = trainer.optim.scale_head(factor=20)
     return cfg

@@ -1,4 +1,4 @@
-"""Extractive question answering with BERT or DistilBERT.
+"""Extractive question answering with an encoder such as BERT.
 
 python -m trainer.main --cfg=configs/qa.py --cfg.train_ds.path=squad.json
 """
@@ -18,4 +18,5 @@ def get_config():
     cfg.eval_ds.share = 0.1
     cfg.num_epochs = 3
     cfg.schedules.learning_rate.peak = 1e-4
+    cfg.optimizer[2] = trainer.optim.scale_head(factor=20)
     return cfg

@@ -1,4 +1,4 @@
-"""A tag for each word, such as named entities, with BERT or DistilBERT.
+"""A tag for each word, such as named entities, with an encoder such as BERT.
 
 python -m trainer.main --cfg=configs/tag.py --cfg.train_ds.path=train.conll
 """
@@ -21,4 +21,5 @@ def get_config():
     cfg.eval_ds.share = 0.1
     cfg.num_epochs = 3
     cfg.schedules.learning_rate.peak = 1e-4
+    cfg.optimizer[2] = trainer.optim.scale_head(factor=20)
     return cfg

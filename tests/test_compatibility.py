@@ -68,6 +68,15 @@ def test_a_run_that_held_its_frozen_weights_in_float32_knows_them_in_bfloat16(tm
     assert "Scoring" in output and "loaded from their source again" in output and "Resuming at step 3" in output
 
 
+def test_a_run_from_before_the_faster_head_is_found_but_another_factor_is_a_change(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(copy := copy_release(RELEASES[0], tmp_path / "copy"))
+    *flags, workdir = json.loads((copy / "expected.json").read_text())["classifier"]["flags"]
+    assert main.main([*flags, workdir, "--cfg.optimizer[2].factor=5"]) == 2
+    assert "different experiment" in capsys.readouterr().err
+    shutil.copytree("classifier", "runs/classify-0123abcd")
+    assert "goes on without it" in resume(flags, capsys)
+
+
 def test_a_run_of_the_first_format_resumes_with_its_reference_scores(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(copy := shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "copy"))
     stored = json.loads((copy / "expected.json").read_text())

@@ -96,6 +96,14 @@ def test_muon_takes_the_hidden_matrices_of_the_shipped_models(name, fields, expe
     assert sorted({path.removesuffix(".weight").rpartition(".")[2] for path in paths}) == expected.split()
 
 
+def test_classify_moves_only_its_output_layer_twenty_times_as_fast(tmp_path):
+    fields = [f"model.pretrained={tiny_bert(tmp_path)}", "schedules.learning_rate=1e-3"]
+    optimizer = trainer.config.build(trainer.config.override(trainer.config.load("classify"), fields), "optimizer")
+    ones = {name: {"bias": np.ones(1, np.float32)} for name in ("base", "classifier", "pooler")}
+    updates, _ = optimizer.update(ones, optimizer.init(ones), ones)
+    np.testing.assert_allclose(jax.tree.leaves(updates), [[-1e-3], [-2e-2], [-1e-3]], rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

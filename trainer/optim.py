@@ -15,7 +15,7 @@ from trainer.core import trees
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, suggest
 
-__all__ = ["adamw", "muon", "partition"]
+__all__ = ["adamw", "muon", "partition", "scale_head"]
 
 _STACKABLE_MATRICES = ("weight", "w1", "w2", "w3", "lora_A", "lora_B")
 _HEADS = ("head", "lm_head", "classifier", "score", "qa_outputs")
@@ -142,6 +142,33 @@ def partition(groups: Mapping[str, optax.GradientTransformation | None]) -> opta
         name: optax.set_to_zero() if it is None else _naming_its_parameters(it) for name, it in groups.items()
     }
     return optax.partition(optimizers, labels)
+
+
+def scale_head(factor: float) -> optax.GradientTransformation:
+    """Multiplies the updates of the output layer. After an optimizer in a chain, that multiplies its learning rate.
+
+    A new output layer has far to go, and at a rate that suits pretrained weights it takes thousands of updates. The
+    output layer is any module named `head`, `lm_head`, `classifier`, `score` or `qa_outputs`. There need not be one.
+
+    Args:
+        factor: What to multiply by.
+
+    Returns:
+        The transformation, which has no state.
+
+    Example:
+        >>> updates = {"body": jnp.ones(2), "classifier": {"bias": jnp.ones(2)}}
+        >>> updates, _ = trainer.optim.scale_head(20).update(updates, optax.EmptyState())
+        >>> updates["body"].tolist(), updates["classifier"]["bias"].tolist()
+        ([1.0, 1.0], [20.0, 20.0])
+    """
+    if not 0 <= factor < math.inf:
+        raise ConfigError(f"factor must be a finite number of at least 0, not {factor}.")
+
+    def scale(path: str, update: jax.Array) -> jax.Array:
+        return update * factor if any(module in _HEADS for module in path.split(".")[:-1]) else update
+
+    return optax.stateless(lambda updates, _: _map_by_path(scale, updates))
 
 
 def _naming_its_parameters(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -47,6 +47,7 @@ def test_five_updates_and_the_export_match(case, shared_data, tmp_path):
         tmp_path / "run",
         *(f"model.pretrained={source}", f"train_ds.path={shared_data / path}", "eval_ds=None", *overrides),
         *(f"train_ds.batch_size={BATCH}", f"num_train_steps={STEPS}", f"schedules.learning_rate={RATE}"),
+        "optimizer[2].factor=1",
     )
     dataset = run.datasets.train
     run.model.export(run.init_state().all_params, tmp_path / "start")

@@ -24,6 +24,7 @@ from trainer.core.marks import Location, MayChange, marked_fields
 from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
 from trainer.models.protocol import AnyModel
 from trainer.runs.directory import RunDirectory
+from trainer.runs.later_defaults import predates_faster_head, without_faster_head
 from trainer.system import files
 
 # The evaluation data may change, except for what decides which examples are taken out of the training data.
@@ -159,16 +160,20 @@ class _Wanted:
     """A config whose run is being looked for."""
 
     def __init__(self, inner: str, cfg: config.Node) -> None:
-        self.inner, self._cfg, self._fields = inner, cfg, defining_fields(config.to_json(cfg))
+        self.inner, self._cfg = inner, cfg
 
     def has_the_same_fields(self, record: Mapping[str, Any]) -> bool:
-        return defining_fields(record["config"]) == self._fields
+        return defining_fields(record["config"]) == self._fields_to_resume(record)
 
     def has_only_moved(self, record: Mapping[str, Any]) -> bool:
-        fields = defining_fields(record["config"])
-        odd = [path for path in {**fields, **self._fields} if fields.get(path) != self._fields.get(path)]
+        fields, own = defining_fields(record["config"]), self._fields_to_resume(record)
+        odd = [path for path in {**fields, **own} if fields.get(path) != own.get(path)]
         only_locations = _locations(record["config"], "train_ds", "model").issuperset(odd)
         return only_locations and not _without_moves(odd, record, self._hashes)
+
+    def _fields_to_resume(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        cfg = without_faster_head(self._cfg) if predates_faster_head(self._cfg, record["config"]) else self._cfg
+        return defining_fields(config.to_json(cfg))
 
     @functools.cached_property
     def _hashes(self) -> dict[str, Any]:

@@ -18,8 +18,9 @@ from trainer.data.readers import FileFormat
 from trainer.errors import ConfigError, TrainingError
 from trainer.runs.claim import claim
 from trainer.runs.directory import RunDirectory
+from trainer.runs.later_defaults import resumes_without_faster_head, without_faster_head
 from trainer.runs.record import describe
-from trainer.system import devices, hosts
+from trainer.system import console, devices, hosts
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.experiment import Experiment
 from trainer.train.loop import Run
@@ -64,8 +65,18 @@ class Trainer(Experiment):
             fresh: Move a run that is in `workdir` aside and start again.
             allow_changes: Go on from a run in `workdir` even if its config, data or code differ.
         """
+        results, directory = self._results, self._results.directory
+        if (
+            config
+            and directory
+            and not fresh
+            and hosts.on_first(lambda: resumes_without_faster_head(config, directory))
+        ):
+            console.say("This run began without scale_head in its optimizer, so it goes on without it.")
+            earlier = without_faster_head(config)
+            as_begun = dataclasses.replace(self, optimizer=build(earlier, "optimizer"))
+            return as_begun.train(config=earlier, allow_changes=allow_changes)
         self.check()
-        results = self._results
         learned = self.train_ds.learned_fields() if isinstance(self.train_ds, Pipeline) else {}
         # This frees the devices' memory for the new run.
         results.run_in_memory, results.learned_in_memory = None, learned
