@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -250,4 +250,4 @@ def _longest_edge(settings: Mapping[str, Any], name: str) -> int:
     return settings[name]["longest_edge"]
 
 
-_READERS = {"gemma3": _Gemma3.read, "idefics3": _Idefics3.read}
+_READERS: Mapping[str, Callable[..., Tiling]] = {"gemma3": _Gemma3.read, "idefics3": _Idefics3.read}
