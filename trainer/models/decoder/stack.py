@@ -181,9 +181,9 @@ class DecoderStack(nn.Module):
             per_layer[kind] = np.arange(arch.depth, dtype=np.int32), view_numbers
             layers[kind] = jax.checkpoint(functools.partial(layer, kind, kernel), policy=kept, prevent_cse=prevent_cse)
         # The layers' own inputs need gradients too, so they go with the weights, as one more that is not split.
-        weights, inputs = jax.tree.map(lambda copies: copies[0], weights), _by_kind(architecture, inputs)
-        unsplit = jax.tree.map(lambda own: Shards.of(PartitionSpec(), own.ndim, ()), inputs)
-        learned = {kind: (weights[kind], inputs[kind]) for kind in kinds}
+        weights, own_inputs = jax.tree.map(lambda copies: copies[0], weights), _by_kind(architecture, inputs)
+        unsplit = jax.tree.map(lambda own: Shards.of(PartitionSpec(), own.ndim, ()), own_inputs)
+        learned = {kind: (weights[kind], own_inputs[kind]) for kind in kinds}
         shards = {kind: (shards[kind], unsplit[kind]) for kind in kinds}
         start = x, _reused_keys(architecture, x)
         (x, _), outputs = scan_layers(layers, architecture.order, start, learned, shards, per_layer, views, unroll)
