@@ -22,6 +22,7 @@ PLANS = {
     "mixtral": ("mixtral", "h100", 16, ["sharding.fsdp=16", "train_ds.batch_size=256"]),
     "gemma4": ("gemma4", "h100", 8, []),
     "gemma4-nf4": ("gemma4", "l4", 1, QLORA),
+    "qwen3_5": ("qwen3_5", "h100", 8, []),
     "70b": ("70b", "h100", 64, ["train_ds.batch_size=1024"]),
     "long": ("8b", "h100", 8, LONG),
     "long-sp": ("8b", "h100", 32, [*LONG, "sharding.sp=4"]),

@@ -53,6 +53,7 @@ class WeightNames:
         token_tables: The paths of the `Embed` tables that have a row for each token. `add_tokens` needs them.
         peft_task: The `task_type` of an exported adapter.
         carried: Patterns for tensors that are never read, and that an export copies. The base prefix is optional.
+        wide: Patterns for small tensors that a 16-bit checkpoint may hold in float32. Frozen, they stay in float32.
         keeps_spelling: Whether an export names each tensor as its source does, which may be by one of the `old_names`.
         spellings: The names of single tensors, by their canonical names. `spelled_as` fills it.
         fused: The tensors in which a checkpoint may hold all experts of a layer. With `keeps_spelling`, an export
@@ -77,6 +78,7 @@ class WeightNames:
     token_tables: Sequence[str] = ()
     peft_task: str | None = None
     carried: Sequence[str] = ()
+    wide: Sequence[str] = ()
     keeps_spelling: bool = False
     spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     fused: Sequence[Fused] = ()

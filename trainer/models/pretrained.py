@@ -228,11 +228,12 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
     def is_exact_in(self, path: str, dtype: str) -> bool:
         if self.pretrained is None or self.frozen_dtype or is_adapter(path) or self._in_full(path):
             return False
-        if hub.dtype_of(self.source_config()) != dtype:
+        names = self.weight_names()
+        if hub.dtype_of(self.source_config()) != dtype or names.is_in(path, names.wide):
             return False
         # A config can be wrong about its weights. Weights on the hub are not fetched for this; loading checks them.
-        stored = {} if hub.is_hub_name(self.pretrained) else self._base_tensors(self.weight_names())
-        return all(tensor.dtype == STORED_AS[dtype] for tensor in stored.values())
+        stored = {} if hub.is_hub_name(self.pretrained) else self._base_tensors(names)
+        return all(tensor.dtype == STORED_AS[dtype] or names.is_in(name, names.wide) for name, tensor in stored.items())
 
     def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
         """Writes a folder that transformers loads. With LoRA, the weights are merged and `adapter/` is for peft.

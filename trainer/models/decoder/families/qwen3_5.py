@@ -53,9 +53,14 @@ def _qwen3_next(config: Any) -> Architecture:
     return _with_experts(config, shares_sum_to_one=config.norm_topk_prob, fused=True)
 
 
-# `mtp` predicts several tokens at once, for servers that decode speculatively.
-# A text model that transformers took out of a multimodal checkpoint is saved with the names that it had there.
-_NAMES = dataclasses.replace(LLAMA_NAMES, carried=["mtp"], old_names={r"^model\.language_model\.": "model."})
+_NAMES = dataclasses.replace(
+    LLAMA_NAMES,
+    # This module predicts several tokens at once, for servers that decode speculatively.
+    carried=["mtp"],
+    wide=["*.linear_attn.A_log", "*.linear_attn.dt_bias", "*.linear_attn.norm"],
+    # transformers saves the text model of a multimodal checkpoint with the names that it had there.
+    old_names={r"^model\.language_model\.": "model."},
+)
 
 FAMILIES = {
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", "Qwen3_5TextForSequenceClassification", _hybrid, names=_NAMES),
