@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from trainer.models.kernels.plain_attention import product
@@ -148,8 +148,7 @@ def _run(carried: jax.Array, inputs: Inputs, links: _Links) -> tuple[jax.Array, 
 
     # What a token writes depends linearly on what its ancestors wrote, so a triangular system gives all of it.
     overlaps = rate[..., None] * of_written * product("...ik,...jk->...ij", key, key)
-    rates = rate[..., None] * jnp.eye(rate.shape[-1])
-    solution = solve_triangular(overlaps, rates, lower=True, unit_diagonal=True).astype(value.dtype)
+    solution = (_inverse(overlaps) * rate[..., None, :]).astype(value.dtype)
 
     def one_chunk(carried: jax.Array, own: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         key, value, solution, of_carried, next_of_carried, next_of_written = own
@@ -167,6 +166,30 @@ def _run(carried: jax.Array, inputs: Inputs, links: _Links) -> tuple[jax.Array, 
     scores = (of_written * product("...ik,...jk->...ij", query, key)).astype(value.dtype)
     output = _read(query, of_carried, carried) + product("...ij,...jv->...iv", scores, written)
     return last, output.astype(value.dtype), _Terms(of_carried, of_written, carried, key, written)
+
+
+@jax.custom_jvp
+def _inverse(lower: jax.Array) -> jax.Array:
+    """Inverts the matrices that have ones on the diagonal, and below it the entries of `lower`.
+
+    It joins the inverses of diagonal blocks in pairs. `solve_triangular` would call LAPACK, which can hang on a mesh.
+    """
+    row, column = np.indices(lower.shape[-2:])
+    inverse, size = np.eye(len(row), dtype=lower.dtype) - jnp.where((row > column) & (row ^ column == 1), lower, 0), 2
+    while size < len(row):
+        between = jnp.where((row > column) & ((row ^ column) // size == 1), lower, 0)
+        inverse, size = inverse - _sandwich(inverse, between), 2 * size
+    return inverse
+
+
+@_inverse.defjvp
+def _inverse_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    inverse = _inverse(*primals)
+    return inverse, -_sandwich(inverse, jnp.tril(tangents[0], -1))
+
+
+def _sandwich(outer: jax.Array, inner: jax.Array) -> jax.Array:
+    return jnp.matmul(jnp.matmul(outer, inner, precision="highest"), outer, precision="highest")
 
 
 def _read(keys: jax.Array, of_carried: jax.Array, carried: jax.Array) -> jax.Array:
