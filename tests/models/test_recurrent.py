@@ -1,15 +1,19 @@
 """Layers that convolve or recur, in the sampler and in padded rows. `tests/parity/` compares them with transformers."""
 
+import concurrent.futures
 import json
+import multiprocessing
 
 import jax
 import numpy as np
 import pytest
 
+import trainer
 from tests.decoding import logits_of, shapes_of
 from tests.families.base import VOCAB
 from tests.families.lfm2 import LFM2
 from tests.families.qwen3_5 import NEXT, QWEN3_5
+from tests.scoring import use_devices
 from trainer.core import trees
 from trainer.errors import ModelError
 from trainer.models import Decoder
@@ -50,6 +54,24 @@ def test_each_completion_starts_from_the_state_of_its_prompt_alone(config, tmp_p
         expected = draws(i // 2, i % 2, logits[i, len(PROMPTS[i // 2]) - 1 :][:12]).tolist()
         assert each.ids == expected[: len(each.ids)], i
     assert {each.ended for each in completions} == {True, False}
+
+
+def samples_alone_and_on_a_mesh(folder):
+    model = model_of(QWEN3_5, folder)
+    params = random_params(model)
+    placed = jax.device_put(
+        params, trainer.ShardingStrategy(fsdp=2, tp=2, model=model, min_size_to_shard=64).of_state(params)
+    )
+    sampler = model.sampler(temperature=1.0, max_new_tokens=12, end_ids=range(4), batch_size=4)
+    return [sampler(each, PROMPTS, n=2) for each in (params, placed)]
+
+
+@pytest.mark.slow
+def test_on_a_mesh_the_samples_are_the_same(tmp_path):
+    spawn = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, spawn, initializer=use_devices, initargs=(4,)) as process:
+        alone, on_mesh = process.submit(samples_alone_and_on_a_mesh, tmp_path).result()
+    assert on_mesh == alone
 
 
 @pytest.mark.slow
