@@ -1,8 +1,4 @@
-"""Optimizers that treat parameters differently by their paths. Each is an ordinary optax transformation.
-
-Patterns are those of `Trainer.freeze`: shell-style, over dotted paths, and covering everything below what they match.
-Where several match a parameter, the longest wins, so `"*"` stands for all the rest.
-"""
+"""The public optimizers, and how their patterns choose parameters."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,8 +10,6 @@ import optax
 from trainer.core import trees
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, suggest
-
-__all__ = ["adamw", "muon", "partition", "scale_head"]
 
 _STACKABLE_MATRICES = ("weight", "w1", "w2", "w3", "lora_A", "lora_B")
 _HEADS = ("head", "lm_head", "classifier", "score", "qa_outputs")
