@@ -4,6 +4,6 @@ Patterns are those of `Trainer.freeze`: shell-style, over dotted paths, and cove
 Where several match a parameter, the longest wins, so `"*"` stands for all the rest.
 """
 
-from trainer.optim.optimizers import adamw, muon, partition, scale_head
+from trainer.optim.optimizers import adamw, adamw_8bit, muon, partition, scale_head
 
-__all__ = ["adamw", "muon", "partition", "scale_head"]
+__all__ = ["adamw", "adamw_8bit", "muon", "partition", "scale_head"]

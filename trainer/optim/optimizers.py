@@ -10,6 +10,7 @@ import optax
 from trainer.core import trees
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, suggest
+from trainer.optim.quantized_adam import scale_by_adam_8bit
 
 _STACKABLE_MATRICES = ("weight", "w1", "w2", "w3", "lora_A", "lora_B")
 _HEADS = ("head", "lm_head", "classifier", "score", "qa_outputs")
@@ -43,6 +44,39 @@ def adamw(
         >>> optimizer = trainer.optim.adamw(1e-4, rate_factors={"head": 10}, weight_decay={"*": 0.1, "*.bias": 0})
     """
     return _with_rates(optax.scale_by_adam(b1, b2, eps), learning_rate, rate_factors, weight_decay)
+
+
+def adamw_8bit(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    rate_factors: Mapping[str, float] | None = None,
+    weight_decay: float | Mapping[str, float] = 0.0,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+) -> optax.GradientTransformation:
+    """`adamw` with a state of two bytes for each weight, in place of eight.
+
+    The moments are rounded at random, without bias. The draws depend only on the step and the weight's position, so a
+    run resumes bit for bit. Vectors, and arrays of fewer than 4,096 weights, keep float32 moments.
+
+    Args:
+        learning_rate: A number, or a function of the step.
+        rate_factors: Multiples of the learning rate, by pattern. Other parameters get the rate itself.
+        weight_decay: One number for all parameters, or numbers by pattern, as in `adamw`.
+        b1: The decay of the gradients' moving average.
+        b2: The decay of the squared gradients' moving average. It must be above the square of `b1`.
+        eps: Added to the denominator.
+
+    Returns:
+        The optimizer. Its `init` raises a `ConfigError` for a pattern that applies to no parameter.
+
+    Example:
+        >>> state = trainer.optim.adamw_8bit(1e-4).init({"kernel": jnp.zeros((1000, 1000))})
+        >>> round(sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 1e6, 2)
+        2.01
+    """
+    return _with_rates(scale_by_adam_8bit(b1, b2, eps), learning_rate, rate_factors, weight_decay)
 
 
 def muon(
