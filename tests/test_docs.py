@@ -102,4 +102,4 @@ def test_the_blocks_run(page, newcomers_folder):
 def test_the_links_lead_somewhere(page):
     for target, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         assert (file := page.parent / target if target else page).exists(), target
-        assert not heading or f"# {heading.replace('-', ' ')}\n" in file.read_text().lower(), heading
+        assert not heading or f"# {heading.replace('-', ' ')}\n" in file.read_text().lower().replace("-", " "), heading

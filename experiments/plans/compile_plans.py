@@ -37,7 +37,7 @@ def compile_plan(name, data, folder):
     )
     fields = [f"model.pretrained={HERE / model}", f"train_ds.tokenizer={TOKENIZER}", f"train_ds.path={data}", *fields]
     flags = [f"--cfg.{field.replace('{long}', str(long))}" for field in [*fields, "eval_ds=None"]]
-    check = ["--check", f"--devices={count}", f"--chip={chip}", f"--save_hlo={folder / name}.hlo"]
+    check = ["--check", "--no_search", f"--devices={count}", f"--chip={chip}", f"--save_hlo={folder / name}.hlo"]
     command = [sys.executable, "-m", "trainer.main", "--cfg=dpo_8b", *check, *flags]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     report = output[re.search(r"^[\d,]+ parameters", output, re.MULTILINE).start() :]

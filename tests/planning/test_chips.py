@@ -17,10 +17,14 @@ HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 5, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
 
 
-def compiled_for(chip, folder, changes, *fields):
-    """The command's output, and the operations of the program with the loops around each."""
+def needs_compiler(chip):
     if importlib.util.find_spec(chips.named(chip).package) is None:
         unavailable(f"the extra `{chips.named(chip).extra}` is not installed")
+
+
+def compiled_for(chip, folder, changes, *fields):
+    """The command's output, and the operations of the program with the loops around each."""
+    needs_compiler(chip)
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", **SIZES, **HEADS, **changes}))
     data = [f"train_ds.path={write_pairs(folder / 'pairs.jsonl')}", "train_ds.batch_size=4", "eval_ds=None"]
     flags = as_flags([f"model.pretrained={folder}", *data, *fields])

@@ -85,7 +85,7 @@ def test_a_plan_from_a_config_json_alone_takes_the_least_fsdp_that_fits(tiny_mod
     (tmp_path / "model").mkdir()
     shutil.copy(f"{tiny_model}/config.json", tmp_path / "model")
     flags = as_flags(tiny_dpo(tmp_path / "model", tmp_path))
-    output = run("--cfg=dpo", "--check", "--devices=8", "--device_gb=0.0003", *flags)
+    output = run("--cfg=dpo", "--check", "--no_search", "--devices=8", "--device_gb=0.0003", *flags)
     assert "on 8 × cpu dp=2 fsdp=4" in output and "bytes stand in" in output
 
 

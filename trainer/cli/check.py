@@ -1,12 +1,16 @@
 """`--check`: will this run work, and what will it need? No weight is loaded."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from trainer import config
 from trainer.core import trees
 from trainer.data.dataset import Dataset
 from trainer.errors import ConfigError, NoTokenizer
-from trainer.planning import chips, report
+from trainer.planning import changes, chips, report
+from trainer.planning.memory import Memory
+from trainer.planning.search import Search, search_and_show
 from trainer.system import console, devices, files
 from trainer.train.plan import Plan
 from trainer.train.trainer import Trainer, build_trainer
@@ -21,12 +25,17 @@ _BYTES_FOR_TOKENS = (
 def check(
     cfg: config.Node,
     *,
+    load_again: Callable[[], config.Node],
     device_count: int | None,
     device_gb: float | None,
     chip_name: str | None = None,
     save_hlo: str | None = None,
+    search: bool = True,
 ) -> None:
-    """With a chip or a `device_count`, it plans for devices that are not here."""
+    """With a chip or a `device_count`, it plans for devices that are not here.
+
+    If the run doesn't fit, it tries changes on what `load_again` gives, since a config may hold what can't be copied.
+    """
     for flag, value in (("--devices", device_count), ("--device_gb", device_gb)):
         if value is not None and not value > 0:
             raise ConfigError(f"{flag} must be above 0, not {value}.")
@@ -49,8 +58,21 @@ def check(
         plan.check()
         _show_keys(plan)
         plan.describe()
-        report.compile_and_show(plan, chip, hlo_file)
-    console.say("The config and the data are in order.")
+        memory = Memory.least(plan)
+        if memory.fits or hlo_file is not None or not search:
+            memory = report.compile_and_show(plan, chip, hlo_file)
+        else:
+            memory.show()
+        console.say(f"The config and the data are in order{'' if memory.fits else ', but the run does not fit'}.")
+
+        def make_plan(overrides: Sequence[str]) -> Plan:
+            changed = config.override(load_again(), overrides)
+            if "workdir" in cfg:  # The launcher may have chosen it.
+                changed.workdir = cfg.workdir
+            return Plan.fitting(_with_data(changed, planning=is_elsewhere))
+
+        if search and not memory.fits:
+            search_and_show(Search(plan, memory, make_plan), changes.ladder(cfg, plan))
 
 
 def _with_data(cfg: config.Node, *, planning: bool) -> Trainer:

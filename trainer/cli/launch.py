@@ -23,6 +23,7 @@ def launch(argv: list[str]) -> None:
     parser.add_argument("--chip", metavar="NAME", help="with --check: compile for a100, h100, l4, v5e, v5p or v6e")
     parser.add_argument("--device_gb", type=float, metavar="GB", help="with --check: the memory of each device")
     parser.add_argument("--save_hlo", metavar="FILE", help="with --check: write the compiled program's text")
+    parser.add_argument("--no_search", action="store_true", help="with --check: don't look for a change that fits")
     parser.add_argument("--coordinator", metavar="HOST:PORT", help="for several processes: the address of the first")
     parser.add_argument("--num_processes", type=int, metavar="N", help="for several processes: how many")
     parser.add_argument("--process_id", type=int, metavar="I", help="for several processes: which this is, from 0")
@@ -36,8 +37,10 @@ def launch(argv: list[str]) -> None:
             return
         raise ConfigError("name a config, as in --cfg=configs/dpo.py or --cfg=dpo. See --help.")
 
-    cfg = config.load(flags.cfg)
-    config.override(cfg, overrides)
+    def load() -> config.Node:
+        return config.override(config.load(flags.cfg), overrides)
+
+    cfg = load()
     if flags.help:
         console.say("\n  --cfg.".join(["\nfields:", *config.describe(cfg)]))
         return
@@ -48,8 +51,8 @@ def launch(argv: list[str]) -> None:
     from trainer.train.trainer import build_trainer
 
     config.check(cfg)
-    for flag in ("devices", "chip", "device_gb", "save_hlo"):
-        if not flags.check and getattr(flags, flag) is not None:
+    for flag in ("devices", "chip", "device_gb", "save_hlo", "no_search"):
+        if not flags.check and getattr(flags, flag) != parser.get_default(flag):
             raise ConfigError(
                 f"--{flag} goes with --check. A run uses the devices that are here, as cfg.sharding says."
             )
@@ -67,7 +70,13 @@ def launch(argv: list[str]) -> None:
         runtime.enable_compilation_cache()
     if flags.check:
         check.check(
-            cfg, device_count=flags.devices, device_gb=flags.device_gb, chip_name=flags.chip, save_hlo=flags.save_hlo
+            cfg,
+            load_again=load,
+            device_count=flags.devices,
+            device_gb=flags.device_gb,
+            chip_name=flags.chip,
+            save_hlo=flags.save_hlo,
+            search=not flags.no_search,
         )
         return
     trainer = build_trainer(cfg)

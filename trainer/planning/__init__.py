@@ -1,1 +1,1 @@
-"""Compiles a step for devices that this machine doesn't have, and analyses the compiled program."""
+"""Compiles a step for devices that this machine doesn't have, analyses the program, and finds changes that fit."""

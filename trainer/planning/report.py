@@ -2,35 +2,30 @@
 
 from collections.abc import Sequence
 
-import jax
 from etils import epath
 
-from trainer.models.hooks import hooks_of
 from trainer.planning import estimate, program
 from trainer.planning.chips import Gpu, Tpu
+from trainer.planning.memory import Memory, compile_step
 from trainer.system import console, devices, files
-from trainer.train.plan import TO_NEED_LESS_MEMORY, Plan
+from trainer.train.plan import Plan
 
 _LEAST_BYTES_SHOWN = 1e4
 
 
-def compile_and_show(plan: Plan, chip: Gpu | Tpu | None, hlo_file: epath.Path | None) -> None:
+def compile_and_show(plan: Plan, chip: Gpu | Tpu | None, hlo_file: epath.Path | None) -> Memory:
     if chip is not None:
         console.say("Compiling, which takes minutes for a large model. Nothing below was run on the chip.")
-    try:
-        compiled = plan.compile()
-    except jax.errors.JaxRuntimeError as error:
-        if not devices.is_out_of_memory(error):
-            raise
-        reason = str(error).splitlines()[0][:300]
-        console.say(f"The step does not fit, and the compiler gave up: {reason}\n{TO_NEED_LESS_MEMORY}")
-        return
+    compiled = compile_step(plan)
+    memory = Memory.compiled(plan, compiled)
+    if compiled is None:
+        return memory
     text = compiled.as_text() or ""
     if hlo_file is not None:
         files.write_atomically(hlo_file, text.encode())
-    _show_memory(plan, compiled)
+    memory.show()
     if chip is None and devices.current().count == 1:
-        return
+        return memory
     operations, workload = program.read(text), estimate.Workload.of(plan)
     _show_collectives(estimate.traffic(operations, workload))
     if isinstance(chip, Gpu):
@@ -39,21 +34,7 @@ def compile_and_show(plan: Plan, chip: Gpu | Tpu | None, hlo_file: epath.Path | 
         )
     if isinstance(chip, Tpu):
         _show_time(operations, workload, chip)
-
-
-def _show_memory(plan: Plan, compiled: jax.stages.Compiled) -> None:
-    shapes, held, step = plan.state_shapes, plan.trainstep.sharding.bytes_per_device, compiled.memory_analysis()
-    assert step is not None
-    total = step.argument_size_in_bytes + step.output_size_in_bytes - step.alias_size_in_bytes + step.temp_size_in_bytes
-    parts = {"weights": held(shapes.all_params), "optimizer": held(shapes.opt_state)}
-    parts |= {"gradients, activations and the rest": total - sum(parts.values()), "total": total}
-    if exporting := hooks_of(plan.trainstep.model).export_bytes(shapes.all_params):
-        parts["while exporting"] = held(shapes) + exporting
-    room = devices.current().memory_bytes
-    table = console.table({name: size / 1e9 for name, size in (parts | {"available to a run": room}).items()})
-    console.say(f"GB on each device, as the compiler estimates them:\n{table}")
-    if max(parts.values()) > room:
-        console.say(f"That is more than a device's {room / 1e9:.0f} GB. {TO_NEED_LESS_MEMORY}")
+    return memory
 
 
 def _show_collectives(traffic: dict[tuple[str, str, int], tuple[float, float]]) -> None:

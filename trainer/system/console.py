@@ -49,6 +49,15 @@ def silence() -> None:
     _console.quiet = True
 
 
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    before, _console.quiet = _console.quiet, True
+    try:
+        yield
+    finally:
+        _console.quiet = before
+
+
 class Progress:
     """Shows how far a job has come and how long it has left."""
 

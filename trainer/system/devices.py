@@ -93,6 +93,8 @@ class Target:
     """Whether multiplying by a permutation matrix, which is exact, is faster than slicing the last axis."""
     pins_layout: bool = False
     """Whether the compiler must be kept from storing a layer's input transposed, which costs copies in every layer."""
+    widens_in_memory: bool = True
+    """Whether the compiler makes float32 copies of the narrow arrays that it computes on, which undoes their saving."""
     compiler_options: Options = ()
     deterministic_options: Options = ()
     """The compiler options that make a program give the same bits each time that it is compiled and run."""
@@ -112,6 +114,7 @@ class Target:
             score_chunk=1024 if is_large else 512,
             few_rows=0,
             most_kept_bytes=math.inf,
+            widens_in_memory=False,
             attention_kernels=("plain",),
             grouped_kernels=("ragged",),
         )

@@ -30,10 +30,6 @@ from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
 _MOST_MEMORY_FOR_STATE = 0.6  # The rest is for activations.
-TO_NEED_LESS_MEMORY = (
-    "Lower train_ds.microbatch_tokens (or microbatch_size), which leaves the results as they are, or "
-    "train_ds.max_length; or set model.remat, model.lora_rank or sharding.fsdp."
-)
 _CHECKS = {
     "nan": checkify.nan_checks,
     "div": checkify.div_checks,

@@ -24,7 +24,7 @@ from trainer.system import console, devices, hosts
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.experiment import Experiment
 from trainer.train.loop import Run
-from trainer.train.plan import TO_NEED_LESS_MEMORY, Plan
+from trainer.train.plan import Plan
 from trainer.train.predicting import Predicting
 from trainer.train.results import Results, Step
 from trainer.train.state import TrainState
@@ -206,7 +206,11 @@ def _explaining_exhaustion() -> Iterator[None]:
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not devices.is_out_of_memory(error):
             raise
-        raise TrainingError(f"out of memory. {TO_NEED_LESS_MEMORY}") from error
+        raise TrainingError(
+            "out of memory. Lower train_ds.microbatch_tokens (or microbatch_size), which leaves the results as they "
+            "are, or train_ds.max_length; or set model.remat, sharding.fsdp, model.lora_rank or model.quantize. With "
+            "--check, the same command looks for the smallest change that fits."
+        ) from error
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

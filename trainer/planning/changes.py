@@ -1,0 +1,156 @@
+"""The changes to a config that save memory, in order of how little they alter the experiment."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import optax
+
+from trainer import config, optim
+from trainer.config.nodes import constructor_of, fields_of, walk
+from trainer.core import trees
+from trainer.core.keys import format_path
+from trainer.hf.weight_names import is_adapter
+from trainer.system import devices
+from trainer.train.plan import Plan
+from trainer.train.precision import resolve_precision
+
+_LORA_RANK = 16
+_MOST_HALVINGS_OF_LENGTH = 3
+_ONLY_SPEED = "This changes only speed and memory."
+_ADAM_FIELDS = {"learning_rate", "rate_factors", "weight_decay", "b1", "b2", "eps"}
+
+REMAT = "remat"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Change:
+    """Some overrides, and what a user should know about them.
+
+    Attributes:
+        kind: A later change of the same kind takes the place of an earlier one.
+        needs: The changes without which this one would be refused.
+    """
+
+    kind: str
+    name: str
+    overrides: tuple[str, ...]
+    effect: str
+    needs: tuple["Change", ...] = ()
+
+
+Rung = tuple[Change, ...]
+"""Alternatives, of which one is used at a time. Most rungs have only one."""
+
+
+def ladder(cfg: config.Node, plan: Plan) -> list[Rung]:
+    """Lists the changes that this config has the fields for. Each rung is meant to be added to those before it."""
+    fields = config.flatten(config.to_json(cfg))
+    first = [*_microbatches(fields, plan), *_remat(fields)]
+    narrower = [] if devices.current().widens_in_memory else [*_precision(plan), *_adam_8bit(cfg)]
+    last = [*narrower, *_frozen_weights(fields, plan), *_shorter_rows(fields, plan)]
+    rungs = [*((change,) for change in first), tuple(_meshes(plan)), *((change,) for change in last)]
+    return [rung for rung in rungs if rung]
+
+
+def _microbatches(fields: Mapping[str, Any], plan: Plan) -> Iterator[Change]:
+    data: Any = plan.trainer.train_ds
+    if (field := "train_ds.microbatch_tokens") in fields:
+        target = devices.current()
+        size, least, unit = data.microbatch_tokens or target.row_tokens, target.row_multiple, "token"
+    elif (field := "train_ds.microbatch_size") in fields:
+        size, least, unit = data.microbatch_size or data.batch_size, plan.trainstep.sharding.batch_shards, "example"
+    else:
+        return
+    has_statistics = "batch_stats" in plan.state_shapes.collections
+    effect = "Batch statistics then come from fewer examples." if has_statistics else _ONLY_SPEED
+    for smaller in _powers_of_two_below(size, least):
+        name = f"microbatches of {smaller:,} {unit}{'s' * (smaller > 1)}"
+        yield Change(kind="microbatches", name=name, overrides=(f"{field}={smaller}",), effect=effect)
+
+
+def _remat(fields: Mapping[str, Any]) -> Iterator[Change]:
+    if overrides := tuple(f"{model}.remat=True" for model in _models_with("remat", fields, (None, False))):
+        yield Change(kind=REMAT, name="full rematerialization", overrides=overrides, effect=_ONLY_SPEED)
+
+
+def _meshes(plan: Plan) -> Iterator[Change]:
+    """Spreads the state over all devices, or long rows too. `sp` takes devices from `fsdp`, so it can cost more."""
+    given, target = plan.trainer.trainstep.sharding, devices.current()
+    left, most_sp = target.count // given.tp, max(given.sp, _longest_example(plan) // target.row_tokens)
+    if left == given.sp:
+        return
+    for sp in (given.sp << doublings for doublings in range(left.bit_length())):
+        if sp <= most_sp and left % sp == 0:
+            sizes = {"fsdp": left // sp} | ({"sp": sp} if sp != given.sp else {}) | ({"dp": 1} if given.dp else {})
+            overrides = tuple(f"sharding.{axis}={size}" for axis, size in sizes.items())
+            name = "the mesh " + " ".join(each.removeprefix("sharding.") for each in overrides)
+            yield Change(kind="mesh", name=name, overrides=overrides, effect=_ONLY_SPEED)
+
+
+def _precision(plan: Plan) -> Iterator[Change]:
+    if resolve_precision(plan.trainstep.precision) == "float32":
+        half = "bfloat16" if devices.current().precision == "bfloat16" else "float16"
+        effect = "The computation rounds more. The trained weights stay in float32."
+        yield Change(kind="precision", name=half, overrides=(f"precision={half}",), effect=effect)
+
+
+def _adam_8bit(cfg: config.Node) -> Iterator[Change]:
+    """Replaces each Adam whose arguments `adamw_8bit` has too, and keeps those."""
+    overrides = []
+    for path, node in walk(cfg["optimizer"], ("optimizer",)):
+        if not isinstance(node, config.Node):
+            continue
+        constructor, arguments = constructor_of(node), fields_of(node)
+        if constructor.function is optax.adamw:  # It is the only one that decays by default.
+            arguments.setdefault("weight_decay", constructor.default("weight_decay"))
+        if constructor.function in (optax.adam, optax.adamw, optim.adamw) and arguments.keys() <= _ADAM_FIELDS:
+            listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+            overrides.append(f"{format_path(path)}=trainer.optim.adamw_8bit({listed})")
+    if overrides:
+        effect = "Adam's moments are rounded, which adds a little noise to each update."
+        yield Change(kind="optimizer", name="8-bit Adam", overrides=tuple(overrides), effect=effect)
+
+
+def _frozen_weights(fields: Mapping[str, Any], plan: Plan) -> Iterator[Change]:
+    """LoRA, and then ever fewer bits for the weights that it freezes."""
+    lora: tuple[Change, ...] = ()
+
+    def setting(field: str, value: object, name: str, effect: str, was: tuple[Any, ...] = (None,)) -> list[Change]:
+        models = [model for model in _models_with(field, fields, was) if fields.get(f"{model}.pretrained")]
+        overrides = tuple(f"{model}.{field}={value}" for model in models)
+        return [Change(kind=field, name=name, overrides=overrides, effect=effect, needs=lora)] if overrides else []
+
+    if not any(map(is_adapter, trees.named_leaves(plan.state_shapes.params))):
+        effect = f"Only adapters of rank {_LORA_RANK} are trained. They usually need a higher learning rate."
+        lora = tuple(setting("lora_rank", _LORA_RANK, "LoRA", effect))
+        yield from lora
+    rounded = "The frozen weights are rounded to {} bits."
+    yield from setting("frozen_dtype", "bfloat16", "frozen weights in bfloat16", rounded.format(16), (None, "float32"))
+    yield from setting("quantize", "int8", "frozen weights in int8", rounded.format(8))
+    yield from setting("quantize", "nf4", "frozen weights in NF4", rounded.format(4), (None, "int8"))
+
+
+def _shorter_rows(fields: Mapping[str, Any], plan: Plan) -> Iterator[Change]:
+    if (field := "train_ds.max_length") in fields and (length := getattr(plan.trainer.train_ds, "max_length", None)):
+        for shorter in _powers_of_two_below(min(length, _longest_example(plan)), 2)[:_MOST_HALVINGS_OF_LENGTH]:
+            name, effect = f"sequences of {shorter:,} tokens", "Longer examples are cut or dropped."
+            yield Change(kind="length", name=name, overrides=(f"{field}={shorter}",), effect=effect)
+
+
+def _models_with(field: str, fields: Mapping[str, Any], values: tuple[Any, ...]) -> list[str]:
+    """The paths of the model, and of the models inside it, that have this field with one of these values."""
+    paths = (path for path, value in fields.items() if path.endswith(f".{field}") and value in values)
+    return [path.removesuffix(f".{field}") for path in paths if path.startswith("model.")]
+
+
+def _longest_example(plan: Plan) -> int:
+    """In tokens, or 0 for data without them."""
+    train = plan.trainer.datasets.by_split.get("train")
+    if train is None or train.sizes is None:
+        return 0
+    return train.pipeline.largest_size if train.is_partial else int(train.sizes.max())
+
+
+def _powers_of_two_below(size: int, least: int) -> list[int]:
+    return [2**power for power in reversed(range((size - 1).bit_length())) if 2**power >= least]
