@@ -19,6 +19,7 @@ PLANS = {
     "v5p": ("8b", "v5p", 8, ["sharding.fsdp=8"]),
     "h100": ("8b", "h100", 8, []),
     "lora": ("8b", "h100", 1, ["model.lora_rank=16"]),
+    "qlora": ("8b", "l4", 1, QLORA),
     "mixtral": ("mixtral", "h100", 16, ["sharding.fsdp=16", "train_ds.batch_size=256"]),
     "gemma4": ("gemma4", "h100", 8, []),
     "gemma4-nf4": ("gemma4", "l4", 1, QLORA),

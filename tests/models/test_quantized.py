@@ -14,10 +14,11 @@ import trainer
 from tests import rl_runs
 from tests.decoding import load, pack, random_pairs
 from tests.models.test_kinds import ORDER, InKinds
-from tests.tiny import tiny_llama
+from tests.tiny import tiny_llama, tiny_tokenizer
 from tests.tiny_bert import tiny_bert
 from tests.tiny_vlm import tiny_vlm
-from tests.toy import ROOT, assert_close, assert_same, column, logged, run, tiny_dpo, train_config
+from tests.toy import ROOT, as_flags, assert_close, assert_same, column, logged, run, tiny_dpo, train_config
+from tests.two_hosts import finish, two_processes
 from trainer.cli import export
 from trainer.core import trees
 from trainer.core.microbatches import each_microbatch
@@ -187,6 +188,18 @@ def test_a_later_export_has_the_originals_if_it_can_and_says_so_if_not(tmp_path,
         weights, said = exported(name)
         assert_same(weights, tensors(tmp_path / "rounded"))
         assert "The export has those quantized values" in said
+
+
+@SLOW
+def test_experts_on_two_hosts_resume_on_one_device(tmp_path):
+    base = tiny_mixtral(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(base)
+    fields = [*tiny_dpo(base, tmp_path), "num_train_steps=2", "eval_ds=None"]
+    with two_processes("--cfg=qlora", *as_flags([*fields, f"workdir={tmp_path / 'run'}", "sharding.fsdp=4"])) as both:
+        assert "on average" in finish(both)[0][0]
+    for name in ("run", "one"):
+        train_config("qlora", tmp_path / name, *fields, "num_train_steps=3")
+    assert_close(column(tmp_path / "run", "losses/total"), column(tmp_path / "one", "losses/total"))
 
 
 @SLOW

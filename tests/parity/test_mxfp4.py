@@ -94,3 +94,13 @@ def test_scales_that_do_not_fit_their_blocks_are_named(source, tmp_path):
     shutil.copy(source / "config.json", tmp_path)
     with pytest.raises(ModelError, match=rf"{NAME}_scales is U8 \[2, 128, 1\]"):
         load(Decoder(pretrained=str(tmp_path)))
+
+
+@pytest.mark.slow
+def test_experts_that_were_held_in_nf4_are_exported_in_their_own_mxfp4(source, tmp_path):
+    model = Decoder(pretrained=str(source), lora_rank=4, quantize="nf4")
+    model.export(params := with_trained_adapters(load(model)), tmp_path)
+    assert params["model"]["layers"]["mlp"]["experts"]["w1"].format == "nf4"
+    assert model.check_export(params, tmp_path) == 0
+    before, after = (list_tensors(folder)[f"{NAME}_blocks"].read(()) for folder in (source, tmp_path))
+    np.testing.assert_array_equal(before, after)

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from tests.decoding import load, logits_of
+from tests.families import CASES
 from tests.tiny import tiny_llama
 from trainer.core import trees
-from trainer.core.quantized import Quantized
+from trainer.core.quantized import Quantized, is_lazy, values_of
 from trainer.models import Decoder
 
 torch = pytest.importorskip("torch")
@@ -15,7 +16,7 @@ transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 bitsandbytes = pytest.importorskip("bitsandbytes")
 
-from tests.parity.decoders import their_logits  # noqa: E402
+from tests.parity.decoders import IDS, make, reload, their_logits, with_trained_adapters  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -57,3 +58,22 @@ def test_peft_makes_the_trained_model_over_a_4_bit_base_and_the_export_over_the_
     np.testing.assert_allclose(adapted(quantization_config=in_4_bits, device_map="cpu"), trained, atol=2e-5)
     np.testing.assert_allclose(adapted(), merged, atol=2e-5)
     assert abs(merged - trained).max() > 1e-2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "phi3", "gpt_oss", "gemma4_experts", "qwen3_next", "lfm2"])
+def test_families_with_fused_transposed_or_unusual_layers(name, tmp_path):
+    theirs = make(name, tmp_path / "base")
+    model = Decoder(pretrained=str(tmp_path / "base"), lora_rank=4, quantize="nf4")
+    params = with_trained_adapters(load(model))
+    flat = trees.flatten(params)
+    assert all(is_lazy(flat[path.replace("lora_A", "weight")]) for path in flat if path.endswith("lora_A"))
+    assert all(is_lazy(leaf) for path, leaf in flat.items() if ".experts.w" in path)
+    model.export(jax.tree.map(values_of, jax.device_get(params), is_leaf=is_lazy), tmp_path / "rounded")
+    model.export(params, tmp_path / "export")
+    rounded, merged = (their_logits(reload(tmp_path / folder, CASES[name].auto)) for folder in ("rounded", "export"))
+    np.testing.assert_allclose(logits_of(model, params, IDS), rounded, atol=2e-5)
+    np.testing.assert_allclose(logits_of(model, model.with_original_weights(params), IDS), merged, atol=2e-5)
+    adapted = peft.PeftModel.from_pretrained(theirs, tmp_path / "export/adapter")
+    np.testing.assert_allclose(their_logits(adapted), merged, atol=2e-5)
+    assert abs(merged - rounded).max() > 1e-2

@@ -22,7 +22,7 @@ def quantize(
 
     def is_chosen(path: str, leaf: jax.Array) -> bool:
         (*modules, name), axes = path.split("."), leaf.ndim - names.stacked_axes(path)
-        is_matrix = (axes >= 2 and "bias" not in name) if "experts" in modules else (axes == 2 and name == "weight")
+        is_matrix = axes == 2 and (name == "weight" or "experts" in modules)
         return is_matrix and leaf.shape[-1] % _COLUMN_MULTIPLE == 0 and not (is_adapter(path) or is_trained(path))
 
     chosen = {path: Quantized.of(leaf, format) for path, leaf in params.items() if is_chosen(path, leaf)}
