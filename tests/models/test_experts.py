@@ -5,7 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.decoding import load, pack
+from trainer.models import Decoder
 from trainer.models.decoder.architecture import Mixture
+from trainer.models.decoder.cache import empty_cache
 from trainer.models.decoder.experts import Experts
 from trainer.system import devices
 
@@ -51,3 +54,23 @@ def test_no_weight_is_copied_for_each_tile():
     variables = jax.eval_shape(wide.init, jax.random.key(0), x, choices, SHARES)
     temporary = jax.jit(wide.apply).lower(variables, x, choices, SHARES).compile().memory_analysis().temp_size_in_bytes
     assert temporary < variables["params"]["w1"].size * 4  # A third of the weights.
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [("loops", "float32"), pytest.param("triton", "bfloat16", marks=pytest.mark.slow)]
+)
+def test_sampling_reads_the_experts_where_they_lie(kernel, dtype):
+    model = Decoder(width=64, depth=2, mlp_width=128, num_experts=64)
+    params, batch = load(model), pack([[([3],)], [([7],)]], 1)
+    cache = empty_cache(model.architecture, 2, 4, dtype)
+
+    def compiled(kernel):
+        with devices.planning_for(dataclasses.replace(devices.current(), grouped_kernels=(kernel,))):
+            step = jax.jit(lambda params: model.apply({"params": params}, batch, cache, 0, method="cached_logits")[0])
+            return step.lower(params).compile()
+
+    step = compiled(kernel)
+    np.testing.assert_allclose(step(params), compiled("ragged")(params), atol=1e-5 if dtype == "float32" else 0.03)
+    if kernel == "loops":  # The interpreter of the other kernel makes copies of its own.
+        one_projection = params["model"]["layers"]["block_sparse_moe"]["experts"]["w1"][0]
+        assert step.memory_analysis().temp_size_in_bytes < one_projection.nbytes / 2

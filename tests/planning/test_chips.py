@@ -86,6 +86,13 @@ def test_every_chip_compiles_its_kernels_under_tp_and_sp(chip, tmp_path):
     assert sum(operation.is_kernel for operation in in_layers(operations)) >= 3 + 9
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [{"model_type": "gemma2"}, {"model_type": "gpt_oss", "num_local_experts": 5}])
+def test_soft_caps_and_sinks_compile_into_the_gpu_s_kernel(family, tmp_path):
+    output, _, _ = compiled_for("l4", tmp_path, family | {"head_dim": 64}, "sharding.tp=2", "sharding.fsdp=2")
+    assert "triton attention" in output and "failed" not in output
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

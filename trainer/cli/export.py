@@ -52,8 +52,7 @@ def _stand_in_for_the_base_model(saved: SavedRun, overrides: list[str]) -> str |
     try:
         with saved.where_launched():
             hub.read_json(hub.model_folder(base) / "config.json")
-            if any(name.startswith(hub.CARRIED) for name in files.names_in(kept)):  # The export needs weights too.
-                list_tensors(hub.model_folder(base, weights=True))
+            list_tensors(hub.model_folder(base, weights=True))  # An export copies some, and follows their layout.
     except ModelError:
         return str(kept) if files.exists(kept / "config.json") else None
     return None

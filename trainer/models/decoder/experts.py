@@ -5,6 +5,7 @@ Whatever the checkpoint's layout, the parameters have Mixtral's names: `w1` is t
 """
 
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -12,14 +13,49 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
+from trainer.core import trees
+from trainer.core.quantized import LazyArray, is_lazy
+from trainer.core.trees import Tree
 from trainer.models.decoder import remat
 from trainer.models.decoder.architecture import Mixture
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import activation, parameter
-from trainer.models.layers.weights import Weight
 from trainer.system import placement
 
 _TILE_SIZES = (128, 64, 32, 16)
+
+
+class _InStack(LazyArray):
+    """One layer's experts, as the stack [layers, E, ...] of all layers and the layer's number."""
+
+    stack: jax.Array
+    layer: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack.shape[1:]
+
+    @property
+    def dtype(self) -> Any:
+        return self.stack.dtype
+
+    def values(self) -> jax.Array:
+        return self.stack[self.layer]
+
+    def as_groups(self, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the experts of all layers, and the sizes of their groups, which are empty in the other layers."""
+        all_sizes = jnp.zeros(self.stack.shape[:2], sizes.dtype).at[self.layer].set(sizes)
+        return self.stack.reshape(-1, *self.shape[1:]), all_sizes.ravel()
+
+
+def with_experts_in_place(weights: Tree, stacks: Tree, layer: jax.Array) -> Tree:
+    """Points a layer's experts to their stacks, for sampling. A slice would copy them all for every token."""
+
+    def replace(path: jax.tree_util.KeyPath, own: Any, stack: Any) -> Any:
+        is_matrix = trees.matches(trees.path_name(path), ["*experts.w[123]"])
+        return _InStack(stack, layer) if is_matrix and not is_lazy(own) else own
+
+    return jax.tree.map_with_path(replace, weights, stacks, is_leaf=is_lazy)
 
 
 class Experts(nn.Module):
@@ -37,10 +73,12 @@ class Experts(nn.Module):
         if self.mixture.biased:
             shapes |= dict.fromkeys(("b1", "b3"), (count, inner))
             splits |= dict.fromkeys(("b1", "b3"), PartitionSpec(None, tp))
-        weights = {name: Weight(parameter(self, name, shape)).table().astype(x.dtype) for name, shape in shapes.items()}
+        weights: dict[str, Any] = {name: parameter(self, name, shape).astype(x.dtype) for name, shape in shapes.items()}
 
         own_inner = inner // placement.size_of(axes)
         kernel = "loops" if self.is_initializing() else choice.grouped_product(x.dtype, width, own_inner)
+        if kernel != "ragged" and not placement.open_axes():  # On a GPU, `ragged` would run every layer's experts.
+            weights |= {name: held for name, held in self.variables["params"].items() if isinstance(held, _InStack)}
         mlps = functools.partial(self._mlps, kernel)
         run = placement.per_device(mlps, placement.open_axes(), (whole, whole, splits), PartitionSpec(tp))
         outputs = checkpoint_name(run(x, choices, weights).sum(0), remat.DOWN)
@@ -49,7 +87,7 @@ class Experts(nn.Module):
         return (outputs * shares[..., None]).sum(-2).astype(x.dtype)
 
     @nn.nowrap
-    def _mlps(self, kernel: str, x: jax.Array, choices: jax.Array, weights: dict[str, jax.Array]) -> jax.Array:
+    def _mlps(self, kernel: str, x: jax.Array, choices: jax.Array, weights: dict[str, Any]) -> jax.Array:
         """Returns one device's part of each chosen expert's output, [1, R, W, k, D]."""
         count = self.mixture.count
         # A tile is at most half of an expert's fair share, so that padding adds a quarter on average.
@@ -60,7 +98,9 @@ class Experts(nn.Module):
         rows = jnp.zeros((most_rows, x.shape[-1]), x.dtype).at[slots].set(x[..., None, :], unique_indices=True)
 
         def project(rows: jax.Array, name: str) -> jax.Array:
-            return choice.grouped_function(kernel)(rows, weights[name], sizes, tile)
+            own = weights[name]
+            groups = own.as_groups(sizes) if isinstance(own, _InStack) else (own, sizes)
+            return choice.grouped_function(kernel)(rows, *groups, tile)
 
         gate, up = checkpoint_name(project(rows, "w1"), remat.GATE), checkpoint_name(project(rows, "w3"), remat.UP)
         if self.mixture.biased:

@@ -17,6 +17,7 @@ from trainer.core.trees import Tree
 from trainer.models.decoder import remat
 from trainer.models.decoder.architecture import Architecture, with_only_kind, without_only_kind
 from trainer.models.decoder.cache import Cache, CacheView, precision_of
+from trainer.models.decoder.experts import with_experts_in_place
 from trainer.models.decoder.layer import Layer
 from trainer.models.decoder.layer_inputs import layer_inputs
 from trainer.models.decoder.norms import norm
@@ -155,10 +156,12 @@ class DecoderStack(nn.Module):
         architecture, kinds = self.architecture, self.architecture.by_kind()
         mask = CausalMask.between(tokens, Tokens(*(placement.whole_rows(own, sequence) for own in tokens)))
         mask = mask.replace(looks_ahead=architecture.two_way_id is not None)
+        stacks = jax.tree.map(lambda copies: copies[0], weights)
 
         def layer(kind: str, kernel: str, carry: Tree, learned: Tree, own: Tree, views: Tree) -> Tree:
             (x, latest), (weights, own_input), (number, view_number) = carry, learned, own
             view = jax.tree.map(lambda each: each[view_number if len(each) > 1 else 0], views)
+            weights = with_experts_in_place(weights, stacks[kind], number) if caches else weights
             source = kinds[kind].keys_from
             owner, number = (source, jnp.int32(kinds[source].depth - 1)) if source else (kind, number)
             cached = CacheView(caches[owner], number, *destination, tokens.position) if caches else None
@@ -181,9 +184,9 @@ class DecoderStack(nn.Module):
             per_layer[kind] = np.arange(arch.depth, dtype=np.int32), view_numbers
             layers[kind] = jax.checkpoint(functools.partial(layer, kind, kernel), policy=kept, prevent_cse=prevent_cse)
         # The layers' own inputs need gradients too, so they go with the weights, as one more that is not split.
-        weights, own_inputs = jax.tree.map(lambda copies: copies[0], weights), _by_kind(architecture, inputs)
+        own_inputs = _by_kind(architecture, inputs)
         unsplit = jax.tree.map(lambda own: Shards.of(PartitionSpec(), own.ndim, ()), own_inputs)
-        learned = {kind: (weights[kind], own_inputs[kind]) for kind in kinds}
+        learned = {kind: (stacks[kind], own_inputs[kind]) for kind in kinds}
         shards = {kind: (shards[kind], unsplit[kind]) for kind in kinds}
         start = x, _reused_keys(architecture, x)
         (x, _), outputs = scan_layers(layers, architecture.order, start, learned, shards, per_layer, views, unroll)

@@ -1,7 +1,7 @@
 """Products of rows [M, I] with one of several weights [E, O, I] each, where the rows are in groups by weight.
 
 Every function takes the rows, the weights and the groups' sizes [E], and returns [M, O]. Those that work in tiles need
-each size to be a multiple of `tile`, and give zeros after the last group.
+each size to be a multiple of `tile`, and give zeros after the last group. They read only the weights that have rows.
 """
 
 import functools
@@ -64,12 +64,13 @@ def _loop_product(tile: int, x: jax.Array, weights: jax.Array, ranges: Any, *, t
     in_use = jnp.flatnonzero(ends > firsts, size=len(weights))
 
     def group(rank: jax.Array, y: jax.Array) -> jax.Array:
-        weight, first, end = (each[in_use[rank]] for each in (weights, firsts, ends))
+        owner = in_use[rank]
+        weight = weights[owner].astype(x.dtype)
 
         def step(number: jax.Array, y: jax.Array) -> jax.Array:
             return y.at[number].set(jnp.einsum("ti,oi->to" if transposed else "to,oi->ti", tiles[number], weight))
 
-        return jax.lax.fori_loop(first, end, step, y)
+        return jax.lax.fori_loop(firsts[owner], ends[owner], step, y)
 
     start = jnp.zeros((len(tiles), tile, weights.shape[1 if transposed else 2]), x.dtype)
     return jax.lax.fori_loop(0, (ends > firsts).sum(), group, start).reshape(len(x), -1)
@@ -96,7 +97,7 @@ def _triton_product(tile: int, x: Any, weights: Any, ranges: Any, *, transposed:
         def step(number: jax.Array, total: jax.Array) -> jax.Array:
             part = pl.ds(number * depth, depth)
             weight = weights_ref[owner, wanted, part].T if transposed else weights_ref[owner, part, wanted]
-            return total + _dot(x_ref[:, part], weight)
+            return total + _dot(x_ref[:, part], weight.astype(x.dtype))
 
         steps = (owner < count).astype(jnp.int32) * (inner // depth)
         y_ref[...] = jax.lax.fori_loop(0, steps, step, jnp.zeros(y_ref.shape, jnp.float32)).astype(y_ref.dtype)
