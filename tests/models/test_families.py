@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import json
 import pathlib
 import re
 
@@ -11,7 +12,8 @@ import transformers
 
 from tests.families import CASES
 from trainer.core import trees
-from trainer.errors import ModelError
+from trainer.errors import DataError, ModelError
+from trainer.models import Decoder
 from trainer.models.decoder.families import FAMILIES, architecture_of
 
 # Patterns for the settings that any family may leave unread. A case's `harmless` has those of one family.
@@ -100,3 +102,12 @@ def test_a_value_that_we_dont_implement_is_refused(case, changes, message):
     config = config_of(CASES[case], **changes)
     with pytest.raises(ModelError, match=message):
         architecture_of(config)
+
+
+def test_sampling_across_the_length_at_which_longrope_switches_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CASES["phi3"].config))
+    sampler = Decoder(pretrained=str(tmp_path)).sampler(max_new_tokens=5)
+    sampler.check([[1] * 32, [1] * 38])
+    for length in (33, 37):
+        with pytest.raises(DataError, match=f"Prompt 2 has {length} tokens.* past the 36 .*longrope"):
+            sampler.check([[1], [1] * length])

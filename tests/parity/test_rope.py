@@ -2,9 +2,14 @@
 
 import importlib
 
+import jax
 import numpy as np
 import pytest
 
+from tests.decoding import load, pack, random_pairs
+from tests.families.base import VOCAB
+from tests.parity.decoders import make, their_logits
+from trainer.models import Decoder
 from trainer.models.layers.rope import Rope, rotate
 
 torch = pytest.importorskip("torch")
@@ -40,3 +45,18 @@ def test_heads_turn_as_in_transformers(module, prefix, settings, layer_type, hea
     ours = rotate(heads.numpy().swapaxes(1, 2), rope.table(positions.numpy()))
     # An angle of 300 has a float32 error of 3e-5.
     np.testing.assert_allclose(ours.swapaxes(1, 2), expected, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_with_longrope_a_pair_is_scored_as_a_batch_of_its_two_sequences(tmp_path):
+    """The frequencies change above 36 tokens. The second pair has exactly 36, and the first has 33 and 37."""
+    theirs, pairs = make("phi3", tmp_path), random_pairs([(30, 3, 7), (30, 6, 2)], VOCAB)
+    expected = []
+    for prompt, *completions in pairs:
+        longest = max(map(len, completions))
+        logits = their_logits(theirs, [prompt + each + [0] * (longest - len(each)) for each in completions])
+        for row, each in zip(jax.nn.log_softmax(logits[:, len(prompt) - 1 :]), completions, strict=True):
+            expected.extend(np.asarray(row)[range(len(each)), each])
+    model, batch = Decoder(pretrained=str(tmp_path)), pack([pairs], 80)
+    scores = jax.jit(model.apply)({"params": load(model)}, batch).scores
+    np.testing.assert_allclose(np.asarray(scores.log_prob)[batch["labels"] >= 0], expected, atol=2e-5)
