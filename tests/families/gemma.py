@@ -24,5 +24,6 @@ CASES = {
     "gemma3": Case(
         {"model_type": "gemma3", "text_config": GEMMA3, "vision_config": _SIGLIP, "mm_tokens_per_image": 4}, in_ci=()
     ),
-    "gemma3_text": Case(GEMMA3, in_ci=("scores", "sampling")),
+    # With its scaled embeddings as its head too, a random Gemma would only repeat the last token.
+    "gemma3_text": Case(GEMMA3 | {"tie_word_embeddings": False}, in_ci=("scores", "sampling")),
 }
