@@ -23,7 +23,7 @@ TOKENS, TEXT = ["<sql>", "\n\n\n", "naïve 日本"], "the<sql> naïve 日本\n\n
 @pytest.mark.parametrize(
     ("family", "spare_rows", "rank"),
     [
-        *[("llama", 0, None), ("llama", 0, 2), ("gemma3_text", 9, 2), ("gpt2", 0, 2)],
+        *[("llama", 0, None), ("llama", 0, 2), ("gemma2", 9, 2), ("gpt2", 0, 2)],
         pytest.param("gemma4_text", 0, 2, marks=pytest.mark.slow),
     ],
 )
