@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import trainer
-from tests.decoding import logits_of, shapes_of
+from tests.decoding import logits_of, pack, shapes_of
 from tests.families.base import VOCAB
 from tests.families.lfm2 import LFM2
 from tests.families.qwen3_5 import NEXT, QWEN3_5
@@ -83,6 +83,14 @@ def test_padding_is_skipped_wherever_it_is(config, tmp_path):
     logits = jax.jit(lambda params: model.apply({"params": params}, ids, mask, method="logits"))(random_params(model))
     right, *others = np.asarray(logits)[mask].reshape(3, 6, -1)
     np.testing.assert_allclose(others, [right, right], atol=1e-4)
+
+
+def test_the_flops_are_those_of_the_matrices_the_memories_and_one_layer_of_attention(tmp_path):
+    model = model_of(QWEN3_5, tmp_path)
+    weights = trees.flatten(shapes_of(model)["model"]["layers"])
+    per_token = sum(leaf.size for leaf in weights.values() if leaf.ndim > 2) + 2 * 3 * (4 * 8 * 12)
+    attention = 2 * 4 * 16 * (1 + 2 + 3)
+    assert model.training_flops(pack([[([5, 6, 7],)]], 8)) == 6 * (3 * per_token + attention)
 
 
 @pytest.mark.parametrize(
