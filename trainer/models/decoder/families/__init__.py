@@ -9,8 +9,6 @@ from trainer.models.decoder.families import gemma, gemma4, gpt2, gpt_oss, granit
 from trainer.models.decoder.families.base import Family
 from trainer.models.decoder.families.multimodal import MULTIMODAL
 
-__all__ = ["FAMILIES", "MULTIMODAL", "Architecture", "architecture_of", "family_of"]
-
 FAMILIES: Mapping[str, Family] = {
     **llama.FAMILIES,
     **qwen.FAMILIES,
