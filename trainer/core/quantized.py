@@ -143,7 +143,7 @@ def _to_nf4(weights: Any) -> tuple[Any, Any]:
     group = math.gcd(columns, BLOCK)
     scales = largest.repeat(BLOCK // group, -1)[:, : rows * columns // group].reshape(*leading, rows, -1)
     scaled = weights.reshape(*scales.shape, group) * (1 / scales.clip(min=_TINY))[..., None]
-    numbers = sum((scaled > midpoint).view(np.uint8) for midpoint in _MIDPOINTS)
+    numbers: Any = sum((scaled > midpoint).view(np.uint8) for midpoint in _MIDPOINTS)
     codes = numbers[..., : group // 2] * np.uint8(16) + numbers[..., group // 2 :]
     return codes.reshape(*leading, rows, -1), scales
 

@@ -130,7 +130,7 @@ class WeightNames:
 
     def to_read(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns those of a checkpoint's tensors that hold parameters, by canonical name, with fused ones split."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, tensor in mxfp4.dequantized(stored).items():
             if not self.is_unused(name):
                 fused = self.fusion_of(name)

@@ -55,7 +55,7 @@ class Tiling(abc.ABC):
     def load(name: str, *, tile_size: int | None, image_size: int | None, split: bool) -> "Tiling":
         """A checkpoint's tiling with these changes. What is None follows the checkpoint."""
         config = hub.read_json(hub.model_folder(name) / "config.json")
-        if (kind := config.get("model_type")) not in _READERS:
+        if (kind := config.get("model_type", "")) not in _READERS:
             raise ModelError(
                 f"{name} is of type {kind!r}, and images are implemented only for {' and '.join(_READERS)}. To train "
                 "on text alone, use trainer.models.Decoder with trainer.data.SFT or Preference."

@@ -68,7 +68,8 @@ class Experts(nn.Module):
         count, inner, width = self.mixture.count, self.mixture.width, x.shape[-1]
         axes = placement.dividing(("tp",), inner)
         whole, tp = PartitionSpec(), axes or None
-        shapes = {"w1": (count, inner, width), "w3": (count, inner, width), "w2": (count, width, inner)}
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("w1", "w3"), (count, inner, width))
+        shapes["w2"] = (count, width, inner)
         splits = {"w1": PartitionSpec(None, tp), "w3": PartitionSpec(None, tp), "w2": PartitionSpec(None, None, tp)}
         if self.mixture.biased:
             shapes |= dict.fromkeys(("b1", "b3"), (count, inner))

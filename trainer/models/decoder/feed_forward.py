@@ -37,6 +37,7 @@ class Mlp(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         arch, activate = self.architecture, activation(self.architecture.activation)
+        gate: jax.Array | None
         if arch.fused_gate:
             gate, up = jnp.split(Linear(2 * arch.mlp_width, arch.mlp_bias, name="gate_up_proj")(x), 2, axis=-1)
         else:

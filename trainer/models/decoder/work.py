@@ -20,7 +20,7 @@ _MATRIX_UNIT = 128
 
 
 def training_flops(architecture: Architecture, microbatch: TokenBatch, *, trains_weights: bool) -> float:
-    seen = microbatch["positions"][microbatch["segment_ids"] != 0] + 1
+    seen = np.asarray(microbatch["positions"][microbatch["segment_ids"] != 0]) + 1
     scored = int((microbatch["labels"] != IGNORE_INDEX).sum())
     kinds = architecture.by_kind().values()
     with_weights = len(seen) * sum(arch.depth * _weights_used(arch) for arch in kinds)
@@ -50,7 +50,7 @@ def run_time_work(architecture: Architecture, microbatch: TokenBatch) -> dict[st
     row_parts = placement.size_of(placement.current().token_axes((rows, width))[0])
     scorers = placement.size_of(placement.current().token_axes((rows, width), also=("tp",))[1])
     scored = (microbatch["labels"] != IGNORE_INDEX).reshape(row_parts, -1, scorers, width // scorers).sum((1, 3))
-    calls = defaultdict(list)
+    calls: dict[str, list[float]] = defaultdict(list)
     for arch in architecture.by_kind().values():
         for kernel, flops in _kernel_work(arch, microbatch).items():
             calls[kernel] += [flops] * arch.depth

@@ -99,8 +99,8 @@ def _forward(cap: float | None, *inputs: Any) -> Any:
         total = jnp.where(total == 0, 1, total)
         return (output / total).astype(q.dtype), peak + jnp.log(total)
 
-    results = jax.lax.map(query_block, (jnp.arange(len(query)), query))
-    results = results if sinks is None else with_sinks(*results, sinks)
+    output, logsumexp = jax.lax.map(query_block, (jnp.arange(len(query)), query))
+    results = (output, logsumexp) if sinks is None else with_sinks(output, logsumexp, sinks)
     output, logsumexp = (checkpoint_name(result, ATTENDED) for result in results)
     return output, (*inputs, output, logsumexp)
 

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
+from trainer.core.trees import Tree
 from trainer.models.kernels.plain_attention import product
 from trainer.system import placement
 from trainer.system.placement import Axes
@@ -150,7 +151,7 @@ def _run(carried: jax.Array, inputs: Inputs, links: _Links) -> tuple[jax.Array, 
     overlaps = rate[..., None] * of_written * product("...ik,...jk->...ij", key, key)
     solution = (_inverse(overlaps) * rate[..., None, :]).astype(value.dtype)
 
-    def one_chunk(carried: jax.Array, own: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def one_chunk(carried: jax.Array, own: Tree) -> tuple[jax.Array, Tree]:
         key, value, solution, of_carried, next_of_carried, next_of_written = own
         errors = (value - _read(key, of_carried, carried)).astype(value.dtype)
         written = product("...ij,...jv->...iv", solution, errors).astype(value.dtype)

@@ -54,10 +54,10 @@ def run(program: Program, step: Step, carry: Tree, inputs: Tree, *, unroll: int,
 
 def by_kind(program: Program, outputs: Tree) -> dict[str, Tree]:
     """Stacks the outputs of each kind's layers along one axis, in the layers' order."""
-    sites, structure = jax.tree.flatten(program)
-    pairs = list(zip(sites, structure.flatten_up_to(outputs), strict=True))
+    pairs: list[tuple[Site, Tree]] = []
+    jax.tree.map(lambda site, own: pairs.append((site, own)), program, outputs)
     stacks = {}
-    for kind in dict.fromkeys(site.kind for site in sites):
+    for kind in dict.fromkeys(site.kind for site, _ in pairs):
         own_sites, own_outputs = zip(*(pair for pair in pairs if pair[0].kind == kind), strict=True)
         stacks[kind] = jax.tree.map(functools.partial(_joined, own_sites), *own_outputs)
     return stacks

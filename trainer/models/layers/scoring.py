@@ -77,7 +77,8 @@ def score_labels(
         sources -= places[:, :1]
         is_own = (labels != IGNORE_INDEX) & (sources >= 0) & (sources < hidden.shape[1])
         sources += hidden.shape[1] * jnp.arange(len(hidden))[:, None]
-        flat = (hidden.reshape(-1, hidden.shape[-1]), *jax.tree.map(jnp.ravel, (caps, labels, sources, is_own)))
+        caps, own_labels, sources, is_own = jax.tree.map(jnp.ravel, (caps, labels, sources, is_own))
+        flat = (hidden.reshape(-1, hidden.shape[-1]), caps, own_labels, sources, is_own)
         size = min(places.size, chunk_size or devices.current().score_chunk)
         return [result.reshape(1, *labels.shape) for result in _score_marked(shards, part, *flat, size, with_entropy)]
 

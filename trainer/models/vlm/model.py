@@ -100,7 +100,7 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
 
         @jax.jit  # So that it is traced once, although the loop also asks for its shape.
         def encode(params: Mapping[str, jax.Array], tiles: jax.Array) -> Tree:
-            return encoder.apply({"params": structure.unflatten(params[path] for path in paths)}, tiles)
+            return encoder.apply({"params": jax.tree.unflatten(structure, map(params.get, paths))}, tiles)
 
         per_tile = (tiles.shape[2] // self._pixels_per_token) ** 2
         params = jax.lax.stop_gradient(params) if self.freeze_vision else params
