@@ -53,7 +53,7 @@ _SECOND = _Code(top=255, squarings=2)
 class QuantizedAdamState(NamedTuple):
     """Each field but `count` is a tree like the parameters, so that the rules which shard those apply to it too."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # As optax names it, although tuples have such a method.
     mu: Tree
     nu: Tree
     row_scales: Tree
