@@ -152,8 +152,11 @@ def _levels(numbers: Any) -> Any:
     if isinstance(numbers, np.ndarray):
         return _LEVELS[numbers]
     # Each bit halves the candidates. Unlike a lookup, this is elementwise, which every device does quickly.
-    candidates = list(_LEVELS)
-    for bit in (1, 2, 4, 8):
+    # The first choice is a sum. `where` would broadcast the levels, and JAX would hoist those 16 whole matrices out of
+    # the loop over layers and keep them.
+    is_odd = (numbers & 1).astype(np.float32)
+    candidates = [is_odd * odd + (1 - is_odd) * even for even, odd in _LEVELS.reshape(-1, 2)]
+    for bit in (2, 4, 8):
         is_set = (numbers & bit) != 0
         candidates = [jnp.where(is_set, odd, even) for even, odd in zip(candidates[::2], candidates[1::2], strict=True)]
     return candidates[0]
