@@ -13,6 +13,7 @@ import trainer
 from tests.toy import Mlp, arrays, assert_close, fit_loss, make_trainer
 from trainer.core.microbatches import Microbatches, Stack
 from trainer.errors import ConfigError
+from trainer.train.accumulate import accumulate
 
 
 class Scale(nn.Module):
@@ -112,3 +113,18 @@ def test_a_metric_of_both_one_microbatch_and_the_whole_update_is_refused():
     step, state, batch = one_update(arrays(4), 2, train_metrics={"mixed": mixed})
     with pytest.raises(ConfigError, match=r"train_metrics\.mixed reads both"):
         step.step(state, batch)
+
+
+def test_the_model_runs_only_inside_the_loop_over_a_stack_so_an_empty_one_costs_nothing():
+    def run(weights, carry, microbatch, number):
+        hidden, _ = jax.lax.scan(lambda x, _: (jnp.tanh(x @ weights), None), microbatch, length=5)
+        return Variance({"count": jnp.float32(1), "total": hidden.sum(), "squares": (hidden**2).sum()}), {}, carry
+
+    def gradient(weights, batch):
+        return accumulate(run, Variance.compute, weights, {}, batch)[0]
+
+    rows = np.ones((8, 16), np.float32)
+    batch = Microbatches((Stack.of([], rows, capacity=1), Stack.of([rows], rows, capacity=1)), sample=rows)
+    program = jax.jit(gradient).lower(np.eye(16, dtype=np.float32), batch).compile().as_text()
+    outermost = program[program.index("ENTRY") :]
+    assert outermost.count(" while(") == 4  # Each stack has two passes.

@@ -46,14 +46,15 @@ def accumulate(
     losses, others = ([_empty(shape[kind], s) for shape, s in zip(shapes, stacks, strict=True)] for kind in (0, 1))
 
     def note_coupling(which: int, index: jax.Array, losses: list[Tree]) -> list[Tree]:
-        states = run(params, carry, stacks[which].at_index(index), firsts[which] + index)[0]
+        states = run(params, carry, _microbatch(stacks[which], index), firsts[which] + index)[0]
         return _with(losses, which, index, _map_states(lambda state: state.coupling(), states))
 
     def add_gradient(which: int, index: jax.Array, so_far: tuple[Any, ...]) -> tuple[Any, ...]:
         total, losses, others, carry = so_far
+        microbatch = _microbatch(stacks[which], index)
 
         def piece(params: Tree) -> tuple[jax.Array, Tree]:
-            own_losses, own_others, new_carry = run(params, carry, stacks[which].at_index(index), firsts[which] + index)
+            own_losses, own_others, new_carry = run(params, carry, microbatch, firsts[which] + index)
             new_losses = _with(losses, which, index, own_losses)
             return objective(_merged(new_losses)), (new_losses, _with(others, which, index, own_others), new_carry)
 
@@ -91,6 +92,12 @@ def accumulate_in_replicas(
     whole, stacks = PartitionSpec(), (Stack(PartitionSpec(None, "dp"), PartitionSpec()),) * len(batch.stacks)  # type: ignore[arg-type]
     separately = placement.per_device(in_replica, ["dp"], (whole, whole, stacks, PartitionSpec("dp")), whole)
     return separately(params, carry, batch.stacks, jnp.arange(replicas))
+
+
+def _microbatch(stack: Stack, index: jax.Array) -> Tree:
+    # If a stack has room for only one, the compiler would move its forward pass out of the loop, and so run it even
+    # when the stack is empty. The barrier ties it to the loop's index.
+    return jax.lax.optimization_barrier((stack.at_index(index), index))[0]
 
 
 def _map_states(function: Callable[..., Any], *trees: Tree) -> Tree:
