@@ -19,11 +19,15 @@ GEMMA3 = LLAMA | {
 _SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SIGLIP |= {"image_size": 8, "patch_size": 2}
 
+# With its scaled embeddings as its head too, a random Gemma would only repeat the last token.
+_UNTIED = {"tie_word_embeddings": False}
+
 CASES = {
     "gemma2": Case(GEMMA2),
     "gemma3": Case(
-        {"model_type": "gemma3", "text_config": GEMMA3, "vision_config": _SIGLIP, "mm_tokens_per_image": 4}, in_ci=()
+        {"model_type": "gemma3", "text_config": GEMMA3 | _UNTIED, "vision_config": _SIGLIP, "mm_tokens_per_image": 4}
+        | _UNTIED,
+        in_ci=(),
     ),
-    # With its scaled embeddings as its head too, a random Gemma would only repeat the last token.
-    "gemma3_text": Case(GEMMA3 | {"tie_word_embeddings": False}, in_ci=("scores", "sampling")),
+    "gemma3_text": Case(GEMMA3 | _UNTIED, in_ci=("scores", "sampling")),
 }
