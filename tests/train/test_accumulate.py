@@ -128,3 +128,14 @@ def test_the_model_runs_only_inside_the_loop_over_a_stack_so_an_empty_one_costs_
     program = jax.jit(gradient).lower(np.eye(16, dtype=np.float32), batch).compile().as_text()
     outermost = program[program.index("ENTRY") :]
     assert outermost.count(" while(") == 4  # Each stack has two passes.
+
+
+def test_a_model_may_pass_its_weights_to_a_shard_map_of_its_own():
+    mesh, whole = jax.make_mesh((1,), ("own",), (jax.sharding.AxisType.Auto,)), jax.sharding.PartitionSpec()
+    multiply = jax.shard_map(jnp.multiply, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+
+    def run(weight, carry, x, number):
+        return trainer.metrics.Sums({"total": multiply(weight, x).sum()}), {}, carry
+
+    batch = Microbatches(stacks=(Stack(jnp.arange(4.0).reshape(2, 2), jnp.int32(2)),), sample=None)
+    assert accumulate(run, lambda state: state.sums["total"], jnp.float32(3), {}, batch)[0] == 0 + 1 + 2 + 3

@@ -137,11 +137,16 @@ class Shards:
     @property
     def spec(self) -> PartitionSpec:
         """The sharding of the array that `spread` returns."""
-        return PartitionSpec(*(entry or None for entry in (self.copied, *self.split)))
+        entries = (self.copied, *self.split) if self.copied else self.split
+        return PartitionSpec(*(entry or None for entry in entries))
 
     def spread(self, weight: jax.Array) -> jax.Array:
-        """Adds a leading axis for the weight's copies, so that our code sums their gradients and not `shard_map`."""
-        return _copies(size_of(self.copied), weight) if self.copied else weight[None]
+        """Adds a leading axis if the weight has copies, so that our code sums their gradients and not `shard_map`."""
+        return _copies(size_of(self.copied), weight) if self.copied else weight
+
+    def own(self, spread: jax.Array) -> jax.Array:
+        """Inside `per_device`, returns this device's part of what `spread` returned."""
+        return spread[0] if self.copied else spread
 
     def gather(self, part: jax.Array) -> jax.Array:
         """Gathers the shards. If `part` has fewer dimensions than the weight, they are the weight's last ones."""

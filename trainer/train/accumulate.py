@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, subjaxprs
 from jax.sharding import PartitionSpec
 
 from trainer.core.microbatches import Microbatches, Stack
@@ -41,7 +42,8 @@ def accumulate(
     run = jax.jit(run)  # Traced once for each shape, however often it is used below.
     stacks = batch.stacks
     firsts = jnp.cumsum(jnp.array([0, *(stack.count for stack in stacks)], jnp.int32))
-    shapes = [jax.eval_shape(run, params, carry, stack.at_index(0), firsts[0]) for stack in stacks]
+    traced = [jax.make_jaxpr(run, return_shape=True)(params, carry, stack.at_index(0), firsts[0]) for stack in stacks]
+    programs, shapes = zip(*traced, strict=True)
     # For each stack, the states of its microbatches along a leading axis.
     losses, others = ([_empty(shape[kind], s) for shape, s in zip(shapes, stacks, strict=True)] for kind in (0, 1))
 
@@ -58,8 +60,13 @@ def accumulate(
             new_losses = _with(losses, which, index, own_losses)
             return objective(_merged(new_losses)), (new_losses, _with(others, which, index, own_others), new_carry)
 
-        grads, rest = jax.grad(piece, has_aux=True)(params)
-        return jax.tree.map(jnp.add, total, grads), *rest
+        value, backward, rest = jax.vjp(piece, params, has_aux=True)
+        if _has_shard_map(programs[which].jaxpr):  # JAX can't always differentiate one into a reference.
+            return jax.tree.map(jnp.add, total, *backward(jnp.ones_like(value))), *rest
+        # Given references, a loop over layers adds to the sum in place, so a microbatch needs no gradient of its own.
+        sums = jax.tree.map(jax.new_ref, total)
+        backward.with_refs(sums)(jnp.ones_like(value))
+        return jax.tree.map(jax.ref.freeze, sums), *rest
 
     for which, stack in enumerate(stacks):
         count = jnp.where(firsts[-1] > 1, stack.count, 0)  # A lone microbatch is coupled to nothing.
@@ -92,6 +99,12 @@ def accumulate_in_replicas(
     whole, stacks = PartitionSpec(), (Stack(PartitionSpec(None, "dp"), PartitionSpec()),) * len(batch.stacks)  # type: ignore[arg-type]
     separately = placement.per_device(in_replica, ["dp"], (whole, whole, stacks, PartitionSpec("dp")), whole)
     return separately(params, carry, batch.stacks, jnp.arange(replicas))
+
+
+def _has_shard_map(program: Jaxpr) -> bool:
+    return any(eqn.primitive.name == "shard_map" for eqn in program.eqns) or any(
+        map(_has_shard_map, subjaxprs(program))
+    )
 
 
 def _microbatch(stack: Stack, index: jax.Array) -> Tree:

@@ -156,7 +156,7 @@ class DecoderStack(nn.Module):
         architecture, kinds = self.architecture, self.architecture.by_kind()
         mask = CausalMask.between(tokens, Tokens(*(placement.whole_rows(own, sequence) for own in tokens)))
         mask = mask.replace(looks_ahead=architecture.two_way_id is not None)
-        stacks = jax.tree.map(lambda copies: copies[0], weights)
+        stacks = jax.tree.map(Shards.own, shards, weights)
 
         def layer(kind: str, kernel: str, carry: Tree, learned: Tree, own: Tree, views: Tree) -> Tree:
             (x, latest), (weights, own_input), (number, view_number) = carry, learned, own

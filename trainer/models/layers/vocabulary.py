@@ -25,7 +25,7 @@ def with_table(function: Callable[..., Any], table: jax.Array, in_specs: Any, ou
     shards = Shards.of(PartitionSpec(placement.dividing(TABLE_SPEC[0], len(table))), table.ndim, axes)
 
     def local(parts: jax.Array, *inputs: Any) -> Any:
-        return function(shards, parts[0], *inputs)
+        return function(shards, shards.own(parts), *inputs)
 
     run = placement.per_device(local, axes, (shards.spec, *in_specs), out_specs)
     return lambda *inputs: run(shards.spread(table), *inputs)
