@@ -42,7 +42,7 @@ def build(tiny_model, folder, *fields):
 
 
 def test_a_run_trains_scores_and_evaluates_with_options(tiny_model, tmp_path):
-    with target_with(deterministic_options=(REPEATABLE,)):
+    with target_with(compiler_options=(), deterministic_options=(REPEATABLE,)):
         run = build(tiny_model, tmp_path, "deterministic=True")
         assert run.train()[0].step == 2 and run._plan.trainstep.compiler_options == dict([REPEATABLE])
 

@@ -33,6 +33,8 @@ _WITH_MUCH_SHARED_MEMORY = (8.0, 9.0, 10.0, 10.3)  # These have 163 KiB or more 
 _LEAST_MEMORY_FOR_LONG_ROWS = 28e9
 _UNKNOWN_MEMORY = 16 * 10**9  # Some allocators report no limit. A small card is then the safe guess.
 
+# Without it, the compiler copies the optimizer's whole state in every update, for fear of overwriting it too early.
+_CPU_OPTIONS = (("xla_cpu_copy_insertion_use_region_analysis", True),)
 # This pass gives wrong embedding gradients in an accumulating loop (openxla/xla#49143), and we have no use for it.
 _TPU_OPTIONS = (("xla_disable_hlo_passes", "while-loop-all-reduce-code-motion"),)
 # These chips can run collectives on their sparse cores while they multiply. By default they wait for each one.
@@ -104,7 +106,7 @@ class Target:
         first = devices[0]
         target = cls(devices=tuple(devices), memory_bytes=memory_bytes, present=present)
         if first.platform == "cpu":
-            return target
+            return dataclasses.replace(target, compiler_options=_CPU_OPTIONS)
         is_large = memory_bytes >= _LEAST_MEMORY_FOR_LONG_ROWS
         target = dataclasses.replace(
             target,

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from trainer.errors import ConfigError
 from trainer.system import console, devices
@@ -31,7 +30,9 @@ def compiler_options(*, deterministic: bool) -> dict[str, Any]:
 @functools.cache
 def _is_known(target: devices.Target, name: str, value: Any) -> bool:
     """Options come and go between versions of XLA, and it refuses a program with one that it doesn't know."""
-    number = jax.ShapeDtypeStruct((), np.float32, sharding=SingleDeviceSharding(target.local_device))
+    number = jax.ShapeDtypeStruct(
+        (), np.float32, sharding=jax.sharding.make_single_device_sharding(target.local_device)
+    )
     try:
         jax.jit(lambda x: x).lower(number).compile({name: value})
     except jax.errors.JaxRuntimeError:
