@@ -50,7 +50,11 @@ class Saver:
 
     def __init__(self) -> None:
         _silence_orbax()
-        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        # Compressing weights saves 8% of the bytes, and takes three times as long and a copy of them on the host.
+        handlers.add("state", ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(use_compression=False))
+        handlers.add("manifest", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
 
     def start_saving(self, folder: epath.Path, arrays: Mapping[str, jax.Array], note: Mapping[str, Any]) -> None:
         """Writes in the background. This and `wait` raise an `OSError` if writing fails."""
@@ -61,7 +65,7 @@ class Saver:
         contents = {"note": note, "arrays": described}
         manifest = ocp.args.JsonSave({**contents, "digest": _digest(contents)})
         with _raising_os_errors():
-            self._orbax.save(folder, args=ocp.args.Composite(state=ocp.args.StandardSave(arrays), manifest=manifest))
+            self._orbax.save(folder, args=ocp.args.Composite(state=ocp.args.PyTreeSave(arrays), manifest=manifest))
 
     def wait(self) -> None:
         with _raising_os_errors():
