@@ -111,12 +111,7 @@ class Dataset(Generic[P]):
         pipeline = self.pipeline
         size, stride = pipeline.batch_size, len(self.examples) * self.is_random
         order = Order(self.parts, pipeline.weights or (), pipeline.seed % 2**32 if pipeline.shuffle else None)
-
-        def indexes(start: int) -> np.ndarray:
-            places = map(order.at, range(start, start + size))
-            return np.array([number + (epoch + 1) * stride if stride else number for number, epoch in places])
-
-        return grain.MapDataset.range(position, _ENDLESS, size).map(indexes)
+        return grain.MapDataset.range(position, _ENDLESS, size).map(lambda start: order.take(start, size, stride))
 
     def once(self) -> list[np.ndarray]:
         """Gives the indexes of one pass in batches, the last of which may be short. Every pass has the same draws."""

@@ -17,15 +17,23 @@ class Order:
         self._parts, self._weights, self._seed = parts, weights, seed
         self._latest = [(-1, part) for part in parts]
 
-    def at(self, position: int) -> tuple[int, int]:
-        """The number of the example at `position`, and the epoch that its source is in."""
-        source, count = source_at(self._weights, position)
-        epoch, place = divmod(count, len(self._parts[source]))
+    def take(self, start: int, count: int, stride: int = 0) -> np.ndarray:
+        """The numbers of the examples at `count` positions, each plus `stride` for every epoch its source has begun."""
+        runs, end = [], start + count
+        while start < end:
+            source, given = source_at(self._weights, start)
+            epoch, place = divmod(given, len(self._parts[source]))
+            length = end - start if len(self._parts) == 1 else 1  # Mixed sources take turns.
+            runs.append(self._in_epoch(source, epoch)[place : place + length] + (epoch + 1) * stride)
+            start += len(runs[-1])
+        return np.concatenate(runs)
+
+    def _in_epoch(self, source: int, epoch: int) -> np.ndarray:
         known_epoch, numbers = self._latest[source]
         if epoch != known_epoch and self._seed is not None:
             numbers = np.random.RandomState([self._seed, source, epoch]).permutation(self._parts[source])
             self._latest[source] = epoch, numbers
-        return numbers[place], epoch
+        return numbers
 
 
 def source_at(weights: Sequence[float], position: int) -> tuple[int, int]:

@@ -112,12 +112,14 @@ class ShardingStrategy:
     def put_batch(self, batch: Tree) -> Tree:
         """Moves `batch` to the devices. Every process passes the whole batch, and moves the parts of its devices."""
         leaves, structure = jax.tree.flatten(batch)
-        places = tuple(jax.tree.leaves(self.of_batch(batch)))
-        if jax.process_count() == 1:
-            return jax.tree.unflatten(structure, _placer(places)(*leaves))
-        pairs = zip(leaves, places, strict=True)
-        placed = [jax.make_array_from_callback(leaf.shape, place, leaf.__getitem__) for leaf, place in pairs]
-        return jax.tree.unflatten(structure, placed)
+        if (kind := (structure, *map(np.shape, leaves))) not in self._placers:
+            self._placers[kind] = _placer(tuple(jax.tree.leaves(self.of_batch(batch))))
+        return jax.tree.unflatten(structure, self._placers[kind](*leaves))
+
+    @functools.cached_property
+    def _placers(self) -> dict[Any, Any]:
+        """By the batch's structure and shapes. Working one out takes longer than moving a small batch."""
+        return {}
 
     def constrain_state(self, state: Tree) -> Tree:
         """Inside `jit`, returns `state` split as `of_state` says."""
@@ -187,5 +189,9 @@ def sharding_for_inference(sharding: ShardingStrategy) -> ShardingStrategy:
 
 @functools.cache
 def _placer(places: tuple[NamedSharding, ...]) -> Any:
-    """A jitted identity, which moves small arrays several times as fast as `device_put`."""
-    return jax.jit(lambda *leaves: leaves, in_shardings=places, out_shardings=places)
+    if jax.process_count() == 1:  # A jitted identity moves small arrays several times as fast as `device_put`.
+        return jax.jit(lambda *leaves: leaves, in_shardings=places, out_shardings=places)
+    return lambda *leaves: [
+        jax.make_array_from_callback(leaf.shape, place, leaf.__getitem__)
+        for leaf, place in zip(leaves, places, strict=True)
+    ]

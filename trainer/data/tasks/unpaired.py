@@ -125,7 +125,7 @@ class Unpaired(SFT):
         """Fills in `partners`. If a whole block has one prompt, the search goes on through the earlier blocks."""
         assert dataset.groups is not None
         order = Order([dataset.numbers], (), self.seed % 2**32 if self.shuffle else None)
-        numbers = [order.at(place)[0] for place in range(len(dataset))]
+        numbers = order.take(0, len(dataset))
         blocks = (numbers[start : start + self._block_size] for start in range(0, len(numbers), self._block_size))
         for ring in (numbers, *blocks):
             groups, partner = dataset.groups[ring].tolist(), _NO_PARTNER
