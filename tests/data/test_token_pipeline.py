@@ -221,3 +221,21 @@ def test_the_parts_work_without_a_dataset_or_the_cache(cache):
     assert tally.rows == 3 and tally.lines() == ["1 dropped: no text (first: source[1])"]
     batcher = pipeline.batcher(short, np.array([short.size]), shards=1)  # It has seen no example as long as the other.
     assert batcher([short, long]).tokens == 3 + 61 and not cache.exists()
+
+
+def test_workers_encode_the_same_examples_and_name_the_same_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("trainer.data.encoding._ROWS_BEFORE_WORKERS", 5)
+    rows = [{"text": "word " * (number % 7)} for number in range(300)]
+    rows[40] = rows[290] = {"txet": "a"}
+    path = write_rows(tmp_path / "a.jsonl", rows)
+
+    def load(workers, **fields):
+        monkeypatch.setenv("TRAINER_CACHE", str(tmp_path / str(workers)))
+        return Text(path=path, batch_size=1, max_length=16, num_workers=workers, **fields).load()
+
+    alone, shared = (load(workers, skip_bad_rows=True) for workers in (0, 1))
+    assert (shared.fingerprint, shared.notes) == (alone.fingerprint, alone.notes)
+    assert "2 skipped as bad" in str(shared.notes)
+    np.testing.assert_array_equal(*(data.examples.locate(0)[0].row_numbers for data in (shared, alone)))
+    with pytest.raises(DataError, match=r"a\.jsonl, line 41"):
+        load(1)

@@ -39,7 +39,7 @@ class Pipeline(Shadowable):
         transforms: Applied to each record in turn. Each is a function `f(record)`, a random function
             `f(record, rng)`, or grain's `Map`, `RandomMap` or `Filter`. Random ones draw anew in every epoch, and
             are left out for `HeldOut` data.
-        num_workers: The number of processes that make training batches. With 0, a thread does. Results are the same.
+        num_workers: The number of processes that tokenize many rows and make training batches. Results are the same.
         model_columns: Columns that a frozen model computes for each example, by name.
     """
 

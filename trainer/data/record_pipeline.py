@@ -179,7 +179,9 @@ class RecordPipeline(Pipeline):
     def _cached_examples(self, source: Source) -> ExampleStore:
         inputs = source.digest(), self._linked_files_digest(source)
         key = files.digest(inputs, describe(self._cache_settings()), code_digest(type(self)))
-        return open_store(key, lambda tally: self.encoder(source.records()).encode_all(source.records(tally), tally))
+        return open_store(
+            key, lambda tally: self.encoder(source.records()).entries(source.records(tally), tally, self.num_workers)
+        )
 
     def _linked_files_digest(self, source: Source) -> str:
         if type(self).linked_files is RecordPipeline.linked_files:  # This saves a pass over the data.

@@ -14,6 +14,7 @@ import rich.progress
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_PLAIN_LINES = 10
+_SECONDS_BETWEEN_UPDATES = 0.1
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -103,10 +104,13 @@ class Progress:
 
 
 def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
+    due = 0.0
     with Progress(title, total) as progress:
         for done, item in enumerate(items, 1):
             yield item
-            progress.update(done)
+            if time.monotonic() >= due:  # An update takes as long as reading a short row.
+                progress.update(done)
+                due = time.monotonic() + _SECONDS_BETWEEN_UPDATES
 
 
 def quoted(title: str, text: str) -> str:

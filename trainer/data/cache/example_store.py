@@ -1,7 +1,6 @@
 """Tokenized examples on disk, memory-mapped, so that they are made once and take no memory."""
 
 import array
-import dataclasses
 import hashlib
 import json
 import mmap
@@ -14,19 +13,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 from etils import epath
-from flax import serialization
 
 from trainer.data.cache import token_cache
+from trainer.data.cache.entries import Entry, example_in
 from trainer.data.example import Example, Tally, group_number
 from trainer.errors import DataError
 from trainer.system import console, files
 
 T = TypeVar("T")
-Produce = Callable[[Tally], Iterable[Example]]
+Produce = Callable[[Tally], Iterable[Entry]]
 
 _FILES = ("examples.msgpack", "index.npy", "report.json")
 _BYTES_WRITTEN_AT_ONCE = 1 << 22
-_LEAST_SPARSE_LENGTH = 256
 
 
 class ExampleStore(Sequence[Example]):
@@ -60,11 +58,7 @@ class ExampleStore(Sequence[Example]):
 
     def __getitem__(self, number: Any) -> Any:
         start = self._ends[number - 1] if number else 0
-        fields = serialization.msgpack_restore(self._blob[start : self._ends[number]])
-        for name, sparse in fields.pop("sparse", {}).items():
-            fields["values"][name] = np.zeros(sparse["length"], sparse["entries"].dtype)
-            fields["values"][name][sparse["places"]] = sparse["entries"]
-        return Example(**fields)
+        return example_in(self._blob[start : self._ends[number]])
 
 
 def open_store(key: str, produce: Produce) -> ExampleStore:
@@ -123,17 +117,15 @@ def _write(folder: pathlib.Path, produce: Produce) -> None:
             file.write(pending)
         pending.clear()
 
-    for example in produce(tally):
-        names = sorted([*example.tokens, *example.values])
-        if names != (columns := columns or names):
-            odd = ", ".join(sorted(set(names) ^ set(columns)))
-            raise DataError(f"{tally.origin}: {odd} must be given for every row or for none.")
-        digest.update(plain := _serialize(example))
-        stored = _serialize_sparsely(example) or plain
-        pending += stored
-        end += len(stored)
-        group = example.group or str(len(index) // 4 * 3)  # The held-out draw depends on this name, so it must stay.
-        index.extend([end, example.size, group_number(group), tally.rows - 1])
+    for entry in produce(tally):
+        if entry.columns != (columns := columns or entry.columns):
+            odd = ", ".join(sorted(set(entry.columns) ^ set(columns)))
+            raise DataError(f"{entry.origin}: {odd} must be given for every row or for none.")
+        digest.update(entry.plain)
+        pending += entry.stored
+        end += len(entry.stored)
+        group = entry.group or str(len(index) // 4 * 3)  # The held-out draw depends on this name, so it must stay.
+        index.extend([end, entry.size, group_number(group), entry.row])
         if len(pending) > _BYTES_WRITTEN_AT_ONCE:
             _writing(folder, flush)
     if not index:
@@ -147,24 +139,6 @@ def _write(folder: pathlib.Path, produce: Produce) -> None:
         (folder / "checksums").write_text(_checksums(folder), encoding="utf-8")
 
     _writing(folder, finish)
-
-
-def _serialize(example: Example, **more: Any) -> bytes:
-    """Runs know their data by the hash of these bytes, so they must never change."""
-    return serialization.msgpack_serialize(dataclasses.asdict(dataclasses.replace(example, group="")) | more)
-
-
-def _serialize_sparsely(example: Example) -> bytes | None:
-    """With only the nonzero entries of long values that have few, such as 3 labels of 10,000. None if there is none."""
-    sparse = {}
-    for name, value in example.values.items():
-        is_long = isinstance(value, np.ndarray) and value.ndim == 1 and len(value) >= _LEAST_SPARSE_LENGTH
-        if is_long and len(places := np.flatnonzero(value != 0)) < len(value) / 16:
-            sparse[name] = {"length": len(value), "places": places, "entries": value[places]}
-    if not sparse:
-        return None
-    dense = {name: value for name, value in example.values.items() if name not in sparse}
-    return _serialize(dataclasses.replace(example, values=dense), sparse=sparse)
 
 
 def _checksums(folder: pathlib.Path) -> str:
