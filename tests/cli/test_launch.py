@@ -1,9 +1,11 @@
 import json
+import shlex
 import shutil
 
 import pytest
 
 from tests.toy import ROOT, as_flags, tiny_dpo
+from trainer import __main__ as commands
 from trainer.main import main
 
 TOY = f"--cfg={ROOT / 'tests/toy_config.py'}"
@@ -79,3 +81,16 @@ def test_a_changed_field_is_refused_with_the_difference_unless_it_is_meant(capsy
     assert "optimizer.learning_rate: 0.05 -> 0.5" in capsys.readouterr().err
     assert main([*flags, "--cfg.optimizer.learning_rate=0.5", "--allow_changes"]) == 0
     assert "Resuming at step 2" in capsys.readouterr().out
+
+
+@pytest.mark.end_to_end
+def test_the_first_run_ends_with_two_answers_the_accuracy_and_a_command_that_works(tiny_model, tmp_path, capsys):
+    flags = [*as_flags(tiny_dpo(tiny_model, tmp_path)), "--cfg.workdir=my run"]
+    assert main(["--cfg=first_run", *flags, "--cfg.stop_after_steps=2"]) == 0
+    assert "Next, try" not in capsys.readouterr().out
+    assert main(["--cfg=first_run", *flags]) == 0
+    ending = capsys.readouterr().out.partition("eval after 8 updates:")[2]
+    before, after = (ending.index(f"eval/summaries/answers {when}") for when in ("before training", "after 8 updates"))
+    assert ending.index("rewards/accuracy") < before < after and ending.count("Nobody came to my party.") == 2
+    _, _, _, *command = shlex.split(ending.partition("Next, try: ")[2])
+    assert commands.main([*command, "--max_new_tokens=24"]) == 0

@@ -1,6 +1,8 @@
 """From flags to a config to a trained model."""
 
 import pathlib
+import shlex
+import sys
 
 from trainer import config
 from trainer.cli.flags import Parser
@@ -46,8 +48,10 @@ def launch(argv: list[str]) -> None:
         return
 
     from trainer.cli import check
+    from trainer.models import Decoder
+    from trainer.runs.directory import RunDirectory
     from trainer.runs.record import default_workdir
-    from trainer.system import hosts
+    from trainer.system import files, hosts
     from trainer.train.trainer import build_trainer
 
     config.check(cfg)
@@ -82,3 +86,7 @@ def launch(argv: list[str]) -> None:
     trainer = build_trainer(cfg)
     console.say(f"workdir: {trainer.workdir}")
     trainer.train(config=cfg, fresh=flags.fresh, allow_changes=flags.allow_changes)
+    if trainer.workdir and RunDirectory(trainer.workdir).read_record().get("finished"):
+        python, run = (shlex.quote(files.shown(path)) for path in (sys.executable, trainer.workdir))
+        command = f'sample {run} "How do I boil an egg?"' if isinstance(trainer.model, Decoder) else f"report {run}"
+        console.say(f"Next, try: {python} -m trainer {command}")

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from etils import epath
@@ -28,6 +28,7 @@ class History:
     def __init__(self) -> None:
         self.evaluations: dict[tuple[str, int], dict[str, Any]] = {}
         self.rows: list[Row] = []
+        self._first_texts: dict[tuple[str, str, int], str] = {}
         self._in_memory = True
         self._metrics: LogFile | None = None
         self._texts: LogFile | None = None
@@ -40,14 +41,18 @@ class History:
         hosts.on_first(lambda: _rewrite(directory, lambda row: row if step and row["step"] <= step else None))
         for row in read_rows(directory.metrics_file):
             self._remember(row)
+        for row in read_rows(directory.texts_file):
+            self._remember_text(row)
         if hosts.is_first():
             self._metrics, self._texts = LogFile(directory.metrics_file), LogFile(directory.texts_file)
             self._rollouts = LogFile(directory.rollouts_file)
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            if isinstance(value, TextValue) and self._texts:
-                self._texts.append(_line({"step": step, "split": split, "name": name, "texts": list(value.texts)}))
+            if isinstance(value, TextValue):
+                self._remember_text(row := {"step": step, "split": split, "name": name, "texts": list(value.texts)})
+                if self._texts:
+                    self._texts.append(_line(row))
         if (numbers := numbers_in(values)) or split != "train":
             self._remember(row := {"step": step, "split": split, **numbers})
             if self._metrics:
@@ -74,6 +79,20 @@ class History:
         if row["split"] != "train":
             values = {name: value for name, value in row.items() if name not in ("step", "split")}
             self.evaluations[row["split"], row["step"]] = values
+
+    def _remember_text(self, row: Row) -> None:
+        if row["split"] != "train" and row.get("texts"):
+            self._first_texts[row["split"], str(row.get("name")), row["step"]] = str(row["texts"][0])
+
+    def describe(self, last_step: int) -> Iterator[str]:
+        """What the evaluators found at the end: their numbers, and each summary's first text then and at the start."""
+        after = f"after {last_step:,} updates"
+        for (split, step), values in self.evaluations.items():
+            if step == last_step:
+                yield f"{split} {after}:\n{console.table(values)}"
+        for (split, name, step), text in self._first_texts.items():
+            if step in (0, last_step):
+                yield console.quoted(f"{split}/{name} {after if step else 'before training'}", text)
 
     def series(self, metric: str) -> dict[int, float]:
         """The finite values so far of an evaluator's metric, such as `"eval/losses/total"`, by step."""

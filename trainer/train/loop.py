@@ -290,9 +290,8 @@ class Run:
         if self._step < self._trainer.total_steps:
             console.say(f"Stopped early: {self._trainer.checkpointer.best_metric} was best at step {self._best_step}.")
         exported = self._directory and self._export(self._directory)
-        for (name, step), values in self.history.evaluations.items():
-            if step == self._step:
-                console.say(f"{name} after {step:,} updates:\n{console.table(values)}")
+        for part in self.history.describe(self._step):
+            console.say(part)
         if self._directory:
             hosts.on_first(self._directory.mark_finished)
             console.say(f"Results are in {files.shown(self._directory.path)}")
