@@ -1,5 +1,5 @@
 # Every target does its own set-up. `make run ARGS=...` passes flags on, and so do test, bench and chaos.
-.PHONY: install run test quick lint docs parity parity-quick oldest slow bench plans gpu-check chaos pins
+.PHONY: install run test quick lint docs parity parity-quick oldest slow bench bench-small plans gpu-check chaos pins
 
 BIN := .venv/bin
 PARITY := .venv-parity/bin
@@ -17,6 +17,12 @@ install: .venv/installed
 
 .venv/installed: $(SETUP)
 	scripts/make_venv .venv test,lint,docs$(EXTRAS:%=,%) 3.13 3.12 3.11
+	touch $@ .venv/bare
+
+# Training needs none of the tools for testing.
+.venv/bare: $(SETUP)
+	scripts/make_venv .venv "$(EXTRAS)" 3.13 3.12 3.11
+	touch $@
 
 # The extras that only some targets need. The chips' compilers are large, and exist for Linux only.
 .venv/plan-gpu .venv/plan .venv/cuda: .venv/installed
@@ -26,14 +32,20 @@ install: .venv/installed
 # This uses Python 3.11 if it is installed, so that the tests also run on the lowest version of every dependency.
 .venv-parity/installed: $(SETUP)
 	scripts/make_venv .venv-parity test,parity$(EXTRAS:%=,%) 3.11 3.13 3.12
+	touch $@
+
+.venv-kauldron/installed: experiments/benchmark/kauldron.txt | .venv/installed
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	touch $@
 
 # Exports must load in the previous transformers too. It lies beside the environment's own and shares its torch.
 .venv-parity/transformers-4/installed: .venv-parity/installed
 	$(PARITY)/python -m pip install --quiet --disable-pip-version-check --upgrade --no-deps --target $(@D) -r requirements/transformers4.txt
 	touch $@
 
-run: install
-	$(BIN)/python -m trainer.main --cfg=configs/dpo.py $(ARGS)
+run: .venv/bare
+	$(BIN)/python -m trainer.main --cfg=configs/first_run.py $(ARGS)
 
 test: install $(if $(filter Linux,$(shell uname)),.venv/plan-gpu)
 	$(BIN)/python $(PYTEST) --ignore=tests/parity $(ARGS)
@@ -65,6 +77,9 @@ slow: .venv-parity/installed
 
 bench: install .venv-parity/installed
 	$(BIN)/python experiments/benchmark/compare.py --trl_python=$(PARITY)/python $(ARGS)
+
+bench-small: install .venv-kauldron/installed
+	$(BIN)/python experiments/benchmark/small_steps.py --kauldron_python=.venv-kauldron/bin/python $(ARGS)
 
 plans: .venv/plan
 	$(BIN)/python -m pytest -m slow tests/planning

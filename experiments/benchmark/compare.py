@@ -1,124 +1,50 @@
-"""Runs this trainer and TRL in turn on the same rows, and prints the table of docs/benchmarks.md: `make bench`."""
+"""Runs this trainer and TRL in turn on the same rows, and prints the tables of docs/benchmarks.md: `make bench`."""
 
 import argparse
 import dataclasses
 import json
-import os
 import pathlib
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 
-from examples import NEW_TOKENS, write_examples
+from case import HERE, Case, describe
 
-HERE = pathlib.Path(__file__).resolve().parent
-BATCH, RATE = 8, 5e-6
-# What our launcher gives itself. TRL gets it too, except at its defaults.
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-
-
-@dataclasses.dataclass
-class Case:
-    """One data set, and the runs made on it so far by their description."""
-
-    name: str
-    flags: argparse.Namespace
-    folder: pathlib.Path
-    runs: dict = dataclasses.field(default_factory=dict)
-
-    def __post_init__(self):
-        self.task = {"dolly": "sft", "grpo": "grpo"}.get(self.name, "dpo")
-        self.max_length = 4096 if self.name == "long" else 512
-        self.rows = self.folder / "rows.jsonl"
-        flags = self.flags
-        count = flags.updates * (1 if self.task == "grpo" else BATCH)  # GRPO's update is one prompt's completions.
-        write_examples(self.name, flags.data, flags.model, count, self.max_length, self.rows)
-
-    def ours(self, precision):
-        fields = {"model.pretrained": self.flags.model, "precision": precision, "schedules.learning_rate": RATE}
-        fields |= {"train_ds.path": self.rows, "train_ds.shuffle": False, "train_ds.max_length": self.max_length}
-        fields |= {"eval_ds": None, "num_train_steps": self.flags.updates}
-        if self.task == "grpo":
-            sampling = {"batch_size": 1, "num_generations": BATCH, "max_new_tokens": NEW_TOKENS}
-            fields |= {f"train_ds.{name}": value for name, value in sampling.items()}
-        arguments = [self.task, *(f"{path}={value}" for path, value in fields.items())]
-        shutil.rmtree(self.folder / "cache", ignore_errors=True)  # So that every run compiles.
-        environment = HUGE_PAGES | {"TRAINER_CACHE": str(self.folder / "cache")}
-        self._run(f"ours, {precision}", sys.executable, "run_ours.py", arguments, environment)
-
-    def trl(self, changes, give_up_after=None):
-        """With no changes, TRL's defaults. Says whether it finished."""
-        size = changes.get("per_device_train_batch_size", BATCH)
-        settings = {"learning_rate": RATE, "num_train_epochs": 1, "max_length": self.max_length, **changes}
-        if self.task == "grpo":
-            del settings["max_length"]
-            settings |= {"num_generations": BATCH, "max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
-        # A packed row holds several examples, so there an update is as many rows as BATCH examples fill.
-        rows = max(1, round(self.tokens / self.flags.updates / self.max_length)) if changes.get("packing") else BATCH
-        settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": max(1, rows // size)}
-        arguments = [self.task, self.flags.model, self.rows, json.dumps(settings)]
-        environment = HUGE_PAGES if changes else {}
-        return self._run(describe(changes), self.flags.trl_python, "run_trl.py", arguments, environment, give_up_after)
-
-    @property
-    def tokens(self):
-        return self.runs["ours, float32"][0]["tokens"]
-
-    def median(self, name, measure="seconds"):
-        return statistics.median(run[measure] for run in self.runs[name])
-
-    def _run(self, name, python, script, arguments, environment, give_up_after=None):
-        result, start = self.folder / "result.json", time.time()
-        command = [python, HERE / script, result, *arguments]
-        try:
-            subprocess.run(
-                command, env=os.environ | environment, capture_output=True, check=True, timeout=give_up_after
-            )
-        except subprocess.TimeoutExpired:
-            print(f"{self.name}: {name}: stopped after {give_up_after:.0f} s, as slower than the best", flush=True)
-            return False
-        except subprocess.CalledProcessError as error:
-            if give_up_after is None:
-                sys.exit(error.stderr.decode())
-            print(f"{self.name}: {name}: failed: {error.stderr.decode().strip().splitlines()[-1:]}", flush=True)
-            return False
-        run = json.loads(result.read_text())
-        self.runs.setdefault(name, []).append(run | {"process_seconds": run["ended"] - start})
-        print(f"{self.name}: {name}: {run['seconds']:.1f} s, {run['memory'] / 1e9:.1f} GB", flush=True)
-        return True
-
-
-def describe(changes):
-    words = {"per_device_train_batch_size": "microbatch", "gradient_checkpointing": "checkpointing"}
-    listed = ", ".join(f"{words.get(name, name)}={value}" for name, value in changes.items())
-    return f"TRL, {listed or 'defaults'}"
+MICROBATCH = "per_device_train_batch_size"
+SECONDS_TO_COMPILE = 600
 
 
 def search_trl(case):
-    """TRL's fastest settings: starting in float32, each change is kept if it helps."""
-    best = {"bf16": False, "per_device_train_batch_size": 1, "gradient_checkpointing": False}
-    if case.task == "grpo":  # Its rows are short and of one length, so larger microbatches add no padding.
-        best["per_device_train_batch_size"] = BATCH // 2
-    if case.flags.no_search:
-        case.trl(best := best | {"bf16": True})
-        return best
-    case.trl(best)
-    check = check_lengths if case.task == "grpo" else check_agreement
-    check(case.runs["ours, float32"][0], case.runs[describe(best)][0])
+    """TRL's fastest settings for each precision. bfloat16 is left out if it is much slower, as on most CPUs."""
+    # GRPO's rows are short and of one length, so larger microbatches add no padding.
+    start = {"bf16": False, MICROBATCH: case.batch // 2 if case.task == "grpo" else 1, "gradient_checkpointing": False}
+    limit = 1.5 * case.trl(start)["process_seconds"]
+    starts = {"float32": start}
+    if case.trl(narrow := start | {"bf16": True}, give_up_after=limit):
+        starts["bfloat16"] = narrow
+    return {precision: improved(case, settings) for precision, settings in starts.items()}
+
+
+def improved(case, best):
+    """Tries one change after another, and keeps each one that helps."""
     own = {"dpo": [{"precompute_ref_log_probs": True}], "sft": [{"packing": True}]}.get(case.task, [])
-    larger = {"per_device_train_batch_size": 2 * best["per_device_train_batch_size"]}
-    for change in ({"bf16": True}, *own, larger, {"gradient_checkpointing": True}):
-        while case.trl(trial := best | change, give_up_after=1.05 * case.median(describe(best), "process_seconds") + 5):
-            if case.median(describe(trial)) >= case.median(describe(best)):
-                break
-            best, size = trial, change.get("per_device_train_batch_size", BATCH)
-            if size == BATCH:
-                break
-            change = {"per_device_train_batch_size": 2 * size}
+    changes = [*own, {MICROBATCH: 2 * best[MICROBATCH]}, {"gradient_checkpointing": True}, {"torch_compile": True}]
+    while changes:
+        trial = best | (change := changes.pop(0))
+        limit = case.median(describe(best), "process_seconds") + 5 + SECONDS_TO_COMPILE * ("torch_compile" in change)
+        if (run := case.trl(trial, give_up_after=limit)) and run["seconds"] < case.median(describe(best)):
+            best = trial
+            if change.get(MICROBATCH, case.batch) < case.batch:
+                changes.insert(0, {MICROBATCH: 2 * best[MICROBATCH]})
     return best
+
+
+def check_same_work(case, settings):
+    """Stops unless the two trainers did the same thing in float32."""
+    # Packing puts other examples into TRL's updates, so it is checked without.
+    theirs = case.trl(settings | {"packing": False}) if settings.get("packing") else case.runs[describe(settings)][0]
+    (check_lengths if case.task == "grpo" else check_agreement)(case.runs["ours, float32"][0], theirs)
 
 
 def check_agreement(ours, theirs):
@@ -138,7 +64,8 @@ def check_lengths(ours, theirs):
         sys.exit("These differ too much to compare the times. Use more --updates.")
 
 
-def report(case, best):
+def report(case):
+    """Each ratio is to the best of TRL's rows for that measure. Memory is compared with its fastest row."""
     ours = case.runs["ours, float32"][0]
     work = ""
     if "tokens" in ours:
@@ -146,21 +73,34 @@ def report(case, best):
     rate = max(run["matmul_rate"] for name, runs in case.runs.items() if name.startswith("ours") for run in runs)
     print(f"\n{case.name}, {case.task.upper()}, on {ours['device']}{work}.")
     print(f"Float32 products reach {rate / 1e9:.0f} GFLOP/s.\n")
-    print(
-        "| | Seconds (range) | Against TRL's best | Peak GB | Compiling | Whole process | Useful share of that rate |"
-    )
-    print("|---|---|---|---|---|---|---|")
-    for name in [*(name for name in case.runs if name.startswith("ours")), best, describe({})]:
-        if name in case.runs:
-            seconds, times = case.median(name), [run["seconds"] for run in case.runs[name]]
-            cells = [name, f"{seconds:.1f}" + (f" ({min(times):.1f} to {max(times):.1f})" if len(times) > 1 else "")]
-            cells += [f"{case.median(best) / seconds:.2f}×", f"{case.median(name, 'memory') / 1e9:.1f}"]
-            cells += [f"{case.median(name, 'compile_seconds'):.0f}" if name.startswith("ours") else ""]
-            cells += [
-                f"{case.median(name, 'process_seconds'):.0f}",
-                f"{ours['flops'] / seconds / rate:.0%}" if work else "",
-            ]
-            print(f"| {' | '.join(cells)} |", flush=True)
+    print("| | Seconds | Lead | Compiling | Whole process | Lead | Peak GB | Share | With saving | Useful work |")
+    print("|---" * 10 + "|")
+    theirs = [name for name in case.runs if name.startswith("TRL")]
+    for name, runs in case.runs.items():
+        cells = [name]
+        for measure in ("seconds", "process_seconds"):
+            times, median = [run[measure] for run in runs], case.median(name, measure)
+            cells += [f"{median:.0f}" + (f" ({min(times):.0f} to {max(times):.0f})" if len(times) > 1 else "")]
+            cells += [f"{min(case.median(other, measure) for other in theirs) / median:.2f}×"]
+        cells.insert(3, f"{case.median(name, 'compile_seconds'):.0f}")
+        memory, fastest = case.median(name, "memory"), case.median(min(theirs, key=case.median), "memory")
+        cells += [f"{memory / 1e9:.2f}", f"{memory / fastest:.2f}×", f"{case.median(name, 'host_memory') / 1e9:.2f}"]
+        cells += [f"{ours['flops'] / case.median(name) / rate:.0%}" if work else ""]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def compare(case, best, repeats, with_defaults):
+    for repeat in range(repeats):
+        for precision, settings in best.items():
+            case.ours(precision)
+            case.trl(settings)
+            if settings.get("torch_compile"):  # With its compilation counted, it may not be the best.
+                case.trl(settings | {"torch_compile": False})
+        if not repeat:
+            check_same_work(case, best["float32"])
+    if with_defaults:
+        case.trl({})
+    report(case)
 
 
 def main():
@@ -172,23 +112,22 @@ def main():
         "--cases", default="hh,ultrafeedback,dolly,grpo" + (",long" if shutil.which("nvidia-smi") else "")
     )
     parser.add_argument("--with_defaults", default="hh", help="the cases on which TRL's defaults run too")
-    parser.add_argument("--no_search", action="store_true", help="give TRL the settings that were its best on hh")
-    parser.add_argument("--updates", type=int, default=3)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--updates", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3, help="with 0, it only searches")
+    parser.add_argument("--search_batch", type=int, default=8, help="the rows of the one update that a trial makes")
+    parser.add_argument("--searches", type=pathlib.Path, help="a file that keeps their results for the next time")
     flags = parser.parse_args()
-    for name in flags.cases.split(","):
-        with tempfile.TemporaryDirectory() as folder:
-            case = Case(name, flags, pathlib.Path(folder))
-            case.ours("float32")
-            case.ours("bfloat16")
-            best = search_trl(case)
-            if name in flags.with_defaults.split(","):
-                case.trl({})
-            for _ in range(flags.repeats - 1):
-                case.ours("float32")
-                case.trl(best)
-                case.ours("bfloat16")
-            report(case, describe(best))
+    with tempfile.TemporaryDirectory() as folder:
+        searches = flags.searches or pathlib.Path(folder, "searches.json")
+        best = json.loads(searches.read_text()) if searches.exists() else {}
+        for name in flags.cases.split(","):
+            case = Case(name, flags.model, flags.data, flags.trl_python, pathlib.Path(folder, name), flags.updates)
+            if name not in best:
+                sample = {"rows": pathlib.Path(folder, "sample"), "updates": 1, "batch": flags.search_batch}
+                best[name] = search_trl(dataclasses.replace(case, **sample, saves=False))
+                searches.write_text(json.dumps(best))
+            if flags.repeats:
+                compare(case, best[name], flags.repeats, name in flags.with_defaults.split(","))
 
 
 if __name__ == "__main__":

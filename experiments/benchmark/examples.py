@@ -22,6 +22,7 @@ def arbitrary_reward(completion_ids, **columns):
 
 
 def write_examples(case: str, data: pathlib.Path, model: str, count: int, max_length: int, target: pathlib.Path):
+    """Returns the number of tokens in the rows."""
     tokenizer, source = transformers.AutoTokenizer.from_pretrained(model), data / FILES[case]
     text = (gzip.decompress(source.read_bytes()) if source.suffix == ".gz" else source.read_bytes()).decode()
     rows = []
@@ -32,7 +33,8 @@ def write_examples(case: str, data: pathlib.Path, model: str, count: int, max_le
         if all(len(tokenizer.encode(prompt + completion, verbose=False)) < max_length for completion in completions):
             rows.append(row)
         if len(rows) == count:
-            return target.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            target.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            return sum(len(tokenizer.encode("".join(row.values()), verbose=False)) for row in rows)
     raise SystemExit(f"{source} has fewer than {count} rows of under {max_length} tokens.")
 
 

@@ -1,4 +1,4 @@
-"""How the costs grow with length, data and depth, and what the loop itself costs. Usage: growth.py [MEASURE...]"""
+"""How the costs grow with length, data and depth. Usage: growth.py [MEASURE...]"""
 
 import dataclasses
 import gzip
@@ -11,10 +11,7 @@ import sys
 import tempfile
 import time
 
-import flax.linen as nn
-import jax
 import numpy as np
-import optax
 from PIL import Image
 
 import trainer
@@ -167,57 +164,8 @@ def refusal(folder):
             print(f"One line of {megabytes:,} MB, after {time.process_time() - start:.1f} CPU s: {error}")
 
 
-class Mlp(nn.Module):
-    @nn.compact
-    def __call__(self, batch):
-        return nn.Dense(1)(nn.relu(nn.Dense(128)(nn.relu(nn.Dense(128)(batch["x"])))))
-
-
-class Stopwatch(trainer.Callback):
-    def on_step(self, step, state, aux):
-        if step in (500, 3500):
-            jax.block_until_ready(state)
-            self.times = [*getattr(self, "times", []), time.perf_counter()]
-
-
-def overhead(folder):
-    arrays = {name: np.random.rand(4096, size).astype(np.float32) for name, size in (("x", 32), ("y", 1))}
-    model, optimizer = Mlp(), optax.adam(1e-3)
-
-    @jax.jit
-    def update(params, opt_state, batch):
-        grads = jax.grad(lambda params: ((model.apply(params, batch) - batch["y"]) ** 2).mean())(params)
-        updates, opt_state = optimizer.update(grads, opt_state)
-        return optax.apply_updates(params, updates), opt_state
-
-    def bare():
-        params, watch = model.init(jax.random.key(0), arrays), Stopwatch()
-        state = params, optimizer.init(params)
-        for step in range(1, 3501):
-            rows = np.random.randint(4096, size=32)
-            state = update(*state, {name: array[rows] for name, array in arrays.items()})
-            watch.on_step(step, state, None)
-        return (watch.times[1] - watch.times[0]) / 3000
-
-    def ours():
-        trainer.Trainer(
-            model=model,
-            optimizer=optimizer,
-            train_ds=trainer.data.InMemory(data=arrays, batch_size=32),
-            train_losses={"fit": trainer.losses.L2(preds="preds", targets="batch.y")},
-            num_train_steps=3500,
-            log_metrics_every=100,
-            callbacks=[watch := Stopwatch()],
-        ).train()
-        return (watch.times[1] - watch.times[0]) / 3000
-
-    pairs = [(bare(), ours()) for _ in range(3)]
-    ratios = ", ".join(f"{ours / bare:.1f}×" for bare, ours in pairs)
-    print(f"A step of a tiny MLP, over a bare loop's {statistics.median(p[0] for p in pairs) * 1e6:.0f} µs: {ratios}")
-
-
 if __name__ == "__main__":
-    in_order = overhead, start, padding, depth, length, data, widths, collate, labels, images, cache, refusal
+    in_order = start, padding, depth, length, data, widths, collate, labels, images, cache, refusal
     measures = {measure.__name__: measure for measure in in_order}
     for name in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as scratch:

@@ -53,7 +53,11 @@ class Clock(trainer.Callback):
 
 def peak_memory():
     stats = jax.local_devices()[0].memory_stats()
-    return stats["peak_bytes_in_use"] if stats else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return stats["peak_bytes_in_use"] if stats else host_memory()
+
+
+def host_memory():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def matmul_rate():
@@ -92,13 +96,15 @@ def main(result_file, task, *overrides):
         data = dataclasses.replace(data, rewards={"arbitrary": arbitrary_reward})
     run = dataclasses.replace(run, train_ds=data, callbacks=[Clock()])
     run.train()
+    ended, whole_memory = time.time(), host_memory()
 
     compile_seconds = seconds_compiling(marks["start"], marks["end"])
     result = {
         "seconds": marks["end"] - marks["start"] - compile_seconds,
         "compile_seconds": compile_seconds,
-        "ended": marks["end"],
+        "ended": ended,
         "memory": marks["memory"],
+        "host_memory": whole_memory,
         "losses": [values["losses/total"] for values in marks["values"]],
         "grad_norms": [values["metrics/grad_norm"] for values in marks["values"]],
         "sampled_lengths": [row.get("metrics/completions/mean_length") for row in run.history()],

@@ -17,15 +17,24 @@ import trl
 class Clock(transformers.TrainerCallback):
     """Logging reads the loss, so by then the update has finished on the device."""
 
-    ends = []
+    def __init__(self):
+        self.ends = []
+
+    def on_train_begin(self, *_, **__):
+        self.began = time.time()
 
     def on_log(self, args, state, control, logs, **_):
         if "loss" in logs:
             self.ends.append(time.time())
+            self.memory = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else host_memory()
+
+
+def host_memory():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def train(task, model_name, rows, folder, **settings):
-    """Trains on the rows in order, and returns the trainer and the seconds from its construction on."""
+    """Trains on the rows in order, and returns the trainer and its clock."""
     on_gpu = torch.cuda.is_available()
     model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     models = {"model": model}
@@ -40,25 +49,34 @@ def train(task, model_name, rows, folder, **settings):
     arguments = getattr(trl, f"{task.upper()}Config")(use_cpu=not on_gpu, **same_as_ours | quiet | settings)
     dataset = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
-    start = time.time()  # The constructor makes the precomputed reference pass.
+    clock = Clock()
+    clock.constructed = time.time()  # The constructor makes the precomputed reference pass.
     trainer = getattr(trl, f"{task.upper()}Trainer")(
-        **models, args=arguments, train_dataset=dataset, processing_class=tokenizer, callbacks=[Clock]
+        **models, args=arguments, train_dataset=dataset, processing_class=tokenizer, callbacks=[clock]
     )
     trainer.train()
-    return trainer, time.time() - start
+    return trainer, clock
 
 
 def main(result_file, task, model_name, rows_file, settings):
     rows = [json.loads(line) for line in pathlib.Path(rows_file).read_text().splitlines()]
     with tempfile.TemporaryDirectory() as folder:
-        trainer, seconds = train(task, model_name, rows, folder, **json.loads(settings))
+        trainer, clock = train(task, model_name, rows, folder, **json.loads(settings))
+        if trainer.args.save_strategy != "no":
+            trainer.save_model(f"{folder}/export")
+        ended = time.time()
     logs = [row for row in trainer.state.log_history if "loss" in row]
-    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    warm, compile_seconds = clock.ends[-1] - clock.ends[0], 0.0
+    if trainer.args.torch_compile:  # That is whatever the first update took beyond the pace of the others.
+        first, every = logs[0]["num_tokens"], logs[-1]["num_tokens"]
+        compile_seconds = clock.ends[0] - clock.began - warm * first / (every - first)
     result = {
-        "seconds": seconds,
-        "warm_update_seconds": (Clock.ends[-1] - Clock.ends[0]) / max(1, len(Clock.ends) - 1),
-        "ended": time.time(),
-        "memory": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host,
+        "seconds": clock.ends[-1] - clock.constructed - compile_seconds,
+        "compile_seconds": compile_seconds,
+        "warm_update_seconds": warm / max(1, len(clock.ends) - 1),
+        "ended": ended,
+        "memory": clock.memory,
+        "host_memory": host_memory(),
         "losses": [row["loss"] for row in logs],
         "grad_norms": [row["grad_norm"] for row in logs],
         "sampled_lengths": [row.get("completions/mean_length") for row in logs],

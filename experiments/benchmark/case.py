@@ -1,0 +1,99 @@
+"""Runs either trainer on a data set's first rows, each time in a new process, and keeps the results."""
+
+import dataclasses
+import json
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from examples import NEW_TOKENS, write_examples
+
+HERE = pathlib.Path(__file__).resolve().parent
+RATE = 5e-6
+# What our launcher gives itself. TRL gets it too, except at its defaults.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# torch.compile then compiles one layer and not all thirty.
+BY_LAYER = {"ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION": "true", "ACCELERATE_DYNAMO_USE_DYNAMIC": "true"}
+
+
+@dataclasses.dataclass
+class Case:
+    """One data set, and the runs made on it so far by their description."""
+
+    name: str
+    model: str
+    data: pathlib.Path
+    trl_python: str
+    rows: pathlib.Path
+    updates: int
+    batch: int = 8
+    saves: bool = True
+    """Whether a run ends with a checkpoint and an export."""
+    runs: dict = dataclasses.field(default_factory=dict, init=False)
+
+    def __post_init__(self):
+        self.task = {"dolly": "sft", "grpo": "grpo"}.get(self.name, "dpo")
+        self.max_length = 4096 if self.name == "long" else 512
+        count = self.updates * (1 if self.task == "grpo" else self.batch)  # GRPO's update is one prompt's completions.
+        self.tokens = write_examples(self.name, self.data, self.model, count, self.max_length, self.rows)
+
+    def ours(self, precision):
+        fields = {"model.pretrained": self.model, "precision": precision, "schedules.learning_rate": RATE}
+        fields |= {"train_ds.path": self.rows, "train_ds.shuffle": False, "train_ds.max_length": self.max_length}
+        fields |= {"train_ds.batch_size": self.batch, "eval_ds": None, "num_train_steps": self.updates}
+        if self.task == "grpo":
+            sampling = {"batch_size": 1, "num_generations": self.batch, "max_new_tokens": NEW_TOKENS}
+            fields |= {f"train_ds.{name}": value for name, value in sampling.items()}
+        with tempfile.TemporaryDirectory() as folder:  # Every run starts with an empty cache.
+            fields |= {"workdir": f"{folder}/run"} if self.saves else {}
+            command = [sys.executable, "run_ours.py", self.task, *(f"{path}={value}" for path, value in fields.items())]
+            return self._run(f"ours, {precision}", command, HUGE_PAGES | {"TRAINER_CACHE": f"{folder}/cache"})
+
+    def trl(self, changes, give_up_after=None):
+        """With no changes, TRL's defaults. Returns the result, or None if a trial failed or was given up."""
+        size = changes.get("per_device_train_batch_size", self.batch)
+        # The first update compiles, so a compiled run needs a second one to be timed.
+        epochs = 2 if changes.get("torch_compile") and self.updates == 1 else 1
+        settings = {"learning_rate": RATE, "num_train_epochs": epochs, "max_length": self.max_length, **changes}
+        settings |= {"save_strategy": "steps" if self.saves else "no"}
+        if self.task == "grpo":
+            del settings["max_length"]
+            settings |= {"num_generations": self.batch, "max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
+        # A packed row holds several examples, so there an update is as many rows as a batch of examples fills.
+        rows = round(self.tokens / self.updates / self.max_length) if changes.get("packing") else self.batch
+        settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": max(1, rows // size)}
+        command = [self.trl_python, "run_trl.py", self.task, self.model, self.rows, json.dumps(settings)]
+        return self._run(describe(changes), command, HUGE_PAGES | BY_LAYER if changes else {}, give_up_after, epochs)
+
+    def median(self, name, measure="seconds"):
+        return statistics.median(run[measure] for run in self.runs[name])
+
+    def _run(self, name, command, environment, give_up_after=None, epochs=1):
+        (python, script, *arguments), result, start = command, self.rows.with_suffix(".result"), time.time()
+        command, environment = [python, HERE / script, result, *arguments], os.environ | environment
+        try:
+            subprocess.run(command, env=environment, capture_output=True, check=True, timeout=give_up_after)
+        except subprocess.TimeoutExpired:
+            print(f"{self.name}: {name}: stopped after {give_up_after:.0f} s, as slower than the best", flush=True)
+            return None
+        except subprocess.CalledProcessError as error:
+            if give_up_after is None:
+                sys.exit(error.stderr.decode())
+            print(f"{self.name}: {name}: failed: {error.stderr.decode().strip().splitlines()[-1:]}", flush=True)
+            return None
+        run = json.loads(result.read_text())
+        run |= {"seconds": run["seconds"] / epochs, "process_seconds": run["ended"] - start}
+        self.runs.setdefault(name, []).append(run)
+        figures = f"{run['seconds']:.1f} s of {run['process_seconds']:.0f}, {run['memory'] / 1e9:.2f} GB"
+        print(f"{self.name}: {name}: {figures}", flush=True)
+        return run
+
+
+def describe(changes):
+    words = {"per_device_train_batch_size": "microbatch", "gradient_checkpointing": "checkpointing"}
+    listed = ", ".join(f"{words.get(name, name)}={value}" for name, value in changes.items())
+    return f"TRL, {listed or 'defaults'}"
