@@ -1,6 +1,7 @@
 import os
 import pathlib
 
+import jax
 import pytest
 
 from trainer.system import runtime  # Importing trainer sets XLA flags, which must happen before JAX starts.
@@ -58,7 +59,9 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         own = tmp_path_factory.getbasetemp()
         patch.setenv("TRAINER_CACHE", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"))
+        patch.setenv("JAX_COMPILATION_CACHE_MAX_SIZE", "-1")  # With a limit, JAX lists the cache for every new entry.
         runtime.enable_compilation_cache()  # Many tests compile the same tiny programs.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         yield
 
 
