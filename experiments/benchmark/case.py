@@ -48,7 +48,7 @@ class Case:
         if self.task == "grpo":
             sampling = {"batch_size": 1, "num_generations": self.batch, "max_new_tokens": NEW_TOKENS}
             fields |= {f"train_ds.{name}": value for name, value in sampling.items()}
-        with tempfile.TemporaryDirectory() as folder:  # Every run starts with an empty cache.
+        with tempfile.TemporaryDirectory() as folder:  # Our cache starts empty. torch keeps its own.
             fields |= {"workdir": f"{folder}/run"} if self.saves else {}
             command = [sys.executable, "run_ours.py", self.task, *(f"{path}={value}" for path, value in fields.items())]
             return self._run(f"ours, {precision}", command, HUGE_PAGES | {"TRAINER_CACHE": f"{folder}/cache"})
@@ -67,12 +67,12 @@ class Case:
         rows = round(self.tokens / self.updates / self.max_length) if changes.get("packing") else self.batch
         settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": max(1, rows // size)}
         command = [self.trl_python, "run_trl.py", self.task, self.model, self.rows, json.dumps(settings)]
-        return self._run(describe(changes), command, HUGE_PAGES | BY_LAYER if changes else {}, give_up_after, epochs)
+        return self._run(describe(changes), command, HUGE_PAGES | BY_LAYER if changes else {}, give_up_after)
 
     def median(self, name, measure="seconds"):
         return statistics.median(run[measure] for run in self.runs[name])
 
-    def _run(self, name, command, environment, give_up_after=None, epochs=1):
+    def _run(self, name, command, environment, give_up_after=None):
         (python, script, *arguments), result, start = command, self.rows.with_suffix(".result"), time.time()
         command, environment = [python, HERE / script, result, *arguments], os.environ | environment
         try:
@@ -86,7 +86,7 @@ class Case:
             print(f"{self.name}: {name}: failed: {error.stderr.decode().strip().splitlines()[-1:]}", flush=True)
             return None
         run = json.loads(result.read_text())
-        run |= {"seconds": run["seconds"] / epochs, "process_seconds": run["ended"] - start}
+        run["process_seconds"] = run["ended"] - start
         self.runs.setdefault(name, []).append(run)
         figures = f"{run['seconds']:.1f} s of {run['process_seconds']:.0f}, {run['memory'] / 1e9:.2f} GB"
         print(f"{self.name}: {name}: {figures}", flush=True)

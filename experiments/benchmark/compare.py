@@ -94,7 +94,7 @@ def compare(case, best, repeats, with_defaults):
         for precision, settings in best.items():
             case.ours(precision)
             case.trl(settings)
-            if settings.get("torch_compile"):  # With its compilation counted, it may not be the best.
+            if settings.get("torch_compile") and not repeat:  # With its compilation counted, it may not be the best.
                 case.trl(settings | {"torch_compile": False})
         if not repeat:
             check_same_work(case, best["float32"])

@@ -60,18 +60,21 @@ def train(task, model_name, rows, folder, **settings):
 
 def main(result_file, task, model_name, rows_file, settings):
     rows = [json.loads(line) for line in pathlib.Path(rows_file).read_text().splitlines()]
+    settings = json.loads(settings)
+    settings["include_num_input_tokens_seen"] = settings.get("torch_compile", False)
     with tempfile.TemporaryDirectory() as folder:
-        trainer, clock = train(task, model_name, rows, folder, **json.loads(settings))
+        trainer, clock = train(task, model_name, rows, folder, **settings)
         if trainer.args.save_strategy != "no":
             trainer.save_model(f"{folder}/export")
         ended = time.time()
     logs = [row for row in trainer.state.log_history if "loss" in row]
     warm, compile_seconds = clock.ends[-1] - clock.ends[0], 0.0
     if trainer.args.torch_compile:  # That is whatever the first update took beyond the pace of the others.
-        first, every = logs[0]["num_tokens"], logs[-1]["num_tokens"]
+        first, every = (logs[at]["num_input_tokens_seen"] for at in (0, -1))
         compile_seconds = clock.ends[0] - clock.began - warm * first / (every - first)
+    epoch_seconds = (clock.ends[-1] - clock.began - compile_seconds) / trainer.args.num_train_epochs
     result = {
-        "seconds": clock.ends[-1] - clock.constructed - compile_seconds,
+        "seconds": clock.began - clock.constructed + epoch_seconds,
         "compile_seconds": compile_seconds,
         "warm_update_seconds": warm / max(1, len(clock.ends) - 1),
         "ended": ended,

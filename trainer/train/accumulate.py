@@ -65,7 +65,7 @@ def accumulate(
             return jax.tree.map(jnp.add, total, *backward(jnp.ones_like(value))), *rest
         # Given references, a loop over layers adds to the sum in place, so a microbatch needs no gradient of its own.
         sums = jax.tree.map(jax.new_ref, total)
-        backward.with_refs(sums)(jnp.ones_like(value))
+        backward.with_refs(sums)(jnp.ones_like(value))  # type: ignore[attr-defined]
         return jax.tree.map(jax.ref.freeze, sums), *rest
 
     for which, stack in enumerate(stacks):
