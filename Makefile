@@ -12,6 +12,7 @@ OLDEST := checkpoints config core data/readers data/streams models/kernels model
 # With tiny models most of the time is compilation, and these halve it.
 FAST_COMPILE := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1
 test quick parity parity-quick oldest: export XLA_FLAGS += $(FAST_COMPILE)
+test quick parity parity-quick oldest: export JAX_TRACEBACK_IN_LOCATIONS_LIMIT := 0
 
 install: .venv/installed
 

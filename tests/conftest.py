@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 import pathlib
 
@@ -7,6 +9,12 @@ import pytest
 from trainer.system import runtime  # Importing trainer sets XLA flags, which must happen before JAX starts.
 
 SHARED_DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and the collector would search the imported modules again and again."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def unavailable(reason):
@@ -54,11 +62,14 @@ def hub_model():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Keeps tokens and compiled programs out of the user's cache."""
+def private_cache(tmp_path_factory, pytestconfig):
+    """Keeps tokens and compiled programs out of the user's cache. The programs outlast a run of the tests."""
     with pytest.MonkeyPatch.context() as patch:
         own = tmp_path_factory.getbasetemp()
-        patch.setenv("TRAINER_CACHE", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"))
+        (cache := (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache").mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # Another worker was first.
+            (cache / "programs").symlink_to(pytestconfig.cache.mkdir("programs"))
+        patch.setenv("TRAINER_CACHE", str(cache))
         patch.setenv("JAX_COMPILATION_CACHE_MAX_SIZE", "-1")  # With a limit, JAX lists the cache for every new entry.
         runtime.enable_compilation_cache()  # Many tests compile the same tiny programs.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
