@@ -22,6 +22,8 @@ from trainer.tokens.layout import pair_layout
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BERT = "distilbert/distilbert-base-uncased"
+GPT2 = "openai-community/gpt2"
+DATA = pathlib.Path(__file__).resolve().parents[3] / "shared" / "data"
 
 
 def launch(folder, *flags, until=None):
@@ -47,11 +49,33 @@ def length(folder):
     print("One example of 8,192 tokens, launch to export:", launch(folder, *flags))
 
 
+def write_texts(folder, count, endings=("holds a short sentence.",)):
+    texts = [f"Row {n} {endings[n % len(endings)]}" for n in range(count)]
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return texts
+
+
+def prepare(folder):
+    """From a file to cached examples, against the tokenizer alone on texts that are already in memory."""
+    rows = map(json.loads, (DATA / "dolly/train.jsonl").read_text().splitlines())
+    dolly, tokenizer = [" ".join(row.values()) for row in rows], Tokenizer.load(GPT2).hf
+    for arguments in ((1_000_000,), (100_000, dolly)):
+        texts, start = write_texts(folder, *arguments), time.time()
+        batches = (texts[first : first + 1000] for first in range(0, len(texts), 1000))
+        tokens = sum(len(ids) for batch in batches for ids in tokenizer(batch, verbose=False)["input_ids"])
+        alone = time.time() - start
+        print(f"{len(texts):,} rows of {tokens / len(texts):.0f} tokens: the tokenizer takes {alone:.0f} s")
+        for workers in (0, os.cpu_count()):
+            os.environ["TRAINER_CACHE"], start = str(folder / f"cache-{workers}"), time.time()
+            trainer.data.Text(path=str(folder / "rows.jsonl"), tokenizer=GPT2, batch_size=8, num_workers=workers).load()
+            seconds = time.time() - start
+            print(f"  num_workers={workers}: {seconds:.0f} s, {seconds / alone:.1f} times as long", flush=True)
+
+
 def data(folder):
     for count in (100_000, 1_000_000):
-        with (folder / "rows.jsonl").open("w") as file:
-            file.writelines(json.dumps({"text": f"Row {n} holds a short sentence."}) + "\n" for n in range(count))
-        flags = ["--cfg=lm", "--cfg.train_ds.tokenizer=openai-community/gpt2", "--cfg.model.vocab_size=50257"]
+        write_texts(folder, count)
+        flags = ["--cfg=lm", f"--cfg.train_ds.tokenizer={GPT2}", "--cfg.model.vocab_size=50257"]
         flags += [f"--cfg.train_ds.path={folder / 'rows.jsonl'}", "--fresh"]
         first, second = (launch(folder, *flags, until="step 1/") for _ in range(2))
         print(f"{count:,} rows, launch to the end of the first update: {first}; launched again: {second}")
@@ -75,10 +99,9 @@ def start(folder):
 
 
 def padding(folder):
-    root = pathlib.Path(__file__).resolve().parents[3] / "shared" / "data"
     files = ["hh-rlhf-helpful/train.jsonl.gz", "ultrafeedback/train.jsonl", "dolly/train.jsonl"]
     for file, pipeline in zip(files, [trainer.data.Preference, trainer.data.Preference, trainer.data.SFT], strict=True):
-        dataset = pipeline(path=str(root / file), tokenizer=SMOLLM, batch_size=8).dataset
+        dataset = pipeline(path=str(DATA / file), tokenizer=SMOLLM, batch_size=8).dataset
         batches = [dataset.collator(1)(numbers) for numbers in dataset.updates()[: len(dataset) // 8]]
         share = 1 - sum(batch.tokens for batch in batches) / sum(batch.positions for batch in batches)
         print(f"Padding over an epoch of {file}: {share:.1%}")
@@ -165,7 +188,7 @@ def refusal(folder):
 
 
 if __name__ == "__main__":
-    in_order = start, padding, depth, length, data, widths, collate, labels, images, cache, refusal
+    in_order = start, padding, depth, length, prepare, data, widths, collate, labels, images, cache, refusal
     measures = {measure.__name__: measure for measure in in_order}
     for name in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as scratch:
