@@ -9,6 +9,6 @@ def get_config():
     cfg.schedules.learning_rate.peak = 3e-5  # Far above a real run's rate, so that so few updates change an answer.
     cfg.evals["eval"].at_start = True
     answers = cfg.evals["eval"].summaries["answers"]
-    answers.prompts = ["Nobody came to my party."]
+    answers.prompts = ["My plant is dying."]
     answers.max_new_tokens = 24
     return cfg

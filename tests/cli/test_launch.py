@@ -91,6 +91,6 @@ def test_the_first_run_ends_with_two_answers_the_accuracy_and_a_command_that_wor
     assert main(["--cfg=first_run", *flags]) == 0
     ending = capsys.readouterr().out.partition("eval after 8 updates:")[2]
     before, after = (ending.index(f"eval/summaries/answers {when}") for when in ("before training", "after 8 updates"))
-    assert ending.index("rewards/accuracy") < before < after and ending.count("Nobody came to my party.") == 2
+    assert ending.index("rewards/accuracy") < before < after and ending.count("My plant is dying.") == 2
     _, _, _, *command = shlex.split(ending.partition("Next, try: ")[2])
     assert commands.main([*command, "--max_new_tokens=24"]) == 0
