@@ -21,8 +21,10 @@ POSIX_NAMES = {
 
 
 def versions(requirements):
-    parsed = map(Requirement, requirements)
-    return {canonicalize_name(each.name): {Version(part.version) for part in each.specifier} for each in parsed}
+    return {
+        canonicalize_name(each.name): {Version(part.version) for part in each.specifier if part.operator != "<"}
+        for each in map(Requirement, requirements)
+    }
 
 
 def test_python_3_11_is_pinned_to_the_lower_bounds():
