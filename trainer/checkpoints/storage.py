@@ -207,7 +207,7 @@ def _silence_orbax() -> None:
 
 def _is_not_about_orbax(record: logging.LogRecord) -> bool:
     """When several of orbax's tasks fail, it raises one error and asyncio logs the others."""
-    return "orbax" not in record.getMessage()
+    return "orbax" not in logging.Formatter().format(record)  # For a write in a thread, only the traceback names it.
 
 
 def _digest(contents: Mapping[str, Any]) -> str:
