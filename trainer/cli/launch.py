@@ -86,7 +86,7 @@ def launch(argv: list[str]) -> None:
     trainer = build_trainer(cfg)
     console.say(f"workdir: {trainer.workdir}")
     trainer.train(config=cfg, fresh=flags.fresh, allow_changes=flags.allow_changes)
-    if trainer.workdir and RunDirectory(trainer.workdir).read_record().get("finished"):
+    if trainer.workdir and RunDirectory(trainer.workdir).is_finished():
         python, run = (shlex.quote(files.shown(path)) for path in (sys.executable, trainer.workdir))
         command = f'sample {run} "How do I boil an egg?"' if isinstance(trainer.model, Decoder) else f"report {run}"
         console.say(f"Next, try: {python} -m trainer {command}")

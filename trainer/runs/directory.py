@@ -78,6 +78,9 @@ class RunDirectory:
         contents = {"format_version": FORMAT_VERSION, **record}
         files.write_atomically(self.record_file, json.dumps(contents, indent=2).encode())
 
+    def is_finished(self) -> bool:
+        return bool(self.read_record().get("finished"))
+
     def mark_finished(self) -> None:
         self.write_record(self.read_record() | {"finished": True})
 

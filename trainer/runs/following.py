@@ -57,7 +57,7 @@ class Watch:
                 self._pause()
 
     def has_finished(self) -> bool:
-        return self.directory.has_record() and bool(self.directory.read_record().get("finished"))
+        return self.directory.has_record() and self.directory.is_finished()
 
     def _has_ended(self) -> bool:
         if self.directory.is_locked():

@@ -30,7 +30,7 @@ class Outcome:
         values = {f"{split}/{name}": value for split, row in last.items() for name, value in row.items() if "/" in name}
         finished = False
         with contextlib.suppress(ConfigError, StorageError):
-            finished = directory.read_record().get("finished", False)
+            finished = directory.is_finished()
         return cls(point, directory, "failed" if failed else "finished" if finished else "unfinished", values)
 
 
