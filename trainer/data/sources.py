@@ -74,7 +74,7 @@ class Source:
         if not isinstance(item, DataError):
             record = as_record(item, origin, self.class_names)
             try:
-                record = record.renamed(self.columns) if self.columns else record
+                record = record.renamed(self.columns)
             except DataError as error:
                 item = DataError(f"{record.origin}: {error}")
             else:

@@ -87,6 +87,8 @@ class Record:
 
     def renamed(self, columns: Mapping[str, str]) -> "Record":
         """Returns the record with its columns renamed. `columns` maps each new name to the file's name."""
+        if not columns:
+            return self
         sources = {}
         for ours, theirs in columns.items():
             if (source := self._find(theirs)) is None:
