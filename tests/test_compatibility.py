@@ -1,6 +1,5 @@
-"""What earlier releases offered and stored. Never make a fixture again: `fixtures/pin_release.py` adds new ones."""
+"""What earlier releases stored. Never make a fixture again: `fixtures/pin_release.py` adds new ones."""
 
-import importlib
 import json
 import shutil
 
@@ -8,11 +7,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.fixtures.interface import interface
 from tests.fixtures.models import copy_release
 from tests.toy import ROOT, assert_close, logged, run, start
 from trainer import __main__ as commands
-from trainer import compat, main
+from trainer import main
 
 RELEASES = sorted((ROOT / "tests/fixtures").glob("release-*"))
 STOPPED_RUNS = [
@@ -20,23 +18,6 @@ STOPPED_RUNS = [
     for release in RELEASES
     for name, expected in json.loads((release / "expected.json").read_text()).items()
 ]
-
-
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-def test_no_name_argument_field_or_flag_of_a_release_is_lost(release):
-    today, released = interface(), json.loads((release / "interface.json").read_text())
-    assert [name for name in released if name not in today] == []
-    assert [f"{name} {part}" for name in released for part in released[name].split() if part not in today[name]] == []
-
-
-def test_a_module_that_has_moved_is_imported_by_its_old_path():
-    from trainer.data.text.layouts import Placeholder, Row
-    from trainer.from_root import from_root
-    from trainer.models.stack import DecoderStack
-
-    assert all(map(callable, (Placeholder, Row, from_root, DecoderStack)))
-    for old, new in compat.MOVED.items():
-        assert importlib.import_module(f"trainer.{old}") is importlib.import_module(f"trainer.{new}")
 
 
 def resume(flags, capsys):

@@ -1,15 +1,12 @@
 """Config-driven training for JAX. Everything public is named here or in a subpackage's `__init__`."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
-from trainer.compat import MOVED, OldPaths
 from trainer.system.runtime import avoid_cpu_miscompilation, leave_compilers_unloaded
 
 avoid_cpu_miscompilation()
 leave_compilers_unloaded()
-sys.meta_path.append(OldPaths())
 
 if TYPE_CHECKING:
     from trainer import (
@@ -101,7 +98,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"trainer.{_HOMES[name]}"), name)
-    if name in __all__ or name in MOVED:
+    if name in __all__:
         return importlib.import_module(f"trainer.{name}")
     raise AttributeError(f"module 'trainer' has no attribute {name!r}")
 

@@ -14,8 +14,6 @@ from trainer.errors import ConfigError, DataError, TrainingError
 from trainer.models import Decoder, Sampler, generate
 from trainer.models.decoder.drawing import Distribution
 from trainer.models.decoder.slots import Program
-from trainer.models.decoder.stack import Cache
-from trainer.tokens.batch import plain_batch
 
 MODEL = Decoder(vocab_size=128, width=16, depth=2, heads=4, key_heads=2)
 PROMPTS = [np.random.default_rng(n).integers(3, 128, n).tolist() for n in (9, 1, 60, 33, 2, 17, 40)]
@@ -91,20 +89,11 @@ def test_a_stop_string_ends_the_ids_with_its_last_token_and_the_text_before_it(p
         assert after == expected
 
 
-def test_generate_and_next_logits_keep_their_released_forms(params):
-    prompt, empty = PROMPTS[0], np.zeros((2, 1, 12, 2, 4), np.float32)
+def test_generate_gives_the_most_likely_tokens(params):
+    prompt = PROMPTS[0]
     (answer,) = generate(MODEL, params, [prompt], 3)
     logits = logits_of(MODEL, params, [prompt + answer])[0]
     assert answer == logits[8:11].argmax(-1).tolist()
-
-    @jax.jit
-    def two_steps(cache):
-        left_padded = plain_batch(np.array([[0, *prompt]]), np.array([[0] + [1] * 9]))
-        first, cache = MODEL.apply({"params": params}, left_padded, cache, 0, method="next_logits")
-        batch = plain_batch(np.array([answer[:1]])) | {"positions": np.array([[9]])}
-        return first[0], MODEL.apply({"params": params}, batch, cache, 10, method="next_logits")[0][0]
-
-    np.testing.assert_allclose(two_steps(Cache(empty, empty)), logits[8:10], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Data pipelines: from files or arrays to the batches of an update."""
 
+from trainer.data.chat.rows import Placeholder, Row
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.feed import Batch, CurrentModel, Feed, InitialModel, Launch
@@ -46,6 +47,7 @@ __all__ = [
     "PaddedPreference",
     "PatchCodebook",
     "Pipeline",
+    "Placeholder",
     "Predictor",
     "Preference",
     "Prompt",
@@ -54,6 +56,7 @@ __all__ = [
     "RandomCrop",
     "RandomFlip",
     "Record",
+    "Row",
     "Seq2SeqPreference",
     "Stream",
     "Tagging",

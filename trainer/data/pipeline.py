@@ -11,7 +11,6 @@ from etils import epath
 
 from trainer.core.from_root import from_root
 from trainer.core.marks import MayChange
-from trainer.core.shadowing import Shadowable, shadowed
 from trainer.core.trees import Tree
 from trainer.data.augmenting import with_transforms
 from trainer.data.dataset import Collate, Dataset, Numbers
@@ -28,7 +27,7 @@ __all__ = ["InitialModel", "Pipeline"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Pipeline(Shadowable):
+class Pipeline:
     """The base class of pipelines. A subclass loads the examples in `load` and makes batches in `collator`.
 
     Attributes:
@@ -135,9 +134,6 @@ class Pipeline(Shadowable):
     def dataset(self) -> Dataset:
         """The loaded and transformed examples."""
         dataset = self.load()
-        if names := ", ".join(shadowed(self)):
-            note = f"{type(self).__name__} has a meaning of its own for {names}, which the trainer leaves to it"
-            dataset = dataclasses.replace(dataset, notes=(*dataset.notes, note))
         return dataset if self._load_applies_transforms else with_transforms(dataset, Transforms.of(self.transforms))
 
     def __iter__(self) -> Iterator[Tree]:

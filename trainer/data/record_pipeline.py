@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from trainer.core.marks import Location, MayChange, marked_fields
-from trainer.core.shadowing import shadowed
 from trainer.data import readers
 from trainer.data.augmenting import Drawn, Reencoding
 from trainer.data.cache.example_store import ExampleStore, open_store
@@ -172,7 +171,7 @@ class RecordPipeline(Pipeline):
 
     def _cache_settings(self) -> dict[str, object]:
         """Everything that decides the examples, apart from the data and the code."""
-        left_out = {*_NOT_IN_CACHE_KEY, *marked_fields(type(self), MayChange)} - shadowed(self).keys()
+        left_out = {*_NOT_IN_CACHE_KEY, *marked_fields(type(self), MayChange)}
         names = [field.name for field in dataclasses.fields(self) if field.name not in left_out]
         return {name: getattr(self, name) for name in names} | {"row transforms": self._row_transforms.without_random()}
 

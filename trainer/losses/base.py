@@ -7,14 +7,13 @@ from typing import Any
 import jax
 
 from trainer.core.keys import Key, keys_of
-from trainer.core.shadowing import Shadowable
 from trainer.core.states import Average, State
 
 __all__ = ["Loss"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Loss(Shadowable):
+class Loss:
     """The base class of losses.
 
     Declare the inputs as `Key` fields and write `get_values`. For anything but a masked mean, write `get_state`.

@@ -33,7 +33,6 @@ class SpecialLossNormalizingFactor(enum.Enum):
 
 
 Factor = SpecialLossNormalizingFactor
-Quotient = Average  # Its name in release 0.1.0.
 
 
 class Mixture(State):

@@ -6,6 +6,7 @@ from trainer.models.conv_net import ConvNet
 from trainer.models.decoder.model import Decoder, DecoderOutput
 from trainer.models.decoder.reward import RewardModel, RewardOutput
 from trainer.models.decoder.sampling import Completion, Sampler, generate
+from trainer.models.decoder.stack import DecoderStack
 from trainer.models.encoder.heads import SequenceClassifier, SpanPredictor, TokenClassifier
 from trainer.models.layers.logits import LazyLogits
 from trainer.models.nnx import Nnx
@@ -21,6 +22,7 @@ __all__ = [
     "ConvNet",
     "Decoder",
     "DecoderOutput",
+    "DecoderStack",
     "FromPretrained",
     "LazyLogits",
     "Nnx",

@@ -10,7 +10,6 @@ import numpy as np
 from trainer.core.context import Context
 from trainer.core.from_root import from_root
 from trainer.core.microbatches import each_microbatch, sample_of
-from trainer.core.shadowing import Shadowable
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
 from trainer.data.held_out import HeldOut
@@ -43,7 +42,7 @@ class Evaluation(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BaseEvaluator(Shadowable):
+class BaseEvaluator:
     """Runs at the end of training, and on a schedule if it has one. Its name in `evals` is its `split` in the logs.
 
     Attributes:

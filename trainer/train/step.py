@@ -17,7 +17,6 @@ from trainer.core.context import FROZEN, Context
 from trainer.core.from_root import adjust, from_root, inherit, is_given
 from trainer.core.microbatches import sample_of
 from trainer.core.quantized import count_parameters, quantized_in
-from trainer.core.shadowing import Shadowable
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, UserError
 from trainer.models import calling
@@ -42,7 +41,7 @@ _MOST_MEMORY_PLANNED = 0.92  # The rest is for what an estimate misses, for batc
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainStep(Shadowable):
+class TrainStep:
     """Initializes the train state and updates it. Every field but `aux` defaults to the `Trainer`'s of that name.
 
     For an update of your own, override `_step` and build it from `compute_gradients` and `apply_gradients`. They take

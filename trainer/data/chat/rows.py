@@ -33,7 +33,12 @@ _UP_TO_LAST_WORD_BREAK = re.compile(r".*[\s。！？，、：；]", re.DOTALL)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Placeholder:
-    """A piece of text in a rendered prompt, such as "<image>", and the text that replaces it before tokenizing."""
+    """A piece of a rendered prompt that is replaced before tokenizing.
+
+    Attributes:
+        text: What the prompt holds, such as `"<image>"`.
+        expansion: The text that takes its place.
+    """
 
     text: str
     expansion: str

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from trainer.core.shadowing import shadowed
 from trainer.data.chat import oddities
 from trainer.data.chat.columns import COMPLETION_COLUMNS, Columns, has_chat_columns, with_blank_system
 from trainer.data.chat.messages import is_assistant
@@ -179,8 +178,7 @@ def read_prompt(record: Record, tally: Tally, *, use_chat_template: bool, unused
 
 def prompts_like(pipeline: TokenPipeline, **changes: Any) -> Prompts:
     """A `Prompts` pipeline that reads and tokenizes as `pipeline` does. It has no data until `changes` give it some."""
-    left_out = {*_NOT_INHERITED, *shadowed(pipeline)}
-    names = [field.name for field in dataclasses.fields(Prompts) if field.name not in left_out]
+    names = [field.name for field in dataclasses.fields(Prompts) if field.name not in _NOT_INHERITED]
     return Prompts(**{name: getattr(pipeline, name) for name in names if hasattr(pipeline, name)} | changes)
 
 

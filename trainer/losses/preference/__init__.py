@@ -1,5 +1,1 @@
 """Losses on preference pairs."""
-
-from trainer.losses.preference.dpo import DPO, BradleyTerry
-
-__all__ = ["DPO", "BradleyTerry"]

@@ -1,5 +1,1 @@
 """Decoder-only language models."""
-
-from trainer.models.decoder.model import Decoder, DecoderOutput
-
-__all__ = ["Decoder", "DecoderOutput"]

@@ -1,7 +1,6 @@
 """Decoder-only language models, pretrained or from scratch."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,7 +22,7 @@ from trainer.models.decoder.families import FAMILIES, MULTIMODAL, Architecture, 
 from trainer.models.decoder.families.multimodal import placeholder_ids
 from trainer.models.decoder.sampling import Detokenizer, Sampler
 from trainer.models.decoder.self_attention import attention_kernel
-from trainer.models.decoder.stack import SHARDING_RULES, Cache, DecoderStack
+from trainer.models.decoder.stack import SHARDING_RULES, DecoderStack
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import Embed
 from trainer.models.layers.logits import LazyLogits
@@ -274,18 +273,6 @@ class Decoder(LanguageModel, kw_only=True):
         """
         output = self.model(batch, cache=cache, slot=slot)
         return self._logits(output.hidden[:, -1]).compute(), output.cache
-
-    def next_logits(self, batch: TokenBatch, cache: Cache, slot: jax.Array | int) -> tuple[jax.Array, Cache]:
-        """The same as `cached_logits`, for a cache in the layout of release 0.1.0.
-
-        Args:
-            batch: Either whole prompts, or the next token of each of the R rows.
-            cache: The keys and values so far, `[layers, R, slots, key heads, head size]`.
-            slot: Where in the cache the first token goes.
-        """
-        swapped = functools.partial(jax.tree.map, lambda x: x.swapaxes(2, 3))
-        logits, cache = self.cached_logits(batch, swapped(cache), slot)
-        return logits, swapped(cache)
 
     def training_flops(self, microbatch: TokenBatch) -> float:
         return work.training_flops(
