@@ -31,12 +31,16 @@ def resume(flags, capsys):
 @pytest.mark.parametrize(("release", "name", "expected"), STOPPED_RUNS)
 def test_a_run_that_a_release_stopped_exports_and_resumes(release, name, expected, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(copy_release(release, tmp_path / "copy"))
-    assert commands.main(["export", name, "exported", "--dtype=float32"]) == 0, capsys.readouterr().err
-    exported = safetensors.numpy.load_file("exported/model.safetensors")
-    assert_close({key: np.linalg.norm(weight) for key, weight in exported.items()}, expected["norms"])
+    assert commands.main(["report", name]) == 0, capsys.readouterr().err
+    if expected["norms"]:
+        assert commands.main(["export", name, "exported", "--dtype=float32"]) == 0, capsys.readouterr().err
+        exported = safetensors.numpy.load_file("exported/model.safetensors")
+        assert_close({key: np.linalg.norm(weight) for key, weight in exported.items()}, expected["norms"])
     resume(expected["flags"], capsys)
-    assert_close([row["losses/total"] for row in logged(name, None)], expected["losses"], rtol=1e-4)
-    assert safetensors.numpy.load_file(f"{name}/export/model.safetensors").keys() == exported.keys()
+    losses = [row["losses/total"] for row in logged(name, None) if "losses/total" in row]
+    assert_close(losses, expected["losses"], rtol=1e-4)
+    if expected["norms"]:
+        assert safetensors.numpy.load_file(f"{name}/export/model.safetensors").keys() == exported.keys()
 
 
 def test_a_run_that_held_its_frozen_weights_in_float32_knows_them_in_bfloat16(tmp_path, monkeypatch, capsys):
