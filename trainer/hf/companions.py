@@ -37,14 +37,17 @@ def write(source: str | None, config: Mapping[str, Any], dtype: str, folder: epa
     _write_generation_config(source, config, folder)
     if source:
         copy_files(hub.model_folder(source), _OTHER_FILES, folder)
-        if not any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES):
-            copy_files(hub.tokenizer_folder(source), TOKENIZER_FILES, folder)
 
 
-def keep(source: str, origin: Mapping[str, Any], folder: epath.Path) -> None:
-    """Copies all that `write` reads, so that `folder` can stand in for `source`."""
+def copy_tokenizer_if_absent(source: str | None, folder: epath.Path) -> None:
+    """Copies the source's tokenizer, unless the pipeline has put its own into `folder`."""
+    if source and not any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES):
+        copy_files(hub.tokenizer_folder(source), TOKENIZER_FILES, folder)
+
+
+def keep(source: str, folder: epath.Path) -> None:
+    """Copies all that an export reads, so that `folder` can stand in for `source`."""
     copy_files(hub.model_folder(source), ("config.json", GENERATION, *_OTHER_FILES, *TOKENIZER_FILES), folder)
-    write_json(folder / hub.ORIGIN, origin)
 
 
 def generation_file(source: str | None) -> pathlib.Path | None:

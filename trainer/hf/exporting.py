@@ -18,7 +18,7 @@ from etils import epath
 from trainer.core.quantized import LazyArray, is_lazy, values_of
 from trainer.errors import ConfigError, TrainingError, suggest
 from trainer.hf import companions, hub, layerwise, peft, rounding
-from trainer.hf.checkpoint import Tensor
+from trainer.hf.checkpoint import STORED_AS, Tensor
 from trainer.hf.fused import Part
 from trainer.hf.mxfp4 import Mxfp4
 from trainer.hf.weight_names import Index, WeightNames
@@ -27,7 +27,6 @@ from trainer.system import files, hosts
 SHARD_BYTES = 2 * 2**30
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_MOST_PARAMETERS_IN_FLOAT32 = 10**9
 
 Visitor = Callable[[str, np.ndarray, np.ndarray], None]
 
@@ -44,11 +43,14 @@ class Mergeable(Protocol):
 Weights = Mapping[str, Mergeable]
 
 
-def choose_dtype(requested: str | None, parameter_count: int, config: Mapping[str, Any]) -> str:
-    """Returns the requested dtype. The default is float32, which is exact, or for a large model its source's."""
+def choose_dtype(requested: str | None, config: Mapping[str, Any], source: Mapping[str, Tensor]) -> str:
+    """Returns the requested dtype. The default is the source's, which a server loads without rounding it again."""
     if requested is None:
-        source = hub.dtype_of(config)
-        return source if parameter_count > _MOST_PARAMETERS_IN_FLOAT32 and source in _DTYPES else "float32"
+        if (named := hub.dtype_of(config)) in STORED_AS:
+            return named
+        # A config may name no dtype, or float32 for weights that are stored in 16 bits.
+        largest = max(source.values(), key=lambda tensor: math.prod(tensor.shape), default=None)
+        return next((dtype for dtype, code in STORED_AS.items() if largest and largest.dtype == code), "float32")
     if requested not in _DTYPES:
         raise ConfigError(f"Weights can't be exported as {requested!r}. {suggest(requested, _DTYPES)}")
     return requested
@@ -74,6 +76,8 @@ def write_weights(
     sizes = _tensor_sizes(weights, names, dtype) | {tensor.name: tensor.nbytes for tensor in carried}
     shards, survival = _Shards(folder, "model", sizes), rounding.Survival()
     contents, parts = _contents(weights, names), dict[str, np.ndarray]()
+    # The source's values are not where the training of a quantized weight started.
+    quantized = {name for path, _, name in itertools.chain(*contents.values()) if is_lazy(weights[path].base)}
 
     def add(name: str, stored: np.ndarray) -> None:
         """The parts of a fused tensor come one after another, and wait here for the last."""
@@ -83,16 +87,18 @@ def write_weights(
             parts.clear()
 
     def write(name: str, weight: np.ndarray, trained: np.ndarray) -> None:
-        tensor = source.get(names.canonical(name))
+        tensor = None if name in quantized else source.get(names.canonical(name))
         original = tensor.read(()) if tensor and tensor.shape == trained.shape else None
         if original is not None and np.array_equal(original, trained):
             stored = original.astype(dtype) if convert_unchanged else original
         else:
-            stored = rounding.round_stochastically(trained, jnp.dtype(dtype))
+            stays_wide = tensor and tensor.dtype == "F32" and names.is_in(name, names.wide) and not convert_unchanged
+            stored = trained if stays_wide else rounding.round_stochastically(trained, jnp.dtype(dtype))
+            served = stored.astype(jnp.bfloat16) if dtype == "float32" else stored
             if not np.array_equal(weight, trained):  # The update is an adapter's.
-                survival.add(weight, trained, stored)
+                survival.add(weight, trained, served)
             elif original is not None:
-                survival.add(original.astype(weight.dtype, copy=False), trained, stored)
+                survival.add(original.astype(weight.dtype, copy=False), trained, served)
         if not np.isfinite(stored).all():
             raise TrainingError(f"the model can't be exported in {dtype}: {name} is not finite in it.")
         add(name, stored)

@@ -42,6 +42,7 @@ _IN_A_BUCKET = (
     *(*_CONFIG_FILES, *_SMALL_FILES, ORIGIN),
     *("*.model", "LICENSE*", "NOTICE*", "*.safetensors", "*.safetensors.index.json"),
 )
+_LICENSE_FIELDS = ("license", "license_name", "license_link")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?")
 _COPY_SIZE = 2**26
 
@@ -99,6 +100,17 @@ def image_processor_config(name_or_folder: str | os.PathLike[str]) -> dict[str, 
     whole = folder / "processor_config.json"
     nested = read_json(whole).get("image_processor") if whole.exists() else None
     return nested or read_json(folder / "preprocessor_config.json")
+
+
+def license_of(name_or_folder: str | os.PathLike[str]) -> dict[str, str]:
+    """The fields of a model's card that name its licence. Most models have no other statement of it."""
+    import huggingface_hub
+
+    try:
+        header = huggingface_hub.metadata_load(model_folder(name_or_folder) / "README.md") or {}
+    except Exception:  # There is no card, or its header is not valid, which the YAML parser has its own errors for.
+        return {}
+    return {field: header[field] for field in _LICENSE_FIELDS if isinstance(header.get(field), str)}
 
 
 def setting(config: Mapping[str, Any], *keys: str) -> Any:

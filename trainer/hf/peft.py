@@ -38,6 +38,7 @@ class Adapter:
         rank: The rank of its low-rank updates.
         alpha: Its `lora_alpha`.
         scale: The factor of those updates.
+        dropout: Its `lora_dropout`.
         token_ids: The tokens whose vectors it replaces.
         tensors: Its tensors, by the names that they have in the model.
     """
@@ -45,6 +46,7 @@ class Adapter:
     rank: int
     alpha: float
     scale: float
+    dropout: float
     token_ids: tuple[int, ...]
     tensors: Mapping[str, Tensor]
 
@@ -121,6 +123,7 @@ def _read(folder: pathlib.Path, *stamps: object) -> Adapter:
         rank=rank,
         alpha=alpha,
         scale=alpha / (math.sqrt(rank) if config.get("use_rslora") else rank),
+        dropout=config.get("lora_dropout") or 0.0,
         token_ids=tuple(token_ids),
         tensors={name.removeprefix(PREFIX): each for name, each in list_tensors(folder, "adapter_model").items()},
     )

@@ -52,7 +52,7 @@ def is_rounded_from(stored: np.ndarray, values: np.ndarray) -> bool:
 
 @dataclasses.dataclass
 class Survival:
-    """Compares the exported update with the trained one, each as one long vector."""
+    """Compares the update that a server loads with the trained one, each as one long vector."""
 
     update: float = 0.0
     """The squared norm of the trained update."""
@@ -75,10 +75,17 @@ class Survival:
         return 1 + self.overlap / self.update
 
     def describe(self, dtype: str) -> str:
-        kept = f"In {dtype} the export keeps {self.share_kept:.1%} of the update"
-        noise = f", and rounding adds noise of {math.sqrt(self.error / self.update):.2g} times its norm"
-        advice = " Export it with --dtype=float32." if self.share_kept < _LEAST_SHARE_KEPT else ""
-        return f"{kept}{noise if self.error else ''}.{advice}"
+        """Says what is left of the update. The figures for float32 are those of the weights rounded to bfloat16."""
+        kept = f"keeps {self.share_kept:.1%} of the update"
+        if self.error:
+            kept += f", and rounding adds noise of {math.sqrt(self.error / self.update):.2g} times its norm"
+        if dtype == "float32":
+            said = f"In float32 the export is exact. A server that loads it in bfloat16 {kept}."
+            advice = "For such a server, export it with --dtype=bfloat16."
+        else:
+            said = f"In {dtype} the export {kept}."
+            advice = "Export it with --dtype=float32, and serve it in float32."
+        return f"{said} {advice}" if self.share_kept < _LEAST_SHARE_KEPT else said
 
 
 def _neighbors(values: np.ndarray, dtype: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,7 @@ from etils import epath
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core import trees
 from trainer.core.marks import Location
-from trainer.core.quantized import FORMATS, quantized_in
+from trainer.core.quantized import FORMATS
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, DataError, ModelError, NoTokenizer, TrainingError, suggest
 from trainer.hf import companions, exporting, hub, layerwise, mxfp4, peft
@@ -53,6 +53,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         lora_alpha: Adapters are scaled by `lora_alpha / lora_rank`. By default it is twice the rank.
         lora_targets: The layers to adapt, such as `["q_proj", "v_proj"]`. The default is every linear layer except
             the heads.
+        lora_dropout: Adapters are trained without dropout. Set this to 0 to go on training one that was saved with it.
         frozen_dtype: The dtype in which the weights that LoRA freezes are held. The default is the dtype of the
             computation if the checkpoint has that dtype too, and otherwise float32.
         quantize: `"nf4"` or `"int8"` holds the matrices of linear layers and of experts in 4 or 8 bits. They can't be
@@ -64,6 +65,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
     lora_rank: int | None = None
     lora_alpha: float | None = None
     lora_targets: str | Sequence[str] | None = None
+    lora_dropout: float | None = None
     frozen_dtype: str | None = None
     quantize: str | None = None
 
@@ -74,6 +76,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             )
         if self.lora_alpha is not None and not self.lora_alpha > 0:
             raise ConfigError(f"model.lora_alpha must be positive, not {self.lora_alpha}.")
+        if self.lora_dropout:
+            raise ConfigError(f"model.lora_dropout can only be 0, not {self.lora_dropout}: it is not implemented.")
         if self.frozen_dtype not in (None, *_FROZEN_DTYPES):
             raise ConfigError(
                 f"model.frozen_dtype is {self.frozen_dtype!r}. {suggest(self.frozen_dtype, _FROZEN_DTYPES)}"
@@ -137,6 +141,11 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         return AddedTokens.to_model(self.pretrained, tuple(self.add_tokens))
 
     def check_pipeline(self, pipeline: object) -> None:
+        if (adapter := peft.read_adapter(self.pretrained)) and adapter.dropout and self.lora_dropout is None:
+            raise ConfigError(
+                f"The adapter {self.pretrained} sets lora_dropout={adapter.dropout}, which is not implemented. "
+                "To go on training it without dropout, set model.lora_dropout=0."
+            )
         self.check_tokens(spec_of(pipeline))
 
     def check_as_frozen(self, pipeline: object) -> None:
@@ -152,7 +161,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
                         f"{self.pretrained} has another vocabulary than {spec.tokenizer}, so it would misread the "
                         "data's token ids. Choose a model with the same tokens."
                     )
-        self.check_pipeline(pipeline)
+        self.check_tokens(spec)
 
     def check_tokens(self, spec: TokenSpec) -> None:
         """Raises a `ConfigError` if the model can't take the tokens that a pipeline describes."""
@@ -215,11 +224,6 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             flat = quantize(flat, self.quantize, names, is_trained=self._in_full)
         return trees.unflatten(flat)
 
-    def with_original_weights(self, params: Tree) -> Tree:
-        if self.pretrained is None or not quantized_in(params):
-            return params
-        return FromPretrained(source=self.pretrained, model=self).with_originals(params)
-
     def is_frozen(self, path: str) -> bool:
         if self.lora_rank is None and peft.read_adapter(self.pretrained) is None:
             return False
@@ -239,26 +243,18 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         """Writes a folder that transformers loads. With LoRA, the weights are merged and `adapter/` is for peft.
 
         A tokenizer or processor that is already in the folder stays, and otherwise the source's is copied. If the
-        folder has a `generation_config.json`, its end tokens are added to the source's. In the place of quantized
-        weights, the source's own are written.
+        folder has a `generation_config.json`, its end tokens are added to the source's. Quantized weights are
+        written with the values that the model computes with.
 
         Args:
             params: All parameters, including the frozen ones.
             folder: Where to write.
-            dtype: The dtype of the weights. The default is float32 up to a billion parameters, and then the source's.
+            dtype: The dtype of the weights. The default is the source's, and float32 for a new model.
         """
-        flat, names, folder = (
-            trees.flatten(self.with_original_weights(params)),
-            self._export_names(),
-            epath.Path(folder),
-        )
-        if quantized_in(flat):
-            console.say(
-                f"{self.pretrained} doesn't have the weights that were quantized, so their rounded values stand in."
-            )
+        flat, names, folder = trees.flatten(params), self._export_names(), epath.Path(folder)
         config = self._with_added_tokens(self.export_config())
-        chosen = exporting.choose_dtype(dtype, sum(leaf.size for leaf in flat.values()), config)
         source, weights = self._base_tensors(names), weights_in(flat)
+        chosen = exporting.choose_dtype(dtype, config, source)
         packed = {} if dtype else exporting.still_in_mxfp4(weights, names, source)
         if hub.has_mxfp4(config) and not packed:
             console.say(f"The export holds the experts dequantized, not in MXFP4 as {self.pretrained} does.")
@@ -274,19 +270,24 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             console.say("Training has changed none of the base model's weights, so there is no update to keep.")
         elif chosen != "float32":
             console.say(f"There are no base weights to compare with, so the update kept in {chosen} is not measured.")
-        hosts.on_first(lambda: companions.write(self.pretrained, config, chosen, folder))
+        hosts.on_first(lambda: companions.copy_tokenizer_if_absent(self.pretrained, folder))
         if self.add_tokens:
             hosts.on_first(lambda: add_to_files(self.added_tokens().tokenizer, folder))
+        hosts.on_first(lambda: companions.write(self.pretrained, config, chosen, folder))
         if any(map(is_adapter, flat)):
             self._export_adapter(flat, folder / "adapter")
 
     def keep_for_export(self, folder: epath.Path) -> None:
-        if self.pretrained is not None and hub.adapter_folder(self.pretrained) is None:
+        if self.pretrained is None:
+            return
+        origin: dict[str, object] = {"name": self._base_name(), "license": hub.license_of(self.pretrained)}
+        if hub.adapter_folder(self.pretrained) is None:
             tensors = list(dict.fromkeys(tensor.name for tensor in self._base_tensors(self.weight_names()).values()))
             carried = self._carried()
-            tensors += [tensor.name for tensor in carried]
-            companions.keep(self.pretrained, {"name": self._base_name(), "tensors": tensors}, folder)
+            origin["tensors"] = tensors + [tensor.name for tensor in carried]
+            companions.keep(self.pretrained, folder)
             exporting.copy_tensors(carried, folder, hub.CARRIED)
+        companions.write_json(folder / hub.ORIGIN, origin)
 
     def export_bytes(self, shapes: Tree) -> int:
         return exporting.device_bytes(weights_in(trees.flatten(shapes)), self.weight_names())
@@ -300,7 +301,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         if missing := sorted(trees.named_leaves({"params": merged}).keys() - loaded):
             raise TrainingError(f"the export in {folder} is faulty: {missing[0]} is not read back from it.")
         stored = list_tensors(hub.model_folder(folder, weights=True))
-        weights = weights_in(trees.flatten(self.with_original_weights(params)))
+        weights = weights_in(trees.flatten(params))
         return exporting.check_weights(weights, opened._export_names(), stored)
 
     def _export_adapter(self, params: Mapping[str, jax.Array], folder: epath.Path) -> None:

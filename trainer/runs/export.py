@@ -10,11 +10,10 @@ from trainer.core.trees import Tree
 from trainer.data.pipeline import Pipeline
 from trainer.models.hooks import hooks_of
 from trainer.models.protocol import AnyModel
-from trainer.runs import export_folder, quantization_gap
+from trainer.runs import export_folder
 from trainer.runs.directory import RunDirectory
 from trainer.runs.model_card import model_card
-from trainer.runs.quantization_gap import Scoring
-from trainer.system import console, files, hosts
+from trainer.system import files, hosts
 
 
 def prepare_export(model: AnyModel, pipeline: Pipeline | None, directory: RunDirectory) -> None:
@@ -34,7 +33,6 @@ def export(
     dtype: str | None = None,
     *,
     step: int,
-    scoring: Scoring,
 ) -> None:
     """Writes the weights after `step` updates to `folder`, with the pipeline's files and a model card."""
     draft, base_model = export_folder.draft_for(folder), directory.base_model.name
@@ -47,18 +45,15 @@ def export(
             if name == base_model or name.startswith(f".{base_model}."):  # A kill can leave its draft behind.
                 files.delete(draft / name)
 
-    def finish(note: str) -> None:
+    def finish() -> None:
         if not files.exists(draft / "README.md"):
-            files.write_atomically(draft / "README.md", model_card(directory, step, note).encode())
+            files.write_atomically(draft / "README.md", model_card(directory, step).encode())
         export_folder.publish(draft, folder)
 
     try:
         hosts.on_first(begin)
-        exported = hooks_of(model).with_original_weights(params)
-        hooks_of(model).export(exported, draft, dtype=dtype)
-        if note := quantization_gap.describe(params, exported, scoring):
-            console.say(note)
-        hosts.on_first(lambda: finish(note))
+        hooks_of(model).export(params, draft, dtype=dtype)
+        hosts.on_first(finish)
     finally:
         if hosts.is_first():
             with contextlib.suppress(OSError):
@@ -66,7 +61,7 @@ def export(
 
 
 def export_final(
-    model: AnyModel, params: Tree, step: int, directory: RunDirectory, scoring: Scoring
+    model: AnyModel, params: Tree, step: int, directory: RunDirectory, scoring: object = None
 ) -> epath.Path | None:
     """Writes the run's `export/`, unless it already holds this step. Returns `None` if the model has no format."""
     if not hooks_of(model).has_export():
@@ -74,7 +69,7 @@ def export_final(
     folder, marker, line = directory.export, directory.exported_step_file, f"{step}\n"
     if not hosts.on_first(lambda: folder.exists() and marker.exists() and marker.read_text(encoding="utf-8") == line):
         hosts.on_first(lambda: _keep(hooks_of(model).keep_for_export, directory.base_model))
-        export(model, params, directory, folder, step=step, scoring=scoring)
+        export(model, params, directory, folder, step=step)
         hosts.on_first(lambda: files.write_atomically(marker, line.encode()))
     return folder
 
