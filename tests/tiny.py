@@ -75,6 +75,13 @@ def tiny_llama(folder, tokenizer_source=None, *, seed=0, **config_changes):
     return str(folder)
 
 
+def name_base(adapter, base):
+    """Names a local base model in an exported adapter, as its user must outside the run. Returns the adapter."""
+    file = pathlib.Path(adapter) / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": str(base)}))
+    return str(adapter)
+
+
 def _shapes(config):
     width, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     key_width = width // config["num_attention_heads"] * config["num_key_value_heads"]

@@ -1,4 +1,4 @@
-"""How much of a DPO run's reward margin each dtype of export keeps, as transformers scores it. It needs torch.
+"""How much of a DPO run's reward margin its export keeps, as transformers scores it. It needs torch.
 
 python -m trainer.main --cfg=dpo --cfg.workdir=runs/margin --cfg.num_train_steps=8 --cfg.eval_ds=None
 python experiments/export_margin/kept_margin.py runs/margin
@@ -6,61 +6,72 @@ python experiments/export_margin/kept_margin.py runs/margin
 For LoRA, train with --cfg.num_train_steps=4 --cfg.model.lora_rank=16 --cfg.schedules.learning_rate.peak=5e-5.
 """
 
-import json
+import argparse
 import pathlib
 import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import torch
 import transformers
 
-PAIRS, BETA = 16, 0.1
+from trainer.tokens.layout import CHOSEN, PROMPT, REJECTED
+from trainer.train.saved_run import SavedRun
 
-
-def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+BETA = 0.1
 
 
 @torch.no_grad()
-def rounded(model, dtype):
+def preference(folder, pairs, *, weights=torch.float32, arithmetic=torch.float32):
+    """The mean of log p(chosen) - log p(rejected), with the folder's weights loaded in one dtype and run in another."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=arithmetic)
     for weight in model.parameters():
-        weight.copy_(weight.to(dtype))
-    return model
+        weight.copy_(weight.to(weights))
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    def log_prob(pair, branch):
+        kept = np.isin(pair["branch_ids"], [PROMPT, branch])
+        ids, labels = (torch.tensor(pair[name][kept], device=model.device).long() for name in ("input_ids", "labels"))
+        logits = model(ids[None]).logits[0, :-1].float()
+        return -torch.nn.functional.cross_entropy(logits, labels[1:], reduction="sum").item()
+
+    return np.mean([log_prob(pair, CHOSEN) - log_prob(pair, REJECTED) for pair in pairs])
 
 
-@torch.no_grad()
-def preference(model, tokenizer, pairs):
-    """The mean of log p(chosen) - log p(rejected)."""
+def main(run, count, dtypes):
+    saved = SavedRun(str(run))
+    with saved.where_launched():
+        data, base = saved.trainer.datasets.train, saved.trainer.model.pretrained
+        pairs = [data.examples[number].tokens for number in data.numbers[:count]]
 
-    def log_prob(prompt, answer):
-        start = len(tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"])
-        ids = torch.tensor(tokenizer.apply_chat_template(prompt + answer)["input_ids"])
-        return model(ids[None]).logits[0, start - 1 : -1].log_softmax(-1).gather(1, ids[start:, None]).sum().item()
+    def margin(folder, **loading):
+        return BETA * (preference(folder, pairs, **loading) - before[loading.get("arithmetic", torch.float32)])
 
-    gaps = [log_prob(pair["prompt"], pair["chosen"]) - log_prob(pair["prompt"], pair["rejected"]) for pair in pairs]
-    return sum(gaps) / len(gaps)
+    def report(name, folder, **loading):
+        kept = margin(folder, **loading)
+        print(f"{name}: margin {kept:.3f}, {kept / trained:.1%} of the trained one", flush=True)
 
+    def exported(dtype):
+        folder = pathlib.Path(scratch, dtype)
+        subprocess.run([sys.executable, "-m", "trainer", "export", run, folder, f"--dtype={dtype}"], check=True)
+        return folder
 
-def main(run):
-    config = json.loads((run / "config.json").read_text())["config"]
-    sample = pathlib.Path(__file__).parents[2] / "configs/samples/preferences.jsonl"
-    pairs = [json.loads(line) for line in sample.read_text().splitlines()[:PAIRS]]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "export")
-    before = preference(load(config["model"]["pretrained"]), tokenizer, pairs)
-    trained = BETA * (preference(load(run / "export"), tokenizer, pairs) - before)
-    print(f"float32: margin {trained:.3f}")
-
-    def report(name, model):
-        margin = BETA * (preference(model, tokenizer, pairs) - before)
-        print(f"{name}: margin {margin:.3f}, {margin / trained:.1%} of the trained one", flush=True)
-
-    for dtype in ("bfloat16", "float16"):
-        with tempfile.TemporaryDirectory() as folder:
-            subprocess.run([sys.executable, "-m", "trainer", "export", run, folder, f"--dtype={dtype}"], check=True)
-            report(dtype, load(folder))
-        report(f"{dtype}, rounded to the nearest", rounded(load(run / "export"), getattr(torch, dtype)))
+    before = {dtype: preference(base, pairs, arithmetic=dtype) for dtype in (torch.float32, torch.bfloat16)}
+    with tempfile.TemporaryDirectory() as scratch:
+        trained = margin(exact := exported("float32"))
+        print(f"float32: margin {trained:.3f}")
+        report("the run's export, in bfloat16 weights", run / "export", weights=torch.bfloat16)
+        report("the run's export, in bfloat16 weights and arithmetic", run / "export", arithmetic=torch.bfloat16)
+        for dtype in dtypes:
+            report(dtype, exported(dtype))
+            report(f"{dtype}, rounded to the nearest", exact, weights=getattr(torch, dtype))
 
 
 if __name__ == "__main__":
-    main(pathlib.Path(sys.argv[1]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("run", type=pathlib.Path)
+    parser.add_argument("--pairs", type=int, default=16, help="how many of the first training pairs to score")
+    parser.add_argument("--dtypes", nargs="*", default=["bfloat16", "float16"], help="other exports to compare")
+    flags = parser.parse_args()
+    main(flags.run, flags.pairs, flags.dtypes)

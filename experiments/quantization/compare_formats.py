@@ -27,7 +27,6 @@ def build(format, path, *fields):
 
 
 def loss(path):
-    """Each run also prints how its export's scores differ."""
     for format in FORMATS:
         with tempfile.TemporaryDirectory() as workdir:
             run = build(format, path, f"workdir={workdir}")

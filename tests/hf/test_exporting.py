@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from etils import epath
 
 from tests.decoding import load
-from tests.tiny import tiny_llama
+from tests.tiny import CHAT_TEMPLATE, name_base, tiny_llama
 from trainer.core import trees
-from trainer.errors import ModelError, TrainingError
+from trainer.data import SFT
+from trainer.data.chat.tokenizer import Tokenizer
+from trainer.errors import ConfigError, ModelError, TrainingError
 from trainer.models import Decoder
 
 UP = "model.layers.mlp.up_proj"
@@ -24,6 +27,10 @@ def tensors_in(folder, stem="model"):
 
 def json_in(folder, stem):
     return json.loads((folder / f"{stem}.json").read_text())
+
+
+def edit_json(folder, stem, **changes):
+    (folder / f"{stem}.json").write_text(json.dumps(json_in(folder, stem) | changes))
 
 
 @pytest.fixture
@@ -51,12 +58,13 @@ def test_an_update_far_below_the_dtypes_resolution_survives_and_is_measured(rank
         np.concatenate([tensors[name].astype(float).ravel() for name in sorted(tensors)])
         for tensors in map(tensors_in, (source, tmp_path / "exact", tmp_path / "rounded"))
     )
-    kept, by_nearest = (
-        (x - base) @ (exact - base) / np.square(exact - base).sum() for x in (rounded, exact.astype(dtype))
+    kept, by_nearest, served = (
+        (x - base) @ (exact - base) / np.square(exact - base).sum()
+        for x in (rounded, exact.astype(dtype), exact.astype("bfloat16"))
     )
     assert by_nearest < 0.8 and 0.9 < kept < 1.1
     said = [float(share) for share in re.findall(r"keeps ([\d.]+)% of the update", capsys.readouterr().out)]
-    assert said == pytest.approx([100, 100 * kept, 100 * kept], abs=0.06)
+    assert said == pytest.approx([100 * served, 100 * kept, 100 * kept], abs=0.06)
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("again", "rounded")}) == 1
     assert 0 < model.check_export(params, tmp_path / "rounded") < 2**-8
 
@@ -66,15 +74,70 @@ def test_what_training_did_not_change_has_the_sources_bytes(source, tmp_path):
     model = Decoder(pretrained=str(source))
     params = nudged(model, f"{UP}.weight", 1e-3)
     model.export(params, tmp_path / "default")
-    model.export(params, tmp_path / "half", dtype="bfloat16")
+    model.export(params, tmp_path / "wide", dtype="float32")
     before, after = tensors_in(source), tensors_in(tmp_path / "default")
     changed = {name: str(after[name].dtype) for name in before if before[name].tobytes() != after[name].tobytes()}
-    assert changed == {f"model.layers.{n}.mlp.up_proj.weight": "float32" for n in range(2)}
-    assert json_in(tmp_path / "default", "config")["dtype"] == "float32"
+    assert changed == {f"model.layers.{n}.mlp.up_proj.weight": "bfloat16" for n in range(2)}
+    assert json_in(tmp_path / "wide", "config")["dtype"] == "float32"
     differing = [
-        file.name for file in source.iterdir() if file.read_bytes() != (tmp_path / "half" / file.name).read_bytes()
+        file.name for file in source.iterdir() if file.read_bytes() != (tmp_path / "default" / file.name).read_bytes()
     ]
     assert differing == ["model.safetensors"]
+
+
+@pytest.mark.parametrize(("named", "stored"), [(None, "bfloat16"), ("float32", "bfloat16"), ("float32", "float32")])
+def test_bfloat16_values_are_exported_so_whatever_their_files_say(named, stored, source, tmp_path):
+    edit_json(source, "config", dtype=named)
+    tensors = {name: tensor.astype(stored) for name, tensor in tensors_in(source).items()}
+    safetensors.numpy.save_file(tensors, source / "model.safetensors")
+    model = Decoder(pretrained=str(source))
+    model.export(nudged(model, f"{UP}.weight", 1e-3), tmp_path)
+    assert tensors_in(tmp_path)["model.layers.0.mlp.up_proj.weight"].dtype == jnp.bfloat16
+    assert json_in(tmp_path, "config")["dtype"] == "bfloat16"
+
+
+def test_an_export_has_the_licence_and_templates_but_no_path_token_or_missing_code(source, tmp_path):
+    code = {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}
+    edit_json(source, "config", _name_or_path=str(source), auto_map=code)
+    edit_json(
+        source,
+        "tokenizer_config",
+        name_or_path=str(source),
+        token="hf_secret",
+        auto_map={"AutoTokenizer": ["mine.Slow", None]},
+    )
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    (source / "LICENCE.md").write_text("Do as you like.")
+    model = Decoder(pretrained=str(source), lora_rank=1, lora_targets="q_proj")
+    model.export(load(model), folder := tmp_path / "export")
+    written = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    assert not [text for text in (str(tmp_path), "hf_secret", "mine.") if text.encode() in written]
+    assert (folder / "LICENCE.md").exists() and Tokenizer.load(folder).hf.chat_template["tool_use"] == "tools"
+    with pytest.raises(ModelError, match="Set its base_model_name_or_path"):
+        load(Decoder(pretrained=str(folder / "adapter")))
+
+
+@pytest.mark.parametrize(("end", "added"), [("<done>", ["<done>"]), ("<|endoftext|>", [])])
+def test_every_file_names_a_new_end_of_turn_and_the_template_writes_what_it_did(end, added, source, tmp_path):
+    (source / "special_tokens_map.json").write_text('{"eos_token": {"content": "<|im_end|>"}}')
+    template = "\n{{ eos_token }}" + CHAT_TEMPLATE.replace("<|im_end|>", end)
+    chat = [{"role": "user", "content": "the"}, {"role": "assistant", "content": "blue"}]
+    fields = {"tokenizer": str(source), "add_tokens": added, "chat_template": template}
+    pipeline = SFT(source=[{"messages": chat}], batch_size=1, **fields)
+    pipeline.export(epath.Path(folder := tmp_path / "export"))
+    model = Decoder(pretrained=str(source), add_tokens=added)
+    model.export(load(model), folder)
+    trained, served = pipeline.loaded_tokenizer.hf, Tokenizer.load(folder).hf
+    number = trained.convert_tokens_to_ids(end)
+    assert served.eos_token_id == json_in(folder, "config")["eos_token_id"] == number
+    assert json_in(folder, "tokenizer_config")["eos_token"] == json_in(folder, "special_tokens_map")["eos_token"] == end
+    assert json_in(folder, "generation_config")["eos_token_id"] == [2, number]
+    assert [token["special"] for token in json_in(folder, "tokenizer")["added_tokens"] if token["id"] == number] == [
+        True
+    ]
+    assert served.decode([*served.encode(" blue"), number, 2], skip_special_tokens=True) == " blue"
+    assert served.apply_chat_template(chat)["input_ids"] == trained.apply_chat_template(chat)["input_ids"]
 
 
 def test_an_export_does_without_the_base_weights_and_says_what_it_cant_measure(source, tmp_path, capsys):
@@ -118,6 +181,7 @@ def test_the_trained_end_tokens_join_the_sources(theirs, trained, expected, sour
         assert file.read_bytes() == (source / file.name).read_bytes()
     else:
         assert (json.loads(file.read_text()) if file.exists() else None) == expected
+    name_base(folder / "adapter", source)
     assert all(trained[0] in Decoder(pretrained=str(each)).sampler().end_ids for each in (folder, folder / "adapter"))
 
 
@@ -129,7 +193,19 @@ def adapter_with(saved, source, folder):
     added = {f"base_model.model.{name}": np.full(shapes[name], value, np.float32) for name, value in saved.items()}
     adapter = folder / "adapter"
     safetensors.numpy.save_file(tensors_in(adapter, "adapter_model") | added, adapter / "adapter_model.safetensors")
-    return str(adapter)
+    return name_base(adapter, source)
+
+
+def test_an_adapters_dropout_is_refused_in_training_unless_it_is_turned_off(source, tmp_path):
+    adapter = adapter_with({}, source, tmp_path / "first")
+    edit_json(tmp_path / "first/adapter", "adapter_config", lora_dropout=0.05)
+    pipeline = SFT(source=[{"prompt": "the", "completion": " blue"}], tokenizer=adapter, batch_size=1)
+    with pytest.raises(ConfigError, match=r"lora_dropout=0\.05.*set model\.lora_dropout=0"):
+        Decoder(pretrained=adapter).check_pipeline(pipeline)
+    Decoder(pretrained=adapter).check_as_frozen(pipeline)
+    Decoder(pretrained=adapter, lora_dropout=0).check_pipeline(pipeline)
+    with pytest.raises(ConfigError, match="can only be 0"):
+        Decoder(lora_dropout=0.1)
 
 
 @pytest.mark.parametrize("saved", [{"model.embed_tokens.weight": 1}, {"lm_head.weight": 1}, "both"])

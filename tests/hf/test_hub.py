@@ -31,15 +31,21 @@ def report(names, **environment):
 
 
 FIRST, SECOND = "1" * 40, "2" * 40
+EXTRAS = ("LICENSE.txt", "README.md", "additional_chat_templates/tool_use.jinja", "demo.py")
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
     """Each model has a template, a config, and at its first commit a vocabulary. Its name says how it fails."""
 
     def do_GET(self):
-        _, _, model, _, revision, file = self.path.split("/")
+        if self.path.startswith("/api/"):
+            listing = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in EXTRAS])
+            self.answer(*((200, None, None, listing.encode()) if "/licensed/" in self.path else (404,)))
+            return
+        _, _, model, _, revision, file = self.path.split("/", 5)
         commit = {"main": SECOND, "v1": FIRST, FIRST: FIRST, SECOND: SECOND}.get(revision)
         exists = file in ("config.json", "chat_template.jinja") or (file, commit) == ("vocab.txt", FIRST)
+        exists |= model == "licensed" and file in EXTRAS
         if model in ("gated", "absent"):
             self.answer(*{"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound")}[model])
         elif commit is None:
@@ -85,6 +91,14 @@ def test_a_revision_can_be_pinned(tmp_path):
         newest, tagged, pinned = report(["org/model", "org/model@v1", f"org/model@{FIRST}"], **environment)
     assert newest == f"{SECOND} chat_template.jinja config.json"
     assert tagged == pinned == f"{FIRST} chat_template.jinja config.json vocab.txt"
+
+
+def test_the_licence_and_the_extra_templates_come_too_even_if_another_program_cached_the_model(tmp_path):
+    (cached := tmp_path / "hub/models--org--licensed/snapshots" / FIRST).mkdir(parents=True)
+    (cached / "config.json").write_text("{}")
+    with local_hub(tmp_path) as environment:
+        for line in report(["org/licensed", f"org/licensed@{FIRST}"], **environment):
+            assert "LICENSE.txt README.md additional_chat_templates" in line and "demo.py" not in line
 
 
 def test_a_download_that_fails_halfway_is_an_error_and_leaves_no_usable_model(tmp_path):

@@ -42,5 +42,5 @@ def test_survival_of_a_case_worked_by_hand():
     survival.add(*np.array([[0, 0], [4, 0], [4, 4]], np.float32))  # One of (4, 0) is kept, with an error beside it.
     assert survival.describe("float16") == (
         "In float16 the export keeps 64.0% of the update, and rounding adds noise of 1 times its norm. "
-        "Export it with --dtype=float32."
+        "Export it with --dtype=float32, and serve it in float32."
     )

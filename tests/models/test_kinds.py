@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 from tests.decoding import load, pack, random_pairs
-from tests.tiny import tiny_llama
+from tests.tiny import name_base, tiny_llama
 from tests.toy import assert_close
 from trainer.core import trees
 from trainer.models import Decoder
@@ -70,5 +70,5 @@ def test_an_export_and_its_adapter_have_the_layers_own_numbers(source, tmp_path)
     before, after = (safetensors.numpy.load_file(f"{folder}/model.safetensors") for folder in (source, tmp_path))
     changed = {name for name in before if not np.array_equal(before[name], after[name])}
     assert changed == {f"model.layers.{n}.mlp.up_proj.weight" for n in (5, 6)}
-    plain = Decoder(pretrained=str(tmp_path / "adapter"))
+    plain = Decoder(pretrained=name_base(tmp_path / "adapter", source))
     assert load(plain)["model"]["layers"]["mlp"]["up_proj"]["lora_B"][:, 0, 0].tolist() == [0, 0, 0, 0, 0, 1, 2]

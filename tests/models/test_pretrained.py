@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 from tests.decoding import load, logits_of, shapes_of
-from tests.tiny import tiny_llama
+from tests.tiny import name_base, tiny_llama
 from trainer.core import trees
 from trainer.data import Text
 from trainer.errors import ConfigError, ModelError
@@ -125,11 +125,6 @@ def test_a_sharded_bfloat16_export_loads_again(source, tmp_path, monkeypatch):
         np.testing.assert_array_equal(leaf, np.asarray(params[path]).astype(jnp.bfloat16).astype(np.float32))
 
 
-def test_only_large_models_keep_their_source_dtype():
-    dtypes = [exporting.choose_dtype(None, count, {"torch_dtype": "bfloat16"}) for count in (10**9, 10**9 + 1)]
-    assert dtypes == ["float32", "bfloat16"]
-
-
 def test_lora_starts_as_the_base_and_computes_in_float32_over_bfloat16_weights(source):
     model = Decoder(pretrained=str(source), lora_rank=2, lora_targets=["v_proj"], frozen_dtype="bfloat16")
     params = load(model)
@@ -148,6 +143,7 @@ def test_an_adapter_is_continued_and_another_checkpoint_resets_it(source, tmp_pa
     params = trees.flatten(load(model)) | {up: np.ones((2, 16, 2), np.float32)}
     model.export(trees.unflatten(params), tmp_path / "export")
     adapter = tmp_path / "export" / "adapter"
+    name_base(adapter, source)
     continued = first_params(Decoder(pretrained=str(adapter)))
     jax.tree.map(np.testing.assert_array_equal, continued, params)
 

@@ -21,7 +21,6 @@ from tests.toy import ROOT, as_flags, assert_close, assert_same, column, logged,
 from tests.two_hosts import finish, two_processes
 from trainer.cli import export
 from trainer.core import trees
-from trainer.core.microbatches import each_microbatch
 from trainer.core.quantized import Quantized, is_lazy, quantized_in, values_of
 from trainer.errors import ConfigError
 from trainer.hf import layerwise
@@ -140,54 +139,26 @@ def test_mistakes_are_refused(tiny_model, tmp_path):
 
 
 @pytest.mark.end_to_end
-def test_qlora_starts_at_ln_2_resumes_and_exports_the_original_weights(tmp_path, capsys):
+def test_qlora_starts_at_ln_2_resumes_and_exports_the_trained_model(tmp_path, capsys):
     base, workdir = tiny_llama(tmp_path / "base"), tmp_path / "run"
     fields = [*tiny_dpo(base, tmp_path), "num_train_steps=4", "model.lora_targets=q_proj", "eval_ds=None"]
     _, whole = train_config("qlora", None, *fields)
     train_config("qlora", workdir, *fields, "stop_after_steps=2")
-    built, state = train_config("qlora", workdir, *fields)
+    _, state = train_config("qlora", workdir, *fields)
     assert_same(state.all_params, whole.all_params)
     losses = column(workdir, "losses/total")
     assert losses[0] == pytest.approx(np.log(2), abs=1e-6) and losses[-1] != losses[0]
 
-    before, after = tensors(base), tensors(workdir / "export")
-    changes = {name: after[name] - before[name] for name in before if not np.array_equal(before[name], after[name])}
-    q_proj = jax.device_get(state.params["model"]["layers"]["self_attn"]["q_proj"])
-    assert_close([changes[name] for name in sorted(changes)], list(2 * q_proj["lora_B"] @ q_proj["lora_A"]))
-
-    # The export's figure is the gap between two models that are held whole.
-    dataset = built.datasets.train
-    batches = [each for block in dataset.once() for each in each_microbatch(dataset.collator(1)(block).arrays)][:2]
     merged = Decoder(pretrained=str(workdir / "export"))
-    score = jax.jit(lambda params, batch: merged.apply({"params": params}, batch).scores.log_prob)
-    exported = load(merged)
-    gaps = np.concatenate([abs(score(exported, b) - score(state.all_params, b))[b["labels"] >= 0] for b in batches])
-    said = f"{len(gaps)} token log-probabilities differ from the quantized model's by {gaps.mean():.3g} on average"
-    assert said in " ".join((workdir / "export/README.md").read_text().split())
-    assert said in " ".join(capsys.readouterr().out.split())
+    score = jax.jit(lambda params: merged.apply({"params": params}, BATCH).scores.log_prob)
+    np.testing.assert_allclose(score(load(merged)), score(state.all_params), atol=1e-5)
 
-
-@SLOW
-def test_a_later_export_has_the_originals_if_it_can_and_says_so_if_not(tmp_path, capsys):
-    base, workdir = tiny_llama(tmp_path / "base"), tmp_path / "run"
-    _, state = train_config("qlora", workdir, *tiny_dpo(base, tmp_path), "num_train_steps=2", *QUIET)
-
-    def exported(name):
-        capsys.readouterr()
-        export.run([str(workdir), str(tmp_path / name)])
-        return tensors(tmp_path / name), " ".join(capsys.readouterr().out.split())
-
-    again, said = exported("again")
-    assert_same(again, tensors(workdir / "export"))
-    assert "of the eval data" in said and "every weight is in place" in said
-    (tmp_path / "pairs.jsonl").unlink()
-    assert "was not measured" in exported("no data")[1]
-    Decoder(pretrained=base, lora_rank=16).export(jax.device_put(dequantized(state.all_params)), tmp_path / "rounded")
-    for name, spoil in {"changed": lambda: tiny_llama(base, seed=1), "gone": lambda: shutil.rmtree(base)}.items():
-        spoil()
-        weights, said = exported(name)
-        assert_same(weights, tensors(tmp_path / "rounded"))
-        assert "The export has those quantized values" in said
+    shutil.rmtree(base)
+    export.run([str(workdir), str(tmp_path / "again")])
+    assert_same(tensors(tmp_path / "again"), tensors(workdir / "export"))
+    # What quantizing changed is no part of the update, so the base model's absence leaves the figure as it is.
+    *_, with_base, without = re.findall(r"keeps .*", capsys.readouterr().out)
+    assert with_base == without
 
 
 @SLOW
@@ -196,7 +167,7 @@ def test_experts_on_two_hosts_resume_on_one_device(tmp_path):
     tiny_tokenizer().save_pretrained(base)
     fields = [*tiny_dpo(base, tmp_path), "num_train_steps=2", "eval_ds=None"]
     with two_processes("--cfg=qlora", *as_flags([*fields, f"workdir={tmp_path / 'run'}", "sharding.fsdp=4"])) as both:
-        assert "on average" in finish(both)[0][0]
+        assert "of the update" in finish(both)[0][0]
     for name in ("run", "one"):
         train_config("qlora", tmp_path / name, *fields, "num_train_steps=3")
     assert_close(column(tmp_path / "run", "losses/total"), column(tmp_path / "one", "losses/total"))
@@ -211,7 +182,7 @@ def test_a_run_on_a_mesh_is_the_run_on_one_device(format, tmp_path):
     mesh = [["qlora", str(tmp_path / "mesh"), *fields, "sharding.fsdp=2", "sharding.tp=2"]]
     run(json.dumps(mesh), module="tests.on_devices", JAX_NUM_CPU_DEVICES="4")
     assert_close(column(tmp_path / "mesh", "losses/total"), column(tmp_path / "one", "losses/total"))
-    assert "on average" in " ".join((tmp_path / "mesh/export/README.md").read_text().split())
+    assert tensors(tmp_path / "mesh/export").keys() == tensors(base).keys()
 
 
 @SLOW

@@ -6,7 +6,7 @@ import pytest
 
 from tests.decoding import load, logits_of, pack
 from tests.families import CASES
-from tests.tiny import tiny_tokenizer
+from tests.tiny import name_base, tiny_tokenizer
 from trainer.core import trees
 from trainer.models import T5, Decoder
 
@@ -43,7 +43,7 @@ def test_exports_load_with_their_tokenizer_and_give_our_logits(family, spare_row
     ours = logits_of(model, params, ids)
     np.testing.assert_allclose(ours, their_logits(reload(export), ids), atol=2e-5)
     if rank:
-        adapted = their_logits(peft.AutoPeftModelForCausalLM.from_pretrained(export / "adapter"), ids)
+        adapted = their_logits(peft.AutoPeftModelForCausalLM.from_pretrained(name_base(export / "adapter", base)), ids)
         np.testing.assert_allclose(ours[..., : len(tokenizer)], adapted[..., : len(tokenizer)], atol=2e-5)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.tiny import name_base
 from tests.tiny_encoders import FAMILIES, tiny_encoder
 from tests.toy import write_rows
 from trainer import config
@@ -129,7 +130,7 @@ def test_an_adapter_with_a_new_head_loads_in_peft_and_here(family, task, tmp_pat
     logits = jax.jit(packed.ours)(params)
     for theirs in (peft.PeftModel.from_pretrained(base, tmp_path / "export/adapter"), load(task, tmp_path / "export")):
         np.testing.assert_allclose(logits, packed.theirs(theirs).detach(), atol=2e-5)
-    continued = trees.flatten(Packed(task, tmp_path / "export/adapter", tmp_path).params)
+    continued = trees.flatten(Packed(task, name_base(tmp_path / "export/adapter", source), tmp_path).params)
     jax.tree.map(np.testing.assert_array_equal, continued, trained)
 
 

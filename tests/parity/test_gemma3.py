@@ -11,6 +11,7 @@ from PIL import Image
 import trainer
 from tests.decoding import load, logits_of
 from tests.parity.decoders import EAGER, IDS, perturb, reload, their_logits, with_trained_adapters
+from tests.tiny import name_base
 from tests.tiny_gemma3 import tiny_gemma3
 from tests.tiny_vlm import mixed_rows, tiny_vlm
 from tests.toy import make_trainer
@@ -127,7 +128,7 @@ def test_lora_loads_merged_in_transformers_and_alone_in_peft_and_here(freeze_vis
     folder = export(run, params, tmp_path / "export")
     compare(run, batch, logits, reload(folder, AUTO), folder)
     compare(run, batch, logits, peft.PeftModel.from_pretrained(reload(source, AUTO), folder / "adapter"), source)
-    continued = VisionLanguageModel(pretrained=str(folder / "adapter"), freeze_vision=freeze_vision)
+    continued = VisionLanguageModel(pretrained=name_base(folder / "adapter", source), freeze_vision=freeze_vision)
     jax.tree.map(np.testing.assert_array_equal, load(continued), params)
 
 
@@ -164,6 +165,6 @@ def test_the_export_of_the_text_model_loads_in_the_sources_class(layout, lora_ra
     assert loaded[0].config.architectures == [type(loaded[0]).__name__] == ["Gemma3ForConditionalGeneration"]
     if lora_rank:
         loaded.append(peft.PeftModel.from_pretrained(reload(source, AUTO), folder / "adapter"))
-        loaded.append(peft.AutoPeftModelForCausalLM.from_pretrained(folder / "adapter", **EAGER))
+        loaded.append(peft.AutoPeftModelForCausalLM.from_pretrained(name_base(folder / "adapter", source), **EAGER))
     for theirs in loaded:
         np.testing.assert_allclose(ours, their_logits(theirs), atol=2e-5)

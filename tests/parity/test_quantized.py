@@ -8,7 +8,7 @@ from tests.decoding import load, logits_of
 from tests.families import CASES
 from tests.tiny import tiny_llama
 from trainer.core import trees
-from trainer.core.quantized import Quantized, is_lazy, values_of
+from trainer.core.quantized import Quantized, is_lazy
 from trainer.models import Decoder
 
 torch = pytest.importorskip("torch")
@@ -40,7 +40,7 @@ def test_values_are_those_of_bitsandbytes(shape, dtype):
     )
 
 
-def test_peft_makes_the_trained_model_over_a_4_bit_base_and_the_export_over_the_original(tmp_path):
+def test_peft_makes_the_exported_model_over_a_4_bit_base_and_loads_over_the_original(tmp_path):
     base, ids = tiny_llama(tmp_path / "base", hidden_size=64, tie_word_embeddings=False), [[5, 9, 200, 7]]
     model, random = Decoder(pretrained=base, lora_rank=2, quantize="nf4"), np.random.default_rng(0)
     frozen, adapters = trees.partition(load(model), model.is_frozen)
@@ -56,8 +56,11 @@ def test_peft_makes_the_trained_model_over_a_4_bit_base_and_the_export_over_the_
     in_4_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     trained, merged = logits_of(model, params, ids), their_logits(load_theirs(tmp_path / "export"), ids)
     np.testing.assert_allclose(adapted(quantization_config=in_4_bits, device_map="cpu"), trained, atol=2e-5)
-    np.testing.assert_allclose(adapted(), merged, atol=2e-5)
-    assert abs(merged - trained).max() > 1e-2
+    np.testing.assert_allclose(merged, trained, atol=2e-5)
+    plain = Decoder(pretrained=base, lora_rank=2)
+    over_original = logits_of(plain, trees.merge(trees.partition(load(plain), plain.is_frozen)[0], adapters), ids)
+    np.testing.assert_allclose(adapted(), over_original, atol=2e-5)
+    assert abs(over_original - trained).max() > 1e-2
 
 
 @pytest.mark.slow
@@ -69,11 +72,12 @@ def test_families_with_fused_transposed_or_unusual_layers(name, tmp_path):
     flat = trees.flatten(params)
     assert all(is_lazy(flat[path.replace("lora_A", "weight")]) for path in flat if path.endswith("lora_A"))
     assert all(is_lazy(leaf) for path, leaf in flat.items() if ".experts.w" in path)
-    model.export(jax.tree.map(values_of, jax.device_get(params), is_leaf=is_lazy), tmp_path / "rounded")
     model.export(params, tmp_path / "export")
-    rounded, merged = (their_logits(reload(tmp_path / folder, CASES[name].auto)) for folder in ("rounded", "export"))
-    np.testing.assert_allclose(logits_of(model, params, IDS), rounded, atol=2e-5)
-    np.testing.assert_allclose(logits_of(model, model.with_original_weights(params), IDS), merged, atol=2e-5)
+    merged = their_logits(reload(tmp_path / "export", CASES[name].auto))
+    np.testing.assert_allclose(logits_of(model, params, IDS), merged, atol=2e-5)
+    plain = Decoder(pretrained=str(tmp_path / "base"), lora_rank=4)
+    over_original = trees.merge(
+        trees.partition(load(plain), plain.is_frozen)[0], trees.partition(params, model.is_frozen)[1]
+    )
     adapted = peft.PeftModel.from_pretrained(theirs, tmp_path / "export/adapter")
-    np.testing.assert_allclose(their_logits(adapted), merged, atol=2e-5)
-    assert abs(merged - rounded).max() > 1e-2
+    np.testing.assert_allclose(their_logits(adapted), logits_of(plain, over_original, IDS), atol=2e-5)

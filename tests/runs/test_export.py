@@ -1,6 +1,8 @@
 """A run's export: what it needs, what it says of itself, and whose files it touches."""
 
+import copy
 import json
+import re
 import shutil
 
 import pytest
@@ -10,6 +12,7 @@ from tests.tiny_bert import tiny_bert
 from tests.toy import as_flags, logged, tiny_dpo, train_config
 from trainer import __main__ as commands
 from trainer import main
+from trainer.hf import hub
 from trainer.runs import export_folder
 from trainer.runs.directory import RunDirectory
 from trainer.runs.model_card import model_card
@@ -79,30 +82,72 @@ def finished(tmp_path_factory):
     """A run from a base model of its own, and the flags that it was launched with."""
     folder = tmp_path_factory.mktemp("finished")
     fields = [*tiny_dpo(tiny_llama(folder / "base"), folder), f"workdir={folder / 'run'}", "num_train_steps=2"]
+    (folder / "base/README.md").write_text("---\nlicense: mit\nlanguage: en\n---\n")
     flags = ["--cfg=dpo", *as_flags(fields)]
     assert main.main(flags) == 0
     return folder, flags
 
 
-def test_the_card_has_the_base_method_data_settings_and_final_metrics(finished):
+def test_the_card_has_the_licence_settings_and_metrics_and_no_file_has_a_local_path(finished):
     folder, _ = finished
     lines = [line.strip() for line in (folder / "run/export/README.md").read_text().splitlines()]
     loss = logged(folder / "run", "eval")[-1]["losses/total"]
-    wanted = [f"name: {folder / 'base'}", "train_losses.dpo: trainer.losses.DPO(...)", "train_losses.dpo.beta: 0.1"]
-    wanted += [f"train_ds.path: {folder / 'pairs.jsonl'}", "train examples: 12", f"eval losses/total: {loss:.6g}"]
+    wanted = ['license: "mit"', "train_losses.dpo: trainer.losses.DPO(...)", "train_losses.dpo.beta: 0.1"]
+    wanted += ["train examples: 12", f"eval losses/total: {loss:.6g}"]
     assert set(wanted) <= set(lines) and not any(line.startswith(("base_model", "model.width")) for line in lines)
+    assert not [name for name, each in contents(folder / "run/export").items() if folder.name.encode() in each]
 
 
-def test_a_users_text_stays_text_in_the_card(finished, tmp_path):
-    record = json.loads((finished[0] / "run/config.json").read_text())
+@pytest.fixture
+def record(finished):
+    return json.loads((finished[0] / "run/config.json").read_text())
+
+
+def card_of(record, step, folder):
+    (folder / "config.json").write_text(json.dumps(record))
+    return model_card(RunDirectory(folder), step)
+
+
+def test_the_card_leaves_out_what_a_users_own_code_was_given(record, tmp_path):
+    record["config"]["train_losses"]["judge"] = {"$call": "tests.toy.Mlp", "dropout": 90210}
+    record["config"]["train_losses"]["dpo"]["batch"] = "https://user:password@host"
+    record["config"]["train_ds"] |= {"chat_template": "/home/me/t.jinja", "path": "hf://datasets/org/pairs/a.jsonl"}
+    card = card_of(record, 2, tmp_path)
+    assert "train_losses.judge: tests.toy.Mlp(...)" in card and "data set: org/pairs\n" in card
+    assert not [text for text in ("90210", "password", "/home") if text in card]
+
+
+@pytest.mark.parametrize(("step", "rates"), [(2, ["0.5"]), (3, ["0.5"]), (5, ["0.5", "0.25"])])
+def test_the_card_has_the_settings_that_made_its_steps(step, rates, record, tmp_path):
+    record["earlier"] = [{"until_step": 3, "config": copy.deepcopy(record["config"])}]
+    record["earlier"][0]["config"]["schedules"]["learning_rate"] = 0.5
+    record["config"]["schedules"]["learning_rate"] = 0.25
+    card = card_of(record, step, tmp_path)
+    assert re.findall(r"schedules.learning_rate: (.*)", card) == rates
+    assert re.findall(r"Settings of updates (.*)", card) == (["1 to 3", "4 to 5"] if step == 5 else [])
+
+
+def test_a_users_text_stays_text_in_the_card(record, tmp_path):
     text = "a\n\n# b\r<script>\u2028```\x1b[0m"
-    record["config"]["train_ds"]["path"], record["config"]["model"]["pretrained"] = text, "org/model@v1"
-    (tmp_path / "config.json").write_text(json.dumps(record))
+    record["config"]["model"] |= {"pretrained": "org/model@v1", "lora_targets": text}
+    record["model"]["initial weights"] = "revision 123"
     (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 1, "split": text, text: 1}) + "\n")
-    card = model_card(RunDirectory(tmp_path), 2)
+    card = card_of(record, 2, tmp_path)
     assert card.startswith('---\nbase_model: "org/model"\n') and "\x1b" not in card
     shown = [line for line in card.splitlines() if "<script>" in line or "# b" in line or "```" in line]
-    assert len(shown) == 4 and all(line.startswith("    ") for line in shown)
+    assert len(shown) == 3 and all(line.startswith("    ") for line in shown)
+
+
+def test_the_command_exports_the_best_step_by_default(tmp_path, capsys):
+    fields = [*tiny_dpo(tiny_llama(tmp_path / "base"), tmp_path), "num_train_steps=2", "model.lora_rank=2"]
+    fields += ["evals.eval.every=1", "checkpointer.best_metric=eval/losses/total", "checkpointer.save_interval_steps=1"]
+    train_config("dpo", run := tmp_path / "run", *fields, "evals.eval.summaries={}")
+    rows = [{"step": step, "split": "eval", "losses/total": loss} for step, loss in [(1, 0.25), (2, 0.5)]]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert commands.main(["export", str(run), str(tmp_path / "out")]) == 0
+    card = (tmp_path / "out/README.md").read_text()
+    assert "Step 1 is in" in capsys.readouterr().out and "for 1 of 2 updates" in card and "total: 0.25" in card
+    assert hub.model_folder(run / "export/adapter") == tmp_path / "base"
 
 
 @pytest.mark.parametrize("exists", [True, False])
@@ -143,7 +188,7 @@ def test_a_run_exports_the_same_bytes_without_its_base_model(name, tmp_path, cap
     else:
         fields = [f"model.pretrained={tiny_bert(base)}", "train_ds.batch_size=2"]
     train_config(name, tmp_path / "run", *fields, "num_train_steps=2", "eval_ds=None")
-    assert "keeps 100.0% of the update" in capsys.readouterr().out
+    assert "In float32 the export is exact" in capsys.readouterr().out
     shutil.rmtree(base)
     assert commands.main(["export", str(tmp_path / "run"), str(tmp_path / "again")]) == 0
     assert contents(tmp_path / "again") == contents(tmp_path / "run/export")

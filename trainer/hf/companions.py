@@ -2,12 +2,12 @@
 
 import json
 import pathlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
-from trainer.hf import hub
+from trainer.hf import end_tokens, hub
 from trainer.system import files
 
 TOKENIZER_FILES = (
@@ -18,25 +18,51 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
+    hub.NAMED_TEMPLATES,
 )
 GENERATION = "generation_config.json"
 
-_OTHER_FILES = ("*processor_config.json", "LICENSE*", "NOTICE*")
+_OTHER_FILES = ("*processor_config.json", *hub.LICENSE_FILES)
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+# Some versions of transformers save how a model was opened: from which paths, and with which access token.
+_LOCAL_KEYS = (
+    *("_name_or_path", "name_or_path", "cache_dir", "token", "use_auth_token"),
+    *("tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file", "added_tokens_file"),
+)
+# These name code that came with the source. What was trained is transformers' own class, which loads without them.
+_CODE_KEYS = ("auto_map", "custom_pipelines")
 
 
 def write(source: str | None, config: Mapping[str, Any], dtype: str, folder: epath.Path) -> None:
     """Completes an export of a model trained from `source`. Files that the pipeline put into `folder` are kept."""
-    config = _with_dtype(config, dtype)
+    trained = json.loads(files.read(folder / GENERATION)) if (folder / GENERATION).exists() else {}
+    _write_generation_config(source, config, trained, folder)
+    config = _with_dtype(_with_new_ends(source, config, end_ids(trained), folder), dtype)
     original = hub.model_folder(source) / "config.json" if source else None
     if original and config == hub.read_json(original) and hub.setting(config, *_DTYPE_KEYS):
         _copy(original, folder / "config.json")
     else:
         write_json(folder / "config.json", config | {"dtype": dtype})
-    _write_generation_config(source, config, folder)
     if source:
         copy_files(hub.model_folder(source), _OTHER_FILES, folder)
+    drop_private_settings(folder)
+
+
+def drop_private_settings(folder: epath.Path) -> None:
+    """Rewrites each config in `folder` that names a local path, an access token, or code that is not exported."""
+
+    def public(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: public(value) if key.endswith(("_config", "_processor")) and isinstance(value, dict) else value
+            for key, value in settings.items()
+            if key not in (*_LOCAL_KEYS, *_CODE_KEYS)
+        }
+
+    for path in folder.glob("*config.json"):
+        settings = json.loads(files.read(path))
+        if public(settings) != settings:
+            write_json(path, public(settings))
 
 
 def copy_tokenizer_if_absent(source: str | None, folder: epath.Path) -> None:
@@ -76,19 +102,36 @@ def copy_files(source: epath.PathLike, patterns: Iterable[str], folder: epath.Pa
     """Copies the files that `folder` lacks."""
     for pattern in patterns:
         for path in epath.Path(source).glob(pattern):
-            if not path.is_dir() and not (folder / path.name).exists():
-                _copy(path, folder / path.name)
+            target = folder / path.relative_to(source)
+            if not path.is_dir() and not target.exists():
+                _copy(path, target)
 
 
 def _copy(source: epath.PathLike, target: epath.Path) -> None:
     files.write_atomically(target, files.retry(epath.Path(source).read_bytes, f"read {source}"))
 
 
-def _write_generation_config(source: str | None, config: Mapping[str, Any], folder: epath.Path) -> None:
+def _with_new_ends(
+    source: str | None, config: Mapping[str, Any], trained: Sequence[int], folder: epath.Path
+) -> Mapping[str, Any]:
+    """Names the trained end tokens that the base model lacks, in the tokenizer's files and in the returned config.
+
+    The first of `trained` ends an answer. Any other ends a tool call or plain text, so it doesn't become the EOS.
+    """
+    known = end_ids(generation_settings(source and str(hub.model_folder(source)), config))
+    if not (new := [end for end in trained if end not in known]):
+        return config
+    eos = trained[0] if trained[0] in new else None
+    end_tokens.mark(new, eos, folder)
+    return config if eos is None else hub.with_setting(config, eos_token_id=eos)
+
+
+def _write_generation_config(
+    source: str | None, config: Mapping[str, Any], trained: Mapping[str, Any], folder: epath.Path
+) -> None:
     """Writes the source's generation config, with the end tokens that the pipeline trained added to it."""
     file, target = generation_file(source), folder / GENERATION
     theirs = generation_settings(source, config)
-    trained = json.loads(target.read_bytes()) if target.exists() else {}
     merged = theirs | {key: value for key, value in trained.items() if key != "eos_token_id"}
     if added := [end for end in end_ids(trained) if end not in end_ids(theirs)]:
         merged["eos_token_id"] = end_ids(theirs) + added

@@ -46,11 +46,8 @@ Weights = Mapping[str, Mergeable]
 def choose_dtype(requested: str | None, config: Mapping[str, Any], source: Mapping[str, Tensor]) -> str:
     """Returns the requested dtype. The default is the source's, which a server loads without rounding it again."""
     if requested is None:
-        if (named := hub.dtype_of(config)) in STORED_AS:
-            return named
-        # A config may name no dtype, or float32 for weights that are stored in 16 bits.
-        largest = max(source.values(), key=lambda tensor: math.prod(tensor.shape), default=None)
-        return next((dtype for dtype, code in STORED_AS.items() if largest and largest.dtype == code), "float32")
+        named = hub.dtype_of(config)
+        return named if named in STORED_AS else _dtype_of_values(source)
     if requested not in _DTYPES:
         raise ConfigError(f"Weights can't be exported as {requested!r}. {suggest(requested, _DTYPES)}")
     return requested
@@ -179,6 +176,17 @@ def device_bytes(shapes: Weights, names: WeightNames) -> int:
     index, leaves = (0,) * names.stacked_axes(path), jax.tree.leaves(shapes[path])
     needs = [layerwise.gatherer(leaf.sharding).lower(leaf, index).compile().memory_analysis() for leaf in leaves]
     return sum(need.output_size_in_bytes + need.temp_size_in_bytes for need in needs)
+
+
+def _dtype_of_values(source: Mapping[str, Tensor]) -> str:
+    """A config may name no dtype, or float32 for what are really 16-bit weights. The largest tensor shows which."""
+    if not source:
+        return "float32"
+    largest = max(source.values(), key=lambda tensor: math.prod(tensor.shape))
+    sample = largest.read((slice(0, min(64, largest.shape[0])),))
+    if sample.dtype == np.float16:
+        return "float16"
+    return "bfloat16" if np.array_equal(sample, sample.astype(jnp.bfloat16)) else "float32"
 
 
 def _visit_tensors(weights: Weights, names: WeightNames, visit: Visitor) -> None:

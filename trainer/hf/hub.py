@@ -9,7 +9,7 @@ import pathlib
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import filelock
@@ -27,20 +27,23 @@ ORIGIN = "origin.json"
 """In a folder that stands in for a model and has only its small files: the name of that model and of its tensors."""
 CARRIED = "carried"
 """In such a folder: how the names of the files begin that hold the tensors which an export copies."""
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+LICENSE_FILES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
 
+_CARD = "README.md"
 _SMALL_FILES = (
     *("generation_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model"),
-    *("chat_template.jinja", "chat_template.json"),
+    *("chat_template.jinja", "chat_template.json", _CARD),
 )
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _CONFIG_FILES = ("config.json", "adapter_config.json")
 # Without any other file a model fails to load. Without these it would load, and behave differently.
 _QUIETLY_MISSED = ("tokenizer_config.json", "chat_template.jinja", "generation_config.json")
 _IN_A_BUCKET = (
-    *(*_CONFIG_FILES, *_SMALL_FILES, ORIGIN),
-    *("*.model", "LICENSE*", "NOTICE*", "*.safetensors", "*.safetensors.index.json"),
+    *(*_CONFIG_FILES, *_SMALL_FILES, *LICENSE_FILES, NAMED_TEMPLATES, ORIGIN),
+    *("*.model", "*.safetensors", "*.safetensors.index.json"),
 )
 _LICENSE_FIELDS = ("license", "license_name", "license_link")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?")
@@ -57,7 +60,10 @@ def model_folder(name_or_folder: str | os.PathLike[str], *, weights: bool = Fals
         return _folder(name_or_folder, weights)
     base = base_of(adapter)
     if not base or pathlib.Path(base).resolve() == adapter.resolve():
-        raise ModelError(f"{adapter / 'adapter_config.json'} must name another model in base_model_name_or_path.")
+        raise ModelError(
+            f"{adapter / 'adapter_config.json'} doesn't name the model that it adapts. "
+            "Set its base_model_name_or_path to that model's hub name or folder."
+        )
     try:
         return _folder(base, weights)
     except ModelError as error:
@@ -73,9 +79,15 @@ def adapter_folder(name_or_folder: str | os.PathLike[str], *, weights: bool = Fa
 
 
 def base_of(adapter: pathlib.Path) -> str:
-    """The name of an adapter's base model, with its revision if the adapter pins one."""
+    """The name of an adapter's base model, with its revision if the adapter pins one.
+
+    An exported adapter doesn't name a local folder. While it lies in `RUN/export/adapter`, the run's record does.
+    """
     config = read_json(adapter / "adapter_config.json")
     base, revision = config.get("base_model_name_or_path") or "", config.get("revision")
+    origin = pathlib.Path(os.path.abspath(adapter / "../../assets/base_model")) / ORIGIN
+    if not base and origin.exists():
+        return read_json(origin)["name"]
     return f"{base}@{revision}" if revision and is_hub_name(base) else base
 
 
@@ -107,7 +119,7 @@ def license_of(name_or_folder: str | os.PathLike[str]) -> dict[str, str]:
     import huggingface_hub
 
     try:
-        header = huggingface_hub.metadata_load(model_folder(name_or_folder) / "README.md") or {}
+        header = huggingface_hub.metadata_load(model_folder(name_or_folder) / _CARD) or {}
     except Exception:  # There is no card, or its header is not valid, which the YAML parser has its own errors for.
         return {}
     return {field: header[field] for field in _LICENSE_FIELDS if isinstance(header.get(field), str)}
@@ -186,6 +198,7 @@ def _copy_from_bucket(address: str, weights: bool) -> pathlib.Path:
 
     def copy(name: str) -> None:
         draft = folder / f"{name}.partial"
+        draft.parent.mkdir(exist_ok=True)
         with (epath.Path(address) / name).open("rb") as source, draft.open("wb") as target:
             shutil.copyfileobj(source, target, _COPY_SIZE)
         draft.replace(folder / name)
@@ -204,8 +217,9 @@ def _copy_from_bucket(address: str, weights: bool) -> pathlib.Path:
 def _list_bucket(address: str) -> dict[str, tuple[int, int]]:
     """The size and time of each of the model's files."""
     try:
-        paths = sorted(epath.Path(address).iterdir())
-        stats = {path.name: path.stat() for path in paths if any(fnmatch.fnmatch(path.name, p) for p in _IN_A_BUCKET)}
+        root = epath.Path(address)
+        names = sorted(str(path.relative_to(root)) for path in [*root.iterdir(), *root.glob(NAMED_TEMPLATES)])
+        stats = {name: (root / name).stat() for name in _matching(names, _IN_A_BUCKET)}
     except (FileNotFoundError, NotADirectoryError):
         stats = {}
     except Exception as error:  # Each kind of storage has its own exceptions.
@@ -213,6 +227,10 @@ def _list_bucket(address: str) -> dict[str, tuple[int, int]]:
     if not stats:
         raise ModelError(f"There is no model in {address}. Give the folder that holds the model's config.json.")
     return {name: (stat.length, stat.mtime) for name, stat in stats.items()}
+
+
+def _matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    return [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
 
 
 @functools.cache
@@ -241,18 +259,22 @@ def _download(name: str, revision: str | None, weights: bool) -> pathlib.Path:
     if folder is None:
         # The config comes last, so that a download that fails doesn't look like a cached model the next time.
         _fetch_all(name, revision, _SMALL_FILES)
+        _fetch_listed(name, revision)
         config = _fetch(name, revision, "config.json") or _fetch(name, revision, "adapter_config.json")
         if config is None:
             raise FileNotFoundError(name)
         folder = config.parent
+    in_cache = functools.partial(huggingface_hub.try_to_load_from_cache, name, revision=folder.name)
+    cached_by_another_program = not weights and in_cache(_CARD) is None
     try:
         _fetch_all(name, folder.name, _WEIGHT_FILES if weights else _SMALL_FILES)
+        if cached_by_another_program:
+            _fetch_listed(name, folder.name)
         if weights and (index := folder / "model.safetensors.index.json").exists():
             _fetch_all(name, folder.name, set(read_json(index).get("weight_map", {}).values()))
     except Exception as error:
         if not _is_out_of_reach(error) or (weights and not any(folder.glob("*.safetensors"))):
             raise
-        in_cache = functools.partial(huggingface_hub.try_to_load_from_cache, name, revision=folder.name)
         unknown = [file for file in _QUIETLY_MISSED if in_cache(file) is None]
         if unknown and not weights and not huggingface_hub.is_offline_mode():
             console.say(f"The hub can't be asked, so {name} is used as it is cached, without {' or '.join(unknown)}.")
@@ -264,6 +286,18 @@ def _is_out_of_reach(error: Exception) -> bool:
     from huggingface_hub import errors
 
     return _status(error) in (401, 403) or (isinstance(error, errors.LocalEntryNotFoundError) and not _status(error))
+
+
+def _fetch_listed(name: str, revision: str | None) -> None:
+    """Fetches the licences and the extra templates, whose names only a listing gives."""
+    import huggingface_hub
+
+    try:
+        listed = huggingface_hub.list_repo_files(name, revision=revision)
+        _fetch_all(name, revision, _matching(listed, (*LICENSE_FILES, NAMED_TEMPLATES)))
+    except Exception as error:
+        if _status(error) not in (401, 403, 404):  # A mirror may serve neither listings nor such files.
+            raise
 
 
 def _fetch_all(name: str, revision: str | None, names: Iterable[str]) -> None:

@@ -80,7 +80,8 @@ def adapter_config(
     token_ids: Sequence[int],
 ) -> dict[str, Any]:
     """Returns the contents of `adapter_config.json` for an adapter with these tensors."""
-    base, _, revision = base.partition("@") if hub.is_hub_name(base) else (base, "", "")
+    # An adapter gets published, so it doesn't name a folder. `hub.base_of` finds one in the run.
+    base, _, revision = base.partition("@") if hub.is_hub_name(base) else ("", "", "")
     alpha = round(scale * rank, 5)
     whole = {name.removesuffix(".weight").removesuffix(".bias") for name in saved_in_full(tensors)}
     # peft saves a sequence's `classifier` as one module, so its parts can't be listed as well.
@@ -88,7 +89,7 @@ def adapter_config(
     config = {
         "peft_type": "LORA",
         "task_type": task,
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base or None,
         "revision": revision or None,
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,

@@ -1,92 +1,124 @@
 """Writes an export's `README.md` from the run's `config.json` and `metrics.jsonl`.
 
-Anything that a user chose, such as a path or a metric's name, goes in a code block, so that it can't act as markup.
+A card gets published, so it shows only the fields that are listed here, and of those only numbers and names of code.
+Anything that a user chose, such as a metric's name, goes in a code block, so that it can't act as markup.
 """
 
+import fnmatch
 import json
-import os
 import re
-import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.core import trees
+from trainer import config
+from trainer.hf import hub
 from trainer.models.hooks import INITIAL_WEIGHTS
 from trainer.runs.directory import RunDirectory
 from trainer.runs.history import read_rows
-from trainer.runs.record import defining_fields
-from trainer.system import console
+from trainer.system import console, files
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@.*)?")
-_ROWS_IN_A_CONFIG = ("train_ds.source*", "train_ds.data", "train_ds.data[[]*")
-_METHOD = ("model", "model.lora_rank", "model.quantize", "trainstep", "init_transform", "ema_decay")
+_FIELDS = (
+    *("model", "model.lora_rank", "model.lora_alpha", "init_transform", "trainstep", "ema_decay", "seed"),
+    *("train_ds", "train_ds.batch_size", "train_ds.max_length", "train_ds.rewards.*"),
+    *("train_ds.num_generations", "train_ds.max_new_tokens", "train_ds.temperature"),
+    *("train_losses.*", "optimizer*", "schedules.*"),
+)
+_TEXT_FIELDS = ("model.lora_targets", "model.quantize", "precision", "train_losses.*.loss_type", "schedules.*.decay")
+_LIBRARIES = ("trainer.", "optax.")
+_CODE = re.compile(r"[\w.]+\(\.\.\.\)|(trainer|optax)\.[\w.]+")
+_HUB_DATASET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+).*")
 _WIDEST_VALUE = 200
 
 
-def model_card(directory: RunDirectory, step: int, quantization: str = "") -> str:
+def model_card(directory: RunDirectory, step: int) -> str:
+    """Describes the weights after `step` updates, which need not be the run's last."""
     record = directory.read_record()
-    settings = _settings(record["config"]) if record["config"] else {}
-    base = settings.get("model.pretrained")
-    method = {path: value for path, value in settings.items() if path in _METHOD or _is_a_loss(path)}
-    counts = {
-        f"{split} {unit}": counted[unit]
-        for split, counted in record["datasets"].items()
-        for unit in ("examples", "tokens")
-        if counted.get(unit)
-    }
+    base = _base_on_the_hub(record)
+    header = ({"base_model": base["name"]} if base else {}) | _license(directory)
     sections = {
-        "Base model": {"name": base, "weights": record["model"].get(INITIAL_WEIGHTS)} if base else {},
-        "Method": method,
-        "Data": {path: value for path, value in settings.items() if path == "train_ds" or _is_a_file(path)} | counts,
-        "Final metrics": _final_metrics(directory, step),
-        "Settings": settings,
+        "Base model": base,
+        **_settings_by_steps(record, step),
+        "Metrics": _metrics(directory, step),
         "Versions": record["versions"],
     }
-    on_the_hub = _HUB_NAME.fullmatch(str(base))
-    is_local = os.path.exists(os.path.join(record["launched_in"], str(base)))
-    header = f"base_model: {json.dumps(on_the_hub[1])}\n" if on_the_hub and not is_local else ""
+    fields = "".join(f"{name}: {json.dumps(value)}\n" for name, value in header.items())
     parts = [
-        f"---\n{header}tags:\n- generated_from_trainer\n---",
+        f"---\n{fields}tags:\n- generated_from_trainer\n---",
         "# Model card",
         f"This model was trained with `trainer` for {step:,} of {record['total_steps']:,} updates.",
-        *(["## Quantization", _indented(quantization)] if quantization else []),
         *(f"## {title}\n\n{_block(values)}" for title, values in sections.items() if values),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _settings(saved_config: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves out the model's defaults. Its exported config has its size, and a pretrained model ignores them."""
-    given = [f"model.{name}*" for name in saved_config.get("model", ())]
-    return {
-        path: value
-        for path, value in defining_fields(saved_config).items()
-        if value is not None and not trees.matches(path, _ROWS_IN_A_CONFIG)
-        if not path.startswith("model.") or trees.matches(path, given)
+def _base_on_the_hub(record: Mapping[str, Any]) -> dict[str, str]:
+    """The base model's name and revision. A folder has no revision, and its name means nothing to a reader."""
+    name = (record["config"] or {}).get("model", {}).get("pretrained")
+    weights = record["model"].get(INITIAL_WEIGHTS, "")
+    if isinstance(name, str) and weights.startswith("revision "):
+        return {"name": name.partition("@")[0], "weights": weights}
+    return {}
+
+
+def _license(directory: RunDirectory) -> dict[str, str]:
+    origin = directory.base_model / hub.ORIGIN
+    return json.loads(files.read(origin)).get("license", {}) if files.exists(origin) else {}
+
+
+def _settings_by_steps(record: Mapping[str, Any], step: int) -> dict[str, dict[str, Any]]:
+    """The settings that made the first `step` updates, under a title for each stretch of steps that shared them."""
+    counts = {  # The record has them for its latest settings only.
+        f"{split} {unit}": counted[unit]
+        for split, counted in record["datasets"].items()
+        for unit in ("examples", "tokens")
+        if counted.get(unit)
     }
+    stretches = [(each["until_step"], _settings(each["config"])) for each in record.get("earlier") or ()]
+    stretches.append((step, _settings(record["config"]) | counts))
+    if stretches[0][0] >= step:
+        return {"Settings": stretches[0][1]}
+    sections, done = {}, 0
+    for until, settings in stretches:
+        if (last := min(until, step)) > done:
+            sections[f"Settings of updates {done + 1:,} to {last:,}"] = settings
+            done = last
+    return sections
 
 
-def _is_a_file(path: str) -> bool:
-    return path.startswith("train_ds.path")
+def _settings(saved_config: Mapping[str, Any] | None) -> dict[str, Any]:
+    fields = config.flatten(saved_config) if saved_config else {}
+    # What a user's own function takes could be anything, so it is shown by its name alone.
+    theirs = [path for path, value in fields.items() if _is_code(value) and not value.startswith(_LIBRARIES)]
+    inside_theirs = tuple(f"{path}{separator}" for path in theirs for separator in ".[")
+    shown = {}
+    for path, value in fields.items():
+        if value is None or path.startswith(inside_theirs):
+            continue
+        is_plain = isinstance(value, int | float) or _is_code(value)
+        if _is_among(path, _TEXT_FIELDS) or (is_plain and _is_among(path, _FIELDS)):
+            shown[path] = value
+        elif path == "train_ds.path" and (dataset := _HUB_DATASET.fullmatch(str(value))):
+            shown["data set"] = dataset[1]
+    return shown
 
 
-def _is_a_loss(path: str) -> bool:
-    return path.startswith("train_losses") and path.count(".") <= 1
+def _is_among(path: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns)
 
 
-def _final_metrics(directory: RunDirectory, step: int) -> dict[str, Any]:
+def _is_code(value: object) -> bool:
+    return isinstance(value, str) and bool(_CODE.fullmatch(value))
+
+
+def _metrics(directory: RunDirectory, step: int) -> dict[str, float]:
     """The last values of each split up to `step`, without timings, which would make equal runs differ."""
     last = {row["split"]: row for row in read_rows(directory.metrics_file) if row["step"] <= step}
     return {
         f"{split} {name}": float(f"{value:.6g}") if isinstance(value, float) else value
         for split, row in sorted(last.items())
         for name, value in row.items()
-        if name != "split" and not name.startswith("perf/")
+        if isinstance(value, int | float) and not name.startswith("perf/")
     }
-
-
-def _indented(paragraph: str) -> str:
-    return textwrap.indent(textwrap.fill(console.printable(paragraph), 100), "    ")
 
 
 def _block(values: Mapping[str, Any]) -> str:
