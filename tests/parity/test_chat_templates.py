@@ -105,7 +105,7 @@ def tokenizer_for(template):
 
 def verdict(tokenizer, row):
     cls = Preference if "chosen" in row else SFT
-    pipeline, tally = cls(batch_size=1, max_length=100_000, assistant_turns_only=True), Tally()
+    pipeline, tally = cls(batch_size=1, max_length=100_000), Tally()
     vars(pipeline)["loaded_tokenizer"] = tokenizer  # Saving and loading 200 tokenizers would take longer than the test.
     try:
         examples = [example.tokens for example in pipeline.encode(Record(row), tally)]

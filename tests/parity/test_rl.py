@@ -111,7 +111,11 @@ def test_a_reward_model_scores_as_in_transformers(tmp_path):
     prompts = [row["prompt"] for row in ROWS[:3]] + ["the", "it is" * 20]
     completions = [[{"role": "assistant", "content": "blue" * n}] for n in (0, 1, 9)] + [" blue", "<|endoftext|>"]
     texts = (prompt + completion for prompt, completion in zip(prompts, completions, strict=True))
-    texts = [text if isinstance(text, str) else tokenizer.apply_chat_template(text, tokenize=False) for text in texts]
+    eos = tokenizer.eos_token  # TRL's RewardTrainer ends a plain string with it, as we do.
+    texts = [
+        text.removesuffix(eos) + eos if isinstance(text, str) else tokenizer.apply_chat_template(text, tokenize=False)
+        for text in texts
+    ]
     expected = [model(**tokenizer(text, add_special_tokens=False, return_tensors="pt")).logits.item() for text in texts]
     np.testing.assert_allclose(trainer.rl.ModelReward(folder)(prompts, completions), expected, atol=1e-5)
 

@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 
 from trainer.cli.flags import Parser, step_or_best
-from trainer.data.chat.prompts import encode_question, tokenizer_of
+from trainer.data.chat.prompts import tokenizer_of
+from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
 from trainer.models.decoder.model import as_decoder
 from trainer.system import console, runtime
 from trainer.tokens.layout import sequence_layout
@@ -20,7 +21,7 @@ def run(argv: list[str]) -> None:
     parser.add_argument("run", metavar="RUN", help="a run's directory")
     parser.add_argument("prompts", metavar="PROMPT", nargs="+")
     parser.add_argument("--step", type=step_or_best, help="a number or best; by default the newest")
-    parser.add_argument("--plain", action="store_true", help="continue the text, instead of using the chat template")
+    parser.add_argument("--plain", action="store_true", help="continue the text, even if the run was trained on chats")
     parser.add_argument("--max_new_tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
     parser.add_argument("--top_k", type=int, help="draw only from this many of the most likely tokens")
@@ -30,14 +31,16 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--seed", type=int, default=0)
     flags, overrides = parser.parse(argv)
     runtime.enable_compilation_cache()
-    saved = SavedRun(flags.run, overrides)
+    saved = SavedRun(flags.run, overrides, without_data=True)
     step = saved.choose_step(flags.step)
     with saved.where_launched():
         trainstep = dataclasses.replace(saved.trainer.trainstep, sharding=saved.sharding)
-        model, tokenizer = as_decoder(trainstep.model), tokenizer_of(saved.trainer.train_ds)
+        model, pipeline = as_decoder(trainstep.model), saved.trainer.train_ds
         settings = {name: getattr(flags, name) for name in _SETTINGS}
-        sampler = model.sampler(tokenizer, precision=resolve_precision(trainstep.precision), **settings)
-        prompts = [encode_question(tokenizer, prompt, plain=flags.plain) for prompt in flags.prompts]
+        sampler = model.sampler(tokenizer_of(pipeline), precision=resolve_precision(trainstep.precision), **settings)
+        # The run has stored the form of its data in this field, so the data need not be there any more.
+        was_chat = getattr(pipeline, "use_chat_template", False) if "learned" in saved.record else reads_chats(pipeline)
+        prompts = [encode_question(pipeline, prompt, as_chat=was_chat and not flags.plain) for prompt in flags.prompts]
         after = sampler(saved.params(step), prompts, seed=flags.seed)
         row = sequence_layout([0, 0]) | {"segment_ids": np.ones(2, np.int32)}
         initial = trainstep.init({name: column[None] for name, column in row.items()}, skip_optimizer=True)

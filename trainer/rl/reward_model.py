@@ -9,7 +9,13 @@ import jax
 import numpy as np
 
 from trainer.core import trees
+from trainer.data.chat.columns import Columns
+from trainer.data.chat.messages import is_assistant
+from trainer.data.chat.prompts import encode_answered
 from trainer.data.chat.tokenizer import Tokenizer
+from trainer.data.chat.tool_calls import calls_of
+from trainer.data.example import Tally
+from trainer.data.readers import Record
 from trainer.errors import ConfigError
 from trainer.hf import hub
 from trainer.models.decoder.reward import RewardModel
@@ -26,7 +32,8 @@ _LEAST_WIDTH = 32
 class ModelReward:
     """Rewards a completion with a decoder's score of the prompt and the completion together.
 
-    The model uses its own tokenizer and chat template. It is loaded whole onto one device when it is first called.
+    The model uses its own tokenizer and chat template. It gets the tokens that `trainer.data.Preference` would give
+    it in training. It is loaded whole onto one device when it is first called.
 
     Attributes:
         pretrained: The hub name or folder of a sequence classifier with one label, such as an export of
@@ -40,9 +47,19 @@ class ModelReward:
     pretrained: str
     precision: Precision | None = None
 
-    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
-        """Returns the score of each completion. Both arguments hold strings, or both hold lists of messages."""
-        texts = [self._encode(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
+    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float]:
+        """Returns the score of each completion.
+
+        Args:
+            prompts: Strings, or lists of messages.
+            completions: The whole answers, in the same form.
+            **columns: The data's other columns. The chat template gets `tools` and `chat_template_kwargs` from them.
+        """
+        lists = {name: column for name, column in columns.items() if isinstance(column, list)}
+        texts = [
+            self._encode(prompt, completion, {name: column[number] for name, column in lists.items()})
+            for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
+        ]
         self._model.check_length(max(map(len, texts)))
         # Widths are powers of two, so that few shapes are compiled.
         widths = np.array([1 << (max(_LEAST_WIDTH, len(ids)) - 1).bit_length() for ids in texts])
@@ -66,14 +83,13 @@ class ModelReward:
             raise ConfigError(f"{self.pretrained} is no reward model: it is not a sequence classifier with one label.")
         _ = self._model.architecture
         for prompt in prompts:
-            self._encode(prompt)
+            self._encode(prompt, "" if isinstance(prompt, str) else [{"role": "assistant", "content": ""}], {})
 
-    def _encode(self, text_or_chat: Any) -> list[int]:
-        tokenizer = Tokenizer.load(self.pretrained)
-        if isinstance(text_or_chat, str):
-            ids = tokenizer.encode(text_or_chat, add_special_tokens=False)
-        else:
-            ids = tokenizer.encode_rendered(tokenizer.render(text_or_chat))
+    def _encode(self, prompt: Any, completion: Any, columns: dict[str, Any]) -> list[int]:
+        if not isinstance(prompt, str) and is_assistant(prompt[-1]) and not calls_of(prompt[-1]):
+            prompt = prompt[:-1]  # It is the start of the answer, which the completion includes.
+        variables = Columns(Record(columns), Tally()).variables
+        ids = encode_answered(Tokenizer.load(self.pretrained), prompt, completion, variables)
         while len(ids) > 1 and ids[-1] == self._pad_id:  # transformers scores the last token that is not padding.
             ids.pop()
         return ids

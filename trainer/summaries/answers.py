@@ -11,7 +11,8 @@ import numpy as np
 from trainer.core.from_root import from_root
 from trainer.core.keys import Key
 from trainer.core.trees import Tree
-from trainer.data.chat.prompts import encode_question, tokenizer_of
+from trainer.data.chat.prompts import tokenizer_of
+from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
 from trainer.models.decoder.model import as_decoder
 from trainer.models.decoder.sampling import Sampler
 from trainer.summaries.base import Summary, TextValue
@@ -26,7 +27,7 @@ class Answers(Summary):
 
     Attributes:
         prompts: The texts to answer. With none, nothing is logged.
-        plain: Continues each prompt as it is. Otherwise it is a user's message, if the tokenizer has a chat template.
+        plain: Continues each prompt as it is. Otherwise it is a user's message, if the training data holds chats.
         max_new_tokens: An answer is cut after so many tokens.
         temperature: Divides the logits. At 0 the most likely token is taken.
         top_p: Draws only from the fewest most likely tokens whose probabilities add up to this.
@@ -69,8 +70,8 @@ class Answers(Summary):
         Returns:
             The new tokens, `[prompts, max_new_tokens]`, negative after an answer's end.
         """
-        sampler, tokenizer = self._sampler(), tokenizer_of(self.train_ds)
-        prompts = [encode_question(tokenizer, prompt, plain=self.plain) for prompt in self.prompts]
+        sampler, as_chat = self._sampler(), not self.plain and reads_chats(self.train_ds)
+        prompts = [encode_question(self.train_ds, prompt, as_chat=as_chat) for prompt in self.prompts]
         return sampler.token_array(params, prompts, seed=self.seed)
 
     def decode(self, tokens: jax.Array) -> list[str]:

@@ -28,6 +28,13 @@ OPENS_A_THOUGHT = PLAIN.replace("[assistant]", "[assistant](think)")
 # What precedes an answer changes once the answer is there.
 NUMBERS_FROM_THE_END = PLAIN.replace("[{{ m.role }}]", "{{ loop.revindex }}[{{ m.role }}]")
 
+# Only the next turn's marker ends an answer: <image> opens a question, and <s> a tool's result.
+ENDS_WITH_NEXT_MARKER = (
+    "{% for m in messages %}{{ {'user': '<image>', 'tool': '<s>'}.get(m.role, '[assistant]') }}{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}"
+    "{% endfor %}" + _GENERATION_PROMPT
+)
+
 PARTS = PLAIN.replace(
     "{{ m.content }}",
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"

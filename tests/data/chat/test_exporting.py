@@ -6,7 +6,7 @@ import pytest
 from etils import epath
 
 from tests.data.chat import templates
-from tests.data.chat.helpers import chat, report, user
+from tests.data.chat.helpers import chat, user
 from trainer.data import Text
 from trainer.data.chat.tokenizer import Tokenizer
 
@@ -66,15 +66,11 @@ def test_a_class_that_only_the_source_model_gave_is_named_beside_another(source,
         (ENDS_WITH_ANOTHER_TOKEN, STRINGS, [1]),
         (ENDS_WITH_ANOTHER_TOKEN, CHATS + STRINGS, [2, 1]),
         (ENDS_WITH_ANOTHER_TOKEN + "{% if not add_generation_prompt %}</s>{% endif %}", CHATS, [1, 2]),
-        (NEVER_ENDS, CHATS, None),
+        (NEVER_ENDS, CHATS, [1]),
+        (templates.ENDS_WITH_NEXT_MARKER, CHATS, [2]),
     ],
 )
 def test_the_stop_tokens_are_those_that_were_trained(sft, tmp_path, template, rows, expected):
     sft(source=rows, chat_template=template).export(epath.Path(tmp_path))
     written = contents(tmp_path).get("generation_config.json")
     assert (written and json.loads(written)["eos_token_id"]) == expected
-
-
-def test_the_run_says_when_no_stop_token_is_trained(sft):
-    assert "no stop token is trained" in report(sft(chat_template=NEVER_ENDS), **CHATS[0])
-    assert not report(sft(), **CHATS[0])

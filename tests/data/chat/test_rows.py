@@ -4,7 +4,7 @@ import pytest
 
 from tests.data.chat import templates
 from tests.data.chat.helpers import assistant, chat, marked, pair, report, system, user
-from trainer.errors import DataError
+from trainer.errors import ConfigError, DataError
 
 ANSWERS = {"chosen": [assistant("yes")], "rejected": [assistant("no")]}
 WHOLE_CHATS = {"chosen": chat("Q", "yes"), "rejected": chat("Q", "no")}
@@ -118,7 +118,39 @@ def test_system_tools_and_template_arguments(sft):
         '[assistant]«f{"n": 1}</s>»[tool]2</s>[assistant]«A</s>»'
     ]
     assert not report(sft(chat_template=templates.TOOLS), **row)
-    assert all(f"{name!r}, which the chat" in report(sft(), **row) for name in ("tools", "tool_calls", "mood"))
+    assert "'mood', which the chat" in report(sft(), messages=chat("Q", "A"), chat_template_kwargs={"mood": "calm"})
+
+
+def test_template_arguments_as_a_field(sft):
+    pipeline = sft(chat_template=templates.TOOLS, chat_template_kwargs={"mood": "calm"})
+    assert marked(pipeline, messages=chat("Q", "A"))[0].startswith("<s>[mood]calm[user]")
+    assert "[mood]shy[user]" in marked(pipeline, messages=chat("Q", "A"), chat_template_kwargs={"mood": "shy"})[0]
+    with pytest.raises(ConfigError, match="can't set 'tokenize'"):
+        sft(chat_template_kwargs={"tokenize": False})
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": chat("Q", "yes"), "rejected_response": "no"},
+        {"messages": chat("Q", "yes"), "rejected_response": [assistant("no")]},
+        {"messages": chat("Q", "yes"), "rejected_messages": chat("Q", "no")},
+        {"instruction": "Q", "response": "yes", "rejected_response": "no"},
+        {"messages": chat("Q", "yes"), "chosen": "yes", "rejected": "no"},
+    ],
+)
+def test_a_demonstration_with_a_rejected_answer_is_a_pair(preference, row):
+    assert pair(preference(), **row) == ("<s>[user]Q</s>[assistant]", "yes</s>", "no</s>")
+    assert not report(preference(), **row)
+
+
+def test_a_prompt_that_starts_the_answer_is_continued(sft, preference):
+    prompt = chat("Q", "It is")
+    assert marked(sft(), prompt=prompt, completion=" so") == ["<s>[user]Q</s>[assistant]It is« so</s>»"]
+    sides = {"chosen": [assistant(" so")], "rejected": [assistant("n't")]}
+    assert pair(preference(), prompt=prompt, **sides) == ("<s>[user]Q</s>[assistant]It is", " so</s>", "n't</s>")
+    cut = marked(sft(max_length=30), prompt=chat("a long question", "It is"), completion=" so")
+    assert cut == ["<s>[user]on</s>[assistant]It is« so</s>»"]
 
 
 @pytest.mark.parametrize(

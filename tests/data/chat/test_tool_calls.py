@@ -80,13 +80,47 @@ def test_a_null_that_the_tool_asks_for_stays(sft):
     assert '«add{"n": null}</s>»' in shown
 
 
+@pytest.mark.parametrize(
+    ("template", "what"),
+    [
+        (templates.PLAIN, "'tools'"),
+        (templates.TOOLS.replace("in m.tool_calls", "in []"), "'tool_calls'"),
+        (templates.TOOLS.replace("in messages", "in messages if m.role != 'tool'"), "a tool's result"),
+    ],
+)
+def test_tool_use_that_the_template_cannot_show_is_a_bad_row(sft, template, what):
+    with pytest.raises(DataError, match=f"has {what}, which .* Choose another template"):
+        encode(sft(chat_template=template), messages=around(call({"n": 1})), tools=TOOLS)
+
+
 def test_an_answer_that_the_template_empties_is_never_trained(sft, preference):
-    examples, lines = encode(sft(), messages=around(call({"n": 1})))
-    assert not examples and "1 dropped: the chat template shows nothing" in lines and "'tool_calls'" in lines
-    examples, lines = encode(preference(), prompt="Q", chosen=[assistant("A")], rejected=[call({})])
+    template = templates.PLAIN.replace("m.content", "m.content if m.role == 'user'")
+    examples, lines = encode(sft(chat_template=template), messages=[user("Q"), assistant("A")])
+    assert not examples and "1 dropped: the chat template shows nothing" in lines
+    examples, lines = encode(preference(chat_template=template), instruction="Q", chosen="A", rejected="B")
     assert not examples and "1 dropped" in lines
-    examples, lines = encode(sft(last_turn_only=True), messages=around(call({"n": 1})))
-    assert examples and "1 have 'tool_calls', which the chat template ignores" in lines
+
+
+def test_calls_as_roles_and_as_parts(sft):
+    first, second = (json.dumps({"name": "add", "arguments": {"n": n}}) for n in (1, 2))
+    as_roles = [assistant("So"), *({"role": "tool_call", "content": text} for text in (first, second))]
+    parts = [("reasoning", "hm "), ("text", "So"), ("tool_call", first), ("tool_call", second)]
+    as_parts = [assistant([{"type": kind, "value": value} for kind, value in parts])]
+    pipeline = sft(chat_template=templates.TOOLS.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}"))
+    for turn, thought in ((as_roles, ""), (as_parts, "hm ")):
+        messages = [user("Q"), *turn, {"role": "tool_response", "content": "3"}, assistant("A")]
+        assert marked(pipeline, messages=messages) == [
+            f'<s>[user]Q</s>[assistant]«{thought}Soadd{{"n": 1}}add{{"n": 2}}</s>»[tool]3</s>[assistant]«A</s>»'
+        ]
+
+
+def test_the_next_turns_marker_is_trained_where_it_ends_an_answer(sft):
+    pipeline = sft(chat_template=templates.ENDS_WITH_NEXT_MARKER)
+    messages = [user("Q"), call({"n": 1}), {"role": "tool", "content": "1"}, assistant("A"), user("R"), assistant("B")]
+    assert marked(pipeline, messages=messages) == [
+        '<image>Q[assistant]«add{"n": 1}<s>»1[assistant]«A<image>»R[assistant]«B<image>»'
+    ]
+    assert pipeline.loaded_tokenizer.turn_end_ids == [2, 0]
 
 
 def test_openais_preference_layout(preference):

@@ -29,9 +29,9 @@ def test_a_turn_that_is_marked_not_to_be_trained_is_context(sft, template, mark)
 
 
 def test_other_weights(sft, preference):
-    assert "taken as 1" in report(sft(), messages=[user("Q"), assistant("A") | {"weight": 0.5}])
-    with pytest.raises(DataError, match="weight of 0 or 1"):
-        encode(sft(), messages=[user("Q"), assistant("A") | {"weight": "no"}])
+    for weight in (0.5, 2, "no"):
+        with pytest.raises(DataError, match=r"message 2 .* weight of 0 or 1"):
+            encode(sft(), messages=[user("Q"), assistant("A") | {"weight": weight}])
     unwanted = [assistant("A") | {"weight": 0}]
     for examples, lines in (
         encode(sft(), prompt="Q", completion=unwanted),
@@ -41,23 +41,23 @@ def test_other_weights(sft, preference):
 
 
 @pytest.mark.parametrize("template", [templates.PLAIN, templates.DROPS_OLD_REASONING])
-def test_other_turns_in_a_completion_are_counted_or_left_out(sft, template):
+def test_other_turns_in_a_completion_are_left_out(sft, template):
     row = {"prompt": "Q", "completion": [assistant("(done)A"), RESULT, assistant("B")]}
     shown = [marked(sft(chat_template=template, assistant_turns_only=only), **row)[0] for only in (False, True)]
     assert [text.replace("(done)", "") for text in shown] == [
         "<s>[user]Q</s>[assistant]«A</s>[tool]T</s>[assistant]B</s>»",
         "<s>[user]Q</s>[assistant]«A</s>»[tool]T</s>[assistant]«B</s>»",
     ]
-    assert "trained unless assistant_turns_only" in report(sft(), **row)
+    assert marked(sft(chat_template=template), **row) == shown[1:]
 
 
 def test_context_turns_in_both_layouts_of_a_pair(preference, tiny_tokenizer):
     row = {"chosen": chat("Q", "A", "R", "B"), "rejected": chat("Q", "C", "S", "D")}
     row["rejected"][1] |= {"weight": 0}
-    assert marked(preference(assistant_turns_only=True), **row) == [
+    assert marked(preference(), **row) == [
         "<s>[user]Q</s>[assistant]«A</s>»[user]R</s>[assistant]«B</s>»C</s>[user]S</s>[assistant]«D</s>»"
     ]
-    padded = PaddedPreference(batch_size=1, tokenizer=tiny_tokenizer, assistant_turns_only=True)
+    padded = PaddedPreference(batch_size=1, tokenizer=tiny_tokenizer)
     (example,), _ = encode(padded, **row)
     labels = [example.tokens[f"{side}_labels"] for side in row]
     assert [padded.decode(ids[ids >= 0]) for ids in labels] == ["A</s>B</s>", "D</s>"]
@@ -67,6 +67,13 @@ def test_a_pair_whose_trained_turn_is_cut_off_is_dropped(preference):
     chosen = [assistant("A" * 20) | {"weight": 0}, user("R"), assistant("B")]
     examples, lines = encode(preference(max_length=30), prompt="Q", chosen=chosen, rejected=[assistant("C")])
     assert not examples and "1 dropped: a completion has no token to score" in lines
+
+
+def test_eos_ends_a_chat_whose_template_has_no_end_token(sft):
+    template = templates.PLAIN.replace("</s>", "\n")
+    assert marked(sft(chat_template=template), messages=chat("Q", "A", "R", "B")) == [
+        "<s>[user]Q\n[assistant]«A\n»[user]R\n[assistant]«B\n</s>»"
+    ]
 
 
 def test_a_header_that_the_template_always_adds_is_not_trained(sft):

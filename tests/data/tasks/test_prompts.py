@@ -27,6 +27,8 @@ ASKED = "<|im_start|>user\nis it<|im_end|>\n<|im_start|>assistant\n"
             [QUESTION, ANSWER, QUESTION],
             None,
         ),
+        ({"prompt": [QUESTION, ANSWER]}, f"{ASKED}blue", [QUESTION, ANSWER], None),
+        ({"question": "is it", "answer": "blue"}, ASKED, [QUESTION], None),
         ({"input_ids": [67, 68, 69], "labels": [-100, -100, 69]}, "ab", "ab", "c"),
     ],
 )

@@ -1,6 +1,6 @@
 """What a prompt can hold besides text."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from etils import epath
 
@@ -21,6 +21,16 @@ class Attachments:
     def encode(self, record: Record, tally: Tally, encode_text: Encode) -> Iterable[Example]:
         """Gives the examples that `encode_text` makes of the record, with their attachments."""
         return encode_text(record, tally)
+
+    def prompt(
+        self,
+        record: Record,
+        tally: Tally,
+        read_row: Callable[[Record, Tally], Row],
+        prompt_ids: Callable[[Row, Tally], list[int]],
+    ) -> Sequence[int]:
+        """Gives the ids of the record's prompt, with their attachments, for a model to continue."""
+        return prompt_ids(read_row(record, tally), tally)
 
     def mark(self, row: Row) -> Row:
         """Puts a marker for each attachment into the prompt."""

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer.data.chat import tool_calls
+from trainer.data.chat.messages import REASONING_FIELDS
 from trainer.data.chat.prefixes import shared_length
 from trainer.data.chat.tool_calls import Message, Rewrite
 from trainer.errors import ConfigError, DataError
@@ -65,6 +66,10 @@ class ChatTemplate:
         )
         return text if add_generation_prompt else text.removesuffix(self._forced_generation_prompt)
 
+    def render_unfinished(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """Renders a chat up to the end of its last message's text, for a model to go on from there."""
+        return self._run(self._adapted(messages), variables, tokenize=False, continue_final_message=True)
+
     def has_generation_tags(self, variables: Mapping[str, Any]) -> bool:
         return bool(self.hf.is_fast and _GENERATION_TAG.search(self._text(variables)))
 
@@ -100,6 +105,11 @@ class ChatTemplate:
         return self._after("an argument", [_QUESTION, _CALL]).removesuffix(self._forced_generation_prompt)
 
     @functools.cached_property
+    def before_result(self) -> str:
+        """The text between the arguments of a call and its result."""
+        return self._after("an argument", [_QUESTION, _CALL, _RESULT]).partition(_RESULT["content"])[0]
+
+    @functools.cached_property
     def _forced_generation_prompt(self) -> str:
         """The generation prompt, if the template adds one to every chat without being asked."""
         ending = self._after(_ANSWER["content"], [_QUESTION, _ANSWER])
@@ -109,7 +119,7 @@ class ChatTemplate:
         return header if is_header and self._after(_QUESTION["content"], [_QUESTION]).endswith(header) else ""
 
     def _adapted(self, messages: Sequence[Message]) -> list[Message]:
-        adapted = [self._with_known_role(_without_blanks(message)) for message in messages]
+        adapted = [self._with_known_reasoning(self._with_known_role(_without_blanks(message))) for message in messages]
         if any(map(tool_calls.calls_of, adapted)):
             adapted = _rewritten(adapted, self._call_rewrites)
         return [self._with_readable_content(message) for message in adapted]
@@ -119,6 +129,18 @@ class ChatTemplate:
         if role in _NEAREST_ROLES and not self._content_types(role) and self._content_types(_NEAREST_ROLES[role]):
             return {**message, "role": _NEAREST_ROLES[role]}
         return message
+
+    def _with_known_reasoning(self, message: Message) -> Message:
+        given = [field for field in REASONING_FIELDS if message.get(field)]
+        if given and self._reasoning_fields and set(given).isdisjoint(self._reasoning_fields):
+            return {**message, self._reasoning_fields[0]: message[given[0]]}
+        return message
+
+    @functools.cached_property
+    def _reasoning_fields(self) -> list[str]:
+        """The fields of an answer that the template shows as its reasoning."""
+        question, answer = map(self._with_readable_content, (_QUESTION, _ANSWER))
+        return [field for field in REASONING_FIELDS if _PROBE in self._probe([question, {**answer, field: _PROBE}])]
 
     def _with_readable_content(self, message: Message) -> Message:
         if (content := message.get("content")) is None:

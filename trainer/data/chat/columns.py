@@ -7,18 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.chat.messages import Chat, looks_like_chat, parse_nested, read_chat
+from trainer.data.chat.messages import Chat, is_assistant, looks_like_chat, parse_nested, read_chat
 from trainer.data.chat.tool_calls import read_tools, wrapped
 from trainer.data.example import Tally
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded
 from trainer.errors import DataError
 
-__all__ = ["COMPLETION_COLUMNS", "TEXT_COLUMNS", "Columns", "has_chat_columns", "with_blank_system"]
+__all__ = [
+    "COMPLETION_COLUMNS",
+    "NOT_TEMPLATE_VARIABLES",
+    "TEXT_COLUMNS",
+    "Columns",
+    "has_chat_columns",
+    "is_pair",
+    "with_blank_system",
+    "with_chosen_and_rejected",
+    "without_chat_columns",
+]
 
 COMPLETION_COLUMNS = ("completion", "response", "output")
 _CHAT_COLUMNS = ("messages", "conversations")
 _TEMPLATE_COLUMNS = ("tools", "functions", "chat_template_kwargs", "history")
+_REJECTED_COLUMNS = ("rejected_response", "rejected_messages")
 TEXT_COLUMNS = ("prompt", "instruction", "chosen", "rejected", *COMPLETION_COLUMNS, *_CHAT_COLUMNS)
 
 _KNOWN_COLUMNS = (
@@ -33,7 +44,7 @@ _ADVICE = {
     ),
     **dict.fromkeys(("image", "images"), "; VisionSFT and VisionPreference read it"),
 }
-_NOT_TEMPLATE_VARIABLES = frozenset(
+NOT_TEMPLATE_VARIABLES = frozenset(
     "add_generation_prompt chat_template continue_final_message conversation max_length messages padding "  # noqa: SIM905
     "return_assistant_tokens_mask return_dict return_tensors tokenize tokenizer_kwargs truncation".split()
 )
@@ -100,7 +111,7 @@ class Columns:
             wrapped(function) if isinstance(function, Mapping) else function for function in self._tools("functions")
         ]
         variables = {"tools": tools or None, **(self._nested("chat_template_kwargs", dict) or {})}
-        if reserved := sorted(_NOT_TEMPLATE_VARIABLES & variables.keys()):
+        if reserved := sorted(NOT_TEMPLATE_VARIABLES & variables.keys()):
             raise DataError(f"column 'chat_template_kwargs' can't set {reserved[0]!r}, which the pipeline decides.")
         return {name: value for name, value in variables.items() if value is not None}
 
@@ -139,6 +150,33 @@ def has_chat_columns(record: Record) -> bool:
 def with_blank_system(record: Record) -> Record:
     values = {name: value for name, value in record.values.items() if folded(name) != "system" or value is not None}
     return record if record.has("system") else dataclasses.replace(record, values=values | {"system": ""})
+
+
+def without_chat_columns(record: Record) -> Record:
+    values = {name: v for name, v in record.values.items() if folded(name) not in ("system", *_TEMPLATE_COLUMNS)}
+    return dataclasses.replace(record, values=values)
+
+
+def is_pair(record: Record) -> bool:
+    return any(map(record.has, ("chosen", "preferred_output", *_REJECTED_COLUMNS)))
+
+
+def with_chosen_and_rejected(record: Record) -> Record:
+    """ms-swift writes a pair as a demonstration, with a `rejected_response` or `rejected_messages` beside it."""
+    columns = Columns(record, Tally())
+    if record.has("chosen") or (column := columns.first_of(_REJECTED_COLUMNS)) is None:
+        return record
+    if (completion := columns.first_of(COMPLETION_COLUMNS)) is not None:
+        return record.renamed({"chosen": completion, "rejected": column})
+    if not (chat := columns.chat()) or not is_assistant(chat[-1]):
+        raise DataError(f"a row with {column!r} needs the chosen answer in 'response', or at the end of 'messages'.")
+    rejected = columns.text_or_chat(column)
+    if isinstance(rejected, str):
+        rejected = ({"role": "assistant", "content": rejected},)
+    if column == "rejected_response":
+        rejected = chat[:-1] + rejected
+    values = {name: value for name, value in record.values.items() if folded(name) not in _CHAT_COLUMNS}
+    return dataclasses.replace(record, values=values | {"chosen": list(chat), "rejected": list(rejected)})
 
 
 def _from_openai_pair(record: Record) -> Record:

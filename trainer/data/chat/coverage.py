@@ -21,6 +21,7 @@ _MARK = re.compile(r"Qzq([0-9]{1,9})([AZ])")  # Letters and digits pass through 
 _TAG = re.compile(r"(</?think>|</?tool_response>)")  # Templates take messages apart at these.
 _LINKS = ("role", "tool_call_id", *WEIGHT_FIELDS)
 _PART_LINKS = ("type", "id", "tool_use_id", "signature")
+_CALLS, _RESULT, _TOOLS = "'tool_calls'", "a tool's result", "'tools'"
 _MEDIA = re.compile("image|audio|video|file")
 
 
@@ -32,22 +33,24 @@ class Part:
         what: A description that completes the sentence "3 rows have ...".
         turn: The index of the part's message, or -1 if it belongs to no message.
         empties_turn: Whether the rest of that message is missing too.
+        is_missing_tool_use: Whether it belongs to a call, a result or a tool, and the text shows nothing of it.
     """
 
     what: str
     turn: int
     empties_turn: bool = False
+    is_missing_tool_use: bool = False
 
 
 def lost_parts(row: Row, render: Callable[[Row], str], mentions: Callable[[str], bool]) -> list[Part]:
-    """Returns the parts of a chat with one completion that `render` leaves out or changes.
+    """Returns the parts of a chat with one completion, or none, that `render` leaves out or changes.
 
     Settings and a message's other fields control a template without appearing in its output, so they can't be marked.
     They count as lost if the template never `mentions` their name.
     """
     marker = _Marker(mentions, shows_images=bool(row.placeholders))
     variables = {name: marker.variable(name, value) for name, value in row.variables.items()}
-    marked = dataclasses.replace(row.with_messages(marker.message), variables=variables)
+    marked = dataclasses.replace(row, variables=variables, answer_start=None).with_messages(marker.message)
     try:
         text = render(marked)
     except DataError:
@@ -62,7 +65,12 @@ def lost_parts(row: Row, render: Callable[[Row], str], mentions: Callable[[str],
             texts.add(text[starts.pop(number) : mark.start()])
     shown_turns = {turn for number, (_, turn, _) in enumerate(marker.marked) if number in found}
     return marker.unmarked + [
-        Part(what=what, turn=turn, empties_turn=turn not in shown_turns)
+        Part(
+            what=what,
+            turn=turn,
+            empties_turn=turn not in shown_turns,
+            is_missing_tool_use=what in (_CALLS, _RESULT, _TOOLS) and number not in found,
+        )
         for number, (what, turn, content) in enumerate(marker.marked)
         if not _is_present(content, found.get(number, set()))
     ]
@@ -106,7 +114,7 @@ class _Marker:
         return with_calls(marked, self._call)
 
     def _content(self, content: Any, role: str) -> Any:
-        what = {"assistant": "an answer's text", "tool": "a tool's result"}.get(role, f"a {role} message")
+        what = {"assistant": "an answer's text", "tool": _RESULT}.get(role, f"a {role} message")
         if isinstance(content, str):
             thought, end, answer = content.rpartition("</think>") if role == "assistant" else ("", "", content)
             return self._text(thought, "reasoning") + end + self._text(answer, what)
@@ -121,7 +129,7 @@ class _Marker:
         kind = str(part["type"])
         if kind == "text" and isinstance(part.get("text"), str):
             return {**part, "text": self._content(part["text"], role)}
-        what = "a tool's result" if role == "tool" else f"a part of type {kind[:40]!r}"
+        what = _RESULT if role == "tool" else f"a part of type {kind[:40]!r}"
         if not _MEDIA.search(kind):
             return {key: value if key in _PART_LINKS else self._data(value, what) for key, value in part.items()}
         if not self._shows_images:
@@ -129,9 +137,8 @@ class _Marker:
         return part
 
     def _call(self, call: Mapping[str, Any]) -> Mapping[str, Any]:
-        what = "'tool_calls'"
-        arguments = self._data(parsed_arguments(call), what)
-        return with_function(call, name=self._mark(call["function"]["name"], what), arguments=arguments)
+        arguments = self._data(parsed_arguments(call), _CALLS)
+        return with_function(call, name=self._mark(call["function"]["name"], _CALLS), arguments=arguments)
 
     def _tool(self, tool: Any) -> Any:
         if not isinstance(tool, Mapping):
@@ -139,7 +146,7 @@ class _Marker:
         if isinstance(tool.get("function"), Mapping):
             return {**tool, "function": self._tool(tool["function"])}
         texts = {key: tool[key] for key in ("name", "description") if isinstance(tool.get(key), str)}
-        return {**tool, **{key: self._mark(text, "'tools'") for key, text in texts.items()}}
+        return {**tool, **{key: self._mark(text, _TOOLS) for key, text in texts.items()}}
 
     def _setting(self, name: str, value: Any) -> Any:
         is_blank = isinstance(value, str | list | dict) and not value

@@ -29,6 +29,7 @@ __all__ = [
     "reasoning_of",
     "strings_in",
     "text_as_chat",
+    "text_of",
     "weight_of",
 ]
 
@@ -44,8 +45,8 @@ _TURN_MARKER = re.compile(r"\n\n(Human|Assistant):")
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function_response"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
     "human": "user",
 }
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -74,6 +75,12 @@ def is_trained(message: Message) -> bool:
     return is_assistant(message) and weight_of(message) != 0
 
 
+def text_of(message: Message) -> str:
+    """Returns the text of a user's or an assistant's message, whether it is a string or parts."""
+    content = message.get("content", "")
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+
 def reasoning_of(message: Message) -> str:
     """Returns an answer's reasoning, which is in a field or between `<think>` tags."""
     inline = message["content"].rpartition("</think>")[0] if isinstance(message.get("content"), str) else ""
@@ -98,8 +105,14 @@ def read_chat(value: Any, column: str) -> Chat:
     chat: list[Message] = []
     for number, raw in enumerate(messages, 1):
         message = _read_message(raw, f"message {number} of column {column!r}")
-        is_result = message["role"] == "function" and chat and calls_of(chat[-1])
-        chat.append({**message, "role": "tool"} if is_result else message)
+        if message["role"] == "function" and chat and calls_of(chat[-1]):
+            message = {**message, "role": "tool"}
+        is_lone_call = str(raw.get("role") or raw.get("from")).lower() == "tool_call"
+        if is_lone_call and chat and is_assistant(chat[-1]) and is_trained(chat[-1]) == is_trained(message):
+            # This dialect writes one turn as several messages: its text, and then each of its calls.
+            chat[-1] = {**chat[-1], "tool_calls": [*calls_of(chat[-1]), *calls_of(message)]}
+        else:
+            chat.append(message)
     return tuple(chat)
 
 
@@ -186,7 +199,7 @@ def _read_message(raw: Any, where: str) -> Message:
     message["role"] = _ROLES[role]
     if message.get("refusal") and not message.get("content"):
         message["content"] = message.pop("refusal")
-    if role == "function_call":
+    if role in ("function_call", "tool_call"):
         message.update(content="", tool_calls=parse_json(message.get("content"), where) or [None])
     if message.get("function_call") and not calls_of(message):
         message["tool_calls"] = message.pop("function_call")
@@ -199,9 +212,31 @@ def _read_message(raw: Any, where: str) -> Message:
         message["content"] = [_read_part(part, where) for part in content]
     elif message["role"] != "tool" and not isinstance(content, str):
         raise DataError(f"{where} should hold text or a list of parts, but holds {reprlib.repr(content)}.")
-    if not isinstance(weight := weight_of(message), int | float | np.number | np.bool_ | None):
-        raise DataError(f"{where} should have a weight of 0 or 1, true or false, but has {reprlib.repr(weight)}.")
-    return message
+    weight = weight_of(message)
+    is_number = isinstance(weight, int | float | np.number | np.bool_)
+    if weight is not None and (not is_number or (is_assistant(message) and weight not in (0, 1))):
+        raise DataError(
+            f"{where} should have a weight of 0 or 1, true or false, but has {reprlib.repr(weight)}. "
+            "A turn is either trained in full or context only."
+        )
+    return _with_parts_as_fields(message, where) if is_assistant(message) else message
+
+
+def _with_parts_as_fields(answer: Message, where: str) -> Message:
+    """Moves parts of the types `reasoning` and `tool_call` to the fields in which templates look for them."""
+    parts = answer.get("content")
+    if not isinstance(parts, list) or not any(part["type"] in ("reasoning", "tool_call") for part in parts):
+        return answer
+    moved, rest = dict(answer), []
+    for part in parts:
+        if part["type"] == "reasoning":
+            moved["reasoning_content"] = moved.get("reasoning_content", "") + _text_in(part, where)
+        elif part["type"] == "tool_call":
+            call = parse_json(part.get("value") or part.get("tool_call") or part, f"a tool call in {where}")
+            moved["tool_calls"] = [*calls_of(moved), *read_calls(call, where)]
+        else:
+            rest.append(part)
+    return {**moved, "content": rest or ""}
 
 
 def _is_parts(content: Any, *, is_result: bool) -> bool:
@@ -213,9 +248,11 @@ def _is_parts(content: Any, *, is_result: bool) -> bool:
 
 
 def _read_part(part: Mapping[str, Any], where: str) -> Mapping[str, Any]:
-    if part["type"] not in _TEXT_TYPES:
-        return part
+    return {**part, "type": "text", "text": _text_in(part, where)} if part["type"] in _TEXT_TYPES else part
+
+
+def _text_in(part: Mapping[str, Any], where: str) -> str:
     text = next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), None)
     if not isinstance(text, str):
-        raise DataError(f"{where} has a text part with no 'text': {reprlib.repr(part)}.")
-    return {**part, "type": "text", "text": text}
+        raise DataError(f"{where} has a {part['type']} part with no 'text': {reprlib.repr(part)}.")
+    return text

@@ -24,44 +24,54 @@ def count_unknown_characters(tokenizer: Tokenizer, tokens: Split, tally: Tally) 
 def count_odd_turns(row: Row, tally: Tally, *, assistant_turns_only: bool) -> None:
     """Counts empty turns, weighted turns, and turns in a completion that are not the assistant's."""
     answers = [message for chat in row.chats for message in chat[len(row.prompt) :]]
-    if any(is_empty((message,)) for message in (*row.messages, *(answers if len(answers) > 2 else ()))):
-        tally.count("have an empty message")
+    if len(answers) > 2 and any(is_empty((message,)) for message in answers):
+        tally.count("have an empty message in a completion")
     weights = [(weight_of(message), is_assistant(message)) for message in (*row.messages, *answers)]
     if any(weight == 0 and is_answer for weight, is_answer in weights):
         tally.count("have an answer that is marked not to be trained, and is context only")
-    if any(weight not in (None, 0, 1) and is_answer for weight, is_answer in weights):
-        tally.count("have an answer with a weight other than 0 or 1, which is taken as 1")
     if any(weight_of(message) and not is_assistant(message) for message in row.messages):
         tally.count("have a weight on a turn that is not the assistant's, which is not trained")
-    if others := [message for message in answers if not is_assistant(message)]:
-        if assistant_turns_only or any(weight_of(message) == 0 for message in others):
-            tally.count("have tool or user turns in a completion, which are context only")
-        else:
-            tally.count("have tool or user turns in a completion, which are trained unless assistant_turns_only=True")
+    others = [message for message in answers if not is_assistant(message)]
+    if others and not assistant_turns_only and all(weight_of(message) != 0 for message in others):
+        tally.count("have tool or user turns in a completion, which are trained since assistant_turns_only=False")
 
 
-def with_typed_tokens(tokenizer: Tokenizer, row: Row, tally: Tally, *, as_text: bool) -> Row:
-    """Counts special tokens typed in messages. It keeps them as text, or else removes a duplicate end of turn."""
-    typed = {
-        token for text in strings_in([row.chats, row.variables]) for token in tokenizer.special_tokens.findall(text)
-    }
+def with_typed_tokens(tokenizer: Tokenizer, row: Row, tally: Tally, *, as_text: bool | None) -> Row:
+    """Keeps special tokens typed in messages as text: in all of them, in none, or (None) in all but the assistant's."""
     expected = {placeholder.text for placeholder in row.placeholders}
-    if typed <= expected:
+
+    def has_typed(value: object) -> bool:
+        return any(set(tokenizer.special_tokens.findall(text)) - expected for text in strings_in(value))
+
+    if not has_typed([row.chats, row.variables, row.answer_start]):
         return row
-    if as_text:
-        tally.count("have special tokens typed in a message, which are spelled out as text")
-        spell = functools.partial(map_strings, functools.partial(tokenizer.as_text, but=expected))
-        spelled = row.with_messages(spell)
-        return dataclasses.replace(spelled, variables=spell(row.variables))
-    tally.count("have special tokens typed in a message, which act as such unless special_tokens_as_text=True")
+    spell = functools.partial(map_strings, functools.partial(tokenizer.as_text, but=expected))
+    outcomes = set()
+
+    def kept(message: Message) -> Message:
+        if not has_typed(message):
+            return message
+        if as_text or (as_text is None and not is_assistant(message)):
+            outcomes.add("are spelled out as text")
+            return spell(message)
+        outcomes.add("act as such")
+        return _without_own_end(tokenizer, message)
+
+    row = row.with_messages(kept)
+    if as_text is not False and has_typed(row.variables):
+        outcomes.add("are spelled out as text")
+        row = dataclasses.replace(row, variables=spell(row.variables))
+    for outcome in sorted(outcomes):
+        tally.count(f"have special tokens typed in a message, which {outcome}")
+    return row
+
+
+def _without_own_end(tokenizer: Tokenizer, message: Message) -> Message:
+    """Removes an end of turn from the end of an answer, since the template adds one."""
     ends = [tokenizer.decode([token]) for token in tokenizer.turn_end_ids]
-
-    def without_own_end(message: Message) -> Message:
-        text = message["content"].rstrip() if isinstance(message.get("content"), str) else ""
-        end = next(filter(text.endswith, ends), None) if is_assistant(message) else None
-        return {**message, "content": text.removesuffix(end)} if end else message
-
-    return row.with_messages(without_own_end)
+    text = message["content"].rstrip() if isinstance(message.get("content"), str) else ""
+    end = next(filter(text.endswith, ends), None) if is_assistant(message) else None
+    return {**message, "content": text.removesuffix(end)} if end else message
 
 
 def is_empty(completion: str | Chat) -> bool:

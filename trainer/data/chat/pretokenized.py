@@ -12,7 +12,7 @@ from trainer.data.readers import Record
 from trainer.errors import DataError
 from trainer.tokens.scores import IGNORE_INDEX
 
-__all__ = ["integers", "is_pretokenized", "read_pair_ids", "read_sequence"]
+__all__ = ["integers", "is_pretokenized", "read_pair_ids", "read_prompt_and_answer", "read_sequence"]
 
 _TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
@@ -39,6 +39,13 @@ def read_sequence(record: Record, tokenizer: Tokenizer) -> tuple[list[int], list
                 f"token's id, not shifted, or {IGNORE_INDEX}."
             )
     return _known(ids[attended], "input_ids", tokenizer), is_target[attended].tolist()
+
+
+def read_prompt_and_answer(record: Record, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Splits the row's `input_ids` before the first target. If they are targets from the start, all are the prompt."""
+    ids, is_target = read_sequence(record, tokenizer)
+    start = is_target.index(True) if any(is_target) and not any(is_target[:2]) else len(ids)
+    return ids[:start], ids[start:]
 
 
 def read_pair_ids(record: Record, tokenizer: Tokenizer) -> Split:

@@ -1,25 +1,30 @@
-"""Prompts for a model to answer."""
+"""Tokenizes text that comes from no row of a pipeline, as a row with that text would be."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trainer.data.chat.oddities import with_typed_tokens
+from trainer.data.chat.rows import Row
+from trainer.data.chat.splitting import split
 from trainer.data.chat.tokenizer import Message, Tokenizer
+from trainer.data.example import Tally
+from trainer.data.readers import Record
 from trainer.errors import ConfigError
 
 
-def encode_prompt(
-    tokenizer: Tokenizer, prompt: str | Sequence[Message], variables: Mapping[str, Any] | None = None
+def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The tokens of a plain string that a model continues."""
+    return split(tokenizer, Row(prompt=text, completions=(), record=Record({}))).prompt
+
+
+def encode_answered(
+    tokenizer: Tokenizer, prompt: str | Sequence[Message], answer: str | Sequence[Message], variables: Mapping[str, Any]
 ) -> list[int]:
-    """The tokens that a model continues: a string as it is, or a chat up to where the assistant's answer starts."""
-    if isinstance(prompt, str):
-        return list(tokenizer.stream(prompt, append_eos=False))
-    return tokenizer.encode_rendered(tokenizer.render(prompt, add_generation_prompt=True, **(variables or {})))
-
-
-def encode_question(tokenizer: Tokenizer, text: str, *, plain: bool = False) -> list[int]:
-    """A prompt that a person typed. It is a user's message, unless `plain` is set or there is no chat template."""
-    is_chat = tokenizer.has_chat_template and not plain
-    return encode_prompt(tokenizer, [{"role": "user", "content": text}] if is_chat else text)
+    """The tokens of a prompt and its answer, both strings or both chats, as a reward model is trained to read them."""
+    prompt, answer = (part if isinstance(part, str) else tuple(part) for part in (prompt, answer))
+    row = Row(prompt=prompt, completions=(answer,), record=Record({}), variables=variables)
+    tokens = split(tokenizer, with_typed_tokens(tokenizer, row, Tally(), as_text=None))
+    return tokens.prompt + tokens.completions[0]
 
 
 def tokenizer_of(pipeline: Any) -> Tokenizer:

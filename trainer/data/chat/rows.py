@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from trainer.data.chat.columns import COMPLETION_COLUMNS, Columns
+from trainer.data.chat.columns import COMPLETION_COLUMNS, Columns, is_pair, with_chosen_and_rejected
 from trainer.data.chat.messages import (
     ASSISTANT_MARKER,
     Chat,
@@ -15,14 +15,27 @@ from trainer.data.chat.messages import (
     is_trained,
     strings_in,
     text_as_chat,
+    text_of,
 )
 from trainer.data.chat.prefixes import shared_length
 from trainer.data.chat.tool_calls import Message, calls_of, without_null_arguments
 from trainer.data.example import Tally
 from trainer.data.readers import Record
+from trainer.data.readers.record import folded
 from trainer.errors import DataError, suggest
 
-__all__ = ["NO_PROMPT", "Placeholder", "Row", "read_demonstration", "read_pair", "shared_length"]
+__all__ = [
+    "NO_PROMPT",
+    "Placeholder",
+    "Row",
+    "has_answer",
+    "read_demonstration",
+    "read_pair",
+    "read_prompt",
+    "shared_length",
+    "with_answer_continued",
+    "with_empty_answer",
+]
 
 NO_PROMPT = "have no 'prompt' column, other columns of text, and no start that chosen and rejected share"
 
@@ -55,6 +68,7 @@ class Row:
         variables: The chat template's variables besides the messages, such as `tools`.
         placeholders: The placeholders in the prompt, in order.
         is_whole_chat: Whether the completion is just the last answer of a chat whose earlier answers are trainable too.
+        answer_start: The start of the answer, if the prompt gives it. Each completion includes it, as context.
     """
 
     prompt: str | Chat
@@ -63,6 +77,7 @@ class Row:
     variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     placeholders: tuple[Placeholder, ...] = ()
     is_whole_chat: bool = False
+    answer_start: Message | None = None
 
     @property
     def messages(self) -> Chat:
@@ -71,7 +86,9 @@ class Row:
 
     @property
     def chats(self) -> list[Chat]:
-        """The prompt's messages followed by those of each completion. It is empty if they are strings."""
+        """The prompt's messages followed by those of each completion, or alone if it has none. Strings give none."""
+        if not self.completions and self.messages:
+            return [self.messages]
         return [self.messages + completion for completion in self.completions if not isinstance(completion, str)]
 
     @property
@@ -88,7 +105,8 @@ class Row:
         prompt, *completions = (
             part if isinstance(part, str) else tuple(map(change, part)) for part in (self.prompt, *self.completions)
         )
-        return dataclasses.replace(self, prompt=prompt, completions=tuple(completions))
+        start = None if self.answer_start is None else change(self.answer_start)
+        return dataclasses.replace(self, prompt=prompt, completions=tuple(completions), answer_start=start)
 
 
 def read_pair(record: Record, tally: Tally, *, use_chat_template: bool = False, also_used: Collection[str] = ()) -> Row:
@@ -96,7 +114,7 @@ def read_pair(record: Record, tally: Tally, *, use_chat_template: bool = False, 
 
     A column of a known layout is counted as unused if it is neither read here nor listed in `also_used`.
     """
-    columns = Columns(record, tally)
+    columns = Columns(with_chosen_and_rejected(record), tally)
     sides = [columns.text_or_chat(column) for column in ("chosen", "rejected")]
     prompt = columns.prompt()
     if prompt is None:
@@ -105,7 +123,8 @@ def read_pair(record: Record, tally: Tally, *, use_chat_template: bool = False, 
         raise DataError("columns 'chosen' and 'rejected' should both be text or both be messages.")
     if prompt is None:
         tally.note("With no 'prompt' column, the prompt is what chosen and rejected start with.")
-    if any(not isinstance(side, str) and side and not is_assistant(side[0]) for side in sides) or prompt is None:
+    repeats_prompt = any(not isinstance(side, str) and side and not is_assistant(side[0]) for side in sides)
+    if is_shared := repeats_prompt or prompt is None:
         given, (prompt, sides) = prompt, _split_shared_prompt(*sides)
         if given and not _repeats(prompt + sides[0], given):
             tally.count("have a prompt that their chosen chat doesn't repeat; the chat's own is used")
@@ -114,6 +133,8 @@ def read_pair(record: Record, tally: Tally, *, use_chat_template: bool = False, 
         if isinstance(prompt, str) and (use_chat_template or columns.needs_template()):
             sides = [side.lstrip(" ") for side in sides]  # The space only joined them to the prompt.
     row = _row(columns, prompt, sides, use_chat_template, tally)
+    if not is_shared:
+        row = with_answer_continued(row)
     # Sets of pairs often carry the chosen answer again, for supervised fine-tuning.
     columns.count_unused([*also_used, *COMPLETION_COLUMNS, *(["messages"] if row.chats else [])])
     return row
@@ -139,10 +160,46 @@ def read_demonstration(
     else:
         column = column or next((name for name in COMPLETION_COLUMNS if name in record.values), "completion")
         row = _row(columns, prompt, [columns.text_or_chat(column)], use_chat_template, tally)
+        row = with_answer_continued(row)
         if columns.history and len(row.completions[0]) == 1 and any(map(is_trained, row.chats[0][-1:])):
             row = dataclasses.replace(row, is_whole_chat=True)
     columns.count_unused(also_used)
     return row
+
+
+def read_prompt(record: Record, tally: Tally, *, use_chat_template: bool, unused: Collection[str] = ()) -> Row:
+    """Reads a row in any layout, with or without answers. Only the columns in `unused` are counted as such."""
+    used = {folded(name) for name in record.values} - set(unused)
+    if is_pair(record) and (record.has("rejected") or not record.has("chosen")):
+        return read_pair(record, tally, use_chat_template=use_chat_template, also_used=used)
+    if has_answer(record):
+        return read_demonstration(record, tally, use_chat_template=use_chat_template, also_used=used)
+    row = read_demonstration(with_empty_answer(record), tally, use_chat_template=use_chat_template, also_used=used)
+    return dataclasses.replace(row, completions=())
+
+
+def has_answer(record: Record) -> bool:
+    """Whether the row has a completion, or a chat that ends with the assistant's turn."""
+    columns = Columns(record, Tally())
+    return columns.first_of(COMPLETION_COLUMNS) is not None or any(map(is_assistant, (columns.chat() or ())[-1:]))
+
+
+def with_empty_answer(record: Record) -> Record:
+    return dataclasses.replace(record, values=record.values | {"completion": ""})
+
+
+def with_answer_continued(row: Row) -> Row:
+    """If the prompt ends with the start of an answer, makes one turn of that start and each completion."""
+    sides = [side for side in row.completions if not isinstance(side, str)]
+    if not row.messages or not all(side and is_assistant(side[0]) for side in sides):
+        return row
+    prompt, start = row.messages[:-1], row.messages[-1]
+    if not is_trained(start) or calls_of(start):
+        return row
+    if any(text_of(side[0]) == text_of(start) for side in sides):  # The prompt's column holds the whole answer too.
+        return dataclasses.replace(row, prompt=prompt)
+    joined = tuple(({**start, **first, "content": text_of(start) + text_of(first)}, *later) for first, *later in sides)
+    return dataclasses.replace(row, prompt=prompt, completions=joined, answer_start=start)
 
 
 def _whole_chat(columns: Columns, chat: Chat, tally: Tally) -> Row:

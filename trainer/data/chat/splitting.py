@@ -2,10 +2,11 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from trainer.data.chat.messages import is_system
+from trainer.data.chat.messages import Chat, is_assistant, is_system, text_of
 from trainer.data.chat.rows import Row, shared_length
 from trainer.data.chat.tokenizer import Message, Tokenizer
 from trainer.errors import ConfigError, DataError
@@ -42,6 +43,11 @@ class Split:
     has_emptied_turn: bool = False
 
     @property
+    def whole_prompt(self) -> list[int]:
+        """The prompt's ids when it is tokenized alone, which are those that a model continues."""
+        return self.prompt + self.unmatched
+
+    @property
     def length(self) -> int:
         """The length of the prompt plus the longest completion, which is what `max_length` limits."""
         return len(self.prompt) + max(map(len, self.completions))
@@ -51,7 +57,7 @@ def split(tokenizer: Tokenizer, row: Row) -> Split:
     """Tokenizes prompt and completion together, since tokens can merge across the join."""
     prompt = _encode_prompt(tokenizer, row, _expand(render_prompt(tokenizer, row), row)[0])
     sequences = [_encode_whole(tokenizer, row, completion) for completion in row.completions]
-    end = min(shared_length(prompt, sequence) for sequence in sequences)
+    end = min((shared_length(prompt, sequence) for sequence in sequences), default=len(prompt))
     return Split(prompt=prompt[:end], completions=tuple(ids[end:] for ids in sequences), unmatched=prompt[end:])
 
 
@@ -73,6 +79,8 @@ def render_prompt(tokenizer: Tokenizer, row: Row) -> str:
     """Returns the text that the model continues, with placeholders not yet expanded."""
     if isinstance(row.prompt, str):
         return row.prompt
+    if row.answer_start is not None:
+        return _render_started_answer(tokenizer, row, row.answer_start)
     if row.prompt:
         return tokenizer.render(row.prompt, add_generation_prompt=True, **row.variables)
     # Templates can't render an empty chat, so take what they put before an opening answer.
@@ -92,10 +100,9 @@ def prompt_frame(tokenizer: Tokenizer, row: Row, tokens: Split) -> tuple[int, in
     if not said:
         return len(tokens.prompt), 0
     messages = [probe(message) if i in (said[0], said[-1]) else message for i, message in enumerate(row.prompt)]
-    probed = tokenizer.encode_rendered(tokenizer.render(messages, add_generation_prompt=True, **row.variables))
-    alone = tokens.prompt + tokens.unmatched
+    probed = tokenizer.encode_rendered(render_prompt(tokenizer, dataclasses.replace(row, prompt=tuple(messages))))
     head = shared_length(tokens.prompt, probed)
-    return head, shared_length(alone[head:][::-1], probed[::-1]) - len(tokens.unmatched)
+    return head, shared_length(tokens.whole_prompt[head:][::-1], probed[::-1]) - len(tokens.unmatched)
 
 
 def placeholder_spans(tokenizer: Tokenizer, row: Row) -> list[range]:
@@ -111,6 +118,20 @@ def placeholder_spans(tokenizer: Tokenizer, row: Row) -> list[range]:
     return [range(position(span.start), position(span.stop)) for span in spans]
 
 
+def _render_started_answer(tokenizer: Tokenizer, row: Row, start: Message) -> str:
+    text = text_of(start)
+    if text.lstrip().startswith("<think>") and "</think>" not in text:
+        # A template would take an unfinished thought for the answer, and put an empty thought before it.
+        header = render_prompt(tokenizer, dataclasses.replace(row, answer_start=None))
+        return re.sub(r"<think>\s*(</think>\s*)?$", "", header) + text
+    return tokenizer.template.render_unfinished((*row.messages, start), row.variables)
+
+
+def _render_whole(tokenizer: Tokenizer, row: Row, chat: Chat) -> str:
+    closing = tokenizer.closing(chat[-1]) if is_assistant(chat[-1]) else ""
+    return tokenizer.render(chat, **row.variables) + closing
+
+
 def _encode_prompt(tokenizer: Tokenizer, row: Row, text: str) -> list[int]:
     if isinstance(row.prompt, str):
         return list(tokenizer.stream(text, append_eos=False))
@@ -121,7 +142,7 @@ def _encode_whole(tokenizer: Tokenizer, row: Row, completion: Any) -> list[int]:
     whole = row.prompt + completion
     if isinstance(whole, str):
         return encode_with_eos(tokenizer, _expand(whole, row)[0], even_if_present=not completion)
-    return tokenizer.encode_rendered(_expand(tokenizer.render(whole, **row.variables), row)[0]) if whole else []
+    return tokenizer.encode_rendered(_expand(_render_whole(tokenizer, row, whole), row)[0]) if whole else []
 
 
 def _expand(text: str, row: Row) -> tuple[str, list[range]]:

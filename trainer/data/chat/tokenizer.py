@@ -17,7 +17,7 @@ from trainer.data.chat.chat_template import TEMPLATE_DATE, ChatTemplate
 from trainer.data.chat.long_text import PIECE_SIZE, encode_in_pieces
 from trainer.data.chat.messages import strings_in
 from trainer.data.chat.tokenizer_files import copy_tokenizer, write_tokenizer
-from trainer.data.chat.tool_calls import Message
+from trainer.data.chat.tool_calls import Message, calls_of
 from trainer.errors import ConfigError, DataError
 from trainer.hf import hub
 from trainer.hf.added_tokens import add_to_files, add_to_tokenizer, checked_tokens, load_tokenizer
@@ -84,13 +84,26 @@ class Tokenizer:
 
     @functools.cached_property
     def turn_end_ids(self) -> list[int]:
-        """The tokens with which the chat template ends an answer or a tool call. Some templates have none."""
+        """The tokens that end an answer or a tool call in a chat."""
         if not self.has_chat_template:
             return []
+        if self._closings:
+            return list(dict.fromkeys(token for text in self._closings for token in self.markers_in(text)))
         ends = [token for ending in self.template.answer_endings for token in self.markers_in(ending)[-1:]]
         after_call = self.markers_in(self.template.call_ending)[-1:]
         after_call = [token for token in after_call if self._markers[token].special]
-        return list(dict.fromkeys(ends + after_call)) if ends else []
+        return list(dict.fromkeys(ends + after_call))
+
+    def closing(self, answer: Message) -> str:
+        """The text to add to a chat that ends with this answer, so that a token ends it. Most templates need none."""
+        if not self._closings:
+            return ""
+        after_text, after_call = self._closings
+        return after_call if calls_of(answer) else after_text
+
+    def is_closing(self, text: str) -> bool:
+        """Whether `closing` adds this text, which a chat that goes on may lack."""
+        return any(text == closing.strip() for closing in self._closings or ())
 
     @functools.cached_property
     def appends_eos(self) -> bool:
@@ -140,15 +153,16 @@ class Tokenizer:
         """Encodes text from `render`, which already contains its special tokens."""
         if not self._marked_as_text.search(text):
             return self._encode_list(text, split_special_tokens=False)
-        text, ids = self._marked_as_text.sub(_AS_TEXT, text), []
-        for number, piece in enumerate(re.split(f"(?<!{_AS_TEXT})({self.special_tokens.pattern})", text)):
-            piece, is_text = self._marked_as_text.sub("", piece), number % 2 == 0
-            piece_ids = self._encode_list(piece, split_special_tokens=is_text)
-            for token in self.special_tokens.findall(piece) if is_text else ():
-                if self.hf.convert_tokens_to_ids(token) in piece_ids:
-                    raise DataError(f"a message holds {token!r}, which the tokenizer can't spell out as text.")
-            ids += piece_ids
-        return ids
+        # Only the stretches with a marked token are encoded apart, since some tokenizers start each with a space.
+        text, ids, waiting = self._marked_as_text.sub(_AS_TEXT, text), [], ""
+        for piece in re.split(f"(?<!{_AS_TEXT})({self.special_tokens.pattern})", text):
+            if self._marked_as_text.search(piece):
+                ids += self._encode_list(waiting, split_special_tokens=False)
+                ids += self._spelled_out(self._marked_as_text.sub("", piece))
+                waiting = ""
+            else:
+                waiting += piece
+        return ids + self._encode_list(waiting, split_special_tokens=False)
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         return self.hf.decode(
@@ -182,6 +196,37 @@ class Tokenizer:
             copy_tokenizer(self.hf, self.folder, target, self.new_template, beside_own_model=beside_own_model)
         if self.new_tokens:
             add_to_files(self.hf, epath.Path(target))
+
+    @functools.cached_property
+    def _closings(self) -> tuple[str, str] | None:
+        """For a template that puts no token after a last answer: the closing of an answer, and of a call.
+
+        Such a model ends its turn by writing the marker of the next one. If there is none either, EOS ends it.
+        """
+        template = self.template
+        if self.markers_in(template.answer_endings[0]):
+            return None
+
+        def up_to_marker(text: str, default: str) -> str:
+            for token in self.markers_in(text)[:1]:
+                before, marker, _ = text.partition(self._markers[token].content)
+                return before + marker
+            return default
+
+        after_text = template.before_next_question.removeprefix(template.answer_endings[1])
+        after_text = up_to_marker(after_text, self.hf.eos_token or "")
+        return after_text, up_to_marker(template.before_result.removeprefix(template.call_ending), after_text)
+
+    def _spelled_out(self, text: str) -> list[int]:
+        """Encodes text so that none of its characters become a special token."""
+        ids = self._encode_list(text, split_special_tokens=True)
+        for token in self.special_tokens.finditer(text):
+            if self.hf.convert_tokens_to_ids(token[0]) in ids:  # The tokenizer doesn't count this marker as special.
+                if len(token[0]) == 1:
+                    raise DataError(f"a message holds {token[0]!r}, which the tokenizer can't spell out as text.")
+                middle = token.start() + 1
+                return self._spelled_out(text[:middle]) + self._spelled_out(text[middle:])
+        return ids
 
     @functools.cached_property
     def _marked_as_text(self) -> re.Pattern[str]:

@@ -17,7 +17,9 @@ _SHORT_CHAT = 8  # For a chat of up to this many messages, an excerpt would save
 
 def ending_at(row: Row, chat: Chat, answer: int) -> Row:
     """Returns the row with the message at index `answer` as its completion, and without the later messages."""
-    return dataclasses.replace(row, prompt=chat[:answer], completions=(chat[answer : answer + 1],))
+    is_started = row.answer_start is not None and any(chat[answer] is side[0] for side in row.completions)
+    start = row.answer_start if is_started else None
+    return dataclasses.replace(row, prompt=chat[:answer], completions=(chat[answer : answer + 1],), answer_start=start)
 
 
 def excerpt(row: Row, chat: Chat, answer: int, last: int) -> Row:
@@ -128,4 +130,5 @@ def _span(tokenizer: Tokenizer, row: Row, chat: Chat, answer: int, ids: list[int
 def _end(tokenizer: Tokenizer, own_ids: list[int], ids: list[int]) -> int | None:
     """Returns where `own_ids` end in `ids`, or `None` if they are not a prefix. Trailing whitespace may differ."""
     end = shared_length(own_ids, ids)
-    return None if tokenizer.decode(own_ids[end:]).strip() else end
+    rest = tokenizer.decode(own_ids[end:]).strip()
+    return end if not rest or tokenizer.is_closing(rest) else None

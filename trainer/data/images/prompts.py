@@ -9,11 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from etils import epath
 
-from trainer.data.chat import oddities
 from trainer.data.chat.attachments import Attachments
 from trainer.data.chat.rows import Placeholder, Row
-from trainer.data.chat.splitting import split
-from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.dataset import Dataset
 from trainer.data.encoding import Encode
 from trainer.data.example import Example, Tally
@@ -65,15 +62,15 @@ class PromptImages(Attachments):
             # An example that ends at an earlier turn of the chat has only the first images.
             yield dataclasses.replace(example, info={**example.info, "images": images[: tokens_so_far.index(tokens)]})
 
-    def prompt(self, record: Record, tally: Tally, tokenizer: Tokenizer, *, as_text: bool) -> Sequence[int]:
-        """The record's whole prompt, for a model to continue. `as_text` spells out typed special tokens."""
-        row = self.read_row(self._with_references(record), tally)
-        row = self.mark(dataclasses.replace(row, completions=(row.prompt[:0],)))
-        row = dataclasses.replace(row, placeholders=tuple(self.placeholders(row)))
-        if not row.prompt:
-            return []
-        tokens = split(tokenizer, oddities.with_typed_tokens(tokenizer, row, tally, as_text=as_text))
-        ids = tokens.prompt + tokens.unmatched
+    def prompt(
+        self,
+        record: Record,
+        tally: Tally,
+        read_row: Callable[[Record, Tally], Row],
+        prompt_ids: Callable[[Row, Tally], list[int]],
+    ) -> Sequence[int]:
+        row = read_row(dataclasses.replace(self, read_row=read_row)._with_references(record), tally)
+        ids = prompt_ids(row, tally)
         tiles = [tile for image in row.record.get("images") for tile in self.tiling.tiles(read_image(image))]
         is_image = np.equal(ids, self.tiling.image_token_id)
         if is_image.sum() != len(tiles) * self.tiling.tokens_per_tile:

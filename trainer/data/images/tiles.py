@@ -20,7 +20,6 @@ IMAGE_TOKEN = "<image>"
 """Marks an image in a row's text, whichever model reads it."""
 
 _BORDER_TOKEN = "<fake_token_around_image>"
-_LARGEST_DEFAULT_TILE = 256
 _LARGEST_IMAGE_SIZE = 4096
 
 Size = tuple[int, int]
@@ -160,7 +159,7 @@ class _Idefics3(Tiling):
         own_image, own_tile = _longest_edge(source, "size"), _longest_edge(source, "max_image_size")
         token_size = config.get("vision_config", {}).get("patch_size", 32) * config.get("scale_factor", 2)
         if tile_size is None:
-            tile_size = max(min(own_tile, _LARGEST_DEFAULT_TILE) // token_size, 1) * token_size
+            tile_size = max(own_tile // token_size, 1) * token_size
         if tile_size < 1 or tile_size % token_size:
             raise ConfigError(f"tile_size must be a positive multiple of {token_size} for {name}, not {tile_size}.")
         if image_size is None:

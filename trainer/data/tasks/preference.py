@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from trainer.data.chat import turns
+from trainer.data.chat.columns import is_pair
 from trainer.data.chat.messages import is_trained
 from trainer.data.chat.pretokenized import is_pretokenized, read_pair_ids
 from trainer.data.chat.rows import Row, read_demonstration, read_pair, shared_length
@@ -20,7 +20,7 @@ from trainer.data.prediction import Prediction, Predictor, TrainedModel
 from trainer.data.predictors import Output
 from trainer.data.readers import Record
 from trainer.data.tasks.completion_pipeline import EMPTIED, CompletionPipeline
-from trainer.data.tasks.prompts import prompts_like
+from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError
 from trainer.losses.preference.pairs import completion_log_probs
 from trainer.tokens.layout import pair_layout
@@ -59,7 +59,7 @@ class Preference(CompletionPipeline):
     """
 
     extra_columns: str | Sequence[str] = ()
-    reference_model: Any = None
+    reference_model: str | object | None = None
 
     def columns_to_compute(self, dataset: Dataset, model: InitialModel) -> Mapping[str, ModelColumn]:
         check_reference(self.reference_model, self)
@@ -80,11 +80,11 @@ class Preference(CompletionPipeline):
     def predictor(self, model: TrainedModel) -> Predictor:
         """A reward model scores each row's completions. Any other model answers the row's prompt."""
         if _REWARDS not in model.wanted_keys:
-            return prompts_like(self).predictor(model)
-        return dataclasses.replace(super().predictor(model), column="prompt")
+            return super().predictor(model)
+        return dataclasses.replace(TokenPipeline.predictor(self, model), column="prompt")
 
     def encode_input(self, record: Record, tally: Tally) -> Iterable[Example]:
-        if record.has("chosen") or record.has("preferred_output"):
+        if is_pair(record):
             row = self.read_row(record, tally)
         else:
             row = read_demonstration(record, tally, use_chat_template=self.use_chat_template)
@@ -102,8 +102,9 @@ class Preference(CompletionPipeline):
 
     def read_prediction(self, outputs: Sequence[Output]) -> Prediction:
         first, second = outputs[0].for_example(_REWARDS).tolist()
-        is_pair = outputs[0].example.info["is_pair"]
-        return {"chosen_reward": first, "rejected_reward": second} if is_pair else {"reward": first}
+        if outputs[0].example.info["is_pair"]:
+            return {"chosen_reward": first, "rejected_reward": second}
+        return {"reward": first}
 
     def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
         if is_pretokenized(record, "chosen_ids", "chosen_input_ids"):

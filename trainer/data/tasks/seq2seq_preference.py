@@ -40,8 +40,7 @@ class Seq2SeqPreference(Preference):
     def split_row(self, row: Row, tally: Tally) -> tuple[Row, Split]:
         tokenizer = self.loaded_tokenizer
         if self._uses_template(row):
-            typed = oddities.with_typed_tokens(tokenizer, row, tally, as_text=self.special_tokens_as_text)
-            prompt = render_prompt(tokenizer, typed)
+            prompt = render_prompt(tokenizer, self._prepared(dataclasses.replace(row, answer_start=None), tally))
             prompt_ids = tokenizer.encode_rendered(prompt)
         else:
             prompt = row.prompt if isinstance(row.prompt, str) else _transcript(row)
@@ -60,7 +59,7 @@ class Seq2SeqPreference(Preference):
         tokens = Split(prompt=prompt_ids, completions=ids, unmatched=[])
         oddities.count_unknown_characters(tokenizer, tokens, tally)
         if row.chats:
-            self._count_lost_parts(row, tally)
+            self._check_lost_parts(row, tally)
         return dataclasses.replace(row, prompt=prompt, completions=texts), tokens
 
     def pair_tokens(self, prompt: list[int], chosen: list[int], rejected: list[int]) -> dict[str, np.ndarray]:

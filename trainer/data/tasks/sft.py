@@ -11,10 +11,8 @@ from trainer.data.chat.pretokenized import is_pretokenized, read_sequence
 from trainer.data.chat.rows import Row, read_demonstration
 from trainer.data.chat.splitting import Split, split
 from trainer.data.example import Example, Tally
-from trainer.data.prediction import Predictor, TrainedModel
 from trainer.data.readers import Record
 from trainer.data.tasks.completion_pipeline import EMPTIED, CompletionPipeline
-from trainer.data.tasks.prompts import prompts_like
 from trainer.tokens.layout import sequence_layout
 
 __all__ = ["SFT"]
@@ -38,16 +36,24 @@ class SFT(CompletionPipeline):
 
     last_turn_only: bool = False
 
-    def predictor(self, model: TrainedModel) -> Predictor:
-        return prompts_like(self).predictor(model)
+    @property
+    def keeps_prompts(self) -> bool:
+        """Whether an example gets `info["prompt_ids"]` if a model would answer from other tokens than it is taught."""
+        return False
 
     def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
         if is_pretokenized(record, "input_ids"):
             yield from self._pretokenized(record, tally)
             return
         row = self.read_row(record, tally)
-        for ids, is_target in self.tokenize(row, tally):
-            yield Example(tokens=sequence_layout(ids, is_target), group=row.group)
+        if not self.keeps_prompts:
+            for ids, is_target in self.tokenize(row, tally):
+                yield Example(tokens=sequence_layout(ids, is_target), group=row.group)
+            return
+        for ids, is_target, prompt in self._sequences(row, tally):
+            last_start = max(i for i in range(1, len(ids)) if is_target[i] and (i == 1 or not is_target[i - 1]))
+            info = {"prompt_ids": prompt} if prompt and prompt != ids[:last_start] else {}
+            yield Example(tokens=sequence_layout(ids, is_target), info=info, group=row.group)
 
     def read_row(self, record: Record, tally: Tally) -> Row:
         """Reads the prompt and its completion, as text or messages, from a row in any layout."""
@@ -55,6 +61,10 @@ class SFT(CompletionPipeline):
 
     def tokenize(self, row: Row, tally: Tally) -> Iterator[tuple[list[int], list[bool]]]:
         """For each of the row's examples, gives the ids, cut to `max_length`, and which of them are targets."""
+        return ((ids, is_target) for ids, is_target, _ in self._sequences(row, tally))
+
+    def _sequences(self, row: Row, tally: Tally) -> Iterator[tuple[list[int], list[bool], list[int]]]:
+        """Also gives the prompt that a model would continue, or no ids if that leaves no room for an answer."""
         if () in row.completions:
             tally.count("dropped: no assistant turn")
             return
@@ -70,7 +80,8 @@ class SFT(CompletionPipeline):
                 return
             is_target, rewritten = self._targets(row, tokens, tally)
             if any(cut.apply(is_target)[1:]):
-                yield cut.apply(tokens.prompt + tokens.completions[0]), cut.apply(is_target)
+                prompt = cut.apply(tokens.whole_prompt) if len(tokens.whole_prompt) < cut.stop else []
+                yield cut.apply(tokens.prompt + tokens.completions[0]), cut.apply(is_target), prompt
             else:
                 tally.count(f"dropped: no token to train on within {truncation.limit}")
             if rewritten is None:
@@ -102,7 +113,7 @@ class SFT(CompletionPipeline):
         if not row.is_whole_chat:
             return is_target, None
         if tagged := self._tagged(row):
-            tagged = tagged[: len(ids)]  # It is longer if the template adds a header that nobody asked for.
+            tagged = self._with_end_tokens(ids, tagged)
             self._count_untagged(row, ids, tagged, tally)
             if not self.last_turn_only and self._follows_tags(row):
                 return tagged, None
@@ -116,14 +127,29 @@ class SFT(CompletionPipeline):
         return [tag and target for tag, target in zip(tagged or is_target, is_target, strict=True)], rewritten
 
     def _tagged(self, row: Row) -> list[bool] | None:
-        tagged = None if row.placeholders else self.loaded_tokenizer.generation_mask(row.chats[0], **row.variables)
+        if row.placeholders or row.answer_start is not None:
+            return None
+        tagged = self.loaded_tokenizer.generation_mask(row.chats[0], **row.variables)
         return tagged if tagged and any(tagged) else None
+
+    def _with_end_tokens(self, ids: list[int], tagged: list[bool]) -> list[bool]:
+        """Extends each tagged stretch that lacks an end token to the one after it, so that the model learns to stop."""
+        tokenizer = self.loaded_tokenizer
+        # The tags know nothing of a closing that we add, nor of a needless header that we remove.
+        extended, is_open = (tagged + [False] * len(ids))[: len(ids)], False
+        for place, token in enumerate(ids):
+            if extended[place]:
+                is_open = (is_open or not extended[place - 1]) and token not in tokenizer.turn_end_ids
+                after_tags = place + 1
+            elif is_open and token in tokenizer.turn_end_ids:
+                if not tokenizer.decode(ids[after_tags:place]).strip():
+                    extended[after_tags : place + 1] = [True] * (place + 1 - after_tags)
+                is_open = False
+        return extended
 
     def _count_untagged(self, row: Row, ids: list[int], tagged: list[bool], tally: Tally) -> None:
         """Counts text that a model has to write but that lies outside the template's generation tags."""
         tokenizer, targets = self.loaded_tokenizer, list(itertools.compress(ids, tagged))
-        if set(targets).isdisjoint(tokenizer.turn_end_ids):
-            tally.note("The chat template's {% generation %} tags hold no end token, so no stop token is trained.")
         if thoughts := [thought for thought in map(reasoning_of, filter(is_trained, row.chats[0])) if thought]:
             text, trained = tokenizer.decode(ids), tokenizer.decode(targets)
             if any(thought not in trained and thought in text for thought in thoughts):

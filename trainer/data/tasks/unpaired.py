@@ -7,11 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from trainer.data.chat.columns import is_pair
 from trainer.data.chat.pretokenized import is_pretokenized
 from trainer.data.chat.rows import Row, read_pair
 from trainer.data.dataset import Dataset, Numbers
 from trainer.data.example import Example, Tally
-from trainer.data.feed import InitialModel
+from trainer.data.feed import Feed, InitialModel
 from trainer.data.model_columns import ModelColumn, wanted
 from trainer.data.order import Order
 from trainer.data.readers import Record
@@ -28,6 +29,7 @@ __all__ = ["Unpaired"]
 _LABEL_COLUMNS = ("label", "kto_tag")
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _NO_PARTNER = -1
+_MOST_IMBALANCE = 4 / 3  # The authors of KTO advise weights that keep the two kinds within this ratio.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +55,7 @@ class Unpaired(SFT):
     """
 
     last_turn_only: bool = True
-    reference_model: Any = None
+    reference_model: str | object | None = None
     partner_block: int | None = None
 
     def __post_init__(self) -> None:
@@ -67,7 +69,7 @@ class Unpaired(SFT):
 
     def read_row(self, record: Record, tally: Tally) -> Row:
         """Reads the prompt with one completion, or with the chosen and the rejected one."""
-        if not _is_pair(record):
+        if not is_pair(record):
             return super().read_row(record, tally)
         return read_pair(record, tally, use_chat_template=self.use_chat_template, also_used=super().other_columns)
 
@@ -75,9 +77,21 @@ class Unpaired(SFT):
         dataset = super().load()
         examples = (dataset.examples[number] for number in dataset.numbers)
         starts, desirable = np.array([(_completion_start(each), each.values["desirable"]) for each in examples]).T
-        note = f"examples: {desirable.sum():,} desirable and {len(desirable) - desirable.sum():,} undesirable"
+        good, bad = int(desirable.sum()), int(len(desirable) - desirable.sum())
+        note = f"examples: {good:,} desirable and {bad:,} undesirable"
+        if 0 < _MOST_IMBALANCE * min(good, bad) < max(good, bad):
+            rare, weight = ("desirable", bad / good) if good < bad else ("undesirable", good / bad)
+            note += f", which count the same if the loss's {rare}_weight is {weight:.3g} times the other weight"
         columns = {"prompt_length": starts.astype(np.int32)}
         return dataclasses.replace(dataset, columns=columns, notes=(*dataset.notes, note))
+
+    def feed(self, train: Dataset) -> Feed:
+        if len(kinds := {bool(train.examples[number].values["desirable"]) for number in train.numbers}) < 2:
+            raise DataError(
+                f"all {len(train):,} training examples are {'desirable' if True in kinds else 'undesirable'}, and KTO "
+                "needs both kinds. Check the column 'label'. To imitate good answers alone, use SFT."
+            )
+        return super().feed(train)
 
     def prepare(self, dataset: Dataset, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
         assert dataset.sizes is not None
@@ -107,7 +121,7 @@ class Unpaired(SFT):
         return f"{super().show(example)}\n({'desirable' if example.values['desirable'] else 'undesirable'})"
 
     def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
-        if is_pretokenized(record, "input_ids") or not _is_pair(record):
+        if is_pretokenized(record, "input_ids") or not is_pair(record):
             label = np.array(_read_label(record))
             yield from (each.with_values(desirable=label) for each in super()._encode_text(record, tally))
             return
@@ -160,10 +174,6 @@ class _WithPartners(Sequence[Example]):
             labels = np.concatenate([labels, other.tokens["labels"][kept]])
         tokens = pair_layout(ids[:start], ids[start:], mismatched) | {"labels": labels}
         return dataclasses.replace(own, tokens=tokens).with_values(partner_ids=partner)
-
-
-def _is_pair(record: Record) -> bool:
-    return record.has("chosen") or record.has("preferred_output")
 
 
 def _completion_start(example: Example) -> int:

@@ -9,15 +9,11 @@ from trainer.core.from_root import from_root
 from trainer.core.marks import Location
 from trainer.data.chat.rows import Placeholder, Row
 from trainer.data.chat.tokenizer import Tokenizer
-from trainer.data.example import Tally
 from trainer.data.images.prompts import PromptImages
 from trainer.data.images.tiles import Tiling
-from trainer.data.prediction import Predictor, TrainedModel
-from trainer.data.predictors import generating_predictor
 from trainer.data.readers import Record
 from trainer.data.tasks.completion_pipeline import CompletionPipeline
 from trainer.data.tasks.preference import Preference
-from trainer.data.tasks.prompts import read_prompt
 from trainer.data.tasks.sft import SFT
 from trainer.errors import ConfigError, ModelError
 from trainer.hf import hub
@@ -35,8 +31,8 @@ class ImageSettings:
 
     Attributes:
         image_folder: What image paths are relative to, itself relative to the data file.
-        tile_size: The side of the squares that the encoder sees. By default the checkpoint's, but for SmolVLM
-            at most 256. Gemma 3 takes only its own.
+        tile_size: The side of the squares that the encoder sees. By default the checkpoint's, which is the only
+            one that Gemma 3 takes.
         split_images: Shows an image as a grid of tiles as well as whole. Gemma 3 refuses it.
         image_size: The longer edge that an image is scaled to first, which decides the grid. By default as many tiles
             as in the checkpoint's own setting.
@@ -85,21 +81,6 @@ class ImageSettings:
         """Describes the batches, with the size of an image token."""
         spec = CompletionPipeline.token_spec(cast(CompletionPipeline, self))
         return dataclasses.replace(spec, pixels_per_token=self.tiling.token_size)
-
-    def predictor(self, model: TrainedModel) -> Predictor:
-        """Has the model answer each row's prompt, with its images."""
-        pipeline, tokenizer = cast(CompletionPipeline, self), self.loaded_tokenizer
-        read_row = functools.partial(read_prompt, use_chat_template=self.use_chat_template)
-        images = dataclasses.replace(self.attachments, read_row=read_row)
-
-        def prompt(record: Record, tally: Tally) -> Sequence[int]:
-            record = pipeline._transformed(record)
-            ids = images.prompt(record, tally, tokenizer, as_text=pipeline.special_tokens_as_text)
-            if len(ids) > pipeline.max_length:
-                tally.count(f"have a prompt that is kept whole, but is longer than max_length={pipeline.max_length}")
-            return ids
-
-        return generating_predictor(model, tokenizer, prompt)
 
     def placeholders(self, row: Row) -> Sequence[Placeholder]:
         """Expands each image's marker to the tokens of its tiles."""
