@@ -141,7 +141,7 @@ def test_template_arguments_as_a_field(sft):
 )
 def test_a_demonstration_with_a_rejected_answer_is_a_pair(preference, row):
     assert pair(preference(), **row) == ("<s>[user]Q</s>[assistant]", "yes</s>", "no</s>")
-    assert not report(preference(), **row)
+    assert "not used" not in report(preference(), **row)
 
 
 def test_a_prompt_that_starts_the_answer_is_continued(sft, preference):

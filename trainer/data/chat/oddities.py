@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from typing import Any
 
 from trainer.data.chat.messages import Chat, is_assistant, map_strings, strings_in, weight_of
@@ -12,6 +13,9 @@ from trainer.data.chat.tool_calls import Message, calls_of
 from trainer.data.example import Tally
 
 __all__ = ["count_odd_turns", "count_unknown_characters", "is_empty", "with_typed_tokens"]
+
+# A user's message is where a data set marks an image or a sound, and a model that can't read one says so.
+_MEDIA_MARKER = re.compile("image|img|vision|audio|video", re.IGNORECASE)
 
 
 def count_unknown_characters(tokenizer: Tokenizer, tokens: Split, tally: Tally) -> None:
@@ -40,25 +44,26 @@ def with_typed_tokens(tokenizer: Tokenizer, row: Row, tally: Tally, *, as_text: 
     """Keeps special tokens typed in messages as text: in all of them, in none, or (None) in all but the assistant's."""
     expected = {placeholder.text for placeholder in row.placeholders}
 
-    def has_typed(value: object) -> bool:
-        return any(set(tokenizer.special_tokens.findall(text)) - expected for text in strings_in(value))
+    def typed_in(value: object) -> set[str]:
+        return {token for text in strings_in(value) for token in tokenizer.special_tokens.findall(text)} - expected
 
-    if not has_typed([row.chats, row.variables, row.answer_start]):
+    if not (typed := typed_in([row.chats, row.variables])):
         return row
-    spell = functools.partial(map_strings, functools.partial(tokenizer.as_text, but=expected))
+    markers = set(filter(_MEDIA_MARKER.search, typed)) if as_text is None else set()
+    spell = functools.partial(map_strings, functools.partial(tokenizer.as_text, but=expected | markers))
     outcomes = set()
 
     def kept(message: Message) -> Message:
-        if not has_typed(message):
+        if not typed_in(message):
             return message
-        if as_text or (as_text is None and not is_assistant(message)):
+        if as_text or (as_text is None and not is_assistant(message) and typed_in(message) - markers):
             outcomes.add("are spelled out as text")
             return spell(message)
         outcomes.add("act as such")
         return _without_own_end(tokenizer, message)
 
     row = row.with_messages(kept)
-    if as_text is not False and has_typed(row.variables):
+    if as_text is not False and typed_in(row.variables) - markers:
         outcomes.add("are spelled out as text")
         row = dataclasses.replace(row, variables=spell(row.variables))
     for outcome in sorted(outcomes):

@@ -38,7 +38,7 @@ class ChatPipeline(TokenPipeline):
         chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`. A row's own column
             of this name overrides them one by one.
         special_tokens_as_text: Whether a special token that is typed in a message is spelled out, so that it marks
-            nothing. By default it is, except in the assistant's messages.
+            nothing. By default it is, except in the assistant's messages and for the marker of an image or a sound.
     """
 
     use_chat_template: bool = False
