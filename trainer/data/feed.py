@@ -112,12 +112,14 @@ class Launch:
         updates: How many batches will be trained on. It is 0 if the batches are wanted only for their shapes.
         model: The model before its first update. Its `shards` is the number of devices that split a batch.
         current: The model as it is trained.
+        total_steps: The number of updates in the whole run. It is 1 in a check before training.
     """
 
     position: Position
     updates: int
     model: InitialModel
     current: CurrentModel
+    total_steps: int = 1
 
 
 @runtime_checkable
@@ -162,3 +164,7 @@ class Feed(Protocol):
         the devices. The state is donated to the update, so copy what you want to keep.
         """
         return batch
+
+    def check_learned(self, position: Position) -> None:
+        """Raises a `TrainingError` if a run that ends at this position has learned nothing from its batches."""
+        return
