@@ -26,7 +26,8 @@ class Distillation(Loss):
     `β KL(p ‖ m) + (1 - β) KL(q ‖ m)`, where `m = β p + (1 - β) q`.
 
     Attributes:
-        teacher: A hub name, folder, `Decoder` or `FrozenModel` with the student's vocabulary.
+        teacher: A hub name, folder, `Decoder` or `FrozenModel` with the student's tokens. Padding rows that only one
+            of the two models has are left out of both distributions.
         beta: 0 is the forward KL divergence, 1 the reverse one, and 0.5 the Jensen-Shannon divergence.
         temperature: Divides both models' logits. The loss is not multiplied by its square.
         preds: The key of the student's output.
@@ -40,7 +41,7 @@ class Distillation(Loss):
         0.1438
     """
 
-    teacher: Any
+    teacher: str | object
     beta: float = 0.5
     temperature: float = 1.0
     preds: Key = "preds"
@@ -62,11 +63,6 @@ class Distillation(Loss):
 
     def get_state(self, preds: Any, teacher_preds: Any, batch: Any, mask: Any = None) -> Average:
         student, teacher = _lazy_logits(preds, "student"), _lazy_logits(teacher_preds, "teacher")
-        if student.vocab_size != teacher.vocab_size:
-            raise ConfigError(
-                f"the teacher has a vocabulary of {teacher.vocab_size:,} tokens and the student one of "
-                f"{student.vocab_size:,}. Choose a teacher with the student's vocabulary."
-            )
         labels = column(batch, "labels")
         weights = spread(mask, labels.shape) * (labels != IGNORE_INDEX)
         return Average.of(student.compare(teacher, self.divergence, weights != 0, column(batch, "lookback")), weights)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 from etils import epath
@@ -31,6 +31,13 @@ class ModelHooks:
         >>> Probe().is_frozen("body.kernel")
         True
     """
+
+    def for_pipeline(self, pipeline: object) -> Self:
+        """Returns the module to train on this pipeline: itself, or a copy with the fields that the pipeline decides.
+
+        Only the outermost module is asked, when the `Trainer` is made.
+        """
+        return self
 
     def extend_params(self, params: Tree, key: jax.Array) -> Tree:
         """Returns the freshly initialized `params` with more added, such as adapters. It runs under `jit`."""

@@ -15,15 +15,19 @@ from jax.experimental import multihost_utils
 
 from trainer.checkpoints.init_transform import Chain, InitTransform
 from trainer.core import trees
+from trainer.core.context import FROZEN
 from trainer.core.keys import format_path, keys_of, parse_path
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
 from trainer.losses.base import Loss
+from trainer.losses.load_balancing import LoadBalancing
+from trainer.models.decoder.stack import DecoderStack
 from trainer.models.hooks import ModelHooks, attach_hooks, hooks_of
 from trainer.models.protocol import Variables
 from trainer.system import files, hosts
 
 OTHER_WEIGHTS = "other_weights.safetensors"
+COLLECTIONS = "collections.safetensors"
 _CALLS = "calls"  # The name under which a submodule's batch and predictions are sown, for its own losses.
 
 
@@ -34,15 +38,21 @@ class Part:
     Attributes:
         path: Where its variables are in each collection. It is empty for the outermost module.
         calls: How often a forward pass runs its `__call__`.
+        stack: If it is a decoder, its layers, which run whichever of its methods is used.
     """
 
     path: tuple[str, ...]
     hooks: ModelHooks
     calls: int = 0
+    stack: "Part | None" = None
 
     @property
     def name(self) -> str:
         return ".".join(self.path)
+
+    def read_by(self, loss: Loss) -> "Part":
+        """The module whose batch and predictions one of this module's own losses reads."""
+        return self.stack if self.stack and isinstance(loss, LoadBalancing) else self
 
     def relative(self, path: str) -> str | None:
         """A dotted path as this module knows it, or None if it lies outside the module."""
@@ -107,8 +117,15 @@ class GatheredHooks(ModelHooks):
                     f"the model holds the pretrained {source} at {part.name}, but the data would be read as bytes. "
                     f"Set tokenizer={source!r} on the pipeline, or give the model a field `pretrained` with that name."
                 )
+            for name, loss in part.hooks.own_losses().items():
+                if part.read_by(loss) is part and not part.calls:
+                    raise ConfigError(f"{part.name} has the loss {name}, so the model must run it through __call__.")
         for part in self._parts:
             part.hooks.check_pipeline(pipeline)
+
+    def check_as_frozen(self, pipeline: Any) -> None:
+        for part in self._parts:
+            part.hooks.check_as_frozen(pipeline)
 
     def check_microbatch(self, microbatch: Tree) -> None:
         for part in self._parts:
@@ -119,8 +136,9 @@ class GatheredHooks(ModelHooks):
         found = collections.defaultdict(list)
         for part in self.inner:
             for name, loss in part.hooks.own_losses().items():
-                for call in range(part.calls):
-                    label = "/".join([*part.path, *([str(call)] if part.calls > 1 else []), name])
+                calls = part.read_by(loss).calls
+                for call in range(calls):
+                    label = "/".join([*part.path, *([str(call)] if calls > 1 else []), name])
                     found[name].append((label, _reading_from(part, call, loss)))
         inner = {name if len(same) == 1 else label: loss for name, same in found.items() for label, loss in same}
         return {**inner, **self.outer.own_losses()}
@@ -140,12 +158,7 @@ class GatheredHooks(ModelHooks):
         return self.outer.has_independent_rows()
 
     def describe_choices(self, microbatch: Tree, dtype: str) -> Sequence[str]:
-        unused = [
-            f"{part.name} is not run through __call__, so its loss {name} is not applied"
-            for part in self.inner
-            for name in (() if part.calls else part.hooks.own_losses())
-        ]
-        return [*self.outer.describe_choices(microbatch, dtype), *unused]
+        return self.outer.describe_choices(microbatch, dtype)
 
     def run_time_work(self, microbatch: Tree) -> Mapping[str, float]:
         return self.outer.run_time_work(microbatch)
@@ -170,8 +183,7 @@ class GatheredHooks(ModelHooks):
             path: leaf for path, leaf in trees.flatten(params).items() if not any(p.relative(path) for p in parts)
         }
         if others:
-            arrays = multihost_utils.process_allgather(trees.cast_floats(others, dtype or "float32"), tiled=True)
-            hosts.on_first(lambda: files.write_atomically(folder / OTHER_WEIGHTS, safetensors.numpy.save(arrays)))
+            _write_arrays(trees.cast_floats(others, dtype or "float32"), folder / OTHER_WEIGHTS)
 
     def with_original_weights(self, params: Tree) -> Tree:
         for part in self._parts:
@@ -195,6 +207,17 @@ class GatheredHooks(ModelHooks):
         return [(part.hooks, own) for part in self._parts if (own := part.relative(path))]
 
 
+def export_collections(variables: Variables, folder: epath.Path) -> None:
+    """Writes the collections other than the parameters, such as `batch_stats`. Every process must call this."""
+    if arrays := trees.named_leaves({name: tree for name, tree in variables.items() if name not in ("params", FROZEN)}):
+        _write_arrays(arrays, folder / COLLECTIONS)
+
+
+def _write_arrays(arrays: Mapping[str, jax.Array], file: epath.Path) -> None:
+    whole = multihost_utils.process_allgather(arrays, tiled=True)
+    hosts.on_first(lambda: files.write_atomically(file, safetensors.numpy.save(whole)))
+
+
 @contextlib.contextmanager
 def gathering_hooks(model: nn.Module) -> Iterator[None]:
     """Notes the submodules with hooks that run while `model` is initialized, and attaches their hooks to it."""
@@ -208,8 +231,12 @@ def gathering_hooks(model: nn.Module) -> Iterator[None]:
         if not module.path:
             roots.append(module)
         try:
+            is_call = call.method_name == "__call__"
             if isinstance(module, ModelHooks) and roots:
-                visit(module, is_call=call.method_name == "__call__")
+                visit(module, is_call)
+            elif isinstance(module, DecoderStack) and (decoder := parts.get(module.path[:-1])):
+                decoder.stack = decoder.stack or Part(module.path, ModelHooks())
+                decoder.stack.calls += is_call
             return method(*args, **kwargs)
         finally:
             if not module.path:
@@ -253,7 +280,8 @@ def _refuse_if_pretrained(module: nn.Module) -> None:
 def recording_calls(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Sows the batch and the predictions of each submodule that has losses of its own, for those losses to read."""
     hooks = hooks_of(model)
-    paths = {part.path for part in hooks.inner if part.hooks.own_losses()} if isinstance(hooks, GatheredHooks) else ()
+    parts = hooks.inner if isinstance(hooks, GatheredHooks) else ()
+    paths = {part.read_by(loss).path for part in parts for loss in part.hooks.own_losses().values()}
 
     def record(method: Callable[..., Any], args: Any, kwargs: Any, call: nn.module.InterceptorContext) -> Any:
         result = method(*args, **kwargs)
@@ -276,7 +304,7 @@ def _reading_from(part: Part, call: int, loss: Loss) -> Loss:
     def moved(key: str) -> str:
         root, *rest = parse_path(key)
         if root in ("batch", "preds"):
-            return format_path(["interms", *part.path, _CALLS, call, root, *rest])
+            return format_path(["interms", *part.read_by(loss).path, _CALLS, call, root, *rest])
         return format_path([root, *part.path, *rest]) if root in ("interms", "params", "all_params") else key
 
     return dataclasses.replace(loss, **{name: moved(key) for name, key in keys_of(loss).items()})  # type: ignore[arg-type]

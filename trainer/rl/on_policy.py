@@ -134,12 +134,14 @@ class _OnPolicyFeed(IndexedFeed):
         completions = sampler(state.all_params, prompts, seed=pipeline.seed, numbers=numbers)
         sampled, lines, lengths, ended = [], [], [], []
         for example, prompt, completion in zip(examples, prompts, completions, strict=True):
-            ids = completion.ids[: pipeline.max_length - len(prompt)]
+            # The id of a padding row has no text, and a teacher with a smaller table has no vector for it.
+            written = [token for token in completion.ids if token < pipeline.loaded_tokenizer.vocab_size]
+            ids = written[: pipeline.max_length - len(prompt)]
             tokens = sequence_layout(prompt + ids, [False] * len(prompt) + [True] * len(ids))
             sampled.append(dataclasses.replace(example, tokens=tokens))
             texts = {"prompt": sampler.text(prompt), "completion": sampler.text(ids)}
             lengths.append(len(ids))
-            ended.append(completion.ended and ids == completion.ids)
+            ended.append(completion.ended and ids == written)
             lines.append({**texts, "truncated": not ended[-1], "prompt_ids": prompt, "completion_ids": ids})
         metrics = length_metrics(lengths, ended) | {"completions/sampled_ratio": 1.0}
         return dataclasses.replace(batcher(sampled), metrics=metrics, rollouts=lines)

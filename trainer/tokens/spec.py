@@ -18,6 +18,8 @@ class TokenSpec:
         vocab_size: The number of ids that the tokenizer has.
         vocabulary: Returns the id of each of the tokenizer's tokens.
         added_tokens: The id of each token in the pipeline's `add_tokens`.
+        chat_tokens: Returns the ids of the special tokens that the chat template can write, if it is trained on.
+        turn_ends: Returns those of them that end an answer.
         largest_token: Searches the data, which can be slow, and returns the largest id in it with that token's text.
         find_token: Searches the data for any of these ids, and returns the text of one that it holds, or None.
         max_length: The most tokens in a sequence.
@@ -29,6 +31,8 @@ class TokenSpec:
     vocab_size: int = 0
     vocabulary: Callable[[], Mapping[str, int]] = dict
     added_tokens: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    chat_tokens: Callable[[], Sequence[int]] = tuple
+    turn_ends: Callable[[], Sequence[int]] = tuple
     largest_token: Callable[[], tuple[int, str]] = lambda: (0, "")
     find_token: Callable[[Sequence[int]], str | None] = lambda ids: None
     max_length: int = 0

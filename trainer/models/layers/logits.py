@@ -13,10 +13,12 @@ from flax import struct
 from jax.sharding import PartitionSpec
 
 from trainer.models.kernels.soft_cap import capped
-from trainer.models.layers.scoring import SCORING, project
+from trainer.models.layers.scoring import SCORING, project, score_labels
 from trainer.models.layers.vocabulary import with_table
 from trainer.system import devices, placement
 from trainer.system.placement import Shards
+from trainer.tokens.batch import TokenBatch
+from trainer.tokens.scores import TokenScores
 
 __all__ = ["LazyLogits"]
 
@@ -32,27 +34,42 @@ class LazyLogits(struct.PyTreeNode):
         hidden: The last hidden states, `[R, W, D]`.
         table: A vector for each token of the vocabulary, `[V, D]`.
         cap: The model's soft cap c, if it has one. A product z then gives the logit `c * tanh(z / c)`.
+        padding: How many rows at the table's end only round up its size, and so have no logits.
     """
 
     hidden: jax.Array
     table: jax.Array
     cap: float | None = struct.field(pytree_node=False, default=None)
+    padding: int = struct.field(pytree_node=False, default=0)
 
     @property
     def vocab_size(self) -> int:
         """The number of logits at each position."""
-        return len(self.table)
+        return len(self.table) - self.padding
 
     def compute(self) -> jax.Array:
         """Returns the float32 logits at every position, `[R, W, V]`."""
-        return project(self.hidden, self.table, self.cap)
+        return project(self.hidden, self.table, self.cap)[..., : self.vocab_size]
+
+    def score(self, batch: TokenBatch) -> TokenScores:
+        """Scores the labels of a packed batch in the causal layout."""
+        return score_labels(
+            self.hidden,
+            self.table,
+            batch["labels"],
+            batch["lookback"],
+            temperature=batch.get("temperature"),
+            cap=self.cap,
+            padding=self.padding,
+        )
 
     def compare(self, other: Self, function: Comparison, counted: jax.Array, lookback: jax.Array) -> jax.Array:
         """Computes a number for each counted token from the logits with which both models predict it.
 
         Args:
             other: Another model's logits for the same batch. They get no gradient.
-            function: Takes these logits and the other's, each `[C, V]` in float32, and returns `[C]`.
+            function: Takes these logits and the other's, each `[C, V]` in float32, and returns `[C]`. V is the
+                smaller `vocab_size` of the two.
             counted: Booleans `[R, W]`.
             lookback: `[R, W]`, how many places before each token it is predicted.
 
@@ -64,10 +81,10 @@ class LazyLogits(struct.PyTreeNode):
         places = jnp.broadcast_to(jnp.arange(counted.shape[1]), counted.shape)
         sources = jnp.where(counted, (places - lookback).clip(0), -1)
 
-        cap, other_cap = self.cap, other.cap
+        cap, other_cap, shared = self.cap, other.cap, min(self.vocab_size, other.vocab_size)
 
         def of_products(own: jax.Array, others: jax.Array) -> jax.Array:
-            return function(capped(own, cap), capped(others, other_cap))
+            return function(capped(own[:, :shared], cap), capped(others[:, :shared], other_cap))
 
         def compare_own(shards: Shards, part: Any, other_table: Any, by_place: Any, sources: Any) -> jax.Array:
             """A device compares at its own stretch of a row, wherever in the row the predicted tokens are."""
