@@ -12,7 +12,7 @@ import pytest
 
 import trainer
 from tests.rl_runs import rollouts, tiny_policy
-from tests.tiny import tiny_llama
+from tests.tiny import tiny_llama, tiny_tokenizer
 from tests.toy import as_flags, assert_close, assert_same, column, logged, run, train_config, write_rows
 from trainer import config
 from trainer.errors import ConfigError, DataError
@@ -101,11 +101,45 @@ def test_a_teacher_with_another_vocabulary_is_refused(overrides, tmp_path):
     vocab = tokenizer["model"]["vocab"]
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
     file.write_text(json.dumps(tokenizer))
-    larger = tiny_llama(tmp_path / "larger", vocab_size=512)
-    for teacher, message in ((swapped, "'teacher'.* has another vocabulary"), (larger, "a vocabulary of 512 tokens")):
-        cfg = config.override(config.load("distill"), [*overrides, f"train_losses.distill.teacher={teacher}"])
-        with pytest.raises(ConfigError, match=message):
-            config.build(cfg).check()
+    with pytest.raises(ConfigError, match=r"'teacher'.* has another vocabulary.* differ in 'a'"):
+        check(*overrides, f"train_losses.distill.teacher={swapped}")
+
+
+def check(*fields):
+    config.build(config.override(config.load("distill"), fields)).check()
+
+
+@pytest.mark.parametrize("sizes", [(5, 8), (8, 5)])
+def test_padding_rows_of_either_model_are_left_out(sizes):
+    random, loss = np.random.default_rng(0), trainer.losses.Distillation(teacher="any", beta=0)
+    student, teacher = (
+        trainer.models.LazyLogits(random.normal(size=(1, 2, 3)), random.normal(size=(n, 3))) for n in sizes
+    )
+    batch = {"labels": np.array([[-100, 1]]), "lookback": np.ones((1, 2), int)}
+    q, p = (jax.nn.softmax(each.table[:5] @ each.hidden[0, 0]) for each in (student, teacher))
+    value = loss.get_state({"lazy_logits": student}, {"lazy_logits": teacher}, batch).compute()
+    assert value == pytest.approx(kl(p, q), rel=1e-4)
+
+
+@pytest.mark.end_to_end
+def test_a_student_may_have_rows_that_its_teacher_lacks(overrides, tmp_path):
+    student = tiny_llama(tmp_path / "student", vocab_size=1024)
+    fields = [f"model.pretrained={student}", "train_ds.sampled_share=1", "num_train_steps=2", "eval_ds=None"]
+    train_config("distill", tmp_path / "run", *overrides, *fields)
+    assert all(0 < loss < math.log(2) for loss in column(tmp_path / "run", "losses/total"))
+
+
+def test_a_teacher_may_have_the_added_tokens_and_be_a_module_in_a_flag(overrides, tmp_path):
+    teacher, tokenizer = tiny_llama(tmp_path, vocab_size=384), tiny_tokenizer()
+    tokenizer.add_tokens(["<a>"])
+    tokenizer.save_pretrained(teacher)
+    check(*overrides, "model.add_tokens=['<a>', '<b>']", f"train_losses.distill.teacher={teacher}")
+    module = f"trainer.models.Decoder(pretrained={teacher!r})"
+    check(*overrides, "model.add_tokens=['<a>']", f"train_losses.distill.teacher={module}")
+
+
+def test_a_named_teacher_does_not_take_the_size_of_a_new_student(tiny_model):
+    assert trainer.FrozenModel(model=tiny_model).module(trainer.models.Decoder(depth=1)).config.num_hidden_layers == 2
 
 
 def test_mistakes_are_named():

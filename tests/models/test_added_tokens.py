@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.decoding import shapes_of
+from tests.decoding import load, pack, shapes_of
 from tests.tiny import tiny_llama, tiny_tokenizer
-from tests.toy import column, tiny_dpo, train_config
+from tests.toy import assert_close, assert_same, column, tiny_dpo, train_config
 from trainer import __main__ as commands
 from trainer.core import trees
 from trainer.data import Text
@@ -45,6 +45,34 @@ def test_a_table_grows_only_if_it_must_and_new_tokens_start_as_their_pieces(stor
         known = [piece for piece in pieces if piece < stored]
         expected[KNOWN] = old[known].mean(0) if known else old.mean(0)
         np.testing.assert_allclose(np.delete(new, KNOWN + 1, 0), np.delete(expected, KNOWN + 1, 0), atol=1e-7)
+
+
+def test_padding_rows_have_no_probability_and_are_not_exported(tmp_path):
+    source = tiny_llama(tmp_path / "base", vocab_size=288, tie_word_embeddings=False)
+    model = Decoder(pretrained=source, add_tokens=[f"<{number}>" for number in range(290 - KNOWN)])
+    params, batch = trees.unflatten(loaded(model)), pack([[([1, 5], [289, 7, 2])]], 8)
+    assert len(params["lm_head"]["embedding"]) == 320
+    model.export(params, tmp_path / "export")
+    assert model.check_export(params, tmp_path / "export") == 0
+    exported = Decoder(pretrained=str(tmp_path / "export"))
+    assert exported.config.vocab_size == len(Tokenizer.load(tmp_path / "export").hf) == 290
+
+    def scored(model, params):
+        def total(params):
+            output = model.apply({"params": params}, batch | {"temperature": np.full((1, 8), 0.5)})
+            return (output.scores.log_prob + output.scores.mean_logit).sum(), (
+                output.scores,
+                output.lazy_logits.compute(),
+            )
+
+        return jax.jit(jax.grad(total, has_aux=True))(params)
+
+    (ours, our_output), (theirs, their_output) = scored(model, params), scored(exported, load(exported))
+    assert_close(our_output, their_output)
+    assert_close(ours["lm_head"]["embedding"], np.pad(theirs["lm_head"]["embedding"], [(0, 30), (0, 0)]))
+    assert_same(
+        loaded(model, source=tmp_path / "export")["lm_head.embedding"][:290], params["lm_head"]["embedding"][:290]
+    )
 
 
 @pytest.mark.end_to_end

@@ -104,3 +104,9 @@ def test_every_large_matrix_has_a_sharding_rule(model):
 def test_an_impossible_size_is_named(field):
     with pytest.raises(ConfigError, match=f"model.{next(iter(field))}"):
         MODEL.clone(**field).own_losses()
+
+
+@pytest.mark.parametrize("size", [{"depth": 4}, {"vocab_size": 50}, {"num_experts": 2}])
+def test_a_size_beside_a_checkpoint_is_refused(size):
+    with pytest.raises(ConfigError, match=f"model.{next(iter(size))} sets the size of a new model"):
+        Decoder(pretrained="any", **size)

@@ -12,7 +12,7 @@ import safetensors.numpy
 from flax import nnx
 
 import trainer
-from tests.tiny import tiny_llama
+from tests.tiny import tiny_llama, tiny_tokenizer
 from tests.toy import assert_close, assert_same, column, write_pairs
 from trainer.core import trees
 from trainer.errors import ConfigError
@@ -131,8 +131,17 @@ def test_dpo_with_lora_trains_the_adapters_and_the_wrapper_and_exports_both(tiny
     assert "initial weights (lm)" in json.loads((tmp_path / "run/config.json").read_text())["model"]
 
 
-def test_the_experts_loss_is_applied_though_the_wrapper_drops_the_router_logits():
-    wrapped, bare = make(AsField(Decoder(**EXPERTS))), make(Decoder(**EXPERTS))
+class ThroughTheStack(nn.Module):
+    lm: Decoder
+
+    def __call__(self, batch):
+        hidden = self.lm.model(batch).hidden
+        return trainer.models.DecoderOutput(trainer.models.LazyLogits(hidden, self.lm.lm_head.weight).score(batch))
+
+
+@pytest.mark.parametrize("wrapper", [AsField, ThroughTheStack])
+def test_the_experts_loss_is_applied_though_the_wrapper_drops_the_router_logits(wrapper):
+    wrapped, bare = make(wrapper(Decoder(**EXPERTS))), make(Decoder(**EXPERTS))
     state, batch = wrapped.init_state(), wrapped._plan.first_batches(1)[0].arrays.sample
     ours = jax.jit(wrapped.trainstep.compute_gradients)(state, batch)
     theirs = jax.jit(bare.trainstep.compute_gradients)(state.replace(params=state.params["lm"]), batch)
@@ -140,7 +149,7 @@ def test_the_experts_loss_is_applied_though_the_wrapper_drops_the_router_logits(
     assert_close([ours.loss_total, ours.grads["lm"]], [theirs.loss_total, theirs.grads])
 
 
-def test_losses_of_the_same_name_are_told_apart_and_one_that_cannot_apply_is_mentioned(capsys):
+def test_losses_of_the_same_name_are_told_apart():
     class Logits(nn.Module):
         lm: Decoder
 
@@ -149,10 +158,59 @@ def test_losses_of_the_same_name_are_told_apart_and_one_that_cannot_apply_is_men
 
     twice = Decoder(**EXPERTS)
     run = make(Several((twice, twice, Logits(Decoder(**EXPERTS)))), train_losses={})
-    run._plan.describe()
-    names = ["models_0/0/load_balancing", "models_0/1/load_balancing"]
+    run.check()
+    names = ["models_0/0/load_balancing", "models_0/1/load_balancing", "models_2/lm/load_balancing"]
     assert list(run.trainstep.aux.all_losses) == names
-    assert "models_2.lm is not run through __call__" in " ".join("".join(capsys.readouterr()).split())
+
+
+def test_a_loss_that_cannot_be_computed_is_refused():
+    class Own(trainer.ModelHooks, nn.Module):
+        def own_losses(self):
+            return {"small": trainer.losses.L2(preds="preds", targets="batch.positions")}
+
+        def other(self, batch):
+            return batch["positions"]
+
+    class Outer(nn.Module):
+        @nn.compact
+        def __call__(self, batch):
+            return Own(name="own").other(batch) * self.param("scale", nn.zeros, ())
+
+    with pytest.raises(ConfigError, match="own has the loss small"):
+        make(Outer(), train_losses={}).check()
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_the_vocabulary_of_a_wrapped_teacher_is_checked(by_name, tiny_model, tmp_path):
+    class Named(nn.Module):
+        pretrained: str
+
+        @nn.compact
+        def __call__(self, batch):
+            return Decoder(pretrained=self.pretrained)(batch)
+
+    other, tokenizer = tiny_llama(tmp_path), tiny_tokenizer()
+    tokenizer.add_tokens(["<other>"])
+    tokenizer.save_pretrained(other)
+    loss = trainer.losses.Distillation(teacher=other if by_name else Named(other))
+    with pytest.raises(ConfigError, match="has another vocabulary"):
+        make(Named(tiny_model), train_losses={"distill": loss}).check()
+
+
+@pytest.mark.end_to_end
+def test_batch_statistics_are_exported(tmp_path):
+    class Normed(nn.Module):
+        @nn.compact
+        def __call__(self, batch, train):
+            output = Decoder(width=8, depth=1, heads=2, name="lm")(batch)
+            nn.BatchNorm(use_running_average=not train, name="norm")(output.lazy_logits.hidden)
+            return output
+
+    state, _ = make(Normed(), workdir=tmp_path).train()
+    statistics = state.collections["batch_stats"]["norm"]
+    assert statistics["mean"].any()
+    expected = {f"batch_stats.norm.{name}": values for name, values in statistics.items()}
+    assert_same(safetensors.numpy.load_file(tmp_path / "export/collections.safetensors"), expected)
 
 
 def test_sharding_rules_apply_inside_the_submodule_only():

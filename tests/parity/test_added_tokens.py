@@ -23,7 +23,7 @@ TOKENS, TEXT = ["<sql>", "\n\n\n", "naïve 日本"], "the<sql> naïve 日本\n\n
 @pytest.mark.parametrize(
     ("family", "spare_rows", "rank"),
     [
-        *[("llama", 0, None), ("llama", 0, 2), ("gemma2", 9, 2), ("gpt2", 0, 2)],
+        *[("llama", 0, None), ("llama", 0, 2), ("llama", 1, 2), ("gemma2", 9, 2), ("gpt2", 0, 2)],
         pytest.param("gemma4_text", 0, 2, marks=pytest.mark.slow),
     ],
 )
@@ -41,10 +41,11 @@ def test_exports_load_with_their_tokenizer_and_give_our_logits(family, spare_row
     ids = [tokenizer.encode(TEXT)]
     assert [token - known for token in ids[0] if token >= known] == [0, 2, 1] and tokenizer.decode(ids[0]) == TEXT
     ours = logits_of(model, params, ids)
+    assert ours.shape[-1] == max(len(tokenizer), known + spare_rows)
     np.testing.assert_allclose(ours, their_logits(reload(export), ids), atol=2e-5)
     if rank:
         adapted = their_logits(peft.AutoPeftModelForCausalLM.from_pretrained(name_base(export / "adapter", base)), ids)
-        np.testing.assert_allclose(ours[..., : len(tokenizer)], adapted[..., : len(tokenizer)], atol=2e-5)
+        np.testing.assert_allclose(ours, adapted, atol=2e-5)
 
 
 def test_a_t5_with_its_own_head_exports_its_new_rows_merged_and_says_that_there_is_no_adapter(

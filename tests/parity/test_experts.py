@@ -17,11 +17,14 @@ def shapes_in(folder):
     return {name: tensor.shape for name, tensor in list_tensors(folder).items()}
 
 
-def test_fused_experts_load_and_are_exported_fused(tmp_path):
-    theirs = make("qwen3_moe", tmp_path / "apart")
+@pytest.mark.parametrize(
+    ("family", "part"), [("qwen3_moe", "mlp.experts.3.up_proj"), ("mixtral", "block_sparse_moe.experts.3.w3")]
+)
+def test_fused_experts_load_and_are_exported_fused(family, part, tmp_path):
+    theirs = make(family, tmp_path / "apart")
     theirs.save_pretrained(tmp_path / "fused", save_original_format=False)
-    assert "model.layers.1.mlp.experts.7.up_proj.weight" in shapes_in(tmp_path / "apart")
-    assert shapes_in(tmp_path / "fused")["model.layers.1.mlp.experts.gate_up_proj"] == (8, 48, 32)
+    assert f"model.layers.1.{part}.weight" in shapes_in(tmp_path / "apart")
+    assert "model.layers.1.mlp.experts.gate_up_proj" in shapes_in(tmp_path / "fused")
     apart, fused = (Decoder(pretrained=str(tmp_path / layout)) for layout in ("apart", "fused"))
     jax.tree.map(np.testing.assert_array_equal, load(apart), load(fused))
 

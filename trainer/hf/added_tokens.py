@@ -39,13 +39,22 @@ def load_tokenizer(name: str) -> Any:
 
     folder = hub.tokenizer_folder(name)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(os.fspath(folder), trust_remote_code=False)
+        # With mistral-common installed, a folder with tekken.json would give a tokenizer that has no Jinja template.
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            os.fspath(folder), trust_remote_code=False, mistral_format=False
+        )
     except Exception as error:  # Missing and broken files surface as many kinds of error.
         raise NoTokenizer(f"Can't load a tokenizer from {name}: {' '.join(str(error).split())[:300]}") from error
     # Given only a config.json, transformers builds a tokenizer that knows no words.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise NoTokenizer(f"{name} has no tokenizer files. Set the pipeline's tokenizer to a model that has them.")
     return tokenizer
+
+
+def missing_from(name: str, tokens: Sequence[str]) -> tuple[str, ...]:
+    """Returns those of the tokens that this model's tokenizer doesn't have yet."""
+    vocabulary = load_tokenizer(name).get_vocab() if tokens else {}
+    return tuple(token for token in tokens if token not in vocabulary)
 
 
 def add_to_tokenizer(tokenizer: Any, tokens: Sequence[str], name: str) -> dict[int, list[int]]:
@@ -89,10 +98,10 @@ def add_to_files(tokenizer: Any, folder: epath.Path) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AddedTokens:
-    """The tokens that a model has beyond those of its base checkpoint.
+    """The tokens for which a model's base checkpoint has no trained vectors.
 
     Attributes:
-        ids: Their ids.
+        ids: Their ids, with those of the new tokens first.
         spellings: For each id that has no vector yet, the ids that spelled its text before it was added.
         tokenizer: The transformers tokenizer with those tokens added, if there are any.
     """
@@ -106,10 +115,18 @@ class AddedTokens:
         """Adds the tokens to the tokenizer of the model with this hub name or folder."""
         return _added(name, hub.tokenizer_folder(name).resolve(), tokens)
 
+    def rows_in_use(self, size: int) -> int:
+        """Returns how many rows a table of this size needs once it has the tokens."""
+        return max(size, max(self.ids, default=0) + 1)
+
     def table_size(self, size: int) -> int:
-        """Returns the grown size of a table. Any power of two up to 1,024 that divided the old size divides it too."""
-        needed = max(self.ids, default=0) + 1
-        return size if needed <= size else needed + -needed % math.gcd(size, _MOST_PADDING)
+        """Pads `rows_in_use`, so that any power of two up to 1,024 that divided the old size divides the new one."""
+        needed = self.rows_in_use(size)
+        return needed + -needed % math.gcd(size, _MOST_PADDING)
+
+    def grows_to(self, size: int, grown: int) -> bool:
+        """Whether a stored table fits one of `grown` rows: it is the base model's, or an export's with no padding."""
+        return self.table_size(size) == grown or size == max(self.ids) + 1 < grown
 
     def for_checkpoint(self, name: str) -> "AddedTokens":
         """Leaves out the spellings if this checkpoint has the tokens already, so that its own vectors are used."""
@@ -119,14 +136,13 @@ class AddedTokens:
             theirs = load_tokenizer(name).get_added_vocab()
         except NoTokenizer:
             return self
-        tokens = self.tokenizer.convert_ids_to_tokens(list(self.ids))
-        return AddedTokens(ids=self.ids) if tuple(map(theirs.get, tokens)) == self.ids else self
+        has_them = all(theirs.get(self.tokenizer.convert_ids_to_tokens(new)) == new for new in self.spellings)
+        return AddedTokens(ids=self.ids) if has_them else self
 
     def read_rows(self, table: Tensor, rows: range) -> np.ndarray:
         """Reads consecutive rows of the grown table, in the dtype of the stored one.
 
-        A new token starts as the mean of the tokens that spelled it. Any other new row is the mean of the whole table,
-        which gives it no more than the average probability.
+        A new token starts as the mean of the tokens that spelled it. Any other new row is the mean of the whole table.
         """
         size, width = table.shape
         stored = table.read((slice(min(rows.start, size - 1), min(rows.stop, size)),))

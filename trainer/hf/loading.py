@@ -15,15 +15,13 @@ from trainer.core.from_root import from_root
 from trainer.errors import ConfigError, ModelError
 from trainer.hf import hub, layerwise, peft
 from trainer.hf.added_tokens import AddedTokens
-from trainer.hf.checkpoint import STORED_AS, Tensor, Window, list_tensors
+from trainer.hf.checkpoint import FLOATS, STORED_AS, Tensor, Window, list_tensors
 from trainer.hf.layerwise import Reader
-from trainer.hf.originals import original_of
 from trainer.hf.weight_names import ROW_IDS, ROWS, SCALE, UP, Index, WeightNames, is_adapter
 from trainer.system import console
 
 __all__ = ["FromPretrained"]
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
 _NAMES_SHOWN = 3
 
 
@@ -69,18 +67,6 @@ class FromPretrained(InitTransform):
         axes = self.model.weight_names().stacked_axes
         loaded = {path: layerwise.load(params[path], axes(path), read) for path, read in readers.items()}
         return {**variables, "params": trees.unflatten(params | loaded)}
-
-    def with_originals(self, params: trees.Tree) -> trees.Tree:
-        """Puts the source's tensors, left on disk, in the place of the parameters that were quantized from them."""
-        flat = trees.flatten(params)
-        try:
-            readers = self._readers(flat)
-        except ModelError:
-            return params
-        axes = self.model.weight_names().stacked_axes
-        return trees.unflatten(
-            flat | {path: original_of(flat[path], axes(path), read) for path, read in readers.items()}
-        )
 
     def _report_carried(self) -> None:
         names, stored = self.model.weight_names(), list_tensors(hub.model_folder(self.source, weights=True))
@@ -156,12 +142,14 @@ class FromPretrained(InitTransform):
     ) -> Reader:
         for index, tensor in tensors.items():
             expected = tuple(leaf.shape[len(index) :])[:: -1 if transposed else 1]
-            shape = (added.table_size(tensor.shape[0]), *tensor.shape[1:]) if added else tensor.shape
+            shape = tensor.shape
+            if added and added.grows_to(shape[0], expected[0]):
+                shape = (expected[0], *shape[1:])
             if shape != expected:
                 raise ModelError(f"{self.source}: {tensor.name} has shape {tensor.shape}; the model needs {expected}.")
-            if tensor.dtype not in _FLOATS:
+            if tensor.dtype not in FLOATS:
                 raise ModelError(f"{self.source}: {tensor.name} is {tensor.dtype}. Quantized weights can't be loaded.")
-        return _Stored(tensors, transposed, added)
+        return _Stored(tensors, transposed, added, leaf.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,11 +159,12 @@ class _Stored:
     tensors: Mapping[Index, Tensor]
     transposed: bool
     added: AddedTokens | None
+    shape: tuple[int, ...]
 
     def __call__(self, index: Index, window: Window) -> np.ndarray:
         tensor = self.tensors[index]
         if self.added:
-            return self.added.read_rows(tensor, range(self.added.table_size(tensor.shape[0]))[window[0]])[:, window[1]]
+            return self.added.read_rows(tensor, range(self.shape[0])[window[0]])[:, window[1]]
         return tensor.read(window[::-1]).T if self.transposed else tensor.read(window)
 
 

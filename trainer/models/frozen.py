@@ -5,6 +5,7 @@ from typing import Self
 
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.errors import ConfigError
+from trainer.models.pretrained import Pretrained
 from trainer.models.protocol import AnyModel
 
 __all__ = ["FrozenModel"]
@@ -47,6 +48,8 @@ class FrozenModel:
         """Returns the module to run, in a run that trains the module `trained`."""
         if not isinstance(self.model, str):
             return trained if self.model is None else self.model
+        if isinstance(trained, Pretrained):
+            return trained.with_checkpoint(self.model)
         if not hasattr(trained, "pretrained"):
             raise ConfigError(f"{type(trained).__name__} loads no checkpoint by name: give a module instead.")
         return trained.clone(pretrained=self.model)  # type: ignore[union-attr]

@@ -120,10 +120,6 @@ class ModelHooks:
             dtype: The type to store the weights in, or None to let the model choose.
         """
 
-    def with_original_weights(self, params: Tree) -> Tree:
-        """Returns `params` with each quantized weight replaced by the one that it was made from, if that is at hand."""
-        return params
-
     def keep_for_export(self, folder: epath.Path) -> None:
         """Copies the files that `export` reads from outside the run into a local folder, which the run keeps."""
 

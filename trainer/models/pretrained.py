@@ -1,15 +1,17 @@
 """The base class of models that are read from, and written as, Hugging Face checkpoints."""
 
+import dataclasses
 import functools
 import itertools
 import json
 import pathlib
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
+import numpy as np
 from etils import epath
 
 from trainer.checkpoints.init_transform import InitTransform
@@ -19,10 +21,11 @@ from trainer.core.quantized import FORMATS
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, DataError, ModelError, NoTokenizer, TrainingError, suggest
 from trainer.hf import companions, exporting, hub, layerwise, mxfp4, peft
-from trainer.hf.added_tokens import AddedTokens, add_to_files, checked_tokens, load_tokenizer
-from trainer.hf.checkpoint import STORED_AS, Tensor, list_tensors
+from trainer.hf.added_tokens import AddedTokens, add_to_files, checked_tokens, load_tokenizer, missing_from
+from trainer.hf.checkpoint import STORED_AS, Tensor, is_fp8, list_tensors
 from trainer.hf.loading import FromPretrained
-from trainer.hf.weight_names import DOWN, ROWS, WeightNames, is_adapter, is_trained_adapter
+from trainer.hf.untrained_tokens import untrained
+from trainer.hf.weight_names import DOWN, ROW_IDS, ROWS, WeightNames, is_adapter, is_trained_adapter
 from trainer.models.hooks import INITIAL_WEIGHTS, ModelHooks
 from trainer.models.layers.lora import Lora
 from trainer.models.layers.quantizing import quantize
@@ -53,6 +56,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         lora_alpha: Adapters are scaled by `lora_alpha / lora_rank`. By default it is twice the rank.
         lora_targets: The layers to adapt, such as `["q_proj", "v_proj"]`. The default is every linear layer except
             the heads.
+        lora_token_ids: The tokens, besides the added ones, whose vectors are trained under LoRA. By default they are
+            the chat template's tokens that a base model was never trained on.
         lora_dropout: Adapters are trained without dropout. Set this to 0 to go on training one that was saved with it.
         frozen_dtype: The dtype in which the weights that LoRA freezes are held. The default is the dtype of the
             computation if the checkpoint has that dtype too, and otherwise float32.
@@ -60,16 +65,26 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             trained then, so a model that is trained needs LoRA.
     """
 
+    REPLACES: ClassVar[Mapping[str, Sequence[str]]] = {"pretrained": ()}
+    """The fields that describe a new model, and so must be unset beside `pretrained`."""
+
     pretrained: Location[str | None] = None
     add_tokens: Sequence[str] = ()
     lora_rank: int | None = None
     lora_alpha: float | None = None
     lora_targets: str | Sequence[str] | None = None
+    lora_token_ids: Sequence[int] | None = None
     lora_dropout: float | None = None
     frozen_dtype: str | None = None
     quantize: str | None = None
 
     def __post_init__(self) -> None:
+        for name in self.REPLACES["pretrained"]:
+            if self.pretrained is not None and getattr(self, name) is not None:
+                raise ConfigError(
+                    f"model.{name} sets the size of a new model, but {self.pretrained} has its own. "
+                    f"Set model.{name} or model.pretrained to None."
+                )
         if self.lora_rank is not None and self.lora_rank < 1:
             raise ConfigError(
                 f"model.lora_rank must be at least 1, not {self.lora_rank}. Use None to train all weights."
@@ -89,6 +104,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             if not targets:
                 raise ConfigError("model.lora_targets is empty. Use None to adapt every linear layer.")
             self.lora_targets = tuple(targets)  # A module must be hashable.
+        if self.lora_token_ids is not None:
+            self.lora_token_ids = tuple(self.lora_token_ids)
         self.add_tokens = checked_tokens(self.add_tokens, "model.add_tokens")
         super().__post_init__()
 
@@ -119,26 +136,52 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
                 f"{self.pretrained} is a model of type {kind!r}, which {type(self).__name__} doesn't implement. "
                 f"It implements {', '.join(self.model_types())}."
             )
-        if source.get("quantization_config") and not hub.has_mxfp4(source):
+        if source.get("quantization_config") and not (hub.has_mxfp4(source) or is_fp8(source)):
             raise ModelError(f"{self.pretrained} sets quantization_config. Use the model's unquantized weights.")
-        return self._parsed(self._with_added_tokens(source))
+        return self._parsed(self._with_table_size(source, self.added_tokens().table_size))
+
+    @property
+    def padding_rows(self) -> int:
+        """How many rows at the end of a grown token table only round up its size. They must get no probability."""
+        if not (added := self.added_tokens()).ids:
+            return 0
+        return added.table_size(self._base_vocab_size) - added.rows_in_use(self._base_vocab_size)
+
+    def with_checkpoint(self, name: str) -> Self:
+        """Returns a model like this one that loads another checkpoint, and adds only the tokens which that lacks."""
+        unset = [*self.REPLACES["pretrained"], "lora_token_ids", *(_LORA_FIELDS if hub.adapter_folder(name) else ())]
+        changes: dict[str, Any] = dict.fromkeys(unset)
+        return self.clone(pretrained=name, add_tokens=missing_from(name, self.add_tokens), **changes)
 
     def added_tokens(self) -> AddedTokens:
-        """Returns the tokens that `add_tokens`, or an adapter in `pretrained`, adds. Their ids are in `ids`."""
-        adapter = peft.read_adapter(self.pretrained)
-        if not self.add_tokens:
-            return AddedTokens(ids=adapter.token_ids if adapter else ())
-        if self.pretrained is None:
-            raise ConfigError(
-                "model.add_tokens needs model.pretrained, whose tokenizer they are added to. For a new model, set "
-                "train_ds.tokenizer and train_ds.add_tokens, and a model.vocab_size that is large enough."
-            )
-        if adapter:
-            raise ConfigError(
-                f"model.add_tokens is decided by the adapter {self.pretrained}. Leave it unset, or start from a "
-                "merged model."
-            )
-        return AddedTokens.to_model(self.pretrained, tuple(self.add_tokens))
+        """Returns the tokens of `add_tokens` and `lora_token_ids`, or of an adapter in `pretrained`, in `ids`."""
+        if adapter := peft.read_adapter(self.pretrained):
+            for field in ("add_tokens", "lora_token_ids"):
+                if getattr(self, field):
+                    raise ConfigError(
+                        f"model.{field} is decided by the adapter {self.pretrained}. Leave it unset, or start from a "
+                        "merged model."
+                    )
+            return AddedTokens(ids=adapter.token_ids)
+        added = AddedTokens()
+        if self.add_tokens:
+            if self.pretrained is None:
+                raise ConfigError(
+                    "model.add_tokens needs model.pretrained, whose tokenizer they are added to. For a new model, set "
+                    "train_ds.tokenizer and train_ds.add_tokens, and a model.vocab_size that is large enough."
+                )
+            added = AddedTokens.to_model(self.pretrained, tuple(self.add_tokens))
+        others = [token for token in dict.fromkeys(self.lora_token_ids or ()) if token not in added.ids]
+        if outside := [token for token in others if not 0 <= token < self._base_vocab_size]:
+            raise ConfigError(f"model.lora_token_ids holds {outside[0]}, which {self.pretrained} has no vector for.")
+        return dataclasses.replace(added, ids=(*added.ids, *others))
+
+    def for_pipeline(self, pipeline: object) -> Self:
+        try:
+            ids = self._untrained_chat_tokens(pipeline)
+        except (ConfigError, DataError, ModelError):  # An export does without these files. A launch reports them.
+            return self
+        return self.clone(lora_token_ids=ids) if ids else self
 
     def check_pipeline(self, pipeline: object) -> None:
         if (adapter := peft.read_adapter(self.pretrained)) and adapter.dropout and self.lora_dropout is None:
@@ -146,35 +189,42 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
                 f"The adapter {self.pretrained} sets lora_dropout={adapter.dropout}, which is not implemented. "
                 "To go on training it without dropout, set model.lora_dropout=0."
             )
-        self.check_tokens(spec_of(pipeline))
+        spec, ours = spec_of(pipeline), dict(zip(self.add_tokens, self.added_tokens().ids, strict=False))
+        if not self.weight_names().token_tables:
+            if ours:
+                raise ConfigError(f"model.add_tokens needs token_tables in the weight_names of {type(self).__name__}.")
+        elif self.pretrained is not None and spec.tokenizer is not None and spec.added_tokens != ours:
+            raise ConfigError(
+                f"The model adds the tokens {ours}, but the pipeline adds {spec.added_tokens} to {spec.tokenizer}. "
+                "Set model.add_tokens, and give the pipeline the model's tokenizer and add_tokens."
+            )
+        if ids := self._untrained_chat_tokens(pipeline):  # `for_pipeline` can't reach into a user's module.
+            raise ConfigError(
+                f"{self.pretrained} was never trained on its chat tokens, so with their vectors frozen it can't learn "
+                f"to stop. Give its {type(self).__name__} lora_token_ids={ids}."
+            )
+        self.check_tokens(spec)
 
     def check_as_frozen(self, pipeline: object) -> None:
         spec = spec_of(pipeline)
-        if self.pretrained not in (None, spec.tokenizer) and (vocabulary := spec.vocabulary()):
+        if self.pretrained is not None and (vocabulary := spec.vocabulary()):
             try:
                 own = self.added_tokens().tokenizer or load_tokenizer(str(self.pretrained))
             except NoTokenizer:
                 console.say(f"{self.pretrained} has no tokenizer, so it is taken to use that of {spec.tokenizer}.")
             else:
-                if own.get_vocab() != vocabulary:
+                if different := own.get_vocab().items() ^ vocabulary.items():
                     raise ConfigError(
                         f"{self.pretrained} has another vocabulary than {spec.tokenizer}, so it would misread the "
-                        "data's token ids. Choose a model with the same tokens."
+                        f"data's token ids. They differ in {min(different)[0]!r}. Choose a model with the same tokens."
                     )
+                spec = dataclasses.replace(spec, tokenizer=self.pretrained)
         self.check_tokens(spec)
 
     def check_tokens(self, spec: TokenSpec) -> None:
         """Raises a `ConfigError` if the model can't take the tokens that a pipeline describes."""
-        ours = dict(zip(self.add_tokens, self.added_tokens().ids, strict=False))
         if not self.weight_names().token_tables:
-            if ours:
-                raise ConfigError(f"model.add_tokens needs token_tables in the weight_names of {type(self).__name__}.")
             return
-        if self.pretrained is not None and spec.tokenizer is not None and spec.added_tokens != ours:
-            raise ConfigError(
-                f"The model adds the tokens {ours}, but the pipeline adds {spec.added_tokens} to {spec.tokenizer}. "
-                "Set model.add_tokens, and give the pipeline the model's tokenizer and add_tokens."
-            )
         # A model's own tokenizer may list tokens that only a larger sibling has vectors for, so the data decides.
         if spec.vocab_size > (size := self.config.get_text_config().vocab_size):
             largest, text = spec.largest_token()
@@ -251,13 +301,14 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             folder: Where to write.
             dtype: The dtype of the weights. The default is the source's, and float32 for a new model.
         """
-        flat, names, folder = trees.flatten(params), self._export_names(), epath.Path(folder)
-        config = self._with_added_tokens(self.export_config())
+        flat, names, folder = self._without_padding(params), self._export_names(), epath.Path(folder)
+        config = self._with_table_size(self.export_config(), self.added_tokens().rows_in_use)
         source, weights = self._base_tensors(names), weights_in(flat)
         chosen = exporting.choose_dtype(dtype, config, source)
         packed = {} if dtype else exporting.still_in_mxfp4(weights, names, source)
         if hub.has_mxfp4(config) and not packed:
             console.say(f"The export holds the experts dequantized, not in MXFP4 as {self.pretrained} does.")
+        if not packed:
             config = {key: value for key, value in config.items() if key != "quantization_config"}
         weights = {path: weight for path, weight in weights.items() if path not in packed}
         copied = [*dict.fromkeys(itertools.chain(*packed.values())), *self._carried()]
@@ -294,20 +345,22 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def check_export(self, params: Tree, folder: epath.Path) -> float:
         """Opens an export as a new model, and raises unless it holds these weights. Returns the largest rounding."""
-        changes: dict[str, Any] = {"pretrained": str(folder), "add_tokens": (), **dict.fromkeys(_LORA_FIELDS)}
-        _, merged = trees.partition(params, is_adapter)
+        unset = [*self.REPLACES["pretrained"], *_LORA_FIELDS, "lora_token_ids"]
+        changes: dict[str, Any] = {"pretrained": str(folder), "add_tokens": (), **dict.fromkeys(unset)}
+        flat = self._without_padding(params)
+        _, merged = trees.partition(trees.unflatten(flat), is_adapter)
         opened = self.clone(**changes)  # Unlike the source, it has the head that was trained.
         loaded = opened.initial_weights().overwrites({"params": merged})
         if missing := sorted(trees.named_leaves({"params": merged}).keys() - loaded):
             raise TrainingError(f"the export in {folder} is faulty: {missing[0]} is not read back from it.")
         stored = list_tensors(hub.model_folder(folder, weights=True))
-        weights = weights_in(trees.flatten(params))
-        return exporting.check_weights(weights, opened._export_names(), stored)
+        return exporting.check_weights(weights_in(flat), opened._export_names(), stored)
 
     def _export_adapter(self, params: Mapping[str, jax.Array], folder: epath.Path) -> None:
         names = self.weight_names()
         path, first = next(item for item in weights_in(params).items() if isinstance(item[1], LoraWeight))
         assert isinstance(first, LoraWeight)
+        ids = next((layerwise.gather(leaf, ()) for name, leaf in params.items() if name.endswith(ROW_IDS)), ())
         config = functools.partial(
             peft.adapter_config,
             base=self._base_name(),
@@ -315,7 +368,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             rank=first.down.shape[-2],
             scale=float(layerwise.gather(first.scale, (0,) * first.scale.ndim)),
             transposed=names.is_transposed(path),
-            token_ids=self.added_tokens().ids,
+            token_ids=np.asarray(ids).tolist(),
         )
         trained = {
             path: Weight(leaf) for path, leaf in params.items() if is_trained_adapter(path) or self._in_full(path)
@@ -328,13 +381,41 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         except Exception as error:  # transformers validates with exception classes of several libraries.
             raise ModelError(f"The config of {self.pretrained} is not valid: {' '.join(str(error).split())}") from None
 
-    def _with_added_tokens(self, config: dict[str, Any]) -> dict[str, Any]:
+    @property
+    def _base_vocab_size(self) -> int:
+        return self._parsed(self.source_config()).get_text_config().vocab_size
+
+    def _with_table_size(self, config: dict[str, Any], grown: Callable[[int], int]) -> dict[str, Any]:
         """Returns the contents of a `config.json` with a `vocab_size` that has room for the added tokens."""
-        if not (added := self.added_tokens()).ids:
+        if not self.added_tokens().ids:
             return config
         text = self._parsed(config).get_text_config()
-        sizes = {name: added.table_size(getattr(text, name)) for name in _TABLE_SIZES if hasattr(text, name)}
+        sizes = {name: grown(getattr(text, name)) for name in _TABLE_SIZES if hasattr(text, name)}
         return hub.with_setting(config, **sizes)
+
+    def _without_padding(self, params: Tree) -> dict[str, Any]:
+        """Flattens the parameters, less the `padding_rows`, to which another program would give probability."""
+        flat = trees.flatten(params)
+        if not (padding := self.padding_rows):
+            return flat
+        # A shortened table can't be split as it was, so it waits on the host and not whole on every device.
+        tables = [path for path in self.weight_names().token_tables if path in flat]
+        return flat | {path: np.asarray(layerwise.gather(flat[path], ()))[:-padding] for path in tables}
+
+    def _untrained_chat_tokens(self, pipeline: object) -> list[int]:
+        """Returns the default of `lora_token_ids`, or nothing if that field is set or has no use."""
+        if self.lora_rank is None or self.lora_token_ids is not None or peft.read_adapter(self.pretrained):
+            return []
+        spec, names = spec_of(pipeline), self.weight_names()
+        if not (ends := spec.turn_ends()):
+            return []
+        stored = self._base_tensors(names)
+        wanted = [names.canonical(names.first_name(path)) for path in names.token_tables]
+        tables = [stored[name] for name in wanted if name in stored]
+        # An instruct model can end its turn. It may have untrained rows too, of tokens that it never has to write.
+        if not untrained(ends[:1], tables):
+            return []
+        return untrained(sorted({*ends, *spec.chat_tokens()} - {*self.added_tokens().ids}), tables)
 
     def _base_tensors(self, names: WeightNames) -> dict[str, Tensor]:
         """Lists the base model's tensors by canonical name. If they are gone, an export does without them."""
@@ -358,7 +439,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def _export_names(self) -> WeightNames:
         names = self.weight_names()
-        return names.spelled_as(self._tensor_names()) if names.keeps_spelling else names
+        return names.spelled_as(self._tensor_names()) if names.keeps_spelling and self.pretrained else names
 
     def _origin(self) -> dict[str, Any]:
         """If `pretrained` is a folder from `keep_for_export`, returns its record of the model that it replaces."""
@@ -395,6 +476,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         for field in _LORA_FIELDS:
             if getattr(self, field) is not None:
                 raise ConfigError(f"model.{field} has no effect without model.lora_rank.")
+        if self.lora_token_ids:
+            raise ConfigError("model.lora_token_ids has no effect without model.lora_rank.")
         return None
 
     def _continued_lora(self, adapter: peft.Adapter, tables: Sequence[str]) -> Lora:

@@ -185,11 +185,6 @@ class GatheredHooks(ModelHooks):
         if others:
             _write_arrays(trees.cast_floats(others, dtype or "float32"), folder / OTHER_WEIGHTS)
 
-    def with_original_weights(self, params: Tree) -> Tree:
-        for part in self._parts:
-            params = part.put(params, part.hooks.with_original_weights(part.take(params)))
-        return params
-
     def keep_for_export(self, folder: epath.Path) -> None:
         self.outer.keep_for_export(folder)
 

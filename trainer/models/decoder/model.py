@@ -3,14 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 from flax import struct
 
 from trainer import losses
-from trainer.checkpoints.init_transform import InitTransform
 from trainer.core.marks import MayChange
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, DataError, ModelError, suggest
@@ -26,16 +25,16 @@ from trainer.models.decoder.stack import SHARDING_RULES, DecoderStack
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import Embed
 from trainer.models.layers.logits import LazyLogits
-from trainer.models.layers.scoring import score_labels
 from trainer.models.pretrained import Pretrained
-from trainer.system import console, placement
+from trainer.system import placement
 from trainer.tokens.batch import TokenBatch, plain_batch
 from trainer.tokens.scores import TokenScores
 from trainer.tokens.spec import TokenSpec
 
 __all__ = ["Decoder", "DecoderOutput"]
 
-_SCRATCH_FIELDS = ("vocab_size", "width", "depth", "heads", "key_heads", "mlp_width", "num_experts", "top_k")
+_NEW_MODEL_SIZES = {"vocab_size": 384, "width": 128, "depth": 4, "heads": 4, "top_k": 2}
+_SIZE_FIELDS = (*_NEW_MODEL_SIZES, "key_heads", "mlp_width", "num_experts")
 
 
 class DecoderOutput(struct.PyTreeNode):
@@ -202,16 +201,17 @@ class Decoder(LanguageModel, kw_only=True):
     """A decoder-only language model.
 
     Without `pretrained` it is a new Llama, or with `num_experts` a new Mixtral, and the fields below give its size.
+    Beside `pretrained` they are refused.
 
     Attributes:
-        vocab_size: The number of tokens. The default suits the byte tokenizer.
-        width: The size of the hidden states.
-        depth: The number of layers.
-        heads: The number of attention heads.
+        vocab_size: The number of tokens. The default, 384, suits the byte tokenizer.
+        width: The size of the hidden states. The default is 128.
+        depth: The number of layers. The default is 4.
+        heads: The number of attention heads. The default is 4.
         key_heads: The number of key and value heads. By default it equals `heads`.
         mlp_width: The inner size of each MLP. By default it is three times `width`.
         num_experts: The number of experts in each layer, or None for one plain MLP.
-        top_k: The number of experts that each token goes to.
+        top_k: The number of experts that each token goes to. The default is 2.
 
     Example:
         >>> model = trainer.models.Decoder(pretrained="HuggingFaceTB/SmolLM2-135M", lora_rank=16, add_tokens=["<sql>"])
@@ -220,14 +220,16 @@ class Decoder(LanguageModel, kw_only=True):
         192
     """
 
-    vocab_size: int = 384
-    width: int = 128
-    depth: int = 4
-    heads: int = 4
+    REPLACES: ClassVar[Mapping[str, Sequence[str]]] = {"pretrained": _SIZE_FIELDS}
+
+    vocab_size: int | None = None
+    width: int | None = None
+    depth: int | None = None
+    heads: int | None = None
     key_heads: int | None = None
     mlp_width: int | None = None
     num_experts: int | None = None
-    top_k: int = 2
+    top_k: int | None = None
 
     def setup(self) -> None:
         """Creates the submodules."""
@@ -240,10 +242,8 @@ class Decoder(LanguageModel, kw_only=True):
     def __call__(self, batch: TokenBatch, train: bool = False) -> DecoderOutput:
         """Scores the labels of a packed batch in the causal layout. Dropout is always off."""
         output = self.model(batch)
-        labels, lookback, temperature = batch["labels"], batch["lookback"], batch.get("temperature")
         logits = self._logits(output.hidden)
-        scores = score_labels(logits.hidden, logits.table, labels, lookback, temperature=temperature, cap=logits.cap)
-        return DecoderOutput(scores, output.router_logits, logits)
+        return DecoderOutput(logits.score(batch), output.router_logits, logits)
 
     def logits(self, input_ids: jax.Array, attention_mask: jax.Array | None = None) -> jax.Array:
         """Computes the logits at every position, for one sequence in each row.
@@ -281,7 +281,7 @@ class Decoder(LanguageModel, kw_only=True):
 
     def _logits(self, hidden: jax.Array) -> LazyLogits:
         arch = self.architecture
-        return LazyLogits(hidden * arch.logit_scale, self._table(), arch.logit_cap)
+        return LazyLogits(hidden * arch.logit_scale, self._table(), arch.logit_cap, self.padding_rows)
 
     def _table(self) -> jax.Array:
         return (self.lm_head or self.model.embed_tokens).weight
@@ -291,27 +291,25 @@ class Decoder(LanguageModel, kw_only=True):
         tied = {"lm_head.weight": names.name("model.embed_tokens.embedding", ())}
         return dataclasses.replace(names, tied=tied if self._is_tied() else {}, peft_task="CAUSAL_LM")
 
-    def initial_weights(self) -> InitTransform:
-        ignored = [name for name in _SCRATCH_FIELDS if getattr(self, name) != getattr(Decoder, name)]
-        if self.pretrained is not None and ignored:
-            console.say(f"{self.pretrained} has its own size, so model.{', model.'.join(ignored)} does not apply.")
-        return super().initial_weights()
-
     def export_config(self) -> dict[str, Any]:
         return self.source_config() | {"architectures": [self.family.language_model]}
 
     def source_config(self) -> dict[str, Any]:
         if self.pretrained is not None:
             return super().source_config()
-        self._check_size()
+        given = {name: value for name in _SIZE_FIELDS if (value := getattr(self, name)) is not None}
+        size = _NEW_MODEL_SIZES | given
+        size.setdefault("key_heads", size["heads"])
+        size.setdefault("mlp_width", 3 * size["width"])
+        _check_size(size)
         config = {
             "model_type": "llama",
-            "vocab_size": self.vocab_size,
-            "hidden_size": self.width,
-            "intermediate_size": self.mlp_width or 3 * self.width,
-            "num_hidden_layers": self.depth,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.key_heads or self.heads,
+            "vocab_size": size["vocab_size"],
+            "hidden_size": size["width"],
+            "intermediate_size": size["mlp_width"],
+            "num_hidden_layers": size["depth"],
+            "num_attention_heads": size["heads"],
+            "num_key_value_heads": size["key_heads"],
             "rms_norm_eps": 1e-5,
             "rope_theta": 10_000.0,
             "tie_word_embeddings": False,
@@ -320,19 +318,20 @@ class Decoder(LanguageModel, kw_only=True):
         }
         if self.num_experts is None:
             return config
-        experts = {"num_local_experts": self.num_experts, "num_experts_per_tok": self.top_k}
+        experts = {"num_local_experts": self.num_experts, "num_experts_per_tok": size["top_k"]}
         return config | experts | {"model_type": "mixtral", "router_aux_loss_coef": 0.01}
 
-    def _check_size(self) -> None:
-        for name in _SCRATCH_FIELDS:
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ConfigError(f"model.{name} must be at least 1, not {value}.")
-        if self.width % (2 * self.heads):
-            raise ConfigError(f"model.width={self.width} must be an even multiple of model.heads={self.heads}.")
-        if self.heads % (self.key_heads or self.heads):
-            raise ConfigError(f"model.heads={self.heads} must be a multiple of model.key_heads={self.key_heads}.")
-        if self.num_experts is not None and self.top_k > self.num_experts:
-            raise ConfigError(f"model.top_k={self.top_k} is more than model.num_experts={self.num_experts}.")
+
+def _check_size(size: Mapping[str, int]) -> None:
+    for name, value in size.items():
+        if value < 1:
+            raise ConfigError(f"model.{name} must be at least 1, not {value}.")
+    if size["width"] % (2 * size["heads"]):
+        raise ConfigError(f"model.width={size['width']} must be an even multiple of model.heads={size['heads']}.")
+    if size["heads"] % size["key_heads"]:
+        raise ConfigError(f"model.heads={size['heads']} must be a multiple of model.key_heads={size['key_heads']}.")
+    if size["top_k"] > size.get("num_experts", math.inf):
+        raise ConfigError(f"model.top_k={size['top_k']} is more than model.num_experts={size['num_experts']}.")
 
 
 def as_decoder(model: object) -> Decoder:

@@ -73,7 +73,8 @@ class T5(Pretrained, kw_only=True):
         hidden = self.decoder(self.shared(inputs), earlier, Visible(encoded, same_example(segments, prompts)))
         if config.scale_decoder_outputs:
             hidden *= config.d_model**-0.5
-        return DecoderOutput(score_labels(hidden, (self.lm_head or self.shared).weight, labels, lookback=0))
+        table = (self.lm_head or self.shared).weight
+        return DecoderOutput(score_labels(hidden, table, labels, lookback=0, padding=self.padding_rows))
 
     def model_types(self) -> Sequence[str]:
         return ("t5",)
@@ -96,7 +97,7 @@ class T5(Pretrained, kw_only=True):
         return _SHARDING_RULES
 
     def _export_adapter(self, params: Mapping[str, jax.Array], folder: epath.Path) -> None:
-        if self.add_tokens and self._has_own_head():
+        if self.added_tokens().ids and self._has_own_head():
             # transformers 5 calls every T5 tied, so peft would give the head the input's vectors for the new tokens.
             console.say("peft can't load new tokens for a T5 with its own head, so only the merged model is exported.")
         else:

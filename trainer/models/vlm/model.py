@@ -18,7 +18,7 @@ from trainer.models.decoder.families import FAMILIES, Architecture, Family, arch
 from trainer.models.decoder.model import DecoderOutput, LanguageModel
 from trainer.models.decoder.stack import DecoderStack
 from trainer.models.layers.basic import Embed
-from trainer.models.layers.scoring import project, score_labels
+from trainer.models.layers.logits import LazyLogits
 from trainer.models.vlm.families import VISION_FAMILIES, VisionFamily
 from trainer.models.vlm.vision_encoder import VisionArchitecture, VisionEncoder, map_tiles
 from trainer.tokens.batch import PromptWithTiles, TokenBatch
@@ -58,18 +58,17 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
 
     def __call__(self, batch: TokenBatch, train: bool = False) -> DecoderOutput:
         """Scores the labels of a packed batch. Dropout is always off."""
-        hidden = self.hidden_states(batch)
-        return DecoderOutput(score_labels(hidden, self.output_table(), batch["labels"], batch["lookback"]))
+        return DecoderOutput(self._logits(self.hidden_states(batch)).score(batch))
 
     def logits(self, batch: TokenBatch) -> jax.Array:
         """Returns float32 logits `[R, W, vocabulary]` at every position of a packed batch."""
-        return project(self.hidden_states(batch), self.output_table())
+        return self._logits(self.hidden_states(batch)).compute()
 
     def cached_logits(self, batch: TokenBatch, cache: Tree, slot: jax.Array | int | None) -> tuple[jax.Array, Tree]:
         """One step of sampling, as in `Decoder`. A batch of prompts may have `tiles` and `feature_ids`."""
         words = self.text_model.embed(batch["input_ids"]).astype(precision_of(cache))
         output = self.text_model(batch, self._with_images(batch, words), cache, slot)
-        return project(output.hidden[:, -1], self.output_table()), output.cache
+        return self._logits(output.hidden[:, -1]).compute(), output.cache
 
     def hidden_states(self, batch: TokenBatch) -> jax.Array:
         """Returns the decoder's final hidden states, `[R, W, D]`."""
@@ -78,6 +77,9 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
     def output_table(self) -> jax.Array:
         """Returns the table `[vocabulary, D]` that turns hidden states into logits."""
         return (self.lm_head or self.text_model.embed_tokens).weight
+
+    def _logits(self, hidden: jax.Array) -> LazyLogits:
+        return LazyLogits(hidden, self.output_table(), padding=self.padding_rows)
 
     def _with_images(self, batch: TokenBatch, words: jax.Array) -> jax.Array:
         """Puts the features of the batch's images in place of their tokens' vectors."""

@@ -3,11 +3,17 @@
 import dataclasses
 from typing import Any
 
+from trainer.hf.fused import Fused
 from trainer.models.decoder.architecture import Architecture, Mixture
 from trainer.models.decoder.families.base import LLAMA_NAMES, Family, biases, llama_like
 
 _MIXTRAL_NAMES = dataclasses.replace(
-    LLAMA_NAMES, stacked=["layers", "experts"], renames={r"\.(gate|w[123])$": r".\1.weight"}
+    LLAMA_NAMES,
+    stacked=["layers", "experts"],
+    renames={r"\.(gate|w[123])$": r".\1.weight"},
+    old_names={r"\.mlp\.": ".block_sparse_moe."},  # A checkpoint with fused experts has the first.
+    fused=[Fused("gate_up_proj", ("w1.weight", "w3.weight")), Fused("down_proj", ("w2.weight",))],
+    keeps_spelling=True,
 )
 
 

@@ -1,0 +1,76 @@
+"""LoRA on a base model whose chat tokens were never trained."""
+
+import pathlib
+
+import numpy as np
+import optax
+import pytest
+import safetensors.numpy
+
+import trainer
+from tests.tiny import CHAT_TEMPLATE, tiny_llama
+from trainer.errors import ConfigError
+from trainer.hf import hub
+from trainer.models import Decoder
+
+START, END, OTHER = 1, 2, 0
+CHATS = [{"messages": [{"role": "user", "content": "is it"}, {"role": "assistant", "content": "blue"}]}] * 2
+
+
+def base_model(folder, equal=(START, END, OTHER), table="model.embed_tokens.weight", **config):
+    """A model in which these tokens have nearly the same row. Like many base models, it has no chat template."""
+    file = pathlib.Path(tiny_llama(folder, **config), "model.safetensors")
+    tensors = safetensors.numpy.load_file(file)
+    tensors[table][list(equal)] = tensors[table][OTHER] + np.random.default_rng(0).normal(0, 1e-3, (len(equal), 32))
+    safetensors.numpy.save_file(tensors, file)
+    (folder / "chat_template.jinja").unlink()
+    return str(folder)
+
+
+def chats(source):
+    return trainer.data.SFT(source=CHATS, tokenizer=source, chat_template=CHAT_TEMPLATE, batch_size=2, max_length=32)
+
+
+@pytest.mark.parametrize(
+    ("equal", "table", "expected"),
+    [
+        ((START, END, OTHER), "model.embed_tokens.weight", (START, END)),
+        ((END, OTHER), "lm_head.weight", (END,)),
+        ((START, OTHER), "lm_head.weight", None),  # It can stop, and never has to write the start of a turn.
+    ],
+)
+def test_the_templates_equal_rows_are_chosen(equal, table, expected, tmp_path):
+    source = base_model(tmp_path, equal, table, tie_word_embeddings=False)
+    assert Decoder(pretrained=source, lora_rank=2).for_pipeline(chats(source)).lora_token_ids == expected
+
+
+def test_no_rows_are_chosen_for_plain_text_or_against_the_field(tmp_path):
+    model = Decoder(pretrained=(source := base_model(tmp_path)), lora_rank=2)
+    assert model.for_pipeline(trainer.data.Text(path="unread.txt", tokenizer=source, batch_size=1)) is model
+    assert model.clone(lora_token_ids=[]).for_pipeline(chats(source)).added_tokens().ids == ()
+    with pytest.raises(ConfigError, match=r"lora_token_ids=\[1, 2\]"):  # As it is inside a user's module.
+        model.check_pipeline(chats(source))
+    with pytest.raises(ConfigError, match="lora_token_ids holds 999"):
+        model.clone(lora_token_ids=[999]).added_tokens()
+
+
+@pytest.mark.end_to_end
+def test_it_learns_to_stop(tmp_path):
+    source = base_model(tmp_path / "base")
+    run = trainer.Trainer(
+        model=Decoder(pretrained=source, lora_rank=4),
+        train_ds=chats(source),
+        train_losses={"lm": trainer.losses.CausalLM()},
+        optimizer=optax.adam(0.05),
+        num_train_steps=30,
+        workdir=tmp_path / "run",
+        writers=[],
+    )
+    state, _ = run.train()
+    tokenizer = run.train_ds.loaded_tokenizer
+    prompt = tokenizer.encode_rendered(tokenizer.render(CHATS[0]["messages"][:1], add_generation_prompt=True))
+    ids = np.array([prompt + tokenizer.encode_rendered("blue")])
+    logits = run.model.apply({"params": state.all_params}, ids, method="logits")[0, -1]
+    assert logits.argmax() == END and logits[END] > max(logits[START], logits[OTHER]) + 3
+    adapter = hub.read_json(tmp_path / "run/export/adapter/adapter_config.json")
+    assert adapter["trainable_token_indices"] == {"model.embed_tokens": [START, END]}
