@@ -49,13 +49,13 @@ def test_a_table_grows_only_if_it_must_and_new_tokens_start_as_their_pieces(stor
 
 def test_padding_rows_have_no_probability_and_are_not_exported(tmp_path):
     source = tiny_llama(tmp_path / "base", vocab_size=288, tie_word_embeddings=False)
-    model = Decoder(pretrained=source, add_tokens=[f"<{number}>" for number in range(290 - KNOWN)])
-    params, batch = trees.unflatten(loaded(model)), pack([[([1, 5], [289, 7, 2])]], 8)
+    model = Decoder(pretrained=source, add_tokens=[f"<{number}>" for number in range(300 - KNOWN)])
+    params, batch = trees.unflatten(loaded(model)), pack([[([1, 5], [299, 7, 2])]], 8)
     assert len(params["lm_head"]["embedding"]) == 320
     model.export(params, tmp_path / "export")
     assert model.check_export(params, tmp_path / "export") == 0
     exported = Decoder(pretrained=str(tmp_path / "export"))
-    assert exported.config.vocab_size == len(Tokenizer.load(tmp_path / "export").hf) == 290
+    assert exported.config.vocab_size == len(Tokenizer.load(tmp_path / "export").hf) == 300
 
     def scored(model, params):
         def total(params):
@@ -69,9 +69,9 @@ def test_padding_rows_have_no_probability_and_are_not_exported(tmp_path):
 
     (ours, our_output), (theirs, their_output) = scored(model, params), scored(exported, load(exported))
     assert_close(our_output, their_output)
-    assert_close(ours["lm_head"]["embedding"], np.pad(theirs["lm_head"]["embedding"], [(0, 30), (0, 0)]))
+    assert_close(ours["lm_head"]["embedding"], np.pad(theirs["lm_head"]["embedding"], [(0, 20), (0, 0)]))
     assert_same(
-        loaded(model, source=tmp_path / "export")["lm_head.embedding"][:290], params["lm_head"]["embedding"][:290]
+        loaded(model, source=tmp_path / "export")["lm_head.embedding"][:300], params["lm_head"]["embedding"][:300]
     )
 
 
