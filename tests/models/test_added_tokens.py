@@ -49,7 +49,7 @@ def test_a_table_grows_only_if_it_must_and_new_tokens_start_as_their_pieces(stor
 
 def test_padding_rows_have_no_probability_and_are_not_exported(tmp_path):
     source = tiny_llama(tmp_path / "base", vocab_size=288, tie_word_embeddings=False)
-    model = Decoder(pretrained=source, add_tokens=[f"<{number}>" for number in range(300 - KNOWN)])
+    model = Decoder(pretrained=source, add_tokens=TOKENS)
     params, batch = trees.unflatten(loaded(model)), pack([[([1, 5], [299, 7, 2])]], 8)
     assert len(params["lm_head"]["embedding"]) == 320
     model.export(params, tmp_path / "export")

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from trainer.core.marks import MayChange
-from trainer.data.chat.columns import COMPLETION_COLUMNS, Columns
-from trainer.data.chat.rows import Row
+from trainer.data.chat.rows import Row, has_answer, with_empty_answer
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.feed import Batch, Feed, Launch
@@ -75,11 +74,14 @@ class OnPolicy(SFT):
             if getattr(self, name):
                 raise ConfigError(f"{name} needs sampled_share=0, since samples are made just before their update.")
 
+    @property
+    def keeps_prompts(self) -> bool:
+        return self.sampled_share > 0
+
     def read_row(self, record: Record, tally: Tally) -> Row:
-        columns = Columns(record, Tally())
-        if self.sampled_share == 1 and columns.first_of(COMPLETION_COLUMNS) is None and columns.chat() is None:
+        if self.sampled_share == 1 and not has_answer(record):
             tally.note("A row with no completion gets an empty one, so a loss can evaluate only the answer's start.")
-            record = dataclasses.replace(record, values=record.values | {"completion": ""})
+            record = with_empty_answer(record)
         return super().read_row(record, tally)
 
     def feed(self, train: Dataset) -> Feed:
@@ -87,7 +89,7 @@ class OnPolicy(SFT):
 
     def _cache_settings(self) -> dict[str, object]:
         settings = {name: value for name, value in super()._cache_settings().items() if name not in _SAMPLER_FIELDS}
-        return settings | {"sampled_share": self.sampled_share == 1}
+        return settings | {"sampled_share": (self.sampled_share > 0, self.sampled_share == 1)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -167,7 +169,9 @@ class _OnPolicyFeed(IndexedFeed):
 
 
 def _prompt(example: Example) -> list[int]:
-    """The tokens before the example's last stretch of targets."""
+    """The prompt that the example keeps, or else the tokens before its last stretch of targets."""
+    if "prompt_ids" in example.info:
+        return list(example.info["prompt_ids"])
     is_target = example.tokens["labels"] != IGNORE_INDEX
     start = np.flatnonzero(is_target[1:] & ~is_target[:-1])[-1] + 1
     return example.tokens["input_ids"][:start].tolist()
