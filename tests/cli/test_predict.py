@@ -56,6 +56,35 @@ def test_each_row_of_each_file_gets_its_label_in_order(run, capsys):
     assert "früh" in output and "\x9b" not in output
 
 
+def test_an_empty_cell_of_a_single_column_has_its_prediction_and_number(run, capsys):
+    pathlib.Path("a.csv").write_text("review\nzzz\n\naaa\n\n")
+    assert predict(run, "a.csv") == 0
+    lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [line["row"] for line in lines] == [1, 2, 3] and lines[2]["label"] == LABELS["aaa"]
+
+
+def test_the_output_never_replaces_an_input_or_anything_of_the_run(run, capsys):
+    pathlib.Path("in").mkdir()
+    pathlib.Path("in/a.txt").write_text("aaa")
+    pathlib.Path("link").symlink_to("in")
+    (data := run.parent / "train.csv").write_text("mine")
+    pathlib.Path("data.jsonl").symlink_to(data)
+    for inputs, output in [
+        ("in/*.txt", "in/a.txt"),
+        ("link/*.txt", "in/a.txt"),
+        ("in", "link/a.txt"),
+        ("in", data),
+        ("in", "data.jsonl"),
+        ("in", run / "metrics.jsonl"),
+    ]:
+        before = pathlib.Path(output).read_bytes()
+        assert predict(run, inputs, f"--output={output}") == 2 and "would overwrite" in capsys.readouterr().err
+        assert pathlib.Path(output).read_bytes() == before
+    data.unlink()
+    (run / "out.jsonl").write_text('{"row": 1}')
+    assert predict(run, "in", f"--output={run / 'out.jsonl'}") == 0
+
+
 def test_export_needs_no_training_data_either(run):
     assert commands.main(["export", str(run), "model"]) == 0
     assert list(json.loads(pathlib.Path("model/config.json").read_bytes())["label2id"]) == list(LABELS.values())
@@ -77,7 +106,7 @@ def test_mistakes_exit_with_2(run, capsys):
     for arguments, message in [
         (["missing.csv"], "missing.csv"),
         (["header.csv"], "has no rows"),
-        (["a.txt", "--output=a.txt"], "not an input"),
+        (["a.txt", "--output=a.txt"], "is an input"),
         (["a.txt", "--output=no/out.jsonl"], "can't write"),
         (["a.txt", "--step=7"], "only [30]"),
         (["a.txt", "--step=last"], "a number or best"),

@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 
 import grain
 import numpy as np
@@ -58,3 +59,29 @@ def test_a_prompt_is_held_out_with_all_its_pairs():
     assert (len(train), len(held)) == (32, 8) and not set(train.numbers % 10) & set(held.numbers % 10)
     with pytest.raises(DataError, match="too few"):
         HeldOut().take_from(Preference(source=rows[::10], batch_size=2).dataset)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_one_common_prompt_is_never_held_out_and_other_draws_stay_as_they_were(seed):
+    dataset = InMemory(data=numbers(200), batch_size=2, seed=seed).dataset
+    _, held = HeldOut().take_from(dataclasses.replace(dataset, groups=np.maximum(np.arange(200), 179)))
+    assert len(held) == 10 and held.numbers.min() >= 180
+    _, held = HeldOut().take_from(dataclasses.replace(dataset, groups=np.arange(200) // 4))
+    assert set(held.numbers // 4) == set(np.random.RandomState(seed).permutation(50)[:3])
+
+
+def test_groups_that_are_all_far_over_the_share_are_refused():
+    dataset = InMemory(data=numbers(200), batch_size=2).dataset
+    with pytest.raises(DataError, match="too few to hold out about 10"):
+        HeldOut().take_from(dataclasses.replace(dataset, groups=np.arange(200) // 100))
+
+
+@pytest.mark.parametrize("transforms", [[], [lambda record: record]])
+def test_an_edit_anywhere_in_a_list_is_noticed(transforms):
+    def load(edited):
+        return InMemory(
+            data=[{"n": n * (n != edited)} for n in range(600)], transforms=transforms, batch_size=2
+        ).dataset
+
+    assert load(None).fingerprint == load(None).fingerprint != load(301).fingerprint
+    assert load(None).former_fingerprint == load(301).former_fingerprint

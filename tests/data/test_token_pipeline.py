@@ -2,11 +2,13 @@
 
 import dataclasses
 import errno
+import gc
 import hashlib
-import importlib
+import os
 import pathlib
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,23 +18,15 @@ from PIL import Image
 from tests.toy import write_rows
 from trainer.data import Example, PaddedPreference, Tally, Text, TokenPipeline
 from trainer.data.cache import example_store
+from trainer.data.readers import Record
 from trainer.errors import ConfigError, DataError, StorageError
 from trainer.system import devices, files
 
-ENCODED = []
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Watched(Text):
-    def encode(self, record, tally):
-        ENCODED.append(record)
-        return super().encode(record, tally)
-
 
 def rows_tokenized(path, **fields):
-    ENCODED.clear()
-    Watched(path=path, **{"batch_size": 1} | fields).load()
-    return len(ENCODED)
+    with mock.patch.object(Text, "encode", autospec=True, side_effect=Text.encode) as encode:
+        Text(path=path, **{"batch_size": 1} | fields).load()
+    return encode.call_count
 
 
 def test_tokens_are_made_again_only_if_contents_tokenizer_or_settings_differ(tmp_path, tiny_model):
@@ -106,22 +100,20 @@ def test_a_source_with_images_is_reused_until_a_pixel_or_colour_differs():
     assert [rows_with(0, 9), rows_with(0, 9), rows_with(1, 9), rows_with(0, 8)] == [1, 0, 1, 1]
 
 
-def test_editing_a_module_that_encode_imports_rebuilds_the_tokens(tmp_path, monkeypatch):
-    (package := tmp_path / "own_code").mkdir()
-    (package / "helper.py").write_text("from . import constants")
-    (package / "constants.py").write_text("A = 1")
-    (package / "unused.py").write_text("A = 1")
-    (package / "data.py").write_text(
-        "from trainer.data import Text\nclass Own(Text):\n    calls = []\n    def encode(self, *args):\n"
-        "        import own_code.helper\n        self.calls.append(1)\n        return super().encode(*args)"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    own, counts = importlib.import_module("own_code.data").Own, []
-    for edited in ("unused.py", "unused.py", "constants.py"):
-        (package / edited).write_text(f"A = {len(counts) + 2}")
-        own(source=[{"text": "a"}], batch_size=1).load()
-        counts.append(len(own.calls))
-    assert counts == [1, 1, 2]
+def test_a_subclass_that_reads_a_setting_never_gets_stale_tokens_and_leaves_none_behind(cache, monkeypatch):
+    class Prefixed(Text):
+        def encode(self, record, tally):
+            return super().encode(Record({"text": os.environ["PREFIX"] + record.text("text")}), tally)
+
+    for prefix in ("a", "bbb"):
+        monkeypatch.setenv("PREFIX", prefix)
+        assert Prefixed(source=[{"text": "x"}], batch_size=1).load().tokens == len(prefix) + 2
+    gc.collect()
+    assert not entries(cache)
+
+
+def test_rows_that_hold_an_unknown_object_are_tokenized_every_time():
+    assert [rows_tokenized(None, source=[{"text": "a", "hook": print}]) for _ in range(2)] == [1, 1]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

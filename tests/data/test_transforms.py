@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import random
 import re
 import threading
@@ -14,7 +15,6 @@ import trainer
 from tests.toy import arrays, assert_same, make_trainer, write_rows
 from trainer.core.microbatches import each_microbatch
 from trainer.data import SFT, Dataset, HeldOut, InMemory, Pipeline, Preference, Text
-from trainer.data.cache.key import describe
 from trainer.data.feed import Launch
 from trainer.errors import ConfigError, DataError
 
@@ -46,10 +46,8 @@ def take(pipeline, count, key):
 
 
 def test_grains_transforms_and_plain_functions_run_in_order():
-    transforms = [IsEven(), Double(), lambda record, add=1: {"n": record["n"] + add}]
-    pipeline = InMemory(
-        data=NUMBERS, transforms=transforms, transform=lambda r: {"n": -r["n"]}, batch_size=3, shuffle=False
-    )
+    transforms = [IsEven(), Double(), lambda record, add=1: {"n": -record["n"] - add}]
+    pipeline = InMemory(data=NUMBERS, transforms=transforms, batch_size=3, shuffle=False)
     assert take(pipeline, 2, "n").tolist() == [-1, -5, -9, -1, -5, -9]
     assert pipeline.dataset.notes == ("3 dropped by transforms[0] (IsEven) (first: record 1)",)
 
@@ -87,7 +85,7 @@ def test_a_pipeline_of_ones_own_gets_transforms_too():
             return Dataset(pipeline=self, examples=[{"n": 1}], parts=(np.arange(1),), fingerprint="own")
 
         collator = InMemory.collator
-        data = transform = microbatch_size = None
+        data = microbatch_size = None
 
     assert len(set(take(Own(transforms=[noise], batch_size=2), 2, "noise"))) == 4
 
@@ -214,11 +212,9 @@ def test_rows_are_transformed_before_they_are_tokenized_and_random_ones_in_every
         assert set(held.once()[0]) <= {0, 1, 2} and {held.examples[n].size for n in held.numbers} == {2}
 
 
-def test_every_window_of_a_draw_is_reached_and_an_emptied_row_is_kept(capsys):
+def test_every_window_of_a_draw_is_reached():
     longer = Text(source=[{"text": "ab"}], transforms=[lambda r, rng: {"text": "abcdef"}], max_length=3, batch_size=1)
     assert set(texts(longer, 30)) == {"abc", "cde", "ef"}
-    emptied = dataclasses.replace(longer, transforms=[lambda row, rng: {"text": ""}])
-    assert texts(emptied, 2) == ["ab", "ab"] and capsys.readouterr().out.count("trained on without them") == 1
     with pytest.raises(ConfigError, match=r"source\[0\] gives 50 examples"):
         dataclasses.replace(longer, source=[{"text": "ab" * 50}]).load()
 
@@ -231,22 +227,23 @@ def test_a_random_transform_can_not_be_combined_with_reference_scores():
         pipeline.prepare(pipeline.dataset, [], model)
 
 
-def test_the_cache_key_follows_a_transforms_code_and_what_it_refers_to():
-    def defined(source):
-        exec(f"import re\nSUFFIX = '!'\n{source}", scope := {"__name__": "__main__"})
-        return scope["f"]
+def test_a_draw_that_leaves_no_example_is_made_again_and_a_row_that_never_has_one_is_dropped():
+    def mask(row, rng):
+        return {"text": "MASKED" if row["text"] == "secret" and rng.random() < 0.1 else ""}
 
-    calls_helper = "def g(t): return t + SUFFIX\ndef f(row): return {**row, 'completion': g(row['completion'])}"
-    sources = [
-        calls_helper,
-        calls_helper.replace("t + SUFFIX", "SUFFIX + t"),
-        f"SUFFIX = '?'\n{calls_helper}",
-        "f = (lambda s: lambda row: {**row, 'completion': s})('x')",
-        "f = (lambda s: lambda row: {**row, 'completion': s})('y')",
-        "class F:\n  def __call__(self, row): return {**row, 'completion': re.sub('b', self.s, 'bb')}\n"
-        "f = F(); f.s = 'z'",
-    ]
-    assert all(describe(defined(source)) == describe(defined(source)) for source in sources)
-    rows = [{"prompt": "a", "completion": "b"}]
-    made = [texts(SFT(source=rows, transforms=[defined(source)], batch_size=1), 1)[0] for source in sources]
-    assert made == ["ab!", "a!b", "ab?", "ax", "ay", "azz"]
+    pipeline = Text(source=[{"text": "secret"}, {"text": "never"}], transforms=[mask], batch_size=1)
+    assert texts(pipeline, 100) == ["MASKED"] * 100
+    assert "1 dropped: the random transforms left no example in 32 draws (first: source[1])" in pipeline.dataset.notes
+
+
+def test_the_cache_follows_what_a_transform_gives(tmp_path, monkeypatch):
+    def sign(row):
+        return {**row, "completion": row["completion"] + os.environ["SIGNATURE"] * (row["prompt"] == "99")}
+
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": str(n), "completion": "b"} for n in range(100)])
+    monkeypatch.setenv("TRAINER_CACHE", str(tmp_path))
+    made = []
+    for signature in "!?!":
+        monkeypatch.setenv("SIGNATURE", signature)
+        made.append(texts(SFT(path=path, transforms=[sign], batch_size=1, shuffle=False), 100)[-1])
+    assert made == ["99b!", "99b?", "99b!"] and len(list(tmp_path.glob("examples/*/index.npy"))) == 2

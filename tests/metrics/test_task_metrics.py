@@ -4,7 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from trainer.data import Example
+from tests.tiny_bert import tiny_bert
+from trainer.core.microbatches import each_microbatch
+from trainer.data import Example, Tagging
 from trainer.metrics import AnswerMatch, EntityF1, MicroF1, Pearson
 from trainer.metrics.spans import answer_scores, entities
 
@@ -38,10 +40,24 @@ def test_entity_f1_needs_the_whole_entity_and_keeps_sentences_apart():
         "positions": np.array([[0, 1, 2, 3, 0, 1, 2, 0]]),
     }
     batch["segment_ids"] = np.array([[1, 1, 1, 1, 2, 2, 2, 0]])
+    batch["example_ids"] = np.array([[0, 1]])
     logits = np.eye(3)[[[2, 1, 0, 2, 2, 2, 2, 1]]]
-    assert merged(EntityF1(label_names=["O", "B-X", "I-X"]), [(logits, batch)]) == dict.fromkeys(
-        ["f1", "precision", "recall"], 0.5
+    found = merged(EntityF1(label_names=["O", "B-X", "I-X"]), [(logits, batch)], [Example(tokens={})] * 2)
+    assert found == dict.fromkeys(["f1", "precision", "recall"], 0.5)
+
+
+def test_an_entity_that_crosses_two_windows_counts_once(tmp_path):
+    rows = [{"tokens": ["a"] * 9, "tags": ["B-X", "O", "O", "O", "B-X", "I-X", "I-X", "I-X", "O"]}]
+    pipeline = Tagging(
+        source=rows, tokenizer=tiny_bert(tmp_path), labels=["O", "B-X", "I-X"], max_length=8, batch_size=1
     )
+    dataset, pieces = pipeline.dataset, []
+    assert len(dataset) == 2
+    for number in (1, 0):  # The second window is all predicted as O, so only the short entity is right.
+        (batch,) = each_microbatch(dataset.collator(1)([number]).arrays)
+        pieces.append((np.eye(3)[np.maximum(batch["labels"], 0) * (number == 0)], batch))
+    found = merged(EntityF1(label_names=pipeline.labels), pieces, dataset.examples)
+    assert found == dict.fromkeys(["f1", "precision", "recall"], 0.5)
 
 
 def test_answers_are_compared_as_squad_compares_them():

@@ -2,19 +2,21 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 
 from trainer.cli.flags import Parser, step_or_best
-from trainer.errors import ConfigError
+from trainer.data.readers import find_files
+from trainer.errors import ConfigError, DataError
 from trainer.system import console, files, runtime
 from trainer.train.saved_run import SavedRun
 
@@ -42,15 +44,15 @@ def run(argv: list[str]) -> None:
     options = {name: value for name in (*_SAMPLING_FLAGS, "stop") if (value := getattr(flags, name)) is not None}
     paths = [files.absolute(path) for path in flags.paths]
     output = None if flags.output is None else files.absolute(flags.output)
-    if output is not None and (output.is_dir() or os.path.realpath(output) in map(os.path.realpath, paths)):
-        raise ConfigError(f"--output needs the name of a file that is not an input, not {flags.output!r}.")
     runtime.enable_compilation_cache()
     stdout = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # Messages must not get in among the predictions.
         saved = SavedRun(flags.run, overrides, without_data=True)
+        if output is not None:
+            _check_output(output, paths, saved)
         step = 0 if flags.step == 0 else saved.choose_step(flags.step)
         with saved.where_launched():
-            lines = map(_line, saved.predictions(paths, step, options))
+            lines = itertools.starmap(_line, enumerate(saved.predictions(paths, step, options), start=1))
             if output is None:
                 with contextlib.suppress(BrokenPipeError):  # The reader has all that it wants, as `head` does.
                     stdout.flush()
@@ -58,6 +60,62 @@ def run(argv: list[str]) -> None:
                 return
             count = _write(output, lines)
         console.say(f"{count:,} predictions by step {step} are in {flags.output}")
+
+
+def _check_output(output: epath.Path, inputs: Sequence[epath.Path], saved: SavedRun) -> None:
+    """Refuses to write over an input, the run's data or its own files, by whatever name."""
+    if output.is_dir():
+        raise ConfigError(f"--output needs the name of a file, and {output} is a folder.")
+    if not output.exists():
+        return
+    for path in inputs:
+        if _is_among(output, str(path)):
+            raise ConfigError(f"--output would overwrite {output}, which is an input. Give another name.")
+    with saved.where_launched():
+        for field, text in _texts_in(saved.record["config"]):
+            # Only a `path` is a glob or a folder of data, but any field may name a file, as `labels` can.
+            if _is_among(output, text) if field.endswith("path") else _is_same(output, text):
+                raise ConfigError(f"--output would overwrite {output}, which is the run's {field}. Give another name.")
+    if _is_inside(output, str(saved.directory)):
+        with output.open("rb") as file:
+            if not file.readline(100).startswith(b'{"row": '):  # Earlier predictions may be replaced.
+                raise ConfigError(f"--output would overwrite {output}, which is part of the run. Give another name.")
+
+
+def _texts_in(value: object, field: str = "") -> Iterator[tuple[str, str]]:
+    """Every string in a saved config, with the name of the field that holds it."""
+    if isinstance(value, str):
+        yield field, value
+    elif isinstance(value, list):
+        for child in value:
+            yield from _texts_in(child, field)
+    elif isinstance(value, dict):
+        for name, child in value.items():
+            yield from _texts_in(child, field if name.startswith("$") else name)
+
+
+def _is_among(file: epath.Path, path: str) -> bool:
+    """Whether `file` is in the folder `path`, or is one of the files that a pipeline reads for that path."""
+    if _is_inside(file, path):
+        return True
+    if files.is_remote(path) != files.is_remote(file):  # Looking would list a bucket, or download from the hub.
+        return False
+    try:
+        return any(_is_same(file, str(each)) for each in find_files(path))
+    except DataError:  # The training data may be gone.
+        return False
+
+
+def _is_same(file: epath.Path, path: str) -> bool:
+    try:
+        return str(file) == path or os.path.samefile(file, os.path.expanduser(path))
+    except (OSError, ValueError):
+        return False
+
+
+def _is_inside(file: epath.Path, folder: str) -> bool:
+    real = file if files.is_remote(file) else epath.Path(os.path.realpath(file))
+    return any(_is_same(parent, folder.rstrip("/")) for parent in (*file.parents, *real.parents))
 
 
 def _write(output: epath.Path, lines: Iterable[bytes]) -> int:
@@ -78,9 +136,10 @@ def _write(output: epath.Path, lines: Iterable[bytes]) -> int:
     return count
 
 
-def _line(prediction: Any) -> bytes:
+def _line(row: int, prediction: Any) -> bytes:
     plain = _plain(prediction)
-    text = json.dumps(plain if isinstance(plain, dict) else {"preds": plain}, ensure_ascii=False)
+    fields = plain if isinstance(plain, dict) else {"preds": plain}
+    text = json.dumps({"row": row, **fields}, ensure_ascii=False)
     return _UNSAFE_IN_A_LINE.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
 
 

@@ -17,6 +17,7 @@ from trainer.system import console, files
 
 _RECORDS_FINGERPRINTED = 256
 _MOST_EXAMPLES_OF_A_ROW = 32
+_MOST_DRAWS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +75,7 @@ def with_transforms(dataset: Dataset, transforms: Transforms) -> Dataset:
 
 
 def evenly_spaced(length: int) -> range:
-    """The numbers of the records that stand for a source in a fingerprint, since reading all might be slow."""
+    """The numbers of the records that stand for all in a hash of what the transforms give."""
     return range(0, length, -(-length // _RECORDS_FINGERPRINTED))
 
 
@@ -84,10 +85,15 @@ def _filtered(dataset: Dataset, transforms: Transforms) -> Dataset:
     def is_kept(number: int) -> bool:
         return transforms.apply(dataset.examples[number], f"record {number}", tally=tally) is not None
 
-    parts = tuple(part[[is_kept(n) for n in console.track(part.tolist(), "Filtering")]] for part in dataset.parts)
+    parts = [part[[is_kept(n) for n in console.track(part.tolist(), "Filtering")]] for part in dataset.parts]
+    return _keeping(dataset, parts, tally)
+
+
+def _keeping(dataset: Dataset, parts: Sequence[np.ndarray], tally: Tally) -> Dataset:
+    """The data set with only these examples in use. `tally` has counted the others."""
     if not all(len(part) for part in parts):
         raise DataError("\n  ".join(["no example is left to use.", *tally.lines()]))
-    return dataclasses.replace(dataset, parts=parts, notes=(*dataset.notes, *tally.lines()))
+    return dataclasses.replace(dataset, parts=tuple(parts), notes=(*dataset.notes, *tally.lines()))
 
 
 class Reencoding:
@@ -100,7 +106,6 @@ class Reencoding:
         self._examples, self._seed = examples, seed
         self._rows: list[tuple[Any, Transforms, Encoder]] = []
         self._row_of = np.empty(0, int)
-        self._has_warned = False
 
     def add(self, source: Source, store: ExampleStore, encoder: Encoder) -> None:
         """Reads the rows of the next source into memory. `store` holds their cached examples."""
@@ -114,22 +119,33 @@ class Reencoding:
         self._row_of = np.append(self._row_of, store.row_numbers + len(self._rows))
         self._rows += [(record, rest, encoder) for record in records]
 
+    def usable(self, dataset: Dataset) -> Dataset:
+        """Leaves out the rows of which no draw gives an example. Every other row then has one for each epoch."""
+        tally, skipped = Tally(), []
+        for row in console.track(np.unique(self._row_of).tolist(), "Trying the random transforms on row"):
+            if not self._draw(row, generator(self._seed, 0, row)):
+                skipped.append(row)
+                tally.origin = self._rows[row][0].origin
+                tally.count(f"dropped: the random transforms left no example in {_MOST_DRAWS} draws")
+        return _keeping(dataset, [part[~np.isin(self._row_of[part], skipped)] for part in dataset.parts], tally)
+
     def __call__(self, number: int, epoch: int | None) -> Example:
         if epoch is None:
             return self._examples[number]
         row = int(self._row_of[number])
-        (record, transforms, encoder), rng, tally = self._rows[row], generator(self._seed, epoch, row), Tally()
-        drawn = transform_record(record, transforms, rng)
-        assert drawn is not None  # All filters come before the first random transform.
-        if examples := list(encoder(drawn, tally)):
-            first, end = np.searchsorted(self._row_of, [row, row + 1])
-            # A draw may give more or fewer examples than are cached. Each must have its chance.
-            choices = examples[(number - first) % len(examples) :: end - first]
-            return choices[rng.integers(len(choices))]
-        if not self._has_warned:
-            self._has_warned = True
-            console.say(
-                f"The random transforms left no example of a row: {'; '.join(tally.lines())}. Whenever that happens, "
-                "the row is trained on without them."
-            )
-        return self._examples[number]
+        rng = generator(self._seed, epoch, row)
+        examples = self._draw(row, rng) or self._draw(row, generator(self._seed, 0, row))  # `usable` has tried this.
+        first, end = np.searchsorted(self._row_of, [row, row + 1])
+        # A draw may give more or fewer examples than are cached. Each must have its chance.
+        choices = examples[(number - first) % len(examples) :: end - first]
+        return choices[rng.integers(len(choices))]
+
+    def _draw(self, row: int, rng: np.random.Generator) -> list[Example]:
+        """The examples of the first draw that leaves any."""
+        record, transforms, encoder = self._rows[row]
+        for _ in range(_MOST_DRAWS):
+            drawn = transform_record(record, transforms, rng)
+            assert drawn is not None  # All filters come before the first random transform.
+            if examples := list(encoder(drawn, Tally())):
+                return examples
+        return []

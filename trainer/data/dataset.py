@@ -17,6 +17,7 @@ from trainer.system import files
 __all__ = ["Batch", "Dataset"]
 
 _ENDLESS = 2**60
+_SMALL_GROUP = 32
 
 
 Numbers = Sequence[int] | np.ndarray
@@ -51,7 +52,7 @@ class Dataset(Generic[P]):
         examples: Every example that was loaded, by number.
         parts: The numbers of the examples in use, for each of the mixed sources.
         fingerprint: A hash of the contents, by which a resumed run knows its data.
-        former_fingerprint: The fingerprint that release 0.1.0 gave these examples, if it was different.
+        former_fingerprint: The fingerprint that an earlier release gave these examples, if it was different.
         groups: An integer for each example. Equal ones stay on one side of a held-out split.
         sizes: The tokens in each example, for pipelines that pack.
         columns: Values computed after loading, by example number.
@@ -123,19 +124,32 @@ class Dataset(Generic[P]):
         numbers = self.numbers
         groups = numbers if self.groups is None else self.groups[numbers]
         _, group_of, group_sizes = np.unique(groups, return_inverse=True, return_counts=True)
-        # The last group drawn is never held out, so something is left to train on.
-        drawn = np.random.RandomState(self.pipeline.seed % 2**32).permutation(len(group_sizes))[:-1]
-        held_before = np.cumsum(group_sizes[drawn]) - group_sizes[drawn]
-        held = numbers[np.isin(group_of, drawn[held_before < count])]
+        drawn = np.random.RandomState(self.pipeline.seed % 2**32).permutation(len(group_sizes))
+        held = numbers[np.isin(group_of, _groups_to_hold_out(drawn, group_sizes, count))]
         kept = tuple(part[~np.isin(part, held)] for part in self.parts)
         if not len(held) or not all(len(part) for part in kept):
             raise DataError(
                 f"{len(self)} examples with {len(group_sizes)} distinct {self.pipeline.grouped_by}s are too few "
-                "to hold some out. Give eval_ds.path, or set eval_ds=None."
+                f"to hold out about {count}. Give eval_ds.path, or set eval_ds=None."
             )
         return dataclasses.replace(self, parts=kept), dataclasses.replace(
             self, parts=(held,), notes=(), is_random=False
         )
+
+
+def _groups_to_hold_out(drawn: np.ndarray, sizes: np.ndarray, count: int) -> list[int]:
+    """Takes groups in the order drawn until they have `count` examples, passing over any that would give far more."""
+    most = min(count + max(count // 2, 4), sizes.sum() - 1)
+    chosen, total = [], 0
+    for group in drawn:
+        if total + sizes[group] <= most:
+            chosen.append(group)
+            total += sizes[group]
+        if total >= count:
+            break
+    if not chosen and sizes.min() <= _SMALL_GROUP:  # In a small data set, even one group may be more than the share.
+        return [drawn[sizes[drawn].argmin()]]
+    return chosen
 
 
 class Concatenation(Sequence[Any]):

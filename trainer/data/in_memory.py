@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import grain
@@ -14,13 +14,14 @@ from trainer.core.marks import MayChange
 from trainer.core.trees import Tree
 from trainer.data.augmenting import Drawn, evenly_spaced, with_transforms
 from trainer.data.dataset import Collate, Concatenation, Dataset
-from trainer.data.layouts.stacked import as_arrays, in_microbatches, stack
+from trainer.data.layouts.stacked import as_arrays, in_microbatches, records_digest, stack
 from trainer.data.pipeline import Pipeline
 from trainer.data.prediction import Predictor, TrainedModel
 from trainer.data.predictors import array_predictor
 from trainer.data.sources import Indexable
 from trainer.data.transforms import Transforms, contents_digest
 from trainer.errors import ConfigError, DataError, check_at_least_one
+from trainer.system import files
 
 __all__ = ["InMemory"]
 
@@ -34,7 +35,6 @@ class InMemory(Pipeline):
     Attributes:
         data: A dictionary of arrays of one length, or any object with `__len__` and `__getitem__`, such as a list, a
             grain `MapDataset` or a Hugging Face data set. After the transforms, a record holds numbers and arrays.
-        transform: One deterministic function, which is applied to each record after `transforms`.
         microbatch_size: Examples in one forward pass, over all devices. It changes memory and speed only.
 
     Example:
@@ -49,7 +49,6 @@ class InMemory(Pipeline):
     _load_applies_transforms: ClassVar[bool] = True
 
     data: Any
-    transform: Callable[[Any], Any] | None = None
     microbatch_size: MayChange[int | None] = None
 
     def __post_init__(self) -> None:
@@ -67,7 +66,7 @@ class InMemory(Pipeline):
         if any(_has_stage(source, "RandomMap") for source in sources):
             examples = Drawn(len(joined), functools.partial(_in_epoch, joined))
             dataset = dataclasses.replace(dataset, examples=examples, is_random=True)
-        return with_transforms(dataset, Transforms.of(self.transforms))
+        return self._known_by_every_record(with_transforms(dataset, Transforms.of(self.transforms)), sources)
 
     def learn_from(self, train: Dataset) -> Dataset:
         drawing = [data for data in self._sources(self.data) if _has_stage(data, "RandomMap")]
@@ -80,24 +79,17 @@ class InMemory(Pipeline):
 
     def collator(self, dataset: Dataset, shards: int) -> Collate:
         size, columns = self.microbatch_size, dataset.columns
-        if isinstance(self.data, Mapping) and not self.transform and not self.transforms:
+        if isinstance(self.data, Mapping) and not self.transforms:
             whole = as_arrays(self.data)  # Indexing whole arrays is much faster than stacking records.
             return in_microbatches(lambda numbers: jax.tree.map(lambda x: x[numbers], whole), size, columns)
-        return in_microbatches(functools.partial(stack, dataset.examples, convert=self.transform), size, columns)
+        return in_microbatches(functools.partial(stack, dataset.examples), size, columns)
 
     def predictor(self, model: TrainedModel) -> Predictor:
-        def transform(values: Any, origin: str) -> Any:
-            values = self._transform_input(values, origin)
-            try:
-                return self.transform(values) if self.transform else values
-            except KeyError as error:
-                raise DataError(f"transform reads {error}. To predict, it must work on rows without labels.") from error
-
         like = self._open(self._sources(self.data)[0])[0]
-        return array_predictor(model, self.microbatch_size or self.batch_size, transform, like)
+        return array_predictor(model, self.microbatch_size or self.batch_size, self._transform_input, like)
 
     def _open(self, data: Any) -> Indexable:
-        source = _Columns(data, numeric=not (self.transform or self.transforms)) if isinstance(data, Mapping) else data
+        source = _Columns(data, numeric=not self.transforms) if isinstance(data, Mapping) else data
         if not isinstance(source, Indexable):
             raise DataError(f"data needs __len__ and __getitem__, and a {type(source).__name__} lacks them.")
         if not len(source):
@@ -108,13 +100,22 @@ class InMemory(Pipeline):
             raise DataError("data has gaps where its `.filter()` drops a record. Put the filter in `transforms`.")
         return source
 
+    def _known_by_every_record(self, dataset: Dataset, sources: Sequence[Indexable]) -> Dataset:
+        """Adds to the fingerprint the sources of which it has only a sample."""
+        sampled = [each for each in sources if not isinstance(each, _Columns) and evenly_spaced(len(each)).step > 1]
+        if not sampled:
+            return dataset
+        whole = records_digest(source[number] for source in sampled for number in range(len(source)))
+        fingerprint = files.digest(dataset.fingerprint, whole)
+        return dataclasses.replace(dataset, fingerprint=fingerprint, former_fingerprint=dataset.fingerprint)
+
     def _contents(self, source: Any) -> Iterator[bytes]:
-        """What the fingerprint covers: the whole of arrays, or a sample of a source's records."""
+        """The whole of arrays, or a sample of a source's records."""
         is_arrays, numbers = isinstance(source, _Columns), evenly_spaced(len(source))
         if self.transforms:
             yield contents_digest([len(source), source.arrays if is_arrays else [source[n] for n in numbers]]).encode()
             return
-        arrays = source.arrays if is_arrays and not self.transform else stack(source, numbers, self.transform)
+        arrays = source.arrays if is_arrays else stack(source, numbers)
         for leaf in jax.tree.leaves(arrays):
             yield repr((len(source), leaf.shape)).encode() + leaf.tobytes()
 

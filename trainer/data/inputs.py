@@ -83,7 +83,9 @@ def _encoded(
 def _encode(record: Record, columns: Mapping[str, str], predictor: Predictor, tally: Tally) -> _Encoded | str:
     own, names = Tally(origin=record.origin, notes=tally.notes), set(map(folded, record.values))
     # The label's column is one of those that the training data had, and that these rows may lack.
-    present = {ours: theirs for ours, theirs in columns.items() if folded(theirs) in names}
+    present = {
+        ours: theirs for ours, theirs in columns.items() if names & {folded(theirs), folded(theirs.split(".")[0])}
+    }
     try:
         value = predictor.encode(record.renamed(present), own)
     except DataError as error:

@@ -12,7 +12,6 @@ from etils import epath
 
 from trainer.core.microbatches import each_microbatch
 from trainer.core.trees import Tree
-from trainer.data.cache.key import describe
 from trainer.data.dataset import Dataset, Numbers
 from trainer.data.feed import InitialModel
 from trainer.errors import ConfigError
@@ -49,9 +48,9 @@ class ModelColumn:
     shape: Sequence[int] = ()
     model: Any = None
 
-    def _identity(self, name: str) -> tuple[str, ...]:
-        """What the saved values depend on, apart from the examples and the weights."""
-        return name, describe([self.read, self.shape])
+    def _identity(self, name: str) -> tuple[str, ...] | None:
+        """What the saved values depend on, apart from the examples and the weights. None if only a trial can tell."""
+        return None
 
     def _progress(self, name: str, count: int) -> str:
         return f"Computing {name} for {count:,} examples."
@@ -98,7 +97,11 @@ def _fill_column(
     dataset: Dataset, name: str, column: ModelColumn, blocks: Sequence[Numbers], model: InitialModel
 ) -> None:
     values = dataset.columns[name]
-    key = files.digest(dataset.fingerprint, model.replaced_by(column.model).identity, *column._identity(name))
+    collate, identity = dataset.collator(model.shards), column._identity(name)
+    if identity is None:  # A user's `read` is known by what it gives for the first examples.
+        first = each_microbatch(collate(np.resize(dataset.numbers, len(blocks[0]))).arrays)
+        identity = name, files.digest([column._compute(name, model, microbatch).tobytes() for microbatch in first])
+    key = files.digest(dataset.fingerprint, model.replaced_by(column.model).identity, *identity)
     saved = _SavedScores(model.folder and model.folder / key)
     known = saved.load_into(values)
 
@@ -115,7 +118,6 @@ def _fill_column(
     if not missing:
         return
     console.say(column._progress(name, sum(map(len, missing))))
-    collate = dataset.collator(model.shards)
     for block in console.track(missing, "Batch", len(missing)):
         done = 0
         for microbatch in each_microbatch(collate(np.array(block)).arrays):

@@ -11,8 +11,9 @@ import numpy as np
 from trainer.core.marks import Location, MayChange, marked_fields
 from trainer.data import readers
 from trainer.data.augmenting import Drawn, Reencoding
-from trainer.data.cache.example_store import ExampleStore, open_store
-from trainer.data.cache.key import code_digest, describe
+from trainer.data.cache.entries import Entry
+from trainer.data.cache.example_store import ExampleStore, open_store, temporary_store
+from trainer.data.cache.key import NotDataError, describe, is_ours, package_digest
 from trainer.data.dataset import Concatenation, Dataset
 from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally
@@ -26,9 +27,9 @@ from trainer.system import files
 T = TypeVar("T")
 
 _NOT_IN_CACHE_KEY = {
-    *("batch_size", "shuffle", "shuffle_buffer", "streaming", "seed", "weights"),  # These only decide the order.
-    *("path", "source"),  # These are known by their contents.
-    *("model_columns", "transforms"),
+    *("batch_size", "shuffle", "shuffle_blocks", "shuffle_buffer", "streaming", "seed", "weights"),  # The order.
+    *("path", "source", "transforms"),  # These are known by the rows that they give.
+    "model_columns",
 }
 
 
@@ -65,7 +66,7 @@ class RecordPipeline(Pipeline):
         raise NotImplementedError
 
     def linked_files(self, record: Record) -> Iterable[str]:
-        """Names the other files that `encode` reads for this row. If one of them changes, the cache is rebuilt."""
+        """Names the other files that `encode` reads for this row, such as its images."""
         return ()
 
     def open_path(self, path: str | Sequence[str]) -> Files | Indexable:
@@ -139,7 +140,7 @@ class RecordPipeline(Pipeline):
         draw = Reencoding(examples, self.seed)
         for source, store in zip(sources, stores, strict=True):
             draw.add(source, store, self.learned.encoder(source.records()))
-        return dataclasses.replace(dataset, examples=Drawn(len(examples), draw), is_random=True)
+        return draw.usable(dataclasses.replace(dataset, examples=Drawn(len(examples), draw), is_random=True))
 
     def _open_sources(self) -> list[Source]:
         if self.source is not None:
@@ -173,14 +174,24 @@ class RecordPipeline(Pipeline):
         """Everything that decides the examples, apart from the data and the code."""
         left_out = {*_NOT_IN_CACHE_KEY, *marked_fields(type(self), MayChange)}
         names = [field.name for field in dataclasses.fields(self) if field.name not in left_out]
-        return {name: getattr(self, name) for name in names} | {"row transforms": self._row_transforms.without_random()}
+        return {name: getattr(self, name) for name in names}
 
     def _cached_examples(self, source: Source) -> ExampleStore:
-        inputs = source.digest(), self._linked_files_digest(source)
-        key = files.digest(inputs, describe(self._cache_settings()), code_digest(type(self)))
-        return open_store(
-            key, lambda tally: self.encoder(source.records()).entries(source.records(tally), tally, self.num_workers)
-        )
+        def produce(tally: Tally) -> Iterator[Entry]:
+            return self.encoder(source.records()).entries(source.records(tally), tally, self.num_workers)
+
+        key = self._cache_key(source)
+        return open_store(key, produce) if key else temporary_store(produce)
+
+    def _cache_key(self, source: Source) -> str | None:
+        """A hash of all that decides the examples, or None if only making them can tell."""
+        if not is_ours(type(self)):  # A user's `encode` may read anything, such as a global or the environment.
+            return None
+        try:
+            settings, rows = describe(self._cache_settings()), source.digest()
+        except NotDataError:
+            return None
+        return files.digest(package_digest(), type(self), settings, rows, self._linked_files_digest(source))
 
     def _linked_files_digest(self, source: Source) -> str:
         if type(self).linked_files is RecordPipeline.linked_files:  # This saves a pass over the data.

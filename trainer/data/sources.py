@@ -17,7 +17,7 @@ from trainer.data.readers.data_file import Bookmark, DataFile, PassedOver
 from trainer.data.readers.formats import rows_of
 from trainer.data.transforms import Transforms
 from trainer.errors import DataError
-from trainer.system import files
+from trainer.system import console, files
 
 
 @runtime_checkable
@@ -88,15 +88,16 @@ class Source:
         self.transforms.check((record.values, record.origin) for record in untransformed.records())
 
     def digest(self) -> str:
-        """A hash of the contents. For files it also covers their paths, which appear in messages."""
-        if isinstance(self.rows, Files):
+        """A hash of the records as the transforms leave them, and of their origins, which appear in messages."""
+        if isinstance(self.rows, Files) and not self.transforms.without_random():  # This saves parsing the files.
             paths = self.rows.paths
             digests = [files.retry(functools.partial(files.file_digest, path), f"read {path}") for path in paths]
             return files.digest([(str(path), str(files.absolute(path))) for path in paths], digests)
-        digest = hashlib.sha256(repr(self.class_names).encode())
-        for number in range(len(self.rows)):
-            digest.update(describe(self.rows[number]).encode(errors="backslashreplace"))
-        return digest.hexdigest()
+        digest, tally = hashlib.sha256(), Tally()
+        for record in console.track(self.records(tally), "Reading row"):
+            folder = record.folder and str(files.absolute(record.folder))
+            digest.update(describe(vars(record) | {"folder": folder}).encode(errors="backslashreplace"))
+        return files.digest(digest.hexdigest(), tally.lines())
 
     def _items(self) -> Iterator[object]:
         if isinstance(self.rows, Files):

@@ -75,6 +75,10 @@ class Stream(InMemory):
         rows = (first_rows if self.streaming else all_rows)(opener(data))
         return super()._open([row for row in rows if row is not None])  # grain's `filter` leaves such gaps.
 
+    def _known_by_every_record(self, dataset: Dataset, sources: Sequence[Indexable]) -> Dataset:
+        """While streaming, `sources` are only the first records, and it is the feed that knows the rest."""
+        return dataset if self.streaming else super()._known_by_every_record(dataset, sources)
+
     def _read_whole(self) -> Self:
         return dataclasses.replace(self, streaming=False)
 
@@ -82,7 +86,7 @@ class Stream(InMemory):
         columns = {name: np.zeros((self.batch_size, *blank.shape), blank.dtype) for name, blank in blanks.items()}
 
         def make(records: Sequence[Any]) -> Batch:
-            gather = functools.partial(stack, records, convert=self.transform)
+            gather = functools.partial(stack, records)
             return in_microbatches(gather, self.microbatch_size, columns)(np.arange(len(records)))
 
         return make

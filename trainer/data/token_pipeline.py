@@ -60,6 +60,8 @@ class TokenPipeline(RecordPipeline):
         streaming: Whether to read and tokenize the rows while training, and not beforehand. `source` can then be any
             iterable of rows. The run's length must be given as `num_train_steps`.
         shuffle_buffer: With `streaming`, the number of consecutive rows that are shuffled among themselves.
+        shuffle_blocks: With `streaming` and `shuffle`, whether files are interleaved and read in shuffled blocks.
+            Otherwise they are read one after another, each from its start to its end.
 
     Example:
         >>> class Digits(trainer.data.TokenPipeline):
@@ -80,6 +82,7 @@ class TokenPipeline(RecordPipeline):
     microbatch_tokens: MayChange[int] = _RowTokens()  # type: ignore[assignment]
     streaming: bool = False
     shuffle_buffer: int = 10_000
+    shuffle_blocks: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,7 +105,9 @@ class TokenPipeline(RecordPipeline):
         return dataclasses.replace(super().load(), is_partial=self.streaming)
 
     def feed(self, train: Dataset) -> Feed:
-        return stream_feed(train, self._open_sources(), self.sources()) if self.streaming else super().feed(train)
+        if not self.streaming:
+            return super().feed(train)
+        return stream_feed(train, self._open_sources(), self.sources(), in_blocks=self.shuffle and self.shuffle_blocks)
 
     def for_evaluation(self) -> Self:
         pipeline = super().for_evaluation()
@@ -229,7 +234,7 @@ class TokenPipeline(RecordPipeline):
 
     @functools.cached_property
     def _first_rows(self) -> list[Source]:
-        return [start_of(source) for source in self._open_sources()]
+        return [start_of(source, in_blocks=self.shuffle and self.shuffle_blocks) for source in self._open_sources()]
 
     def _read_whole(self) -> Self:
         if self.source is None:

@@ -27,10 +27,12 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 class EntityF1(Metric):
     """The `f1`, `precision` and `recall` of whole entities, counted as CoNLL's script does.
 
+    The windows of a sentence that `Tagging` has split are joined first, so an entity that crosses them counts once.
+
     Attributes:
         label_names: Tags such as `B-PER`, `I-PER` and `O`. A tag with no such prefix makes each word an entity.
         logits: The score of each tag at each token, `[R, W, tags]`.
-        batch: A packed batch with `labels`.
+        batch: A packed batch with `labels` and `example_ids`.
     """
 
     label_names: Sequence[str]
@@ -47,16 +49,23 @@ class EntityF1(Metric):
         labels = batch["labels"]
         return Collected.of(
             (labels != IGNORE_INDEX) | ((batch["positions"] == 0) & (batch["segment_ids"] != 0)),
+            number=jnp.take_along_axis(batch["example_ids"], jnp.maximum(batch["segment_ids"] - 1, 0), axis=-1),
             true=labels,
             predicted=jnp.where(labels == IGNORE_INDEX, labels, logits.argmax(-1)),
         )
 
     def compute(self, state: Collected, examples: Sequence[Any]) -> dict[str, float]:
-        # Each example's first token has no label, and stands for an O that keeps sentences apart.
         rows = state.rows()
-        true, predicted = (
-            entities(["O" if n < 0 else self.label_names[n] for n in rows[side]]) for side in ("true", "predicted")
-        )
+        tags: dict[str, list[str]] = {"true": [], "predicted": []}
+        previous = None
+        for place in np.argsort(rows["number"], kind="stable"):
+            number, is_first_token = int(rows["number"][place]), rows["true"][place] == IGNORE_INDEX
+            # An example's first token has no label, and stands for an O that keeps sentences apart.
+            if not (is_first_token and previous == number - 1 and examples[number].info.get("continues")):
+                for side, found in tags.items():
+                    found.append("O" if is_first_token else self.label_names[rows[side][place]])
+            previous = number
+        true, predicted = entities(tags["true"]), entities(tags["predicted"])
         right = len(true & predicted)
         return {
             "f1": 2 * right / max(1, len(true) + len(predicted)),

@@ -8,6 +8,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.feed import Feed
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
+from trainer.data.streams.feed import StreamFeed
 from trainer.errors import ConfigError, blaming
 from trainer.system import console
 
@@ -56,10 +57,10 @@ class Datasets:
 
     @property
     def former_hashes(self) -> dict[str, str]:
-        """Today's hashes of the data, by those that release 0.1.0 recorded for the same data where they differ."""
-        hashes = {}
+        """Today's hashes of the data, by those that earlier releases recorded for the same data where they differ."""
+        hashes = {self.feed.former_fingerprint: self.fingerprint} if isinstance(self.feed, StreamFeed) else {}
         for split, dataset in self.by_split.items():
-            if dataset.former_fingerprint:
+            if dataset.former_fingerprint and not dataset.is_partial:
                 former = dataclasses.replace(dataset, fingerprint=dataset.former_fingerprint)
                 if split == "train":
                     hashes[former.pipeline.feed(former).fingerprint] = self.fingerprint

@@ -34,6 +34,14 @@ def test_numbered_tokens_need_names(rows):
     assert rows("a.conll", text, names=["id", "tokens", "tags"]) == [expected]
 
 
+def test_multiword_lines_and_empty_nodes_are_no_tokens(rows):
+    text = "1-2\tdel\t_\n1\tde\tADP\n2\tel\tDET\n2.1\tva\tVERB\n3\t1-2\tNUM\n"
+    assert rows("a.conllu", text, names=["id", "tokens", "tags"])[0]["tokens"] == ["de", "el", "1-2"]
+    assert rows("a.conll", "1\tO\n1-2\tO\n")[0]["tokens"] == ["1", "1-2"]
+    with pytest.raises(DataError, match=r"format\.names"):
+        rows("a.conllu", text)
+
+
 @pytest.mark.parametrize("bad", ["b", "\tO", "b\tO\tO"])
 def test_a_bad_line_costs_its_whole_sentence(rows, bad):
     text = f"a\tO\n{bad}\n\nc\tO\n"

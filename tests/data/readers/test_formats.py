@@ -25,17 +25,20 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_encodings_line_ends_and_gzip_change_nothing(rows, name):
     text, expected = FILES[name]
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
         for end in ("\n", "\r\n", "\r"):
             content = text.replace("\n", end).encode(encoding)
             assert rows(name, content) == rows(f"{name}.gz", gzip.compress(content)) == expected
-    assert rows(name, gzip.compress(text.encode())) == rows(f"{name}.gz", text) == expected
+    assert rows(name, gzip.compress(text.encode())) == expected
+    with pytest.raises(DataError, match=r"\.gz can't be read"):
+        rows(f"{name}.gz", text)
 
 
 @pytest.mark.parametrize("text", ["中文, and then a line of Latin text\n", "a\0 stray zero\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_the_first_characters_do_not_decide_the_encoding(rows, text, encoding):
-    assert rows("a.txt", text.encode(encoding)) == [{"text": text}]
+def test_utf_16_without_a_mark_must_be_named(rows, text):
+    assert rows("a.txt", text) == rows("a.txt", text.encode("utf-16-le"), encoding="utf-16-le") == [{"text": text}]
+    with pytest.raises(DataError, match="utf-16-le"):
+        rows("a.txt", text.encode("utf-16-le"))
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -129,6 +132,50 @@ def test_a_sheet_reads_as_its_csv_would(rows, save):
         rows("a.xlsx", both[:-30])
 
 
+def test_a_spreadsheets_error_makes_a_row_bad_where_its_column_is_used(save):
+    def text(place, value):
+        return f'<c r="{place}" t="inlineStr"><is><t>{value}</t></is></c>'
+
+    cells = f'<row r="2">{text("B2", "text")}{text("C2", "label")}</row>'
+    cells += f'<row r="3">{text("B3", "good")}<c r="C3" t="e"><f>NA()</f><v>#N/A</v></c></row>'
+    main = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
+    links = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+    link = '<Relationships><Relationship Id="r1" Type="{}" Target="{}"/></Relationships>'
+    sheets = '<sheets><sheet name="a" r:id="r1"/></sheets>'
+    parts = {
+        "_rels/.rels": link.format(f"{links}/officeDocument", "xl/workbook.xml"),
+        "xl/workbook.xml": f'<workbook {main} xmlns:r="{links}">{sheets}</workbook>',
+        "xl/_rels/workbook.xml.rels": link.format(f"{links}/worksheet", "worksheets/sheet1.xml"),
+        "xl/worksheets/sheet1.xml": f"<worksheet {main}><sheetData>{cells}</sheetData></worksheet>",
+    }
+    for file in (save("a.xlsx", zipped(parts)), save("a.csv", "text,label\ngood,#N/A\n")):
+        (record,) = read(file)
+        assert record.text("text") == "good"
+        with pytest.raises(DataError, match="'label' holds the spreadsheet error #N/A"):
+            record.get("label")
+
+
+@pytest.mark.parametrize(
+    ("cell", "others", "number"),
+    [
+        ("1.250", ["0.500"], 1.25),
+        ("1.250", [*["900"] * 300, "12,5"], 1250),
+        ("1.250", ["2.000.000"], 1250),
+        ("1,250", ["3.5"], 1250),
+        ("1,250", ["0,5"], 1.25),
+        ("1.250", ["900", "3.800"], None),
+        ("1.250", ["0.5", "0,5"], None),
+    ],
+)
+def test_a_column_decides_between_a_fraction_and_thousands(save, cell, others, number):
+    record = next(read(save("a.tsv", "text\tprice\n" + "".join(f"a\t{each}\n" for each in [cell, *others]))))
+    if number is None:
+        with pytest.raises(DataError, match=r"may be 1\.25 or 1250"):
+            record.number("price")
+    else:
+        assert record.renamed({"score": "price"}).number("score") == number and record.text("price") == cell
+
+
 def test_rows_stream_up_to_a_failure_that_names_its_line(save):
     content = gzip.compress("".join(f'{{"a": {i}}}\n' for i in range(30_000)).encode())
     records = read(save("a.jsonl.gz", content[: len(content) // 2]))
@@ -178,7 +225,7 @@ def test_parquet_gives_plain_python(rows):
     [
         ("a.csv", b"PK\x03\x04\0\0", "Excel workbook"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
-        ("a.txt", b"\x89PNG" + bytes(50), "doesn't look like text"),
+        ("a.txt", b"\x89PNG" + bytes(50), "doesn't look like UTF-8 text"),
         ("a.dat", "some words\n", "format.kind"),
     ],
 )

@@ -106,7 +106,36 @@ def test_a_folder_brings_its_images():
 def test_mistakes_are_told_before_any_download(hub, path, message):
     with pytest.raises(DataError, match=message):
         find_files(path)
-    assert not hub.fetched
+    assert hub.fetched <= {"README.md"}
+
+
+def with_configs(monkeypatch, card):
+    files = {"all/train.jsonl": b'{"n": 0}\n{"n": 1}', "easy/train.jsonl": b'{"n": 0}', "README.md": card.encode()}
+    monkeypatch.setitem(FILES, MAIN, files)
+
+
+CARD = """---
+configs:
+- config_name: all
+  data_dir: all
+- config_name: easy
+  data_files:
+  - split: train
+    path: easy/train*
+{}---
+"""
+
+
+def test_of_several_configs_only_the_default_is_read(hub, monkeypatch):
+    with_configs(monkeypatch, CARD.format("  default: true\n"))
+    assert [record.values for record in records(TOY)] == [{"n": 0}] and "all/train.jsonl" not in hub.fetched
+
+
+@pytest.mark.parametrize("card", [CARD.format(""), "# No configs are listed"])
+def test_without_a_default_the_configs_are_listed(monkeypatch, card):
+    with_configs(monkeypatch, card)
+    with pytest.raises(DataError, match=f"all: {TOY}/all.*\n  easy: {TOY}/easy"):
+        find_files(TOY)
 
 
 def test_offline_the_cache_serves_all_of_a_glob_or_none(monkeypatch):

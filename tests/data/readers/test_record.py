@@ -62,3 +62,10 @@ def test_renaming_can_swap_replace_and_copy():
     assert record.renamed({"a": "c", "d": "c"}).values == {"a": 3, "b": 2, "d": 3}
     with pytest.raises(DataError, match=r"no column 'x'.*columns=\{'a': 'x'\}"):
         record.renamed({"a": "x"})
+
+
+def test_a_dotted_name_leads_into_a_nested_column():
+    record = Record({"reward": {"truth": {"Value": 7}}, "a.b": 1, "a": {"b": 2}})
+    assert record.renamed({"answer": "reward.truth.value", "n": "a.b"}).values.items() >= {("answer", 7), ("n", 1)}
+    with pytest.raises(DataError, match="Did you mean 'truth'"):
+        record.renamed({"answer": "reward.trut"})

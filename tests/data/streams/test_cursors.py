@@ -11,8 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.data.readers import find_files, json_rows, plain_text
+from trainer.data.readers import FileFormat, find_files, json_rows, plain_text
 from trainer.data.sources import Files
+from trainer.data.streams.blocks import Blocks
 from trainer.data.streams.cursors import opener
 from trainer.data.streams.windows import Place, shuffled_rows
 from trainer.errors import ConfigError, DataError
@@ -26,6 +27,8 @@ WRITERS = {
     "a.jsonl.gz": lambda path: path.write_bytes(gzip.compress(LINES.encode())),
     "a.json": lambda path: path.write_text(json.dumps(ROWS)),
     "a.csv": lambda path: path.write_bytes("\n".join(["text", *(row["text"] for row in ROWS)]).encode()),
+    "quoted.csv": lambda path: path.write_text("Title\ntext,n\n" + "".join(f'"a\nb,{n}",{n}\n' for n in range(700))),
+    "a.conll": lambda path: path.write_text("".join(f"row\tO\n{n}\tB-n\n\n" for n in range(700))),
     "a.txt": lambda path: path.write_bytes(LINES.encode()),
     "a.parquet": lambda path: pyarrow.parquet.write_table(TABLE, path, row_group_size=200),
     "a.feather": lambda path: pyarrow.feather.write_feather(TABLE, path, chunksize=300),
@@ -48,6 +51,25 @@ def test_files_go_on_from_any_place_with_the_same_rows_and_origins(name, tmp_pat
         cursor = open_at(None, None)
         list(itertools.islice(cursor, count))
         assert list(open_at(saved(cursor.place()), None)) == whole[count:]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_shuffled_blocks_give_every_row_once_and_go_on_from_any_place(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(plain_text, "PIECE_SIZE", 200)
+    for copy in "12":
+        WRITERS[name](tmp_path / f"{copy}{name}")
+    paths = find_files(str(tmp_path))
+    in_order, blocks = list(opener(Files(paths))(None, None)), Blocks(paths, FileFormat())
+    whole = list(blocks.open_at(None, [3, 0]))
+    assert sorted(map(repr, whole)) == sorted(map(repr, in_order)) and whole != in_order
+    assert (len(blocks.spread(100)) == 2) == (name in ("a.jsonl.gz", "a.json", "a.feather"))
+    assert {f"1{name}", f"2{name}"} == {row.origin.split(",")[0].rpartition("/")[2] for row in whole[:100]}
+    place, done = None, 0
+    for count in (1, 2, 70, 600):  # A cursor is also asked for its place before it has moved in every block.
+        cursor = blocks.open_at(place, [3, 0])
+        assert list(itertools.islice(cursor, count)) == whole[done : done + count]
+        place, done = saved(cursor.place()), done + count
+    assert list(blocks.open_at(place, [3, 0])) == whole[done:]
 
 
 def test_json_lines_and_parquet_are_not_read_from_their_start_again(tmp_path, monkeypatch):

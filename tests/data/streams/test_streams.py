@@ -20,6 +20,7 @@ from tests.toy import (
     train_config,
     write_rows,
 )
+from trainer.core.microbatches import each_microbatch
 from trainer.data import SFT, HeldOut, InMemory, ModelColumn, Stream, Text, VisionText
 from trainer.data.streams import windows
 from trainer.errors import ConfigError, DataError
@@ -184,3 +185,57 @@ def test_a_token_that_the_model_lacks_stops_a_stream_where_it_comes(tmp_path, mo
     with pytest.raises(DataError, match="has vectors for only 259 tokens"):
         run.train()
     assert saved_steps(tmp_path / "run") == [2] and "as the same as a held-out example" in capsys.readouterr().out
+
+
+def test_a_sorted_file_is_sampled_and_trained_on_from_all_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "FIRST_ROWS", 100)
+    letters = "abcdefghij"
+    path = write_rows(tmp_path / "a.jsonl", [{"text": f"{letter}{n:20}"} for letter in letters for n in range(300)])
+
+    def seen(**fields):
+        pipeline = Text(path=path, streaming=True, shuffle_buffer=300, batch_size=64, **fields)
+        ids = [each["input_ids"].ravel() for each in each_microbatch(next(iter(pipeline)))]
+        return {row.text("text")[0] for row in pipeline.records()}, set(pipeline.decode(np.concatenate(ids)))
+
+    first, trained = seen()
+    assert first == set(letters) and len(trained & set("bcfghj")) >= 3
+    first, trained = seen(shuffle_blocks=False)
+    assert first == {"a"} and not trained & set("bcfghj")
+
+
+def test_an_edit_further_on_is_noticed_and_a_copy_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "FIRST_ROWS", 5)
+
+    def fingerprints(name, last):
+        rows = [{"text": text} for text in [*"abcdefgh", last]]
+        pipelines = (
+            Text(path=write_rows(tmp_path / name, rows), streaming=True, shuffle=False, batch_size=2),
+            Text(source=rows, streaming=True, batch_size=2),
+        )
+        return {pipeline.feed(pipeline.dataset).fingerprint for pipeline in pipelines}
+
+    before = fingerprints("a.jsonl", "x")
+    assert before == fingerprints("copy.jsonl", "x") and before.isdisjoint(fingerprints("a.jsonl", "y"))
+
+
+def test_a_source_that_forgets_its_buffer_is_refused():
+    class Buffered:
+        """Saves how far it has read, as an `IterableDataset` does, and not the rows that it holds."""
+
+        def __init__(self, size):
+            self.size, self.read = size, 0
+
+        def __iter__(self):
+            while self.read < 100:
+                self.read += self.size
+                yield from ({"n": n} for n in reversed(range(self.read - self.size, self.read)))
+
+        def state_dict(self):
+            return {"read": self.read}
+
+        def load_state_dict(self, state):
+            self.read = state["read"]
+
+    assert numbers(Stream(data=Buffered(1), batch_size=4, shuffle=False), 1) == [0, 1, 2, 3]
+    with pytest.raises(ConfigError, match=r"Leave out its `\.shuffle\(\)`"):
+        iter(Stream(data=Buffered(10), batch_size=4))

@@ -27,8 +27,11 @@ class Entry(NamedTuple):
 
 def entry_of(example: Example, tally: Tally) -> Entry:
     """Serializes an example of the row that `tally` is at."""
-    plain, columns = _serialize(example, example.values), sorted([*example.tokens, *example.values])
-    stored = _serialize_sparsely(example) or plain
+    whole, columns = _serialize(example, example.values), sorted([*example.tokens, *example.values])
+    stored, plain = _serialize_sparsely(example) or whole, whole
+    if "continues" in example.info:  # That follows from the rows, so it makes no difference to a run's data.
+        info = {name: value for name, value in example.info.items() if name != "continues"}
+        plain = _serialize(dataclasses.replace(example, info=info), example.values)
     return Entry(plain, stored, columns, example.size, example.group, tally.rows - 1, tally.origin)
 
 

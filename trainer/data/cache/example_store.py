@@ -77,6 +77,14 @@ def open_store(key: str, produce: Produce) -> ExampleStore:
     return store
 
 
+def temporary_store(produce: Produce) -> ExampleStore:
+    """A store for examples that no key can stand for. It is deleted once it is no longer used."""
+    key = files.digest(uuid.uuid4())
+    store = open_store(key, produce)
+    weakref.finalize(store, shutil.rmtree, token_cache.folder() / key, ignore_errors=True)
+    return store
+
+
 def _open(folder: pathlib.Path) -> ExampleStore:
     return files.retry(lambda: ExampleStore(folder), f"read the token cache {folder}")
 

@@ -1,6 +1,8 @@
 """The layout of examples that all have one shape: they are stacked along a new first axis."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +12,9 @@ from trainer.core.microbatches import Microbatches, Stack
 from trainer.core.trees import Tree
 from trainer.data.dataset import Collate, Numbers
 from trainer.data.feed import Batch
+from trainer.data.transforms import contents_digest
 from trainer.errors import DataError
+from trainer.system import console
 
 
 def in_microbatches(
@@ -37,15 +41,25 @@ def in_microbatches(
     return collate
 
 
-def stack(examples: Sequence[Any], numbers: Numbers, convert: Callable[[Any], Any] | None = None) -> Tree:
-    """Stacks the examples with these numbers, after passing each through `convert`."""
-    records = [as_arrays(convert(examples[number]) if convert else examples[number]) for number in numbers]
+def stack(examples: Sequence[Any], numbers: Numbers) -> Tree:
+    """Stacks the examples with these numbers."""
+    records = [as_arrays(examples[number]) for number in numbers]
     first = jax.tree.map(np.shape, records[0])
     for number, record in zip(numbers, records, strict=True):
         if (shapes := jax.tree.map(np.shape, record)) != first:
             one, other = number % len(examples), numbers[0] % len(examples)
             raise DataError(f"record {one} has shapes {shapes}, and record {other} has {first}.")
     return jax.tree.map(lambda *leaves: np.stack(leaves), *records)
+
+
+def records_digest(records: Iterable[object]) -> str:
+    """A hash of the numbers, text and images in every one of the records."""
+    digest = hashlib.sha256()
+    for record in console.track(records, "Reading record"):
+        with contextlib.suppress(DataError):  # An array is hashed far sooner than a list, but not every list is one.
+            record = as_arrays(record)
+        digest.update(contents_digest(record).encode())
+    return digest.hexdigest()
 
 
 def as_arrays(value: Any, name: str = "data", *, numeric: bool = True) -> Tree:

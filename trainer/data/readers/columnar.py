@@ -9,6 +9,7 @@ from trainer.data.readers.data_file import Bookmark, DataFile, Rows
 from trainer.errors import DataError
 
 _ROWS_AT_ONCE = 128  # Few, because a row may hold images.
+_MOST_BYTES_DECODED_FOR_A_GROUP = 2**27
 
 Table = tuple[Any, Iterator[Any], int]
 """A schema, record batches that begin at or before the wanted row, and the number of rows before them."""
@@ -20,6 +21,21 @@ def read_parquet(file: DataFile) -> Rows:
 
 def read_arrow(file: DataFile) -> Rows:
     return _read(file, "Arrow", _open_arrow)
+
+
+def cut_parquet(file: DataFile, size: int) -> list[int]:
+    """Cuts between row groups, and inside small ones: each block has to decode its group from the start."""
+    import pyarrow.parquet
+
+    with file.open_bytes() as stream:
+        metadata = pyarrow.parquet.read_metadata(stream)
+    cuts, done = set(), 0
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        length = max(1, group.total_byte_size)
+        count = max(1, min(length // size, _MOST_BYTES_DECODED_FOR_A_GROUP // length))
+        cuts |= {done + n * group.num_rows // count for n in range(count)}
+        done += group.num_rows
+    return sorted(cuts - {0, done})
 
 
 def class_names(features: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
@@ -51,6 +67,8 @@ def _read(file: DataFile, kind: str, open_table: Callable[[IO[bytes], int], Tabl
                     for values in batch.slice(start, _ROWS_AT_ONCE).to_pylist(maps_as_pydicts="strict"):
                         done += 1
                         yield file.record(f"row {done}", values, names)
+                        if done == file.stop:
+                            return
                     yield Bookmark(done)
         except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
             place = f" past row {done}" if done else ""
@@ -62,7 +80,7 @@ def _open_parquet(stream: IO[bytes], first: int) -> Table:
 
     table = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
     sizes = [table.metadata.row_group(group).num_rows for group in range(table.num_row_groups)]
-    skipped = sum(end < first for end in itertools.accumulate(sizes))
+    skipped = sum(end <= first for end in itertools.accumulate(sizes[:-1]))
 
     def batches() -> Iterator[Any]:
         rows = sum(sizes[:skipped])

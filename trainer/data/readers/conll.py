@@ -12,6 +12,7 @@ from trainer.errors import DataError
 
 _ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
 _METADATA = re.compile(r"# [\w.: -]+= ")
+_TOKEN_NUMBER = re.compile(r"\d+([-.]\d+)?")
 _CONLL_U = "id", "tokens", "lemma", "tags", "xpos", "feats", "head", "deprel", "deps", "misc"
 
 
@@ -24,6 +25,10 @@ def read_conll(file: DataFile) -> Rows:
             sentence.popleft()
         if sentence:
             yield _record(file, sentence, tabs, columns)
+
+
+def cut_conll(file: DataFile, size: int) -> list[list[int]]:
+    return file.cuts_between_lines(size, at_blank_lines=True)
 
 
 def looks_like_conll(sample: Sequence[str]) -> bool:
@@ -53,24 +58,31 @@ def _columns(file: DataFile, sample: list[list[str]]) -> Sequence[str | None]:
         return ["tokens"]
     width = collections.Counter(len(row) for row in sample if len(row) > 1).most_common(1)
     between = width[0][0] - 2 if width else 0
-    if between and [row[0] for row in sample[:1]] in (["0"], ["1"]) and all(row[0][:1].isdigit() for row in sample):
+    if between and _are_numbered(sample):
         example = list(_CONLL_U) if between + 2 == len(_CONLL_U) else ["id", "tokens", "...", "tags"]
         raise DataError(f"{file.name}: the first column numbers the tokens. Name the columns: format.names={example}.")
     return ["tokens", *[None] * between, "tags"]
 
 
+def _are_numbered(rows: Sequence[list[str]]) -> bool:
+    """Whether the first column numbers the tokens, as in CoNLL-U."""
+    first = next((row[0] for row in rows if row[0].isdecimal()), None)
+    return first in ("0", "1") and all(_TOKEN_NUMBER.fullmatch(row[0]) for row in rows)
+
+
 def _sentences(file: DataFile) -> Iterator[collections.deque[tuple[int, str]]]:
     sentence: collections.deque[tuple[int, str]] = collections.deque()
     size = 0
-    for number, line in enumerate(file.lines(), start=1):
-        if line.strip() and not line.startswith("-DOCSTART-"):
-            sentence.append((number, line.rstrip(" \t\n")))
-            size += len(line)
-            if len(sentence) > limits.MAX_SENTENCE_TOKENS or size > limits.MAX_RECORD_SIZE:
-                raise file.error(f"line {sentence[0][0]}", limits.TOO_LONG_A_SENTENCE)
-        elif sentence:
-            yield sentence
-            sentence, size = collections.deque(), 0
+    with file.open_text() as text:
+        for number, line in file.numbered_lines(text):
+            if line.strip() and not line.startswith("-DOCSTART-"):
+                sentence.append((number, line.rstrip(" \t\n")))
+                size += len(line)
+                if len(sentence) > limits.MAX_SENTENCE_TOKENS or size > limits.MAX_RECORD_SIZE:
+                    raise file.error(f"line {sentence[0][0]}", limits.TOO_LONG_A_SENTENCE)
+            elif sentence:
+                yield sentence
+                sentence, size = collections.deque(), 0
     yield sentence
 
 
@@ -94,5 +106,7 @@ def _record(
         if fault := limits.fault_in_text(line):
             return file.error(f"line {number}", fault)
         rows.append(cells)
+    if columns[0] != "tokens" and _are_numbered(rows):
+        rows = [row for row in rows if row[0].isdecimal()]  # "1-2" spans the next two words, and "2.1" is unspoken.
     values = {name: [row[i] for row in rows] for i, name in enumerate(columns) if name}
     return file.record(f"line {sentence[0][0]}", values)

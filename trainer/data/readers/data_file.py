@@ -6,8 +6,8 @@ import dataclasses
 import functools
 import io
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, Any, TypeVar
 
 from etils import epath
 
@@ -17,6 +17,8 @@ from trainer.data.readers.hub_files import display_name
 from trainer.data.readers.record import Record
 from trainer.data.readers.unpacking import unpacked
 from trainer.errors import DataError
+
+T = TypeVar("T")
 
 SAMPLE_LINES = 200
 _BYTE_ORDER_MARKS = {
@@ -47,11 +49,29 @@ Rows = Iterator[Record | PassedOver | Bookmark | DataError]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataFile:
+    """A file, or the block of it between two places.
+
+    Attributes:
+        path: Where it is.
+        format: What the user has said about it.
+        start: A bookmark or a cut to start at. In text that is a line's number and its offset, and otherwise a row's.
+        stop: A cut to stop at.
+        every_row: Whether each line of plain text is a record, and so is a table's empty row. Predicting needs both.
+        known: What has been worked out about the whole file. Its blocks share this.
+    """
+
     path: epath.Path
     format: FileFormat
     start: Any = None
+    stop: Any = None
     every_row: bool = False
-    """Whether each line of plain text is a record, and so is a table's row of empty cells. Predicting needs both."""
+    known: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+    def once(self, name: str, compute: Callable[[], T]) -> T:
+        """Returns `compute()`, which is called once for all the blocks of the file."""
+        if name not in self.known:
+            self.known[name] = compute()
+        return self.known[name]
 
     @functools.cached_property
     def name(self) -> str:
@@ -84,7 +104,8 @@ class DataFile:
     @contextlib.contextmanager
     def open_text(self) -> Iterator[IO[str]]:
         """Opens the text, with every line ending as "\\n". Bytes that don't decode are reported later, by `record`."""
-        with self.open_bytes() as stream, io.TextIOWrapper(stream, self._encoding, "surrogateescape") as text:
+        encoding = self.once("encoding", self._encoding)
+        with self.open_bytes() as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
             yield text
 
     def seek_start(self, text: IO[str]) -> int:
@@ -94,11 +115,32 @@ class DataFile:
             text.seek(offset)
         return number
 
-    def lines(self) -> Iterator[str]:
-        with self.open_text() as text:
-            yield from self.lines_of(text, first=1)
+    def numbered_lines(self, text: IO[str]) -> Iterator[tuple[int, str]]:
+        """Reads the lines from `start` to `stop`."""
+        first = self.seek_start(text)
+        lines = enumerate(self._lines_of(text, first), start=first)
+        return itertools.islice(lines, self.stop[0] - first if self.stop else None)
 
-    def lines_of(self, text: IO[str], first: int) -> Iterator[str]:
+    def cuts_between_lines(self, size: int, *, at_blank_lines: bool = False) -> list[list[int]]:
+        """Returns the places at which a line starts, about every `size` characters."""
+        cuts, number = [], 1
+        with self.open_text() as text:
+            while piece := text.read(size):
+                number += piece.count("\n")
+                if not piece.endswith("\n"):
+                    text.readline(limits.MAX_RECORD_SIZE)
+                    number += 1
+                if at_blank_lines:
+                    number += 1 + sum(1 for _ in itertools.takewhile(str.strip, self._lines_of(text, number)))
+                cuts.append([number, text.tell()])
+        return cuts[:-1]  # The last is the end of the file.
+
+    def lines(self) -> Iterator[str]:
+        """Reads the lines of the whole file."""
+        with self.open_text() as text:
+            yield from self._lines_of(text, first=1)
+
+    def _lines_of(self, text: IO[str], first: int) -> Iterator[str]:
         """Reads lines from where `text` stands, which is at line number `first`."""
         for number, line in enumerate(iter(lambda: text.readline(limits.MAX_RECORD_SIZE + 1), ""), start=first):
             if len(line) > limits.MAX_RECORD_SIZE:
@@ -110,7 +152,6 @@ class DataFile:
         """Returns the first lines, from which the readers detect the layout."""
         return list(itertools.islice(self.lines(), SAMPLE_LINES))
 
-    @functools.cached_property
     def _encoding(self) -> str:
         """Chooses the encoding by fixed rules. A statistical guess could silently garble text or change on a resume."""
         with self.open_bytes() as stream:
@@ -122,11 +163,7 @@ class DataFile:
             return encoding
         if head.count(0) <= max(1, len(head) // 50):  # Scraped text sometimes contains a few NULs.
             return "utf-8"
-        for encoding in ("utf-16-le", "utf-16-be"):
-            text = head.decode(encoding, "replace")
-            if sum("\0" < character <= "\xff" for character in text) > len(text) / 2:
-                return encoding
         raise DataError(
-            f"{self.name} doesn't look like text. If it is, set format.encoding. If it is an Excel workbook, "
-            "a zip archive, Parquet or Arrow, give it that extension."
+            f"{self.name} doesn't look like UTF-8 text. If it is other text, set format.encoding, say to 'utf-16-le'. "
+            "If it is an Excel workbook, a zip archive, Parquet or Arrow, give it that extension."
         )

@@ -1,11 +1,15 @@
 """Reads CSV and TSV files. Every cell stays text."""
 
 import csv
+import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
+from typing import IO
 
 from trainer.data.readers import limits
-from trainer.data.readers.data_file import DataFile, Rows
+from trainer.data.readers.data_file import SAMPLE_LINES, DataFile, Rows
+from trainer.data.readers.record import Record, decimal_mark, readings_by_mark
 from trainer.data.readers.table import Header, TableRow, table_records
 from trainer.data.readers.table_layout import Layout, find_layout
 from trainer.errors import DataError
@@ -14,21 +18,60 @@ _QUOTING_ADVICE = "If quotes in this file are ordinary text, set format.quoting=
 
 
 def read_delimited(file: DataFile, *, usual_delimiter: str) -> Rows:
+    layout, header = _layout_of(file, usual_delimiter)
+    advice = f" Put quotes around a cell that holds {layout.delimiter!r}."
+    if file.start:
+        header = dataclasses.replace(header, titles=())
+    with file.open_text() as text:
+        for row in table_records(file, header, _split_rows(file, text, layout, header), advice):
+            yield _with_readings(row, file, layout, header) if isinstance(row, Record) else row
+
+
+def cut_delimited(file: DataFile, size: int, *, usual_delimiter: str) -> list[list[int]]:
+    """Only splitting the rows can tell the end of one from a line break in a cell."""
+    cuts, length = [], 0
+    with file.open_text() as text:
+        for row in _split_rows(file, text, *_layout_of(file, usual_delimiter)):
+            if isinstance(row, TableRow) and (length := length + sum(map(len, row.cells))) >= size:
+                cuts.append([row.next_line, text.tell()])
+                length = 0
+    return cuts
+
+
+def _layout_of(file: DataFile, usual_delimiter: str) -> tuple[Layout, Header]:
     # The csv module has one limit for the whole process, by default less than a long document.
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_RECORD_SIZE))
-    layout, header = find_layout(file, usual_delimiter)
-    advice = f" Put quotes around a cell that holds {layout.delimiter!r}."
-    yield from table_records(file, header, _split_rows(file, layout, header), advice)
+    return file.once("layout", lambda: find_layout(file, usual_delimiter))
 
 
-def _split_rows(file: DataFile, layout: Layout, header: Header) -> Iterator[TableRow | DataError]:
+def _with_readings(record: Record, file: DataFile, layout: Layout, header: Header) -> Record:
+    """Lets the other numbers in its column say what a cell such as "1.250" means."""
+    readings: dict[str, set[float]] = {}
+    for column, cell in enumerate(record.values.values()):
+        if by_mark := readings_by_mark(cell):
+            marks = file.once(f"marks {column}", functools.partial(_decimal_marks, file, layout, header, column))
+            readings.setdefault(cell, set()).update(by_mark[mark] for mark in marks or by_mark)
+    return dataclasses.replace(record, readings=readings) if readings else record
+
+
+def _decimal_marks(file: DataFile, layout: Layout, header: Header, column: int) -> set[str]:
+    """The decimal marks of the first numbers in a column that leave no doubt about theirs."""
+    with file.open_text() as text:
+        rows = _split_rows(dataclasses.replace(file, start=None, stop=None), text, layout, header)
+        cells = (row.cells[column] for row in rows if isinstance(row, TableRow) and column < len(row.cells))
+        return set(itertools.islice(filter(None, map(decimal_mark, cells)), SAMPLE_LINES))
+
+
+def _split_rows(file: DataFile, text: IO[str], layout: Layout, header: Header) -> Iterator[TableRow | DataError]:
     """Yields the rows below the header. A quoted cell may span lines."""
-    number = header.first_line
+    number = file.start[0] if file.start else header.first_line
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
         size = 0
-        for line in itertools.islice(file.lines(), header.first_line - 1, None):
+        for line_number, line in file.numbered_lines(text):
+            if line_number < header.first_line:
+                continue
             size = len(line) + (size if taken else 0)
             if size > limits.MAX_RECORD_SIZE:
                 raise file.error(f"line {number}", f"{limits.TOO_LARGE} Or is a quote left open?")

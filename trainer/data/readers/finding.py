@@ -6,12 +6,12 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from etils import epath
 
 from trainer.data.readers.formats import kind_by_extension
-from trainer.data.readers.hub_files import HubAddress
+from trainer.data.readers.hub_files import HubAddress, HubConfig
 from trainer.data.readers.unpacking import HIDDEN, unpacked_name
 from trainer.errors import DataError, suggest
 
@@ -95,6 +95,8 @@ def _saved_data_set(folder: epath.Path) -> list[str]:
 def _find_on_hub(path: str) -> list[epath.Path]:
     address = HubAddress.parse(path)
     names, cached = address.list_files()
+    if not address.path:
+        names = _of_one_config(path, names, address.configs(cached=cached) if "README.md" in names else [])
     prefix = posixpath.join(address.path, "")
     if address.path in names:
         chosen = needed = [address.path]
@@ -107,6 +109,29 @@ def _find_on_hub(path: str) -> list[epath.Path]:
         raise DataError(f"No data file matches {path}. {suggest(address.path, names)}")
     folder = address.download(needed, cached=cached)
     return [folder / name for name in chosen]
+
+
+def _of_one_config(root: str, names: list[str], configs: Sequence[HubConfig]) -> list[str]:
+    """Leaves out of a hub data set the data that is not its default config's. Configs often hold the same rows."""
+    data = [name for name in names if not HIDDEN.search(name) and not _NOT_DATA.search(name)]
+    if not configs:
+        in_folders = [name.split("/", 1) for name in data if "/" in name]
+        if len({rest for _, rest in in_folders}) < len(in_folders):
+            raise _choose_one(root, "folders that may be configs", {top: [top] for top, _ in in_folders})
+        return names
+    config = configs[0] if len(configs) == 1 else next((each for each in configs if each.is_default), None)
+    if config is None:
+        raise _choose_one(root, "several configs and no default", {each.name: each.globs for each in configs})
+    if len(config.splits) > 1:
+        raise _choose_one(root, "different splits", config.splits)
+    others = {name for name in data if not any(_matches(name.split("/"), each.split("/")) for each in config.globs)}
+    return [name for name in names if name not in others]
+
+
+def _choose_one(root: str, what: str, choices: Mapping[str, Sequence[str]]) -> DataError:
+    lines = [f"{name}: {', '.join(posixpath.join(root, each) for each in globs)}" for name, globs in choices.items()]
+    more = [f"and {len(lines) - _MOST_FILES_LISTED} more"] if len(lines) > _MOST_FILES_LISTED else []
+    return DataError("\n  ".join([f"{root} has {what}. Give the path of one:", *lines[:_MOST_FILES_LISTED], *more]))
 
 
 def _walk(folder: epath.Path, pattern: Sequence[str] = ("**",), above: tuple[str, ...] = ()) -> Iterator[str]:

@@ -3,20 +3,22 @@
 import functools
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from etils import epath
 
-from trainer.data.readers.columnar import read_arrow, read_parquet
-from trainer.data.readers.conll import looks_like_conll, read_conll
+from trainer.data.readers.columnar import cut_parquet, read_arrow, read_parquet
+from trainer.data.readers.conll import cut_conll, looks_like_conll, read_conll
 from trainer.data.readers.data_file import Bookmark, DataFile, PassedOver, Rows
-from trainer.data.readers.delimited import read_delimited
+from trainer.data.readers.delimited import cut_delimited, read_delimited
 from trainer.data.readers.file_format import FileFormat
-from trainer.data.readers.json_rows import read_json
-from trainer.data.readers.plain_text import read_text
+from trainer.data.readers.json_rows import cut_json, read_json
+from trainer.data.readers.plain_text import cut_text, read_text
 from trainer.data.readers.record import Record
 from trainer.data.readers.spreadsheet import read_spreadsheet
-from trainer.data.readers.unpacking import unpacked, unpacked_name
+from trainer.data.readers.unpacking import is_packed, unpacked, unpacked_name
 from trainer.errors import ConfigError, DataError, UserError, suggest
+from trainer.system import files
 
 __all__ = ["read"]
 
@@ -31,6 +33,14 @@ _READERS: dict[str, tuple[Callable[[DataFile], Rows], tuple[str, ...]]] = {
     "arrow": (read_arrow, ("arrow", "arrows", "feather", "ipc")),
     "conll": (read_conll, ("conll", "conllu", "iob", "iob2", "bio")),
     "text": (read_text, ("txt", "text", "md")),
+}
+_CUTTERS: dict[str, Callable[[DataFile, int], list[Any]]] = {
+    "json": cut_json,
+    "csv": functools.partial(cut_delimited, usual_delimiter=","),
+    "tsv": functools.partial(cut_delimited, usual_delimiter="\t"),
+    "parquet": cut_parquet,
+    "conll": cut_conll,
+    "text": cut_text,
 }
 _KIND_OF_EXTENSION = {extension: kind for kind, (_, extensions) in _READERS.items() for extension in extensions}
 
@@ -80,28 +90,46 @@ def rows_of(file: DataFile) -> Rows:
     """All that the file's reader yields, from `file.start` on. Whatever goes wrong is raised as a `DataError`."""
     progress = ""
     try:
-        for row in _choose_reader(file)(file):
+        reader, _ = _READERS[_kind_of(file)]
+        for row in reader(file):
             progress = row.origin if isinstance(row, Record) else progress
             yield row
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Storage, codecs and each decompressor have errors of their own.
         place = f" after {progress.removeprefix(f'{file.name}, ')}" if progress else ""
-        cause = "it was cut short" if isinstance(error, EOFError) else getattr(error, "strerror", None) or error
-        raise DataError(f"{file.name} can't be read{place}: {cause}.") from error
+        raise _unreadable(file, error, place) from error
+
+
+def cuts_in(file: DataFile, size: int) -> list[Any]:
+    """Places between rows, about `size` bytes apart, that serve as a `start` or a `stop`. Not every file has any."""
+    try:
+        kind = _kind_of(file)
+        needs_download = files.is_remote(file.path) and kind != "parquet"  # Only Parquet lists its own.
+        if kind not in _CUTTERS or needs_download or is_packed(file.path):
+            return []
+        return _CUTTERS[kind](file, size)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        raise _unreadable(file, error) from error
+
+
+def _unreadable(file: DataFile, error: Exception, place: str = "") -> DataError:
+    cause = "it was cut short" if isinstance(error, EOFError) else getattr(error, "strerror", None) or error
+    return DataError(f"{file.name} can't be read{place}: {cause}.")
 
 
 def kind_by_extension(name: str) -> str | None:
     return _KIND_OF_EXTENSION.get(os.path.splitext(unpacked_name(name.lower()))[1][1:])
 
 
-def _choose_reader(file: DataFile) -> Callable[[DataFile], Rows]:
-    kind = file.format.kind or _guess_kind(file)
+def _kind_of(file: DataFile) -> str:
+    kind = file.format.kind or file.once("kind", lambda: _guess_kind(file))
     kind = _KIND_OF_EXTENSION.get(kind, kind)  # Any extension can stand for its kind.
     if kind not in _READERS:
         raise ConfigError(f"format.kind={kind!r} is unknown. {suggest(kind, _READERS)}")
-    reader, _ = _READERS[kind]
-    return reader
+    return kind
 
 
 def _guess_kind(file: DataFile) -> str:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import glob
+import posixpath
 import re
 import urllib.parse
 from collections.abc import Sequence
+from typing import Any
 
 from etils import epath
 
@@ -14,6 +16,34 @@ _ADDRESS = re.compile(
     r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/(convert|pr)/[^/]+|[^/]+))?(/(?P<path>.*))?"
 )
 _CACHED = re.compile(r".*/datasets--([^/]+?)--([^/]+)/snapshots/[0-9a-f]{40}/(.+)")
+
+
+@dataclasses.dataclass(frozen=True)
+class HubConfig:
+    """One of the subsets that a data set's card lists, with the globs of each of its splits."""
+
+    name: str
+    is_default: bool
+    splits: dict[str, list[str]]
+
+    @classmethod
+    def of(cls, entry: dict[str, Any]) -> "HubConfig":
+        splits: dict[str, list[str]] = {}
+        for item in _listed(entry.get("data_files") or "**"):
+            split, globs = (item["split"], item["path"]) if isinstance(item, dict) else ("train", item)
+            for each in _listed(globs):
+                splits.setdefault(split, []).append(
+                    posixpath.normpath(posixpath.join(entry.get("data_dir") or "", each))
+                )
+        return cls(str(entry["config_name"]), bool(entry.get("default")) or entry["config_name"] == "default", splits)
+
+    @property
+    def globs(self) -> list[str]:
+        return [each for globs in self.splits.values() for each in globs]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,6 +88,16 @@ class HubAddress:
         except Exception as error:
             raise DataError(f"Files of the data set {self.repo} can't be downloaded: {error}") from error
         return epath.Path(folder)
+
+    def configs(self, *, cached: bool) -> list[HubConfig]:
+        """Reads the configs from the data set's card."""
+        import huggingface_hub
+
+        card = self.download(["README.md"], cached=cached) / "README.md"
+        try:
+            return [HubConfig.of(entry) for entry in (huggingface_hub.metadata_load(card) or {}).get("configs") or ()]
+        except Exception as error:  # Anyone may have written it.
+            raise DataError(f"The card of {self.repo} can't be read ({error!r}). Name a file or a glob.") from None
 
     def _list_cache(self, cause: Exception) -> list[str]:
         import huggingface_hub

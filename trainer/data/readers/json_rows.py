@@ -31,6 +31,13 @@ def read_json(file: DataFile) -> Rows:
             yield from _by_row(file, _read_lines(file))
 
 
+def cut_json(file: DataFile, size: int) -> list[list[int]]:
+    """Only JSON Lines can be cut."""
+    with file.open_text() as text:
+        first = _Scanner(file, text).peek()
+    return [] if first == "[" or _objects_span_lines(file) else file.cuts_between_lines(size)
+
+
 def _by_row(file: DataFile, rows: Rows) -> Rows:
     """Passes `rows` on, unless the file is one `{column: {row number: value}}` from pandas, which is transposed."""
     first = next(rows, None)
@@ -60,8 +67,7 @@ def _read_objects(file: DataFile, scanner: "_Scanner") -> Rows:
 
 def _read_lines(file: DataFile) -> Rows:
     with file.open_text() as text:
-        first = file.seek_start(text)
-        for number, line in enumerate(file.lines_of(text, first), start=first):
+        for number, line in file.numbered_lines(text):
             if not line.strip():
                 continue
             try:

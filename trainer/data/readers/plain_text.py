@@ -14,7 +14,7 @@ def read_text(file: DataFile) -> Rows:
         return
     with file.open_text() as text:
         line = file.seek_start(text)
-        while piece := text.read(PIECE_SIZE):
+        while not (file.stop and line >= file.stop[0]) and (piece := text.read(PIECE_SIZE)):
             if not piece.endswith("\n"):
                 piece += text.readline(limits.MAX_RECORD_SIZE + 1 - len(piece))
             # A piece is too much to lose as one bad row, so its faults can't be skipped.
@@ -28,3 +28,8 @@ def read_text(file: DataFile) -> Rows:
             line += piece.count("\n")
             if text.seekable():
                 yield Bookmark([line, text.tell()])
+
+
+def cut_text(file: DataFile, size: int) -> list[list[int]]:
+    """A block is one piece, however small the size that is asked for."""
+    return file.cuts_between_lines(PIECE_SIZE)

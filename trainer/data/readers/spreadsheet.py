@@ -1,8 +1,12 @@
 """Reads one sheet of an Excel or OpenDocument workbook as the table that saving it as CSV would give."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+import posixpath
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+from xml.etree import ElementTree
 
 import python_calamine
 
@@ -15,12 +19,12 @@ def read_spreadsheet(file: DataFile) -> Rows:
     try:
         with file.open_bytes() as stream, python_calamine.CalamineWorkbook.from_filelike(stream) as workbook:
             sheet = _choose_sheet(file, workbook)
+            errors = _errors_in(stream, sheet.name)
     except python_calamine.CalamineError as error:
         raise DataError(f"{file.name} can't be read as a spreadsheet: {error}.") from None
-    header = find_header(
-        file, list(itertools.islice((row for row in _rows(sheet) if trimmed(row.cells)), SAMPLE_LINES))
-    )
-    yield from table_records(file, header, (row for row in _rows(sheet) if row.line >= header.first_line))
+    filled = (row for row in _rows(sheet, errors) if trimmed(row.cells))
+    header = find_header(file, list(itertools.islice(filled, SAMPLE_LINES)))
+    yield from table_records(file, header, (row for row in _rows(sheet, errors) if row.line >= header.first_line))
 
 
 def _choose_sheet(file: DataFile, workbook: python_calamine.CalamineWorkbook) -> python_calamine.CalamineSheet:
@@ -36,9 +40,31 @@ def _choose_sheet(file: DataFile, workbook: python_calamine.CalamineWorkbook) ->
     return sheets[0]
 
 
-def _rows(sheet: python_calamine.CalamineSheet) -> Iterator[TableRow]:
-    for number, values in enumerate(sheet.iter_rows() if sheet.start else (), start=1):
-        yield TableRow(cells=[_text(value) for value in values], line=number, next_line=number + 1, unit="row")
+def _errors_in(stream: IO[bytes], sheet: str) -> dict[tuple[int, int], str]:
+    """The errors in a sheet of an .xlsx file, by row from 1 and column from 0. calamine reads them as empty cells."""
+    if not zipfile.is_zipfile(stream) or "xl/workbook.xml" not in (archive := zipfile.ZipFile(stream)).namelist():
+        return {}
+    sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind(".//{*}sheet")
+    attributes = next(each.attrib for each in sheets if each.get("name") == sheet)
+    link = next(value for name, value in attributes.items() if name.endswith("}id"))
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    target = next(each.attrib["Target"] for each in links if each.get("Id") == link)
+    errors = {}
+    for _, element in ElementTree.iterparse(archive.open(posixpath.join("/xl", target).removeprefix("/"))):
+        if element.get("t") == "e" and (place := re.fullmatch(r"([A-Z]+)(\d+)", element.get("r", ""))):
+            column = sum((ord(letter) - ord("A") + 1) * 26**n for n, letter in enumerate(reversed(place[1])))
+            errors[int(place[2]), column - 1] = element.findtext("{*}v") or "#N/A"
+        elif element.tag.endswith("}row"):
+            element.clear()
+    return errors
+
+
+def _rows(sheet: python_calamine.CalamineSheet, errors: Mapping[tuple[int, int], str]) -> Iterator[TableRow]:
+    if not sheet.start:
+        return
+    for number, values in enumerate(sheet.iter_rows(), start=1):
+        cells = [errors.get((number, column), _text(value)) for column, value in enumerate(values, sheet.start[1])]
+        yield TableRow(cells=cells, line=number, next_line=number + 1, unit="row")
 
 
 def _text(value: Any) -> str:

@@ -9,13 +9,14 @@ from collections.abc import Iterable, Sequence
 
 from trainer.data.readers import limits
 from trainer.data.readers.data_file import DataFile, Rows
-from trainer.data.readers.record import folded, number_readings
+from trainer.data.readers.record import Record, folded, number_readings
 from trainer.errors import DataError
 
 _MOST_TITLE_ROWS = 10
 _NO_NUMBER = "nan", "inf", "na", "null", "none"
 _TOTAL = "total", "totals", "grand total", "sum"
 _MEAN = "average", "mean"
+_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,13 @@ def table_records(file: DataFile, header: Header, rows: Iterable[TableRow | Data
     for title in header.titles:
         yield file.passed_over(title.where, "passed over as a title above the header")
     width, names, sums = len(header.names), [folded(name) for name in header.names], _ColumnSums(len(header.names))
+    blank_lines: list[TableRow] = []
     for row in rows:
+        if file.every_row and width == 1 and isinstance(row, TableRow) and not row.cells:
+            blank_lines.append(row)  # In a single column that is an empty cell, unless only blank lines follow.
+            continue
+        yield from (file.record(blank.where, {header.names[0]: ""}) for blank in blank_lines)
+        blank_lines.clear()
         if isinstance(row, DataError):
             yield row
         elif not (filled := trimmed(row.cells)):
@@ -66,7 +73,9 @@ def table_records(file: DataFile, header: Header, rows: Iterable[TableRow | Data
             yield file.error(row.where, f"this looks like a spreadsheet's total, not data: {reprlib.repr(row.cells)}.")
         elif len(filled) <= width <= len(row.cells):
             sums.add(row.cells)
-            yield file.record(row.where, dict(zip(header.names, row.cells, strict=False)))
+            record = file.record(row.where, dict(zip(header.names, row.cells, strict=False)))
+            errors = _ERRORS.intersection(row.cells)
+            yield dataclasses.replace(record, errors=errors) if errors and isinstance(record, Record) else record
         else:
             expected = f"{width} cells ({', '.join(name[:30] for name in header.names)})"
             found = f"{len(row.cells)}: {reprlib.repr(row.cells)}.{advice if len(row.cells) > width else ''}"

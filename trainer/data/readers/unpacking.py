@@ -1,11 +1,10 @@
 """Opens a file that may be compressed, or may be the only file in a zip archive."""
 
 import contextlib
-import io
 import re
 import zipfile
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 import xopen
 from etils import epath
@@ -29,7 +28,13 @@ def unpacked(path: epath.Path) -> Iterator[tuple[str, IO[bytes]]]:
             archive = stack.enter_context(zipfile.ZipFile(stream))
             name = _only_file(path, archive)
             stream = stack.enter_context(archive.open(name))
-        yield name, stack.enter_context(xopen.xopen(io.BufferedReader(_Nameless(stream)), "rb", threads=0))
+        yield name, stack.enter_context(xopen.xopen(stream, "rb", threads=0))
+
+
+def is_packed(path: epath.Path) -> bool:
+    """Whether the file is compressed, so that going to a place in it means reading all that comes before."""
+    with path.open("rb") as raw:
+        return path.suffix.lower() == ".zip" or xopen.xopen(raw, "rb", threads=0) is not raw
 
 
 def _only_file(path: epath.Path, archive: zipfile.ZipFile) -> str:
@@ -37,24 +42,3 @@ def _only_file(path: epath.Path, archive: zipfile.ZipFile) -> str:
     if len(names) != 1:
         raise DataError(f"{path} should hold one file, but holds {len(names)}: {names[:5]}. Unpack it.")
     return names[0]
-
-
-class _Nameless(io.RawIOBase):
-    """Hides the name, so that xopen judges by the contents. A browser may unpack a download and keep its `.gz`."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._stream.seek(offset, whence)
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._stream.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)

@@ -9,13 +9,16 @@ from typing import Any, Protocol
 
 import grain
 import numpy as np
-from etils import epath
 
+from trainer.data.feed import as_saved
 from trainer.data.readers import FileFormat
 from trainer.data.readers.data_file import Bookmark, DataFile
 from trainer.data.readers.formats import rows_of
 from trainer.data.sources import Files, Indexable
+from trainer.data.transforms import contents_digest
 from trainer.errors import ConfigError, DataError
+
+_ROWS_TRIED = 8
 
 
 class Cursor(Protocol):
@@ -68,7 +71,7 @@ def can_seek(source: Any) -> bool:
 def opener(source: Any, format: FileFormat = FileFormat()) -> Opener:  # noqa: B008  It is frozen.
     """Returns what opens cursors on files, or on a Python object."""
     if isinstance(source, Files):
-        return functools.partial(_InFiles, source.paths, format)
+        return functools.partial(InFiles, [DataFile(path=path, format=format) for path in source.paths])
     if isinstance(source, grain.IterDataset):
         return lambda place, seed: _open_grain(source, place)
     if hasattr(source, "load_state_dict"):  # A Hugging Face `IterableDataset` also has `__getitem__`, for columns.
@@ -83,6 +86,21 @@ def opener(source: Any, format: FileFormat = FileFormat()) -> Opener:  # noqa: B
         return _Counting(itertools.islice(items, place or 0, None), place or 0)
 
     return replay
+
+
+def check_resumes(source: Any) -> None:
+    """Refuses a source that keeps its own state, if that state doesn't bring it back to the row where it was."""
+    if not hasattr(source, "load_state_dict"):
+        return
+    cursor = _open_with_state_dict(source, None, 0)
+    list(itertools.islice(cursor, _ROWS_TRIED))
+    place = as_saved(cursor.place(), "the source's state")
+    expected = contents_digest(list(itertools.islice(cursor, _ROWS_TRIED)))
+    if contents_digest(list(itertools.islice(_open_with_state_dict(source, place, 0), _ROWS_TRIED))) != expected:
+        raise ConfigError(
+            "the source gives other rows after `load_state_dict`, so a resumed run would lose or repeat some. Leave "
+            "out its `.shuffle()`, whose buffer is not saved: the pipeline shuffles, in windows of `shuffle_buffer`."
+        )
 
 
 def _open_grain(source: grain.IterDataset, place: Any) -> Cursor:
@@ -101,21 +119,23 @@ def _open_with_state_dict(source: Any, place: Any, epoch: int) -> Cursor:
     return _Seeking(iter(source), source.state_dict)
 
 
-class _InFiles(Cursor):
+class InFiles(Cursor):
     """Gives what the readers yield. Its place is a file, the last bookmark in it, and the number of rows since."""
 
     _file: int
     _bookmark: Any
 
-    def __init__(self, paths: Sequence[epath.Path], format: FileFormat, place: Any, seed: list[int] | None) -> None:
-        order = range(len(paths)) if seed is None else np.random.RandomState(seed).permutation(len(paths))
+    def __init__(self, files: Sequence[DataFile], place: Any, seed: list[int] | None) -> None:
+        order = range(len(files)) if seed is None else np.random.RandomState(seed).permutation(len(files))
         self._file, self._bookmark, skipped = place or (0, None, 0)
         self._since = 0
-        self._rows = itertools.islice(self._read([paths[index] for index in order], format), skipped, None)
+        self._rows = self._read([files[index] for index in order])
+        for _ in range(skipped):
+            next(self._rows, None)
 
-    def _read(self, paths: Sequence[epath.Path], format: FileFormat) -> Iterator[Any]:
-        for path in paths[self._file :]:
-            for row in rows_of(DataFile(path=path, format=format, start=self._bookmark)):
+    def _read(self, files: Sequence[DataFile]) -> Iterator[Any]:
+        for file in files[self._file :]:
+            for row in rows_of(dataclasses.replace(file, start=self._bookmark or file.start)):
                 if isinstance(row, Bookmark):
                     self._bookmark, self._since = row.place, 0
                 else:

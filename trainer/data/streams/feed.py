@@ -14,9 +14,11 @@ from trainer.data import model_columns
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally, group_number
 from trainer.data.feed import Batch, Feed, Launch
+from trainer.data.layouts.stacked import records_digest
 from trainer.data.order import source_at
 from trainer.data.sources import Files
-from trainer.data.streams.cursors import Opener, can_seek
+from trainer.data.streams.blocks import files_digest
+from trainer.data.streams.cursors import Opener, can_seek, check_resumes
 from trainer.data.streams.windows import Place, Row, shuffled_rows
 from trainer.data.transforms import contents_digest
 from trainer.data.workers import map_in_workers
@@ -40,11 +42,19 @@ class Part:
         rows: The files or the Python object that the user gave.
         open_at: Opens a pass over the rows.
         convert: Turns a row into examples.
+        in_blocks: Whether `open_at` reads shuffled blocks of files, and so has places of another form.
     """
 
     rows: Any
     open_at: Opener
     convert: Convert
+    in_blocks: bool = False
+
+    def digest(self) -> str | None:
+        """A hash of all the rows, where they can be had without running the user's code."""
+        if isinstance(self.rows, Files):
+            return files_digest(self.rows.paths)
+        return records_digest(self.rows) if isinstance(self.rows, list | tuple) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +73,17 @@ class StreamFeed(Feed):
         self._start, self._parts, self._batch_maker = start, parts, batch_maker
         pipeline = self._pipeline = start.pipeline
         self.batch_size, self.examples = pipeline.batch_size, _NotKept()
+        for part in parts:
+            check_resumes(part.rows)
         sizes = [[path.stat().length for path in part.rows.paths] for part in parts if isinstance(part.rows, Files)]
         order = (pipeline.shuffle and pipeline.shuffle_buffer, pipeline.seed, tuple(map(float, pipeline.weights or ())))
         draws = contents_digest([start.examples[number] for number in start.once()[0]])
-        self._rows_fingerprint = files.digest(start.fingerprint, sizes, order)
+        outline = files.digest(start.fingerprint, sizes, order)
+        self._rows_fingerprint = files.digest(outline, [(part.digest(), part.in_blocks) for part in parts])
         self.fingerprint = files.digest(self._rows_fingerprint, start.selection, draws, self.batch_size)
+        # Earlier releases knew a stream by its outline alone, and never read it in blocks.
+        self._former_rows = self._rows_fingerprint if any(part.in_blocks for part in parts) else outline
+        self.former_fingerprint = files.digest(self._former_rows, start.selection, draws, self.batch_size)
 
     def batches(self, launch: Launch) -> Iterator[Batch]:
         columns = self._pipeline.columns_to_compute(self._start, launch.model)
@@ -76,7 +92,7 @@ class StreamFeed(Feed):
         if not launch.updates:
             updates = self._start.updates()
             return (make([self._start.examples[n] for n in updates[index]]) for index in itertools.count())
-        position = launch.position if launch.position.get("rows") == self._rows_fingerprint else {}
+        position = launch.position if launch.position.get("rows") in (self._rows_fingerprint, self._former_rows) else {}
         if launch.position and not position:
             console.say("The stream has changed, so it is read from its start again.")
         elif position and not all(can_seek(part.rows) for part in self._parts):

@@ -11,19 +11,23 @@ from trainer.data.dataset import Dataset
 from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally
 from trainer.data.feed import Batch
-from trainer.data.sources import Source
+from trainer.data.sources import Files, Source
+from trainer.data.streams.blocks import Blocks
 from trainer.data.streams.cursors import opener
 from trainer.data.streams.feed import Part, StreamFeed
-from trainer.data.streams.windows import first_rows
+from trainer.data.streams.windows import first_rows, sampled_rows
 from trainer.errors import DataError
 
 
-def start_of(source: Source) -> Source:
-    """A source of only the first rows, which is loaded and cached like any other."""
-    return dataclasses.replace(source, rows=first_rows(opener(source.rows, source.format)))
+def start_of(source: Source, *, in_blocks: bool) -> Source:
+    """A source of only the rows that are looked at before training. It is loaded and cached like any other."""
+    open_at = opener(source.rows, source.format)
+    if in_blocks and isinstance(source.rows, Files):
+        return dataclasses.replace(source, rows=sampled_rows(open_at, Blocks(source.rows.paths, source.format).spread))
+    return dataclasses.replace(source, rows=first_rows(open_at))
 
 
-def stream_feed(start: Dataset, sources: Sequence[Source], first: Sequence[Source]) -> StreamFeed:
+def stream_feed(start: Dataset, sources: Sequence[Source], first: Sequence[Source], *, in_blocks: bool) -> StreamFeed:
     """Streams the whole `sources`. `start` holds the examples of their `first` rows."""
     parts, pipeline = [], start.pipeline
     if pipeline.num_workers and pipeline.source is not None:  # Workers get the pipeline, and can't be sent an iterator.
@@ -33,7 +37,10 @@ def stream_feed(start: Dataset, sources: Sequence[Source], first: Sequence[Sourc
     for source, its_start in zip(sources, first, strict=True):
         encoder = pipeline.encoder(its_start.records())
         convert = functools.partial(_examples_of, dataclasses.replace(source, rows=[]), encoder)
-        parts.append(Part(source.rows, opener(source.rows, source.format), convert))
+        if in_blocks and isinstance(source.rows, Files):
+            parts.append(Part(source.rows, Blocks(source.rows.paths, source.format).open_at, convert, in_blocks=True))
+        else:
+            parts.append(Part(source.rows, opener(source.rows, source.format), convert))
     return StreamFeed(start, parts, functools.partial(_batch_maker, start))
 
 

@@ -5,7 +5,7 @@ checkpoint has to hold the shuffled rows.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,19 @@ class Row(NamedTuple):
 def first_rows(open_at: Opener) -> list[Any]:
     """Reads the start of a source, in its own order."""
     return _read(open_at(None, None), FIRST_ROWS, _MOST_BYTES_OF_FIRST_ROWS)
+
+
+def sampled_rows(open_at: Opener, spread: Callable[[int], list[Cursor]]) -> list[Any]:
+    """Reads as much as `first_rows` does, but from the cursors that `spread` opens all over the source."""
+    cursor = open_at(None, None)
+    first = _read(cursor, FIRST_ROWS, _MOST_BYTES_OF_FIRST_ROWS)
+    if next(cursor, None) is None:
+        return first
+    cursors, rows = spread(len(first)), []
+    most_rows, most_bytes = -(-len(first) // len(cursors)), _MOST_BYTES_OF_FIRST_ROWS // len(cursors)
+    while cursors:  # A cursor that is dropped closes its file.
+        rows += _read(cursors.pop(0), most_rows, most_bytes)
+    return rows
 
 
 def all_rows(open_at: Opener) -> list[Any]:

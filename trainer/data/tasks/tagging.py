@@ -86,24 +86,25 @@ class Tagging(LabelledPipeline):
             tally.count(f"are split, as longer than max_length={self.max_length}")
         ids: list[int] = []
         labels: list[int] = []
+        info: dict[str, bool] = {}
         for word, tag in zip(pieces, tags, strict=True):
             word = word[:room] or [self.loaded_tokenizer.hf.unk_token_id]
             if len(ids) + len(word) > room:
-                yield self._example(ids, labels, words)
-                ids, labels = [], []
+                yield self._example(ids, labels, words, info)
+                ids, labels, info = [], [], {"continues": True}  # `EntityF1` joins it to the window before.
             ids += word
             labels += [tag] + [IGNORE_INDEX] * (len(word) - 1)
         if ids:
-            yield self._example(ids, labels, words)
+            yield self._example(ids, labels, words, info)
 
     def show(self, example: Example) -> str:
         pieces = self.loaded_tokenizer.hf.convert_ids_to_tokens(example.tokens["input_ids"].tolist())
         tags = ("" if label == IGNORE_INDEX else f"⟦{self.label_names[label]}⟧" for label in example.tokens["labels"])
         return " ".join(piece + tag for piece, tag in zip(pieces, tags, strict=True))
 
-    def _example(self, ids: list[int], labels: list[int], words: list[str]) -> Example:
+    def _example(self, ids: list[int], labels: list[int], words: list[str], info: dict[str, bool]) -> Example:
         tokens = self.frame(ids) | {"labels": np.array([IGNORE_INDEX, *labels, IGNORE_INDEX], np.int32)}
-        return Example(tokens=tokens, group=" ".join(words))
+        return Example(tokens=tokens, info=info, group=" ".join(words))
 
 
 def _words_and_tags(record: Record) -> tuple[list[str], list[str], Sequence[str]]:
