@@ -1,6 +1,7 @@
 """What earlier releases stored. Never make a fixture again: `fixtures/pin_release.py` adds new ones."""
 
 import json
+import pathlib
 import shutil
 
 import numpy as np
@@ -27,6 +28,18 @@ def resume(flags, capsys):
     return output
 
 
+def merged_into_the_original(adapter):
+    """Release 0.2.0 exported this after QLoRA."""
+    weights = safetensors.numpy.load_file("llama/model.safetensors")
+    settings = json.loads(pathlib.Path(adapter, "adapter_config.json").read_text())
+    factors = safetensors.numpy.load_file(f"{adapter}/adapter_model.safetensors")
+    for name in weights:
+        if (a := f"base_model.model.{name.removesuffix('weight')}lora_A.weight") in factors:
+            update = factors[a.replace("lora_A", "lora_B")] @ factors[a]
+            weights[name] = weights[name] + settings["lora_alpha"] / settings["r"] * update
+    return weights
+
+
 @pytest.mark.end_to_end
 @pytest.mark.parametrize(("release", "name", "expected"), STOPPED_RUNS)
 def test_a_run_that_a_release_stopped_exports_and_resumes(release, name, expected, tmp_path, monkeypatch, capsys):
@@ -35,8 +48,16 @@ def test_a_run_that_a_release_stopped_exports_and_resumes(release, name, expecte
     if expected["norms"]:
         assert commands.main(["export", name, "exported", "--dtype=float32"]) == 0, capsys.readouterr().err
         exported = safetensors.numpy.load_file("exported/model.safetensors")
-        assert_close({key: np.linalg.norm(weight) for key, weight in exported.items()}, expected["norms"])
-    resume(expected["flags"], capsys)
+        weights = merged_into_the_original("exported/adapter") if name == "qlora" else exported
+        assert_close({key: np.linalg.norm(weight) for key, weight in weights.items()}, expected["norms"])
+    flags = expected["flags"]
+    if name == "one-transform":  # The upgrade step of the changelog.
+        file = pathlib.Path("one_transform.py")
+        file.write_text(
+            file.read_text().replace("transform = pinned_code.doubled", "transforms = [pinned_code.doubled]")
+        )
+        flags = [*flags, "--allow_changes"]
+    resume(flags, capsys)
     losses = [row["losses/total"] for row in logged(name, None) if "losses/total" in row]
     assert_close(losses, expected["losses"], rtol=1e-4)
     if expected["norms"]:
@@ -59,7 +80,7 @@ def test_a_run_from_before_the_faster_head_is_found_but_another_factor_is_a_chan
     assert main.main([*flags, workdir, "--cfg.optimizer[2].factor=5"]) == 2
     assert "different experiment" in capsys.readouterr().err
     shutil.copytree("classifier", "runs/classify-0123abcd")
-    assert "goes on without it" in resume(flags, capsys)
+    assert "keeps the defaults that it began with" in resume(flags, capsys)
 
 
 def test_a_run_of_the_first_format_resumes_with_its_reference_scores(tmp_path, monkeypatch, capsys):

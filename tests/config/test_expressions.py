@@ -137,7 +137,9 @@ def test_a_schedule_that_the_new_optimizer_does_not_use_is_not_logged(capsys):
     assert not capsys.readouterr().out
     assert built("optimizer=optax.sgd(0.1)").schedules == {}
     assert "Nothing uses schedules.learning_rate after the overrides, so it is left out" in capsys.readouterr().out
-    assert list(built("optimizer[1]=0.1").schedules) and "still logged" in capsys.readouterr().out
+    assert not built("optimizer[1]=0.1").schedules and "left out" in capsys.readouterr().out
+    with pytest.raises(ConfigError, match=r"schedules\.learning_rate would have no effect"):
+        built("schedules.learning_rate=0.5", "optimizer[1]=0.1")
 
 
 def test_a_sweep_function_may_return_recorded_calls(tmp_path):

@@ -57,6 +57,7 @@ def test_saved_config_finds_the_users_modules(folder, monkeypatch):
     cfg = config.load(folder / "my_base.py")
     data, modules = config.to_json(cfg), config.user_modules(cfg)
     assert modules == {
+        "my_late": str(folder / "my_late.py"),  # A constructor imports it.
         "_config_my_base": str(folder / "my_base.py"),
         "my_project": str(folder.parent / "my_project.py"),
     }

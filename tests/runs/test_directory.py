@@ -5,12 +5,11 @@ import os
 import pathlib
 import shutil
 
-import optax
 import pytest
 
 import trainer
 from tests.fixtures.models import copy_release
-from tests.toy import ROOT, arrays, as_flags, fit_loss, logged, make_trainer, saved_steps
+from tests.toy import ROOT, arrays, as_flags, logged, make_trainer, saved_steps
 from trainer import __main__ as commands
 from trainer.checkpoints import Checkpointer
 from trainer.errors import ConfigError
@@ -88,21 +87,6 @@ def test_a_truncated_record_is_named_with_the_ways_on(size, capsys):
     assert main([*flags, "--allow_changes" if size else "--fresh"]) == 0
     assert saved_steps("run")[-1] == (4 if size else 2)
     assert os.path.getsize("run/config.json.damaged-1" if size else "run.old-1/config.json") == size
-
-
-def test_a_trainer_built_in_python_says_what_differs(capsys):
-    def launch(**changes):
-        make_trainer(workdir="run", num_train_steps=1, **changes).train()
-        return capsys.readouterr().out
-
-    assert "differs" not in launch() + launch(log_metrics_every=5, sharding=trainer.ShardingStrategy(dp=1))
-    output = launch(optimizer=optax.adam(0.5), train_losses={"fit": fit_loss(weight=2.0)})
-    assert [line.split(":")[0] for line in output.splitlines() if "->" in line] == [
-        "  optimizer",
-        "  train_losses.fit.weight",
-    ]
-    assert main([*TOY, "--cfg.num_train_steps=1", "--cfg.train_ds.batch_size=4"]) == 0
-    assert "Only the data and the shapes can be compared" in capsys.readouterr().out
 
 
 def test_a_live_run_does_not_prune_the_step_that_a_command_has_chosen():

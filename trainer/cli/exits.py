@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from trainer.core import secrets
 from trainer.errors import Interrupted, TrainingError, UserError, stop_signals
 from trainer.system import console, files
 
@@ -41,7 +42,7 @@ def exit_status(command: Callable[[list[str]], None], argv: list[str]) -> int:
 
 def _complain(message: str) -> None:
     with contextlib.suppress(OSError):  # The terminal or the pipe may be gone.
-        print(console.printable(message), file=sys.stderr)
+        print(console.printable(secrets.hide(message)), file=sys.stderr)
 
 
 def _report_unraisable(unraisable: Any) -> None:

@@ -49,6 +49,7 @@ def launch(argv: list[str]) -> None:
 
     from trainer.cli import check
     from trainer.models import Decoder
+    from trainer.runs.claim import as_begun
     from trainer.runs.directory import RunDirectory
     from trainer.runs.record import default_workdir
     from trainer.system import files, hosts
@@ -70,6 +71,8 @@ def launch(argv: list[str]) -> None:
     if config.flatten(config.to_json(cfg)).get("workdir", "") is None:
         name = pathlib.PurePath(flags.cfg).stem
         cfg.workdir = default_workdir(name, cfg, follow_moves=not flags.check)
+    if not flags.fresh and (workdir := config.build(cfg, "workdir")):
+        cfg = as_begun(cfg, RunDirectory(workdir))
     if flags.chip is None:  # A program for a chip that is not here could not be loaded again.
         runtime.enable_compilation_cache()
     if flags.check:

@@ -1,4 +1,7 @@
-"""Descriptions of values that JSON can't hold. They change with the content, and not from process to process."""
+"""Descriptions of values that JSON can't hold. They change with the content, and not from process to process.
+
+They leave out secrets, so that an object with a new API key is the same object.
+"""
 
 import hashlib
 import inspect
@@ -10,6 +13,7 @@ import numpy as np
 
 from trainer.config.names import module_of, public_name, user_file
 from trainer.config.recording import outer_names
+from trainer.core import secrets
 
 _DEEPEST = 24
 
@@ -19,28 +23,30 @@ def fingerprint(value: Any) -> str:
         kind = f"{value.dtype}{list(value.shape)}"
     else:
         kind = value.__name__ if inspect.isfunction(value) else type(value).__name__
-    return f"{kind} #{_digest(value, ())[:16]}"
+    return f"{kind} #{_digest(value, (), secrets.Hider())[:16]}"
 
 
-def _digest(value: Any, outer: tuple[int, ...]) -> str:
-    if value is None or type(value) in (bool, int, float, complex, str):
+def _digest(value: Any, outer: tuple[int, ...], hide: secrets.Hider) -> str:
+    if type(value) is str:
+        return repr(secrets.without_origins(hide(value)))
+    if value is None or type(value) in (bool, int, float, complex):
         return repr(value)
     if id(value) in outer or len(outer) > _DEEPEST:
         return "..."
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
-    parts = [_digest(part, (*outer, id(value))) for part in _parts(value)]
+    parts = [_digest(part, (*outer, id(value)), hide) for part in _parts(value, hide)]
     if isinstance(value, set | frozenset):
         parts.sort()
     return hashlib.sha256(repr([type(value).__name__, parts]).encode()).hexdigest()
 
 
-def _parts(value: Any) -> Any:
+def _parts(value: Any, hide: secrets.Hider) -> Any:
     """What makes the value what it is."""
     if isinstance(value, list | tuple | set | frozenset):
         return value
     if isinstance(value, dict):
-        return list(value.items())
+        return [(key, hide(item, str(key)) if type(item) is str else item) for key, item in value.items()]
     if callable(value) or inspect.ismodule(value):
         if name := public_name(value):
             return [name]

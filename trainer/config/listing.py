@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trainer.config.constructors import REQUIRED, is_linen
-from trainer.config.names import module_of, public_name, user_file
+from trainer.config.names import module_of, public_name, with_their_imports
 from trainer.config.nodes import (
     Node,
     Recorder,
@@ -19,6 +19,7 @@ from trainer.config.nodes import (
 )
 from trainer.config.refs import Ref
 from trainer.config.serializing import decode_config, encode_leaf, to_json
+from trainer.core import secrets
 from trainer.core.from_root import FromRoot
 from trainer.core.keys import Path, format_path
 from trainer.core.marks import marked_fields
@@ -89,8 +90,13 @@ def describe(cfg: Node) -> list[str]:
     return lines
 
 
+def missing_secrets(cfg: Node) -> list[str]:
+    """The paths of the fields of a restored config whose secret was not saved, and is not in the environment."""
+    return [format_path(path) for path, value in walk(cfg) if isinstance(value, str) and secrets.has_hidden(value)]
+
+
 def user_modules(cfg: Node) -> dict[str, str]:
-    """Finds your own modules that define something in a config.
+    """Finds your own modules that define something in a config, and those of yours that they import.
 
     Args:
         cfg: The config.
@@ -107,7 +113,7 @@ def user_modules(cfg: Node) -> dict[str, str]:
         names.update(map(module_of, getattr(target, "__mro__", type(target).__mro__)))
         if isinstance(value, Node | Recorder):  # The module that it was imported from may only pass it on.
             names.add((constructor_of(value).name if isinstance(value, Node) else repr(value)).rpartition(".")[0])
-    return {name: str(file) for name in sorted(names) if (file := user_file(name))}
+    return with_their_imports(names)
 
 
 def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:

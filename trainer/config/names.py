@@ -1,11 +1,15 @@
 """From objects to importable names and back, and whose code an object is."""
 
+import ast
 import functools
 import importlib
+import importlib.machinery
+import importlib.util
 import inspect
 import pathlib
 import sys
 import sysconfig
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainer.errors import suggest
@@ -66,6 +70,49 @@ def user_file(module: str) -> pathlib.Path | None:
         return None
     path = pathlib.Path(file).resolve()
     return path if is_users_path(path) else None
+
+
+def with_their_imports(modules: Iterable[str]) -> dict[str, str]:
+    """The source files of the user's modules among these, and of the user's modules that those import, by name."""
+    found = {name: file for name in modules if (file := user_file(name))}
+    waiting = list(found)
+    while waiting:
+        importer = waiting.pop()
+        for imported in _imported_by(importer, found[importer]):
+            for name, file in _user_sources(imported):
+                if name not in found:
+                    found[name] = file
+                    waiting.append(name)
+    return {name: str(found[name]) for name in sorted(found)}
+
+
+def _imported_by(module: str, file: pathlib.Path) -> Iterator[str]:
+    """The dotted names in a module's import statements, those inside its functions too."""
+    if file.suffix != ".py" or not file.is_file():
+        return
+    package = module if file.stem == "__init__" else module.rpartition(".")[0]
+    for statement in ast.walk(ast.parse(file.read_bytes(), file)):
+        if isinstance(statement, ast.Import):
+            yield from (alias.name for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom) and (package or not statement.level):
+            source = importlib.util.resolve_name("." * statement.level + (statement.module or ""), package)
+            yield from (f"{source}.{alias.name}" for alias in statement.names)
+
+
+def _user_sources(dotted: str) -> Iterator[tuple[str, pathlib.Path]]:
+    """The user's packages and module along a dotted name. Nothing is imported to find them."""
+    name, *rest = dotted.split(".")
+    spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
+    while spec is not None and name != "trainer":
+        if spec.has_location and spec.origin:
+            if not is_users_path(pathlib.Path(spec.origin)):
+                return
+            yield name, pathlib.Path(spec.origin).resolve()
+        if not rest or spec.submodule_search_locations is None:
+            return
+        # Asked by its last part alone, the finder doesn't need the parent package to be imported.
+        spec = importlib.machinery.PathFinder.find_spec(rest[0], list(spec.submodule_search_locations))
+        name = f"{name}.{rest.pop(0)}"
 
 
 def is_users_path(path: pathlib.Path) -> bool:

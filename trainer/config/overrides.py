@@ -34,20 +34,36 @@ def override(cfg: Node, assignments: Iterable[str]) -> Node:
         >>> cfg.optimizer[0], cfg.seed
         (optax.clip(max_delta=0.5), 1)
     """
-    used_before, made_a_node = _schedules_in_use(cfg), False
-    for assignment in assignments:
-        match = _ASSIGNMENT.fullmatch(assignment)
-        if match is None:
-            raise ConfigError(f"{assignment!r} is not an override. Write PATH=VALUE, as in train_ds.batch_size=8.")
-        _assign(cfg, Any, parse_path(match[1]), 0, match[2])
-        made_a_node |= is_call(match[2])
-    for name in sorted(used_before & _schedules(cfg).keys() - _schedules_in_use(cfg)):
-        if made_a_node:
-            del cfg["schedules"][name]
-        # A plain value leaves the entry in place, because the saved configs of earlier releases have it.
-        outcome = "so it is left out" if made_a_node else "though it is still logged"
-        console.say(f"Nothing uses schedules.{name} after the overrides, {outcome}.")
+    used_before, parsed = schedules_in_use(cfg), list(map(_parse, assignments))
+    for path, text in parsed:
+        _drop_replaced(cfg, path, text)
+    for path, text in parsed:
+        _assign(cfg, Any, path, 0, text)
+    for name in sorted(used_before & _schedules(cfg).keys() - schedules_in_use(cfg)):
+        if in_vain := [path for path, _ in parsed if path[:2] == ("schedules", name)]:
+            raise ConfigError(
+                f"{label(in_vain[0])} would have no effect, because nothing uses schedules.{name} after the other "
+                f"overrides. Leave it out, or pass the schedule on as cfg.ref.schedules.{name}."
+            )
+        del cfg["schedules"][name]
+        console.say(f"Nothing uses schedules.{name} after the overrides, so it is left out.")
     return cfg
+
+
+def _parse(assignment: str) -> tuple[Path, str]:
+    match = _ASSIGNMENT.fullmatch(assignment)
+    if match is None:
+        raise ConfigError(f"{assignment!r} is not an override. Write PATH=VALUE, as in train_ds.batch_size=8.")
+    return parse_path(match[1]), match[2]
+
+
+def _drop_replaced(cfg: Node, path: Path, text: str) -> None:
+    """Removes the file's fields that an override takes the place of, as a checkpoint does of a new model's sizes."""
+    node = next((value for where, value in walk(cfg) if where == path[:-1] and isinstance(value, Node)), None)
+    if node is not None and text.strip() != "None":
+        for field in getattr(constructor_of(node).function, "REPLACES", {}).get(path[-1], ()):
+            if field in node:
+                del node[field]
 
 
 def _schedules(cfg: Node) -> dict[str, Any]:
@@ -55,7 +71,7 @@ def _schedules(cfg: Node) -> dict[str, Any]:
     return schedules if isinstance(schedules, dict) else {}
 
 
-def _schedules_in_use(cfg: Node) -> set[str]:
+def schedules_in_use(cfg: Node) -> set[str]:
     """The entries of `schedules` that another part of the config refers to, or holds too."""
     used, schedules = set(), _schedules(cfg)
     for name, schedule in schedules.items():

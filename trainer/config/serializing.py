@@ -18,6 +18,7 @@ from trainer.config.names import import_name, public_name
 from trainer.config.nodes import Node, Recorder, constructor_of, editable, fields_of, is_container, label, target_of
 from trainer.config.refs import Formula, Place, Ref, meaning_of
 from trainer.config.resolving import Resolver, Unavailable
+from trainer.core import secrets
 from trainer.core.keys import Path, format_path, parse_path
 from trainer.errors import ConfigError
 
@@ -31,13 +32,14 @@ def to_json(cfg: Node) -> dict[str, Any]:
         cfg: The config.
 
     Returns:
-        The data. References stay references, and an object with no importable name is kept as a hash.
+        The data. References stay references, an object with no importable name is kept as a hash, and passwords and
+        API keys are left out.
 
     Example:
         >>> trainer.config.to_json(trainer.config.load("dpo"))["train_losses"]
         {'dpo': {'$call': 'trainer.losses.DPO', 'beta': 0.1}}
     """
-    return _Encoder(cfg).encode(cfg, ())
+    return secrets.hide(_Encoder(cfg).encode(cfg, ()))
 
 
 def from_json(data: Mapping[str, Any], modules: Mapping[str, str | os.PathLike[str]] | None = None) -> Node:
@@ -48,7 +50,8 @@ def from_json(data: Mapping[str, Any], modules: Mapping[str, str | os.PathLike[s
         modules: The result of `user_modules`, which says where to find your own code.
 
     Returns:
-        The config. A value that could not be saved or imported raises an error only if it is built.
+        The config. A value that could not be saved or imported raises an error only if it is built. A secret
+        is read from the environment variable that it came from, or else is the text `"<secret>"`.
     """
     make_importable()
     # Config files come last, since they import the other modules.
@@ -63,12 +66,12 @@ def from_json(data: Mapping[str, Any], modules: Mapping[str, str | os.PathLike[s
                 raise ConfigError(f"{file} no longer runs: {type(error).__name__}: {error}") from None
         else:
             make_importable(file.parents[name.count(".") + (file.stem == "__init__")])
-    return decode_config(data)
+    return decode_config(secrets.reveal(data))
 
 
 def decode_config(data: Any) -> Node:
     try:
-        cfg = _decode(data)
+        cfg = decode(data)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ConfigError(f"the saved config is damaged: {type(error).__name__}: {error}") from None
     if not isinstance(cfg, Node):
@@ -134,12 +137,13 @@ class _Encoder:
             raise ConfigError(f"{label(path)}: {meaning}: {error}") from None
 
 
-def _decode(data: Any) -> Any:
+def decode(data: Any) -> Any:
+    """Any part of a saved config, as a config holds it."""
     match data:
         case list():
-            return [_decode(item) for item in data]
+            return [decode(item) for item in data]
         case {"$call": name, **rest}:
-            fields = {_decode_field(str(key)): _decode(item) for key, item in rest.items()}
+            fields = {_decode_field(str(key)): decode(item) for key, item in rest.items()}
             return Node(Constructor(function=_import(name), name=name), fields)
         case {"$name": name}:
             target = _import(name)
@@ -147,9 +151,9 @@ def _decode(data: Any) -> Any:
         case {"$ref": path}:
             return Ref(Place(path=parse_path(path) if path else ()))
         case {"$formula": [left, symbol, right]}:
-            return Ref(Formula(symbol=symbol, left=_decode(left), right=_decode(right)))
+            return Ref(Formula(symbol=symbol, left=decode(left), right=decode(right)))
         case {"$dict": pairs}:
-            return {target_of(_decode(key)): _decode(item) for key, item in pairs}
+            return {target_of(decode(key)): decode(item) for key, item in pairs}
         case {"$float": text}:
             return float(text)
         case {"$path": text}:
@@ -160,8 +164,8 @@ def _decode(data: Any) -> Any:
         case dict():
             for tag, cls in _COLLECTIONS.items():
                 if tag in data:
-                    return cls(map(_decode, data[tag]))
-            return {key: _decode(item) for key, item in data.items()}
+                    return cls(map(decode, data[tag]))
+            return {key: decode(item) for key, item in data.items()}
     return data
 
 

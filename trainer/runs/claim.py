@@ -4,14 +4,17 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from trainer import config
 from trainer.checkpoints.steps import steps_in
 from trainer.errors import ConfigError
 from trainer.runs.directory import DamagedRecord, RunDirectory
 from trainer.runs.history import set_split_aside
-from trainer.runs.record import changed, differences, warning_without_config, with_todays_hashes
-from trainer.system import console, files
+from trainer.runs.migrations import with_kept_defaults
+from trainer.runs.record import changed, differences, with_todays_hashes
+from trainer.system import console, files, hosts
 
 _MOST_DIFFERENCES_SHOWN = 8
+_IDENTITY = ("config", "settings", "total_steps", "data", "model", "modules", "module_files", "versions", "mended")
 
 
 @contextlib.contextmanager
@@ -30,8 +33,25 @@ def claim(directory: RunDirectory, record: Mapping[str, Any], *, fresh: bool, al
         yield
 
 
-def take_over(directory: RunDirectory, record: Mapping[str, Any], *, resuming: bool) -> None:
-    """Writes the launch's record, once nothing can refuse the launch. Results on other evaluation data are renamed."""
+def as_begun(cfg: config.Node, directory: RunDirectory) -> config.Node:
+    """Returns `cfg` with the defaults that the run in the directory began with, or `cfg` itself if they are today's."""
+
+    def read() -> list[Any]:
+        try:
+            return directory.read_record().get("kept_defaults", []) if steps_in(directory.checkpoints) else []
+        except ConfigError:  # There is no run yet, or claiming the directory will say what is wrong with it.
+            return []
+
+    begun = with_kept_defaults(cfg, hosts.on_first(read))
+    if begun is not cfg:
+        before, after = (config.flatten(config.to_json(each)) for each in (cfg, begun))
+        fields = ", ".join(path for path in {**before, **after} if before.get(path) != after.get(path))
+        console.say(f"This run keeps the defaults that it began with, for {fields}.")
+    return begun
+
+
+def take_over(directory: RunDirectory, record: Mapping[str, Any], *, step: int, finished: bool) -> None:
+    """Writes the record of a launch that goes on from `step`. Results on other evaluation data are renamed."""
     file = directory.record_file
     try:
         old = _earlier_record(directory, record) if files.exists(file) else {}
@@ -39,8 +59,8 @@ def take_over(directory: RunDirectory, record: Mapping[str, Any], *, resuming: b
         old, copy = {}, files.free_name(file, "damaged")
         files.write_atomically(copy, files.read(file))
         console.say(f"The damaged {file.name} is now {copy.name}. This launch could not be compared with it.")
-    if old and resuming and (warning := warning_without_config(old, record)):
-        console.say(warning)
+    if old and step:
+        record = _continuing(old, record, step, finished)
     before = old.get("evaluation_data", {})
     for name in changed(before, record["evaluation_data"]):
         if new_name := set_split_aside(directory, name):
@@ -48,21 +68,55 @@ def take_over(directory: RunDirectory, record: Mapping[str, Any], *, resuming: b
     directory.write_record({**record, "evaluation_data": before | record["evaluation_data"]})
 
 
+def _continuing(old: Mapping[str, Any], new: Mapping[str, Any], step: int, finished: bool) -> dict[str, Any]:
+    """The record of a launch that resumes. Under `earlier`, it says which other settings made which steps."""
+    changes = differences(old, new)
+    if finished and changes:
+        raise ConfigError(
+            f"this run has finished, so these changes would train nothing:{_listing(changes)}\n"
+            "Raise num_epochs or num_train_steps to train on with them, or pass --fresh to start again."
+        )
+    record = {**new, "kept_defaults": old.get("kept_defaults", [])}
+    if finished:
+        record["mended"] = old.get("mended", [])
+    elif changes := changes + old.get("mended", []):
+        console.say(f"Going on with these changes:{_listing(changes)}")
+    if old["config"] and not new["config"] and not changes:  # The commands that open the run still need the config.
+        record |= {name: old[name] for name in ("config", "modules", "module_files")}
+    if "settings" not in old and not (old["config"] and new["config"]):
+        console.say("The release that began this run recorded too little to compare its optimizer and losses.")
+
+    # A launch may have changed the settings and then saved no step, or its steps may have been lost.
+    stretches = old.get("earlier", [])
+    record["earlier"] = [stretch for stretch in stretches if stretch["until_step"] < step]
+    maker = next((stretch for stretch in stretches if stretch["until_step"] >= step), old)
+    if differences(maker, new) or maker["total_steps"] != new["total_steps"] or (maker.get("mended") and not finished):
+        record["earlier"].append({"until_step": step, **{name: maker[name] for name in _IDENTITY if name in maker}})
+    return record
+
+
 def _earlier_record(directory: RunDirectory, record: Mapping[str, Any]) -> dict[str, Any]:
     return with_todays_hashes(directory.read_record(), record["former_hashes"])
 
 
 def _compare(directory: RunDirectory, record: Mapping[str, Any], allow_changes: bool) -> None:
-    old = _earlier_record(directory, record)
-    if not steps_in(directory.checkpoints):
+    old, steps = _earlier_record(directory, record), steps_in(directory.checkpoints)
+    if not steps:
         if old.get("finished"):
             raise ConfigError(f"{directory} holds a finished run without its checkpoints. --fresh moves it aside.")
-    elif changes := differences(old, record):
-        shown = changes[:_MOST_DIFFERENCES_SHOWN] + ["..."] * (len(changes) > _MOST_DIFFERENCES_SHOWN)
-        listing = "".join(f"\n  {line}" for line in shown)
-        if not allow_changes:
-            raise ConfigError(
-                f"{directory} holds a different experiment:{listing}\n"
-                "Choose another workdir, pass --fresh to move it aside, or --allow_changes to go on from it anyway."
-            )
-        console.say(f"Going on with these changes:{listing}")
+        return
+    changes = differences(old, record)
+    if steps[-1] < record["total_steps"]:
+        changes += old.get("mended", [])
+    if changes and not allow_changes:
+        raise ConfigError(
+            f"{directory} holds a different experiment:{_listing(changes)}\n"
+            "Choose another workdir, pass --fresh to move it aside, or --allow_changes to go on from it anyway."
+        )
+
+
+def _listing(changes: list[str]) -> str:
+    shown = changes[:_MOST_DIFFERENCES_SHOWN]
+    if len(changes) > len(shown):
+        shown.append("...")
+    return "".join(f"\n  {line}" for line in shown)

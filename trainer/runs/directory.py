@@ -10,10 +10,9 @@ from etils import epath
 
 from trainer.checkpoints import steps
 from trainer.errors import ConfigError
-from trainer.runs import export_folder
+from trainer.runs import export_folder, lease
+from trainer.runs.migrations import FORMAT_VERSION, upgraded
 from trainer.system import files
-
-FORMAT_VERSION = 1
 
 _SECONDS_TO_GET_THE_LOCK = 0.5  # `is_locked` holds the lock for a moment, which must not turn a launch away.
 
@@ -57,7 +56,7 @@ class RunDirectory:
         return self.record_file.name in files.names_in(self.path)
 
     def read_record(self) -> dict[str, Any]:
-        """Returns the contents of `config.json`, or raises a `ConfigError` that says why this is not a usable run."""
+        """Returns `config.json` in today's format, or raises a `ConfigError` that says why this is not a usable run."""
         file = self.record_file
         try:
             record = json.loads(files.read(file)) if files.exists(file) else None
@@ -72,7 +71,7 @@ class RunDirectory:
             raise ConfigError(f"{self} is not a run's directory: it has no config.json that a run wrote.")
         if (version := record["format_version"]) > FORMAT_VERSION:
             raise ConfigError(f"{self} was written by a newer release (format {version}). Upgrade trainer to open it.")
-        return record
+        return upgraded(record)
 
     def write_record(self, record: Mapping[str, Any]) -> None:
         contents = {"format_version": FORMAT_VERSION, **record}
@@ -105,11 +104,12 @@ class RunDirectory:
     def locked(self, refusal: str) -> Iterator[None]:
         """Creates and locks the directory. If another process has the lock, raises a `ConfigError` with `refusal`.
 
-        The system releases a lock when its process ends, so a killed run leaves none. Remote storage has no locks.
+        The system releases a lock when its process ends, so a killed run leaves none. In a bucket it is a lease.
         """
         files.retry(self._create, f"create {self}")
         if files.is_remote(self.path):
-            yield
+            with lease.holding(self._lock_file, refusal):
+                yield
             return
         lock = filelock.FileLock(self._lock_file)
 
@@ -126,7 +126,9 @@ class RunDirectory:
             lock.release()
 
     def is_locked(self) -> bool:
-        """Whether a launch is training here right now. On remote storage the answer is always no."""
+        """Whether a launch is training here right now."""
+        if files.is_remote(self.path):
+            return lease.is_held(self._lock_file)
 
         def probe() -> bool:
             try:
@@ -135,8 +137,7 @@ class RunDirectory:
             except filelock.Timeout:
                 return True
 
-        may_be = not files.is_remote(self.path) and files.exists(self._lock_file)
-        return may_be and files.retry(probe, f"read {self._lock_file}")
+        return files.exists(self._lock_file) and files.retry(probe, f"read {self._lock_file}")
 
     @property
     def _results(self) -> tuple[epath.Path, ...]:

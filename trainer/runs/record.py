@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import importlib.metadata
 import itertools
@@ -18,13 +17,13 @@ from etils import epath
 
 from trainer import config
 from trainer.config.listing import marked_paths
-from trainer.config.serializing import encode_leaf
-from trainer.core import trees
-from trainer.core.marks import Location, MayChange, marked_fields
+from trainer.core import secrets, trees
+from trainer.core.marks import Location, MayChange
 from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
 from trainer.models.protocol import AnyModel
 from trainer.runs.directory import RunDirectory
-from trainer.runs.later_defaults import predates_faster_head, without_faster_head
+from trainer.runs.migrations import with_kept_defaults
+from trainer.runs.settings import Settings
 from trainer.system import files
 
 # The evaluation data may change, except for what decides which examples are taken out of the training data.
@@ -32,14 +31,18 @@ _SHAPES_HELD_OUT_SPLIT = ("eval_ds.share", "eval_ds.max_examples")
 _LIBRARIES = ("trainer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
 
 
-def describe(cfg: config.Node | None, model: AnyModel, data: Mapping[str, Any], total_steps: int) -> dict[str, Any]:
-    """The contents of `config.json`. A run that was made without a config is known by its data alone."""
-    modules = {} if cfg is None else config.user_modules(cfg)
+def describe(
+    cfg: config.Node | None, settings: Settings, model: AnyModel, data: Mapping[str, Any], total_steps: int
+) -> dict[str, Any]:
+    """The contents of `config.json`."""
+    modules = settings.module_files if cfg is None else config.user_modules(cfg)
     return {
         "config": None if cfg is None else config.to_json(cfg),
+        "settings": settings.values,
         "launched_in": os.getcwd(),
         "total_steps": total_steps,
         **data,
+        "datasets": secrets.hide(data["datasets"]),
         "model": dict(hooks_of(model).fingerprints()),
         "modules": {name: files.file_digest(epath.Path(file)) for name, file in modules.items()},
         "module_files": modules,
@@ -56,7 +59,7 @@ def with_todays_hashes(old: Mapping[str, Any], former_hashes: Mapping[str, str])
 
 def defining_fields(saved_config: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a config that a resumed run must share with it, by path."""
-    fields = config.flatten(saved_config)
+    fields = config.flatten(secrets.without_origins(dict(saved_config)))
     splits = all(fields.get(f"eval_ds.{name}", True) is None for name in ("path", "source"))
     free = marked_paths(saved_config, MayChange) - set(_SHAPES_HELD_OUT_SPLIT if splits else ())
     return {path: value for path, value in fields.items() if path not in free}
@@ -71,13 +74,24 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
             replaced_above = any(line.startswith(f"{parent}: ") for parent in trees.subtrees([path]) for line in lines)
             if before.get(path) != after.get(path) and not replaced_above:
                 lines.append(f"{path}: {json.dumps(before.get(path))} -> {json.dumps(after.get(path))}")
-        lines += [f"{new['module_files'][name]} was edited" for name in changed(old["modules"], new["modules"])]
+    else:
+        lines += _changed_settings(old, new)
+    lines += [f"{new['module_files'][name]} was edited" for name in changed(old["modules"], new["modules"])]
     lines += [
         f"the {name} of the model have changed{_details(old['model'][name], new['model'][name])}"
         for name in changed(old["model"], new["model"])
     ]
     if old["data"] != new["data"]:
-        lines.append("the training examples or their order differ")
+        why = f" ({old['why_data_may_differ']})" if "why_data_may_differ" in old else ""
+        lines.append(f"the training examples or their order differ{why}")
+    return lines
+
+
+def _changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    before, after = old.get("settings", {}), new.get("settings", {})
+    lines = [f"{path}: {before[path]} -> {after[path]}" for path in changed(before, after)]
+    if lines and (upgrades := changed(old["versions"], new["versions"])):
+        lines.append(f"a new version of {', '.join(upgrades)} may be all that changed a hash")
     return lines
 
 
@@ -88,46 +102,6 @@ def _details(old: str, new: str) -> str:
     before, after = json.loads(old), json.loads(new)
     odd = [key for key in before | after if before.get(key) != after.get(key)]
     return "".join(f"\n    {key}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}" for key in odd)
-
-
-def settings_of(trainer: Any) -> dict[str, Any]:
-    """For a run without a config: the trainer's defining fields by path, each as a plain value or as a hash."""
-    settings: dict[str, Any] = {}
-    roots = {field.name: getattr(trainer, field.name) for field in dataclasses.fields(trainer)}
-
-    def defining(value: Any) -> dict[str, Any]:
-        free = marked_fields(type(value), MayChange) | marked_fields(type(value), Location)
-        return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value) if f.name not in free}
-
-    def visit(path: str, value: Any) -> None:
-        if path in ("train_ds", "trainstep.aux"):  # The data has its own hash, and `aux` repeats the trainer's fields.
-            return
-        if isinstance(value, Mapping):
-            children = dict(value)
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            settings[path] = type(value).__name__
-            children = defining(value)
-        else:
-            plain = encode_leaf(value)
-            settings[path], children = next(iter(plain.values())) if isinstance(plain, dict) else plain, {}
-        for name, child in children.items():
-            if name not in roots or child is not roots[name]:  # The step holds many of the trainer's fields again.
-                visit(f"{path}.{name}", child)
-
-    for name, value in defining(trainer).items():
-        visit(name, value)
-    return settings
-
-
-def warning_without_config(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
-    """What to say of a resume that has no two configs to compare. Hashes of objects are too frail to refuse it by."""
-    if old["config"] and new["config"]:
-        return None
-    if "settings" not in old or "settings" not in new:
-        return "Only the data and the shapes can be compared with the earlier launch, and not optimizer or losses."
-    before, after = old["settings"], new["settings"]
-    lines = [f"\n  {path}: {before[path]} -> {after[path]}" for path in changed(before, after)]
-    return f"This Trainer differs from that of the earlier launch:{''.join(lines)}" if lines else None
 
 
 def changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -172,8 +146,7 @@ class _Wanted:
         return only_locations and not _without_moves(odd, record, self._hashes)
 
     def _fields_to_resume(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        cfg = without_faster_head(self._cfg) if predates_faster_head(self._cfg, record["config"]) else self._cfg
-        return defining_fields(config.to_json(cfg))
+        return defining_fields(config.to_json(with_kept_defaults(self._cfg, record.get("kept_defaults", ()))))
 
     @functools.cached_property
     def _hashes(self) -> dict[str, Any]:

@@ -9,11 +9,13 @@ import jax
 from etils import epath
 
 from trainer.checkpoints.checksums import digest_of
+from trainer.checkpoints.init_transform import Chain, InitTransform
 from trainer.core import trees
 from trainer.core.context import FROZEN
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
 from trainer.models.frozen import FrozenModel
+from trainer.models.hooks import hooks_of
 from trainer.system import files
 from trainer.train.precision import resolve_precision
 from trainer.train.state import TrainState
@@ -83,9 +85,25 @@ class InitialWeights:
         state = self.trainstep.init(self.elem_spec(), skip_optimizer=True) if self.loaded is None else self.loaded
         narrow = filter(self.trainstep.holds_narrow, trees.flatten(state.collections.get(FROZEN, {})))
         digest = digest_of(trees.named_leaves((state.params, state.collections)), [f"1.{FROZEN}.{x}" for x in narrow])
-        if self.digests.setdefault(self.label, digest) != digest:
+        self.digests.setdefault(self.label, digest)
+        label = self.label
+        if (read := self._without_random(state)) is not None:
+            label, digest = f"{label}, without its random weights", digest_of(read, as_float32=read)
+        if self.digests.setdefault(label, digest) != digest:
             raise ConfigError(
                 f"the initial weights of {self.label} have changed since this run began, and the run needs them again. "
                 "Put them back, or pass --fresh to start again."
             )
         return state.replace(opt_state=None, ema=None, frozen_models={})
+
+    def _without_random(self, state: TrainState) -> dict[str, jax.Array] | None:
+        """The variables that were loaded, if there are others too, such as adapters or a new head.
+
+        Those follow from the seed, but their last bits differ from one machine or compiler to the next.
+        """
+        own, variables = self.trainstep.init_transform, state.variables
+        if own != InitTransform() and not own.overwrites(variables):  # It may have put anything anywhere.
+            return None
+        loaded = Chain([hooks_of(self.trainstep.model).initial_weights(), own]).overwrites(variables)
+        leaves = trees.named_leaves(variables)
+        return None if leaves.keys() <= loaded else {name: leaves[name] for name in loaded}

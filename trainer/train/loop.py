@@ -18,7 +18,6 @@ from trainer.runs import export
 from trainer.runs.claim import take_over
 from trainer.runs.directory import RunDirectory
 from trainer.runs.history import History
-from trainer.runs.record import settings_of
 from trainer.system import console, files, hosts
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.callbacks import Profile
@@ -99,8 +98,7 @@ class Run:
 
     def _prepare_workdir(self) -> None:
         if self._directory:
-            settings = {} if self._record["config"] else {"settings": settings_of(self._trainer)}
-            take_over(self._directory, {**self._record, **settings}, resuming=self._step > 0)
+            take_over(self._directory, self._record, step=self._step, finished=self._finished)
             if self._step < self._trainer.total_steps:
                 train = self._trainer.datasets.by_split.get("train")
                 export.prepare_export(self._plan.trainstep.model, train.pipeline if train else None, self._directory)

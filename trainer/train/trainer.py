@@ -16,11 +16,11 @@ from trainer.data.inputs import Inputs
 from trainer.data.pipeline import Pipeline
 from trainer.data.readers import FileFormat
 from trainer.errors import ConfigError, TrainingError
-from trainer.runs.claim import claim
+from trainer.runs.claim import as_begun, claim
 from trainer.runs.directory import RunDirectory
-from trainer.runs.later_defaults import resumes_without_faster_head, without_faster_head
 from trainer.runs.record import describe
-from trainer.system import console, devices, hosts
+from trainer.runs.settings import Settings
+from trainer.system import devices, hosts
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.experiment import Experiment
 from trainer.train.loop import Run
@@ -63,33 +63,26 @@ class Trainer(Experiment):
         Args:
             config: What this trainer was built from, to record in `workdir` and to compare with what is there.
             fresh: Move a run that is in `workdir` aside and start again.
-            allow_changes: Go on from a run in `workdir` even if its config, data or code differ.
+            allow_changes: Go on from a run in `workdir` even if its settings, data or code differ.
         """
         results, directory = self._results, self._results.directory
-        if (
-            config
-            and directory
-            and not fresh
-            and hosts.on_first(lambda: resumes_without_faster_head(config, directory))
-        ):
-            console.say("This run began without scale_head in its optimizer, so it goes on without it.")
-            earlier = without_faster_head(config)
-            as_begun = dataclasses.replace(self, optimizer=build(earlier, "optimizer"))
-            return as_begun.train(config=earlier, allow_changes=allow_changes)
+        if config and directory and not fresh and (begun := as_begun(config, directory)) is not config:
+            trainer = dataclasses.replace(build_trainer(begun), workdir=self.workdir)
+            return trainer.train(config=begun, allow_changes=allow_changes)
+        settings = self._settings if directory else None  # Before the check, which may call a reward with a memory.
         self.check()
         learned = self.train_ds.learned_fields() if isinstance(self.train_ds, Pipeline) else {}
         # This frees the devices' memory for the new run.
         results.run_in_memory, results.learned_in_memory = None, learned
         vars(self).pop("_predicting", None)
         with _explaining_exhaustion():
-            if results.directory is None:
+            if directory is None or settings is None:
                 results.run_in_memory = Run(self._plan, None, {})
                 return results.run_in_memory.train()
-            record = describe(
-                config, self.trainstep.model, self.datasets.record | {"learned": learned}, self.total_steps
-            )
-            with hosts.entered_on_first(claim(results.directory, record, fresh=fresh, allow_changes=allow_changes)):
-                return Run(self._plan, results.directory, record).train()
+            data = self.datasets.record | {"learned": learned}
+            record = describe(config, settings, self.trainstep.model, data, self.total_steps)
+            with hosts.entered_on_first(claim(directory, record, fresh=fresh, allow_changes=allow_changes)):
+                return Run(self._plan, directory, record).train()
 
     def history(self) -> list[dict[str, Any]]:
         """Returns the numbers that the run has logged, in a form that `pandas.DataFrame(...)` takes.
@@ -178,6 +171,10 @@ class Trainer(Experiment):
     @functools.cached_property
     def _plan(self) -> Plan:
         return Plan.fitting(self)
+
+    @functools.cached_property
+    def _settings(self) -> Settings:
+        return Settings(self)
 
     @functools.cached_property
     def _results(self) -> Results:

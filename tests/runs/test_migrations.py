@@ -1,0 +1,83 @@
+"""Upgrading the records of format 1. `tests/test_compatibility.py` resumes whole runs."""
+
+import json
+
+import pytest
+
+import trainer
+from tests.toy import ROOT
+from trainer import config
+from trainer.errors import ConfigError
+from trainer.runs.claim import claim, take_over
+from trainer.runs.directory import RunDirectory
+from trainer.runs.migrations import upgraded, with_kept_defaults
+from trainer.runs.record import defining_fields
+
+RELEASE = ROOT / "tests/fixtures/release-0.2.0"
+
+
+def stored(name, **fields):
+    record = json.loads((RELEASE / name / "config.json").read_text())
+    record["config"] |= fields
+    return record
+
+
+def test_a_record_is_upgraded_once():
+    once = upgraded(stored("stream"))
+    assert once["format_version"] == 2 and upgraded(json.loads(json.dumps(once))) == once
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("trainer.sharding.ShardingStrategy", trainer.ShardingStrategy),
+        ("trainer.data.text.sft.SFT", trainer.data.SFT),
+        ("trainer.data.vlm.pipelines.VisionSFT", trainer.data.VisionSFT),
+        ("trainer.losses.preference.DPO", trainer.losses.DPO),
+        ("trainer.losses.preference.dpo.DPO", trainer.losses.DPO),
+        ("trainer.metrics.everyday.Accuracy", trainer.metrics.Accuracy),
+        ("trainer.models.reward.RewardModel", trainer.models.RewardModel),
+        ("trainer.models.decoder.Decoder", trainer.models.Decoder),
+    ],
+)
+def test_a_class_that_was_named_by_its_old_module_is_found(old, new):
+    saved = upgraded(stored("qlora", callbacks=[{"$name": old}]))["config"]
+    assert config.names.import_name(saved["callbacks"][0]["$name"]) is new
+
+
+def test_an_old_default_is_kept_unless_the_launch_gives_another_value():
+    record = upgraded(stored("stream"))
+    flags = json.loads((RELEASE / "expected.json").read_text())["stream"]["flags"][1:]
+
+    def launched(*more):
+        cfg = config.override(config.load("sft"), [*(flag.removeprefix("--cfg.") for flag in flags), *more])
+        return with_kept_defaults(cfg, record["kept_defaults"])
+
+    assert launched().train_ds.assistant_turns_only is False
+    assert defining_fields(config.to_json(launched())) == defining_fields(record["config"])
+    assert launched("train_ds.assistant_turns_only=True").train_ds.assistant_turns_only is True
+
+
+def test_what_was_ignored_and_what_was_secret_are_dropped():
+    model = {"$call": "trainer.models.Decoder", "pretrained": "llama", "depth": 7}
+    judge = {"$call": "my.Judge", "api_key": "hush", "url": "https://me:hush@host"}
+    optimizer = {"$call": "optax.sgd", "learning_rate": 0.1}
+    record = upgraded(stored("qlora", model=model, callbacks=[judge], optimizer=optimizer))
+    assert "depth" not in record["config"]["model"] and record["config"]["schedules"] == {}
+    assert "hush" not in json.dumps(record)
+
+
+def test_a_run_with_a_mended_reward_says_so_once_and_goes_on_when_allowed(tmp_path, capsys):
+    old = stored("grpo")
+    old["config"]["train_ds"]["rewards"] = {"exact": {"$name": "trainer.rl.exact_match"}}
+    (tmp_path / "config.json").write_text(json.dumps(old))
+    (tmp_path / "checkpoints").symlink_to(RELEASE / "grpo/checkpoints")
+    directory = RunDirectory(tmp_path)
+    launch = {key: value for key, value in directory.read_record().items() if key != "mended"}
+    with pytest.raises(ConfigError, match="exact_match no longer"):
+        claim(directory, launch, fresh=False, allow_changes=False).__enter__()
+    with claim(directory, launch, fresh=False, allow_changes=True):
+        take_over(directory, launch, step=3, finished=False)
+    assert "exact_match no longer" in capsys.readouterr().out
+    with claim(directory, launch, fresh=False, allow_changes=False):
+        assert [each["until_step"] for each in directory.read_record()["earlier"]] == [3]

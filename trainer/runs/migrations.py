@@ -1,0 +1,194 @@
+"""Upgrades the record of a run that an earlier release wrote, as it is read.
+
+Releases 0.1.0 and 0.2.0 wrote format 1. An upgraded record has two more entries. `kept_defaults` lists the defaults
+that have changed since the run began, so that the same command goes on with the old ones. `mended` lists the faults of
+its release that change what the run computes, which the user must accept with `--allow_changes`.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from trainer import config
+from trainer.config.constructors import Constructor
+from trainer.config.names import import_name
+from trainer.config.overrides import schedules_in_use
+from trainer.config.serializing import decode, decode_config
+from trainer.core import secrets
+from trainer.core.keys import parse_path
+
+FORMAT_VERSION = 2
+
+Saved = dict[str, Any]
+"""A config, or a call in it, as `config.to_json` gives it."""
+
+_UNSET = {"$unset": True}
+
+
+def upgraded(record: dict[str, Any]) -> dict[str, Any]:
+    """Returns a record of any format in today's."""
+    if record["format_version"] == 1 and "config" in record:  # A follower's record has no config, and needs nothing.
+        record = _from_format_1(record)
+    return record | {"format_version": FORMAT_VERSION}
+
+
+def with_kept_defaults(cfg: config.Node, kept_defaults: Sequence[Mapping[str, Any]]) -> config.Node:
+    """Returns `cfg` with a run's own defaults in the place of today's. If that changes nothing, it is `cfg` itself."""
+    saved = config.to_json(cfg)
+    applicable = [kept for kept in kept_defaults if _value_at(saved, kept["path"]) == kept["today"]]
+    if not applicable:
+        return cfg
+    cfg = copy.deepcopy(cfg)
+    for kept in applicable:
+        *parents, field = parse_path(kept["path"])
+        owner = cfg
+        for parent in parents:
+            owner = owner[parent]
+        if kept["kept"] == _UNSET:
+            del owner[field]
+        else:
+            owner[field] = decode(kept["kept"])
+    return cfg
+
+
+def _value_at(saved: Saved, path: str) -> Any:
+    """The saved value, `_UNSET` if its owner leaves it out, or None if it has no owner."""
+    *parents, field = parse_path(path)
+    owner: Any = saved
+    for parent in parents:
+        owner = owner.get(str(parent)) if isinstance(owner, dict) else None
+    return owner.get(str(field), _UNSET) if isinstance(owner, dict) else None
+
+
+# Format 1.
+
+
+@dataclasses.dataclass(frozen=True)
+class _ChangedDefault:
+    """A default that a class or a shipped config had, and what stands in its place in a config today."""
+
+    path: str
+    was: Any
+    today: Any = dataclasses.field(default_factory=lambda: _UNSET)
+    concerns: Callable[[Saved], bool] = lambda saved: True
+
+
+def _streams(saved: Saved) -> bool:
+    return _value_at(saved, "train_ds.streaming") is True
+
+
+def _starts_from_pretrained(saved: Saved) -> bool:
+    return isinstance(_value_at(saved, "model.pretrained"), str)
+
+
+def _has_adapters(saved: Saved) -> bool:
+    return isinstance(_value_at(saved, "model.lora_rank"), int)
+
+
+def _has_two_optimizer_stages(saved: Saved) -> bool:
+    return _value_at(saved, "optimizer[1]") not in (None, _UNSET)
+
+
+def _has_rewards(saved: Saved) -> bool:
+    return _value_at(saved, "train_ds.rewards") not in (None, _UNSET)
+
+
+# A stored config doesn't show these, so they are written into it.
+_OF_CLASSES = (
+    _ChangedDefault("train_ds.assistant_turns_only", was=False),
+    _ChangedDefault("train_ds.special_tokens_as_text", was=False),
+    _ChangedDefault("train_ds.shuffle_blocks", was=False, concerns=_streams),
+    _ChangedDefault("model.lora_dropout", was=0, concerns=_starts_from_pretrained),
+    _ChangedDefault("model.lora_token_ids", was=[], concerns=_has_adapters),
+)
+_FASTER_HEAD = {"$call": "trainer.optim.scale_head", "factor": 20}
+_OF_SHIPPED_CONFIGS = (
+    _ChangedDefault("optimizer[2]", was=_UNSET, today=_FASTER_HEAD, concerns=_has_two_optimizer_stages),
+    _ChangedDefault("train_ds.max_new_tokens", was=8, concerns=_has_rewards),
+    _ChangedDefault("schedules.learning_rate.peak", was=2e-5, today=1e-6, concerns=_has_rewards),
+    _ChangedDefault("schedules.learning_rate.decay", was=_UNSET, today="linear", concerns=_has_rewards),
+    _ChangedDefault("schedules.learning_rate.warmup_share", was=_UNSET, today=0.0, concerns=_has_rewards),
+    _ChangedDefault("eval_ds.share", was=0.2, concerns=_has_rewards),
+    _ChangedDefault("evals.eval.every", was=5, today=100, concerns=_has_rewards),
+    _ChangedDefault("evals.eval.num_generations", was=4, concerns=_has_rewards),
+)
+
+_MENDED_REWARDS = {
+    "trainer.rl.exact_match": "no longer ignores signs and decimal points, or pays for an empty answer",
+    "trainer.rl.word_f1": "no longer ignores signs and decimal points, or pays for an empty answer",
+    "trainer.rl.math_accuracy": "now reads the whole solution",
+    "trainer.rl.think_format": "now sees a thought that the prompt opens",
+}
+_MENDED_DATA = "the release that began this run read some data wrongly, as CHANGELOG.md lists under 'Data'"
+
+_SIZES = ("vocab_size", "width", "depth", "heads", "key_heads", "mlp_width", "num_experts", "top_k")
+
+# A config could name a class by the module that then held it.
+_MOVED = re.compile(
+    r"trainer\.(?:(?P<package>data)\.(?:text|vision|vlm)\.\w+"
+    r"|(?P<losses>losses)\.(?:containers|functions|padded_pairs|pair_losses|pairs|preference|task_functions|token_scores)"
+    r"|(?P<metrics>metrics)\.everyday"
+    r"|(?P<models>models)\.(?:decoder|encoder|t5|loading|reward|sampling|stack|vision_language|weight_names)"
+    r"|keys|microbatches|model_hooks|sharding)\.(?P<name>\w+)"
+)
+
+
+def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
+    record = record | {"datasets": secrets.hide(record["datasets"]), "why_data_may_differ": _MENDED_DATA}
+    if "settings" in record:
+        # Lists were hashed whole, and are now described item by item.
+        comparable = {path: value for path, value in record["settings"].items() if not _is_hashed_list(value)}
+        record["settings"] = {path: secrets.hide(value, path.rpartition(".")[2]) for path, value in comparable.items()}
+    if record["config"] is None:
+        return record
+    saved = _renamed(secrets.hide(record["config"]))
+    _drop_unused_schedules(saved)
+    kept = []
+    for default in _OF_CLASSES:
+        owner, _, field = default.path.partition(".")
+        if default.concerns(saved) and _has_field(saved[owner], field) and field not in saved[owner]:
+            saved[owner][field] = default.was
+    for default in (*_OF_CLASSES, *_OF_SHIPPED_CONFIGS):
+        if default.concerns(saved) and _value_at(saved, default.path) == default.was:
+            kept.append({"path": default.path, "today": default.today, "kept": default.was})
+    rewards = _value_at(saved, "train_ds.rewards") or {}
+    names = [reward.get("$name") for reward in rewards.values() if isinstance(reward, dict)]
+    mended = [f"{name} {change}" for name, change in _MENDED_REWARDS.items() if name in names]
+    return record | {"config": saved, "kept_defaults": kept, "mended": mended}
+
+
+def _is_hashed_list(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(("list #", "tuple #"))
+
+
+def _renamed(data: Any) -> Any:
+    """Saved data with today's names of classes and fields."""
+    if isinstance(data, list):
+        return [_renamed(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    data = {key: _renamed(item) for key, item in data.items()}
+    for key in data.keys() & {"$call", "$name"}:
+        if moved := _MOVED.fullmatch(data[key]):
+            data[key] = ".".join(["trainer", *filter(None, moved.groups())])
+    if data.get("$call") == "trainer.models.Decoder" and data.get("pretrained"):
+        data = {key: item for key, item in data.items() if key not in _SIZES}  # They were ignored, and are now refused.
+    if data.get("$call") in ("trainer.data.InMemory", "trainer.data.Stream") and (last := data.pop("transform", None)):
+        earlier = data.get("transforms", [])
+        data["transforms"] = [*(earlier["$tuple"] if isinstance(earlier, dict) else earlier), last]
+    return data
+
+
+def _drop_unused_schedules(saved: Saved) -> None:
+    """An override could leave the learning rate's schedule in the config, where it was logged and did nothing."""
+    if "learning_rate" in saved.get("schedules", {}) and "learning_rate" not in schedules_in_use(decode_config(saved)):
+        del saved["schedules"]["learning_rate"]
+
+
+def _has_field(call: Any, field: str) -> bool:
+    with contextlib.suppress(ImportError, AttributeError, KeyError, TypeError):
+        return field in Constructor(function=import_name(call["$call"]), name=call["$call"]).parameters
+    return False
