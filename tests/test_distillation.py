@@ -118,7 +118,7 @@ def test_padding_rows_of_either_model_are_left_out(sizes):
     batch = {"labels": np.array([[-100, 1]]), "lookback": np.ones((1, 2), int)}
     q, p = (jax.nn.softmax(each.table[:5] @ each.hidden[0, 0]) for each in (student, teacher))
     value = jax.jit(loss.get_state)({"lazy_logits": student}, {"lazy_logits": teacher}, batch).compute()
-    assert value == pytest.approx(kl(p, q), rel=1e-4)
+    assert value == pytest.approx(float(kl(p, q)), rel=1e-4)
 
 
 @pytest.mark.end_to_end

@@ -14,8 +14,8 @@ from etils import epath
 from jax.experimental import multihost_utils
 
 from trainer.checkpoints.init_transform import Chain, InitTransform
+from trainer.checkpoints.reading import FROZEN_PREFIX, Checkpoint
 from trainer.core import trees
-from trainer.core.context import FROZEN
 from trainer.core.keys import format_path, keys_of, parse_path
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
@@ -202,9 +202,15 @@ class GatheredHooks(ModelHooks):
         return [(part.hooks, own) for part in self._parts if (own := part.relative(path))]
 
 
-def export_collections(variables: Variables, folder: epath.Path) -> None:
-    """Writes the collections other than the parameters, such as `batch_stats`. Every process must call this."""
-    if arrays := trees.named_leaves({name: tree for name, tree in variables.items() if name not in ("params", FROZEN)}):
+def export_collections(checkpoint: Checkpoint, folder: epath.Path) -> None:
+    """Writes a step's variables that are no parameters, such as `batch_stats`. Every process must call this."""
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P())
+    shapes = {
+        name: jax.ShapeDtypeStruct(saved["shape"], saved["dtype"], sharding=everywhere)
+        for name, saved in checkpoint.arrays.items()
+        if name.startswith("collections.") and not name.startswith(FROZEN_PREFIX)
+    }
+    if arrays := {name.removeprefix("collections."): array for name, array in checkpoint.load(shapes).items()}:
         _write_arrays(arrays, folder / COLLECTIONS)
 
 
