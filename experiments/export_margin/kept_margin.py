@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import transformers
 
-from trainer.tokens.layout import CHOSEN, PROMPT, REJECTED
+from trainer.tokens.batch import CHOSEN, PROMPT, REJECTED
 from trainer.train.saved_run import SavedRun
 
 BETA = 0.1

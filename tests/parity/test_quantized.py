@@ -40,7 +40,9 @@ def test_values_are_those_of_bitsandbytes(shape, dtype):
     )
 
 
-def test_peft_makes_the_exported_model_over_a_4_bit_base_and_loads_over_the_original(tmp_path):
+def test_peft_makes_the_exported_model_over_a_4_bit_base_and_loads_over_the_original(tmp_path, monkeypatch):
+    # On a processor that has such instructions, bitsandbytes would multiply in bfloat16.
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: False)
     base, ids = tiny_llama(tmp_path / "base", hidden_size=64, tie_word_embeddings=False), [[5, 9, 200, 7]]
     model, random = Decoder(pretrained=base, lora_rank=2, quantize="nf4"), np.random.default_rng(0)
     frozen, adapters = trees.partition(load(model), model.is_frozen)
