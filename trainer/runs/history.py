@@ -9,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from trainer.runs.directory import RunDirectory
-from trainer.runs.log_file import LogFile
+from trainer.runs.log_file import LogFile, lines_of
 from trainer.summaries.base import TextValue
 from trainer.system import console, files, hosts
 
@@ -120,15 +120,17 @@ def read_history(directory: RunDirectory, *, texts: bool = False) -> list[Row]:
 
 def read_rows(file: epath.Path) -> list[Row]:
     """The rows of one log, without a last line that a kill cut short."""
-    rows = []
-    lines = files.read(file).split(b"\n")[:-1] if files.exists(file) else []
-    for number, line in enumerate(lines, 1):
-        try:
-            row = json.loads(line)
-            rows.append({"step": int(row["step"]), "split": str(row["split"]), **row})
-        except (ValueError, KeyError, TypeError):
-            console.say(f"{file}, line {number} is damaged and is left out: {line[:200]!r}")
-    return rows
+    return files.retry(lambda: list(each_row(file)), f"read {file}")
+
+
+def each_row(file: epath.Path) -> Iterator[Row]:
+    """Yields the rows of `read_rows` one at a time, for a log that may not fit in memory."""
+    for part in LogFile(file).parts():
+        for number, line in enumerate(lines_of(part), 1):
+            if row := _row(line):
+                yield row
+            elif line.endswith(b"\n"):
+                console.say(f"{part}, line {number} is damaged and is left out: {line.rstrip()[:200]!r}")
 
 
 def set_split_aside(directory: RunDirectory, split: str) -> str | None:
@@ -140,9 +142,26 @@ def set_split_aside(directory: RunDirectory, split: str) -> str | None:
 
 
 def _rewrite(directory: RunDirectory, change: Callable[[Row], Row | None]) -> None:
+    """Changes or drops each row of the logs. A last line that a kill cut short is dropped too."""
+
+    def changed_line(line: bytes) -> bytes:
+        if (row := _row(line)) is None:
+            return line if line.endswith(b"\n") else b""
+        if (changed := change(row)) is None:
+            return b""
+        return line if changed is row else _line(changed)
+
     for file in (directory.metrics_file, directory.texts_file, directory.rollouts_file):
-        if files.exists(file):
-            files.write_atomically(file, b"".join(map(_line, filter(None, map(change, read_rows(file))))))
+        LogFile(file).rewrite(changed_line)
+
+
+def _row(line: bytes) -> Row | None:
+    """The row of a line, or `None` if the line is damaged or cut short."""
+    try:
+        row = json.loads(line)
+        return {**row, "step": int(row["step"]), "split": str(row["split"])} if line.endswith(b"\n") else None
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def _line(row: Row) -> bytes:

@@ -1,7 +1,6 @@
 """One HTML page that compares runs. It has no script and loads nothing."""
 
 import dataclasses
-import heapq
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -10,9 +9,9 @@ import jinja2
 
 from trainer import config
 from trainer.runs.directory import RunDirectory
-from trainer.runs.history import read_history, read_rows
+from trainer.runs.history import Row, each_row, read_history
 from trainer.runs.reports import chart
-from trainer.system import console
+from trainer.system import console, files
 
 _TEXT_STEPS_SHOWN = 3
 _ROLLOUTS_SHOWN = 3
@@ -71,14 +70,19 @@ class RunRecords:
         steps = sorted({row["step"] for row in texts})
         shown = {*steps[:1], *steps[1 - _TEXT_STEPS_SHOWN :]}
         texts = [row for row in texts if row["step"] in shown]
-        return cls(name, directory.read_record(), read_history(directory), texts, _best_and_worst(directory))
+        rollouts = files.retry(lambda: _best_and_worst(directory), f"read {directory.rollouts_file}")
+        return cls(name, directory.read_record(), read_history(directory), texts, rollouts)
 
 
 def _best_and_worst(directory: RunDirectory) -> dict[str, Sequence[Mapping[str, Any]]]:
     """The completions with the highest and the lowest rewards. Among equals, those of the latest steps are shown."""
-    rows = [row for row in read_rows(directory.rollouts_file)[::-1] if isinstance(row.get("reward"), int | float)]
-    ends = {"Best": heapq.nlargest, "Worst": heapq.nsmallest}
-    return {title: pick(_ROLLOUTS_SHOWN, rows, key=lambda row: row["reward"]) for title, pick in ends.items() if rows}
+    best: list[Row] = []
+    worst: list[Row] = []
+    for row in each_row(directory.rollouts_file):
+        if isinstance(row.get("reward"), int | float):
+            best = sorted([row, *best], key=lambda each: -each["reward"])[:_ROLLOUTS_SHOWN]
+            worst = sorted([row, *worst], key=lambda each: each["reward"])[:_ROLLOUTS_SHOWN]
+    return {"Best": best, "Worst": worst} if best else {}
 
 
 def page(runs: Sequence[RunRecords]) -> str:
