@@ -102,3 +102,9 @@ def test_a_clipped_token_has_no_gradient():
 def test_mistakes(options, message):
     with pytest.raises(ConfigError, match=message):
         GRPO(**options)
+
+
+@pytest.mark.parametrize(("scaled", "advantage"), [(False, 2.0), (True, 0.5**0.5)])
+def test_scale_rewards_may_be_a_truth_value(scaled, advantage):
+    values, _ = GRPO(scale_rewards=scaled).advantages(np.array([[[4.0], [0.0]]]), np.ones(1), np.zeros((1, 2)))
+    np.testing.assert_allclose(values, [[advantage, -advantage]], rtol=1e-4)

@@ -101,6 +101,7 @@ def test_generate_gives_the_most_likely_tokens(params):
     [
         ({}, [12, 50, 5, 30, 3]),
         ({"top_p": 0.7}, [0, 50, 0, 30, 0]),
+        ({"top_k": 0}, [12, 50, 5, 30, 3]),
         ({"top_k": 3}, [12, 50, 0, 30, 0]),
         ({"min_p": 0.09}, [12, 50, 5, 30, 0]),
         ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0, 0]),
@@ -116,7 +117,7 @@ def test_the_filters_shape_the_draws(settings, expected):
 
 
 @pytest.mark.parametrize(
-    "field", [{"top_k": 0}, {"top_p": 0}, {"min_p": 2}, {"temperature": -1}, {"stop": [""]}, {"batch_size": 0}]
+    "field", [{"top_k": -1}, {"top_p": 0}, {"min_p": 2}, {"temperature": -1}, {"stop": [""]}, {"batch_size": 0}]
 )
 def test_a_wrong_setting_is_named(field):
     with pytest.raises(ConfigError, match=next(iter(field))):

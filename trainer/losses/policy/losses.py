@@ -111,7 +111,7 @@ class GRPO(PolicyLoss):
             `max_new_tokens`, while `"grpo"` averages within each completion first. `"cispo"` caps the ratio at
             `epsilon_high`, by default 5. `"sapo"` and `"vespo"` weigh it smoothly.
         scale_rewards: Divides the advantages by the rewards' standard deviation in the `"group"`, in the whole
-            `"batch"`, or by `"none"`.
+            `"batch"`, or by `"none"`. `True` stands for `"group"`, and `False` for `"none"`.
         multi_objective_aggregation: With `"normalize_then_sum"`, each function's rewards are standardized in their
             group, and their weighted sum is standardized over the batch. By default the rewards are summed first.
         importance_sampling_level: `"token"`, or `"sequence"` for the geometric mean of a completion's ratios (GSPO).
@@ -128,7 +128,7 @@ class GRPO(PolicyLoss):
     """
 
     loss_type: str = "dapo"
-    scale_rewards: str = "group"
+    scale_rewards: str | bool = "group"
     multi_objective_aggregation: str = "sum_then_normalize"
     importance_sampling_level: str = "token"
     delta: float | None = None
@@ -138,6 +138,8 @@ class GRPO(PolicyLoss):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.scale_rewards, bool):
+            object.__setattr__(self, "scale_rewards", "group" if self.scale_rewards else "none")
         for name, choices in _CHOICES.items():
             _check_choice(name, getattr(self, name), choices)
         for name in ("delta", "sapo_temperature_pos", "sapo_temperature_neg"):

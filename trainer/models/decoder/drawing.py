@@ -21,8 +21,8 @@ class Distribution:
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise ConfigError(f"temperature must be 0 or more, not {self.temperature}.")
-        if self.top_k is not None and self.top_k < 1:
-            raise ConfigError(f"top_k must be at least 1, not {self.top_k}. Use None to keep all tokens.")
+        if self.top_k is not None and self.top_k < 0:
+            raise ConfigError(f"top_k must be 0 or more, not {self.top_k}. With 0 or None, all tokens are kept.")
         if not 0 < self.top_p <= 1:
             raise ConfigError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
         if not 0 <= self.min_p <= 1:
@@ -37,7 +37,7 @@ class Distribution:
     def filtered(self, logits: jax.Array) -> jax.Array:
         """The logits over the temperature and less their maximum, with -inf for the tokens that are ruled out."""
         gaps = (logits.max(-1, keepdims=True) - logits) / self.temperature
-        if self.top_k is not None:
+        if self.top_k:
             gaps = _keep_best(gaps, jnp.ones_like(gaps), self.top_k)
         if self.top_p < 1:
             gaps = _keep_best(gaps, jax.nn.softmax(-gaps), self.top_p)
