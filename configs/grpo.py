@@ -1,6 +1,6 @@
-"""Reinforcement learning with GRPO: the model learns from rewards for its own samples.
+"""Reinforcement learning with GRPO: the model learns from rewards for its own samples. The defaults are TRL's.
 
-python -m trainer.main --cfg=configs/grpo.py --cfg.train_ds.path=prompts.jsonl --cfg.train_ds.max_new_tokens=256
+python -m trainer.main --cfg=configs/grpo.py --cfg.train_ds.path=prompts.jsonl
 """
 
 from trainer import config
@@ -15,12 +15,11 @@ def get_config():
     cfg.train_ds = trainer.rl.Rollouts(
         path=trainer.data.sample_path("facts.jsonl"),
         batch_size=8,
-        num_generations=8,
-        max_new_tokens=8,
         rewards={"exact": trainer.rl.exact_match, "f1": trainer.rl.word_f1},
     )
-    cfg.eval_ds.share = 0.2
     cfg.train_losses = {"policy": trainer.losses.GRPO()}
-    cfg.evals = {"eval": trainer.rl.RewardEvaluator(every=5, at_start=True, num_generations=4)}
-    cfg.schedules.learning_rate.peak = 2e-5
+    cfg.evals = {"eval": trainer.rl.RewardEvaluator(every=100, at_start=True)}
+    cfg.schedules.learning_rate.peak = 1e-6
+    cfg.schedules.learning_rate.warmup_share = 0.0
+    cfg.schedules.learning_rate.decay = "linear"
     return cfg

@@ -1,4 +1,4 @@
-"""Trains configs/grpo.py with three seeds, and prints each run's held-out curve and time as a Markdown table.
+"""Trains configs/grpo_facts.py with three seeds, and prints each run's held-out curve and time as a Markdown table.
 
 python experiments/grpo/three_seeds.py runs/grpo_seeds
 """
@@ -15,7 +15,14 @@ METRIC = "metrics/rewards/exact/mean"
 def main(folder, *flags):
     for seed in range(3):
         workdir, start = pathlib.Path(folder) / f"seed{seed}", time.monotonic()
-        command = ["-m", "trainer.main", "--cfg=grpo", f"--cfg.seed={seed}", f"--cfg.workdir={workdir}", "--fresh"]
+        command = [
+            "-m",
+            "trainer.main",
+            "--cfg=grpo_facts",
+            f"--cfg.seed={seed}",
+            f"--cfg.workdir={workdir}",
+            "--fresh",
+        ]
         subprocess.run([sys.executable, *command, *flags], check=True, stdout=subprocess.DEVNULL)
         seconds = time.monotonic() - start
         rows = map(json.loads, (workdir / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
