@@ -7,7 +7,7 @@ import pytest
 
 from trainer.data.tasks.prompts import Prompt
 from trainer.errors import ConfigError, TrainingError
-from trainer.metrics.rewards import Scorer
+from trainer.metrics.rewards import Scorer, TrainerState, Turn, columns_of
 
 CHAT = [{"role": "user", "content": "b"}]
 ROWS = [
@@ -17,13 +17,14 @@ ROWS = [
 
 
 def scores(function, timeout=None):
-    scorer = Scorer(ROWS, ["x", "y"], [[3], [4, 5]], step=7, timeout=timeout)
+    turns = [Turn([3], "x", None), Turn([4, 5], "y", {"role": "assistant", "content": "y"})]
+    scorer = Scorer(ROWS, turns, TrainerState(global_step=7, max_steps=9), timeout)
     return scorer.each("mine", scorer.call("mine", function))
 
 
 def test_a_function_gets_the_keywords_of_trl_in_copies_of_its_own():
     def function(prompts, trainer_state, log_metric, log_extra, **others):
-        assert (prompts, trainer_state.global_step) == (["a", CHAT], 7)
+        assert (prompts, trainer_state.global_step, trainer_state.max_steps) == (["a", CHAT], 7, 9)
         assert others == {
             "completions": ["x", [{"role": "assistant", "content": "y"}]],
             "completion_ids": [[3], [4, 5]],
@@ -35,6 +36,33 @@ def test_a_function_gets_the_keywords_of_trl_in_copies_of_its_own():
 
     for _ in range(2):
         np.testing.assert_array_equal(scores(function), [1, np.nan])
+
+
+def given(function, columns, elsewhere=()):
+    """What a function returns for one row, of data that also has the rows `elsewhere`."""
+    row = Prompt(ids=[1], prompt="a", reference=None, columns=columns, place="line 1")
+    return Scorer([row], [Turn([3], "x", None)], TrainerState(0, 1), None, columns_of(elsewhere)).call("f", function)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {" Answer": 8},
+        {"Answer": 1, "answer": 8},
+        {"meta": {"answer": 8}},
+        {"reward_model": {"ground_truth": 8}, "extra_info": {"answer": "4 + 4"}},
+        {"ANSWER": 8, "ground_truth": 1},
+    ],
+)
+def test_a_column_is_found_in_any_case_or_inside_another(columns):
+    assert given(lambda answer: answer, columns) == [8]
+
+
+def test_a_column_may_be_missing_from_a_round_but_not_ambiguous():
+    assert given(lambda answer: answer, {}, elsewhere=[{"Answer": 1}]) == [None]
+    assert given(lambda style="mine": style, {"reward_model": {"style": "rule"}}) == "mine"
+    with pytest.raises(ConfigError, match=r"could be any of \['a.answer', 'b.answer'\]"):
+        given(lambda answer: answer, {"a": {"answer": 1}, "b": {"answer": 2}})
 
 
 def test_async_partial_and_array_functions_work():

@@ -32,9 +32,9 @@ def whole(policy, tmp_path_factory):
     return folder, make_run(policy, folder, WITH_KL, TWICE, log_metrics_every=2).train()[0]
 
 
-def test_the_config_learns_and_reports(policy, tmp_path):
+def test_the_config_learns_and_reports(policy, tmp_path, capsys):
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"<b>{n}"} for n in range(40)])
-    cfg = trainer.config.load("grpo")
+    cfg = trainer.config.load("grpo_facts")
     with trainer.config.imports():
         import trainer as recorded
     cfg.train_ds.rewards = {"repeats": recorded.rl.RepetitionPenalty(ngram_size=1)}
@@ -46,6 +46,8 @@ def test_the_config_learns_and_reports(policy, tmp_path):
 
     before, _, after = column(tmp_path / "run", "metrics/reward", "eval")
     assert before < 0.1 < 0.5 < after
+    last, said = logged(tmp_path / "run")[-1], capsys.readouterr().out
+    assert f"reward {last['metrics/reward']:.4f}  length {last['metrics/completions/mean_length']:.1f}" in said
     lines = rollouts(tmp_path / "run")
     assert [line["step"] for line in lines] == np.repeat(range(1, 21), 64).tolist()
     assert all(line["reward"] == pytest.approx(-2 * line["rewards"]["repeats"]) for line in lines)
@@ -89,6 +91,36 @@ def test_a_faulty_reward_stops_the_run_and_keeps_its_checkpoint(policy, tmp_path
     for row in logged(tmp_path):
         assert (row["metrics/completions/skipped_ratio"], row["metrics/grad_norm"]) == (1, 0)
         assert row["metrics/entropy"] is None
+
+
+@pytest.mark.parametrize(
+    ("reward", "cause"),
+    [
+        (lambda prompts: [0.5] * len(prompts), r"every reward was 0.5\..* completions were cut at train_ds.max_new_t"),
+        (lambda prompts: [np.nan] * len(prompts), "every reward was None or NaN"),
+        (lambda prompts: [n // GROUP for n in range(len(prompts))], "all completions of a prompt had the same reward"),
+        (lambda completion_ids: [ids[-1] if ids[-1] > 150 else None for ids in completion_ids], "mask_truncated"),
+    ],
+)
+def test_a_run_without_a_gradient_names_the_cause_and_fails(policy, tmp_path, capsys, reward, cause):
+    data = {"rewards": {"only": reward}, "reward_weights": {}, "mask_truncated_completions": True}
+    make_run(policy, tmp_path, data=data, num_train_steps=3, stop_after_steps=2).train()
+    for _ in range(2):
+        with pytest.raises(TrainingError, match=f"no round had a gradient. In the last, {cause}"):
+            make_run(policy, tmp_path, data=data, num_train_steps=3).train()
+    assert "step 3: the last 3 rounds had no gradient" in capsys.readouterr().out
+    assert not RunDirectory(tmp_path).is_finished()
+
+
+def test_a_gradient_before_a_resume_counts(policy, tmp_path):
+    def early(completion_ids, trainer_state):
+        return [ids[0] * (trainer_state.global_step < trainer_state.max_steps - 1) for ids in completion_ids]
+
+    data = {"rewards": {"early": early}, "reward_weights": {}, "top_k": 0}
+    for _ in range(2):
+        make_run(policy, tmp_path, data=data, num_train_steps=2, stop_after_steps=1).train()
+    assert [norm > 0 for norm in column(tmp_path, "metrics/grad_norm")] == [True, False]
+    assert RunDirectory(tmp_path).is_finished()
 
 
 def test_checking_calls_each_reward_once_and_loads_no_weights(tmp_path):
@@ -147,12 +179,12 @@ def test_lora_and_rloo_give_the_same_run_on_a_mesh(policy, tmp_path, mesh, hosts
     overrides += ["train_ds.rewards.exact=None"]
     overrides += ["train_losses.policy=trainer.losses.RLOO()", "train_ds.num_iterations=2"]
     overrides += ["schedules.learning_rate=3e-3", f"train_ds.max_new_tokens={NEW_TOKENS}"]
-    train_config("grpo", tmp_path / "one", *overrides)
+    train_config("grpo_facts", tmp_path / "one", *overrides)
     flags = [f"--cfg.{each}" for each in (*overrides, f"workdir={tmp_path / 'four'}", *(f"sharding.{x}" for x in mesh))]
     if hosts == 1:
-        run("--cfg=configs/grpo.py", *flags, JAX_NUM_CPU_DEVICES="4")
+        run("--cfg=configs/grpo_facts.py", *flags, JAX_NUM_CPU_DEVICES="4")
     else:
-        with two_processes("--cfg=configs/grpo.py", *flags) as processes:
+        with two_processes("--cfg=configs/grpo_facts.py", *flags) as processes:
             finish(processes)
     one, four = ([line["completion_ids"] for line in rollouts(tmp_path / name)] for name in ("one", "four"))
     assert one == four

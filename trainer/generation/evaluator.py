@@ -20,7 +20,8 @@ from trainer.data.tasks.completion_pipeline import CompletionPipeline
 from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like, reads_chats
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError, TrainingError, blaming, check_at_least_one
-from trainer.metrics.rewards import RewardFunction, Scorer, is_number
+from trainer.generation.turns import last_text, sampled_turn, stand_in_turn
+from trainer.metrics.rewards import RewardFunction, Scorer, TrainerState, is_number
 from trainer.models.decoder.model import as_decoder
 from trainer.summaries.base import TextValue
 from trainer.system import console, hosts
@@ -119,8 +120,8 @@ class GenerationEvaluator(BaseEvaluator):
     def on_files(self, paths: Sequence[str]) -> Self:
         return dataclasses.replace(self, ds=None, path=paths, source=None)
 
-    def start(self, name: str, trainstep: TrainStep) -> Evaluation:
-        return _Generation(name, self, trainstep)
+    def start(self, name: str, trainstep: TrainStep, total_steps: Callable[[], int] = lambda: 1) -> Evaluation:
+        return _Generation(name, self, trainstep, total_steps)
 
     def score(self, name: str, scorer: Scorer, *, trial: bool) -> dict[str, float]:
         """Calls the metrics. Only the first host does, so all hosts agree on the best step even if one is random.
@@ -147,8 +148,10 @@ class GenerationEvaluator(BaseEvaluator):
 class _Generation:
     wanted_keys: frozenset[str] = frozenset()
 
-    def __init__(self, name: str, evaluator: GenerationEvaluator, trainstep: TrainStep) -> None:
-        self._name, self._evaluator = name, evaluator
+    def __init__(
+        self, name: str, evaluator: GenerationEvaluator, trainstep: TrainStep, total_steps: Callable[[], int]
+    ) -> None:
+        self._name, self._evaluator, self._total_steps = name, evaluator, total_steps
         self._rows: list[Prompt] = []
         settings = {field: getattr(evaluator, field) for field in _SAMPLER_FIELDS}
         with blaming(f"evals.{name}"):
@@ -157,9 +160,8 @@ class _Generation:
 
     def check(self, state_shapes: TrainState, dataset: Dataset) -> Collection[str]:
         rows = self._repeated(self._prompts(dataset))
-        texts = [_last_text(row.reference or "An answer.") for row in rows]
-        ids = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        scorer = Scorer(rows, texts, ids, step=0, timeout=self._evaluator.timeout)
+        turns = [stand_in_turn(self._tokenizer, row, last_text(row.reference or "An answer.")) for row in rows]
+        scorer = Scorer(rows, turns, TrainerState(0, self._total_steps()), self._evaluator.timeout)
         try:
             return [*self._evaluator.score(self._name, scorer, trial=True), *_LENGTH_NAMES]
         except TrainingError as error:
@@ -178,12 +180,14 @@ class _Generation:
 
             params, ids = state.for_inference.all_params, [prompt.ids for prompt in prompts]
             answers = self._sampler(params, ids, n=n, seed=evaluator.seed, on_progress=on_progress)
-        texts, tokens = [each.text for each in answers], [each.ids for each in answers]
-        scorer = Scorer(rows, texts, tokens, int(state.step), evaluator.timeout)
+        turns = [
+            sampled_turn(self._tokenizer, self._sampler, row, each.ids) for row, each in zip(rows, answers, strict=True)
+        ]
+        scorer = Scorer(rows, turns, TrainerState(int(state.step), self._total_steps()), evaluator.timeout)
         values: dict[str, Any] = evaluator.score(self._name, scorer, trial=False)
         lengths = (np.mean([len(each.ids) for each in answers]), np.mean([not each.ended for each in answers]))
         values |= dict(zip(_LENGTH_NAMES, map(float, lengths), strict=True))
-        shown = [_describe(rows[i], answers[i].text, scorer, i) for i in range(0, len(rows), n)[: evaluator.num_logged]]
+        shown = [_describe(rows[i], turns[i].text, scorer, i) for i in range(0, len(rows), n)[: evaluator.num_logged]]
         return values | ({"summaries/answers": TextValue(shown)} if shown else {})
 
     def _prompts(self, dataset: Dataset) -> list[Prompt]:
@@ -229,15 +233,8 @@ def _values(scorer: Scorer, field: str, name: str, result: Any) -> dict[str, flo
 
 
 def _describe(row: Prompt, answer: str, scorer: Scorer, index: int) -> str:
-    lines = [_last_text(row.prompt), f"→ {answer}"]
+    lines = [last_text(row.prompt), f"→ {answer}"]
     if row.reference is not None:
-        lines.append(f"reference: {_last_text(row.reference)}")
+        lines.append(f"reference: {last_text(row.reference)}")
     lines += [f"{name}: {values[index]}" for name, values in scorer.extra_columns.items() if index < len(values)]
     return "\n".join(lines)
-
-
-def _last_text(text_or_chat: str | Sequence[Mapping[str, Any]]) -> str:
-    if isinstance(text_or_chat, str):
-        return text_or_chat
-    content = text_or_chat[-1].get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)

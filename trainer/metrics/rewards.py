@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import functools
 import inspect
 import math
@@ -9,8 +10,7 @@ import numbers
 import reprlib
 import threading
 import traceback
-import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,9 +19,13 @@ from trainer.errors import ConfigError, TrainingError, suggest
 from trainer.system.time_limit import TimeIsUp, time_limit
 
 _PLACES_SHOWN = 4
+_ANSWER_NAMES = ("answer", "solution")
 
 RewardFunction = Callable[..., Any]
 """Takes some of the keywords of `Scorer`, and returns a number or `None` for each completion. It may be `async`."""
+
+ColumnPath = tuple[str, ...]
+"""The name of a column, followed by that of a key if the column holds dictionaries."""
 
 
 class PromptRow(Protocol):
@@ -37,6 +41,29 @@ class PromptRow(Protocol):
     def place(self) -> str: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """What the model said after a prompt.
+
+    Attributes:
+        ids: The sampled tokens.
+        text: The whole turn as text.
+        message: For a chat, the same as the assistant's message. It is `None` if the prompt is a string.
+    """
+
+    ids: list[int]
+    text: str
+    message: Mapping[str, object] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainerState:
+    """How far the run has come: `global_step` updates are done, of `max_steps`."""
+
+    global_step: int
+    max_steps: int
+
+
 class Scorer:
     """A set of completions, ready to be scored by any number of functions.
 
@@ -44,39 +71,38 @@ class Scorer:
 
     - `prompts`, `completions` and `references`: strings, or lists of messages where the prompt is a chat;
     - `completion_ids`, and every other column of the data: lists with an entry for each completion;
-    - `trainer_state`, whose `global_step` is the number of updates done;
+    - `trainer_state`, a `TrainerState`;
     - `log_metric(name, value)` and `log_extra(column, values)`, which fill `logged` and `extra_columns`.
+
+    A keyword that a function names may also stand for a column as `_column_path` finds it.
 
     Args:
         rows: The prompt of each completion. A prompt with several completions is repeated.
-        texts: The text of each completion.
-        ids: The tokens of each completion.
-        step: The number of updates done.
+        turns: The completions.
+        state: How far the run has come.
         timeout: The seconds that a function may take.
+        all_columns: `columns_of` the whole data, if `rows` are only a part of it. A row that lacks one has `None`.
     """
 
     def __init__(
         self,
         rows: Sequence[PromptRow],
-        texts: Sequence[str],
-        ids: Sequence[list[int]],
-        step: int,
+        turns: Sequence[Turn],
+        state: TrainerState,
         timeout: float | None = None,
+        all_columns: Collection[ColumnPath] = (),
     ) -> None:
-        self.rows, self._texts, self._timeout = rows, texts, timeout
+        self.rows, self.turns, self._timeout = rows, turns, timeout
         self.logged: dict[str, list[float]] = {}
         self.extra_columns: dict[str, list[object]] = {}
-        names = dict.fromkeys(name for row in rows for name in row.columns)
-        self._data = {
+        self._columns = list(dict.fromkeys([*all_columns, *columns_of(row.columns for row in rows)]))
+        self._data: dict[str, object] = {
             "references": [row.reference for row in rows],
-            **{name: [row.columns.get(name) for row in rows] for name in names},
+            **{path[0]: self._column(path) for path in self._columns if len(path) == 1},
             "prompts": [row.prompt for row in rows],
-            "completions": [
-                text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
-                for row, text in zip(rows, texts, strict=True)
-            ],
-            "completion_ids": list(ids),
-            "trainer_state": types.SimpleNamespace(global_step=step),
+            "completions": [turn.text if turn.message is None else [turn.message] for turn in turns],
+            "completion_ids": [turn.ids for turn in turns],
+            "trainer_state": state,
         }
         self._loggers = {
             "log_metric": lambda name, value: self.logged.setdefault(name, []).append(float(value)),
@@ -85,9 +111,9 @@ class Scorer:
 
     def call(self, name: str, function: RewardFunction) -> object:
         """Returns whatever the function returns. `name` is its field in the config, for messages."""
-        keywords = _keywords_of(name, function, [*self._data, *self._loggers])
+        inputs = self._inputs(name, function)
         try:
-            return self._result(function, keywords, slice(None))
+            return self._result(function, inputs, slice(None))
         except (Exception, TimeIsUp) as error:
             frames = [each for each in traceback.extract_tb(error.__traceback__) if each.name != "interrupt"]
             own_file = getattr(getattr(function, "__code__", None), "co_filename", None)
@@ -98,7 +124,7 @@ class Scorer:
                 what = f"raised {type(error).__name__}: {error}"
             raise TrainingError(
                 f"{name} {what}\n  in {frame.filename}, line {frame.lineno}\n"
-                f"  {self._culprit(function, keywords, error)}{self._hint(error)}"
+                f"  {self._culprit(function, inputs, error)}{self._hint(error)}"
             ) from error
 
     def each(self, name: str, result: object) -> np.ndarray:
@@ -117,12 +143,35 @@ class Scorer:
                 raise TrainingError(f"{name} returned {reprlib.repr(value)} for {row.place}, not a number or None.")
         return np.array([math.nan if value is None else float(value) for value in values])
 
-    def _result(self, function: RewardFunction, keywords: Sequence[str], part: slice) -> object:
-        data = {key: value[part] if isinstance(value, list) else value for key, value in self._data.items()}
+    def _inputs(self, name: str, function: RewardFunction) -> dict[str, object]:
+        """The keywords that the function takes, with their values for all completions."""
+        if not callable(function):
+            raise ConfigError(f"{name} must be a function, not {reprlib.repr(function)}.")
+        offered = self._data | self._loggers
+        inputs: dict[str, object] = {}
+        for parameter in inspect.signature(function).parameters.values():
+            key = parameter.name
+            if parameter.kind == parameter.VAR_KEYWORD:
+                inputs |= offered
+            elif parameter.kind == parameter.VAR_POSITIONAL:
+                continue
+            elif key in offered:
+                inputs[key] = offered[key]
+            elif path := _column_path(key, self._columns, nested=parameter.default is parameter.empty):
+                inputs[key] = self._column(path)
+            elif parameter.default is parameter.empty:
+                raise ConfigError(f"{name} needs {key!r}, which is not a column of the data. {suggest(key, offered)}")
+        fixed = getattr(function, "keywords", {})  # Those of a `functools.partial` stay as they are.
+        return {key: value for key, value in inputs.items() if key not in fixed}
+
+    def _column(self, path: ColumnPath) -> list[object]:
+        return [_value_at(row.columns, path) for row in self.rows]
+
+    def _result(self, function: RewardFunction, inputs: Mapping[str, object], part: slice) -> object:
         # Each function gets a copy, so one that changes its lists can't change another's score.
-        inputs = {key: self._loggers.get(key) or copy.deepcopy(data[key]) for key in keywords}
+        keywords = {key: copy.deepcopy(each[part]) if isinstance(each, list) else each for key, each in inputs.items()}
         with time_limit(self._timeout):
-            result = function(**inputs)
+            result = function(**keywords)
             if inspect.iscoroutine(result):
                 future = asyncio.run_coroutine_threadsafe(result, _event_loop())
                 try:
@@ -131,14 +180,14 @@ class Scorer:
                     future.cancel()
             return list(result) if inspect.isgenerator(result) else result
 
-    def _culprit(self, function: RewardFunction, keywords: Sequence[str], error: BaseException) -> str:
+    def _culprit(self, function: RewardFunction, inputs: Mapping[str, object], error: BaseException) -> str:
         """Looks for a completion that makes the function fail in the same way on its own."""
         for index, row in enumerate(self.rows):
             try:
-                self._result(function, keywords, slice(index, index + 1))
+                self._result(function, inputs, slice(index, index + 1))
             except (Exception, TimeIsUp) as own:
                 if repr(own) == repr(error):
-                    return f"for the data's {row.place}, with the completion {self._texts[index][:200]!r}"
+                    return f"for the data's {row.place}, with the completion {self.turns[index].text[:200]!r}"
                 if isinstance(own, TimeIsUp):
                     break
         return f"for {self._places}; no single completion does this"
@@ -169,16 +218,39 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _keywords_of(name: str, function: RewardFunction, offered: Sequence[str]) -> list[str]:
-    if not callable(function):
-        raise ConfigError(f"{name} must be a function, not {reprlib.repr(function)}.")
-    parameters = inspect.signature(function).parameters.values()
-    named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-    for each in named:
-        if each.default is each.empty and each.name not in offered:
-            raise ConfigError(
-                f"{name} needs {each.name!r}, which is not a column of the data. {suggest(each.name, offered)}"
-            )
-    takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
-    fixed = getattr(function, "keywords", {})  # Those of a `functools.partial` stay as they are.
-    return [key for key in offered if key not in fixed and (takes_all or key in {each.name for each in named})]
+def columns_of(rows: Iterable[Mapping[str, object]]) -> list[ColumnPath]:
+    """Every column that some row has, and every key of the columns that hold dictionaries."""
+    paths: dict[ColumnPath, None] = {}
+    for row in rows:
+        for name, value in row.items():
+            paths[name,] = None
+            if isinstance(value, Mapping):
+                paths |= dict.fromkeys((name, key) for key in value)
+    return list(paths)
+
+
+def column_value(row: Mapping[str, object], keyword: str) -> object:
+    """What a function that needs this keyword gets for one row."""
+    path = _column_path(keyword, columns_of([row]))
+    return None if path is None else _value_at(row, path)
+
+
+def _column_path(keyword: str, paths: Collection[ColumnPath], *, nested: bool = True) -> ColumnPath | None:
+    """The column that a keyword stands for: the one of that name in any case, or else a key inside a column."""
+    named = [path for path in paths if str(path[-1]).strip().casefold() == keyword.casefold()]
+    if (keyword,) in named:
+        return (keyword,)
+    found = [path for path in named if len(path) == 1]
+    if nested and not found:
+        # verl's layout has the right answer in `reward_model.ground_truth`, and may have a worked one in `extra_info`.
+        found = [path for path in paths if path[-1] == "ground_truth" and keyword in _ANSWER_NAMES] or named
+    if len(found) > 1:
+        names = [".".join(path) for path in found]
+        raise ConfigError(f"{keyword!r} could be any of {names}. Choose with columns={{{keyword!r}: ...}}.")
+    return found[0] if found else None
+
+
+def _value_at(value: object, path: ColumnPath) -> object:
+    for key in path:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value

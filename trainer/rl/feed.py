@@ -1,10 +1,11 @@
 """The feed of reinforcement learning. Before an update it samples a round, rewards it and computes the advantages."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypedDict
+from typing import Self, TypedDict
 
 import jax
 import numpy as np
@@ -13,12 +14,13 @@ from trainer.core.context import Context
 from trainer.core.marks import MayChange
 from trainer.core.microbatches import Microbatches, each_microbatch
 from trainer.data.dataset import Dataset
-from trainer.data.feed import Batch, CurrentModel, Feed, Launch
+from trainer.data.feed import Batch, CurrentModel, Feed, Launch, Position
 from trainer.data.indexed import IndexedFeed
 from trainer.data.tasks.prompts import Prompt, Prompts
 from trainer.errors import ConfigError, TrainingError, check_at_least_one
+from trainer.generation.turns import sampled_turn, stand_in_turn
 from trainer.losses.policy.losses import PolicyLoss
-from trainer.metrics.rewards import Scorer
+from trainer.metrics.rewards import ColumnPath, Scorer, TrainerState, Turn, columns_of
 from trainer.models.decoder.drawing import Distribution
 from trainer.models.decoder.model import as_decoder
 from trainer.models.decoder.sampling import Completion
@@ -29,6 +31,7 @@ from trainer.train.state import TrainState
 
 _CONSUMED = "examples_consumed"
 _OLD, _REFERENCE = "old_log_probs", "reference_token_log_probs"
+_ROUNDS_BEFORE_FIRST_NOTE, _ROUNDS_BETWEEN_NOTES = 3, 25
 _SAMPLER_FIELDS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "stop")
 
 
@@ -40,7 +43,8 @@ class RoundSettings:
         num_generations: The number of completions of each prompt, at least 2.
         max_new_tokens: A completion is cut after so many tokens.
         temperature: Divides the logits, both for sampling and in the loss.
-        top_k: Samples only from this many of the most likely tokens. The loss still sees all of them.
+        top_k: Samples only from this many of the most likely tokens, or with 0 or `None` from all. The loss still
+            sees all of them.
         top_p: Samples only from the fewest most likely tokens whose probabilities add up to this.
         min_p: Samples only from tokens that are at least this many times as likely as the best.
         stop: Strings that end a completion.
@@ -87,6 +91,34 @@ class _Round(TypedDict):
     metrics: dict[str, float]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Signal:
+    """Whether the rewards give the loss anything to learn from. It is saved with the feed's position.
+
+    Attributes:
+        was_seen: Whether any round of the run had a gradient.
+        idle_rounds: How many of the latest rounds in a row had none.
+        cause: Why the last round had none.
+    """
+
+    was_seen: bool
+    idle_rounds: int = 0
+    cause: str | None = None
+
+    @classmethod
+    def at(cls, position: Position) -> Self:
+        return cls(**position["signal"]) if "signal" in position else cls(was_seen=_CONSUMED in position)
+
+    def after_round(self, cause: str | None) -> "_Signal":
+        return _Signal(was_seen=True) if cause is None else _Signal(self.was_seen, self.idle_rounds + 1, cause)
+
+    def notes(self) -> list[str]:
+        is_first = not self.was_seen and self.idle_rounds == _ROUNDS_BEFORE_FIRST_NOTE
+        if self.cause and (is_first or self.idle_rounds % _ROUNDS_BETWEEN_NOTES == 0):
+            return [f"the last {self.idle_rounds} rounds had no gradient. In the latest, {self.cause}"]
+        return []
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Pending(Batch):
     """Stands in for a batch that can be made only once the weights are known."""
@@ -114,13 +146,20 @@ class RolloutFeed(Feed):
     def before_update(self, batch: Batch, state: TrainState, launch: Launch) -> Batch:
         return batch.make(state) if isinstance(batch, _Pending) else batch
 
+    def check_learned(self, position: Position) -> None:
+        signal = _Signal.at(position)
+        if signal.cause and not signal.was_seen:
+            raise TrainingError(
+                f"the model learned nothing, since no round had a gradient. In the last, {signal.cause}"
+            )
+
 
 class _Rounds:
     """The rounds of one launch."""
 
     def __init__(self, dataset: Dataset[Prompts], settings: RoundSettings, rewards: Rewards, launch: Launch) -> None:
         self._dataset, self._settings, self._rewards, self._model = dataset, settings, rewards, launch.current
-        self._position = launch.position
+        self._position, self._total_steps = launch.position, launch.total_steps
         self._loss, pipeline = _policy_loss(launch.current), dataset.pipeline
         self._sampler = as_decoder(self._model.module).sampler(
             pipeline.loaded_tokenizer, precision=self._model.precision, **settings.sampler_settings()
@@ -153,8 +192,8 @@ class _Rounds:
         dataset = self._dataset
         self._sampler.check([dataset.examples[number].tokens["input_ids"] for number in dataset.numbers])
         prompts, text = self._prompts(0), "An answer."
-        completion = Completion(dataset.pipeline.loaded_tokenizer.encode(text, add_special_tokens=False), text, True)
-        scorer = self._scorer(prompts, [completion] * len(prompts) * self._settings.num_generations, step=0)
+        rows = self._repeated(prompts)
+        scorer = self._scorer(rows, [stand_in_turn(dataset.pipeline.loaded_tokenizer, row, text) for row in rows], 0)
         try:
             hosts.on_first(lambda: self._rewards.check(scorer))
         except TrainingError as error:
@@ -165,23 +204,31 @@ class _Rounds:
     def next_batch(self, state: TrainState) -> Batch:
         position, iterations = dict(self._position), self._settings.num_iterations
         lines: list[dict[str, object]] = []
+        signal, notes = _Signal.at(position), []
         if position.get("identity") != self._identity or position["updates"] >= iterations:
             start = position.get(_CONSUMED, 0)
-            new, lines = self._sample(state, start)
+            new, lines, cause = self._sample(state, start)
+            signal = signal.after_round(cause)
+            notes = signal.notes()
             end = start + self._dataset.pipeline.batch_size
             position = {_CONSUMED: end, "identity": self._identity, "round": new, "updates": 0}
         position["updates"] += 1
         now: _Round = position["round"]
-        self._position = position if position["updates"] < iterations else {_CONSUMED: position[_CONSUMED]}
+        kept = position if position["updates"] < iterations else {_CONSUMED: position[_CONSUMED]}
+        self._position = kept | {"signal": dataclasses.asdict(signal)}
         batch = self._batcher(now["prompts"], now["rollouts"], now["skipped_tokens"], now["skipped_completions"])
-        return dataclasses.replace(batch, resume_at=self._position, metrics=now["metrics"], rollouts=lines)
+        return dataclasses.replace(batch, resume_at=self._position, metrics=now["metrics"], rollouts=lines, notes=notes)
 
-    def _sample(self, state: TrainState, start: int) -> tuple[_Round, list[dict[str, object]]]:
-        """The round whose first prompt is the run's `start`th, and its lines for `rollouts.jsonl`."""
+    def _sample(self, state: TrainState, start: int) -> tuple[_Round, list[dict[str, object]], str | None]:
+        """The round that starts at the run's `start`th prompt, its lines for `rollouts.jsonl`, and `_why_idle`."""
         prompts, size = self._prompts(start), self._settings.num_generations
         ids, numbers = [prompt.ids for prompt in prompts], [(start + i) % 2**32 for i in range(len(prompts))]
         completions = self._sampler(state.all_params, ids, n=size, seed=self._dataset.pipeline.seed, numbers=numbers)
-        scorer = self._scorer(prompts, completions, int(state.step))
+        rows, tokenizer = self._repeated(prompts), self._dataset.pipeline.loaded_tokenizer
+        turns = [
+            sampled_turn(tokenizer, self._sampler, row, each.ids) for row, each in zip(rows, completions, strict=True)
+        ]
+        scorer = self._scorer(rows, turns, int(state.step))
         rewards, metrics = self._rewards.score(scorer)
         new, advantages = self._round(state, ids, completions, rewards)
         new["metrics"] |= metrics
@@ -189,7 +236,7 @@ class _Rounds:
         lines = [
             {
                 "prompt": self._sampler.text(ids[index // size]),
-                "completion": completion.text,
+                "completion": turns[index].text,
                 **described,
                 "advantage": advantages[index],
                 "truncated": not completion.ended,
@@ -198,7 +245,29 @@ class _Rounds:
             }
             for index, (completion, described) in enumerate(zip(completions, descriptions, strict=True))
         ]
-        return new, lines
+        return new, lines, self._why_idle(rewards, np.array([each.ended for each in completions]))
+
+    def _why_idle(self, rewards: np.ndarray, ended: np.ndarray) -> str | None:
+        """Why a round's rewards give the loss no gradient, or `None` if they give one."""
+        settings, weights = self._settings, self._rewards.weights
+        groups = rewards.reshape(-1, settings.num_generations, len(weights))
+        advantages = self._loss.advantages(groups, weights, np.zeros(groups.shape[:2]))[0].ravel()
+        if advantages[ended].any() or (advantages.any() and not settings.mask_truncated_completions):
+            return None
+        totals = self._rewards.totals(rewards)
+        if advantages.any():
+            cause = "mask_truncated_completions left out every completion that had an advantage."
+        elif np.isnan(totals).all():
+            cause = "every reward was None or NaN. Check that the rows have what the reward functions read."
+        elif np.nanmin(totals) == np.nanmax(totals):
+            cause = f"every reward was {np.nanmax(totals):g}. rollouts.jsonl shows what the model wrote."
+        else:
+            cause = "all completions of a prompt had the same reward. Try a higher temperature or num_generations."
+        if cut := np.count_nonzero(~ended):
+            cause += (
+                f" {cut} of {len(ended)} completions were cut at train_ds.max_new_tokens={settings.max_new_tokens}."
+            )
+        return cause
 
     def _round(
         self, state: TrainState, prompts: list[list[int]], completions: Sequence[Completion], rewards: np.ndarray
@@ -248,10 +317,16 @@ class _Rounds:
     def _prompts(self, start: int) -> list[Prompt]:
         return [Prompt.of(self._dataset.examples[index]) for index in self._dataset.updates(start)[0]]
 
-    def _scorer(self, prompts: Sequence[Prompt], completions: Sequence[Completion], step: int) -> Scorer:
-        rows = [prompt for prompt in prompts for _ in range(self._settings.num_generations)]
-        texts, ids = [each.text for each in completions], [each.ids for each in completions]
-        return Scorer(rows, texts, ids, step, timeout=self._settings.reward_timeout)
+    def _repeated(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        return [prompt for prompt in prompts for _ in range(self._settings.num_generations)]
+
+    def _scorer(self, rows: Sequence[Prompt], turns: Sequence[Turn], step: int) -> Scorer:
+        state = TrainerState(step, self._total_steps)
+        return Scorer(rows, turns, state, self._settings.reward_timeout, self._all_columns)
+
+    @functools.cached_property
+    def _all_columns(self) -> list[ColumnPath]:
+        return columns_of(Prompt.of(self._dataset.examples[number]).columns for number in self._dataset.numbers)
 
 
 _READERS: dict[str, Callable[[Context], jax.Array]] = {

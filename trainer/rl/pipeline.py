@@ -3,17 +3,20 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from trainer.data.dataset import Dataset
+from trainer.data.example import Example, Tally
 from trainer.data.feed import Feed
+from trainer.data.readers import Record
 from trainer.data.tasks.prompts import Prompts
 from trainer.errors import ConfigError, suggest
-from trainer.metrics.rewards import RewardFunction
+from trainer.metrics.rewards import RewardFunction, column_value
 from trainer.rl.feed import RolloutFeed, RoundSettings
 from trainer.rl.reward_model import ModelReward
+from trainer.rl.rewards import check_solution, math_accuracy
 from trainer.rl.scoring import Rewards
 
 __all__ = ["Rollouts"]
@@ -64,9 +67,19 @@ class Rollouts(RoundSettings, Prompts):
         functions = {name: ModelReward(each) if isinstance(each, str) else each for name, each in given.items()}
         return Rewards(functions, np.array([self.reward_weights.get(name, 1.0) for name in functions]))
 
+    @property
+    def _grades_math(self) -> bool:
+        return math_accuracy in self.rewards.values()
+
+    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        if self._grades_math:
+            check_solution(column_value(record.values, "solution"))
+        return super().encode(record, tally)
+
     def feed(self, train: Dataset) -> Feed:
         return RolloutFeed(train, self, self._weighted_rewards)
 
     def _cache_settings(self) -> dict[str, object]:
         ours = {"rewards", "reward_weights", *(field.name for field in dataclasses.fields(RoundSettings))}
-        return {name: value for name, value in super()._cache_settings().items() if name not in ours}
+        settings = {name: value for name, value in super()._cache_settings().items() if name not in ours}
+        return settings | {"grades math": self._grades_math}

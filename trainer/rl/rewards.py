@@ -1,26 +1,40 @@
 """Ready-made reward functions. Each takes completions that are strings, or lists of one message."""
 
+import collections
 import dataclasses
+import decimal
 import importlib.util
 import json
-import pathlib
+import math
+import re
+import reprlib
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from trainer.errors import ConfigError, check_at_least_one
-from trainer.metrics.spans import answer_scores
+from trainer.errors import ConfigError, DataError, check_at_least_one
+from trainer.rl import grade_math
+from trainer.rl.answers import after_thought, marked_answer, words_to_compare
 from trainer.system import console
 
 __all__ = ["OverlongPenalty", "RepetitionPenalty", "exact_match", "math_accuracy", "think_format", "word_f1"]
 
-Completions = Sequence[str | Sequence[Mapping[str, str]]]
+Completion = str | Sequence[Mapping[str, str]]
+Completions = Sequence[Completion]
 
 _SECONDS_TO_GRADE = 30
+_DELIMITED_MATH = re.compile(r"(?<!\\)\$.+\$|\\\(.+\\\)|\\\[.+\\\]", re.DOTALL)
+_SCIENTIFIC = re.compile(r"\A(-?\d+\.?\d*)e([+-]?\d+)\Z")
+_LATEX_WORDS = re.compile(r"\\(text\w*|mbox|mathrm)\{[^{}]*\}|\\[A-Za-z]+")
+_PROSE = re.compile(r"[^\W\d]{3}\s+[^\W\d]{2}|[^\W\d]{2}\s+[^\W\d]{3}")
 
 
 def exact_match(completions: Completions, answer: Sequence[object]) -> list[float | None]:
-    """Rewards a completion that is the right answer and nothing else, ignoring case, punctuation and articles.
+    r"""Rewards a completion that is the right answer and nothing else, after any thought.
+
+    Case, a sentence's punctuation and a leading article are ignored, and numbers are compared by value. Of a text that
+    marks its final answer, with `\boxed{}` or with `####` in its last line, only that answer counts. If the data's
+    answer marks a number in this way, a completion that marks nothing is judged by its last number.
 
     Args:
         completions: What the model wrote.
@@ -33,11 +47,13 @@ def exact_match(completions: Completions, answer: Sequence[object]) -> list[floa
         >>> trainer.rl.exact_match(["Paris.", "In Paris"], answer=["Paris", "Paris"])
         [1.0, 0.0]
     """
-    return _best_scores(completions, answer, kind=0)
+    return _best_scores(completions, answer, score=lambda ours, theirs: float(ours == theirs))
 
 
 def word_f1(completions: Completions, answer: Sequence[object]) -> list[float | None]:
-    """Rewards the overlap between a completion's words and the right answer's, as SQuAD's F1 measures it.
+    """Rewards the overlap between a completion's words and the right answer's, as F1.
+
+    It reads both as `exact_match` does.
 
     Args:
         completions: What the model wrote.
@@ -50,28 +66,28 @@ def word_f1(completions: Completions, answer: Sequence[object]) -> list[float | 
         >>> trainer.rl.word_f1(["Anna lives in Paris."], answer=["Paris"])
         [0.4]
     """
-    return _best_scores(completions, answer, kind=1)
+    return _best_scores(completions, answer, score=_f1)
 
 
 def math_accuracy(completions: Completions, solution: Sequence[object]) -> list[float | None]:
     r"""Rewards an answer that is mathematically equal to the solution. It needs the extra `math`, for math-verify.
 
     The answer must be marked LaTeX, as in `\boxed{\frac{1}{2}}` or `The answer is $0.5$`. One that takes over 30
-    seconds to grade counts as wrong.
+    seconds to grade counts as wrong. A solution is an expression, with or without dollar signs, or a worked solution
+    that marks its final answer. `Rollouts` takes a row whose solution can't be read for a bad row.
 
     Args:
         completions: What the model wrote.
         solution: The data's column `solution`.
 
     Returns:
-        1 or 0 for each completion, or `None` if its solution can't be parsed.
+        1 or 0 for each completion, or `None` if its solution is missing or can't be read.
     """
-    if importlib.util.find_spec("math_verify") is None:
-        raise ConfigError("math_accuracy needs math-verify. Install it with pip install 'trainer[math]'.")
-    pairs = [(str(right), text) for right, text in zip(solution, _texts(completions), strict=True)]
+    _check_math_is_installed()
+    pairs = [(_as_latex(right), _answer(each)) for right, each in zip(solution, completions, strict=True)]
     grades: list[float | None] = []
     # Only a process can be stopped in the middle of computing a huge power, so the grading is done in one.
-    command = [sys.executable, "-P", str(pathlib.Path(__file__).with_name("grade_math.py")), str(_SECONDS_TO_GRADE)]
+    command = [sys.executable, "-P", grade_math.__file__, str(_SECONDS_TO_GRADE)]
     while len(grades) < len(pairs):
         done = subprocess.run(
             command,
@@ -92,6 +108,8 @@ def math_accuracy(completions: Completions, solution: Sequence[object]) -> list[
 def think_format(completions: Completions) -> list[float]:
     """Rewards a completion that starts with `<think>`, closes it with `</think>`, and opens no second one.
 
+    If the tokenizer has parsed the thought into a field of its own, the message needs both a thought and an answer.
+
     Args:
         completions: What the model wrote.
 
@@ -102,7 +120,7 @@ def think_format(completions: Completions) -> list[float]:
         >>> trainer.rl.think_format(["<think>2 + 2</think>4", "4"])
         [1.0, 0.0]
     """
-    return [float(text.rfind("<think>") == 0 and "</think>" in text) for text in _texts(completions)]
+    return [float(_has_one_thought(completion)) for completion in completions]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -155,13 +173,67 @@ class OverlongPenalty:
         return [max(-1.0, min(0.0, (self.free_length - len(ids)) / span)) for ids in completion_ids]
 
 
-def _texts(completions: Completions) -> list[str]:
-    return [each if isinstance(each, str) else each[-1]["content"] for each in completions]
+def check_solution(solution: object) -> None:
+    """Raises if there is a solution, and `math_accuracy` can't read it."""
+    _check_math_is_installed()
+    text = _text_of(solution)
+    if text and not text.isdecimal() and not grade_math.read_solution(_as_latex(solution)):
+        raise DataError(
+            f"math_accuracy can't read the solution {reprlib.repr(text)}. "
+            "Write it as one LaTeX expression, or put its final answer in \\boxed{}."
+        )
 
 
-def _best_scores(completions: Completions, answers: Sequence[object], kind: int) -> list[float | None]:
-    choices = (each if isinstance(each, list) else [each] for each in answers)
-    return [
-        max((answer_scores(text, str(right))[kind] for right in rights if right is not None), default=None)
-        for text, rights in zip(_texts(completions), choices, strict=True)
-    ]
+def _check_math_is_installed() -> None:
+    if importlib.util.find_spec("math_verify") is None:
+        raise ConfigError("math_accuracy needs math-verify. Install it with pip install 'trainer[math]'.")
+
+
+def _as_latex(solution: object) -> str:
+    """A solution with its mathematics between delimiters. Without them, math-verify would read only a part of it."""
+    text = _text_of(solution)
+    if (marked := marked_answer(text)) is not None:
+        text = marked
+    text = _SCIENTIFIC.sub(r"\1 \\times 10^{\2}", text)  # In LaTeX, the letter would be Euler's number.
+    if not text or _DELIMITED_MATH.search(text):
+        return text
+    is_prose = marked is None and _PROSE.search(_LATEX_WORDS.sub("0", text))
+    return "" if is_prose else f"$${text}$$"
+
+
+def _text_of(answer: object) -> str:
+    """A right answer as text, which is empty if the answer is missing."""
+    if isinstance(answer, Mapping):
+        raise DataError(f"an answer should be text or a number, but is {reprlib.repr(answer)}.")
+    if isinstance(answer, float):
+        return "" if math.isnan(answer) else format(decimal.Decimal(str(answer)), "f")
+    return "" if answer is None else str(answer).strip()
+
+
+def _answer(completion: Completion) -> str:
+    return after_thought(completion if isinstance(completion, str) else completion[-1]["content"])
+
+
+def _has_one_thought(completion: Completion) -> bool:
+    message = {"content": completion} if isinstance(completion, str) else completion[-1]
+    text = message["content"]
+    if message.get("reasoning_content") or message.get("thinking"):
+        return bool(text.strip() or message.get("tool_calls")) and "<think>" not in text
+    return text.rfind("<think>") == 0 and "</think>" in text
+
+
+def _f1(ours: list[str], theirs: list[str]) -> float:
+    shared = collections.Counter(ours) & collections.Counter(theirs)
+    return 2 * shared.total() / (len(ours) + len(theirs))
+
+
+def _best_scores(
+    completions: Completions, answers: Sequence[object], score: Callable[[list[str], list[str]], float]
+) -> list[float | None]:
+    """Each completion's score against the nearest of its row's answers."""
+    scores = []
+    for completion, answer in zip(completions, answers, strict=True):
+        choices = map(_text_of, answer if isinstance(answer, list | tuple) else [answer])
+        pairs = (words_to_compare(_answer(completion), choice) for choice in choices)
+        scores.append(max((score(ours, theirs) for ours, theirs in pairs if theirs), default=None))
+    return scores

@@ -21,6 +21,8 @@ from trainer.train.precision import resolve_precision
 
 _UPDATES_IN_FLIGHT = 2
 _SECONDS_BETWEEN_CHECKS = 0.5
+# A policy's loss is near 0 however it does, so the progress line shows these metrics too.
+_SHOWN = {"reward": "reward {:.4f}", "completions/mean_length": "length {:.1f}"}
 _AVOID_OVERFLOW = " float16 overflows above 65504: try precision=bfloat16, which has the range of float32."
 
 
@@ -93,7 +95,9 @@ class Interval:
 
     def describe(self) -> str:
         loss = sum(float(state.compute()) for state in self.latest.loss_states.values())
-        return f"loss {loss:.4f}  {self._pace.recent}"
+        metrics = self.latest.metric_states
+        shown = [text.format(float(metrics[name].compute())) for name, text in _SHOWN.items() if name in metrics]
+        return "  ".join([f"loss {loss:.4f}", *shown, self._pace.recent])
 
     def _restored(self, like: AuxiliariesState) -> AuxiliariesState | None:
         saved, self._saved = self._saved, None

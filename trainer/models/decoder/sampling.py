@@ -49,7 +49,8 @@ class Completion:
 
     Attributes:
         ids: The new tokens, up to and including the end token or the token that completes a stop string.
-        text: Their text, without special tokens and up to any stop string. It is empty if there is no tokenizer.
+        text: Their text, up to the end token or the stop string and without special tokens. It is empty if there is no
+            tokenizer.
         ended: True if an end token or a stop string came, and False if the completion was cut at `max_new_tokens`.
     """
 
@@ -74,7 +75,7 @@ class Sampler:
         stop: Strings that end a completion.
         max_new_tokens: A completion is cut after so many tokens.
         temperature: Divides the logits. At 0 the most likely token is taken, and the three filters have no effect.
-        top_k: Draws only from this many of the most likely tokens.
+        top_k: Draws only from this many of the most likely tokens. With 0 or `None` there is no limit.
         top_p: Draws only from the fewest most likely tokens whose probabilities add up to this.
         min_p: Draws only from tokens that are at least this many times as likely as the best.
         batch_size: The most completions in progress at once, over all devices. It changes only speed and memory.
@@ -199,6 +200,16 @@ class Sampler:
         known = range(self.tokenizer.vocab_size)
         return self.tokenizer.decode([i for i in map(int, ids) if i in known], skip_special_tokens=skip_special_tokens)
 
+    def answer_text(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """The text of a completion, without the end token or the stop string that ended it.
+
+        Args:
+            ids: The completion's tokens.
+            skip_special_tokens: Whether to leave out special tokens too.
+        """
+        text = self.text(ids[:-1] if ids and ids[-1] in self.end_ids else ids, skip_special_tokens=skip_special_tokens)
+        return min((text.partition(string)[0] for string in self._stop_strings), key=len, default=text)
+
     def _completion(self, ids: list[int]) -> Completion | None:
         """The completion, if these tokens finish it."""
 
@@ -208,12 +219,11 @@ class Sampler:
 
         if self._stop_strings and has_stopped(len(ids)):
             ids = ids[: bisect.bisect_left(range(len(ids)), True, key=has_stopped)]
-            text = self.text(ids)
-            return Completion(ids, min((text.partition(string)[0] for string in self._stop_strings), key=len), True)
+            return Completion(ids, self.answer_text(ids), True)
         if ids[-1] == NOT_FINITE:
             raise TrainingError("Can't sample: the model's logits are not finite. If it is in float16, try bfloat16.")
         ended = ids[-1] in self.end_ids
-        return Completion(ids, self.text(ids), ended) if ended or len(ids) == self.max_new_tokens else None
+        return Completion(ids, self.answer_text(ids), ended) if ended or len(ids) == self.max_new_tokens else None
 
     def _program(self, params: Tree, prompts: Prompts, n: int) -> Program:
         """Chooses the shapes. They are powers of two where they follow the prompts, so few are ever compiled."""

@@ -1,0 +1,70 @@
+"""The model's whole turn, as rewards and metrics see it."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from trainer.data.chat.tokenizer import Tokenizer
+from trainer.data.tasks.prompts import Prompt
+from trainer.metrics.rewards import Turn
+from trainer.models.decoder.sampling import Sampler
+
+_OPEN_THOUGHT = re.compile(r"(<[\w:]*think(ing)?>|\[THINK\]|<\|channel>thought)\s*\Z")
+
+
+def sampled_turn(tokenizer: Tokenizer, sampler: Sampler, prompt: Prompt, ids: list[int]) -> Turn:
+    """What the prompt opened, and all that was sampled up to what ended it.
+
+    Special tokens stay in the text. They are trained like any other, and some templates mark a thought with them.
+    """
+    before = sampler.text(prompt.ids, skip_special_tokens=False)
+    sampled = sampler.answer_text(ids, skip_special_tokens=False)
+    text = _opening(prompt, before) + sampled
+    if isinstance(prompt.prompt, str):
+        return Turn(ids, text, None)
+    if _describes(tokenizer.hf.response_template, before):
+        try:
+            parsed = tokenizer.hf.parse_response(sampled, prefix=before, tools=_tools(prompt))
+            return Turn(ids, text, parsed | {"content": parsed.get("content") or ""})
+        except (ValueError, TypeError):  # The model wrote something malformed, such as half of a tool call.
+            pass
+    return Turn(ids, text, {"role": "assistant", "content": text})
+
+
+def stand_in_turn(tokenizer: Tokenizer, prompt: Prompt, text: str) -> Turn:
+    """A turn for the trial before training."""
+    message = None if isinstance(prompt.prompt, str) else {"role": "assistant", "content": text}
+    return Turn(tokenizer.encode(text, add_special_tokens=False), text, message)
+
+
+def last_text(text_or_chat: str | Sequence[Mapping]) -> str:
+    if isinstance(text_or_chat, str):
+        return text_or_chat
+    content = text_or_chat[-1].get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _opening(prompt: Prompt, text: str) -> str:
+    """The end of the prompt's `text` that belongs to the model's turn: an open thought, or the start of an answer."""
+    start = len(text)
+    if not isinstance(prompt.prompt, str) and prompt.prompt[-1]["role"] == "assistant":
+        answer = last_text(prompt.prompt).strip()  # A template may have trimmed it.
+        if text.rstrip().endswith(answer):
+            start = text.rindex(answer)
+    thought = _OPEN_THOUGHT.search(text, 0, start)
+    return text[thought.start() if thought else start :]
+
+
+def _describes(response_template: Mapping | None, prompt: str) -> bool:
+    """Whether it finds where the answer starts. With another chat template, it would take the prompt for the answer."""
+    if not response_template:
+        return False
+    if pattern := response_template.get("start_anchor_pattern"):
+        return re.search(pattern, prompt) is not None
+    anchors = response_template["start_anchor"]
+    return any(anchor in prompt for anchor in ([anchors] if isinstance(anchors, str) else anchors))
+
+
+def _tools(prompt: Prompt) -> list[dict] | None:
+    """The row's tools, whose schemas give the arguments of a call their types."""
+    tools = prompt.columns.get("tools")
+    return tools if isinstance(tools, list) else None
