@@ -1,6 +1,7 @@
 """Reinforcement learning as a user runs it. `tests/parity/test_rl.py` compares the arithmetic with TRL's."""
 
 import json
+import re
 import time
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.two_hosts import finish, two_processes
 from trainer.core.microbatches import each_microbatch
 from trainer.errors import ConfigError, TrainingError
 from trainer.rl.groups import GroupBatcher
+from trainer.rl.idle import why_idle
 from trainer.runs.directory import RunDirectory
 from trainer.runs.reports.page import RunRecords, page
 
@@ -94,19 +96,24 @@ def test_a_faulty_reward_stops_the_run_and_keeps_its_checkpoint(policy, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("reward", "cause"),
+    ("rewards", "advantages", "ended", "cause"),
     [
-        (lambda prompts: [0.5] * len(prompts), r"every reward was 0.5\..* completions were cut at train_ds.max_new_t"),
-        (lambda prompts: [np.nan] * len(prompts), "every reward was None or NaN"),
-        (lambda prompts: [n // GROUP for n in range(len(prompts))], "all completions of a prompt had the same reward"),
-        (lambda completion_ids: [ids[-1] if ids[-1] > 150 else None for ids in completion_ids], "mask_truncated"),
+        ([0.5] * 4, [0] * 4, [0, 0, 0, 1], r"every reward was 0.5\..* 3 of 4 completions were cut"),
+        ([np.nan] * 4, [0] * 4, [1] * 4, "every reward was None or NaN"),
+        ([0, 0, 1, 1], [0] * 4, [1] * 4, "all completions of a prompt had the same reward"),
+        ([0, 1, 1, 1], [-1, 1, 0, 0], [0, 0, 1, 1], "mask_truncated_completions left out"),
     ],
 )
-def test_a_run_without_a_gradient_names_the_cause_and_fails(policy, tmp_path, capsys, reward, cause):
-    data = {"rewards": {"only": reward}, "reward_weights": {}, "mask_truncated_completions": True}
+def test_a_round_without_a_gradient_has_a_cause(rewards, advantages, ended, cause):
+    ended = np.array(ended, bool)
+    assert re.match(cause, why_idle(np.array(rewards), np.array(advantages), ended, counted=ended))
+
+
+def test_a_run_without_a_gradient_names_the_cause_and_fails(policy, tmp_path, capsys):
+    data = {"rewards": {"flat": lambda prompts: [2] * len(prompts)}, "reward_weights": {}}
     make_run(policy, tmp_path, data=data, num_train_steps=3, stop_after_steps=2).train()
     for _ in range(2):
-        with pytest.raises(TrainingError, match=f"no round had a gradient. In the last, {cause}"):
+        with pytest.raises(TrainingError, match=r"no round had a gradient\. In the last, every reward was 2"):
             make_run(policy, tmp_path, data=data, num_train_steps=3).train()
     assert "step 3: the last 3 rounds had no gradient" in capsys.readouterr().out
     assert not RunDirectory(tmp_path).is_finished()

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Self, TypedDict
+from typing import TypedDict
 
 import jax
 import numpy as np
@@ -25,13 +25,13 @@ from trainer.models.decoder.drawing import Distribution
 from trainer.models.decoder.model import as_decoder
 from trainer.models.decoder.sampling import Completion
 from trainer.rl.groups import GroupBatcher, Rollout
+from trainer.rl.idle import Signal, why_idle
 from trainer.rl.scoring import Rewards, length_metrics
 from trainer.system import files, hosts
 from trainer.train.state import TrainState
 
 _CONSUMED = "examples_consumed"
 _OLD, _REFERENCE = "old_log_probs", "reference_token_log_probs"
-_ROUNDS_BEFORE_FIRST_NOTE, _ROUNDS_BETWEEN_NOTES = 3, 25
 _SAMPLER_FIELDS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "stop")
 
 
@@ -91,34 +91,6 @@ class _Round(TypedDict):
     metrics: dict[str, float]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Signal:
-    """Whether the rewards give the loss anything to learn from. It is saved with the feed's position.
-
-    Attributes:
-        was_seen: Whether any round of the run had a gradient.
-        idle_rounds: How many of the latest rounds in a row had none.
-        cause: Why the last round had none.
-    """
-
-    was_seen: bool
-    idle_rounds: int = 0
-    cause: str | None = None
-
-    @classmethod
-    def at(cls, position: Position) -> Self:
-        return cls(**position["signal"]) if "signal" in position else cls(was_seen=_CONSUMED in position)
-
-    def after_round(self, cause: str | None) -> "_Signal":
-        return _Signal(was_seen=True) if cause is None else _Signal(self.was_seen, self.idle_rounds + 1, cause)
-
-    def notes(self) -> list[str]:
-        is_first = not self.was_seen and self.idle_rounds == _ROUNDS_BEFORE_FIRST_NOTE
-        if self.cause and (is_first or self.idle_rounds % _ROUNDS_BETWEEN_NOTES == 0):
-            return [f"the last {self.idle_rounds} rounds had no gradient. In the latest, {self.cause}"]
-        return []
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Pending(Batch):
     """Stands in for a batch that can be made only once the weights are known."""
@@ -147,11 +119,7 @@ class RolloutFeed(Feed):
         return batch.make(state) if isinstance(batch, _Pending) else batch
 
     def check_learned(self, position: Position) -> None:
-        signal = _Signal.at(position)
-        if signal.cause and not signal.was_seen:
-            raise TrainingError(
-                f"the model learned nothing, since no round had a gradient. In the last, {signal.cause}"
-            )
+        _signal_at(position).check()
 
 
 class _Rounds:
@@ -204,7 +172,7 @@ class _Rounds:
     def next_batch(self, state: TrainState) -> Batch:
         position, iterations = dict(self._position), self._settings.num_iterations
         lines: list[dict[str, object]] = []
-        signal, notes = _Signal.at(position), []
+        signal, notes = _signal_at(position), []
         if position.get("identity") != self._identity or position["updates"] >= iterations:
             start = position.get(_CONSUMED, 0)
             new, lines, cause = self._sample(state, start)
@@ -220,7 +188,7 @@ class _Rounds:
         return dataclasses.replace(batch, resume_at=self._position, metrics=now["metrics"], rollouts=lines, notes=notes)
 
     def _sample(self, state: TrainState, start: int) -> tuple[_Round, list[dict[str, object]], str | None]:
-        """The round that starts at the run's `start`th prompt, its lines for `rollouts.jsonl`, and `_why_idle`."""
+        """The round that starts at the run's `start`th prompt, its lines for `rollouts.jsonl`, and `why_idle`."""
         prompts, size = self._prompts(start), self._settings.num_generations
         ids, numbers = [prompt.ids for prompt in prompts], [(start + i) % 2**32 for i in range(len(prompts))]
         completions = self._sampler(state.all_params, ids, n=size, seed=self._dataset.pipeline.seed, numbers=numbers)
@@ -245,29 +213,16 @@ class _Rounds:
             }
             for index, (completion, described) in enumerate(zip(completions, descriptions, strict=True))
         ]
-        return new, lines, self._why_idle(rewards, np.array([each.ended for each in completions]))
+        ended = np.array([each.ended for each in completions])
+        return new, lines, self._why_idle(rewards, ended)
 
     def _why_idle(self, rewards: np.ndarray, ended: np.ndarray) -> str | None:
-        """Why a round's rewards give the loss no gradient, or `None` if they give one."""
-        settings, weights = self._settings, self._rewards.weights
-        groups = rewards.reshape(-1, settings.num_generations, len(weights))
-        advantages = self._loss.advantages(groups, weights, np.zeros(groups.shape[:2]))[0].ravel()
-        if advantages[ended].any() or (advantages.any() and not settings.mask_truncated_completions):
-            return None
-        totals = self._rewards.totals(rewards)
-        if advantages.any():
-            cause = "mask_truncated_completions left out every completion that had an advantage."
-        elif np.isnan(totals).all():
-            cause = "every reward was None or NaN. Check that the rows have what the reward functions read."
-        elif np.nanmin(totals) == np.nanmax(totals):
-            cause = f"every reward was {np.nanmax(totals):g}. rollouts.jsonl shows what the model wrote."
-        else:
-            cause = "all completions of a prompt had the same reward. Try a higher temperature or num_generations."
-        if cut := np.count_nonzero(~ended):
-            cause += (
-                f" {cut} of {len(ended)} completions were cut at train_ds.max_new_tokens={settings.max_new_tokens}."
-            )
-        return cause
+        settings = self._settings
+        groups = rewards.reshape(-1, settings.num_generations, rewards.shape[-1])
+        # The KL divergence is left out, since it only holds the model where it started.
+        advantages, _ = self._loss.advantages(groups, self._rewards.weights, np.zeros(groups.shape[:2]))
+        counted = ended if settings.mask_truncated_completions else np.ones_like(ended)
+        return why_idle(self._rewards.totals(rewards), advantages.ravel(), ended, counted)
 
     def _round(
         self, state: TrainState, prompts: list[list[int]], completions: Sequence[Completion], rewards: np.ndarray
@@ -333,6 +288,11 @@ _READERS: dict[str, Callable[[Context], jax.Array]] = {
     _OLD: lambda context: context.preds.scores.log_prob,
     _REFERENCE: lambda context: context.frozen_preds["reference"].scores.log_prob,
 }
+
+
+def _signal_at(position: Position) -> Signal:
+    # A stored position may say nothing of the rounds before it. Those are taken to have had a gradient.
+    return Signal(**position["signal"]) if "signal" in position else Signal(was_seen=_CONSUMED in position)
 
 
 def _policy_loss(model: CurrentModel) -> PolicyLoss:
