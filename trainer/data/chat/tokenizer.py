@@ -26,6 +26,7 @@ __all__ = ["TEMPLATE_DATE", "Message", "Tokenizer"]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _AS_TEXT = "\ufdd0\ufdd7"  # Put before a special token that is meant as text. Unicode keeps both free for such uses.
+_MARKED_AS_TEXT = re.compile(f"{_AS_TEXT}|{re.escape(json.dumps(_AS_TEXT)[1:-1])}")  # `tojson` may escape it.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -151,14 +152,14 @@ class Tokenizer:
 
     def encode_rendered(self, text: str) -> list[int]:
         """Encodes text from `render`, which already contains its special tokens."""
-        if not self._marked_as_text.search(text):
+        if not _MARKED_AS_TEXT.search(text):
             return self._encode_list(text, split_special_tokens=False)
         # Only the stretches with a marked token are encoded apart, since some tokenizers start each with a space.
-        text, ids, waiting = self._marked_as_text.sub(_AS_TEXT, text), [], ""
+        text, ids, waiting = _MARKED_AS_TEXT.sub(_AS_TEXT, text), [], ""
         for piece in re.split(f"(?<!{_AS_TEXT})({self.special_tokens.pattern})", text):
-            if self._marked_as_text.search(piece):
+            if _MARKED_AS_TEXT.search(piece):
                 ids += self._encode_list(waiting, split_special_tokens=False)
-                ids += self._spelled_out(self._marked_as_text.sub("", piece))
+                ids += self._spelled_out(_MARKED_AS_TEXT.sub("", piece))
                 waiting = ""
             else:
                 waiting += piece
@@ -227,12 +228,6 @@ class Tokenizer:
                 middle = token.start() + 1
                 return self._spelled_out(text[:middle]) + self._spelled_out(text[middle:])
         return ids
-
-    @functools.cached_property
-    def _marked_as_text(self) -> re.Pattern[str]:
-        """Matches what `as_text` puts before a token, also as a template's `tojson` writes it."""
-        escaped = re.escape(json.dumps(_AS_TEXT).strip('"'))
-        return re.compile(f"(?:{_AS_TEXT}|{escaped})(?={self.special_tokens.pattern})")
 
     @functools.cached_property
     def _markers(self) -> dict[int, Any]:

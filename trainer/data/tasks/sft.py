@@ -38,7 +38,10 @@ class SFT(CompletionPipeline):
 
     @property
     def keeps_prompts(self) -> bool:
-        """Whether an example gets `info["prompt_ids"]` if a model would answer from other tokens than it is taught."""
+        """Whether to keep each prompt for sampling, as `info["prompt_ids"]`, where it isn't the example's own start.
+
+        A generation prompt may open a thought, for instance, that the template doesn't show before a given answer.
+        """
         return False
 
     def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
@@ -51,7 +54,7 @@ class SFT(CompletionPipeline):
                 yield Example(tokens=sequence_layout(ids, is_target), group=row.group)
             return
         for ids, is_target, prompt in self._sequences(row, tally):
-            last_start = max(i for i in range(1, len(ids)) if is_target[i] and (i == 1 or not is_target[i - 1]))
+            last_start = max((i for i in range(1, len(ids)) if is_target[i] and not is_target[i - 1]), default=0)
             info = {"prompt_ids": prompt} if prompt and prompt != ids[:last_start] else {}
             yield Example(tokens=sequence_layout(ids, is_target), info=info, group=row.group)
 
@@ -80,8 +83,8 @@ class SFT(CompletionPipeline):
                 return
             is_target, rewritten = self._targets(row, tokens, tally)
             if any(cut.apply(is_target)[1:]):
-                prompt = cut.apply(tokens.whole_prompt) if len(tokens.whole_prompt) < cut.stop else []
-                yield cut.apply(tokens.prompt + tokens.completions[0]), cut.apply(is_target), prompt
+                ids, prompt = tokens.prompt + tokens.completions[0], cut.apply(tokens.prompt) + tokens.unmatched
+                yield cut.apply(ids), cut.apply(is_target), prompt if len(prompt) < self.max_length else []
             else:
                 tally.count(f"dropped: no token to train on within {truncation.limit}")
             if rewritten is None:
