@@ -6,7 +6,6 @@ import unicodedata
 
 _THOUGHT_START = re.compile(r"\s*(<[\w:]*think(ing)?>|\[THINK\]|<\|channel>thought)")
 _THOUGHT_END = re.compile(r"</[\w:]*think(?:ing)?>|\[/THINK\]|<channel\|>")
-_LAST_LINE_MARK = re.compile(r"####(.+)\Z")
 _BOX = r"\boxed{"
 
 _DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3}){1,30}(?!\d)|\d{1,99})"
@@ -15,7 +14,7 @@ _AMOUNT = re.compile(rf"(?P<sign>[+-]?)(?P<currency>[$€£¥]?)(?P<number>{_NUM
 _AMOUNT_IN_TEXT = re.compile(rf"(?:(?<![\w)])-)?[$€£¥]?{_NUMBER}")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
-_BOLD = re.compile(r"(?<![\w)])\*\*(\S.*?)\*\*(?![\w(])")
+_BOLD = re.compile(r"(?<![\w)])\*\*([^\s*][^*]*)\*\*(?![\w(])")
 _ENCLOSED = re.compile(
     r""" "([^"]+)" | '([^']+)' | \u201c(.+)\u201d | `([^`]+)` | \$([^$]+)\$ | \((\w+)\) """, re.VERBOSE
 )
@@ -33,8 +32,9 @@ def after_thought(text: str) -> str:
 
 def marked_answer(text: str) -> str | None:
     r"""The final answer of a worked solution: what follows `####` in its last line, or else its last `\boxed{}`."""
-    if match := _LAST_LINE_MARK.search(text.rstrip()):
-        return match[1].strip()
+    last_line = text.rstrip().rpartition("\n")[2]
+    if "####" in last_line:
+        return last_line.rpartition("####")[2].strip()
     if _BOX not in text:
         return None
     boxed, depth = text.rpartition(_BOX)[2], 1
