@@ -1,11 +1,13 @@
 import collections
 import dataclasses
+import types
 
 import grain
 import numpy as np
 import pytest
+from etils import epath
 
-from trainer.data import HeldOut, InMemory, Preference
+from trainer.data import HeldOut, InMemory, ModelColumn, Preference
 from trainer.errors import DataError
 
 
@@ -85,3 +87,20 @@ def test_an_edit_anywhere_in_a_list_is_noticed(transforms):
 
     assert load(None).fingerprint == load(None).fingerprint != load(301).fingerprint
     assert load(None).former_fingerprint == load(301).former_fingerprint
+
+
+def test_a_saved_model_column_is_reused_only_while_read_gives_the_same(tmp_path):
+    calls, settings = [], {"scale": 2}
+    model = types.SimpleNamespace(wanted_keys={"batch.y"}, shards=1, identity="", folder=epath.Path(tmp_path))
+    model.replaced_by = lambda _: model
+    model.apply = lambda read, batch: calls.append(1) or read(None, batch)
+    column = ModelColumn(read=lambda preds, batch: batch["n"] * settings["scale"])
+    pipeline = InMemory(data=numbers(6), model_columns={"y": column}, batch_size=2)
+
+    def last_value_and_calls():
+        calls.clear()
+        return pipeline.prepare(pipeline.dataset, pipeline.dataset.once(), model).columns["y"][5], len(calls)
+
+    assert [last_value_and_calls(), last_value_and_calls()] == [(10, 4), (10, 1)]
+    settings["scale"] = 3
+    assert last_value_and_calls() == (15, 4)

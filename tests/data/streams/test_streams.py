@@ -1,6 +1,7 @@
 """Streams, as a user trains on them."""
 
 import itertools
+import types
 
 import grain
 import numpy as np
@@ -22,8 +23,10 @@ from tests.toy import (
 )
 from trainer.core.microbatches import each_microbatch
 from trainer.data import SFT, HeldOut, InMemory, ModelColumn, Stream, Text, VisionText
+from trainer.data.feed import Launch
 from trainer.data.streams import windows
 from trainer.errors import ConfigError, DataError
+from trainer.train.datasets import Datasets
 
 
 def records(count=30):
@@ -218,24 +221,18 @@ def test_an_edit_further_on_is_noticed_and_a_copy_is_not(tmp_path, monkeypatch):
     assert before == fingerprints("copy.jsonl", "x") and before.isdisjoint(fingerprints("a.jsonl", "y"))
 
 
-def test_a_source_that_forgets_its_buffer_is_refused():
-    class Buffered:
-        """Saves how far it has read, as an `IterableDataset` does, and not the rows that it holds."""
+def test_a_stream_goes_on_from_the_position_that_an_earlier_release_saved(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"text": f"row {n}"} for n in range(40)])
+    pipeline = Text(path=path, streaming=True, shuffle_buffer=7, shuffle_blocks=False, batch_size=4)
+    data = Datasets.load(pipeline, None, {})
 
-        def __init__(self, size):
-            self.size, self.read = size, 0
+    def batches(position, count):
+        model = types.SimpleNamespace(shards=1, wanted_keys=frozenset())
+        return list(data.feed.batches(Launch(position=position, updates=count, model=model, current=None)))
 
-        def __iter__(self):
-            while self.read < 100:
-                self.read += self.size
-                yield from ({"n": n} for n in reversed(range(self.read - self.size, self.read)))
-
-        def state_dict(self):
-            return {"read": self.read}
-
-        def load_state_dict(self, state):
-            self.read = state["read"]
-
-    assert numbers(Stream(data=Buffered(1), batch_size=4, shuffle=False), 1) == [0, 1, 2, 3]
-    with pytest.raises(ConfigError, match=r"Leave out its `\.shuffle\(\)`"):
-        iter(Stream(data=Buffered(10), batch_size=4))
+    stored = {
+        "data": "b56b3c4aa6299162c5192cf5",
+        "position": {"rows": "1bf68bbb5324feb54555ab68", "examples": 20, "places": [[[0, 14, [0, None, 14], 5], 1]]},
+    }
+    assert data.former_hashes[stored["data"]] == data.fingerprint
+    assert_same([b.arrays for b in batches(stored["position"], 3)], [b.arrays for b in batches({}, 8)[5:]])

@@ -10,15 +10,11 @@ from typing import Any, Protocol
 import grain
 import numpy as np
 
-from trainer.data.feed import as_saved
 from trainer.data.readers import FileFormat
 from trainer.data.readers.data_file import Bookmark, DataFile
 from trainer.data.readers.formats import rows_of
 from trainer.data.sources import Files, Indexable
-from trainer.data.transforms import contents_digest
 from trainer.errors import ConfigError, DataError
-
-_ROWS_TRIED = 8
 
 
 class Cursor(Protocol):
@@ -88,19 +84,19 @@ def opener(source: Any, format: FileFormat = FileFormat()) -> Opener:  # noqa: B
     return replay
 
 
-def check_resumes(source: Any) -> None:
-    """Refuses a source that keeps its own state, if that state doesn't bring it back to the row where it was."""
-    if not hasattr(source, "load_state_dict"):
-        return
-    cursor = _open_with_state_dict(source, None, 0)
-    list(itertools.islice(cursor, _ROWS_TRIED))
-    place = as_saved(cursor.place(), "the source's state")
-    expected = contents_digest(list(itertools.islice(cursor, _ROWS_TRIED)))
-    if contents_digest(list(itertools.islice(_open_with_state_dict(source, place, 0), _ROWS_TRIED))) != expected:
+def check_resumes(source: object) -> None:
+    """Refuses a Hugging Face `IterableDataset` whose state leaves out rows that it has read and not yet given."""
+    if _has_shuffle_buffer(getattr(source, "_ex_iterable", None)):
         raise ConfigError(
-            "the source gives other rows after `load_state_dict`, so a resumed run would lose or repeat some. Leave "
-            "out its `.shuffle()`, whose buffer is not saved: the pipeline shuffles, in windows of `shuffle_buffer`."
+            "the IterableDataset is shuffled in a buffer that it doesn't save, so a resumed run would lose rows. Leave "
+            "out its `.shuffle()`: the pipeline shuffles, in windows of `shuffle_buffer` rows."
         )
+
+
+def _has_shuffle_buffer(stage: object) -> bool:
+    """The stages of an `IterableDataset` are private, so this goes by name."""
+    earlier = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    return "BufferShuffled" in type(stage).__name__ or any(_has_shuffle_buffer(each) for each in earlier if each)
 
 
 def _open_grain(source: grain.IterDataset, place: Any) -> Cursor:
@@ -112,6 +108,7 @@ def _open_grain(source: grain.IterDataset, place: Any) -> Cursor:
 
 def _open_with_state_dict(source: Any, place: Any, epoch: int) -> Cursor:
     source = copy.copy(source)  # It keeps its place in itself.
+    source.__dict__ = dict(vars(source))  # The copy of an `IterableDataset` would share even this with the original.
     if hasattr(source, "set_epoch"):
         source.set_epoch(epoch)
     if place is not None:
