@@ -6,10 +6,12 @@ from collections.abc import Callable
 
 from etils import epath
 
+from trainer.checkpoints.reading import Checkpoint
 from trainer.core.trees import Tree
 from trainer.data.pipeline import Pipeline
 from trainer.models.hooks import hooks_of
 from trainer.models.protocol import AnyModel
+from trainer.models.submodules import export_collections
 from trainer.runs import export_folder
 from trainer.runs.directory import RunDirectory
 from trainer.runs.model_card import model_card
@@ -53,6 +55,7 @@ def export(
     try:
         hosts.on_first(begin)
         hooks_of(model).export(params, draft, dtype=dtype)
+        export_collections(Checkpoint(directory.checkpoints, step), draft)
         hosts.on_first(finish)
     finally:
         if hosts.is_first():
