@@ -117,8 +117,9 @@ def test_a_users_function_sees_tokens_and_extras():
     assert np.isfinite(grads).all()
 
 
-def test_a_users_coupled_function_sees_the_whole_update_also_on_the_host():
-    @losses.pair_loss(coupled=True, reference_free=True)
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_a_users_coupled_function_sees_the_whole_update_also_on_the_host(is_marked):
+    @losses.pair_loss(coupled=is_marked, reference_free=True)
     def variance(pairs):
         mean = pairs.mean(pairs.chosen.log_prob)
         return (pairs.chosen.log_prob - mean) ** 2, {"mean": mean}

@@ -2,10 +2,12 @@ import os
 import subprocess
 import sys
 
+import jax
 import pytest
 
-from tests.toy import ROOT
-from trainer.system import console
+from tests.toy import ROOT, make_trainer
+from trainer.errors import ConfigError
+from trainer.system import console, runtime
 from trainer.system.runtime import safe_xla_flags
 
 OFF = "--xla_cpu_experimental_ynn_fusion_type="
@@ -78,3 +80,16 @@ for n in range(20):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_COMPILATION")}
     subprocess.run([sys.executable, "-c", program], env=environment | {"TRAINER_CACHE": str(tmp_path)}, check=True)
     assert 10_000 < sum(file.stat().st_size for file in tmp_path.glob("programs/*-cache")) <= 20_000
+
+
+def test_a_faulty_jax_that_started_before_the_import_is_refused_before_the_first_update(monkeypatch, tmp_path):
+    jax.devices()
+    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.setattr(runtime, "_cpu_miscompiles", False)  # So that it is put back.
+    with monkeypatch.context() as patch:
+        patch.setattr("importlib.metadata.version", lambda _: "0.10.2")
+        runtime.avoid_cpu_miscompilation()
+    runtime.check_compiler("gpu")
+    with pytest.raises(ConfigError, match="import trainer before using JAX"):
+        make_trainer(workdir=tmp_path / "run").train()
+    assert not (tmp_path / "run").exists()

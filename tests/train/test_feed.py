@@ -38,14 +38,14 @@ def test_a_feed_resumes_from_its_position(tmp_path):
     assert_same(resumed.params, whole.params)
 
 
-def test_resuming_a_feed_that_saves_no_position_says_so(tmp_path, capsys):
+def test_a_feed_that_saves_no_position_is_refused_before_the_first_update(tmp_path):
     class Forgetful(Drawn):
         def batches(self, launch):
             return (Batch(batch.arrays) for batch in super().batches(launch))
 
-    for said in (False, True):
-        make_trainer(train_ds=Forgetful(), workdir=tmp_path, stop_after_steps=1).train()
-        assert ("its batches start over" in capsys.readouterr().out) == said
+    with pytest.raises(ConfigError, match="without `resume_at`"):
+        make_trainer(train_ds=Forgetful(), workdir=tmp_path).train()
+    assert not list(tmp_path.glob("checkpoints/*"))
 
 
 def test_the_hook_sees_the_weights_of_each_update_and_logs_numbers(tmp_path):

@@ -92,3 +92,16 @@ def test_break_on_nan_names_the_first_step_even_between_logs():
 def test_weights_that_went_bad_with_the_guard_off_are_not_saved(tmp_path):
     with pytest.raises(TrainingError, match="step 10 is not saved"):
         make_trainer(train_ds=poisoned(16), skip_nonfinite=False, workdir=tmp_path).train()
+
+
+@pytest.mark.parametrize("good", [3, 7])
+def test_the_skipped_updates_are_totalled_and_a_run_that_skipped_most_fails(tmp_path, capsys, good):
+    run = make_trainer(train_ds=poisoned(4 * good), workdir=tmp_path)
+    if good == 7:
+        run.train()
+        assert "3 of 10 updates were skipped" in capsys.readouterr().out
+        return
+    for _ in range(2):  # Launching it again does not turn it into a success.
+        with pytest.raises(TrainingError, match="7 of 10 updates were skipped"):
+            run.train()
+    assert saved_steps(tmp_path) == [10] and "Results are in" not in capsys.readouterr().out

@@ -218,3 +218,41 @@ def test_a_users_own_assets_are_not_taken_over(tmp_path):
     (tmp_path / "assets").mkdir()
     with pytest.raises(ConfigError, match="has assets but no config"):
         make_trainer(workdir=tmp_path).train()
+
+
+def test_a_longer_run_says_how_its_rate_jumps_before_it_trains(tmp_path, capsys):
+    def launch(steps, **changes):
+        rate = optax.linear_schedule(0.1, 0, steps)
+        fields = {"schedules": {"rate": rate}, "optimizer": optax.sgd(rate), "num_train_steps": steps}
+        make_trainer(workdir=tmp_path, **fields, **changes).train(allow_changes=True)
+        return capsys.readouterr().out
+
+    assert "goes on at" not in launch(10, stop_after_steps=4) + launch(10)
+    said = "schedules.rate was 0.01 at step 10. In this run of 20 updates, it goes on at 0.05, 5 times as much."
+    output = launch(20)
+    assert output.index(said) < output.index("loss ")
+
+
+def test_the_best_step_is_exported_with_its_average_and_its_frozen_weights_after_an_early_stop(tmp_path, monkeypatch):
+    class Exported(Mlp, trainer.ModelHooks):
+        def has_export(self):
+            return True
+
+    exported = []
+    monkeypatch.setattr("trainer.runs.export.prepare_export", lambda *_: None)
+    monkeypatch.setattr("trainer.runs.export.export_final", lambda _, *rest: exported.append(rest[:2]))
+    opposite = trainer.data.InMemory(data={**arrays(), "y": -arrays()["y"]}, batch_size=20)
+    run = make_trainer(
+        workdir=tmp_path,
+        evals={"eval": trainer.Evaluator(ds=opposite, every=2, at_start=True)},
+        checkpointer=Checkpointer(keep_last=1, best_metric="eval/losses/total"),
+        early_stopping_patience=3,
+        model=Exported(),
+        freeze=["body"],
+        ema_decay=0.5,
+    )
+    dataclasses.replace(run, stop_after_steps=3).train()
+    assert run.train()[0].step > 3
+    [(weights, step)] = exported
+    assert step == 2 == run.restore().step
+    assert_same(weights, run.restore(2).for_inference.all_params)

@@ -90,6 +90,28 @@ def test_two_objectives_match_two_optimizers(step, microbatch_size):
     assert state.step == 3 and {"losses/fit", "losses/small"} < aux.compute().keys()
 
 
+@pytest.mark.parametrize(
+    "optimizer", [adam(0.1), optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(0.1, 0, 4))]
+)
+def test_one_optimizer_for_both_turns_equals_one_for_each(optimizer):
+    separate = optax.partition({"head": optimizer, "body": optimizer}, {"head": "head", "body": "body"})
+    shared, each = (make(TakingTurns(), optimizer=it).train()[0].params for it in (optimizer, separate))
+    assert_close(shared, each)
+
+
+def test_a_schedule_follows_the_updates_however_many_turns_each_has():
+    class Thrice(trainer.TrainStep):
+        def _step(self, state, batch):
+            for _ in range(3):
+                context = self.compute_gradients(state, batch, wrt=["head"])
+                ones = {**context.grads, "head": optax.tree.ones_like(context.grads["head"])}
+                state, context = self.apply_gradients(state, context.replace(grads=ones))
+            return state, context
+
+    state, _ = make(Thrice(), optimizer=optax.sgd(lambda step: 10.0**step)).train()
+    assert_close(state.params["head"]["bias"], np.array([-333.0]))
+
+
 def test_the_loss_scale_keeps_small_gradients_and_an_overflow_undoes_both_turns():
     losses = {name: dataclasses.replace(loss, weight=1e-9) for name, loss in LOSSES.items()}
 

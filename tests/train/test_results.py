@@ -50,9 +50,10 @@ def test_the_history_is_what_was_logged(saved, in_memory):
     assert make_trainer().history() == []
 
 
-def test_restore_gives_the_newest_a_numbered_or_the_best_state(saved, in_memory):
+def test_restore_gives_the_last_a_numbered_or_by_default_the_best_state(saved, in_memory):
     run, last = saved
-    assert_same(run.restore(), last)
+    assert_same(run.restore("last"), last)
+    assert run.restore().step == 5
     assert [int(run.restore(step).step) for step in ("best", np.int64(10), 0)] == [5, 10, 0]
     assert run.evaluate("best")["eval"]["losses/total"] == logged(run.workdir, "eval")[0]["losses/total"]
     assert_same(in_memory[0].restore(), in_memory[1])
@@ -60,9 +61,9 @@ def test_restore_gives_the_newest_a_numbered_or_the_best_state(saved, in_memory)
 
 def test_predict_uses_the_averaged_weights_of_the_chosen_step(saved):
     run, last = saved
-    assert_close(run.predict({"x": X}), by_hand(last.for_inference.all_params))
+    assert_close(run.predict({"x": X}, step="last"), by_hand(last.for_inference.all_params))
     best = run.restore("best")
-    for step in ("best", best):
+    for step in (None, "best", best):
         assert_close(run.predict(X, step=step), by_hand(best.for_inference.all_params))
 
 
@@ -127,7 +128,7 @@ def test_it_all_works_on_a_thread_with_a_running_event_loop(tmp_path):
         (X, {"temperature": 1.0}, "generating text"),
         (X, {"stpe": 1}, "no option 'stpe'"),
         (X, {"step": 2}, "only the last step, 3"),
-        (X, {"step": "last"}, 'a number, "best" or None'),
+        (X, {"step": "first"}, 'a number, "best", "last" or None'),
         (X, {"step": "best"}, "without checkpointer.best_metric"),
     ],
 )

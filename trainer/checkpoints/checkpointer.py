@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from trainer.checkpoints.checksums import digest_of
 from trainer.checkpoints.reading import FROZEN_FOLDER, Checkpoint, split_frozen
 from trainer.checkpoints.storage import DamagedCheckpoint, Saver, can_retry_saves
 from trainer.core import trees
+from trainer.core.direction import Mode, mode_of
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, TrainingError, check_at_least_one
 from trainer.system import console, files, hosts
@@ -32,11 +33,12 @@ class Checkpointer:
         save_interval_steps: The number of updates between two checkpoints.
         keep_last: How many of the newest checkpoints to keep. `None` keeps all.
         best_metric: An evaluator's name and one of its values, as in `"eval/losses/total"`. Every step that the
-            evaluator runs at is then saved, and the best of them is kept too.
-        best_mode: Whether the lowest or the highest value is the best.
+            evaluator runs at is then saved. The best of them is kept too, and is the one that is exported.
+        best_mode: Whether the lowest or the highest value is the best. By default the metric's name decides, and a name
+            that does not tell is an error.
 
     Example:
-        >>> checkpointer = trainer.checkpoints.Checkpointer(best_metric="eval/metrics/accuracy", best_mode="max")
+        >>> checkpointer = trainer.checkpoints.Checkpointer(best_metric="eval/metrics/accuracy")
         >>> checkpointer.best_step({100: 0.7, 200: 0.9, 300: 0.8})
         200
     """
@@ -44,10 +46,15 @@ class Checkpointer:
     save_interval_steps: int = 500
     keep_last: int | None = 2
     best_metric: str | None = None
-    best_mode: Literal["min", "max"] = "min"
+    best_mode: Mode | None = None
 
     def __post_init__(self) -> None:
         check_at_least_one(self, "save_interval_steps", "keep_last")
+        _ = self._mode  # A name that does not tell is reported before training.
+
+    @property
+    def _mode(self) -> Mode | None:
+        return self.best_mode or (mode_of(self.best_metric, "best_mode") if self.best_metric else None)
 
     def best_step(self, values: Mapping[int, float]) -> int | None:
         """Finds the earliest step with the best value.
@@ -58,7 +65,19 @@ class Checkpointer:
         Returns:
             The step, or `None` if there are no values.
         """
-        return (min if self.best_mode == "min" else max)(sorted(values), key=values.__getitem__, default=None)
+        return (max if self._mode == "max" else min)(sorted(values), key=values.__getitem__, default=None)
+
+    def best_saved_step(self, values: Mapping[int, float], folder: epath.Path) -> int | None:
+        """Finds the best of the steps that have a checkpoint. The model before training has none.
+
+        Args:
+            values: The value of `best_metric` at each step that was evaluated.
+            folder: The run's checkpoints.
+
+        Returns:
+            The step, or `None` if no saved step has a value.
+        """
+        return self.best_step({step: values[step] for step in steps.steps_in(folder) if step in values})
 
 
 class Checkpoints:

@@ -55,7 +55,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = Parser(prog="python -m trainer eval", description="Evaluates a run. --cfg.PATH=VALUE changes its config.")
     parser.add_argument("run", metavar="RUN", help="a run's directory")
     parser.add_argument("paths", metavar="FILE", nargs="*", help="the data; by default the run's own evaluation data")
-    parser.add_argument("--step", type=step_or_best, help="a number or best; by default the newest; 0 is untrained")
+    parser.add_argument("--step", type=step_or_best, help="a number, best or last; by default as in the export")
     parser.add_argument("--output", metavar="JSON", help="also write the values to this file")
     parser.add_argument("--follow", action="store_true", help="evaluate each checkpoint until the run ends")
     parser.add_argument("--name", help="with --follow: log the results as eval.NAME (default: follow)")

@@ -1,7 +1,7 @@
 """Parsing that every command shares: its own flags, and `--cfg.PATH=VALUE` overrides."""
 
 import argparse
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from trainer.errors import ConfigError, suggest
 
@@ -43,8 +43,8 @@ class Parser(argparse.ArgumentParser):
         return flags, overrides
 
 
-def step_or_best(text: str) -> int | Literal["best"]:
+def step_or_best(text: str) -> int | str:
     """Reads the value of a `--step` flag."""
-    if text != "best" and not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a number or best, not {text!r}")
-    return "best" if text == "best" else int(text)
+    if text not in ("best", "last") and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a number, best or last, not {text!r}")
+    return int(text) if text.isdecimal() else text

@@ -12,6 +12,7 @@ from trainer import config
 from trainer.cli.flags import Parser
 from trainer.config.flag_values import split_outside_brackets
 from trainer.config.loading import load_sweep
+from trainer.core.direction import mode_of
 from trainer.errors import ConfigError, Interrupted, TrainingError, stop_signals
 from trainer.runs.directory import RunDirectory
 from trainer.runs.record import default_workdir
@@ -33,8 +34,9 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--grid", action="append", metavar="PATH=A,B", help="one axis; by default the config's sweep()")
     parser.add_argument("--index", type=int, metavar="N", help="train only this point, counted from 0")
     parser.add_argument("--metric", default="eval/losses/total", help="what to rank by (default: %(default)s)")
-    parser.add_argument("--mode", choices=("min", "max"), help="by default min for a loss, and otherwise max")
+    parser.add_argument("--mode", choices=("min", "max"), help="which is better; by default the metric's name decides")
     flags, overrides = parser.parse(argv)
+    mode = flags.mode or mode_of(flags.metric, "--mode")
     cfg = config.override(config.load(flags.cfg), overrides)
     points = _points(dict(map(_axis, flags.grid)) if flags.grid else load_sweep(flags.cfg))
     if flags.index is not None and not 0 <= flags.index < len(points):
@@ -52,7 +54,7 @@ def run(argv: list[str]) -> None:
         if not _train(flags.cfg, [*overrides, *_assignments(points[index]), *places]):
             failed.add(index)
     outcomes = [Outcome.read(point, RunDirectory(workdirs[n]), failed=n in failed) for n, point in enumerate(points)]
-    ranking = Ranking(outcomes, flags.metric, flags.mode or ("min" if "loss" in flags.metric else "max"))
+    ranking = Ranking(outcomes, flags.metric, mode)
     files.write_atomically(folder / "results.csv", ranking.csv().encode())
     console.say(f"\n{ranking.table()}\nThe table is in {files.shown(folder / 'results.csv')}")
     if failed:

@@ -8,12 +8,13 @@ import jax
 
 from trainer.core.keys import Key, keys_of
 from trainer.core.states import Average, State
+from trainer.core.subclassing import Subclassable
 
 __all__ = ["Loss"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Loss:
+class Loss(Subclassable):
     """The base class of losses.
 
     Declare the inputs as `Key` fields and write `get_values`. For anything but a masked mean, write `get_state`.
@@ -65,3 +66,8 @@ class Loss:
     def breaks_on_nan(self) -> bool:
         """Whether a NaN value of this loss stops the run at once."""
         return False
+
+    @property
+    def has_users_code(self) -> bool:
+        """Whether a launch has to find out if this loss can be computed in microbatches."""
+        return not type(self).__module__.startswith("trainer.")

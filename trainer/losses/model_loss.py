@@ -71,6 +71,10 @@ class ModelLoss(Loss):
         """Returns the object that holds the loss, given the value of each key except `batch`, `count` and `mask`."""
         return inputs["preds"]
 
+    @property
+    def has_users_code(self) -> bool:
+        return True
+
     def _may_average(self, extra_axes: int) -> bool:
         return extra_axes == 0  # More axes are likelier to be logits than losses.
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from trainer.core.keys import keys_of
 from trainer.core.states import State
+from trainer.core.subclassing import Subclassable
 
 __all__ = ["Metric"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Metric:
+class Metric(Subclassable):
     """The base class of metrics. Declare the inputs as `Key` fields and write `get_state`.
 
     Example:

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+import fsspec.config
 from etils import epath
 
 from trainer.errors import StorageError
@@ -20,6 +21,10 @@ SECONDS_BEFORE_RETRIES = (0.2, 1.0, 3.0)
 STORAGE_ERRORS = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT)
 
 _READ_SIZE = 1 << 22
+
+# By default a bucket's listings are kept for good, and so would never show what another process has written since.
+for _protocol in ("gcs", "s3", "az"):
+    fsspec.config.conf.setdefault(_protocol, {})["use_listings_cache"] = False
 
 
 def retry(action: Callable[[], T], purpose: str) -> T:

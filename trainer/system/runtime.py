@@ -6,7 +6,8 @@ import importlib.util
 import os
 import pathlib
 import sys
-import warnings
+
+from trainer.errors import ConfigError
 
 # With its YNNPACK fusions, the CPU compiler of these versions can return wrong values from a jitted forward pass.
 # 0.10.2 is known to, 0.12.1 is known not to, and the releases between are treated as affected.
@@ -14,6 +15,8 @@ _MISCOMPILING_JAX = ((0, 10), (0, 12))
 _FUSION_FLAG = "--xla_cpu_experimental_ynn_fusion_type"
 _MOST_BYTES_OF_PROGRAMS = 5 * 10**9
 _ACCELERATOR_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
+
+_cpu_miscompiles = False  # JAX reads its flags only as it starts, so this holds for the rest of the process.
 
 
 def safe_xla_flags(jax_version: str, flags: str) -> str:
@@ -25,16 +28,21 @@ def safe_xla_flags(jax_version: str, flags: str) -> str:
 
 
 def avoid_cpu_miscompilation() -> None:
+    global _cpu_miscompiles
     flags = os.environ.get("XLA_FLAGS", "")
     safe = safe_xla_flags(importlib.metadata.version("jaxlib"), flags)
     if safe == flags:
         return
     os.environ["XLA_FLAGS"] = safe
-    if "jax" in sys.modules and _jax_has_started():
-        warnings.warn(
-            "This JAX version can compute wrong values on a CPU, and it has started too early for the fault to be "
-            f"switched off. Import trainer before using JAX, or set XLA_FLAGS={_FUSION_FLAG}=",
-            stacklevel=3,
+    _cpu_miscompiles = "jax" in sys.modules and _jax_has_started()
+
+
+def check_compiler(platform: str) -> None:
+    """Raises if the programs of this process could give wrong values on such a device."""
+    if _cpu_miscompiles and platform == "cpu":
+        raise ConfigError(
+            "this version of JAX can compute wrong values on a CPU, and it started too early for the fault to be "
+            f"switched off. Restart Python and import trainer before using JAX, or set XLA_FLAGS={_FUSION_FLAG}="
         )
 
 

@@ -104,7 +104,8 @@ class Auxiliaries:
         context = self.observe(context)
         if context.loss_total is None:
             context = context.replace(loss_total=self.total(context.loss_states, context.step))
-        context = self.observe_whole(context)
+        finished = {name: _of_one_update(state) for name, state in context.loss_states.items()}
+        context = self.observe_whole(context).replace(loss_states=finished)
         if context.grads is None:
             return context
         grad_norm = Average.of(optax.tree.norm(context.grads))
@@ -150,6 +151,11 @@ class Auxiliaries:
             return getattr(item, method)(**inputs)
         except UserError as error:
             raise type(error)(f"{self.field_prefix}{field}: {error}") from None
+
+
+def _of_one_update(state: State) -> State:
+    """A coupled loss becomes its value, or a log line would couple the examples of all the updates that it covers."""
+    return Average.of(state.compute()) if type(state).coupling is State.coupling else state
 
 
 def looks_at_microbatch(item: Metric) -> bool:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from trainer.errors import ConfigError
-from trainer.system import console, devices
+from trainer.system import console, devices, runtime
 
 _PASSES = "xla_disable_hlo_passes"
 
@@ -17,6 +17,7 @@ _PASSES = "xla_disable_hlo_passes"
 def compiler_options(*, deterministic: bool) -> dict[str, Any]:
     """The target's options, but for those that the user has set in the environment. Lists of passes are joined."""
     target = devices.current()
+    runtime.check_compiler(target.local_device.platform)
     needed = dict(target.deterministic_options if deterministic else ())
     if unknown := [name for name, value in needed.items() if not _is_known(target, name, value)]:
         raise ConfigError(f"deterministic=True needs the XLA option {unknown[0]}, which this version of JAX lacks.")

@@ -9,7 +9,8 @@ import numpy as np
 
 from trainer.core.context import Context
 from trainer.core.from_root import from_root
-from trainer.core.microbatches import each_microbatch, sample_of
+from trainer.core.microbatches import Microbatches, each_microbatch, sample_of
+from trainer.core.subclassing import Subclassable
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
 from trainer.data.held_out import HeldOut
@@ -20,6 +21,7 @@ from trainer.metrics.base import Metric
 from trainer.models.protocol import AnyModel
 from trainer.summaries.base import Summary
 from trainer.system import console
+from trainer.train import coupling
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState, needs_update
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
@@ -42,7 +44,7 @@ class Evaluation(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BaseEvaluator:
+class BaseEvaluator(Subclassable):
     """Runs at the end of training, and on a schedule if it has one. Its name in `evals` is its `split` in the logs.
 
     Attributes:
@@ -70,8 +72,8 @@ class BaseEvaluator:
         """Returns the same evaluator for the data in the files at `paths`."""
         return dataclasses.replace(self, ds=HeldOut(path=paths))
 
-    def start(self, name: str, trainstep: TrainStep) -> Evaluation:
-        """Returns what evaluates the model of `trainstep` under this `name`."""
+    def start(self, name: str, trainstep: TrainStep, total_steps: Callable[[], int]) -> Evaluation:
+        """Returns what evaluates the model of `trainstep` under this `name`. `total_steps` gives the run's length."""
         raise NotImplementedError
 
 
@@ -94,9 +96,9 @@ class Evaluator(BaseEvaluator):
     metrics: Mapping[str, Metric] = from_root("train_metrics", {})
     summaries: Mapping[str, Summary] = dataclasses.field(default_factory=dict)
 
-    def start(self, name: str, trainstep: TrainStep) -> Evaluation:
+    def start(self, name: str, trainstep: TrainStep, total_steps: Callable[[], int]) -> Evaluation:
         aux = self.auxiliaries(name, trainstep.model)
-        return _ForwardPasses(name, dataclasses.replace(trainstep, aux=aux, frozen_models=trainstep.all_frozen_models))
+        return ForwardPasses(name, dataclasses.replace(trainstep, aux=aux, frozen_models=trainstep.all_frozen_models))
 
     def auxiliaries(self, name: str, model: AnyModel) -> Auxiliaries:
         """Returns what it computes, with the model's own losses."""
@@ -106,7 +108,7 @@ class Evaluator(BaseEvaluator):
         )
 
 
-class _ForwardPasses:
+class ForwardPasses:
     """Compiles once for each shape of microbatch."""
 
     def __init__(self, name: str, trainstep: TrainStep) -> None:
@@ -119,6 +121,15 @@ class _ForwardPasses:
         batch = dataset.collator(self._trainstep.sharding.batch_shards)(dataset.once()[0])
         jax.eval_shape(self._microbatch_states, state_shapes, sample_of(batch.arrays), np.int32(0))
         jax.eval_shape(self._observe_weights, state_shapes)
+
+    def check_coupling(self, state: TrainState, dataset: Dataset, update_size: int) -> None:
+        """A loss that couples examples means something only on all of them, or on whole batches like training's."""
+        collate, blocks = dataset.collator(self._trainstep.sharding.batch_shards), dataset.once()
+        is_split = isinstance(collate(blocks[0]).arrays, Microbatches)
+        if is_split or dataset.pipeline.batch_size != update_size:
+            batches = (collate(block).arrays for block in blocks[: 2 * coupling.TRIALS])
+            remedy = f"evaluate with training's batch_size, {update_size}, and no microbatch_size"
+            coupling.refuse_coupled_losses(self._trainstep, state, batches, remedy)
 
     def run(self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]) -> dict[str, Any]:
         sharding, state = self._trainstep.sharding, state.for_inference

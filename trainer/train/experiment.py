@@ -49,7 +49,7 @@ class Experiment:
         train_ds: The training data: a pipeline, or a feed of your own.
         eval_ds: What the evaluators read unless they name their own data. `None` turns them off.
         optimizer: Any optax transformation.
-        schedules: Functions of the step, or numbers, to log. Pass them on with `cfg.ref.schedules[name]`.
+        schedules: Functions of the step, or numbers, which are logged. Pass each on with `cfg.ref.schedules[name]`.
         rng_streams: The random keys that the model is given, such as `dropout`.
         sharding: The mesh of devices, and how the state and the batch are split over it.
         init_transform: Loads or changes the weights before the first update, after the model has loaded its own.

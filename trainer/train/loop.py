@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,14 +11,16 @@ from etils import epath
 
 from trainer.checkpoints.checkpointer import Checkpoints
 from trainer.checkpoints.storage import can_retry_saves
+from trainer.core.context import FROZEN
 from trainer.core.microbatches import each_microbatch
+from trainer.core.trees import Tree
 from trainer.data.feed import Batch, Launch, as_saved
 from trainer.errors import ConfigError, Interrupted, TrainingError, suggest
 from trainer.models.hooks import hooks_of
 from trainer.runs import export
 from trainer.runs.claim import take_over
 from trainer.runs.directory import RunDirectory
-from trainer.runs.history import History
+from trainer.runs.history import History, read_rows
 from trainer.system import console, files, hosts
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.callbacks import Profile
@@ -25,9 +28,9 @@ from trainer.train.current_model import StepModel
 from trainer.train.interval import Interval
 from trainer.train.plan import Plan
 from trainer.train.prefetch import Placed, prefetched
-from trainer.train.scoring import StepScoring
 from trainer.train.state import TrainState
 from trainer.train.stopping import StopRequest
+from trainer.writers.base import ShowsStatus, Writer
 
 
 class Run:
@@ -73,15 +76,18 @@ class Run:
         if start > total:
             raise ConfigError(f"{self._directory} is already at step {start}, and the run is to have {total} steps.")
         end = min(total, start + (self._trainer.stop_after_steps or total))
+        if not self._finished:
+            self._plan.check_coupling(self._state)
         hosts.on_first(lambda: files.retry(self._prepare_workdir, f"write to {self._directory}"))
         with contextlib.ExitStack() as stack:
             for writer in self._writers:
-                writer.open(self._directory.path if self._directory else None, start)
-                stack.callback(writer.close)
+                stack.enter_context(_opened(writer, self._directory, start))
             if start:
                 console.say(
                     f"This run has finished, at step {start}." if self._finished else f"Resuming at step {start}."
                 )
+            if start and not self._finished:
+                self._say_changed_schedules()
             self._prepare_data(end)
             for callback in self._callbacks:
                 callback.on_start(start, self._state)
@@ -91,6 +97,7 @@ class Run:
                 self._train_until(end)
                 self._save_and_wait()
                 self._prune()
+            self._account_for_skipped_updates()
             if self._finished:
                 self._finish()
             else:
@@ -102,6 +109,24 @@ class Run:
             if self._step < self._trainer.total_steps:
                 train = self._trainer.datasets.by_split.get("train")
                 export.prepare_export(self._plan.trainstep.model, train.pipeline if train else None, self._directory)
+
+    def _say_changed_schedules(self) -> None:
+        """A schedule that follows the run's length jumps when the length changes, as it does with more epochs."""
+        rows = read_rows(self._directory.metrics_file) if self._directory else []
+        if not (logged := [row for row in rows if row["split"] == "train"]):
+            return
+        row = logged[-1]
+        applied_then = max(0, row["step"] - 1 - row.get("metrics/skipped_updates", 0))
+        applied_now = self._step - int(self._state.guard.skipped)
+        for name, schedule in self._trainer.schedules.items():
+            old = row.get(f"schedules/{name}")
+            then, now = (float(schedule(n) if callable(schedule) else schedule) for n in (applied_then, applied_now))
+            if old is not None and not math.isclose(then, old, rel_tol=1e-3):
+                factor = f", {now / old:.3g} times as much" if old else ""
+                console.say(
+                    f"schedules.{name} was {old:.3g} at step {row['step']}. In this run of "
+                    f"{self._trainer.total_steps} updates, it goes on at {now:.3g}{factor}."
+                )
 
     def _prepare_data(self, end: int) -> None:
         trainer, steps = self._trainer, range(self._step + 1, end + 1)
@@ -115,10 +140,10 @@ class Run:
         }
         cache = RunDirectory(trainer.shared_cache) if trainer.shared_cache else self._directory
         model = self._plan.initial_model(self._state, self._weight_digests, cache.model_columns if cache else None)
-        if self._step and steps and not self._position:
-            console.say("train_ds saved no position, so its batches start over. Give each Batch a `resume_at`.")
         current = StepModel(self._plan.trainstep)
-        self._launch = Launch(position=self._position, updates=len(steps), model=model, current=current)
+        self._launch = Launch(
+            position=self._position, updates=len(steps), total_steps=total, model=model, current=current
+        )
         self._batches = iter(self._feed.batches(self._launch) if steps else ())
         self._evaluation_data = self._plan.evaluation_data(coming, model)
         model.unload()
@@ -156,6 +181,11 @@ class Run:
     def _update(self, batch: Batch, flops: float) -> bool:
         """Starts one update and logs it if it is due. Says whether there is a newer result to show."""
         trainer, interval, examples = self._trainer, self._interval, self._feed.examples
+        if self._checkpoints and not batch.resume_at:
+            raise ConfigError(
+                "train_ds gave a Batch without `resume_at`, so a resumed run would repeat its data. Give each Batch "
+                "the position that follows it, as in resume_at={'next': number + 1}, and start from `launch.position`."
+            )
         self._step += 1
         self._position = batch.resume_at
         self.history.write_rollouts(self._step, batch.rollouts)
@@ -236,7 +266,7 @@ class Run:
     def _prune(self) -> None:
         self._finish_saving()
         if self._checkpoints:
-            self._checkpoints.prune(self._trainer.checkpointer.keep_last, also_keep=[self._best_step])
+            self._checkpoints.prune(self._trainer.checkpointer.keep_last, also_keep=[self._best_saved_step()])
 
     def _is_evaluation_due(self, name: str) -> bool:
         """Whether an evaluator is due at this step and has not run."""
@@ -267,6 +297,13 @@ class Run:
         checkpointer = self._trainer.checkpointer
         return checkpointer.best_step(self.history.series(checkpointer.best_metric or ""))
 
+    def _best_saved_step(self) -> int | None:
+        checkpointer, checkpoints = self._trainer.checkpointer, self._checkpoints
+        if not checkpointer.best_metric or not checkpoints:
+            return None
+        values = self.history.series(checkpointer.best_metric)
+        return hosts.on_first(lambda: checkpointer.best_saved_step(values, checkpoints.folder))
+
     @property
     def _finished(self) -> bool:
         """Whether the run has all its steps, or has gone too many evaluations without a better result."""
@@ -276,22 +313,66 @@ class Run:
         evaluated, best = self.history.series(self._trainer.checkpointer.best_metric or ""), self._best_step
         return best is not None and sum(step > best for step in evaluated) >= patience
 
-    def _export(self, directory: RunDirectory) -> epath.Path | None:
+    def _account_for_skipped_updates(self) -> None:
+        skipped = int(self._state.guard.skipped)
+        total = f"{skipped:,} of {self._step:,} updates were skipped, because their loss or gradient was not finite."
+        if self._finished and skipped > self._step / 2:
+            raise TrainingError(
+                f"{total} That is most of the run, so it has failed. Its checkpoints are kept. To find the cause, "
+                "launch it with --fresh and checkify_error_categories=[nan]."
+            )
+        if skipped:
+            console.say(total)
+
+    def _weights_at(self, step: int) -> Tree:
+        """The weights to export. Those of an earlier step are read without the frozen ones, which never change."""
+        if step == self._step or not self._checkpoints:
+            return self._state.for_inference.all_params
+        shapes = self._plan.state_shapes
+        changing = {name: tree for name, tree in shapes.collections.items() if name != FROZEN}
+        wanted = shapes.replace(collections=changing, opt_state=None, frozen_models={})
+        state, _ = self._checkpoints.restore(step, wanted)
+        return state.replace(collections={**self._state.collections, **state.collections}).for_inference.all_params
+
+    def _export(self, directory: RunDirectory, step: int) -> epath.Path | None:
+        model = self._plan.trainstep.model
+        if not hooks_of(model).has_export():
+            return None
+        params = self._weights_at(step)
+
         def write() -> epath.Path | None:
-            model, params = self._plan.trainstep.model, self._state.for_inference.all_params
-            scoring = StepScoring(self._trainer, self._state.collections)
-            return export.export_final(model, params, self._step, directory, scoring)
+            return export.export_final(model, params, step, directory)
 
         return files.retry(write, f"export to {directory}") if can_retry_saves(directory.path) else write()
 
     def _finish(self) -> None:
+        self._feed.check_learned(self._position)
+        metric, best = self._trainer.checkpointer.best_metric, self._best_saved_step()
         if self._step < self._trainer.total_steps:
-            console.say(f"Stopped early: {self._trainer.checkpointer.best_metric} was best at step {self._best_step}.")
-        exported = self._directory and self._export(self._directory)
+            console.say(f"Stopped early: {metric} was best at step {self._best_step}.")
+        exported = self._directory and self._export(self._directory, best or self._step)
         for part in self.history.describe(self._step):
             console.say(part)
+        if metric and best:
+            values = self.history.series(metric)
+            console.say(f"The run's result is step {best}, the best saved step by {metric} ({values[best]:.4g}).")
+            if self._best_step == 0:
+                console.say(f"That is no better than the model was before training ({values[0]:.4g}).")
         if self._directory:
             hosts.on_first(self._directory.mark_finished)
             console.say(f"Results are in {files.shown(self._directory.path)}")
         if exported:
             console.say(f"The trained model is in {files.shown(exported)}")
+
+
+@contextlib.contextmanager
+def _opened(writer: Writer, directory: RunDirectory | None, step: int) -> Iterator[None]:
+    writer.open(directory.path if directory else None, step)
+    try:
+        yield
+    except BaseException:
+        if isinstance(writer, ShowsStatus):
+            writer.fail()
+        raise
+    finally:
+        writer.close()

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, Self
 
 import jax
@@ -20,14 +20,17 @@ from trainer.errors import ConfigError, DataError, blaming, suggest
 from trainer.models.calling import as_model
 from trainer.models.hooks import hooks_of
 from trainer.system import console, devices
+from trainer.train import coupling
 from trainer.train.auxiliaries import PER_MICROBATCH, AuxiliariesState
 from trainer.train.current_model import StepModel
+from trainer.train.evaluator import ForwardPasses
 from trainer.train.experiment import Experiment
 from trainer.train.initial_model import InitialWeights
 from trainer.train.initialize import placed_shapes
 from trainer.train.precision import resolve_precision
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
+from trainer.train.unused_schedules import check_schedules_are_used
 
 _MOST_MEMORY_FOR_STATE = 0.6  # The rest is for activations.
 _CHECKS = {
@@ -43,7 +46,10 @@ class Plan:
     def __init__(self, trainer: Experiment, trainstep: TrainStep) -> None:
         self.trainer = trainer
         self.trainstep = trainstep
-        self.evaluations = {name: trainer.evals[name].start(name, trainstep) for name in trainer.datasets.evals}
+        self.evaluations = {
+            name: trainer.evals[name].start(name, trainstep, lambda: trainer.total_steps)
+            for name in trainer.datasets.evals
+        }
 
     @classmethod
     def fitting(cls, trainer: Experiment) -> Self:
@@ -117,8 +123,9 @@ class Plan:
         for name, frozen in self.trainstep.all_frozen_models.items():
             if frozen.model is not None and (train := self.trainer.datasets.by_split.get("train")):
                 with blaming(f"the frozen model {name!r}"):
-                    hooks_of(frozen.module(self.trainstep.model)).check_as_frozen(train.pipeline)
+                    hooks_of(self.trainstep.frozen_steps[name].model).check_as_frozen(train.pipeline)
         self.trainer.datasets.feed.check(self._dry_launch())
+        check_schedules_are_used(self.trainer)
         jax.eval_shape(self.step, self.state_shapes, self.batch_shapes)
         data = self.evaluation_data((), self.initial_model(None, {}))
         logged = {name: self.evaluations[name].check(self.state_shapes, dataset) for name, dataset in data.items()}
@@ -130,6 +137,27 @@ class Plan:
             raise ConfigError(f"checkpointer.best_metric needs evaluations to choose from: set evals.{name}.every.")
         if best is not None and (names := logged[name]) and (value := best.partition("/")[2]) not in names:
             raise ConfigError(f"checkpointer.best_metric: {name} has no {value!r}. {suggest(value, names)}")
+
+    def check_coupling(self, state: TrainState) -> None:
+        """Raises if a loss of the user's would change with the way that this launch splits its examples."""
+
+        def batches() -> Iterator[Tree]:
+            yield from (batch.arrays for batch in self.first_batches(2 * coupling.TRIALS))
+
+        if self._splits_updates():
+            remedy = "make each update one microbatch by unsetting train_ds.microbatch_size"
+            coupling.refuse_coupled_losses(self.trainstep, state, batches(), remedy)
+        for name, dataset in self.evaluation_data((), self.initial_model(None, {})).items():
+            if isinstance(evaluation := self.evaluations[name], ForwardPasses):
+                evaluation.check_coupling(state, dataset, self.trainer.train_ds.batch_size)
+
+    def _splits_updates(self) -> bool:
+        """On any mesh, a loss sees a plain batch whole. But replicas may each take their own rows of a microbatch."""
+        batch, sharding = self.batch_shapes, self.trainstep.sharding
+        if not isinstance(batch, Microbatches):
+            return False
+        with sharding.placing():
+            return sum(stack.capacity for stack in batch.stacks) > 1 or sharding.has_separate_replicas(batch)
 
     def key_shapes(self) -> dict[str, Tree]:
         """The shapes at every key of the model, the losses and the metrics that reads a microbatch."""

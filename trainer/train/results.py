@@ -1,7 +1,7 @@
 """Finds what a trainer has produced: its logged values, and its state at a step."""
 
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
@@ -14,8 +14,8 @@ from trainer.runs.history import Row, read_history, series
 from trainer.train.loop import Run
 from trainer.train.state import TrainState
 
-Step = int | Literal["best"] | None
-"""A number of updates, `"best"` by `checkpointer.best_metric`, or `None` for the newest."""
+Step = int | Literal["best", "last"] | None
+"""A number of updates, `"best"` by `checkpointer.best_metric`, or `"last"`. `None` is the best if there is one."""
 
 
 class Results:
@@ -39,10 +39,17 @@ class Results:
 
     def choose(self, step: Step) -> int:
         """The number of a step whose state can be had. Step 0 always can, because it is made again."""
-        if step == "best":
-            step = best_step(self.history(), self._checkpointer)
-        if isinstance(step, bool) or not isinstance(step, numbers.Integral | None):
-            raise ConfigError(f'step must be a number, "best" or None, not {step!r}.')
+        if step is None:
+            step = self._best_step() if self.directory else None
+        elif step == "last":
+            step = None
+        elif step == "best":
+            if self._checkpointer.best_metric is None:
+                raise ConfigError("there is no best step without checkpointer.best_metric, such as eval/losses/total.")
+            if (step := self._best_step()) is None:
+                raise ConfigError(f"there is no best step: no saved step has a {self._checkpointer.best_metric}.")
+        elif isinstance(step, bool) or not isinstance(step, numbers.Integral):
+            raise ConfigError(f'step must be a number, "best", "last" or None, not {step!r}.')
         if step == 0:
             return 0
         if self.directory is not None:
@@ -62,6 +69,14 @@ class Results:
             return self._state_in_memory(), {}
         return Checkpoints(self.directory.checkpoints, initial).restore(step, shapes())
 
+    def _best_step(self) -> int | None:
+        if (metric := self._checkpointer.best_metric) is None:
+            return None
+        values = series(self.history(), metric)
+        if self.directory is None:
+            return self._checkpointer.best_step(values)
+        return self._checkpointer.best_saved_step(values, self.directory.checkpoints)
+
     def _state_in_memory(self) -> TrainState:
         if self.run_in_memory is None:
             raise ConfigError("there is no trained model yet: call train() first, or give the workdir of a run.")
@@ -69,11 +84,3 @@ class Results:
         if any(leaf.is_deleted() for leaf in jax.tree.leaves(state.params)):
             raise ConfigError("the trained state has been donated to a step, and there is no workdir to load it from.")
         return state
-
-
-def best_step(rows: Iterable[Row], checkpointer: Checkpointer) -> int:
-    if checkpointer.best_metric is None:
-        raise ConfigError("there is no best step without checkpointer.best_metric, such as eval/losses/total.")
-    if (step := checkpointer.best_step(series(rows, checkpointer.best_metric))) is None:
-        raise ConfigError(f"there is no best step, because the run has logged no {checkpointer.best_metric}.")
-    return step

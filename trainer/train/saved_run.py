@@ -20,12 +20,11 @@ from trainer.data.inputs import Inputs
 from trainer.errors import ConfigError, ModelError
 from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
 from trainer.runs.directory import RunDirectory
-from trainer.runs.history import read_history
 from trainer.runs.record import changed
 from trainer.system import console, files
 from trainer.train.initialize import placed_shapes
 from trainer.train.predicting import Predicting
-from trainer.train.results import Results, Step, best_step
+from trainer.train.results import Results, Step
 from trainer.train.sharding import ShardingStrategy, sharding_for_inference
 from trainer.train.trainer import Trainer, build_trainer
 
@@ -78,10 +77,9 @@ class SavedRun:
 
     def choose_step(self, step: Step) -> int:
         """Returns the number of a saved step. A live run does not prune it for as long as this object exists."""
-        if step == "best":
-            with self.where_launched():
-                step = best_step(read_history(self.directory), self.trainer.checkpointer)
-        return self._steps_in_use.enter_context(reading_step(self.directory.checkpoints, step))
+        with self.where_launched():
+            number = Results(self.directory, self.trainer.checkpointer).choose(step)
+        return self._steps_in_use.enter_context(reading_step(self.directory.checkpoints, number))
 
     def predictions(self, inputs: Inputs, step: int, sampling: Mapping[str, Any]) -> Iterator[Any]:
         """Gives what `Trainer.predict` does, one row at a time."""

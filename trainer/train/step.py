@@ -17,6 +17,7 @@ from trainer.core.context import FROZEN, Context
 from trainer.core.from_root import adjust, from_root, inherit, is_given
 from trainer.core.microbatches import sample_of
 from trainer.core.quantized import count_parameters, quantized_in
+from trainer.core.subclassing import Subclassable
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, UserError
 from trainer.models import calling
@@ -24,12 +25,11 @@ from trainer.models.frozen import FrozenModel
 from trainer.models.hooks import has_attached_hooks, hooks_of
 from trainer.models.protocol import AnyModel
 from trainer.system import devices, placement
-from trainer.train import guard, initialize
+from trainer.train import guard, initialize, turns
 from trainer.train.accumulate import accumulate, accumulate_in_replicas
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
 from trainer.train.compiler_options import compiler_options
 from trainer.train.guard import DynamicLossScale, GuardState, StaticLossScale
-from trainer.train.partial_update import hold_others
 from trainer.train.precision import Precision, resolve_precision
 from trainer.train.rng import RngStreams
 from trainer.train.sharding import ShardingStrategy
@@ -41,7 +41,7 @@ _MOST_MEMORY_PLANNED = 0.92  # The rest is for what an estimate misses, for batc
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainStep:
+class TrainStep(Subclassable):
     """Initializes the train state and updates it. Every field but `aux` defaults to the `Trainer`'s of that name.
 
     For an update of your own, override `_step` and build it from `compute_gradients` and `apply_gradients`. They take
@@ -168,9 +168,10 @@ class TrainStep:
         Returns:
             The new state, and the context with its `updates` and `opt_state`.
         """
-        updates, opt_state = self.optimizer.update(context.grads, state.opt_state, state.params)
+        before = turns.count_updates(state.opt_state, state.step - state.guard.skipped, state.params, context.wrt)
+        updates, opt_state = self.optimizer.update(context.grads, before, state.params)
         if context.wrt is not None:
-            updates, opt_state = hold_others(context.wrt, context.grads, updates, opt_state, state.opt_state)
+            updates, opt_state = turns.hold_others(context.wrt, context.grads, updates, opt_state, state.opt_state)
             if self.skip_nonfinite:  # Only the weights can tell the guard about a turn before the last.
                 finite = guard.all_finite(context.loss_total, context.grads)
                 updates = jax.tree.map(lambda update: jnp.where(finite, update, jnp.nan), updates)
@@ -205,7 +206,7 @@ class TrainStep:
                 keys=self.aux.wanted_keys,
             )
         frozen_preds = {}
-        for name, step in self._frozen_steps.items() if state.frozen_models else ():
+        for name, step in self.frozen_steps.items() if state.frozen_models else ():
             if weights := state.frozen_models.get(name):
                 shared = {key: tree for key, tree in state.collections.items() if key == FROZEN and step is self}
                 own = {"params": weights["params"], "collections": {**shared, **weights["collections"]}}
@@ -231,7 +232,8 @@ class TrainStep:
         return dataclasses.replace(step, init_transform=inherit(frozen.init_transform or InitTransform(), step))
 
     @functools.cached_property
-    def _frozen_steps(self) -> dict[str, "TrainStep"]:
+    def frozen_steps(self) -> dict[str, "TrainStep"]:
+        """The step that loads and runs each frozen model."""
         steps = {name: self.for_frozen_model(frozen) for name, frozen in self.all_frozen_models.items()}
         return {name: step if step is self else dataclasses.replace(step, freeze=["*"]) for name, step in steps.items()}
 
@@ -295,14 +297,14 @@ class TrainStep:
         if quantized_in(params) and not skip_optimizer:
             raise ConfigError("model.quantize needs model.lora_rank, because quantized weights can't be trained.")
         state = jax.jit(start)(params).replace(params=params, collections=collections)
-        names = () if skip_optimizer else self._frozen_steps
+        names = () if skip_optimizer else self.frozen_steps
         frozen = {name: self._frozen_weights(name, state, elem_spec, skip_transforms) for name in names}
         return state.replace(frozen_models=frozen)
 
     def _frozen_weights(self, name: str, state: TrainState, elem_spec: Tree, skip_transforms: bool) -> Tree:
         """A frozen model's variables, with its parameters in the type of the computation."""
         dtype = resolve_precision(self.precision)
-        if (step := self._frozen_steps[name]) is self:  # It shares the weights that are frozen anyway.
+        if (step := self.frozen_steps[name]) is self:  # It shares the weights that are frozen anyway.
             others = {key: tree for key, tree in state.collections.items() if key != FROZEN}
             params, others = jax.tree.map(jnp.copy, (trees.cast_floats(state.params, dtype), others))
         else:

@@ -48,3 +48,11 @@ class Writer(Protocol):
 
     def close(self) -> None:
         """Called when the launch ends, whether or not it succeeded."""
+
+
+@runtime_checkable
+class ShowsStatus(Protocol):
+    """A writer that tells a launch that succeeded from one that did not."""
+
+    def fail(self) -> None:
+        """Called before `close` if an error or a signal ends the launch."""

@@ -34,6 +34,7 @@ class WandB(Writer):
             raise ConfigError("WandB needs the wandb package: pip install wandb")
         self._options = {"project": project, **options}
         self._run: Any = None
+        self._exit_code = 0
 
     def open(self, workdir: epath.Path | None, step: int) -> None:
         import wandb
@@ -49,15 +50,19 @@ class WandB(Writer):
                 "config": saved and config.flatten(saved),
                 "dir": None if files.is_remote(workdir) else str(workdir),
             }
-        self._run = wandb.init(**defaults | self._options)
+        self._run, self._exit_code = wandb.init(**defaults | self._options), 0
         # W&B's own step can't go back, as ours does when a run resumes from an earlier checkpoint.
         self._run.define_metric("*", step_metric="step")
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         self._run.log({"step": step, **{f"{split}/{name}": _for_wandb(value) for name, value in values.items()}})
 
+    def fail(self) -> None:
+        """Has the run shown as failed, until a later launch goes on with it."""
+        self._exit_code = 1
+
     def close(self) -> None:
-        self._run.finish()
+        self._run.finish(exit_code=self._exit_code)
 
 
 def _for_wandb(value: Any) -> Any:

@@ -87,13 +87,18 @@ class DPO(Loss):
         """Whether the loss reads a reference model's log-probabilities."""
         return not (self.reference_free or self.rule.reference_free)
 
+    @property
+    def has_users_code(self) -> bool:
+        return callable(self.loss_type) or super().has_users_code
+
     def keys(self) -> dict[str, str]:
         """Names the reference only if it is needed: that is how a pipeline knows whether to score one."""
         return {name: path for name, path in super().keys().items() if name != "reference" or self.needs_reference}
 
     def get_state(self, **inputs: Any) -> State:
         pairs = self._pairs(**inputs)
-        state = AllPairs(pairs, self) if self.rule.coupled else Average.of(self.apply(pairs)[0], pairs.weights)
+        coupled = self._is_coupled(pairs)
+        state = AllPairs.of(pairs, self) if coupled else Average.of(self.apply(pairs)[0], pairs.weights)
         if not self.rule.adds_sft:
             return state
         chosen = pairs.chosen
@@ -108,8 +113,9 @@ class DPO(Loss):
         if self.needs_reference:
             values["prefers_chosen/before"] = chosen.reference_log_prob > rejected.reference_log_prob
         states: dict[str, State] = {name: Average.of(value, pairs.weights) for name, value in values.items()}
+        coupled = self._is_coupled(pairs)
         for name, value in self.apply(pairs)[1].items():
-            states[name] = AllPairs(pairs, self, name) if self.rule.coupled else Average.of(value, pairs.weights)
+            states[name] = AllPairs.of(pairs, self, name) if coupled else Average.of(value, pairs.weights)
         return states
 
     def apply(self, pairs: Pairs) -> tuple[jax.Array, dict[str, jax.Array]]:
@@ -126,10 +132,31 @@ class DPO(Loss):
         if self.needs_reference and reference is None:
             raise ConfigError(f"DPO found no reference log-probabilities at {self.reference!r}.")
         pairs = Pairs.from_batch(preds, batch, reference=reference if self.needs_reference else None, mask=mask)
-        if self.rule.coupled:
-            chosen, rejected = (side.replace(token_log_probs=None) for side in (pairs.chosen, pairs.rejected))
-            pairs = pairs.replace(chosen=chosen, rejected=rejected)
         return pairs.replace(beta=self.beta, label_smoothing=self.label_smoothing)
+
+    def _is_coupled(self, pairs: Pairs) -> bool:
+        """Whether the function is marked as coupled, or asks for something that only all pairs can tell."""
+        if self.rule.coupled or not callable(self.loss_type):
+            return self.rule.coupled
+        try:
+            jax.eval_shape(self.apply, _SomePairs(**vars(pairs)))
+        except _NeedsAllPairs:
+            return True
+        return False
+
+
+class _NeedsAllPairs(Exception):
+    pass
+
+
+class _SomePairs(Pairs):
+    """The pairs of one microbatch, which can say nothing of the whole update."""
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        raise _NeedsAllPairs
+
+    def same_rank(self, values: jax.Array, *, as_in: jax.Array) -> jax.Array:
+        raise _NeedsAllPairs
 
 
 class AllPairs(State):
@@ -138,6 +165,11 @@ class AllPairs(State):
     pairs: Pairs
     loss: DPO = struct.field(pytree_node=False)
     metric: str | None = struct.field(pytree_node=False, default=None)
+
+    @classmethod
+    def of(cls, pairs: Pairs, loss: DPO, metric: str | None = None) -> Self:
+        chosen, rejected = (side.replace(token_log_probs=None) for side in (pairs.chosen, pairs.rejected))
+        return cls(pairs.replace(chosen=chosen, rejected=rejected), loss, metric)
 
     def merge(self, other: Self) -> Self:
         return jax.tree.map(lambda a, b: (np if isinstance(a, np.ndarray) else jnp).concatenate([a, b]), self, other)

@@ -25,6 +25,7 @@ class PairLoss:
     Attributes:
         function: Takes `Pairs`, and returns the losses `[N]`, or those and a dictionary of metrics.
         coupled: Whether a pair's loss depends on other pairs. The function is then given those of the whole update.
+            That is also so if it calls `Pairs.mean` or `Pairs.same_rank`.
         reference_free: Whether it works without a reference, so that none is scored.
         adds_sft: Whether the chosen completions' mean negative log-likelihood per token is added to the loss.
         smoothed: Whether it reads `pairs.label_smoothing`.

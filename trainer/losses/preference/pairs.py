@@ -45,7 +45,7 @@ class Completions(struct.PyTreeNode):
     def token_mask(self) -> jax.Array:
         """`[N, T]`, which of `token_log_probs` are tokens."""
         if self.token_log_probs is None:
-            raise ConfigError("a coupled preference loss has no per-token values.")
+            raise ConfigError("a preference loss that couples pairs, as `pairs.mean` does, has no per-token values.")
         return jnp.arange(self.token_log_probs.shape[-1]) < self.length[:, None]
 
     def per_token(self, values: jax.Array) -> jax.Array:
@@ -113,7 +113,7 @@ class Pairs(struct.PyTreeNode):
         return self.beta * (self.chosen.log_ratio - self.rejected.log_ratio)
 
     def mean(self, values: jax.Array) -> jax.Array:
-        """The mean over pairs. A loss that uses it is coupled."""
+        """The mean over the update's pairs. A loss that uses it is coupled."""
         return Average.of(values, self.weights).compute()
 
     def same_rank(self, values: jax.Array, *, as_in: jax.Array) -> jax.Array:
