@@ -35,6 +35,7 @@ def run(argv: list[str]) -> None:
             files.write_atomically(output, json.dumps({"step": step, **numbers}, indent=2).encode())
 
     with saved.where_launched():
+        saved.check_secrets()
         if flags.follow:
             trainer = _trainer(saved, paths)
             for step, results in follow(

@@ -20,6 +20,7 @@ from trainer.errors import ConfigError, blaming, check_at_least_one
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
 from trainer.models.frozen import FrozenModel
+from trainer.models.hooks import ModelHooks
 from trainer.models.protocol import AnyModel
 from trainer.summaries.base import Summary
 from trainer.train.callbacks import Callback
@@ -137,6 +138,8 @@ class Experiment:
             raise ConfigError("early_stopping_patience needs checkpointer.best_metric, such as eval/losses/total.")
         if "train" in self.evals:
             raise ConfigError("evals.train: that name is taken by the training split.")
+        if isinstance(self.model, ModelHooks):
+            object.__setattr__(self, "model", self.model.for_pipeline(inherit(self.train_ds, self)))
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, inherit(getattr(self, field.name), self))
 

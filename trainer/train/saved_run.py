@@ -13,6 +13,7 @@ import jax
 from trainer import config
 from trainer.checkpoints.reading import FROZEN_PREFIX, Checkpoint
 from trainer.checkpoints.steps import reading_step
+from trainer.config.listing import missing_secrets
 from trainer.core import trees
 from trainer.core.quantized import regrouped
 from trainer.core.trees import Tree
@@ -55,7 +56,7 @@ class SavedRun:
                 raise ModelError(f"{error}\nIf {base} has moved, add --cfg.model.pretrained=FOLDER.") from None
 
     @functools.cached_property
-    def trainer(self) -> Trainer:
+    def _cfg(self) -> config.Node:
         if self.record["config"] is None:
             raise ConfigError(f"{self.directory} was trained without a config, so this command can't build it.")
         cfg = config.from_json(self.record["config"], self.record["module_files"])
@@ -66,7 +67,11 @@ class SavedRun:
         for name, value in self._learned.items():
             with contextlib.suppress(ConfigError):  # The pipeline may be made by a function with other arguments.
                 setattr(cfg.train_ds, name, value)
-        trainer = build_trainer(config.override(cfg, self.overrides))
+        return config.override(cfg, self.overrides)
+
+    @functools.cached_property
+    def trainer(self) -> Trainer:
+        trainer = build_trainer(self._cfg)
         for name in changed(self.record["model"], hooks_of(trainer.trainstep.model).fingerprints()):
             if not name.startswith(INITIAL_WEIGHTS):
                 raise ConfigError(
@@ -74,6 +79,12 @@ class SavedRun:
                 )
             console.say("The model's initial weights have changed since the run. Its own checkpoints are not affected.")
         return trainer
+
+    def check_secrets(self) -> None:
+        """Raises if evaluating may need a password or an API key that the run did not store."""
+        if missing := [path for path in missing_secrets(self._cfg) if not path.startswith(("writers", "callbacks"))]:
+            flags = " ".join(f"--cfg.{path}=..." for path in missing)
+            raise ConfigError(f"a run stores no secrets, so give them again: {flags}")
 
     def choose_step(self, step: Step) -> int:
         """Returns the number of a saved step. A live run does not prune it for as long as this object exists."""

@@ -13,7 +13,8 @@ def check_schedules_are_used(trainer: Experiment) -> None:
     """A function is used if a part of the trainer holds it, however deep. A number leaves no such trace."""
     parts = [trainer.optimizer, trainer.train_losses, trainer.trainstep, trainer.callbacks, trainer.train_ds]
     for name, schedule in trainer.schedules.items():
-        if callable(schedule) and not any(held is schedule for held in _everything_in(parts)):
+        alike = (held for held in _everything_in(parts) if type(held) is type(schedule))
+        if callable(schedule) and schedule not in alike:
             raise ConfigError(
                 f"nothing uses schedules.{name}, so it would only be logged. Give it to the optimizer or a loss, as "
                 f"cfg.ref.schedules[{name!r}] in a config, or take it out of `schedules`."
