@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -39,6 +40,13 @@ def test_rows_with_none_one_or_two_images_give_the_same_packed_together_as_apart
         results.append((context.loss_total, context.grads))
     assert_close(*results, rtol=1e-4)
     assert "vision_model" not in state.params and "vision_model" not in state.opt_state[0].mu
+
+
+def test_tiles_have_the_checkpoints_own_size(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "large")
+    settings = json.loads((copy / "preprocessor_config.json").read_text())
+    (copy / "preprocessor_config.json").write_text(json.dumps(settings | {"max_image_size": {"longest_edge": 512}}))
+    assert VisionSFT(processor=str(copy), batch_size=1).tiling.tile_size == 512
 
 
 def test_a_pairs_image_is_in_the_batch_once(folder):

@@ -122,7 +122,16 @@ class ChatTemplate:
         adapted = [self._with_known_reasoning(self._with_known_role(_without_blanks(message))) for message in messages]
         if any(map(tool_calls.calls_of, adapted)):
             adapted = _rewritten(adapted, self._call_rewrites)
-        return [self._with_readable_content(message) for message in adapted]
+        return [self._with_readable_content(self._with_some_content(message)) for message in adapted]
+
+    def _with_some_content(self, message: Message) -> Message:
+        """A prompt to sample from is given an empty answer, which some templates refuse."""
+        is_empty = message["role"] == "assistant" and message.get("content") == "" and not tool_calls.calls_of(message)
+        return {**message, "content": " "} if is_empty and self._refuses_empty_answers else message
+
+    @functools.cached_property
+    def _refuses_empty_answers(self) -> bool:
+        return not self._probe([self._with_readable_content(each) for each in (_QUESTION, {**_ANSWER, "content": ""})])
 
     def _with_known_role(self, message: Message) -> Message:
         role = message["role"]

@@ -95,6 +95,12 @@ class Tokenizer:
         after_call = [token for token in after_call if self._markers[token].special]
         return list(dict.fromkeys(ends + after_call))
 
+    @functools.cached_property
+    def chat_token_ids(self) -> list[int]:
+        """The added tokens that the chat template can write."""
+        written = f"{self.hf.chat_template}{self.template.frame}" if self.has_chat_template else ""
+        return sorted(number for number, token in self._markers.items() if token.content in written)
+
     def closing(self, answer: Message) -> str:
         """The text to add to a chat that ends with this answer, so that a token ends it. Most templates need none."""
         if not self._closings:

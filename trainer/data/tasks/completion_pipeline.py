@@ -19,6 +19,7 @@ from trainer.data.readers import Record
 from trainer.data.tasks.chat_pipeline import ChatPipeline
 from trainer.data.tasks.stop_tokens import trained_ids, write_stop_tokens
 from trainer.errors import ConfigError, DataError, suggest
+from trainer.tokens.spec import TokenSpec
 
 __all__ = ["EMPTIED", "CompletionPipeline"]
 
@@ -56,6 +57,12 @@ class CompletionPipeline(ChatPipeline):
     def batcher(self, like: Example, sizes: np.ndarray, shards: int, every: Iterable[Example] | None = None) -> Batcher:
         batcher = super().batcher(like, sizes, shards, every)
         return dataclasses.replace(batcher, pack=self.attachments.add_to(batcher.pack, every))
+
+    def token_spec(self) -> TokenSpec:
+        tokenizer = self.loaded_tokenizer
+        return dataclasses.replace(
+            super().token_spec(), chat_tokens=lambda: tokenizer.chat_token_ids, turn_ends=lambda: tokenizer.turn_end_ids
+        )
 
     def export(self, folder: epath.Path) -> None:
         super().export(folder)

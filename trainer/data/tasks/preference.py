@@ -22,6 +22,7 @@ from trainer.data.readers import Record
 from trainer.data.tasks.completion_pipeline import EMPTIED, CompletionPipeline
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError
+from trainer.hf.added_tokens import missing_from
 from trainer.losses.preference.pairs import completion_log_probs
 from trainer.tokens.layout import pair_layout
 from trainer.tokens.scores import IGNORE_INDEX
@@ -193,7 +194,8 @@ class Preference(CompletionPipeline):
 def check_reference(reference_model: object, pipeline: CompletionPipeline) -> None:
     """Raises if a reference that is given by name would read the pipeline's ids as other tokens."""
     if isinstance(reference_model, str):
-        theirs = Tokenizer.load(reference_model, add_tokens=pipeline.add_tokens).hf.get_vocab()
+        missing = missing_from(reference_model, pipeline.add_tokens)
+        theirs = Tokenizer.load(reference_model, add_tokens=missing).hf.get_vocab()
         if theirs != pipeline.loaded_tokenizer.hf.get_vocab():
             raise ConfigError(f"reference_model: {reference_model} has another vocabulary than the model.")
 
