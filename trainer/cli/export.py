@@ -7,9 +7,7 @@ from trainer.hf.checkpoint import list_tensors
 from trainer.models.hooks import hooks_of
 from trainer.models.pretrained import Pretrained
 from trainer.runs import export
-from trainer.runs.history import read_history, series
 from trainer.system import console, files, runtime
-from trainer.train.results import Step
 from trainer.train.saved_run import SavedRun
 
 
@@ -17,7 +15,7 @@ def run(argv: list[str]) -> None:
     parser = Parser(prog="python -m trainer export", description="Writes a run's model as transformers loads it.")
     parser.add_argument("run", metavar="RUN", help="a run's directory")
     parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--step", type=step_or_best, help="a number or best; by default the best if the run has one")
+    parser.add_argument("--step", type=step_or_best, help="a number, best or last; by default as in RUN/export")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="by default as in RUN/export")
     flags, overrides = parser.parse(argv)
     runtime.enable_compilation_cache()
@@ -27,7 +25,7 @@ def run(argv: list[str]) -> None:
     if stand_in := _stand_in_for_the_base_model(saved, overrides):
         console.say("The base model is not where it was. The run's copy of its settings stands in for it.")
         saved = SavedRun(flags.run, [f"model.pretrained={stand_in!r}", *overrides], without_data=True)
-    step = saved.choose_step(_default_step(saved) if flags.step is None else flags.step)
+    step = saved.choose_step(flags.step)
     with saved.where_launched():
         model = saved.trainer.trainstep.model
         if not hooks_of(model).has_export():
@@ -40,13 +38,6 @@ def run(argv: list[str]) -> None:
         if isinstance(model, Pretrained) and not files.is_remote(folder):
             rounding = model.check_export(params, folder)
             console.say(f"Read back, every weight is in place. The dtype changed none by more than {rounding:.2g}.")
-
-
-def _default_step(saved: SavedRun) -> Step:
-    """The best step, as in the run's own export. Until the run has logged its `best_metric`, it is the newest."""
-    with saved.where_launched():
-        metric = saved.trainer.checkpointer.best_metric
-    return "best" if metric and series(read_history(saved.directory), metric) else None
 
 
 def _stand_in_for_the_base_model(saved: SavedRun, overrides: list[str]) -> str | None:

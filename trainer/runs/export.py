@@ -63,9 +63,7 @@ def export(
                 draft.rmtree(missing_ok=True)
 
 
-def export_final(
-    model: AnyModel, params: Tree, step: int, directory: RunDirectory, scoring: object = None
-) -> epath.Path | None:
+def export_final(model: AnyModel, params: Tree, step: int, directory: RunDirectory) -> epath.Path | None:
     """Writes the run's `export/`, unless it already holds this step. Returns `None` if the model has no format."""
     if not hooks_of(model).has_export():
         return None
