@@ -120,7 +120,7 @@ class GenerationEvaluator(BaseEvaluator):
     def on_files(self, paths: Sequence[str]) -> Self:
         return dataclasses.replace(self, ds=None, path=paths, source=None)
 
-    def start(self, name: str, trainstep: TrainStep, total_steps: Callable[[], int] = lambda: 1) -> Evaluation:
+    def start(self, name: str, trainstep: TrainStep, total_steps: Callable[[], int]) -> Evaluation:
         return _Generation(name, self, trainstep, total_steps)
 
     def score(self, name: str, scorer: Scorer, *, trial: bool) -> dict[str, float]:

@@ -240,7 +240,7 @@ def _column_path(keyword: str, paths: Collection[ColumnPath], *, nested: bool = 
     named = [path for path in paths if str(path[-1]).strip().casefold() == keyword.casefold()]
     if (keyword,) in named:
         return (keyword,)
-    found = [path for path in named if len(path) == 1]
+    found: list[ColumnPath] = [path for path in named if len(path) == 1]
     if nested and not found:
         # verl's layout has the right answer in `reward_model.ground_truth`, and may have a worked one in `extra_info`.
         found = [path for path in paths if path[-1] == "ground_truth" and keyword in _ANSWER_NAMES] or named
