@@ -55,6 +55,8 @@ class Blocks:
 class _Interleaved(Cursor):
     """Takes a row from each of a few blocks in turn. Its place is the number of blocks begun, and a place in each."""
 
+    _begun: int
+
     def __init__(self, blocks: Sequence[DataFile], place: Any) -> None:
         self._blocks = blocks
         self._begun, places = place or (0, [])
