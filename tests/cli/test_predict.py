@@ -109,7 +109,7 @@ def test_mistakes_exit_with_2(run, capsys):
         (["a.txt", "--output=a.txt"], "is an input"),
         (["a.txt", "--output=no/out.jsonl"], "can't write"),
         (["a.txt", "--step=7"], "only [30]"),
-        (["a.txt", "--step=last"], "a number or best"),
+        (["a.txt", "--step=first"], "a number, best or last"),
         (["a.txt", "--temperature=1"], "generating text"),
     ]:
         assert predict(run, *arguments) == 2 and message in capsys.readouterr().err

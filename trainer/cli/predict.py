@@ -35,7 +35,7 @@ def run(argv: list[str]) -> None:
     parser = Parser(prog="python -m trainer predict", description="Writes a line of JSON for each row, in order.")
     parser.add_argument("run", metavar="RUN", help="a run's directory")
     parser.add_argument("paths", metavar="FILE", nargs="+", help="the rows, which need no labels")
-    parser.add_argument("--step", type=step_or_best, help="a number or best; by default the newest")
+    parser.add_argument("--step", type=step_or_best, help="a number, best or last; by default as in the export")
     parser.add_argument("--output", metavar="JSONL", help="the file to write; by default the standard output")
     for name, kind in _SAMPLING_FLAGS.items():
         parser.add_argument(f"--{name}", type=kind, help="for a language model, as in the sample command")

@@ -11,6 +11,7 @@ from etils import epath
 
 from trainer.core.from_root import from_root
 from trainer.core.marks import MayChange
+from trainer.core.subclassing import Subclassable
 from trainer.core.trees import Tree
 from trainer.data.augmenting import with_transforms
 from trainer.data.dataset import Collate, Dataset, Numbers
@@ -27,7 +28,7 @@ __all__ = ["InitialModel", "Pipeline"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Pipeline:
+class Pipeline(Subclassable):
     """The base class of pipelines. A subclass loads the examples in `load` and makes batches in `collator`.
 
     Attributes:
