@@ -80,7 +80,8 @@ def test_a_file_without_answers_goes_through_the_template_and_its_answers_are_lo
 
 def test_the_eval_command_scores_another_file(run, tmp_path):
     (tmp_path / "other.csv").write_text("prompt,color\n94 is blue,blue\n95 is black,blue\n")
-    assert commands.main(["eval", str(run), str(tmp_path / "other.csv"), f"--output={tmp_path / 'out.json'}"]) == 0
+    flags = ["--step=last", f"--output={tmp_path / 'out.json'}"]
+    assert commands.main(["eval", str(run), str(tmp_path / "other.csv"), *flags]) == 0
     assert json.loads((tmp_path / "out.json").read_text())["eval"]["metrics/blue"] == 0.5
 
 

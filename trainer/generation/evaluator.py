@@ -16,8 +16,9 @@ from trainer.data.example import Tally
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
 from trainer.data.sources import Indexable
+from trainer.data.tasks.chat_pipeline import reads_chats
 from trainer.data.tasks.completion_pipeline import CompletionPipeline
-from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like, reads_chats
+from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError, TrainingError, blaming, check_at_least_one
 from trainer.generation.turns import last_text, sampled_turn, stand_in_turn
