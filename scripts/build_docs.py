@@ -24,7 +24,7 @@ from trainer import __main__ as commands
 from trainer import main as launcher
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
-SOURCES = ("README.md", "CONTRIBUTING.md", "LICENSE", "docs", "configs", "experiments")
+SOURCES = ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "LICENSE", "docs", "configs", "experiments")
 LOCAL_LINK = re.compile(r'href="([\w.-][\w./-]*)["#]')
 REMOTE_FILE = re.compile(r"""<(?!a\b)\w+[^>]*\b(src|href)=["']?(https?:)?//[^>]*>""")
 
@@ -106,7 +106,7 @@ def module_pages() -> Iterator[tuple[str, str]]:
 def commands_page() -> str:
     """Returns a page with the help of every command."""
     helps = {"python -m trainer.main": _help(launcher.main)}
-    for name in re.findall(r"^  (\w+)", _help(commands.main), re.MULTILINE):
+    for name in re.findall(r"^    (\w+)", _help(commands.main), re.MULTILINE):
         helps[f"python -m trainer {name}"] = _help(commands.main, name)
     return "# Commands\n" + "".join(f"\n## {name}\n\n```text\n{text}```\n" for name, text in helps.items())
 

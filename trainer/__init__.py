@@ -1,14 +1,14 @@
 """Config-driven training for JAX. Everything public is named here or in a subpackage's `__init__`."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from etils import epy
 
 from trainer.system.runtime import avoid_cpu_miscompilation, leave_compilers_unloaded
 
 avoid_cpu_miscompilation()
 leave_compilers_unloaded()
 
-if TYPE_CHECKING:
+# Names are imported on first use, so that `import trainer` does not wait for JAX.
+with epy.lazy_api_imports(globals()):
     from trainer import (
         checkpoints,
         config,
@@ -71,37 +71,3 @@ __all__ = [
     "summaries",
     "writers",
 ]
-
-# Names are imported on first use, so that `import trainer` does not wait for JAX.
-_HOMES = {
-    "Auxiliaries": "train.auxiliaries",
-    "AuxiliariesState": "train.auxiliaries",
-    "Callback": "train.callbacks",
-    "Context": "core.context",
-    "DynamicLossScale": "train.guard",
-    "Evaluator": "train.evaluator",
-    "GenerationEvaluator": "generation.evaluator",
-    "FrozenModel": "models.frozen",
-    "Key": "core.keys",
-    "Microbatches": "core.microbatches",
-    "ModelHooks": "models.hooks",
-    "RngStream": "train.rng",
-    "RngStreams": "train.rng",
-    "ShardingStrategy": "train.sharding",
-    "StaticLossScale": "train.guard",
-    "TrainState": "train.state",
-    "TrainStep": "train.step",
-    "Trainer": "train.trainer",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"trainer.{_HOMES[name]}"), name)
-    if name in __all__:
-        return importlib.import_module(f"trainer.{name}")
-    raise AttributeError(f"module 'trainer' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__

@@ -4,6 +4,7 @@ import importlib
 import sys
 
 from trainer.cli.exits import exit_status
+from trainer.cli.flags import Parser
 from trainer.errors import ConfigError, suggest
 from trainer.system import runtime
 
@@ -18,15 +19,16 @@ _COMMANDS = {
 
 
 def _dispatch(argv: list[str]) -> None:
-    if not argv or argv[0] in ("-h", "--help"):
-        print("usage: python -m trainer COMMAND [--help] ...\n")
-        print("\n".join(f"  {name:9}{purpose}" for name, (_, purpose) in _COMMANDS.items()))
-        print("\nTo train: python -m trainer.main --cfg=CONFIG")
-    elif argv[0] not in _COMMANDS:
-        hint = "To train, run python -m trainer.main." if argv[0].startswith("-") else suggest(argv[0], _COMMANDS)
-        raise ConfigError(f"there is no command {argv[0]!r}. {hint}")
-    else:
-        importlib.import_module(f"trainer.cli.{_COMMANDS[argv[0]][0]}").run(argv[1:])
+    parser = Parser(prog="python -m trainer", epilog="To train: python -m trainer.main --cfg=CONFIG")
+    commands = parser.add_subparsers(metavar="COMMAND")
+    for command, (module, purpose) in _COMMANDS.items():
+        commands.add_parser(command, help=purpose).set_defaults(module=module)
+    name, *rest = argv or ["--help"]
+    if name not in (*_COMMANDS, "-h", "--help"):
+        hint = "To train, run python -m trainer.main." if name.startswith("-") else suggest(name, _COMMANDS)
+        raise ConfigError(f"there is no command {name!r}. {hint}")
+    # A command's module imports JAX, so only the chosen one is imported. It then reads its own flags.
+    importlib.import_module(f"trainer.cli.{parser.parse_args([name]).module}").run(rest)
 
 
 def main(argv: list[str]) -> int:
