@@ -11,6 +11,7 @@ from etils import epath
 from trainer.checkpoints import steps
 from trainer.errors import ConfigError
 from trainer.runs import export_folder, lease
+from trainer.runs.log_file import LogFile
 from trainer.runs.migrations import FORMAT_VERSION, upgraded
 from trainer.system import files
 
@@ -142,8 +143,10 @@ class RunDirectory:
     @property
     def _results(self) -> tuple[epath.Path, ...]:
         """All that a run writes besides its record and its export."""
-        logs = (self._evaluations, self.tensorboard, self.wandb_id_file, self.texts_file, self.metrics_file)
-        return (self.assets, self.exported_step_file, self.model_columns, self.rollouts_file, *logs, self.checkpoints)
+        logs = (self.rollouts_file, self.texts_file, self.metrics_file)
+        parts = [part for log in logs for part in LogFile(log).parts()]
+        others = (self.assets, self.exported_step_file, self.model_columns, self._evaluations, self.tensorboard)
+        return (*others, self.wandb_id_file, *parts, self.checkpoints)
 
     def _present(self, *paths: epath.Path) -> list[epath.Path]:
         names = files.names_in(self.path)
