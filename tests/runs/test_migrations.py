@@ -81,3 +81,18 @@ def test_a_run_with_a_mended_reward_says_so_once_and_goes_on_when_allowed(tmp_pa
     assert "exact_match no longer" in capsys.readouterr().out
     with claim(directory, launch, fresh=False, allow_changes=False):
         assert [each["until_step"] for each in directory.read_record()["earlier"]] == [3]
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({"model_type": "idefics3", "scale_factor": 4, "vision_config": {"patch_size": 16, "image_size": 512}}, 256),
+        ({"model_type": "idefics3", "scale_factor": 3, "vision_config": {"patch_size": 14, "image_size": 384}}, 252),
+        ({"model_type": "gemma3", "vision_config": {"patch_size": 14, "image_size": 896}}, None),
+    ],
+)
+def test_a_run_on_smolvlm_keeps_its_smaller_images(settings, kept):
+    model = {"$call": "trainer.models.VisionLanguageModel", "pretrained": "vlm"}
+    record = stored("qlora", model=model, train_ds={"$call": "trainer.data.VisionSFT", "batch_size": 1})
+    record["model"]["settings in config.json"] = json.dumps(settings)
+    assert upgraded(record)["config"]["train_ds"].get("tile_size") == kept

@@ -14,6 +14,7 @@ from trainer.planning.search import Search, search_and_show
 from trainer.system import console, devices, files
 from trainer.train.plan import Plan
 from trainer.train.trainer import Trainer, build_trainer
+from trainer.train.unused_schedules import check_schedules_are_used
 
 _EXAMPLES_SHOWN = 3
 _BYTES_FOR_TOKENS = (
@@ -51,6 +52,7 @@ def check(
     with devices.planning_for(target):
         console.say("\n  ".join(["config:", *config.describe(cfg)]))
         trainer = _with_data(cfg, planning=is_elsewhere)
+        check_schedules_are_used(trainer)
         trainer.datasets.describe()
         if train := trainer.datasets.by_split.get("train"):
             _show_data(train)

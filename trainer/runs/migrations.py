@@ -8,6 +8,7 @@ its release that change what the run computes, which the user must accept with `
 import contextlib
 import copy
 import dataclasses
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -93,7 +94,7 @@ def _has_two_optimizer_stages(saved: Saved) -> bool:
 
 
 def _has_rewards(saved: Saved) -> bool:
-    return _value_at(saved, "train_ds.rewards") not in (None, _UNSET)
+    return isinstance(saved.get("train_ds"), dict) and isinstance(saved["train_ds"].get("rewards"), dict)
 
 
 # A stored config doesn't show these, so they are written into it.
@@ -146,18 +147,42 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
         return record
     saved = _renamed(secrets.hide(record["config"]))
     _drop_unused_schedules(saved)
-    kept = []
-    for default in _OF_CLASSES:
+    of_classes = [default for default in (*_OF_CLASSES, *_tile_size(record)) if default.concerns(saved)]
+    for default in of_classes:
         owner, _, field = default.path.partition(".")
-        if default.concerns(saved) and _has_field(saved[owner], field) and field not in saved[owner]:
-            saved[owner][field] = default.was
-    for default in (*_OF_CLASSES, *_OF_SHIPPED_CONFIGS):
-        if default.concerns(saved) and _value_at(saved, default.path) == default.was:
-            kept.append({"path": default.path, "today": default.today, "kept": default.was})
-    rewards = _value_at(saved, "train_ds.rewards") or {}
-    names = [reward.get("$name") for reward in rewards.values() if isinstance(reward, dict)]
+        if _has_field(saved.get(owner), field):
+            saved[owner].setdefault(field, default.was)
+    kept = [
+        {"path": default.path, "today": default.today, "kept": default.was}
+        for default in (*of_classes, *_OF_SHIPPED_CONFIGS)
+        if default.concerns(saved) and _value_at(saved, default.path) == default.was
+    ]
+    return record | {"config": saved, "kept_defaults": kept, "mended": _mended(saved, record.get("learned", {}))}
+
+
+def _tile_size(record: Mapping[str, Any]) -> list[_ChangedDefault]:
+    """SmolVLM's images were made smaller than its own, to the most whole tokens that fit 256 pixels."""
+    if "VisionLanguageModel" not in str(_value_at(record["config"], 'model["$call"]')):
+        return []
+    # Release 0.1.0 recorded no settings, and had no other family.
+    settings = json.loads(record["model"].get("settings in config.json", "{}"))
+    vision = settings.get("vision_config", {})
+    if settings.get("model_type") == "gemma3" or vision.get("image_size", 512) <= 256:
+        return []
+    token_size = vision.get("patch_size", 16) * settings.get("scale_factor", 4)
+    return [_ChangedDefault("train_ds.tile_size", was=max(256 // token_size, 1) * token_size)]
+
+
+def _mended(saved: Saved, learned: Mapping[str, Any]) -> list[str]:
+    rewards = saved["train_ds"].get("rewards", {}).values() if _has_rewards(saved) else []
+    names = [reward.get("$name") or reward.get("$call") for reward in rewards if isinstance(reward, dict)]
     mended = [f"{name} {change}" for name, change in _MENDED_REWARDS.items() if name in names]
-    return record | {"config": saved, "kept_defaults": kept, "mended": mended}
+    has_reward_model = "trainer.rl.ModelReward" in names or any(isinstance(reward, str) for reward in rewards)
+    if has_reward_model and not learned.get("use_chat_template"):
+        mended.append("a reward model now gets plain text with the first and last tokens that it was trained with")
+    if _value_at(saved, "model.add_tokens") not in (None, _UNSET, []):
+        mended.append("if add_tokens grew the token table, its padding rows no longer take any probability")
+    return mended
 
 
 def _is_hashed_list(value: Any) -> bool:

@@ -30,7 +30,6 @@ from trainer.train.initialize import placed_shapes
 from trainer.train.precision import resolve_precision
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
-from trainer.train.unused_schedules import check_schedules_are_used
 
 _MOST_MEMORY_FOR_STATE = 0.6  # The rest is for activations.
 _CHECKS = {
@@ -125,7 +124,6 @@ class Plan:
                 with blaming(f"the frozen model {name!r}"):
                     hooks_of(self.trainstep.frozen_steps[name].model).check_as_frozen(train.pipeline)
         self.trainer.datasets.feed.check(self._dry_launch())
-        check_schedules_are_used(self.trainer)
         jax.eval_shape(self.step, self.state_shapes, self.batch_shapes)
         data = self.evaluation_data((), self.initial_model(None, {}))
         logged = {name: self.evaluations[name].check(self.state_shapes, dataset) for name, dataset in data.items()}

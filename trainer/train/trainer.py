@@ -28,6 +28,7 @@ from trainer.train.plan import Plan
 from trainer.train.predicting import Predicting
 from trainer.train.results import Results, Step
 from trainer.train.state import TrainState
+from trainer.train.unused_schedules import check_schedules_are_used
 
 __all__ = ["Trainer"]
 
@@ -100,8 +101,9 @@ class Trainer(Experiment):
         """Loads the state at a step. It changes neither the run nor the step that other methods use by default.
 
         Args:
-            step: The number of a saved step, `"best"` for the best by `checkpointer.best_metric`, 0 for the state
-                before training, or `None` for the newest. Without a `workdir`, only the last step is kept.
+            step: The number of a saved step, 0 for the state before training, `"last"`, or `"best"` by
+                `checkpointer.best_metric`. By default it is the best if that is set, and otherwise the last. Without a
+                `workdir`, only the last step is kept.
 
         Returns:
             The whole state. `state.for_inference.all_params` are the weights that are evaluated and exported.
@@ -120,7 +122,7 @@ class Trainer(Experiment):
         """
         step, plan, data = self._results.choose(step), self._plan, self._evaluation_data
         if not data:
-            self.check()
+            self._check_data_and_keys()
         with _explaining_exhaustion():
             shapes = plan.state_shapes.replace(opt_state=None)
             state, note = self._results.state(step, lambda: shapes, self.init_state)
@@ -154,6 +156,10 @@ class Trainer(Experiment):
 
     def check(self) -> None:
         """Reads the data and resolves every key against the real shapes, with no weights loaded."""
+        check_schedules_are_used(self)
+        self._check_data_and_keys()
+
+    def _check_data_and_keys(self) -> None:
         self.datasets.describe()
         self._plan.check()
         self._plan.describe()
