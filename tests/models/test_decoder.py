@@ -6,6 +6,7 @@ import pytest
 from jax.experimental import checkify
 
 from tests.decoding import load, pack, random_pairs, shapes_of
+from trainer import config
 from trainer.core import trees
 from trainer.errors import ConfigError
 from trainer.models import Decoder
@@ -110,3 +111,9 @@ def test_an_impossible_size_is_named(field):
 def test_a_size_beside_a_checkpoint_is_refused(size):
     with pytest.raises(ConfigError, match=f"model.{next(iter(size))} sets the size of a new model"):
         Decoder(pretrained="any", **size)
+
+
+def test_a_checkpoint_in_a_flag_replaces_the_size_in_a_config_but_not_in_another_flag():
+    assert config.build(config.override(config.load("lm"), ["model.pretrained=any"]).model).depth is None
+    with pytest.raises(ConfigError, match="depth sets the size of a new model"):
+        config.build(config.override(config.load("lm"), ["model.depth=2", "model.pretrained=any"]).model)
