@@ -11,6 +11,9 @@ import safetensors.numpy
 from tests.toy import as_flags, assert_close, logged, tiny_dpo
 from trainer import __main__ as commands
 from trainer import main
+from trainer.data.chat.tokenizer import Tokenizer
+from trainer.errors import ConfigError
+from trainer.models.decoder.sampling import Sampler
 from trainer.system.console import printable, quoted
 
 pytestmark = pytest.mark.end_to_end
@@ -72,6 +75,19 @@ def test_sample_shows_the_answers_that_the_summary_logged(run, capsys):
     assert (
         printable(f"{quoted('before training', before)}\n{quoted('after 8 updates', after)}") in capsys.readouterr().out
     )
+
+
+def test_sample_continues_a_prompt_as_it_is_after_training_on_plain_strings(run, tiny_model, monkeypatch):
+    prompts = []
+
+    def stop_at_the_prompts(sampler, params, ids, **options):
+        prompts.extend(map(Tokenizer.load(tiny_model).decode, ids))
+        raise ConfigError("That is enough.")
+
+    monkeypatch.setattr(Sampler, "__call__", stop_at_the_prompts)
+    command("sample", run, "it is")
+    command("sample", run, "it is", "--cfg.train_ds.use_chat_template=True")
+    assert prompts == ["it is", "<|im_start|>user\nit is<|im_end|>\n<|im_start|>assistant\n"]
 
 
 def test_mistakes_exit_with_2(run, tmp_path, capsys):
