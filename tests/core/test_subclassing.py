@@ -27,6 +27,12 @@ class TestOneValue:
         assert inspect.signature(cls).parameters["deterministic"].default is value  # A config reads it from there.
         assert cls(deterministic=not value).deterministic is not value
 
+    def test_of_a_pipeline(self, value, annotated, decorated):
+        cls = subclass(trainer.data.SFT, "special_tokens_as_text", value, annotated=annotated, decorated=decorated)
+        pipeline = make_trainer(train_ds=cls(path="rows.jsonl", batch_size=2)).train_ds
+        assert pipeline.special_tokens_as_text is pipeline.mentions() is value
+        assert pipeline.for_evaluation().special_tokens_as_text is value
+
 
 def test_a_list_a_key_and_a_required_field_can_be_set_too():
     class Frozen(trainer.TrainStep):

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import trainer
-from tests.toy import arrays, assert_close, column, make_trainer
+from tests.toy import arrays, assert_close, column, make_trainer, tiny_dpo
 from trainer.errors import ConfigError
 from trainer.losses import FunctionLoss, ModelLoss
 
@@ -98,3 +98,11 @@ def test_our_own_losses_are_not_tried():
     shipped = [trainer.losses.DPO(), trainer.losses.CausalLM(), trainer.losses.KTO(), trainer.losses.GRPO()]
     assert not any(loss.has_users_code for loss in shipped)
     assert trainer.losses.DPO(loss_type=lambda pairs: pairs.margin).has_users_code
+
+
+@pytest.mark.end_to_end
+def test_a_preference_function_that_compares_packed_pairs_by_itself_is_refused(tiny_model, tmp_path):
+    centred = trainer.losses.DPO(loss_type=lambda pairs: (pairs.margin - pairs.margin.mean()) ** 2)
+    cfg = trainer.config.override(trainer.config.load("dpo"), tiny_dpo(tiny_model, tmp_path))
+    with pytest.raises(ConfigError, match="depends on how its examples are split"):
+        dataclasses.replace(trainer.config.build(cfg), train_losses={"centred": centred}).train()

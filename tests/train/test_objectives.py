@@ -116,9 +116,9 @@ def test_the_loss_scale_keeps_small_gradients_and_an_overflow_undoes_both_turns(
     losses = {name: dataclasses.replace(loss, weight=1e-9) for name, loss in LOSSES.items()}
 
     def moved(precision, loss_scale):
-        fields = {"train_losses": losses, "optimizer": optax.sgd(1e7), "num_train_steps": 1}
+        fields = {"train_losses": losses, "optimizer": optax.sgd(1e7)}
         run = make(TakingTurns(), precision=precision, loss_scale=loss_scale, **fields)
-        start, (state, _) = run.init_state().params, run.train()
+        start, (state, _) = run.init_state().params, run.trainstep.step(run.init_state(), DATA)
         return optax.tree.sub(state.params, start), state.guard
 
     exact, _ = moved("float32", None)
@@ -138,8 +138,8 @@ def test_a_group_without_momentum_counts_only_its_own_turns():
 def test_an_overflow_in_the_first_turn_is_noticed_even_if_the_optimizer_clips_it():
     losses = {**LOSSES, "fit": fit_loss(weight=np.inf)}
     optimizer = optax.chain(optax.zero_nans(), optax.clip(1), optax.sgd(0.1))
-    state, _ = make(TakingTurns(), train_losses=losses, optimizer=optimizer, num_train_steps=1).train()
-    assert state.guard.skipped == 1
+    with pytest.raises(TrainingError, match="1 of 1 updates were skipped"):
+        make(TakingTurns(), train_losses=losses, optimizer=optimizer, num_train_steps=1).train()
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,6 @@ def enable_compilation_cache() -> None:
     import jax
 
     if not jax.config.jax_compilation_cache_dir:
-        # Release 0.1.0 used `compiled`, with no size limit. JAX 0.10 can't add to such a cache once it has a limit.
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
             jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES_OF_PROGRAMS)

@@ -41,7 +41,7 @@ def refuse_coupled_losses(trainstep: TrainStep, state: TrainState, batches: Iter
                 f"give {apart:.5g} apart and {together:.5g} together.\n"
                 "If it is a mean over tokens, or a sum, return the values and a mask, or give ModelLoss a `count`.\n"
                 f"If it compares examples with each other, as in-batch negatives do, {remedy}, or collect them in "
-                "`get_state` (see 'Losses that couple examples' in docs/losses.md)."
+                "`get_state` (see docs/losses.md). A function for DPO can use `pairs.mean`."
             )
 
 
@@ -52,7 +52,8 @@ def _pairs_of_microbatches(batches: Iterable[Tree]) -> list[tuple[Tree, Tree]]:
         for microbatch in each_microbatch(batch):
             shapes = [np.shape(leaf) for leaf in jax.tree.leaves(microbatch)]
             if all(shapes) and len({shape[0] for shape in shapes}) == 1:
-                by_shape[tuple(shape[1:] for shape in shapes)].append(microbatch)
+                finite = jax.tree.map(np.nan_to_num, microbatch)  # A model column is NaN until it has been computed.
+                by_shape[tuple(shape[1:] for shape in shapes)].append(finite)
     alike = max(by_shape.values(), key=len, default=[])
     return list(zip(alike[::2], alike[1::2], strict=False))[:TRIALS]
 

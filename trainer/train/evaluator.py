@@ -128,7 +128,7 @@ class ForwardPasses:
         is_split = isinstance(collate(blocks[0]).arrays, Microbatches)
         if is_split or dataset.pipeline.batch_size != update_size:
             batches = (collate(block).arrays for block in blocks[: 2 * coupling.TRIALS])
-            remedy = f"evaluate with training's batch_size, {update_size}, and no microbatch_size"
+            remedy = f"evaluate with training's batch_size, {update_size}, and without microbatches"
             coupling.refuse_coupled_losses(self._trainstep, state, batches, remedy)
 
     def run(self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]) -> dict[str, Any]:

@@ -143,7 +143,7 @@ class Plan:
             yield from (batch.arrays for batch in self.first_batches(2 * coupling.TRIALS))
 
         if self._splits_updates():
-            remedy = "make each update one microbatch by unsetting train_ds.microbatch_size"
+            remedy = "train without microbatches"
             coupling.refuse_coupled_losses(self.trainstep, state, batches(), remedy)
         for name, dataset in self.evaluation_data((), self.initial_model(None, {})).items():
             if isinstance(evaluation := self.evaluations[name], ForwardPasses):
