@@ -61,10 +61,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--follow", action="store_true", help="evaluate each checkpoint until the run ends")
     parser.add_argument("--name", help="with --follow: log the results as eval.NAME (default: follow)")
     parser.add_argument(
-        "--wait",
-        type=float,
-        metavar="SECONDS",
-        help="with --follow: how long to wait for a launch (default: 60), or in a bucket for a checkpoint (3600)",
+        "--wait", type=float, metavar="SECONDS", help="with --follow: how long to wait for a launch (default: 60)"
     )
     flags, overrides = parser.parse(argv)
     if flags.follow and flags.step is not None:

@@ -16,7 +16,7 @@ from trainer.system import console, files
 
 SECONDS_BETWEEN_LOOKS = 1.0
 
-_SECONDS_TO_WAIT, _SECONDS_TO_WAIT_IN_A_BUCKET = 60, 3600
+_SECONDS_TO_WAIT = 60
 _MOST_STEPS_LISTED = 10
 
 Results = Mapping[str, Mapping[str, Any]]
@@ -27,13 +27,11 @@ class Watch:
     """Tells when a run has a new checkpoint, and when it has ended.
 
     A launch holds the directory's lock until its process ends, however it ends. Until a launch has been seen, one may
-    still be starting, so the watch gives up only after `wait` seconds without a new checkpoint. A bucket has no lock,
-    so there that limit always applies.
+    still be starting, so the watch gives up only after `wait` seconds without a new checkpoint.
     """
 
     def __init__(self, directory: RunDirectory, wait: float | None) -> None:
-        default = _SECONDS_TO_WAIT_IN_A_BUCKET if files.is_remote(directory.path) else _SECONDS_TO_WAIT
-        self.directory, self._wait = directory, default if wait is None else wait
+        self.directory, self._wait = directory, _SECONDS_TO_WAIT if wait is None else wait
         self._last_news = time.monotonic()
         self._saw_a_launch = self._said_waiting = False
 
