@@ -17,10 +17,10 @@ from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally, group_number
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded
-from trainer.data.tasks.chat_pipeline import ChatPipeline, reads_chats
+from trainer.data.tasks.chat_pipeline import ChatPipeline
 from trainer.data.token_pipeline import TokenPipeline
 
-__all__ = ["Prompt", "Prompts", "reads_chats"]
+__all__ = ["Prompt", "Prompts"]
 
 _QUESTION_COLUMNS = ("question", "problem")
 _NOT_INHERITED = ("path", "source", "weights", "shuffle", "streaming", "model_columns")
