@@ -29,7 +29,8 @@ def turn(prompt_text, sampled, prompt=CHAT, response_template=None, **settings):
     tokenizer, ends = Tokenizer(hf=hf, name="tiny"), hf.convert_tokens_to_ids(["<|im_end|>", "<end>"])
     sampler = trainer.models.Sampler(model=trainer.models.Decoder(), tokenizer=tokenizer, end_ids=ends, **settings)
     row = trainer.data.Prompt(ids=hf.encode(prompt_text), prompt=prompt, reference=None, columns={}, place="line 1")
-    return sampled_turn(tokenizer, sampler, row, hf.encode(sampled))
+    ids = hf.encode(sampled)
+    return sampled_turn(tokenizer, sampler, row, trainer.models.Completion(ids, "", ended=ids[-1] in ends))
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,10 @@ def turn(prompt_text, sampled, prompt=CHAT, response_template=None, **settings):
 def test_it_is_the_whole_turn_without_its_end(opened, sampled, seen):
     assert turn(HEADER + opened, sampled).message == {"role": "assistant", "content": seen}
     assert turn(HEADER + opened, sampled, prompt=HEADER + opened).text == seen
+
+
+def test_it_says_whether_it_was_cut():
+    assert [turn(HEADER, sampled).is_cut for sampled in ("Yes", "Yes<end>")] == [True, False]
 
 
 def test_an_answer_that_the_prompt_starts_is_part_of_the_turn():

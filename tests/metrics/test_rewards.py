@@ -28,6 +28,7 @@ def test_a_function_gets_the_keywords_of_trl_in_copies_of_its_own():
         assert others == {
             "completions": ["x", [{"role": "assistant", "content": "y"}]],
             "completion_ids": [[3], [4, 5]],
+            "completion_is_cut": [False, False],
             "references": ["x", None],
             "answer": [1, None],
         }

@@ -44,6 +44,12 @@ def test_another_answer_earns_nothing(completion, answer):
     assert rl.exact_match([completion], [answer]) == rl.word_f1([completion], [answer]) == [0]
 
 
+def test_the_number_at_which_a_completion_is_cut_is_no_answer():
+    completions = ["If 1200 pins", r"\boxed{1200}, since"]
+    for reward in (rl.exact_match, rl.word_f1):
+        assert reward(completions, [WORKED] * 2, completion_is_cut=[True, True]) == [0, 1]
+
+
 def test_a_letter_is_no_article():
     assert rl.exact_match(["vitamin", "B C", "+ b"], ["vitamin A", "A B C", "a + b"]) == [0, 0, 0]
     assert rl.word_f1(["vitamin"], ["vitamin A"]) == [pytest.approx(2 / 3)]

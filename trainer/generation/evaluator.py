@@ -182,7 +182,7 @@ class _Generation:
             params, ids = state.for_inference.all_params, [prompt.ids for prompt in prompts]
             answers = self._sampler(params, ids, n=n, seed=evaluator.seed, on_progress=on_progress)
         turns = [
-            sampled_turn(self._tokenizer, self._sampler, row, each.ids) for row, each in zip(rows, answers, strict=True)
+            sampled_turn(self._tokenizer, self._sampler, row, each) for row, each in zip(rows, answers, strict=True)
         ]
         scorer = Scorer(rows, turns, TrainerState(int(state.step), self._total_steps()), evaluator.timeout)
         values: dict[str, Any] = evaluator.score(self._name, scorer, trial=False)

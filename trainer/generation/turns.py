@@ -6,28 +6,23 @@ from collections.abc import Mapping, Sequence
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.tasks.prompts import Prompt
 from trainer.metrics.rewards import Turn
-from trainer.models.decoder.sampling import Sampler
+from trainer.models.decoder.sampling import Completion, Sampler
 
 _OPEN_THOUGHT = re.compile(r"(<[\w:]*think(ing)?>|\[THINK\]|<\|channel>thought)\s*\Z")
 
 
-def sampled_turn(tokenizer: Tokenizer, sampler: Sampler, prompt: Prompt, ids: list[int]) -> Turn:
+def sampled_turn(tokenizer: Tokenizer, sampler: Sampler, prompt: Prompt, completion: Completion) -> Turn:
     """What the prompt opened, and all that was sampled up to what ended it.
 
     Special tokens stay in the text. They are trained like any other, and some templates mark a thought with them.
     """
     before = sampler.text(prompt.ids, skip_special_tokens=False)
-    sampled = sampler.answer_text(ids, skip_special_tokens=False)
+    sampled = sampler.answer_text(completion.ids, skip_special_tokens=False)
     text = _opening(prompt, before) + sampled
-    if isinstance(prompt.prompt, str):
-        return Turn(ids, text, None)
-    if _describes(tokenizer.hf.response_template, before):
-        try:
-            parsed = tokenizer.hf.parse_response(sampled, prefix=before, tools=_tools(prompt))
-            return Turn(ids, text, parsed | {"content": parsed.get("content") or ""})
-        except (ValueError, TypeError):  # The model wrote something malformed, such as half of a tool call.
-            pass
-    return Turn(ids, text, {"role": "assistant", "content": text})
+    message = None
+    if not isinstance(prompt.prompt, str):
+        message = _parsed(tokenizer, prompt, before, sampled) or {"role": "assistant", "content": text}
+    return Turn(completion.ids, text, message, is_cut=not completion.ended)
 
 
 def stand_in_turn(tokenizer: Tokenizer, prompt: Prompt, text: str) -> Turn:
@@ -54,6 +49,18 @@ def _opening(prompt: Prompt, text: str) -> str:
     return text[thought.start() if thought else start :]
 
 
+def _parsed(tokenizer: Tokenizer, prompt: Prompt, before: str, sampled: str) -> dict[str, object] | None:
+    """The message as the tokenizer's `response_template` reads it, if there is one that can."""
+    if not _describes(tokenizer.hf.response_template, before):
+        return None
+    tools = prompt.columns.get("tools")  # Their schemas give the arguments of a call their types.
+    try:
+        message = tokenizer.hf.parse_response(sampled, prefix=before, tools=tools if isinstance(tools, list) else None)
+    except (ValueError, TypeError):  # The model wrote something malformed, such as half of a tool call.
+        return None
+    return message | {"content": message.get("content") or ""}
+
+
 def _describes(response_template: Mapping | None, prompt: str) -> bool:
     """Whether it finds where the answer starts. With another chat template, it would take the prompt for the answer."""
     if not response_template:
@@ -62,9 +69,3 @@ def _describes(response_template: Mapping | None, prompt: str) -> bool:
         return re.search(pattern, prompt) is not None
     anchors = response_template["start_anchor"]
     return any(anchor in prompt for anchor in ([anchors] if isinstance(anchors, str) else anchors))
-
-
-def _tools(prompt: Prompt) -> list[dict] | None:
-    """The row's tools, whose schemas give the arguments of a call their types."""
-    tools = prompt.columns.get("tools")
-    return tools if isinstance(tools, list) else None

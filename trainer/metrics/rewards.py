@@ -49,11 +49,13 @@ class Turn:
         ids: The sampled tokens.
         text: The whole turn as text.
         message: For a chat, the same as the assistant's message. It is `None` if the prompt is a string.
+        is_cut: Whether it reached `max_new_tokens` before it ended.
     """
 
     ids: list[int]
     text: str
     message: Mapping[str, object] | None
+    is_cut: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Scorer:
     A function gets those of these keywords that it names, or all of them if it takes `**kwargs`:
 
     - `prompts`, `completions` and `references`: strings, or lists of messages where the prompt is a chat;
-    - `completion_ids`, and every other column of the data: lists with an entry for each completion;
+    - `completion_ids`, `completion_is_cut` and every other column of the data: lists with an entry for each completion;
     - `trainer_state`, a `TrainerState`;
     - `log_metric(name, value)` and `log_extra(column, values)`, which fill `logged` and `extra_columns`.
 
@@ -102,6 +104,7 @@ class Scorer:
             "prompts": [row.prompt for row in rows],
             "completions": [turn.text if turn.message is None else [turn.message] for turn in turns],
             "completion_ids": [turn.ids for turn in turns],
+            "completion_is_cut": [turn.is_cut for turn in turns],
             "trainer_state": state,
         }
         self._loggers = {

@@ -45,18 +45,18 @@ def marked_answer(text: str) -> str | None:
     return None
 
 
-def words_to_compare(completion: str, answer: str) -> tuple[list[str], list[str]]:
+def words_to_compare(completion: str, answer: str, *, is_cut: bool) -> tuple[list[str], list[str]]:
     """The words of a completion's answer and those of the right one.
 
     If the right answer is a worked solution that comes to a number, the completion may show its work too. Its answer
-    is then the number that it marks, or else its last one.
+    is then the number that it marks, or else its last one. One that was cut never came to its last number.
     """
     our_mark, their_mark = marked_answer(completion), marked_answer(answer)
     ours = _plain(completion if our_mark is None else our_mark)
     theirs = _plain(answer if their_mark is None else their_mark)
     if their_mark is not None and _AMOUNT.fullmatch(theirs):
         numbers = _numbers_in(ours)
-        is_clear = our_mark is None or len(numbers) == 1
+        is_clear = not is_cut if our_mark is None else len(numbers) == 1
         return numbers[-1:] if is_clear else [], _numbers_in(theirs)
     return _words(ours), _words(theirs)
 

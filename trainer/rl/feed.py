@@ -193,9 +193,7 @@ class _Rounds:
         ids, numbers = [prompt.ids for prompt in prompts], [(start + i) % 2**32 for i in range(len(prompts))]
         completions = self._sampler(state.all_params, ids, n=size, seed=self._dataset.pipeline.seed, numbers=numbers)
         rows, tokenizer = self._repeated(prompts), self._dataset.pipeline.loaded_tokenizer
-        turns = [
-            sampled_turn(tokenizer, self._sampler, row, each.ids) for row, each in zip(rows, completions, strict=True)
-        ]
+        turns = [sampled_turn(tokenizer, self._sampler, row, each) for row, each in zip(rows, completions, strict=True)]
         scorer = self._scorer(rows, turns, int(state.step))
         rewards, metrics = self._rewards.score(scorer)
         new, advantages = self._round(state, ids, completions, rewards)

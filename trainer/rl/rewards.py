@@ -29,16 +29,19 @@ _LATEX_WORDS = re.compile(r"\\(text\w*|mbox|mathrm)\{[^{}]*\}|\\[A-Za-z]+")
 _PROSE = re.compile(r"[^\W\d]{3}\s+[^\W\d]{2}|[^\W\d]{2}\s+[^\W\d]{3}")
 
 
-def exact_match(completions: Completions, answer: Sequence[object]) -> list[float | None]:
+def exact_match(
+    completions: Completions, answer: Sequence[object], completion_is_cut: Sequence[bool] = ()
+) -> list[float | None]:
     r"""Rewards a completion that is the right answer and nothing else, after any thought.
 
     Case, a sentence's punctuation and a leading article are ignored, and numbers are compared by value. Of a text that
     marks its final answer, with `\boxed{}` or with `####` in its last line, only that answer counts. If the data's
-    answer marks a number in this way, a completion that marks nothing is judged by its last number.
+    answer marks a number in this way, a completion that marks nothing is judged by its last number, unless it was cut.
 
     Args:
         completions: What the model wrote.
         answer: The data's column `answer`. A row may list several right answers.
+        completion_is_cut: Whether each completion reached `max_new_tokens`. By default none did.
 
     Returns:
         1 or 0 for each completion, or `None` if its row has no answer.
@@ -47,10 +50,12 @@ def exact_match(completions: Completions, answer: Sequence[object]) -> list[floa
         >>> trainer.rl.exact_match(["Paris.", "In Paris"], answer=["Paris", "Paris"])
         [1.0, 0.0]
     """
-    return _best_scores(completions, answer, score=lambda ours, theirs: float(ours == theirs))
+    return _best_scores(completions, answer, completion_is_cut, score=lambda ours, theirs: float(ours == theirs))
 
 
-def word_f1(completions: Completions, answer: Sequence[object]) -> list[float | None]:
+def word_f1(
+    completions: Completions, answer: Sequence[object], completion_is_cut: Sequence[bool] = ()
+) -> list[float | None]:
     """Rewards the overlap between a completion's words and the right answer's, as F1.
 
     It reads both as `exact_match` does.
@@ -58,6 +63,7 @@ def word_f1(completions: Completions, answer: Sequence[object]) -> list[float | 
     Args:
         completions: What the model wrote.
         answer: The data's column `answer`. A row may list several right answers.
+        completion_is_cut: Whether each completion reached `max_new_tokens`. By default none did.
 
     Returns:
         A number from 0 to 1 for each completion, or `None` if its row has no answer.
@@ -66,7 +72,7 @@ def word_f1(completions: Completions, answer: Sequence[object]) -> list[float | 
         >>> trainer.rl.word_f1(["Anna lives in Paris."], answer=["Paris"])
         [0.4]
     """
-    return _best_scores(completions, answer, score=_f1)
+    return _best_scores(completions, answer, completion_is_cut, score=_f1)
 
 
 def math_accuracy(completions: Completions, solution: Sequence[object]) -> list[float | None]:
@@ -228,12 +234,15 @@ def _f1(ours: list[str], theirs: list[str]) -> float:
 
 
 def _best_scores(
-    completions: Completions, answers: Sequence[object], score: Callable[[list[str], list[str]], float]
+    completions: Completions,
+    answers: Sequence[object],
+    cuts: Sequence[bool],
+    score: Callable[[list[str], list[str]], float],
 ) -> list[float | None]:
     """Each completion's score against the nearest of its row's answers."""
     scores = []
-    for completion, answer in zip(completions, answers, strict=True):
+    for completion, answer, is_cut in zip(completions, answers, cuts or [False] * len(answers), strict=True):
         choices = map(_text_of, answer if isinstance(answer, list | tuple) else [answer])
-        pairs = (words_to_compare(_answer(completion), choice) for choice in choices)
+        pairs = (words_to_compare(_answer(completion), choice, is_cut=is_cut) for choice in choices)
         scores.append(max((score(ours, theirs) for ours, theirs in pairs if theirs), default=None))
     return scores
