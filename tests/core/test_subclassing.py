@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 
+import cloudpickle
 import pytest
 
 import trainer
@@ -31,7 +32,8 @@ class TestOneValue:
         cls = subclass(trainer.data.SFT, "special_tokens_as_text", value, annotated=annotated, decorated=decorated)
         pipeline = make_trainer(train_ds=cls(path="rows.jsonl", batch_size=2)).train_ds
         assert pipeline.special_tokens_as_text is pipeline.mentions() is value
-        assert pipeline.for_evaluation().special_tokens_as_text is value
+        in_a_worker = cloudpickle.loads(cloudpickle.dumps(pipeline))
+        assert pipeline.for_evaluation().special_tokens_as_text is in_a_worker.special_tokens_as_text is value
 
 
 def test_a_list_a_key_and_a_required_field_can_be_set_too():

@@ -136,7 +136,7 @@ def test_other_data_or_another_model_is_refused_until_the_run_is_set_aside(tmp_p
     with pytest.raises(ConfigError, match="training examples or their order differ"):
         other_data.train()
     with pytest.raises(ConfigError, match=r"float32\[8\] there and float32\[9\] here"):
-        make_trainer(workdir=workdir, model=Mlp(width=9)).train()
+        make_trainer(workdir=workdir, model=Mlp(width=9)).train(allow_changes=True)
     other_data.train(fresh=True)
     assert saved_steps(tmp_path / "run.old-1") == [10] and logged(workdir) != logged(tmp_path / "run.old-1")
 

@@ -21,8 +21,16 @@ class Subclassable:
             if field.name in vars(cls) and not isinstance(vars(cls)[field.name], dataclasses.Field)
         ]
         if declared:
-            name, bases = f"{cls.__name__}Defaults", cls.__bases__
-            cls.__bases__ = (dataclasses.make_dataclass(name, declared, bases=bases, frozen=True, kw_only=True),)
+            defaults = dataclasses.make_dataclass(
+                f"{cls.__name__}Defaults",
+                declared,
+                bases=cls.__bases__,
+                frozen=True,
+                kw_only=True,
+                eq=False,
+                repr=False,
+            )
+            cls.__bases__ = (defaults,)
 
 
 def _with_default(value: object) -> Any:
