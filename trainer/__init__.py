@@ -2,6 +2,7 @@
 
 from etils import epy
 
+from trainer import errors
 from trainer.system.runtime import avoid_cpu_miscompilation, leave_compilers_unloaded
 
 avoid_cpu_miscompilation()
@@ -13,7 +14,6 @@ with epy.lazy_api_imports(globals()):
         checkpoints,
         config,
         data,
-        errors,
         losses,
         metrics,
         models,
