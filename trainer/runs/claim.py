@@ -11,7 +11,7 @@ from trainer.runs.directory import DamagedRecord, RunDirectory
 from trainer.runs.history import set_split_aside
 from trainer.runs.migrations import with_kept_defaults
 from trainer.runs.record import changed, differences, with_todays_hashes
-from trainer.system import console, files, hosts
+from trainer.system import console, files
 
 _MOST_DIFFERENCES_SHOWN = 8
 _IDENTITY = ("config", "settings", "total_steps", "data", "model", "modules", "module_files", "versions", "mended")
@@ -35,14 +35,11 @@ def claim(directory: RunDirectory, record: Mapping[str, Any], *, fresh: bool, al
 
 def as_begun(cfg: config.Node, directory: RunDirectory) -> config.Node:
     """Returns `cfg` with the defaults that the run in the directory began with, or `cfg` itself if they are today's."""
-
-    def read() -> list[Any]:
-        try:
-            return directory.read_record().get("kept_defaults", []) if steps_in(directory.checkpoints) else []
-        except ConfigError:  # There is no run yet, or claiming the directory will say what is wrong with it.
-            return []
-
-    begun = with_kept_defaults(cfg, hosts.on_first(read))
+    try:
+        kept = directory.read_record().get("kept_defaults", []) if steps_in(directory.checkpoints) else []
+    except ConfigError:  # There is no run yet, or claiming the directory will say what is wrong with it.
+        return cfg
+    begun = with_kept_defaults(cfg, kept)
     if begun is not cfg:
         before, after = (config.flatten(config.to_json(each)) for each in (cfg, begun))
         fields = ", ".join(path for path in {**before, **after} if before.get(path) != after.get(path))
