@@ -84,6 +84,7 @@ bench-small: install .venv-kauldron/installed
 
 plans: .venv/plan
 	$(BIN)/python -m pytest -m slow tests/planning
+	$(BIN)/python -m pytest -m "" experiments/plans
 	$(BIN)/python experiments/plans/compile_plans.py $(ARGS)
 
 # With PYTHON=python it uses that interpreter's own JAX, and its TRL if it has one. It then installs nothing.

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 
-from trainer.planning import program
+from trainer.planning import chips, program
 
 HERE = pathlib.Path(__file__).resolve().parent
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The plans have only a config.json.
@@ -33,6 +33,10 @@ PLANS = {
 }
 
 
+def output_of(*arguments):
+    return subprocess.run([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
 def compile_plan(name, data, folder):
     model, chip, count, fields = PLANS[name]
     long = folder / "long.jsonl"
@@ -41,9 +45,10 @@ def compile_plan(name, data, folder):
     )
     fields = [f"model.pretrained={HERE / model}", f"train_ds.tokenizer={TOKENIZER}", f"train_ds.path={data}", *fields]
     flags = [f"--cfg.{field.replace('{long}', str(long))}" for field in [*fields, "eval_ds=None"]]
-    check = ["--check", "--no_search", f"--devices={count}", f"--chip={chip}", f"--save_hlo={folder / name}.hlo"]
-    command = [sys.executable, "-m", "trainer.main", "--cfg=dpo_8b", *check, *flags]
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    flags += ["--cfg=dpo_8b", f"--devices={count}", f"--chip={chip}"]
+    output = output_of("-m", "trainer.main", *flags, "--check", "--no_search", f"--save_hlo={folder / name}.hlo")
+    if isinstance(chips.named(chip), chips.Tpu):
+        output += output_of(HERE / "tpu_time.py", *flags, f"--hlo={folder / name}.hlo")
     report = output[re.search(r"^[\d,]+ parameters", output, re.MULTILINE).start() :]
     print(f"{name}: {report}", flush=True)
     return report, program.read((folder / f"{name}.hlo").read_text())

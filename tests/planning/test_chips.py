@@ -22,14 +22,17 @@ def needs_compiler(chip):
         unavailable(f"the extra `{chips.named(chip).extra}` is not installed")
 
 
+def flags_for(chip, folder):
+    data = [f"train_ds.path={write_pairs(folder / 'pairs.jsonl')}", "train_ds.batch_size=4", "eval_ds=None"]
+    return ["--cfg=dpo_8b", "--devices=4", f"--chip={chip}", *as_flags([f"model.pretrained={folder}", *data])]
+
+
 def compiled_for(chip, folder, changes, *fields):
     """The command's output, and the operations of the program with the loops around each."""
     needs_compiler(chip)
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", **SIZES, **HEADS, **changes}))
-    data = [f"train_ds.path={write_pairs(folder / 'pairs.jsonl')}", "train_ds.batch_size=4", "eval_ds=None"]
-    flags = as_flags([f"model.pretrained={folder}", *data, *fields])
-    check = ["--check", "--devices=4", f"--chip={chip}", f"--save_hlo={folder / 'step.hlo'}"]
-    output = run("--cfg=dpo_8b", *check, *flags, isolated=True, HF_HUB_OFFLINE="1", XLA_FLAGS="")
+    flags = [*flags_for(chip, folder), *as_flags(fields), "--check", f"--save_hlo={folder / 'step.hlo'}"]
+    output = run(*flags, isolated=True, HF_HUB_OFFLINE="1", XLA_FLAGS="")
     text = (folder / "step.hlo").read_text()
     return output, text, list(program.walk(program.read(text)))
 
@@ -68,21 +71,20 @@ def test_on_gpus_a_layer_has_kernels_and_no_run_time_loop_and_dp_sums_once(tmp_p
 
 
 @pytest.mark.slow
-def test_on_tpus_attention_is_splash_and_the_estimate_leaves_nothing_out(tmp_path):
+def test_on_tpus_attention_is_splash(tmp_path):
     output, text, operations = compiled_for("v5p", tmp_path, {}, "sharding.fsdp=4")
-    assert "splash attention; no rematerialization" in output and "nothing is known" not in output
+    assert "splash attention; no rematerialization" in output
     kernels = [operation.name.split("_")[2] for operation in in_layers(operations) if operation.is_kernel]
     assert sorted(kernels) == ["dkv", "dq", "fwd"]  # The forward kernel does not run again.
     assert_weights_come_whole_and_gradients_leave_in_float32(operations)
     assert not re.search(rf"\[4,{TOKENS},{WIDTH}\]", text)
-    assert 0 < float(re.search(r"share of peak: ([\d.]+)% on full rows", output)[1]) < 100
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", ["a100", "l4", "v5e", "v6e"])
 def test_every_chip_compiles_its_kernels_under_tp_and_sp(chip, tmp_path):
     output, _, operations = compiled_for(chip, tmp_path, EXPERTS, "sharding.tp=2", "sharding.sp=2")
-    assert "failed" not in output and "nothing is known" not in output
+    assert "failed" not in output
     assert sum(operation.is_kernel for operation in in_layers(operations)) >= 3 + 9
 
 

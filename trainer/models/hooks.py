@@ -92,14 +92,6 @@ class ModelHooks:
         """
         return ()
 
-    def run_time_work(self, microbatch: Tree) -> Mapping[str, float]:
-        """Returns the work of the busiest device that can't be read from the compiled program.
-
-        The result maps the name of a scope to the trips of its loop, or to the FLOPs of one call of its kernel.
-        `microbatch` holds NumPy arrays. Only the outermost module is asked.
-        """
-        return {}
-
     def training_flops(self, microbatch: Tree) -> float:
         """Returns the FLOPs that training needs for a microbatch of NumPy arrays, or 0 if that is unknown.
 

@@ -160,9 +160,6 @@ class GatheredHooks(ModelHooks):
     def describe_choices(self, microbatch: Tree, dtype: str) -> Sequence[str]:
         return self.outer.describe_choices(microbatch, dtype)
 
-    def run_time_work(self, microbatch: Tree) -> Mapping[str, float]:
-        return self.outer.run_time_work(microbatch)
-
     def training_flops(self, microbatch: Tree) -> float:
         return self.outer.training_flops(microbatch)
 

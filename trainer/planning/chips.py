@@ -2,8 +2,8 @@
 
 import dataclasses
 import importlib.util
+import math
 import os
-from typing import Any
 
 import jax
 from jax.experimental import topologies
@@ -32,19 +32,30 @@ class Gpu:
 
     package, extra = "jax_plugins", "plan-gpu"
 
-    def devices(self, count: int) -> list[Any]:
+    def devices(self, count: int) -> list[jax.Device]:
         machines, rest = divmod(count, min(count, _GPUS_IN_A_MACHINE))
         if rest:
             raise ConfigError(f"--devices must be at most {_GPUS_IN_A_MACHINE} GPUs, or a multiple of that.")
+        major, minor = self.capability
         card = {
-            **dict.fromkeys(["registers_per_core_limit", "registers_per_block_limit"], 65536),
-            **{"block_dim_limit_x": 2**31 - 1, "block_dim_limit_y": 65535, "block_dim_limit_z": 65535},
-            **{"threads_per_warp": 32, "threads_per_block_limit": 1024, "threads_per_core_limit": self.threads},
-            **{"core_count": self.cores, "fpus_per_core": self.lanes, "clock_rate_ghz": self.clock_ghz},
-            **{"device_memory_size": self.memory_bytes, "memory_bandwidth": int(self.bandwidth)},
-            **{"l2_cache_size": self.cache_mib << 20, "shared_memory_per_core": self.shared_memory_kib << 10},
-            **{"shared_memory_per_block": 48 << 10, "shared_memory_per_block_optin": self.shared_memory_kib - 1 << 10},
-            "cuda_compute_capability": "{{ major: {} minor: {} }}".format(*self.capability),
+            "registers_per_core_limit": 65536,
+            "registers_per_block_limit": 65536,
+            "block_dim_limit_x": 2**31 - 1,
+            "block_dim_limit_y": 65535,
+            "block_dim_limit_z": 65535,
+            "threads_per_warp": 32,
+            "threads_per_block_limit": 1024,
+            "threads_per_core_limit": self.threads,
+            "core_count": self.cores,
+            "fpus_per_core": self.lanes,
+            "clock_rate_ghz": self.clock_ghz,
+            "device_memory_size": self.memory_bytes,
+            "memory_bandwidth": int(self.bandwidth),
+            "l2_cache_size": self.cache_mib * 2**20,
+            "shared_memory_per_core": self.shared_memory_kib * 1024,
+            "shared_memory_per_block": 48 * 1024,
+            "shared_memory_per_block_optin": (self.shared_memory_kib - 1) * 1024,
+            "cuda_compute_capability": f"{{ major: {major} minor: {minor} }}",
         }
         description = (
             f"gpu_device_info {{ {' '.join(f'{field}: {value}' for field, value in card.items())} }} "
@@ -65,21 +76,15 @@ class Tpu:
     Attributes:
         dimensions: The number of dimensions of the torus that the chips form.
         memory_bytes: The memory that the runtime leaves to programs.
-        clock_ghz: Turns the compiler's cycles into time. It is the rate at which the matrix units reach their peak.
-        link_bytes: The bytes that a link between two neighbours carries per second, in each direction.
-        wraps_from: The shortest side at which a slice has links that wrap around.
     """
 
     name: str
     dimensions: int
     memory_bytes: int
-    clock_ghz: float
-    link_bytes: float
-    wraps_from: int
 
     package, extra = "libtpu", "plan"
 
-    def devices(self, count: int) -> list[Any]:
+    def devices(self, count: int) -> list[jax.Device]:
         # Without these, libtpu would ask a cloud's metadata server what it runs on, or complain that it can't tell.
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
@@ -93,19 +98,10 @@ class Tpu:
         """Returns the shape of a slice of `count` chips, which is as close to a square or a cube as possible."""
         if count.bit_count() != 1:
             raise ConfigError(f"--devices must be a power of two for a slice of {self.name} chips, not {count}.")
-        sides = sorted(
-            2 ** len(range(axis, count.bit_length() - 1, self.dimensions)) for axis in range(self.dimensions)
-        )
+        sides = [1] * self.dimensions
+        while math.prod(sides) < count:
+            sides = sorted([2 * sides[0], *sides[1:]])
         return sides if count > 4 else sides[::-1]
-
-    def bytes_per_second(self, count: int, group: int) -> float:
-        """Returns a chip's receiving rate in a collective of `group` of the `count` chips, over each side it spans."""
-        links, spanned = 0, 1
-        for side in sorted(self.sides(count), reverse=True):
-            if spanned < group and side > 1:
-                links += 2 if min(self.sides(count)) >= self.wraps_from and side * spanned <= group else 1
-                spanned *= side
-        return max(1, links) * self.link_bytes
 
     def usable(self, memory_bytes: float) -> float:
         return memory_bytes
@@ -144,9 +140,9 @@ CHIPS: dict[str, Gpu | Tpu] = {
         shared_memory_kib=100,
         threads=1536,
     ),
-    "v5e": Tpu(name="v5e", dimensions=2, memory_bytes=16_909_332_480, clock_ghz=1.5, link_bytes=45e9, wraps_from=16),
-    "v5p": Tpu(name="v5p", dimensions=3, memory_bytes=102_786_658_304, clock_ghz=1.75, link_bytes=90e9, wraps_from=4),
-    "v6e": Tpu(name="v6e", dimensions=2, memory_bytes=33_546_035_200, clock_ghz=1.75, link_bytes=90e9, wraps_from=16),
+    "v5e": Tpu(name="v5e", dimensions=2, memory_bytes=16_909_332_480),
+    "v5p": Tpu(name="v5p", dimensions=3, memory_bytes=102_786_658_304),
+    "v6e": Tpu(name="v6e", dimensions=2, memory_bytes=33_546_035_200),
 }
 
 

@@ -3,10 +3,12 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 _COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)", re.DOTALL)
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \([^\n]*\{\n(.*?)^\}(?:, exec[^\n]*)?$", re.MULTILINE | re.DOTALL)
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _KERNEL = re.compile(r'custom_call_target="(tpu_custom_call|__cudnn|[^"]*triton)')
 
@@ -32,39 +34,62 @@ class Operation:
     """One instruction of a program.
 
     Attributes:
-        scope: The names of the JAX functions and modules that it came from, joined by slashes.
+        shapes: The shapes of its operands and of its result, as XLA writes them.
+        attributes: The rest of its text.
         phase: `"start"`, `"update"` or `"done"` for a part of an operation that runs in the background.
-        cycles: The TPU compiler's estimate. It makes none for kernels, collectives and work in the background.
-        array_bytes: The sizes of its operands and of its result.
         body: A loop's operations.
         trips: How often a loop runs, unless that is known only at run time.
     """
 
     name: str
-    opcode: str
     operands: tuple[str, ...]
-    scope: str
+    shapes: tuple[str, ...]
+    attributes: str
     phase: str | None
-    cycles: int
-    array_bytes: tuple[int, ...]
-    is_kernel: bool
-    collectives: tuple[Collective, ...]
-    body: tuple["Operation", ...] | None
-    trips: int | None
+    collectives: tuple[Collective, ...] = ()
+    body: tuple["Operation", ...] | None = None
+    trips: int | None = None
+
+    @property
+    def scope(self) -> str:
+        """The names of the JAX functions and modules that it came from, joined by slashes."""
+        return _attribute(r'op_name="([^"]*)"', self.attributes)
+
+    @property
+    def is_kernel(self) -> bool:
+        return bool(_KERNEL.search(self.attributes))
+
+
+@dataclasses.dataclass
+class Traffic:
+    """What one device receives in an update, by all collectives of one kind, dtype and group size."""
+
+    kind: str
+    dtype: str
+    group: int
+    arrays: float = 0
+    moved_bytes: float = 0
+
+
+class _Instruction(NamedTuple):
+    """A line `%name = result opcode(rest`."""
+
+    name: str
+    result: str
+    opcode: str
+    rest: str
 
 
 def read(text: str) -> tuple[Operation, ...]:
     """Returns the operations of the entry computation, given `compiled.as_text()`."""
     computations, entry = {}, ""
-    for is_entry, name, lines in re.findall(
-        r"^(ENTRY )?%(\S+) \([^\n]*\{\n(.*?)^\}(?:, exec[^\n]*)?$", text, re.M | re.S
-    ):
+    for is_entry, name, body in _COMPUTATION.findall(text):
         # A kernel's attributes may go on over lines that are not indented.
-        computations[name] = [_INSTRUCTION.match(line) for line in re.split(r"\n(?=  )", lines)]
-        entry = name if is_entry else entry
-    return _Reader({name: [line.groups() for line in lines if line] for name, lines in computations.items()}).read(
-        entry
-    )
+        matches = map(_INSTRUCTION.match, re.split(r"\n(?=  )", body))
+        computations[name] = [_Instruction(*match.groups()) for match in matches if match]
+        if is_entry:
+            entry = name
+    return _Reader(computations).read(entry)
 
 
 def walk(
@@ -76,6 +101,26 @@ def walk(
         yield from walk(operation.body or (), (*loops, operation))
 
 
+def traffic(operations: Sequence[Operation], run_time_trips: Mapping[str, float]) -> list[Traffic]:
+    """Adds up the collectives, largest first. A loop of run-time length runs once, unless `run_time_trips` names it."""
+
+    def trips(loop: Operation) -> float:
+        if loop.trips is not None:
+            return loop.trips
+        name = loop.scope.removesuffix("/while").rpartition("/")[2]
+        return run_time_trips.get(name, 1)
+
+    totals: dict[tuple[str, str, int], Traffic] = {}
+    for operation, loops in walk(operations):
+        for collective in operation.collectives:
+            key = (collective.kind, collective.dtype, collective.group)
+            total = totals.setdefault(key, Traffic(*key))
+            times = math.prod(map(trips, loops))
+            total.arrays += times
+            total.moved_bytes += times * collective.moved_bytes
+    return sorted(totals.values(), key=lambda total: -total.moved_bytes)
+
+
 def run_time_loops_in_layers(operations: Sequence[Operation]) -> int:
     """Counts the loops of run-time length inside loops of known length. A GPU waits for the host at each trip."""
     return sum(
@@ -85,69 +130,60 @@ def run_time_loops_in_layers(operations: Sequence[Operation]) -> int:
 
 
 class _Reader:
-    def __init__(self, computations: dict[str, list[tuple[str, ...]]]) -> None:
+    def __init__(self, computations: Mapping[str, Sequence[_Instruction]]) -> None:
         self._computations = computations
 
     def read(self, computation: str) -> tuple[Operation, ...]:
-        results = {name: result for name, result, _, _ in self._computations[computation]}
+        instructions = self._computations[computation]
+        results = {instruction.name: instruction.result for instruction in instructions}
         operations: list[Operation] = []
-        for name, result, opcode, rest in self._computations[computation]:
-            if opcode in ("call", "conditional"):  # Every branch is counted.
-                operations += (each for called in self._called(rest) for each in self.read(called))
-                continue
-            operands = tuple(re.findall(r"%([\w.-]+)", rest.partition(")")[0]))
-            # On a v5e, a collective in the background is a chain of fusions, which only their names tell apart.
-            phase = re.search(r"-(start|update|done)$", opcode) or re.match(r"async-collective-(start|done)", name)
-            is_loop, is_later_part = (
-                opcode == "while",
-                (phase and phase[1] != "start") or "%async_collective_fusion" in rest,
-            )
-            shapes = [results.get(operand, "") for operand in operands]
-            operations.append(
-                Operation(
-                    name=name,
-                    opcode=opcode,
-                    operands=operands,
-                    scope=_attribute(r'op_name="([^"]*)"', rest),
-                    phase=phase[1] if phase else None,
-                    cycles=int(_attribute(r'"estimated_cycles":"(\d+)"', rest) or 0),
-                    array_bytes=tuple(map(_bytes, [*shapes, result])),
-                    is_kernel=bool(_KERNEL.search(rest)),
-                    collectives=() if is_loop or is_later_part else self._collectives(opcode, shapes, rest),
-                    body=self.read(_attribute(r"body=%([\w.-]+)", rest)) if is_loop else None,
-                    trips=self._trips(rest) if is_loop else None,
-                )
-            )
+        for instruction in instructions:
+            if instruction.opcode in ("call", "conditional"):  # Every branch is counted.
+                operations += self._called_by(instruction)
+            else:
+                operations.append(self._operation(instruction, results))
         return tuple(operations)
 
-    def _collectives(self, opcode: str, shapes: list[str], rest: str) -> tuple[Collective, ...]:
-        if (kind := opcode.removesuffix("-start")) in _COLLECTIVES:
-            group = _group_size(rest)
-            sizes = [
-                (_attribute(_ARRAY, shape), _bytes(shape) * (group if kind == "all-gather" else 1)) for shape in shapes
-            ]
-            return tuple(Collective(kind, dtype, size, group) for dtype, size in sizes if group > 1)
-        inner = tuple(each for called in self._called(rest) for op in self.read(called) for each in op.collectives)
-        if "%all-reduce-scatter" in rest:  # A TPU's name for the fusion that keeps only a device's own part.
-            return tuple(dataclasses.replace(each, kind="reduce-scatter") for each in inner)
-        return inner
+    def _operation(self, instruction: _Instruction, results: Mapping[str, str]) -> Operation:
+        name, result, opcode, rest = instruction
+        operands = tuple(re.findall(r"%([\w.-]+)", rest.partition(")")[0]))
+        shapes = [results.get(operand, "") for operand in operands]
+        # On a v5e, a collective in the background is a chain of fusions, which only their names tell apart.
+        phase = _attribute(r"-(start|update|done)$", opcode) or _attribute(r"^async-collective-(start|done)", name)
+        operation = Operation(name, operands, (*shapes, result), attributes=rest, phase=phase or None)
+        if opcode == "while":
+            body = self.read(_attribute(r"body=%([\w.-]+)", rest))
+            return dataclasses.replace(operation, body=body, trips=self._trips(rest))
+        if phase in ("update", "done") or "%async_collective_fusion" in rest:  # Its start has the collectives.
+            return operation
+        return dataclasses.replace(operation, collectives=tuple(self._collectives(instruction, shapes)))
 
-    def _called(self, rest: str) -> list[str]:
-        lists = re.findall(r"(?:calls|to_apply|_computation|_computations)=(\{[^}]*\}|%[\w.-]+)", rest)
-        return re.findall(r"%([\w.-]+)", " ".join(lists))
+    def _collectives(self, instruction: _Instruction, shapes: Sequence[str]) -> list[Collective]:
+        if (kind := instruction.opcode.removesuffix("-start")) in _COLLECTIVES:
+            group = _group_size(instruction.rest)
+            if group == 1:
+                return []
+            parts = group if kind == "all-gather" else 1
+            return [Collective(kind, _attribute(_ARRAY, shape), parts * bytes_in(shape), group) for shape in shapes]
+        fused = [collective for operation in self._called_by(instruction) for collective in operation.collectives]
+        if "%all-reduce-scatter" in instruction.rest:  # A TPU's name for a fusion that keeps only a device's own part.
+            return [dataclasses.replace(collective, kind="reduce-scatter") for collective in fused]
+        return fused
+
+    def _called_by(self, instruction: _Instruction) -> list[Operation]:
+        lists = re.findall(r"(?:calls|to_apply|_computation|_computations)=(\{[^}]*\}|%[\w.-]+)", instruction.rest)
+        return [operation for name in re.findall(r"%([\w.-]+)", " ".join(lists)) for operation in self.read(name)]
 
     def _trips(self, rest: str) -> int | None:
         if known := _attribute(r'"known_trip_count":\{"n":"(\d+)"', rest):
             return int(known)
         # The TPU compiler gives no trip count. A scan counts from 0 up to the constant in its condition.
-        condition = {
-            name: (opcode, rest)
-            for name, _, opcode, rest in self._computations[_attribute(r"condition=%([\w.-]+)", rest)]
-        }
-        for opcode, comparison in condition.values():
-            bound = condition.get(_attribute(r", %([\w.-]+)\), direction=LT", comparison), ("", ""))
-            if opcode == "compare" and bound[0] == "constant":
-                return int(bound[1].partition(")")[0])
+        condition = self._computations[_attribute(r"condition=%([\w.-]+)", rest)]
+        constants = {line.name: line.rest.partition(")")[0] for line in condition if line.opcode == "constant"}
+        for line in condition:
+            bound = _attribute(r", %([\w.-]+)\), direction=LT", line.rest)
+            if line.opcode == "compare" and bound in constants:
+                return int(constants[bound])
         return None
 
 
@@ -155,7 +191,8 @@ def _attribute(pattern: str | re.Pattern[str], text: str) -> str:
     return found[1] if (found := re.search(pattern, text)) else ""
 
 
-def _bytes(shape: str) -> int:
+def bytes_in(shape: str) -> int:
+    """The size of all the arrays in a shape such as `(bf16[8,128], s32[])`."""
     arrays = _ARRAY.findall(shape)
     return sum(int(bits or 8) * math.prod(map(int, re.findall(r"\d+", sizes))) // 8 for _, bits, sizes in arrays)
 
@@ -167,4 +204,6 @@ def _group_size(rest: str) -> int:
         return math.prod(int(part or sizes[axis]) for axis, part in re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", mesh[2]))
     if size := _attribute(r"replica_groups=\[\d+,(\d+)\]", rest):
         return int(size)
-    return len((_attribute(r"replica_groups=\{\{([\d,]*)\}", rest) or "source,target").split(","))
+    if first_group := _attribute(r"replica_groups=\{\{([\d,]*)\}", rest):
+        return len(first_group.split(","))
+    return 2  # A permutation has no groups, but pairs of a source and a target.

@@ -1,15 +1,18 @@
-"""Compiles a plan's step, and shows what it needs: memory, collectives and, on a TPU, time."""
+"""Compiles a plan's step, and shows what it needs: memory and collectives."""
 
-from collections.abc import Sequence
+import collections
 
 from etils import epath
 
-from trainer.planning import estimate, program
+from trainer.core.microbatches import Microbatches
+from trainer.planning import program
 from trainer.planning.chips import Gpu, Tpu
 from trainer.planning.memory import Memory, compile_step
 from trainer.system import console, devices, files
+from trainer.train.accumulate import COUPLING, GRADIENTS
 from trainer.train.plan import Plan
 
+_UPDATES_AVERAGED = 8
 _LEAST_BYTES_SHOWN = 1e4
 
 
@@ -26,43 +29,33 @@ def compile_and_show(plan: Plan, chip: Gpu | Tpu | None, hlo_file: epath.Path | 
     memory.show()
     if chip is None and devices.current().count == 1:
         return memory
-    operations, workload = program.read(text), estimate.Workload.of(plan)
-    _show_collectives(estimate.traffic(operations, workload))
+    operations = program.read(text)
+    _show_collectives(program.traffic(operations, _microbatch_loops(plan)))
     if isinstance(chip, Gpu):
-        console.say(
-            f"run-time loops in a layer, which wait for the host: {program.run_time_loops_in_layers(operations)}"
-        )
-    if isinstance(chip, Tpu):
-        _show_time(operations, workload, chip)
+        loops = program.run_time_loops_in_layers(operations)
+        console.say(f"run-time loops in a layer, which wait for the host: {loops}")
     return memory
 
 
-def _show_collectives(traffic: dict[tuple[str, str, int], tuple[float, float]]) -> None:
-    rows = {
-        f"{kind} of {dtype} among {group} devices, {count:,.0f} arrays": moved / 1e9
-        for (kind, dtype, group), (count, moved) in traffic.items()
-        if moved >= _LEAST_BYTES_SHOWN
-    }
-    console.say(
-        f"collectives, in GB that a device receives in an update:\n{console.table(rows)}" if rows else "no collectives"
-    )
+def _microbatch_loops(plan: Plan) -> dict[str, float]:
+    """The average trips of each loop over a stack of microbatches, by the loop's name."""
+    batches = plan.first_batches(_UPDATES_AVERAGED)
+    trips: dict[str, float] = collections.defaultdict(float)
+    for batch in batches:
+        if isinstance(batch.arrays, Microbatches):
+            for which, stack in enumerate(batch.arrays.stacks):
+                trips[f"{COUPLING}{which}"] += int(stack.count) / len(batches)
+                trips[f"{GRADIENTS}{which}"] += int(stack.count) / len(batches)
+    return trips
 
 
-def _show_time(operations: Sequence[program.Operation], workload: estimate.Workload, chip: Tpu) -> None:
-    timeline, full = (estimate.Timeline(operations, each, chip) for each in (workload, workload.filled()))
-    seconds = timeline.seconds
+def _show_collectives(traffic: list[program.Traffic]) -> None:
     rows = {
-        "operations, by the compiler's cycles": seconds["operations"],
-        f"kernels, at {estimate.KERNEL_SHARE_OF_PEAK:.0%} of peak": seconds["kernels"],
-        f"waiting for collectives, at {estimate.LINK_SHARE_OF_PEAK:.0%} of the links' rate": seconds["waiting"],
-        "total": sum(seconds.values()),
+        f"{row.kind} of {row.dtype} among {row.group} devices, {row.arrays:,.0f} arrays": row.moved_bytes / 1e9
+        for row in traffic
+        if row.moved_bytes >= _LEAST_BYTES_SHOWN
     }
-    console.say(f"estimated seconds for an update:\n{console.table(rows)}")
-    if workload.flops:
-        console.say(
-            f"estimated share of peak: {full.share_of_peak:.1%} on full rows, and "
-            f"{timeline.share_of_peak:.1%} on this data, whose rows are {workload.padding:.1%} padding. "
-            "Arithmetic that is masked or done again does not count."
-        )
-    if timeline.uncounted:
-        console.say(f"The real time is longer, since nothing is known of: {', '.join(sorted(timeline.uncounted))}.")
+    if rows:
+        console.say(f"collectives, in GB that a device receives in an update:\n{console.table(rows)}")
+    else:
+        console.say("no collectives")

@@ -129,9 +129,6 @@ class DecoderBase(Pretrained, kw_only=True):
     def has_independent_rows(self) -> bool:
         return True
 
-    def run_time_work(self, microbatch: TokenBatch) -> Mapping[str, float]:
-        return work.run_time_work(self.architecture, microbatch)
-
     def describe_choices(self, microbatch: TokenBatch, dtype: str) -> Sequence[str]:
         arch, shape = self.architecture, microbatch["segment_ids"].shape
         tokens = math.prod(shape) // math.prod(map(placement.size_of, placement.current().token_axes(shape)))

@@ -1,12 +1,6 @@
-"""A small program whose time is worked out by hand."""
+"""A small program whose traffic is worked out by hand."""
 
-import dataclasses
-import types
-
-import pytest
-
-from trainer.planning import chips, estimate, program
-from trainer.system import devices
+from trainer.planning import program
 
 GROUPS = "replica_groups=mesh['dp'=1,'fsdp'=8] {'fsdp'}"
 TEXT = f"""HloModule step
@@ -51,26 +45,13 @@ ENTRY %main (x: s32[]) -> s32[] {{
   ROOT %a = s32[] while(%x), condition=%unknown, body=%microbatch, metadata={{op_name="s/gradients_of_stack_0/while"}}
 }}
 """
-WORK = {"gradients_of_stack_0": {"gradients_of_stack_0": 2, "splash_mha_fwd": 0.4 * 459e12 * 0.005}}
-WORKLOAD = estimate.Workload(WORK, flops=8 * 459e12 * 0.078, padding=0)
 
 
 def test_traffic_counts_every_trip():
-    assert estimate.traffic(program.read(TEXT), WORKLOAD) == {
-        ("reduce-scatter", "f32", 8): (6, 6 * 28e6),
-        ("all-gather", "bf16", 8): (6, 6 * 14e6),
-    }
-
-
-def test_a_gather_is_hidden_only_by_what_runs_after_it_has_its_operand():
-    # Cycles are nanoseconds, and three links bring 2 GB a second.
-    chip = dataclasses.replace(chips.named("v5p"), clock_ghz=1, link_bytes=2e9 / 3 / estimate.LINK_SHARE_OF_PEAK)
-    eight = (types.SimpleNamespace(device_kind="TPU v5"),) * 8
-    with devices.planning_for(devices.Target(devices=eight, memory_bytes=0)):
-        timeline = estimate.Timeline(program.read(TEXT), WORKLOAD, chip)
-    # In each of 6 layers: 5 ms of operations, a kernel of 5 ms, 3 ms of a gather's 7, and all 14 ms of the sum.
-    assert timeline.seconds == pytest.approx({"operations": 0.030, "kernels": 0.030, "waiting": 0.102}, abs=2e-4)
-    assert timeline.share_of_peak == pytest.approx(0.078 / 0.162, abs=1e-3) and timeline.uncounted == {"other"}
+    assert program.traffic(program.read(TEXT), {"gradients_of_stack_0": 2}) == [
+        program.Traffic("reduce-scatter", "f32", group=8, arrays=6, moved_bytes=6 * 28e6),
+        program.Traffic("all-gather", "bf16", group=8, arrays=6, moved_bytes=6 * 14e6),
+    ]
 
 
 def test_run_time_loops_count_only_inside_the_layers():
