@@ -2,6 +2,9 @@
 
 A `Quantized` takes the place of an array in a parameter tree. It is a pytree, so its two arrays are scanned over,
 sharded and checkpointed like any others. The arithmetic here works on NumPy arrays and on JAX arrays.
+
+No library fits: bitsandbytes needs torch, and qwix 0.1.10 holds its codes as `uint4`, while checksums and exports need
+whole bytes.
 """
 
 import math

@@ -43,6 +43,15 @@ _ONE_ITEM_IN_PARENTHESES = re.compile(rf"\((?:{_ITEM})\)")
 class Classification(LabelledPipeline):
     """Reads `text`, perhaps `text_pair`, and `label`, `labels` or `score`, or else the only other column.
 
+    `Positive`, `positive` and `positive.` are one label, as are `1` and `1.0`, unless `labels` lists both. The
+    commonest spelling names it, and the others are counted. An empty label, `N/A`, `NA`, `NaN`, `null` or `unlabeled`
+    makes a bad row. So do `?`, `-` and `.`, and among class numbers `None`, `unknown`, `-1` and `-100`, except for `-1`
+    beside only `0` and `1`. A column that differs in over 90% of the rows is refused as an id unless `problem_type` is
+    set. That applies from 50 rows on, or from 5 if the column isn't named as a label.
+
+    Where the data has `ClassLabel` names, they are the labels. A head must have the same names in any order, or just
+    `LABEL_0` and so on. A list in `labels` that has none of the names renames the numbers.
+
     Attributes:
         problem_type: By default a `score` or a fraction means regression, and a list, or commas in `labels`, means
             several labels.

@@ -22,8 +22,17 @@ __all__ = ["SFT"]
 class SFT(CompletionPipeline):
     """Supervised fine-tuning, with the loss on a prompt's completion or on every assistant turn of a chat.
 
+    A prompt and its completion are tokenized together. The completion starts at the first token that differs from the
+    prompt tokenized alone, and in a pair at the earlier of the two places. Targets are chosen by position, so a pad
+    token that equals EOS does no harm. A sequence's first token is never a target.
+
+    In a whole chat, the template's `{% generation %}` tags mark the targets, with an end token just after them, unless
+    the turn's weight is 0. Without tags, the chat is rendered with and without each assistant turn, and the difference
+    is the target. If adding a turn changes the messages before it, the error asks for a template with tags.
+
     Some templates show an answer differently once the chat goes on, for instance without its reasoning. Such an answer
-    becomes an example of its own, so that it is trained as the model would have to write it.
+    becomes an example of its own, so that it is trained as the model would have to write it. The cost then grows with
+    the square of the part of the chat that fits `max_length`.
 
     Attributes:
         last_turn_only: Whether to train only the last assistant turn of a chat.

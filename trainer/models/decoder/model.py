@@ -198,7 +198,12 @@ class Decoder(LanguageModel, kw_only=True):
     """A decoder-only language model.
 
     Without `pretrained` it is a new Llama, or with `num_experts` a new Mixtral, and the fields below give its size.
-    Beside `pretrained` they are refused.
+    Beside `pretrained` they are refused, and a flag that sets `pretrained` drops the sizes that the config gave.
+
+    The layers run as one loop, so the compiled program doesn't grow with depth. As in transformers, looking up the
+    config's `pad_token_id` gives that embedding no gradient. Experts drop no token: each expert's tokens are padded to
+    whole tiles, which on long rows adds about a quarter to the matrix work. An expert with no token is not run. The
+    sampler reads it all the same if it is quantized, and on several GPUs the sampler runs every expert.
 
     Attributes:
         vocab_size: The number of tokens. The default, 384, suits the byte tokenizer.
