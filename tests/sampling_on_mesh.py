@@ -9,8 +9,8 @@ import numpy as np
 import trainer
 from tests.decoding import load
 from tests.tiny import tiny_llama
-from trainer.models.decoder.slots import Program
 from trainer.planning import program
+from trainer.sampling.slots import Program
 
 WIDTH = 256
 

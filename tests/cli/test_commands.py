@@ -13,7 +13,7 @@ from trainer import __main__ as commands
 from trainer import main
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.errors import ConfigError
-from trainer.models.decoder.sampling import Sampler
+from trainer.sampling.sampler import Sampler
 from trainer.system.console import printable, quoted
 
 pytestmark = pytest.mark.end_to_end

@@ -17,7 +17,7 @@ from tests.scoring import use_devices
 from trainer.core import trees
 from trainer.errors import ModelError
 from trainer.models import Decoder
-from trainer.models.decoder.drawing import Distribution
+from trainer.sampling.settings import SamplingSettings, draw
 
 # The prompts of one token come late, when their rows of the cache have been used. The longest spans two chunks.
 PROMPTS = [np.random.default_rng(n).integers(3, VOCAB, n).tolist() for n in (9, 70, 3, 33, 2, 17)] + [[7], [8], [9, 4]]
@@ -48,7 +48,9 @@ def test_each_completion_starts_from_the_state_of_its_prompt_alone(config, tmp_p
     @jax.jit
     def draws(prompt, index, logits):
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(5), prompt), index)
-        return Distribution(temperature=1.0).draw(jax.vmap(jax.random.fold_in, (None, 0))(key, np.arange(12)), logits)
+        return draw(
+            SamplingSettings(temperature=1.0), jax.vmap(jax.random.fold_in, (None, 0))(key, np.arange(12)), logits
+        )
 
     for i, each in enumerate(completions):
         expected = draws(i // 2, i % 2, logits[i, len(PROMPTS[i // 2]) - 1 :][:12]).tolist()

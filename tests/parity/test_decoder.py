@@ -8,7 +8,7 @@ from tests.decoding import load, logits_of
 from tests.parity.decoders import IDS, make, perturb, reload, their_logits
 from trainer.core import trees
 from trainer.models import Decoder
-from trainer.models.decoder.drawing import Distribution
+from trainer.sampling.settings import SamplingSettings, filtered
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -27,7 +27,7 @@ def test_the_filters_leave_the_distribution_that_those_of_transformers_do(filter
     theirs = transformers.TemperatureLogitsWarper(0.7)(None, torch.tensor(logits))
     for name, value in filters.items():
         theirs = getattr(transformers, kinds[name])(value)(None, theirs)
-    ours = jax.jit(Distribution(temperature=0.7, **filters).filtered)(logits)
+    ours = jax.jit(filtered, static_argnums=0)(SamplingSettings(temperature=0.7, **filters), logits)
     np.testing.assert_array_equal(np.isfinite(ours), theirs.isfinite())
     np.testing.assert_allclose(jax.nn.softmax(ours), theirs.softmax(-1), atol=1e-6)
 

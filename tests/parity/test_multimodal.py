@@ -32,7 +32,7 @@ def test_the_export_carries_the_other_weights_and_images_are_refused(name, tmp_p
     np.testing.assert_allclose(their_logits(adapted), their_logits(merged), atol=2e-5)
 
     with pytest.raises(DataError, match="stands for an image"):
-        model.check_prompt([1, theirs.config.image_token_id])
+        model.sampler().check([[1, theirs.config.image_token_id]])
     if name != "gemma3":
         with pytest.raises(ModelError, match="images are implemented only for"):
             trainer.data.VisionSFT(source=[{}], processor=str(source), batch_size=1).load()

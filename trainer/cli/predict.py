@@ -15,19 +15,12 @@ import numpy as np
 from etils import epath
 
 from trainer.cli.flags import Parser, step_or_best
+from trainer.cli.sample import add_sampling_flags, sampling_options
 from trainer.data.readers import find_files
 from trainer.errors import ConfigError, DataError
 from trainer.system import console, files, runtime
 from trainer.train.saved_run import SavedRun
 
-_SAMPLING_FLAGS = {
-    "max_new_tokens": int,
-    "temperature": float,
-    "top_k": int,
-    "top_p": float,
-    "min_p": float,
-    "seed": int,
-}
 _UNSAFE_IN_A_LINE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")  # JSON itself escapes the codes below 32.
 
 
@@ -37,11 +30,9 @@ def run(argv: list[str]) -> None:
     parser.add_argument("paths", metavar="FILE", nargs="+", help="the rows, which need no labels")
     parser.add_argument("--step", type=step_or_best, help="a number, best or last; by default as in the export")
     parser.add_argument("--output", metavar="JSONL", help="the file to write; by default the standard output")
-    for name, kind in _SAMPLING_FLAGS.items():
-        parser.add_argument(f"--{name}", type=kind, help="for a language model, as in the sample command")
-    parser.add_argument("--stop", action="append", help="for a language model: a string that ends an answer")
+    add_sampling_flags(parser)
     flags, overrides = parser.parse(argv)
-    options = {name: value for name in (*_SAMPLING_FLAGS, "stop") if (value := getattr(flags, name)) is not None}
+    options = sampling_options(flags)
     paths = [files.absolute(path) for path in flags.paths]
     output = None if flags.output is None else files.absolute(flags.output)
     runtime.enable_compilation_cache()

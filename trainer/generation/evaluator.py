@@ -24,6 +24,7 @@ from trainer.errors import ConfigError, DataError, TrainingError, blaming, check
 from trainer.generation.turns import last_text, sampled_turn, stand_in_turn
 from trainer.metrics.rewards import RewardFunction, Scorer, TrainerState, is_number
 from trainer.models.decoder.model import as_decoder
+from trainer.sampling.settings import SamplingSettings, settings_of
 from trainer.summaries.base import TextValue
 from trainer.system import console, hosts
 from trainer.train.evaluator import BaseEvaluator, Evaluation
@@ -33,12 +34,11 @@ from trainer.train.step import TrainStep
 
 __all__ = ["GenerationEvaluator"]
 
-_SAMPLER_FIELDS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "stop", "batch_size")
 _LENGTH_NAMES = ("completions/mean_length", "completions/clipped_ratio")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GenerationEvaluator(BaseEvaluator):
+class GenerationEvaluator(SamplingSettings, BaseEvaluator):
     """Samples an answer to each prompt from the current weights, and scores the answers with Python functions.
 
     The prompts are those of `path` or `source`, or else those of the run's evaluation data. They may be in any layout
@@ -55,12 +55,6 @@ class GenerationEvaluator(BaseEvaluator):
         columns: For `path` or `source`, the data's name for each column. By default, as in the training data.
         use_chat_template: For `path` or `source`, whether a plain string is a user's message. By default it is one if
             the training data goes through the chat template.
-        max_new_tokens: An answer is cut after so many tokens.
-        stop: Strings that end an answer.
-        temperature: Divides the logits. At 0 the most likely token is taken.
-        top_k: Draws only from this many of the most likely tokens.
-        top_p: Draws only from the fewest most likely tokens whose probabilities add up to this.
-        min_p: Draws only from tokens that are at least this many times as likely as the best.
         num_generations: The number of answers to each prompt.
         seed: The seed of the random draws, which are the same at every step. By default it is the run's.
         batch_size: The most answers in progress at once. It changes only speed and memory.
@@ -80,12 +74,6 @@ class GenerationEvaluator(BaseEvaluator):
     source: Indexable | None = None
     columns: Mapping[str, str] | None = None
     use_chat_template: bool | None = None
-    max_new_tokens: int = 128
-    stop: str | Sequence[str] = ()
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float = 0.0
     num_generations: int = 1
     seed: int = from_root("seed", 0)
     batch_size: MayChange[int | None] = None
@@ -94,7 +82,8 @@ class GenerationEvaluator(BaseEvaluator):
     train_ds: TokenPipeline = from_root("train_ds")
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        BaseEvaluator.__post_init__(self)
+        SamplingSettings.__post_init__(self)
         check_at_least_one(self, "num_generations")
         if not isinstance(self.metrics, Mapping):
             raise ConfigError("metrics must be a dictionary of functions by name.")
@@ -154,7 +143,7 @@ class _Generation:
     ) -> None:
         self._name, self._evaluator, self._total_steps = name, evaluator, total_steps
         self._rows: list[Prompt] = []
-        settings = {field: getattr(evaluator, field) for field in _SAMPLER_FIELDS}
+        settings = settings_of(evaluator) | {"batch_size": evaluator.batch_size}
         with blaming(f"evals.{name}"):
             model, self._tokenizer = as_decoder(trainstep.model), tokenizer_of(evaluator.train_ds)
             self._sampler = model.sampler(self._tokenizer, precision=resolve_precision(trainstep.precision), **settings)

@@ -5,7 +5,6 @@ from trainer.hf.weight_names import WeightNames
 from trainer.models.conv_net import ConvNet
 from trainer.models.decoder.model import Decoder, DecoderOutput
 from trainer.models.decoder.reward import RewardModel, RewardOutput
-from trainer.models.decoder.sampling import Completion, Sampler, generate
 from trainer.models.decoder.stack import DecoderStack
 from trainer.models.encoder.heads import SequenceClassifier, SpanPredictor, TokenClassifier
 from trainer.models.layers.logits import LazyLogits
@@ -13,6 +12,8 @@ from trainer.models.nnx import Nnx
 from trainer.models.pretrained import Pretrained
 from trainer.models.t5.model import T5
 from trainer.models.vlm.model import VisionLanguageModel
+from trainer.sampling.sampler import Completion, Sampler, generate
+from trainer.sampling.settings import SamplingSettings
 from trainer.tokens.batch import TokenBatch
 from trainer.tokens.spec import TokenSpec
 
@@ -30,6 +31,7 @@ __all__ = [
     "RewardModel",
     "RewardOutput",
     "Sampler",
+    "SamplingSettings",
     "SequenceClassifier",
     "SpanPredictor",
     "TokenBatch",

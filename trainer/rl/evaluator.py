@@ -17,13 +17,9 @@ __all__ = ["RewardEvaluator"]
 class RewardEvaluator(GenerationEvaluator):
     """A `GenerationEvaluator` that samples as training does, and logs the training rewards under the same names.
 
+    Its `SamplingSettings`, such as `max_new_tokens` and `temperature`, are by default those of `train_ds`.
+
     Attributes:
-        max_new_tokens: By default that of `train_ds`, as are the fields that follow.
-        stop: Strings that end an answer.
-        temperature: Divides the logits. At 0 the most likely token is taken.
-        top_k: Draws only from this many of the most likely tokens.
-        top_p: Draws only from the fewest most likely tokens whose probabilities add up to this.
-        min_p: Draws only from tokens that are at least this many times as likely as the best.
         batch_size: The most answers in progress at once. By default it is `train_ds.sampling_batch_size`.
         timeout: The seconds that a function may take. By default it is `train_ds.reward_timeout`.
 

@@ -21,33 +21,26 @@ from trainer.errors import ConfigError, TrainingError, check_at_least_one
 from trainer.generation.turns import sampled_turn, stand_in_turn
 from trainer.losses.policy.losses import PolicyLoss
 from trainer.metrics.rewards import ColumnPath, Scorer, TrainerState, Turn, columns_of
-from trainer.models.decoder.drawing import Distribution
 from trainer.models.decoder.model import as_decoder
-from trainer.models.decoder.sampling import Completion
 from trainer.rl.groups import GroupBatcher, Rollout
 from trainer.rl.idle import Signal, why_idle
 from trainer.rl.scoring import Rewards, length_metrics
+from trainer.sampling.sampler import Completion
+from trainer.sampling.settings import SamplingSettings, settings_of
 from trainer.system import files, hosts
 from trainer.train.state import TrainState
 
 _CONSUMED = "examples_consumed"
 _OLD, _REFERENCE = "old_log_probs", "reference_token_log_probs"
-_SAMPLER_FIELDS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "stop")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RoundSettings:
+class RoundSettings(SamplingSettings):
     """How a round is sampled and used.
 
     Attributes:
         num_generations: The number of completions of each prompt, at least 2.
-        max_new_tokens: A completion is cut after so many tokens.
-        temperature: Divides the logits, both for sampling and in the loss.
-        top_k: Samples only from this many of the most likely tokens, or with 0 or `None` from all. The loss still
-            sees all of them.
-        top_p: Samples only from the fewest most likely tokens whose probabilities add up to this.
-        min_p: Samples only from tokens that are at least this many times as likely as the best.
-        stop: Strings that end a completion.
+        temperature: Divides the logits, both for sampling and in the loss. The filters apply only to sampling.
         num_iterations: The number of updates that are made from each round.
         mask_truncated_completions: Whether completions that were cut are left out of the loss. Their rewards still
             count in their groups.
@@ -58,27 +51,19 @@ class RoundSettings:
     num_generations: int = 8
     max_new_tokens: int = 512
     temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float = 0.0
-    stop: str | Sequence[str] = ()
     num_iterations: int = 1
     mask_truncated_completions: bool = False
     sampling_batch_size: MayChange[int | None] = None
     reward_timeout: MayChange[float | None] = 600.0
 
     def __post_init__(self) -> None:
-        check_at_least_one(self, "max_new_tokens", "num_iterations", "sampling_batch_size")
+        check_at_least_one(self, "num_iterations", "sampling_batch_size")
         if self.num_generations < 2:
             raise ConfigError(f"num_generations must be at least 2 to compare them, not {self.num_generations}.")
         for name in ("temperature", "reward_timeout"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ConfigError(f"{name} must be above 0, not {value}.")
-        Distribution(top_k=self.top_k, top_p=self.top_p, min_p=self.min_p)  # It checks these.
-
-    def sampler_settings(self) -> dict[str, object]:
-        """Returns the fields that `Decoder.sampler` takes."""
-        return {name: getattr(self, name) for name in _SAMPLER_FIELDS} | {"batch_size": self.sampling_batch_size}
+        SamplingSettings.__post_init__(self)
 
 
 class _Round(TypedDict):
@@ -130,7 +115,10 @@ class _Rounds:
         self._position, self._total_steps = launch.position, launch.total_steps
         self._loss, pipeline = _policy_loss(launch.current), dataset.pipeline
         self._sampler = as_decoder(self._model.module).sampler(
-            pipeline.loaded_tokenizer, precision=self._model.precision, **settings.sampler_settings()
+            pipeline.loaded_tokenizer,
+            precision=self._model.precision,
+            batch_size=settings.sampling_batch_size,
+            **settings_of(settings),
         )
         # The log-probabilities that the step needs, apart from those that it computes itself.
         self._scored = [_OLD] * (settings.num_iterations > 1)

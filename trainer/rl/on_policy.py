@@ -19,10 +19,10 @@ from trainer.data.layouts.batcher import Batcher
 from trainer.data.readers import Record
 from trainer.data.tasks.sft import SFT
 from trainer.errors import ConfigError, check_at_least_one
-from trainer.models.decoder.drawing import Distribution
 from trainer.models.decoder.model import as_decoder
-from trainer.models.decoder.sampling import Sampler
 from trainer.rl.scoring import length_metrics
+from trainer.sampling.sampler import Sampler
+from trainer.sampling.settings import SETTING_NAMES, SamplingSettings, settings_of
 from trainer.tokens.layout import sequence_layout
 from trainer.tokens.scores import IGNORE_INDEX
 from trainer.train.state import TrainState
@@ -30,11 +30,10 @@ from trainer.train.state import TrainState
 __all__ = ["OnPolicy"]
 
 _CONSUMED = "examples_consumed"
-_SAMPLER_FIELDS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OnPolicy(SFT):
+class OnPolicy(SamplingSettings, SFT):
     """Reads data as `SFT` does, and makes a share of the updates from the model's own answers to the same prompts.
 
     Train on it with `trainer.losses.Distillation`. A sample replaces the last answer of its example, and is then the
@@ -45,9 +44,6 @@ class OnPolicy(SFT):
             rows need no completion.
         max_new_tokens: A sample is cut after so many tokens, or where it and its prompt reach `max_length`.
         temperature: Divides the logits for sampling. The loss has a temperature of its own.
-        top_k: Samples only from this many of the most likely tokens.
-        top_p: Samples only from the fewest most likely tokens whose probabilities add up to this.
-        min_p: Samples only from tokens that are at least this many times as likely as the best.
         sampling_batch_size: The most samples in progress at once. It changes only speed and memory.
 
     Example:
@@ -57,19 +53,15 @@ class OnPolicy(SFT):
     """
 
     sampled_share: float = 1.0
-    max_new_tokens: int = 128
     temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float = 0.0
     sampling_batch_size: MayChange[int | None] = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        SFT.__post_init__(self)
+        SamplingSettings.__post_init__(self)
         if not 0 <= self.sampled_share <= 1:
             raise ConfigError(f"sampled_share must be from 0 to 1, not {self.sampled_share}.")
-        check_at_least_one(self, "max_new_tokens", "sampling_batch_size")
-        Distribution(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p, min_p=self.min_p)  # It checks.
+        check_at_least_one(self, "sampling_batch_size")
         for name in ("num_workers", "model_columns") if self.sampled_share else ():
             if getattr(self, name):
                 raise ConfigError(f"{name} needs sampled_share=0, since samples are made just before their update.")
@@ -88,7 +80,7 @@ class OnPolicy(SFT):
         return _OnPolicyFeed(train) if self.sampled_share else super().feed(train)
 
     def _cache_settings(self) -> dict[str, object]:
-        settings = {name: value for name, value in super()._cache_settings().items() if name not in _SAMPLER_FIELDS}
+        settings = {name: value for name, value in super()._cache_settings().items() if name not in SETTING_NAMES}
         return settings | {"sampled_share": (self.sampled_share > 0, self.sampled_share == 1)}
 
 
@@ -162,7 +154,7 @@ class _OnPolicyFeed(IndexedFeed):
 
     def _sampler(self, launch: Launch) -> Sampler:
         pipeline, model = self._dataset.pipeline, launch.current
-        settings = {name: getattr(pipeline, name) for name in _SAMPLER_FIELDS}
+        settings = settings_of(pipeline)
         return as_decoder(model.module).sampler(
             pipeline.loaded_tokenizer, precision=model.precision, batch_size=pipeline.sampling_batch_size, **settings
         )

@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from trainer.core.states import Sums
 from trainer.metrics.base import Metric
 
 __all__ = ["HistogramValue", "ImagesValue", "Summary", "TextValue"]
@@ -16,6 +18,25 @@ class Summary(Metric):
 
     Write `get_state` as for a metric, and let `compute` return a `HistogramValue`, an `ImagesValue` or a `TextValue`.
     """
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HostSummary(Summary):
+    """A summary of the weights that needs the host, as sampling does. The compiled programs hold no state for it."""
+
+    def check(self) -> None:
+        """Raises the errors that can be found with no weights."""
+
+    def on_host(self, *args: Any, **inputs: Any) -> "TextValue | None":
+        """Returns the value to log, if any, given the arrays at every key. It is called between updates."""
+        raise NotImplementedError
+
+    def get_state(self, **inputs: Any) -> Sums:
+        self.check()  # Every launch traces this before it loads any weights.
+        return Sums({})
+
+    def compute(self, state: Sums, examples: Sequence[Any]) -> dict[str, Any]:
+        return {}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,12 +5,10 @@ is its *slot*. The tokens of a preference pair fall into three *branches*: the p
 A group of sampled completions has a branch for each of them.
 """
 
-from collections.abc import Iterable
 from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 __all__ = ["CHOSEN", "PROMPT", "REJECTED", "TokenBatch", "completion_mask", "plain_batch", "same_example", "slot_mask"]
 
@@ -58,19 +56,6 @@ class TokenBatch(TypedDict, total=False):
     tiles: jax.Array
     feature_ids: jax.Array
     label_vision_mask: jax.Array
-
-
-class PromptWithTiles(list[int]):
-    """The tokens of a prompt to sample from, with its images.
-
-    Attributes:
-        tiles: `[T, S, S, 3]`, as bytes, in the order of their tokens.
-        is_image: For each token, whether an image feature replaces it. The last token is text.
-    """
-
-    def __init__(self, ids: Iterable[int], tiles: np.ndarray, is_image: np.ndarray) -> None:
-        super().__init__(ids)
-        self.tiles, self.is_image = tiles, is_image
 
 
 def plain_batch(input_ids: jax.Array, attention_mask: jax.Array | None = None) -> TokenBatch:

@@ -20,7 +20,7 @@ from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
 from trainer.models.hooks import hooks_of
 from trainer.models.protocol import AnyModel
-from trainer.summaries.base import Summary
+from trainer.summaries.base import HostSummary, Summary, TextValue
 
 __all__ = ["Auxiliaries", "AuxiliariesState"]
 
@@ -128,6 +128,15 @@ class Auxiliaries:
             summary_states=dict(context.summary_states) if summaries else {},
             source=self,
         )
+
+    def host_summaries(self, weights: Context) -> dict[str, TextValue]:
+        """Returns the summaries that are computed outside `jit`, such as `Answers`, from a context of `weights`."""
+        values = {}
+        for name, summary in self.summaries.items():
+            field = f"summaries.{name}"
+            if isinstance(summary, HostSummary) and (value := self._call(summary, "on_host", weights, field)):
+                values[f"summaries/{name}"] = value
+        return values
 
     def _fill(self, context: Context, *, whole_update: bool) -> Context:
         filled = {"metrics": dict(context.metric_states), "summaries": dict(context.summary_states)}

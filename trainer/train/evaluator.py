@@ -141,7 +141,8 @@ class ForwardPasses:
                 # The device works on this microbatch while the host merges the one before.
                 finished, running = running, self._observe(state, sharding.put_batch(microbatch), np.int32(count))
                 merged, count = merged.merge(jax.device_get(finished)), count + 1
-        return merged.merge(jax.device_get(running)).compute(dataset.examples)
+        values = merged.merge(jax.device_get(running)).compute(dataset.examples)
+        return values | self.aux.host_summaries(state.weights)
 
     def _microbatch_states(self, state: TrainState, microbatch: Tree, number: jax.Array) -> AuxiliariesState:
         context = self._trainstep.forward(state, microbatch, train=False, microbatch=number)
@@ -149,8 +150,7 @@ class ForwardPasses:
             return self._states(self.aux.observe(context))
 
     def _weight_states(self, state: TrainState) -> AuxiliariesState:
-        context = Context(step=state.step, params=state.params, collections=state.collections)
-        return self._states(self.aux.observe_whole(context))
+        return self._states(self.aux.observe_whole(state.weights))
 
     def _states(self, context: Context) -> AuxiliariesState:
         states = self.aux.states(context, losses=True, metrics=True, summaries=True)

@@ -202,7 +202,8 @@ class Run:
         for callback in self._callbacks:
             callback.on_step(self._step, self._state, aux)
         if summarizes:
-            self._write("train", aux.replace(loss_states={}, metric_states={}).compute(examples))
+            summaries = aux.replace(loss_states={}, metric_states={}).compute(examples)
+            self._write("train", summaries | aux.source.host_summaries(self._state.weights))
         if logs:
             self._write("train", interval.close(examples))
         return news or logs

@@ -18,6 +18,7 @@ from trainer.data.predictors import array_predictor
 from trainer.data.readers import FileFormat
 from trainer.errors import ConfigError, DataError, UserError, suggest
 from trainer.models.calling import as_model
+from trainer.sampling.settings import SETTING_NAMES, SamplingSettings
 from trainer.system import files
 from trainer.train.initialize import placed_shapes
 from trainer.train.precision import resolve_precision
@@ -26,8 +27,7 @@ from trainer.train.sharding import sharding_for_inference
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
-_MAX_NEW_TOKENS = 128
-_SAMPLING_OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "stop", "seed")
+_SAMPLING_OPTIONS = (*SETTING_NAMES, "seed")
 
 
 class Predicting:
@@ -124,7 +124,7 @@ class _Model:
     def generator(self, tokenizer: Any, microbatch: Tree) -> "_Generator | None":
         if not inspect.ismethod(make_sampler := getattr(self._trainstep.model, "sampler", None)):
             return None
-        self.generates, options = True, {"max_new_tokens": _MAX_NEW_TOKENS, **self._options}
+        self.generates, options = True, {"max_new_tokens": SamplingSettings.max_new_tokens, **self._options}
         seed = options.pop("seed", 0)
         sampler = make_sampler(tokenizer, precision=resolve_precision(self._trainstep.precision), **options)
         return _Generator(sampler, lambda: self.state(microbatch).all_params, seed)

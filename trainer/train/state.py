@@ -53,6 +53,11 @@ class TrainState(struct.PyTreeNode):
         return trees.merge(self.collections.get(FROZEN, {}), self.params)
 
     @property
+    def weights(self) -> Context:
+        """The context of the summaries that read only the weights."""
+        return Context(step=self.step, params=self.params, collections=self.collections)
+
+    @property
     def variables(self) -> dict[str, Tree]:
         """All collections, as a linen module's `apply` and `Nnx.module` take them."""
         return {"params": self.all_params, **{name: tree for name, tree in self.collections.items() if name != FROZEN}}

@@ -21,8 +21,8 @@ from trainer.data.images.tiles import Size, Tiling
 from trainer.data.layouts.batcher import Pack
 from trainer.data.readers import Record
 from trainer.errors import DataError
+from trainer.sampling.prompt import TokenPrompt
 from trainer.system import files
-from trainer.tokens.batch import PromptWithTiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ class PromptImages(Attachments):
         is_image = np.equal(ids, self.tiling.image_token_id)
         if is_image.sum() != len(tiles) * self.tiling.tokens_per_tile:
             raise self._stray_token()
-        return PromptWithTiles(ids, np.stack(tiles), is_image) if tiles else ids
+        return TokenPrompt(ids, np.stack(tiles), is_image) if tiles else ids
 
     def mark(self, row: Row) -> Row:
         return with_markers(row, len(row.record.get("images")), self.tiling.marker)

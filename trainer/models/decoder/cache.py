@@ -7,7 +7,6 @@ Shapes: L layers, R rows of S places, P prompts of W places, N rows that share a
 each of those, D head size.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -84,11 +83,6 @@ def _empty(arch: Architecture, rows: int, places: int, dtype: DTypeLike) -> Cach
         return State.empty(arch.mixer, arch.depth, rows, dtype)
     shape = (arch.depth, rows, arch.key_heads, places, arch.head_size)
     return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
-
-
-def map_kinds(function: Callable[..., Any], *caches: Tree) -> Tree:
-    """Applies a function to the cache of each kind."""
-    return jax.tree.map(function, *caches, is_leaf=lambda node: not isinstance(node, dict))
 
 
 def precision_of(cache: Tree) -> jnp.dtype:

@@ -17,15 +17,17 @@ from trainer.hf import companions
 from trainer.hf.weight_names import WeightNames
 from trainer.losses.base import Loss
 from trainer.models.decoder import remat, work
+from trainer.models.decoder.cache import empty_cache
 from trainer.models.decoder.families import FAMILIES, MULTIMODAL, Architecture, Family, architecture_of, family_of
 from trainer.models.decoder.families.multimodal import placeholder_ids
-from trainer.models.decoder.sampling import Detokenizer, Sampler
 from trainer.models.decoder.self_attention import attention_kernel
 from trainer.models.decoder.stack import SHARDING_RULES, DecoderStack
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import Embed
 from trainer.models.layers.logits import LazyLogits
 from trainer.models.pretrained import Pretrained
+from trainer.sampling.prompt import TokenPrompt
+from trainer.sampling.sampler import Detokenizer, Sampler
 from trainer.system import placement
 from trainer.tokens.batch import TokenBatch, plain_batch
 from trainer.tokens.scores import TokenScores
@@ -172,9 +174,30 @@ class DecoderBase(Pretrained, kw_only=True):
 class LanguageModel(DecoderBase, kw_only=True):
     """A decoder that predicts tokens. A subclass has `cached_logits`, through which it is sampled."""
 
-    def check_prompt(self, ids: Sequence[int]) -> None:
+    def empty_cache(self, rows: int, places: int, dtype: str) -> Tree:
+        """Returns the cache that `cached_logits` takes, for `rows` sequences of up to `places` tokens."""
+        return empty_cache(self.architecture, rows, places, dtype)
+
+    def check_prompts(self, prompts: Sequence[TokenPrompt], max_new_tokens: int) -> None:
+        """Raises if a prompt is empty, holds an unknown token, or leaves too few positions for `max_new_tokens`."""
+        self.check_length(max(map(len, prompts), default=1) + max_new_tokens - 1)
+        vocab_size = self.architecture.vocab_size
+        switch = next((rope.switch for rope in self.architecture.ropes if rope.switch), None)
+        for number, prompt in enumerate(prompts, 1):
+            # The keys in the cache would have been rotated by other frequencies than the later queries.
+            if switch and len(prompt) - 1 <= switch < len(prompt) - 1 + max_new_tokens:
+                raise DataError(
+                    f"Prompt {number} has {len(prompt)} tokens, and max_new_tokens={max_new_tokens} would take it "
+                    f"past the {switch} at which rope_type='longrope' changes its frequencies. Sampling across that "
+                    "length is not implemented."
+                )
+            if len(prompt) == 0 or not 0 <= min(prompt) <= max(prompt) < vocab_size:
+                raise DataError(f"Prompt {number} must have at least one token, and ids from 0 to {vocab_size - 1}.")
+            self.check_prompt(prompt)
+
+    def check_prompt(self, prompt: TokenPrompt) -> None:
         """Raises a `DataError` if a token of the prompt stands for an input that the model would not get."""
-        if found := [token for token in self._placeholders() if token in ids]:
+        if found := [token for token in self._placeholders() if token in prompt.ids]:
             raise self._unfilled(f"the id {found[0]}")
 
     @nn.nowrap

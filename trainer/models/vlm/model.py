@@ -21,7 +21,8 @@ from trainer.models.layers.basic import Embed
 from trainer.models.layers.logits import LazyLogits
 from trainer.models.vlm.families import VISION_FAMILIES, VisionFamily
 from trainer.models.vlm.vision_encoder import VisionArchitecture, VisionEncoder, map_tiles
-from trainer.tokens.batch import PromptWithTiles, TokenBatch
+from trainer.sampling.prompt import TokenPrompt
+from trainer.tokens.batch import TokenBatch
 from trainer.tokens.spec import TokenSpec
 
 __all__ = ["VisionLanguageModel"]
@@ -178,8 +179,8 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
                 f"but {self.pretrained} of every {ours}."
             )
 
-    def check_prompt(self, ids: Sequence[int]) -> None:
-        if self.config.image_token_id in ids and not isinstance(ids, PromptWithTiles):
+    def check_prompt(self, prompt: TokenPrompt) -> None:
+        if self.config.image_token_id in prompt.ids and prompt.tiles is None:
             raise DataError("A prompt holds the tokens of an image, but no pixels. Answer such rows with `predict`.")
 
     def sharding_rules(self) -> Sequence[tuple[str, Any]]:

@@ -6,7 +6,7 @@ The weights are an argument and stay where they are. On a mesh, the compiler mov
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,9 +14,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trainer.core.trees import Tree
-from trainer.models.decoder.architecture import Architecture
-from trainer.models.decoder.cache import empty_cache, map_kinds
-from trainer.models.decoder.drawing import Distribution
+from trainer.sampling.prompt import TokenPrompt
+from trainer.sampling.settings import SamplingSettings, draw
 
 EMPTY, NOT_FINITE = -1, -2
 """What `Slots.tokens` holds after a completion's end, and where the logits were NaN or infinite."""
@@ -25,30 +24,35 @@ EMPTY, NOT_FINITE = -1, -2
 class CausalModel(Protocol):
     """What the sampler needs of a model: a hashable linen module with the method `cached_logits`, such as `Decoder`."""
 
-    @property
-    def architecture(self) -> Architecture: ...
+    def check_prompts(self, prompts: Sequence[TokenPrompt], max_new_tokens: int) -> None:
+        """Raises if the model can't continue one of the prompts by so many tokens."""
 
-    def check_length(self, length: int) -> None: ...
+    def empty_cache(self, rows: int, places: int, dtype: str) -> Tree:
+        """A cache, or a dictionary with one for each kind of layer. Its arrays are `[layers, rows, heads, ...]`."""
 
-    def check_prompt(self, ids: Sequence[int]) -> None: ...
-
-    def apply(self, variables: Any, *args: Any, method: str) -> Any: ...
+    def apply(self, variables: Tree, *args: Any, method: str) -> Any: ...
 
 
 class Slots(NamedTuple):
-    """The completions in progress, one in each of R slots. The host fills the slots, and `decode` advances them."""
+    """The completions in progress, one in each of R slots.
+
+    The host fills the slots as NumPy arrays, and `decode` advances them on the devices.
+
+    Attributes:
+        tokens: `[R, 1 + max_new_tokens]`. The prompt's last token, then the new ones.
+        count: `[R]`. The number of new tokens.
+        running: `[R]`. Whether the completion goes on.
+        prompt_row: `[R]`. The row of the prompt cache that holds the rest of the prompt.
+        prompt_length: `[R]`. The number of tokens in that row.
+        identity: `[R, 2]`. The prompt's number and the completion's index in its group, which decide its draws.
+    """
 
     tokens: Any
-    """[R, 1 + max_new_tokens]: the prompt's last token, then the new ones."""
     count: Any
-    """The number of new tokens."""
     running: Any
     prompt_row: Any
-    """The row of the prompt cache that holds the rest of the prompt."""
     prompt_length: Any
-    """The number of tokens in that row."""
     identity: Any
-    """[R, 2]: the prompt's number and the completion's index in its group, from which the random draws follow."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,12 +60,11 @@ class Program:
     """All that a compilation depends on, beside the shapes of the weights. Equal programs are compiled once."""
 
     model: CausalModel
-    distribution: Distribution
+    settings: SamplingSettings
     end_ids: tuple[int, ...]
     dtype: str
     mesh: Mesh | None
     slots: int
-    max_new_tokens: int
     group_size: int
     prompt_rows: int
     prompt_width: int
@@ -69,7 +72,9 @@ class Program:
     @functools.partial(jax.jit, static_argnums=0)
     def empty_caches(self) -> tuple[Tree, Tree]:
         """The cache of the prompts, and that of the completions."""
-        return self._empty(self.prompt_rows, self.prompt_width), self._empty(self.slots, self.max_new_tokens)
+        prompts = self.model.empty_cache(self.prompt_rows, self.prompt_width, self.dtype)
+        completions = self.model.empty_cache(self.slots, self.settings.max_new_tokens, self.dtype)
+        return self._split(prompts), self._split(completions)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
     def prefill(self, params: Tree, prompts: Tree, batch: Mapping[str, jax.Array]) -> Tree:
@@ -81,40 +86,43 @@ class Program:
         self, params: Tree, prompts: Tree, cache: Tree, slots: Slots, key: jax.Array, steps: int, until: int
     ) -> tuple[Tree, Slots]:
         """Adds up to `steps` tokens to each running slot, and returns early once only `until` slots are running."""
-        every, readers = jnp.arange(self.slots), self._readers(slots)
+        readers = self._readers(slots)
         keys = jax.vmap(lambda identity: functools.reduce(jax.random.fold_in, identity, key))(slots.identity)
         # A prompt of one token has written nothing, so its row of the cache still holds an earlier prompt.
         sources = jnp.where(slots.prompt_length > 0, slots.prompt_row, self.prompt_rows)
-        cache = map_kinds(lambda own, shared: own.started(shared, slots.count == 0, sources), cache, prompts)
+        cache = _map_kinds(lambda kind, shared: kind.started(shared, slots.count == 0, sources), cache, prompts)
 
         def step(carry: tuple[jax.Array, Tree, Slots]) -> tuple[jax.Array, Tree, Slots]:
             done, cache, slots = carry
-            place, length = slots.count * slots.running, slots.prompt_length * slots.running
+            place = slots.count * slots.running
+            length = slots.prompt_length * slots.running
+            latest = slots.tokens[jnp.arange(self.slots), place]
             batch = {
-                "input_ids": jnp.where(slots.running, slots.tokens[every, place], 0)[:, None],
+                "input_ids": jnp.where(slots.running, latest, 0)[:, None],
                 "positions": (length + place)[:, None],
                 "segment_ids": jnp.ones((self.slots, 1), jnp.int32),
                 "branch_ids": jnp.zeros((self.slots, 1), jnp.int32),
             }
-            cache = map_kinds(lambda own, shared: own.reading(shared, readers), cache, prompts)
+            cache = _map_kinds(lambda kind, shared: kind.reading(shared, readers), cache, prompts)
             logits, cache = self._logits(params, batch, cache, place)
-            token = self.distribution.draw(jax.vmap(jax.random.fold_in)(keys, place), logits)
+            token = draw(self.settings, jax.vmap(jax.random.fold_in)(keys, place), logits)
             token = jnp.where(jnp.isfinite(logits.max(-1)), token, NOT_FINITE)
-            count = slots.count + slots.running
-            slots = slots._replace(
-                tokens=slots.tokens.at[every, count].set(jnp.where(slots.running, token, slots.tokens[every, count])),
-                count=count,
-                running=slots.running
-                & (count < self.max_new_tokens)
-                & ~jnp.isin(token, jnp.array([NOT_FINITE, *self.end_ids])),
-            )
-            return done + 1, self._split(cache), self._placed(slots)
+            return done + 1, self._split(cache), self._placed(self._appended(slots, token))
 
         def goes_on(carry: tuple[jax.Array, Tree, Slots]) -> jax.Array:
-            return (carry[0] < steps) & (carry[2].running.sum() > until)
+            done, _, slots = carry
+            return (done < steps) & (slots.running.sum() > until)
 
         _, cache, slots = jax.lax.while_loop(goes_on, step, (jnp.int32(0), cache, slots))
         return self._split(cache), self._placed(slots)
+
+    def _appended(self, slots: Slots, token: jax.Array) -> Slots:
+        """Adds a token [R] to each running slot, and stops those that it finishes."""
+        rows, count = jnp.arange(self.slots), slots.count + slots.running
+        tokens = slots.tokens.at[rows, count].set(jnp.where(slots.running, token, slots.tokens[rows, count]))
+        has_room = count < self.settings.max_new_tokens
+        has_ended = jnp.isin(token, jnp.array([NOT_FINITE, *self.end_ids]))
+        return slots._replace(tokens=tokens, count=count, running=slots.running & has_room & ~has_ended)
 
     def _readers(self, slots: Slots) -> jax.Array:
         """For each row of the prompt cache, the running slots that continue it."""
@@ -132,9 +140,6 @@ class Program:
                 stack.enter_context(jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh))
             return self.model.apply({"params": params}, batch, cache, place, method="cached_logits")
 
-    def _empty(self, rows: int, places: int) -> Tree:
-        return self._split(empty_cache(self.model.architecture, rows, places, self.dtype))
-
     def _split(self, cache: Tree) -> Tree:
         """Splits a cache's heads along `tp`, if that divides them, and its rows along the other axes."""
         sizes = self.mesh.shape if self.mesh else {}
@@ -143,13 +148,18 @@ class Program:
             heads = "tp" if "tp" in sizes and array.shape[2] % sizes["tp"] == 0 else None
             return self._placed(array, None, row_axes(self.mesh) or None, heads)
 
-        return jax.tree.map(split, map_kinds(lambda own: own.reading(None, None), cache))
+        return jax.tree.map(split, _map_kinds(lambda kind: kind.reading(None, None), cache))
 
     def _placed(self, arrays: Tree, *spec: str | tuple[str, ...] | None) -> Tree:
         """With no `spec`, every device and host has the whole of the arrays."""
         if self.mesh is None:
             return arrays
         return jax.lax.with_sharding_constraint(arrays, NamedSharding(self.mesh, PartitionSpec(*spec)))
+
+
+def _map_kinds(function: Callable[..., Tree], *caches: Tree) -> Tree:
+    """Applies a function to the cache of each kind of layer."""
+    return jax.tree.map(function, *caches, is_leaf=lambda node: not isinstance(node, dict))
 
 
 def row_axes(mesh: Mesh | None) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""The sampler. Its parity with transformers is in `tests/parity/test_sampling.py`."""
+"""The sampler. Its parity with transformers is in `tests/parity/test_decoder.py`."""
 
 import dataclasses
 import json
@@ -12,8 +12,8 @@ from tests.toy import run
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.errors import ConfigError, DataError, TrainingError
 from trainer.models import Decoder, Sampler, generate
-from trainer.models.decoder.drawing import Distribution
-from trainer.models.decoder.slots import Program
+from trainer.sampling.settings import SamplingSettings, draw
+from trainer.sampling.slots import Program
 
 MODEL = Decoder(vocab_size=128, width=16, depth=2, heads=4, key_heads=2)
 PROMPTS = [np.random.default_rng(n).integers(3, 128, n).tolist() for n in (9, 1, 60, 33, 2, 17, 40)]
@@ -41,7 +41,7 @@ def test_each_token_is_drawn_from_the_plain_logits_with_the_key_of_its_prompt_in
     def draws(prompt, index, logits):
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(5), prompt), index)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, np.arange(40))
-        return Distribution(temperature=0.5).draw(keys, logits)
+        return draw(SamplingSettings(temperature=0.5), keys, logits)
 
     for i, each in enumerate(completions):
         expected = draws(i // 3, i % 3, logits[i, len(PROMPTS[i // 3]) - 1 :][:40]).tolist()
@@ -109,8 +109,8 @@ def test_generate_gives_the_most_likely_tokens(params):
 )
 def test_the_filters_shape_the_draws(settings, expected):
     logits = np.tile(2 * np.log(np.float32([0.12, 0.5, 0.05, 0.3, 0.03])), (20_000, 1))
-    draw = Distribution(temperature=2.0, **settings).draw
-    draws = jax.jit(lambda logits: draw(jax.random.split(jax.random.key(0), len(logits)), logits))(logits)
+    settings = SamplingSettings(temperature=2.0, **settings)
+    draws = jax.jit(lambda logits: draw(settings, jax.random.split(jax.random.key(0), len(logits)), logits))(logits)
     np.testing.assert_allclose(
         np.bincount(draws, minlength=5) / len(draws), np.divide(expected, sum(expected)), atol=0.01
     )

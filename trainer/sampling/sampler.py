@@ -13,14 +13,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from trainer.core.trees import Tree
-from trainer.errors import ConfigError, DataError, TrainingError, check_at_least_one
-from trainer.models.decoder.drawing import Distribution
-from trainer.models.decoder.slots import EMPTY, NOT_FINITE, CausalModel, Program, Slots, row_axes
-from trainer.tokens.batch import PromptWithTiles
+from trainer.errors import ConfigError, TrainingError, check_at_least_one
+from trainer.sampling.prompt import TokenPrompt, image_columns
+from trainer.sampling.settings import SamplingSettings, settings_of
+from trainer.sampling.slots import EMPTY, NOT_FINITE, CausalModel, Program, Slots, row_axes
 
 __all__ = ["Completion", "Sampler", "generate"]
 
 Prompts = Sequence[Sequence[int]]
+"""Each is a list of token ids, or a `TokenPrompt`."""
 
 _SLOTS_ON_A_DEVICE = 32
 _LEAST_PROMPT_WIDTH = 32
@@ -60,7 +61,7 @@ class Completion:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sampler:
+class Sampler(SamplingSettings):
     """Samples completions from a `Decoder`, for any number of prompts.
 
     A prompt is computed once, and its completions share its cache. A finished completion makes room for the next.
@@ -72,12 +73,6 @@ class Sampler:
         model: The decoder.
         tokenizer: Gives each completion its text. Stop strings need it.
         end_ids: The tokens that end a completion.
-        stop: Strings that end a completion.
-        max_new_tokens: A completion is cut after so many tokens.
-        temperature: Divides the logits. At 0 the most likely token is taken, and the three filters have no effect.
-        top_k: Draws only from this many of the most likely tokens. With 0 or `None` there is no limit.
-        top_p: Draws only from the fewest most likely tokens whose probabilities add up to this.
-        min_p: Draws only from tokens that are at least this many times as likely as the best.
         batch_size: The most completions in progress at once, over all devices. It changes only speed and memory.
             By default it is 32 for each device, or for each group of devices along `tp`.
         precision: The floating-point type to compute in. By default it is the widest among the weights.
@@ -93,20 +88,13 @@ class Sampler:
     model: CausalModel
     tokenizer: Detokenizer | None = None
     end_ids: Sequence[int] = ()
-    stop: str | Sequence[str] = ()
     max_new_tokens: int = 64
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float = 0.0
     batch_size: int | None = None
     precision: str | None = None
 
     def __post_init__(self) -> None:
-        check_at_least_one(self, "max_new_tokens", "batch_size")
-        self._distribution()
-        if not all(isinstance(string, str) and string for string in self._stop_strings):
-            raise ConfigError(f"stop must be a list of strings that are not empty, not {self.stop!r}.")
+        super().__post_init__()
+        check_at_least_one(self, "batch_size")
         if self._stop_strings and self.tokenizer is None:
             raise ConfigError("stop strings need a tokenizer.")
 
@@ -138,6 +126,12 @@ class Sampler:
         """
         if len(prompts) == 0:
             return []
+        if n < 1:
+            raise ConfigError(f"n must be at least 1, not {n}.")
+        numbers = range(len(prompts)) if numbers is None else numbers
+        if len(numbers) != len(prompts) or not all(0 <= number < 2**32 for number in numbers):
+            raise ConfigError(f"numbers must hold a number from 0 to 2**32 - 1 for each of the {len(prompts)} prompts.")
+        self.check(prompts)
         params = jax.tree.map(jnp.asarray, params)
         scheduler = _Scheduler(self._program(params, prompts, n), params, prompts, n, seed, numbers)
         finished: dict[int, Completion] = {}
@@ -157,36 +151,7 @@ class Sampler:
         Args:
             prompts: The token ids of each prompt.
         """
-        self.model.check_length(max(map(len, prompts), default=1) + self.max_new_tokens - 1)
-        vocab_size = self.model.architecture.vocab_size
-        switch = next((rope.switch for rope in self.model.architecture.ropes if rope.switch), None)
-        for number, prompt in enumerate(prompts, 1):
-            # The keys in the cache would have been rotated by other frequencies than the later queries.
-            if switch and len(prompt) - 1 <= switch < len(prompt) - 1 + self.max_new_tokens:
-                raise DataError(
-                    f"Prompt {number} has {len(prompt)} tokens, and max_new_tokens={self.max_new_tokens} would take it "
-                    f"past the {switch} at which rope_type='longrope' changes its frequencies. Sampling across that "
-                    "length is not implemented."
-                )
-            if len(prompt) == 0 or not 0 <= min(prompt) <= max(prompt) < vocab_size:
-                raise DataError(f"Prompt {number} must have at least one token, and ids from 0 to {vocab_size - 1}.")
-            self.model.check_prompt(prompt)
-
-    def token_array(self, params: Tree, prompts: Prompts, *, seed: int = 0) -> jax.Array:
-        """Samples one completion for each of a few prompts, all at once, in a way that also works under `jax.jit`.
-
-        Args:
-            params: All weights, the frozen ones too.
-            prompts: The token ids of each prompt.
-            seed: The seed of the random draws.
-
-        Returns:
-            The new tokens, `[prompts, max_new_tokens]`, negative after an end token. Stop strings are not applied.
-        """
-        program = dataclasses.replace(self, batch_size=len(prompts))._program(params, prompts, 1)
-        scheduler = _Scheduler(program, params, prompts, 1, seed, None)
-        scheduler.refill()
-        return scheduler.decode(self.max_new_tokens, until=0).tokens[: len(prompts), 1:]
+        self.model.check_prompts(list(map(TokenPrompt.of, prompts)), self.max_new_tokens)
 
     def text(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """The text of token ids. Ids that the tokenizer lacks, as in the spare rows of an embedding, are left out.
@@ -207,7 +172,9 @@ class Sampler:
             ids: The completion's tokens.
             skip_special_tokens: Whether to leave out special tokens too.
         """
-        text = self.text(ids[:-1] if ids and ids[-1] in self.end_ids else ids, skip_special_tokens=skip_special_tokens)
+        if ids and ids[-1] in self.end_ids:
+            ids = ids[:-1]
+        text = self.text(ids, skip_special_tokens=skip_special_tokens)
         return min((text.partition(string)[0] for string in self._stop_strings), key=len, default=text)
 
     def _completion(self, ids: list[int]) -> Completion | None:
@@ -227,33 +194,23 @@ class Sampler:
 
     def _program(self, params: Tree, prompts: Prompts, n: int) -> Program:
         """Chooses the shapes. They are powers of two where they follow the prompts, so few are ever compiled."""
-        if n < 1:
-            raise ConfigError(f"n must be at least 1, not {n}.")
-        self.check(prompts)
         mesh = _mesh_of(params)
         shards, prompt_count = _shards(mesh), _power_of_two(len(prompts))
         slots = min(self.batch_size or _SLOTS_ON_A_DEVICE * shards, n * prompt_count)
         # The slowest completions of a group keep their prompt's row while the next groups start, so rows are doubled.
         prompt_rows = min(slots, prompt_count, 2 * math.ceil(slots / n))
+        slots, prompt_rows = _round_up(slots, shards), _round_up(prompt_rows, shards)
         return Program(
             model=self.model,
-            distribution=self._distribution(),
+            settings=SamplingSettings(**settings_of(self) | {"stop": ()}),  # The host looks for stop strings.
             end_ids=tuple(map(int, self.end_ids)),
             dtype=self.precision or _widest_float(params),
             mesh=mesh,
-            slots=slots + -slots % shards,
-            max_new_tokens=self.max_new_tokens,
-            group_size=min(n, slots + -slots % shards),
-            prompt_rows=prompt_rows + -prompt_rows % shards,
+            slots=slots,
+            group_size=min(n, slots),
+            prompt_rows=prompt_rows,
             prompt_width=_power_of_two(max(_LEAST_PROMPT_WIDTH, *map(len, prompts))),
         )
-
-    def _distribution(self) -> Distribution:
-        return Distribution(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p, min_p=self.min_p)
-
-    @property
-    def _stop_strings(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
 def generate(
@@ -300,12 +257,11 @@ class _Scheduler:
     """The state of one call. It follows from the arguments and the tokens alone, so all hosts make the same choices."""
 
     def __init__(
-        self, program: Program, params: Tree, prompts: Prompts, n: int, seed: int, numbers: Sequence[int] | None
+        self, program: Program, params: Tree, prompts: Prompts, n: int, seed: int, numbers: Sequence[int]
     ) -> None:
-        self._numbers = range(len(prompts)) if numbers is None else numbers
-        if len(self._numbers) != len(prompts) or not all(0 <= number < 2**32 for number in self._numbers):
-            raise ConfigError(f"numbers must hold a number from 0 to 2**32 - 1 for each of the {len(prompts)} prompts.")
-        self._program, self._params, self._prompts, self._n = program, params, prompts, n
+        self._program, self._params = program, params
+        self._prompts = list(map(TokenPrompt.of, prompts))
+        self._n, self._numbers = n, numbers
         self._key = jax.random.key(seed)
         self._prompt_cache, self._cache = program.empty_caches()
         self._unread = collections.deque(range(len(prompts)))
@@ -313,7 +269,7 @@ class _Scheduler:
         self.jobs: dict[int, _Job] = {}
         size = program.slots
         self._slots = Slots(
-            tokens=np.full((size, 1 + program.max_new_tokens), EMPTY, np.int32),
+            tokens=np.full((size, 1 + program.settings.max_new_tokens), EMPTY, np.int32),
             count=np.zeros(size, np.int32),
             running=np.zeros(size, bool),
             prompt_row=np.zeros(size, np.int32),
@@ -330,23 +286,21 @@ class _Scheduler:
             while self._unread and len(self._waiting) < len(free) and (rows := self._free_rows()):
                 self._prefill(rows)
         for slot in free[: len(self._waiting)]:
-            job = self.jobs[slot] = self._waiting.popleft()
-            prompt, slots = self._prompts[job.prompt], self._slots
-            slots.tokens[slot, 0], slots.count[slot], slots.running[slot] = prompt[-1], 0, True
-            slots.prompt_row[slot], slots.prompt_length[slot] = job.row, len(prompt) - 1
-            slots.identity[slot] = self._numbers[job.prompt], job.index
+            self._start(slot, self._waiting.popleft())
 
     def advance(self) -> None:
         """Adds at least one token to every job, and comes back as soon as a slot can be given to another."""
-        to_finish = 1 if self._waiting else self._least_refill if self._unread else len(self.jobs)
-        slots = self.decode(_STEPS_BETWEEN_CHECKS, until=max(0, len(self.jobs) - to_finish))
-        self._slots = jax.tree.map(np.array, jax.device_get(slots))
-
-    def decode(self, steps: int, until: int) -> Slots:
+        if self._waiting:
+            to_finish = 1
+        elif self._unread:
+            to_finish = self._least_refill
+        else:
+            to_finish = len(self.jobs)
+        until = max(0, len(self.jobs) - to_finish)
         self._cache, slots = self._program.decode(
-            self._params, self._prompt_cache, self._cache, self._slots, self._key, steps, until
+            self._params, self._prompt_cache, self._cache, self._slots, self._key, _STEPS_BETWEEN_CHECKS, until
         )
-        return slots
+        self._slots = jax.tree.map(np.array, jax.device_get(slots))
 
     def new_tokens(self, slot: int) -> list[int]:
         return self._slots.tokens[slot, 1 : 1 + self._slots.count[slot]].tolist()
@@ -354,6 +308,16 @@ class _Scheduler:
     def release(self, slot: int) -> None:
         del self.jobs[slot]
         self._slots.running[slot] = False
+
+    def _start(self, slot: int, job: _Job) -> None:
+        prompt, slots = self._prompts[job.prompt], self._slots
+        self.jobs[slot] = job
+        slots.tokens[slot, 0] = prompt[-1]
+        slots.count[slot] = 0
+        slots.running[slot] = True
+        slots.prompt_row[slot] = job.row
+        slots.prompt_length[slot] = len(prompt) - 1
+        slots.identity[slot] = self._numbers[job.prompt], job.index
 
     def _free_rows(self) -> list[int]:
         in_use = {job.row for job in (*self._waiting, *self.jobs.values())}
@@ -364,44 +328,31 @@ class _Scheduler:
         program, shards = self._program, _shards(self._program.mesh)
         width = max(program.prompt_width, _PROMPT_TOKENS_PER_SLOT * program.slots // shards)
         names = ("input_ids", "positions", "segment_ids", "branch_ids")
-        batch, used = {name: np.zeros((shards, width), np.int32) for name in names}, np.zeros(shards, int)
-        with_tiles = []
-        for row in free_rows[: len(self._unread)]:
-            ids, emptiest = self._prompts[self._unread[0]][:-1], used.argmin()
-            if used[emptiest] + len(ids) > width:
+        batch = {name: np.zeros((shards, width), np.int32) for name in names}
+        used, placed = np.zeros(shards, int), []
+        for cache_row in free_rows[: len(self._unread)]:
+            number, row = self._unread[0], int(used.argmin())
+            prompt, start = self._prompts[number], int(used[row])
+            end = start + len(prompt) - 1
+            if end > width:
                 break
-            span = emptiest, slice(used[emptiest], used[emptiest] + len(ids))
-            batch["input_ids"][span], batch["positions"][span] = ids, range(len(ids))
-            batch["segment_ids"][span] = row + 1
-            prompt = self._unread.popleft()
-            if isinstance(whole := self._prompts[prompt], PromptWithTiles):
-                with_tiles.append((whole, int(emptiest), int(used[emptiest])))
-            used[emptiest] += len(ids)
-            self._waiting.extend(_Job(prompt, index, row) for index in range(self._n))
-        if with_tiles:
-            batch |= _image_columns(with_tiles, shards, width)
+            batch["input_ids"][row, start:end] = prompt[:-1]
+            batch["positions"][row, start:end] = range(end - start)
+            batch["segment_ids"][row, start:end] = cache_row + 1
+            used[row] = end
+            placed.append((prompt, row, start))
+            self._unread.popleft()
+            self._waiting.extend(_Job(number, index, cache_row) for index in range(self._n))
+        batch |= image_columns(placed, shards, width)
         self._prompt_cache = program.prefill(self._params, self._prompt_cache, batch)
 
 
-def _image_columns(placed: Sequence[tuple[PromptWithTiles, int, int]], rows: int, width: int) -> dict[str, np.ndarray]:
-    """The `tiles` and `feature_ids` of a batch, given in order the row and the place at which each prompt starts."""
-    first = placed[0][0]
-    most = width * len(first.tiles) // first.is_image.sum()
-    tiles, used = np.zeros((rows, most, *first.tiles.shape[1:]), np.uint8), [0] * rows
-    is_image = np.zeros((rows, width), bool)
-    for prompt, row, start in placed:
-        tiles[row, used[row] : used[row] + len(prompt.tiles)] = prompt.tiles
-        is_image[row, start : start + len(prompt) - 1] = prompt.is_image[:-1]
-        used[row] += len(prompt.tiles)
-    return {"tiles": tiles, "feature_ids": is_image.cumsum(1, np.int32) * is_image}
-
-
 def _mesh_of(params: Tree) -> Mesh | None:
-    """The mesh that the weights lie on. Under `jit` it is not known, and the compiler places the cache."""
-    arrays = (leaf for leaf in jax.tree.leaves(params) if not isinstance(leaf, jax.core.Tracer))
-    shardings = (getattr(array, "sharding", None) for array in arrays)
-    meshes = (sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding))
-    return next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
+    """The mesh that the weights lie on, if any."""
+    for array in jax.tree.leaves(params):
+        if isinstance(array.sharding, NamedSharding) and isinstance(array.sharding.mesh, Mesh):
+            return array.sharding.mesh
+    return None
 
 
 def _widest_float(params: Tree) -> str:
@@ -411,6 +362,10 @@ def _widest_float(params: Tree) -> str:
 
 def _shards(mesh: Mesh | None) -> int:
     return math.prod(mesh.shape[axis] for axis in row_axes(mesh)) if mesh else 1
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
 
 
 def _power_of_two(least: int) -> int:
