@@ -15,14 +15,14 @@ from tests.tiny import tiny_llama
 from tests.toy import ROOT, assert_same, run
 from trainer import ShardingStrategy
 from trainer.core import trees
-from trainer.hf import exporting, layerwise
+from trainer.hf import layerwise
 from trainer.models import Decoder
 from trainer.train.initialize import placed_shapes
 
 
 def test_the_host_holds_a_few_layers_and_each_program_is_compiled_once(tmp_path, monkeypatch, caplog):
     depth, layer_bytes = 32, 32 * 2048 * 4
-    monkeypatch.setattr(exporting, "SHARD_BYTES", layer_bytes)
+    monkeypatch.setattr("trainer.export.weights.SHARD_BYTES", layer_bytes)
     source = tiny_llama(tmp_path / "base", num_hidden_layers=depth, intermediate_size=2048)
     model = Decoder(pretrained=source, lora_rank=2, lora_targets="up_proj")
     shapes = jax.eval_shape(model.extend_params, shapes_of(model), jax.random.key(0))

@@ -14,7 +14,6 @@ from tests.tiny import name_base, tiny_llama
 from trainer.core import trees
 from trainer.data import Text
 from trainer.errors import ConfigError, ModelError
-from trainer.hf import exporting
 from trainer.models import Decoder, FromPretrained, RewardModel, generate
 
 IDS = [[5, 9, 200, 7]]
@@ -115,7 +114,7 @@ def test_a_new_head_is_announced_and_left_to_the_initializer(source, capsys):
 
 
 def test_a_sharded_bfloat16_export_loads_again(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "SHARD_BYTES", 15_000)
+    monkeypatch.setattr("trainer.export.weights.SHARD_BYTES", 15_000)
     model, folder = Decoder(pretrained=str(source)), tmp_path / "export"
     params = first_params(model)
     model.export(trees.unflatten(params), folder, dtype="bfloat16")

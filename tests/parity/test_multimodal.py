@@ -5,8 +5,8 @@ import pytest
 
 import trainer
 from tests.decoding import load
+from tests.export.test_carried import contents
 from tests.families import CASES
-from tests.hf.test_carried import contents
 from tests.parity.decoders import make, reload, their_logits, with_trained_adapters
 from trainer.errors import DataError, ModelError
 from trainer.models.decoder.families import MULTIMODAL

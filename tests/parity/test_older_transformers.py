@@ -28,10 +28,10 @@ def outputs_of(folder, auto):
 
 def with_real_tokenizer(folder, name):
     """The tokenizer's files as they were published, which both versions read."""
+    from trainer.export.tokenizer import FILES
     from trainer.hf import hub
-    from trainer.hf.companions import TOKENIZER_FILES
 
-    for pattern in TOKENIZER_FILES:
+    for pattern in FILES:
         for file in folder.glob(pattern):
             file.unlink()
         for file in hub.tokenizer_folder(name).glob(pattern):

@@ -12,10 +12,11 @@ from tests.tiny_bert import tiny_bert
 from tests.toy import as_flags, logged, tiny_dpo, train_config
 from trainer import __main__ as commands
 from trainer import main
+from trainer.export import folders
 from trainer.hf import hub
-from trainer.runs import export_folder
 from trainer.runs.directory import RunDirectory
-from trainer.runs.model_card import model_card
+from trainer.runs.export import model_card
+from trainer.runs.migrations import replaced_in_unlisted_export
 from trainer.system import files
 
 
@@ -24,11 +25,11 @@ def contents(folder):
 
 
 def publish(folder, written):
-    draft = export_folder.draft_for(folder := files.absolute(folder))
+    draft = folders.draft_for(folder := files.absolute(folder))
     draft.rmtree(missing_ok=True)
     for name, content in written.items():
         files.write_atomically(draft / name, content)
-    export_folder.publish(draft, folder)
+    folders.publish(draft, folder, unlisted=replaced_in_unlisted_export(written))
 
 
 def test_only_files_that_an_export_wrote_are_replaced(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 from trainer.cli.flags import Parser, step_or_best
 from trainer.errors import ConfigError, ModelError
+from trainer.export.pretrained import DTYPES
 from trainer.hf import hub
 from trainer.hf.checkpoint import list_tensors
 from trainer.models.hooks import hooks_of
@@ -16,7 +17,7 @@ def run(argv: list[str]) -> None:
     parser.add_argument("run", metavar="RUN", help="a run's directory")
     parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
     parser.add_argument("--step", type=step_or_best, help="a number, best or last; by default as in RUN/export")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="by default as in RUN/export")
+    parser.add_argument("--dtype", choices=DTYPES, help="by default as in RUN/export")
     flags, overrides = parser.parse(argv)
     runtime.enable_compilation_cache()
     saved, folder = SavedRun(flags.run, overrides, without_data=True), files.absolute(flags.folder)

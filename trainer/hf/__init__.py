@@ -1,1 +1,1 @@
-"""Finds, reads and writes Hugging Face checkpoints."""
+"""Finds and reads Hugging Face checkpoints."""

@@ -1,24 +1,21 @@
-"""Adds tokens to a pretrained model: to its tokenizer, to the tokenizer's files, and to its tables of token vectors."""
+"""Adds tokens to a pretrained model: to its tokenizer, and to its tables of token vectors."""
 
 import collections
 import dataclasses
 import functools
-import json
 import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from trainer.errors import ConfigError, NoTokenizer
-from trainer.hf import companions, hub
+from trainer.hf import hub
 from trainer.hf.checkpoint import Tensor, Window
 
 _MOST_PADDING = 1024
 _ROWS_AT_ONCE = 4096
-_TOKEN_SETTINGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def checked_tokens(tokens: Sequence[str] | None, field: str) -> tuple[str, ...]:
@@ -76,24 +73,6 @@ def add_to_tokenizer(tokenizer: Any, tokens: Sequence[str], name: str) -> dict[i
                 f"It would read it back as {tokenizer.decode(tokenizer.encode(token, add_special_tokens=False))!r}."
             )
     return dict(zip(ids, spellings, strict=True))
-
-
-def add_to_files(tokenizer: Any, folder: epath.Path) -> None:
-    """Writes the tokenizer's added tokens into a copy of the files that it was loaded from."""
-    added = {
-        number: {setting: getattr(token, setting) for setting in _TOKEN_SETTINGS}
-        for number, token in sorted(tokenizer.added_tokens_decoder.items())
-    }
-    changes: dict[str, dict[str, Any]] = {
-        "tokenizer_config.json": {"added_tokens_decoder": added},
-        "tokenizer.json": {"added_tokens": [{"id": number, **token} for number, token in added.items()]},
-        "added_tokens.json": {token["content"]: number for number, token in added.items()},
-    }
-    for name, change in changes.items():
-        if (folder / name).exists():
-            companions.write_json(folder / name, json.loads((folder / name).read_bytes()) | change)
-        elif name == "tokenizer_config.json":
-            companions.write_json(folder / name, change)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

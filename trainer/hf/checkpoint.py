@@ -21,6 +21,12 @@ FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat1
 _FP8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2}
 
 Window = tuple[slice, ...]
+"""A part of a tensor. It takes all of the axes that it has no slice for."""
+
+
+def whole_window(window: Window, axes: int) -> Window:
+    """Returns the same window, with a slice for every axis."""
+    return window + (slice(None),) * (axes - len(window))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +66,7 @@ class Fp8(Tensor):
     block: tuple[int, ...]
 
     def read(self, window: Window) -> np.ndarray:
-        window = (*window, *[slice(None)] * (len(self.shape) - len(window)))
+        window = whole_window(window, len(self.shape))
         scales = self.scales.read(()).astype(np.float32).reshape(_grid(self.shape, self.block))
         for axis, part in enumerate(window):
             scales = scales.take(np.arange(self.shape[axis])[part] // self.block[axis], axis)
@@ -103,7 +109,8 @@ def is_fp8(config: Mapping[str, Any]) -> bool:
 
 def _with_fp8_scaled(stored: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
     """Joins each tensor in FP8 with its scales. Activations are not quantized here, so their scales are left out."""
-    tensors = {name: each for name, each in stored.items() if not name.endswith(("activation_scale", "input_scale"))}
+    of_activations = ("activation_scale", "input_scale")
+    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(of_activations)}
     block = (config.get("quantization_config") or {}).get("weight_block_size") or ()
     named = hub.dtype_of(config)
     dtype = next((code for code, name in FLOATS.items() if name == named), "BF16")

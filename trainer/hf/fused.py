@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trainer.errors import ModelError
-from trainer.hf.checkpoint import Tensor, Window
+from trainer.hf.checkpoint import Tensor, Window, whole_window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,15 +36,25 @@ class Fused:
 
     def split(self, whole: Tensor) -> dict[str, Tensor]:
         """Returns the parts by name. Nothing is read yet."""
-        count, *shape = whole.shape
-        shape = shape[::-1] if self.transposed else shape
+        experts, *shape = whole.shape
+        if self.transposed:
+            shape.reverse()
         if not shape or shape[0] % len(self.parts):
             raise ModelError(f"{whole.name} has shape {whole.shape}, which can't hold {' and '.join(self.parts)}.")
-        module, parts = whole.name.removesuffix(self.name), dict[str, Tensor]()
-        for expert in range(count):
-            for part, rows in zip(self.parts, self._rows(shape[0]), strict=True):
-                own = (whole.file, whole.name, (len(rows), *shape[1:]), whole.dtype)
-                parts[f"{module}{expert}.{part}"] = Part(*own, whole, expert, rows, self.transposed)
+        module = whole.name.removesuffix(self.name)
+        parts: dict[str, Tensor] = {}
+        for expert in range(experts):
+            for part, rows in self._rows(shape[0]).items():
+                parts[f"{module}{expert}.{part}"] = ExpertSlice(
+                    file=whole.file,
+                    name=whole.name,
+                    shape=(len(rows), *shape[1:]),
+                    dtype=whole.dtype,
+                    whole=whole,
+                    expert=expert,
+                    rows=rows,
+                    transposed=self.transposed,
+                )
         return parts
 
     def join(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -53,20 +63,23 @@ class Fused:
         dtype = first.dtype if all(other.dtype == first.dtype for other in others) else np.dtype(np.float32)
         shape = (len(self.parts) * len(first), *first.shape[1:])
         whole = np.empty((len(parts) // len(self.parts), *(shape[::-1] if self.transposed else shape)), dtype)
-        rows = dict(zip(self.parts, self._rows(shape[0]), strict=True))
-        for part_name, values in parts.items():
-            expert, _, part = part_name.rpartition(".experts.")[2].partition(".")
-            own = whole[int(expert)]
-            (own.T if self.transposed else own)[rows[part]] = values
+        rows = self._rows(shape[0])
+        by_output = whole.swapaxes(1, 2) if self.transposed else whole
+        for name, values in parts.items():
+            expert, _, part = name.rpartition(".experts.")[2].partition(".")
+            by_output[int(expert)][rows[part]] = values
         return whole
 
-    def _rows(self, outputs: int) -> list[range]:
-        count, size = len(self.parts), outputs // len(self.parts)
-        return [range(n, outputs, count) if self.interleaved else range(n * size, (n + 1) * size) for n in range(count)]
+    def _rows(self, outputs: int) -> dict[str, range]:
+        """Which of an expert's outputs belong to each part."""
+        if self.interleaved:
+            return {part: range(n, outputs, len(self.parts)) for n, part in enumerate(self.parts)}
+        size = outputs // len(self.parts)
+        return {part: range(n * size, (n + 1) * size) for n, part in enumerate(self.parts)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Part(Tensor):
+class ExpertSlice(Tensor):
     """Some outputs of one expert, as `[outputs, ...]`. Its `name` is that of the whole tensor."""
 
     whole: Tensor
@@ -75,8 +88,10 @@ class Part(Tensor):
     transposed: bool
 
     def read(self, window: Window) -> np.ndarray:
-        first, *rest = (*window, *[slice(None)] * (len(self.shape) - len(window)))
-        rows, order = self.rows[first], -1 if self.transposed else 1
-        within = (slice(rows[0], rows[-1] + 1), *rest)[::order]
-        values = self.whole.read((slice(self.expert, self.expert + 1), *within))[0]
-        return (values.T if self.transposed else values)[:: rows.step]
+        outputs, *inputs = whole_window(window, len(self.shape))
+        rows = self.rows[outputs]
+        expert = slice(self.expert, self.expert + 1)
+        span = slice(rows[0], rows[-1] + 1)
+        if self.transposed:
+            return self.whole.read((expert, *inputs, span))[0].T[:: rows.step]
+        return self.whole.read((expert, span, *inputs))[0][:: rows.step]

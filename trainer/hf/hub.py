@@ -27,6 +27,7 @@ ORIGIN = "origin.json"
 """In a folder that stands in for a model and has only its small files: the name of that model and of its tensors."""
 CARRIED = "carried"
 """In such a folder: how the names of the files begin that hold the tensors which an export copies."""
+GENERATION = "generation_config.json"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 LICENSE_FILES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
 
@@ -46,6 +47,7 @@ _IN_A_BUCKET = (
     *("*.model", "*.safetensors", "*.safetensors.index.json"),
 )
 _LICENSE_FIELDS = ("license", "license_name", "license_link")
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?")
 _COPY_SIZE = 2**26
 
@@ -112,6 +114,31 @@ def image_processor_config(name_or_folder: str | os.PathLike[str]) -> dict[str, 
     whole = folder / "processor_config.json"
     nested = read_json(whole).get("image_processor") if whole.exists() else None
     return nested or read_json(folder / "preprocessor_config.json")
+
+
+def generation_file(source: str | None) -> pathlib.Path | None:
+    """Finds a model's generation config, if it has one. An adapter's own is preferred to its base model's."""
+    if source is None:
+        return None
+    for folder in (adapter_folder(source), model_folder(source)):
+        if folder and (folder / GENERATION).exists():
+            return folder / GENERATION
+    return None
+
+
+def generation_settings(source: str | None, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a model's generation config. Only if it has none does transformers read the token ids in `config`."""
+    if file := generation_file(source):
+        return read_json(file)
+    return {key: ids for key in _TOKEN_KEYS if (ids := setting(config, key)) is not None}
+
+
+def end_ids(generation: Mapping[str, Any]) -> list[int]:
+    """The tokens at which a generation config stops. It may name none, one or a list."""
+    ends = generation.get("eos_token_id")
+    if ends is None:
+        return []
+    return ends if isinstance(ends, list) else [ends]
 
 
 def license_of(name_or_folder: str | os.PathLike[str]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.errors import ModelError
-from trainer.hf.checkpoint import Tensor, Window
+from trainer.hf.checkpoint import Tensor, Window, whole_window
 
 _BLOCK = 32
 _EXPONENT_BIAS = 127
@@ -29,7 +29,7 @@ class Mxfp4(Tensor):
     scales: Tensor
 
     def read(self, window: Window) -> np.ndarray:
-        experts, inputs, outputs = (*window, *[slice(None)] * (3 - len(window)))
+        experts, inputs, outputs = whole_window(window, 3)
         blocks, scales = self.blocks.read((experts, outputs)), self.scales.read((experts, outputs))
         values = _PAIRS.take(blocks, axis=0).reshape(*scales.shape, _BLOCK)
         values *= np.ldexp(np.float32(1), scales.astype(np.int32) - _EXPONENT_BIAS)[..., None]

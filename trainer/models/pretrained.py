@@ -2,16 +2,13 @@
 
 import dataclasses
 import functools
-import itertools
 import json
-import pathlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
-import numpy as np
 from etils import epath
 
 from trainer.checkpoints.init_transform import InitTransform
@@ -19,18 +16,20 @@ from trainer.core import trees
 from trainer.core.marks import Location
 from trainer.core.quantized import FORMATS
 from trainer.core.trees import Tree
-from trainer.errors import ConfigError, DataError, ModelError, NoTokenizer, TrainingError, suggest
-from trainer.hf import companions, exporting, hub, layerwise, mxfp4, peft
-from trainer.hf.added_tokens import AddedTokens, add_to_files, checked_tokens, load_tokenizer, missing_from
-from trainer.hf.checkpoint import STORED_AS, Tensor, is_fp8, list_tensors
+from trainer.errors import ConfigError, DataError, ModelError, NoTokenizer, suggest
+from trainer.export.pretrained import Contents, check_model, write_model, write_stand_in
+from trainer.export.tensors import device_bytes, without_padding
+from trainer.hf import base_model, hub, peft
+from trainer.hf.added_tokens import AddedTokens, checked_tokens, load_tokenizer, missing_from
+from trainer.hf.checkpoint import STORED_AS, is_fp8
 from trainer.hf.loading import FromPretrained
 from trainer.hf.untrained_tokens import untrained
-from trainer.hf.weight_names import DOWN, ROW_IDS, ROWS, WeightNames, is_adapter, is_trained_adapter
+from trainer.hf.weight_names import DOWN, ROWS, WeightNames, is_adapter, is_trained_adapter
 from trainer.models.hooks import INITIAL_WEIGHTS, ModelHooks
 from trainer.models.layers.lora import Lora
 from trainer.models.layers.quantizing import quantize
-from trainer.models.layers.weights import LoraWeight, Weight, weights_in
-from trainer.system import console, files, hosts
+from trainer.models.layers.weights import Weight, weights_in
+from trainer.system import console, files
 from trainer.tokens.spec import TokenSpec, spec_of
 
 __all__ = ["Pretrained"]
@@ -286,7 +285,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         if hub.dtype_of(self.source_config()) != dtype or names.is_in(path, names.wide):
             return False
         # A config can be wrong about its weights. Weights on the hub are not fetched for this; loading checks them.
-        stored = {} if hub.is_hub_name(self.pretrained) else self._base_tensors(names)
+        stored = {} if hub.is_hub_name(self.pretrained) else base_model.parameter_tensors(self.pretrained, names)
         return all(tensor.dtype == STORED_AS[dtype] or names.is_in(name, names.wide) for name, tensor in stored.items())
 
     def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
@@ -301,79 +300,37 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             folder: Where to write.
             dtype: The dtype of the weights. The default is the source's, and float32 for a new model.
         """
-        flat, names, folder = self._without_padding(params), self._export_names(), epath.Path(folder)
-        config = self._with_table_size(self.export_config(), self.added_tokens().rows_in_use)
-        source, weights = self._base_tensors(names), weights_in(flat)
-        chosen = exporting.choose_dtype(dtype, config, source)
-        packed = {} if dtype else exporting.still_in_mxfp4(weights, names, source)
-        if hub.has_mxfp4(config) and not packed:
-            console.say(f"The export holds the experts dequantized, not in MXFP4 as {self.pretrained} does.")
-        if not packed:
-            config = {key: value for key, value in config.items() if key != "quantization_config"}
-        weights = {path: weight for path, weight in weights.items() if path not in packed}
-        copied = [*dict.fromkeys(itertools.chain(*packed.values())), *self._carried()]
-        survival = exporting.write_weights(
-            weights, names, folder, chosen, source=source, convert_unchanged=bool(dtype), carried=copied
+        flat = without_padding(trees.flatten(params), self.weight_names(), self.padding_rows)
+        added = self.added_tokens()
+        contents = Contents(
+            source=self.pretrained,
+            config=self._with_table_size(self.export_config(), added.rows_in_use),
+            names=self.weight_names(),
+            weights=weights_in(flat),
+            adapter=self._adapter_in(flat),
+            grown_tokenizer=added.tokenizer,
         )
-        if survival.update:
-            console.say(survival.describe(chosen))
-        elif source:
-            console.say("Training has changed none of the base model's weights, so there is no update to keep.")
-        elif chosen != "float32":
-            console.say(f"There are no base weights to compare with, so the update kept in {chosen} is not measured.")
-        hosts.on_first(lambda: companions.copy_tokenizer_if_absent(self.pretrained, folder))
-        if self.add_tokens:
-            hosts.on_first(lambda: add_to_files(self.added_tokens().tokenizer, folder))
-        hosts.on_first(lambda: companions.write(self.pretrained, config, chosen, folder))
-        if any(map(is_adapter, flat)):
-            self._export_adapter(flat, folder / "adapter")
+        write_model(contents, epath.Path(folder), dtype)
 
     def keep_for_export(self, folder: epath.Path) -> None:
-        if self.pretrained is None:
-            return
-        origin: dict[str, object] = {"name": self._base_name(), "license": hub.license_of(self.pretrained)}
-        if hub.adapter_folder(self.pretrained) is None:
-            tensors = list(dict.fromkeys(tensor.name for tensor in self._base_tensors(self.weight_names()).values()))
-            carried = self._carried()
-            origin["tensors"] = tensors + [tensor.name for tensor in carried]
-            companions.keep(self.pretrained, folder)
-            exporting.copy_tensors(carried, folder, hub.CARRIED)
-        companions.write_json(folder / hub.ORIGIN, origin)
+        if self.pretrained is not None:
+            write_stand_in(self.pretrained, self.weight_names(), folder)
 
     def export_bytes(self, shapes: Tree) -> int:
-        return exporting.device_bytes(weights_in(trees.flatten(shapes)), self.weight_names())
+        return device_bytes(weights_in(trees.flatten(shapes)), self.weight_names())
 
     def check_export(self, params: Tree, folder: epath.Path) -> float:
         """Opens an export as a new model, and raises unless it holds these weights. Returns the largest rounding."""
-        unset = [*self.REPLACES["pretrained"], *_LORA_FIELDS, "lora_token_ids"]
-        changes: dict[str, Any] = {"pretrained": str(folder), "add_tokens": (), **dict.fromkeys(unset)}
-        flat = self._without_padding(params)
-        _, merged = trees.partition(trees.unflatten(flat), is_adapter)
-        opened = self.clone(**changes)  # Unlike the source, it has the head that was trained.
-        loaded = opened.initial_weights().overwrites({"params": merged})
-        if missing := sorted(trees.named_leaves({"params": merged}).keys() - loaded):
-            raise TrainingError(f"the export in {folder} is faulty: {missing[0]} is not read back from it.")
-        stored = list_tensors(hub.model_folder(folder, weights=True))
-        return exporting.check_weights(weights_in(flat), opened._export_names(), stored)
+        unset: dict[str, Any] = dict.fromkeys([*self.REPLACES["pretrained"], *_LORA_FIELDS, "lora_token_ids"])
+        opened = self.clone(pretrained=str(folder), add_tokens=(), **unset)  # It has the head that was trained.
+        flat = without_padding(trees.flatten(params), self.weight_names(), self.padding_rows)
+        return check_model(weights_in(flat), str(folder), opened.weight_names(), opened.initial_weights())
 
-    def _export_adapter(self, params: Mapping[str, jax.Array], folder: epath.Path) -> None:
-        names = self.weight_names()
-        path, first = next(item for item in weights_in(params).items() if isinstance(item[1], LoraWeight))
-        assert isinstance(first, LoraWeight)
-        ids = next((layerwise.gather(leaf, ()) for name, leaf in params.items() if name.endswith(ROW_IDS)), ())
-        config = functools.partial(
-            peft.adapter_config,
-            base=self._base_name(),
-            task=names.peft_task,
-            rank=first.down.shape[-2],
-            scale=float(layerwise.gather(first.scale, (0,) * first.scale.ndim)),
-            transposed=names.is_transposed(path),
-            token_ids=np.asarray(ids).tolist(),
-        )
-        trained = {
-            path: Weight(leaf) for path, leaf in params.items() if is_trained_adapter(path) or self._in_full(path)
-        }
-        exporting.write_adapter(trained, names, folder, config)
+    def _adapter_in(self, params: Mapping[str, jax.Array]) -> dict[str, Weight]:
+        """Picks out the parameters that a peft adapter is made from. There are none without LoRA."""
+        if not any(is_adapter(path) for path in params):
+            return {}
+        return {path: Weight(leaf) for path, leaf in params.items() if is_adapter(path) or self._in_full(path)}
 
     def _parsed(self, config: Mapping[str, Any]) -> Any:
         try:
@@ -393,15 +350,6 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         sizes = {name: grown(getattr(text, name)) for name in _TABLE_SIZES if hasattr(text, name)}
         return hub.with_setting(config, **sizes)
 
-    def _without_padding(self, params: Tree) -> dict[str, Any]:
-        """Flattens the parameters, less the `padding_rows`, to which another program would give probability."""
-        flat = trees.flatten(params)
-        if not (padding := self.padding_rows):
-            return flat
-        # A shortened table can't be split as it was, so it waits on the host and not whole on every device.
-        tables = [path for path in self.weight_names().token_tables if path in flat]
-        return flat | {path: np.asarray(layerwise.gather(flat[path], ()))[:-padding] for path in tables}
-
     def _untrained_chat_tokens(self, pipeline: object) -> list[int]:
         """Returns the default of `lora_token_ids`, or nothing if that field is set or has no use."""
         if self.lora_rank is None or self.lora_token_ids is not None or peft.read_adapter(self.pretrained):
@@ -409,53 +357,13 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         spec, names = spec_of(pipeline), self.weight_names()
         if not (ends := spec.turn_ends()):
             return []
-        stored = self._base_tensors(names)
+        stored = base_model.parameter_tensors(self.pretrained, names)
         wanted = [names.canonical(names.first_name(path)) for path in names.token_tables]
         tables = [stored[name] for name in wanted if name in stored]
         # An instruct model can end its turn. It may have untrained rows too, of tokens that it never has to write.
         if not untrained(ends[:1], tables):
             return []
         return untrained(sorted({*ends, *spec.chat_tokens()} - {*self.added_tokens().ids}), tables)
-
-    def _base_tensors(self, names: WeightNames) -> dict[str, Tensor]:
-        """Lists the base model's tensors by canonical name. If they are gone, an export does without them."""
-        try:
-            stored = list_tensors(hub.model_folder(self.pretrained, weights=True)) if self.pretrained else {}
-        except ModelError:
-            return {}
-        return names.to_read(stored)
-
-    def _carried(self) -> list[Tensor]:
-        """Lists the tensors that an export copies. No parameter holds them, so it can't do without them."""
-        names = self.weight_names()
-        try:
-            if not names.carried or not any(map(names.is_carried, self._tensor_names())):
-                return []
-            folder = hub.model_folder(str(self.pretrained), weights=True)
-            stored = list_tensors(folder, hub.CARRIED) if self._origin() else list_tensors(folder)
-        except ModelError as error:
-            raise ModelError(f"An export copies {', '.join(names.carried)} from {self.pretrained}. {error}") from None
-        return [tensor for name, tensor in stored.items() if names.is_carried(name)]
-
-    def _export_names(self) -> WeightNames:
-        names = self.weight_names()
-        return names.spelled_as(self._tensor_names()) if names.keeps_spelling and self.pretrained else names
-
-    def _origin(self) -> dict[str, Any]:
-        """If `pretrained` is a folder from `keep_for_export`, returns its record of the model that it replaces."""
-        file = hub.model_folder(str(self.pretrained)) / hub.ORIGIN
-        return hub.read_json(file) if file.exists() else {}
-
-    def _tensor_names(self) -> list[str]:
-        if recorded := self._origin().get("tensors"):
-            return recorded
-        return list(mxfp4.dequantized(list_tensors(hub.model_folder(str(self.pretrained), weights=True))))
-
-    def _base_name(self) -> str:
-        folder = hub.adapter_folder(str(self.pretrained))
-        name = hub.base_of(folder) if folder else str(self._origin().get("name", self.pretrained))
-        path = pathlib.Path(name).expanduser()
-        return str(path.resolve()) if path.is_dir() else name
 
     def _in_full(self, path: str) -> bool:
         """Whether LoRA trains the parameter itself: a head, or one of a continued adapter's `modules_to_save`."""

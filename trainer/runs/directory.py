@@ -10,9 +10,10 @@ from etils import epath
 
 from trainer.checkpoints import steps
 from trainer.errors import ConfigError
-from trainer.runs import export_folder, lease
+from trainer.export import folders
+from trainer.runs import lease
 from trainer.runs.log_file import LogFile
-from trainer.runs.migrations import FORMAT_VERSION, upgraded
+from trainer.runs.migrations import FORMAT_VERSION, upgraded, written_in_unlisted_export
 from trainer.system import files
 
 _SECONDS_TO_GET_THE_LOCK = 0.5  # `is_locked` holds the lock for a moment, which must not turn a launch away.
@@ -87,7 +88,7 @@ class RunDirectory:
     def check_unused(self) -> None:
         """Raises if the folder has something under a name that a new run would write to."""
         taken = self._present(*self._results, self.export)
-        if taken and not (taken == [self.export] and export_folder.is_vacated(self.export)):
+        if taken and not (taken == [self.export] and folders.is_vacated(self.export)):
             raise ConfigError(f"workdir: {self} has {taken[0].name} but no config.json, so it is no run of ours.")
 
     def move_aside(self) -> epath.Path:
@@ -95,7 +96,8 @@ class RunDirectory:
         target = files.free_name(self.path, "old")
         files.retry(target.mkdir, f"create {target}")
         if self._present(self.export):
-            export_folder.move_aside(self.export, target / self.export.name, assets=self.assets)
+            unlisted = written_in_unlisted_export(folders.files_in(self.export), folders.files_in(self.assets))
+            folders.move_aside(self.export, target / self.export.name, unlisted=unlisted)
         # The record goes last, so that what is left after a kill is still recognized as a run.
         for path in self._present(*self._results, self.record_file):
             files.move(path, target / path.name)

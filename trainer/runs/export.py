@@ -1,4 +1,4 @@
-"""Writes a trained model in its own format, such as a Hugging Face folder."""
+"""When a run exports its model, and what the run adds to the export: its pipeline's files and a model card."""
 
 import contextlib
 import tempfile
@@ -9,12 +9,14 @@ from etils import epath
 from trainer.checkpoints.reading import Checkpoint
 from trainer.core.trees import Tree
 from trainer.data.pipeline import Pipeline
-from trainer.models.hooks import hooks_of
+from trainer.export import card, configs, folders
+from trainer.hf import hub
+from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
 from trainer.models.protocol import AnyModel
 from trainer.models.submodules import export_collections
-from trainer.runs import export_folder
+from trainer.runs import migrations
 from trainer.runs.directory import RunDirectory
-from trainer.runs.model_card import model_card
+from trainer.runs.history import read_rows
 from trainer.system import files, hosts
 
 
@@ -37,7 +39,7 @@ def export(
     step: int,
 ) -> None:
     """Writes the weights after `step` updates to `folder`, with the pipeline's files and a model card."""
-    draft, base_model = export_folder.draft_for(folder), directory.base_model.name
+    draft, base_model = folders.draft_for(folder), directory.base_model.name
 
     def begin() -> None:
         files.delete(draft)
@@ -50,7 +52,7 @@ def export(
     def finish() -> None:
         if not files.exists(draft / "README.md"):
             files.write_atomically(draft / "README.md", model_card(directory, step).encode())
-        export_folder.publish(draft, folder)
+        folders.publish(draft, folder, unlisted=migrations.replaced_in_unlisted_export(folders.files_in(draft)))
 
     try:
         hosts.on_first(begin)
@@ -73,6 +75,18 @@ def export_final(model: AnyModel, params: Tree, step: int, directory: RunDirecto
         export(model, params, directory, folder, step=step)
         hosts.on_first(lambda: files.write_atomically(marker, line.encode()))
     return folder
+
+
+def model_card(directory: RunDirectory, step: int) -> str:
+    """Describes the run's weights after `step` updates."""
+    record = directory.read_record()
+    return card.model_card(
+        record,
+        read_rows(directory.metrics_file),
+        step,
+        initial_weights=record["model"].get(INITIAL_WEIGHTS, ""),
+        license_fields=configs.read_json(directory.base_model / hub.ORIGIN).get("license", {}),
+    )
 
 
 def _keep(write: Callable[[epath.Path], None], folder: epath.Path) -> None:

@@ -8,9 +8,10 @@ its release that change what the run computes, which the user must accept with `
 import contextlib
 import copy
 import dataclasses
+import fnmatch
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from trainer import config
@@ -18,7 +19,7 @@ from trainer.config.constructors import Constructor
 from trainer.config.names import import_name
 from trainer.config.overrides import schedules_in_use
 from trainer.config.serializing import decode, decode_config
-from trainer.core import secrets
+from trainer.core import secrets, trees
 from trainer.core.keys import parse_path
 
 FORMAT_VERSION = 2
@@ -62,6 +63,20 @@ def _value_at(saved: Saved, path: str) -> Any:
     for parent in parents:
         owner = owner.get(str(parent)) if isinstance(owner, dict) else None
     return owner.get(str(field), _UNSET) if isinstance(owner, dict) else None
+
+
+# Release 0.1.0 left no listing in its export, so its files are told from the user's by their names.
+
+
+def replaced_in_unlisted_export(coming: Iterable[str]) -> list[str]:
+    """Which of a new export's files may be overwritten. That release wrote the same names, but no card or licence."""
+    return [name for name in coming if not trees.matches(name, ("README.md", "LICENSE*", "NOTICE*"))]
+
+
+def written_in_unlisted_export(present: Iterable[str], assets: Iterable[str]) -> list[str]:
+    """Which of the present files that release wrote: the model's, and the copies of the run's assets."""
+    patterns = ("*config.json", "model*.safetensors*", "adapter/adapter_*")
+    return [*(name for name in present if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)), *assets]
 
 
 # Format 1.

@@ -16,11 +16,11 @@ from etils import epath
 from trainer.data.chat.chat_template import TEMPLATE_DATE, ChatTemplate
 from trainer.data.chat.long_text import PIECE_SIZE, encode_in_pieces
 from trainer.data.chat.messages import strings_in
-from trainer.data.chat.tokenizer_files import copy_tokenizer, write_tokenizer
 from trainer.data.chat.tool_calls import Message, calls_of
 from trainer.errors import ConfigError, DataError
+from trainer.export.tokenizer import copy_tokenizer, write_added_tokens, write_tokenizer
 from trainer.hf import hub
-from trainer.hf.added_tokens import add_to_files, add_to_tokenizer, checked_tokens, load_tokenizer
+from trainer.hf.added_tokens import add_to_tokenizer, checked_tokens, load_tokenizer
 
 __all__ = ["TEMPLATE_DATE", "Message", "Tokenizer"]
 
@@ -202,7 +202,7 @@ class Tokenizer:
         else:
             copy_tokenizer(self.hf, self.folder, target, self.new_template, beside_own_model=beside_own_model)
         if self.new_tokens:
-            add_to_files(self.hf, epath.Path(target))
+            write_added_tokens(self.hf, epath.Path(target))
 
     @functools.cached_property
     def _closings(self) -> tuple[str, str] | None:

@@ -12,7 +12,8 @@ from etils import epath
 from PIL import Image
 
 from trainer.errors import ConfigError, ModelError
-from trainer.hf import companions, hub
+from trainer.export.configs import copy_files
+from trainer.hf import hub
 
 __all__ = ["IMAGE_TOKEN", "Tiling"]
 
@@ -139,7 +140,7 @@ class _Gemma3(Tiling):
         return f"Each image becomes one tile of {self.tile_size} pixels a side ({self.tokens_per_tile} tokens)."
 
     def save(self, folder: epath.Path) -> None:
-        companions.copy_files(hub.model_folder(self.name), ["*processor_config.json"], folder)
+        copy_files(hub.model_folder(self.name), ["*processor_config.json"], folder)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 from etils import epath
 
-from trainer.data.chat.tokenizer_files import add_prefix_space
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.labels import class_name, label_text
@@ -19,6 +18,7 @@ from trainer.data.readers import Record
 from trainer.data.tasks.encoder_pipeline import first_column
 from trainer.data.tasks.labels import LabelledPipeline
 from trainer.errors import DataError
+from trainer.export.tokenizer import add_prefix_space
 from trainer.metrics.spans import entities
 from trainer.tokens.scores import IGNORE_INDEX
 

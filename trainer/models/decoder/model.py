@@ -13,7 +13,7 @@ from trainer import losses
 from trainer.core.marks import MayChange
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, DataError, ModelError, suggest
-from trainer.hf import companions
+from trainer.hf import hub
 from trainer.hf.weight_names import WeightNames
 from trainer.losses.base import Loss
 from trainer.models.decoder import remat, work
@@ -211,7 +211,7 @@ class LanguageModel(DecoderBase, kw_only=True):
         Returns:
             The sampler, to be called with weights and prompts.
         """
-        named = companions.end_ids(companions.generation_settings(self.pretrained, self.source_config()))
+        named = hub.end_ids(hub.generation_settings(self.pretrained, self.source_config()))
         ends = [*named, *tokenizer.turn_end_ids, tokenizer.eos_id] if tokenizer else named
         settings.setdefault("end_ids", sorted({end for end in ends if end is not None}))
         return Sampler(model=self, tokenizer=tokenizer, **settings)

@@ -5,15 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from etils import epath
 from jax.sharding import PartitionSpec
 
 from trainer.core.marks import MayChange
 from trainer.errors import ConfigError, ModelError
+from trainer.hf import base_model
 from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.model import DecoderOutput
 from trainer.models.layers.basic import Embed
 from trainer.models.layers.scoring import score_labels
+from trainer.models.layers.weights import Weight
 from trainer.models.pretrained import Pretrained
 from trainer.models.t5.stack import T5Shape, T5Stack, Visible
 from trainer.system import console
@@ -96,12 +97,13 @@ class T5(Pretrained, kw_only=True):
     def sharding_rules(self) -> Sequence[tuple[str, Any]]:
         return _SHARDING_RULES
 
-    def _export_adapter(self, params: Mapping[str, jax.Array], folder: epath.Path) -> None:
-        if self.added_tokens().ids and self._has_own_head():
+    def _adapter_in(self, params: Mapping[str, jax.Array]) -> dict[str, Weight]:
+        adapter = super()._adapter_in(params)
+        if adapter and self.added_tokens().ids and self._has_own_head():
             # transformers 5 calls every T5 tied, so peft would give the head the input's vectors for the new tokens.
             console.say("peft can't load new tokens for a T5 with its own head, so only the merged model is exported.")
-        else:
-            super()._export_adapter(params, folder)
+            return {}
+        return adapter
 
     def _shape(self, depth: int) -> T5Shape:
         config = self.config
@@ -126,7 +128,9 @@ class T5(Pretrained, kw_only=True):
         if self.source_config().get("tie_word_embeddings") is False:
             return True
         # transformers 5 saves every T5 as tied, so for version 1.1 only the weights can tell.
-        return not self.config.scale_decoder_outputs and "lm_head.weight" in self._tensor_names()
+        return not self.config.scale_decoder_outputs and "lm_head.weight" in base_model.tensor_names(
+            str(self.pretrained)
+        )
 
 
 def _previous(column: jax.Array) -> jax.Array:

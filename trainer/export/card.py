@@ -1,4 +1,4 @@
-"""Writes an export's `README.md` from the run's `config.json` and `metrics.jsonl`.
+"""Writes an export's `README.md` from a run's record and the numbers that it logged.
 
 A card gets published, so it shows only the fields that are listed here, and of those only numbers and names of code.
 Anything that a user chose, such as a metric's name, goes in a code block, so that it can't act as markup.
@@ -7,15 +7,11 @@ Anything that a user chose, such as a metric's name, goes in a code block, so th
 import fnmatch
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trainer import config
-from trainer.hf import hub
-from trainer.models.hooks import INITIAL_WEIGHTS
-from trainer.runs.directory import RunDirectory
-from trainer.runs.history import read_rows
-from trainer.system import console, files
+from trainer.system import console
 
 _FIELDS = (
     *("model", "model.lora_rank", "model.lora_alpha", "init_transform", "trainstep", "ema_decay", "seed"),
@@ -30,15 +26,30 @@ _HUB_DATASET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+).*")
 _WIDEST_VALUE = 200
 
 
-def model_card(directory: RunDirectory, step: int) -> str:
-    """Describes the weights after `step` updates, which need not be the run's last."""
-    record = directory.read_record()
-    base = _base_on_the_hub(record)
-    header = ({"base_model": base["name"]} if base else {}) | _license(directory)
+def model_card(
+    record: Mapping[str, Any],
+    logged: Iterable[Mapping[str, Any]],
+    step: int,
+    *,
+    initial_weights: str,
+    license_fields: Mapping[str, str],
+) -> str:
+    """Describes the weights after `step` updates, which need not be the run's last.
+
+    Args:
+        record: The run's `config.json`.
+        logged: The rows of its `metrics.jsonl`.
+        step: The number of updates.
+        initial_weights: The fingerprint of the weights that the run started from.
+        license_fields: The fields of the base model's card that name its licence.
+    """
+    base = _base_on_the_hub(record, initial_weights)
+    header = {"base_model": base["name"]} if base else {}
+    header |= license_fields
     sections = {
         "Base model": base,
         **_settings_by_steps(record, step),
-        "Metrics": _metrics(directory, step),
+        "Metrics": _metrics(logged, step),
         "Versions": record["versions"],
     }
     fields = "".join(f"{name}: {json.dumps(value)}\n" for name, value in header.items())
@@ -51,18 +62,12 @@ def model_card(directory: RunDirectory, step: int) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _base_on_the_hub(record: Mapping[str, Any]) -> dict[str, str]:
+def _base_on_the_hub(record: Mapping[str, Any], weights: str) -> dict[str, str]:
     """The base model's name and revision. A folder has no revision, and its name means nothing to a reader."""
     name = (record["config"] or {}).get("model", {}).get("pretrained")
-    weights = record["model"].get(INITIAL_WEIGHTS, "")
     if isinstance(name, str) and weights.startswith("revision "):
         return {"name": name.partition("@")[0], "weights": weights}
     return {}
-
-
-def _license(directory: RunDirectory) -> dict[str, str]:
-    origin = directory.base_model / hub.ORIGIN
-    return json.loads(files.read(origin)).get("license", {}) if files.exists(origin) else {}
 
 
 def _settings_by_steps(record: Mapping[str, Any], step: int) -> dict[str, dict[str, Any]]:
@@ -73,7 +78,7 @@ def _settings_by_steps(record: Mapping[str, Any], step: int) -> dict[str, dict[s
         for unit in ("examples", "tokens")
         if counted.get(unit)
     }
-    stretches = [(each["until_step"], _settings(each["config"])) for each in record.get("earlier") or ()]
+    stretches = [(launch["until_step"], _settings(launch["config"])) for launch in record.get("earlier") or ()]
     stretches.append((step, _settings(record["config"]) | counts))
     if stretches[0][0] >= step:
         return {"Settings": stretches[0][1]}
@@ -110,9 +115,9 @@ def _is_code(value: object) -> bool:
     return isinstance(value, str) and bool(_CODE.fullmatch(value))
 
 
-def _metrics(directory: RunDirectory, step: int) -> dict[str, float]:
+def _metrics(logged: Iterable[Mapping[str, Any]], step: int) -> dict[str, float]:
     """The last values of each split up to `step`, without timings, which would make equal runs differ."""
-    last = {row["split"]: row for row in read_rows(directory.metrics_file) if row["step"] <= step}
+    last = {row["split"]: row for row in logged if row["step"] <= step}
     return {
         f"{split} {name}": float(f"{value:.6g}") if isinstance(value, float) else value
         for split, row in sorted(last.items())

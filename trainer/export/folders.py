@@ -1,21 +1,17 @@
 """Moves a finished export into a folder where the user may keep files too. Only files that we wrote are touched."""
 
-import fnmatch
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from etils import epath
 
-from trainer.core import trees
 from trainer.system import console, files
 
 _LISTING = ".trainer-files.json"
 """The files that the export consists of, with a hash of each that a user might edit."""
 _EDITABLE = (".md", ".json", ".jinja", ".txt", "")
-_NEVER_IN_UNLISTED_EXPORTS = ("README.md", "LICENSE*", "NOTICE*")
-_ALWAYS_IN_UNLISTED_EXPORTS = ("*config.json", "model*.safetensors*", "adapter/adapter_*")
 
 
 def draft_for(folder: epath.Path) -> epath.Path:
@@ -26,18 +22,19 @@ def draft_for(folder: epath.Path) -> epath.Path:
     return folder / name if is_apart else folder.with_name(name)
 
 
-def publish(draft: epath.Path, folder: epath.Path) -> None:
+def publish(draft: epath.Path, folder: epath.Path, *, unlisted: Collection[str] = ()) -> None:
     """Moves the export in `draft` into `folder`. The caller deletes what is left of `draft`.
 
     A new folder appears whole. In an existing one, a kill can leave a part of either export, but never a mixture.
+    If `folder` has no listing, the files named in `unlisted` count as an earlier export's.
     """
     folder = _followed(folder)
-    new = {name: _digest(draft / name) for name in _files_in(draft)}
+    new = {name: _digest(draft / name) for name in files_in(draft)}
     if not files.is_remote(folder) and not files.exists(folder):
         _write_listing(draft, new)
         files.move(draft, folder)
         return
-    for name in sorted(_own_files(folder, list(new)), key=_config_last, reverse=True):
+    for name in sorted(_unedited_files(folder, unlisted), key=_config_last, reverse=True):
         files.retry((folder / name).unlink, f"delete {folder / name}")
     for name in [name for name in new if files.exists(folder / name) or os.path.islink(folder / name)]:
         console.say(f"{files.shown(folder / name)} is yours, so it stays in place of the export's own.")
@@ -47,12 +44,14 @@ def publish(draft: epath.Path, folder: epath.Path) -> None:
         _move_file(draft / name, folder / name)
 
 
-def move_aside(folder: epath.Path, target: epath.Path, assets: epath.Path) -> None:
-    """Moves the export's files, edited or not, to `target`. Other files stay, and so does a link to the folder."""
-    present, listed = list(_files_in(folder)), _read_listing(folder)
-    if listed is None:
-        written = [name for pattern in _ALWAYS_IN_UNLISTED_EXPORTS for name in fnmatch.filter(present, pattern)]
-        listed = dict.fromkeys([*written, *_files_in(assets)])
+def move_aside(folder: epath.Path, target: epath.Path, *, unlisted: Collection[str] = ()) -> None:
+    """Moves the export's files, edited or not, to `target`. Other files stay, and so does a link to the folder.
+
+    If `folder` has no listing, the files named in `unlisted` count as the export's.
+    """
+    present = list(files_in(folder))
+    if (listed := _read_listing(folder)) is None:
+        listed = dict.fromkeys(unlisted)
     ours = [name for name in present if name in listed or name == _LISTING]
     if ours == present and not os.path.islink(folder) and not os.path.ismount(folder):
         files.move(folder, target)
@@ -68,6 +67,15 @@ def is_vacated(folder: epath.Path) -> bool:
     return folder.is_dir() and _read_listing(folder) == {}
 
 
+def files_in(folder: epath.Path) -> Iterator[str]:
+    """Yields the path of every file in the folder or below it, relative to the folder."""
+    for name in files.names_in(folder):
+        if (folder / name).is_dir():
+            yield from (f"{name}/{inner}" for inner in files_in(folder / name))
+        else:
+            yield name
+
+
 def _move_file(path: epath.Path, target: epath.Path) -> None:
     if files.is_remote(target):  # A bucket has no folders to rename into, and copies without a download.
         files.retry(lambda: path.copy(target, overwrite=True), f"write {target}")
@@ -81,17 +89,15 @@ def _move_across_disks(path: epath.Path, target: epath.Path) -> None:
     files.retry(lambda: shutil.move(path, target), f"move {path} to {target}")
 
 
-def _own_files(folder: epath.Path, coming: list[str]) -> list[str]:
+def _unedited_files(folder: epath.Path, unlisted: Collection[str]) -> list[str]:
     """The files of the earlier export that are still as they were written."""
     if (listed := _read_listing(folder)) is None:
-        # Release 0.1.0 wrote the same names as we do.
-        listed = {name: None for name in coming if not trees.matches(name, _NEVER_IN_UNLISTED_EXPORTS)}
+        listed = dict.fromkeys(unlisted)
     present = [name for name in listed if files.exists(folder / name)]
     return [name for name in present if listed[name] is None or listed[name] == _digest(folder / name)]
 
 
 def _read_listing(folder: epath.Path) -> dict[str, str | None] | None:
-    """None for an export of release 0.1.0, which kept no listing."""
     try:
         return json.loads(files.read(folder / _LISTING))
     except (FileNotFoundError, ValueError):
@@ -104,14 +110,6 @@ def _write_listing(folder: epath.Path, listing: dict[str, str | None]) -> None:
 
 def _digest(file: epath.Path) -> str | None:
     return files.retry(lambda: files.file_digest(file), f"read {file}") if file.suffix in _EDITABLE else None
-
-
-def _files_in(folder: epath.Path) -> Iterator[str]:
-    for name in files.names_in(folder):
-        if (folder / name).is_dir():
-            yield from (f"{name}/{inner}" for inner in _files_in(folder / name))
-        else:
-            yield name
 
 
 def _config_last(name: str) -> bool:

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from trainer.hf import rounding
+from trainer.export import rounding
 
 GAP_ABOVE_ONE = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 

@@ -12,7 +12,6 @@ from tests.tiny_gemma3 import tiny_gemma3
 from tests.toy import make_trainer, train_config, write_rows
 from trainer.cli import export
 from trainer.errors import DataError, ModelError
-from trainer.hf import exporting
 from trainer.hf.checkpoint import list_tensors
 from trainer.tokens.batch import plain_batch
 
@@ -42,7 +41,7 @@ def test_a_sharded_export_in_another_dtype_has_the_sources_names_and_its_other_b
     source, folder = tiny_gemma3(tmp_path / "source", new_names=new_names), tmp_path / "export"
     params = loaded(model := trainer.models.Decoder(pretrained=source))
     assert "in vision_tower, multi_modal_projector are not loaded or trained" in capsys.readouterr().out
-    monkeypatch.setattr(exporting, "SHARD_BYTES", 10_000)
+    monkeypatch.setattr("trainer.export.weights.SHARD_BYTES", 10_000)
     folder.mkdir()
     model.export(params, folder, dtype="bfloat16")
     assert_carried(contents(source), contents(folder))
