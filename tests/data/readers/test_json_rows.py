@@ -1,10 +1,11 @@
 import json
+import math
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.data.readers import json_rows, read
+from trainer.data.readers import limits, read
 from trainer.errors import DataError
 
 ROWS = [{"a": "x\u2028y", "b": [1, {"c": None}]}, {"a": "007", "b": []}]
@@ -26,12 +27,25 @@ def test_the_content_decides_the_layout(rows, layout, name):
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
-@given(st.lists(st.fixed_dictionaries({"a": VALUES, "b": VALUES}), max_size=3), st.integers(1, 40))
-def test_rows_survive_wherever_the_stream_is_cut(rows, written, chunk):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", chunk)
-        for layout in LAYOUTS.values():
-            assert rows("a.json", layout(written)) == written
+@given(st.lists(st.fixed_dictionaries({"a": VALUES, "b": VALUES}), max_size=3))
+def test_any_values_survive_in_every_layout(rows, written):
+    for layout in LAYOUTS.values():
+        assert rows("a.json", layout(written)) == written
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_nan_is_read_and_half_an_emoji_spoils_only_its_row(rows, layout):
+    skipped = []
+    text = LAYOUTS[layout]([{"a": "HALF"}, {"a": math.nan}]).replace("HALF", r"\ud83d")
+    (row,) = rows("a.json", text, skipped.append)
+    assert math.isnan(row["a"]) and "half of a character" in str(skipped[0])
+
+
+def test_only_json_lines_may_be_of_any_size(rows, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_WHOLE_JSON_SIZE", 10)
+    assert rows("a.json", LAYOUTS["lines"](ROWS)) == ROWS
+    with pytest.raises(DataError, match="Save it as JSON Lines"):
+        rows("a.json", LAYOUTS["array"](ROWS))
 
 
 def test_every_truncation_of_an_array_is_an_error(rows):
@@ -44,6 +58,8 @@ def test_every_truncation_of_an_array_is_an_error(rows):
 def test_origins_and_folder(save):
     file = save("a.json", '\n[\n {"a": 1},\n\n {\n"a": 2}]')
     assert [record.origin for record in read(file)] == [f"{file}, line 3 (row 1)", f"{file}, line 5 (row 2)"]
+    objects = save("b.json", '\n{\n"a": 1\n}\n\n{\n"a": 2\n}')
+    assert [record.origin for record in read(objects)] == [f"{objects}, line 2", f"{objects}, line 6"]
     assert str(next(read(file)).folder) == str(file.parent)
 
 

@@ -158,9 +158,11 @@ class DataFile:
             head = stream.read(256)
         if head.startswith(b"version https://git-lfs"):
             raise DataError(f"{self.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-        marked = (encoding for encoding, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks))
-        if encoding := next(marked, self.format.encoding):
-            return encoding
+        for encoding, marks in _BYTE_ORDER_MARKS.items():
+            if head.startswith(marks):
+                return encoding
+        if self.format.encoding:
+            return self.format.encoding
         if head.count(0) <= max(1, len(head) // 50):  # Scraped text sometimes contains a few NULs.
             return "utf-8"
         raise DataError(

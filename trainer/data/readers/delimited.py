@@ -32,7 +32,10 @@ def cut_delimited(file: DataFile, size: int, *, usual_delimiter: str) -> list[li
     cuts, length = [], 0
     with file.open_text() as text:
         for row in _split_rows(file, text, *_layout_of(file, usual_delimiter)):
-            if isinstance(row, TableRow) and (length := length + sum(map(len, row.cells))) >= size:
+            if not isinstance(row, TableRow):
+                continue
+            length += sum(map(len, row.cells))
+            if length >= size:
                 cuts.append([row.next_line, text.tell()])
                 length = 0
     return cuts

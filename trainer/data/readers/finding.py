@@ -46,10 +46,13 @@ def find_files(path: str | os.PathLike[str] | Sequence[str]) -> list[epath.Path]
         >>> [file.name for file in trainer.data.readers.find_files(".")]
         ['part-1.jsonl', 'part-2.jsonl']
     """
-    paths = [os.fspath(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
+    paths = [os.fspath(path)] if isinstance(path, str | os.PathLike) else list(map(os.fspath, path))
     if not paths or not all(paths):
         raise DataError("The data's path is empty. Give a file, a glob or a folder.")
-    return [file for each in paths for file in (_find_on_hub(each) if each.startswith("hf://") else _find(each))]
+    found = []
+    for address in paths:
+        found += _find_on_hub(address) if address.startswith("hf://") else _find(address)
+    return found
 
 
 def _find(path: str) -> list[epath.Path]:
@@ -104,7 +107,7 @@ def _find_on_hub(path: str) -> list[epath.Path]:
         chosen = [prefix + name for name in _choose_in_folder(path, [name.removeprefix(prefix) for name in needed])]
     else:
         matching = (name for name in names if _matches(name.split("/"), address.path.split("/")))
-        chosen = needed = sorted(name for name in matching if not HIDDEN.search(name) and not _NOT_DATA.search(name))
+        chosen = needed = sorted(filter(_is_data, matching))
     if not chosen:
         raise DataError(f"No data file matches {path}. {suggest(address.path, names)}")
     folder = address.download(needed, cached=cached)
@@ -113,7 +116,7 @@ def _find_on_hub(path: str) -> list[epath.Path]:
 
 def _of_one_config(root: str, names: list[str], configs: Sequence[HubConfig]) -> list[str]:
     """Leaves out of a hub data set the data that is not its default config's. Configs often hold the same rows."""
-    data = [name for name in names if not HIDDEN.search(name) and not _NOT_DATA.search(name)]
+    data = list(filter(_is_data, names))
     if not configs:
         in_folders = [name.split("/", 1) for name in data if "/" in name]
         if len({rest for _, rest in in_folders}) < len(in_folders):
@@ -136,6 +139,7 @@ def _choose_one(root: str, what: str, choices: Mapping[str, Sequence[str]]) -> D
 
 def _walk(folder: epath.Path, pattern: Sequence[str] = ("**",), above: tuple[str, ...] = ()) -> Iterator[str]:
     """Yields the relative names of the visible files that match. epath's own glob has no `**`."""
+    of_folders = pattern if pattern[-1] == "**" else pattern[:-1]
     for entry in folder.iterdir():
         parts = (*above, entry.name)
         if HIDDEN.search(f"{entry.name}/"):
@@ -143,7 +147,7 @@ def _walk(folder: epath.Path, pattern: Sequence[str] = ("**",), above: tuple[str
         if not entry.is_dir():
             if _matches(parts, pattern):
                 yield "/".join(parts)
-        elif any(_matches(parts, pattern[: n + 1]) for n in range(len(pattern) - (pattern[-1] != "**"))):
+        elif any(_matches(parts, of_folders[:length]) for length in range(1, len(of_folders) + 1)):
             yield from _walk(entry, pattern, parts)
 
 
@@ -157,7 +161,7 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 def _choose_in_folder(folder: str, names: list[str]) -> list[str]:
     """Returns a folder's data files, or raises an error if they don't look like parts of one data set."""
-    names = sorted(name for name in names if not HIDDEN.search(name) and not _NOT_DATA.search(name))
+    names = sorted(filter(_is_data, names))
     if not names:
         raise DataError(f"The folder {folder} has no data files.")
     if mixture := _mixture(names):
@@ -170,6 +174,10 @@ def _choose_in_folder(folder: str, names: list[str]) -> list[str]:
             f"Give the file or glob that you mean, such as {posixpath.join(folder, example)}"
         )
     return names
+
+
+def _is_data(name: str) -> bool:
+    return not HIDDEN.search(name) and not _NOT_DATA.search(name)
 
 
 def _mixture(names: list[str]) -> str | None:

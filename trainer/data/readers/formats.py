@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -23,26 +23,33 @@ from trainer.system import files
 __all__ = ["read"]
 
 
-_READERS: dict[str, tuple[Callable[[DataFile], Rows], tuple[str, ...]]] = {
-    # kind: (reader, extensions)
-    "json": (read_json, ("json", "jsonl", "ndjson")),
-    "csv": (functools.partial(read_delimited, usual_delimiter=","), ("csv",)),
-    "tsv": (functools.partial(read_delimited, usual_delimiter="\t"), ("tsv", "tab")),
-    "spreadsheet": (read_spreadsheet, ("xlsx", "xlsm", "xlsb", "xls", "ods")),
-    "parquet": (read_parquet, ("parquet", "pq")),
-    "arrow": (read_arrow, ("arrow", "arrows", "feather", "ipc")),
-    "conll": (read_conll, ("conll", "conllu", "iob", "iob2", "bio")),
-    "text": (read_text, ("txt", "text", "md")),
+class _Kind(NamedTuple):
+    """A file format. `cut` finds the places at which reading can start, if the format has any."""
+
+    extensions: tuple[str, ...]
+    read: Callable[[DataFile], Rows]
+    cut: Callable[[DataFile, int], list[Any]] | None = None
+
+
+def _delimited(extensions: tuple[str, ...], usual_delimiter: str) -> _Kind:
+    return _Kind(
+        extensions,
+        functools.partial(read_delimited, usual_delimiter=usual_delimiter),
+        functools.partial(cut_delimited, usual_delimiter=usual_delimiter),
+    )
+
+
+_KINDS = {
+    "json": _Kind(("json", "jsonl", "ndjson"), read_json, cut_json),
+    "csv": _delimited(("csv",), ","),
+    "tsv": _delimited(("tsv", "tab"), "\t"),
+    "spreadsheet": _Kind(("xlsx", "xlsm", "xlsb", "xls", "ods"), read_spreadsheet),
+    "parquet": _Kind(("parquet", "pq"), read_parquet, cut_parquet),
+    "arrow": _Kind(("arrow", "arrows", "feather", "ipc"), read_arrow),
+    "conll": _Kind(("conll", "conllu", "iob", "iob2", "bio"), read_conll, cut_conll),
+    "text": _Kind(("txt", "text", "md"), read_text, cut_text),
 }
-_CUTTERS: dict[str, Callable[[DataFile, int], list[Any]]] = {
-    "json": cut_json,
-    "csv": functools.partial(cut_delimited, usual_delimiter=","),
-    "tsv": functools.partial(cut_delimited, usual_delimiter="\t"),
-    "parquet": cut_parquet,
-    "conll": cut_conll,
-    "text": cut_text,
-}
-_KIND_OF_EXTENSION = {extension: kind for kind, (_, extensions) in _READERS.items() for extension in extensions}
+_KIND_OF_EXTENSION = {extension: name for name, kind in _KINDS.items() for extension in kind.extensions}
 
 
 def read(
@@ -90,9 +97,9 @@ def rows_of(file: DataFile) -> Rows:
     """All that the file's reader yields, from `file.start` on. Whatever goes wrong is raised as a `DataError`."""
     progress = ""
     try:
-        reader, _ = _READERS[_kind_of(file)]
-        for row in reader(file):
-            progress = row.origin if isinstance(row, Record) else progress
+        for row in _KINDS[_kind_of(file)].read(file):
+            if isinstance(row, Record):
+                progress = row.origin
             yield row
     except (UserError, MemoryError):
         raise
@@ -106,9 +113,9 @@ def cuts_in(file: DataFile, size: int) -> list[Any]:
     try:
         kind = _kind_of(file)
         needs_download = files.is_remote(file.path) and kind != "parquet"  # Only Parquet lists its own.
-        if kind not in _CUTTERS or needs_download or is_packed(file.path):
+        if (cut := _KINDS[kind].cut) is None or needs_download or is_packed(file.path):
             return []
-        return _CUTTERS[kind](file, size)
+        return cut(file, size)
     except (UserError, MemoryError):
         raise
     except Exception as error:
@@ -127,8 +134,8 @@ def kind_by_extension(name: str) -> str | None:
 def _kind_of(file: DataFile) -> str:
     kind = file.format.kind or file.once("kind", lambda: _guess_kind(file))
     kind = _KIND_OF_EXTENSION.get(kind, kind)  # Any extension can stand for its kind.
-    if kind not in _READERS:
-        raise ConfigError(f"format.kind={kind!r} is unknown. {suggest(kind, _READERS)}")
+    if kind not in _KINDS:
+        raise ConfigError(f"format.kind={kind!r} is unknown. {suggest(kind, _KINDS)}")
     return kind
 
 
@@ -151,4 +158,4 @@ def _guess_kind(file: DataFile) -> str:
         return kind
     if head.lstrip().startswith(("{", "[")):
         return "json"
-    raise DataError(f"{file.name}: its name doesn't tell its format. Set format.kind to one of {', '.join(_READERS)}.")
+    raise DataError(f"{file.name}: its name doesn't tell its format. Set format.kind to one of {', '.join(_KINDS)}.")

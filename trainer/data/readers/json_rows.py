@@ -1,68 +1,56 @@
-"""Reads JSON Lines and JSON arrays. The contents decide which it is, and both are streamed."""
+"""Reads JSON Lines, a JSON array, or a series of indented objects. The contents decide which it is.
+
+JSON Lines are streamed. The text of the other two is held whole, and decoded a row at a time so that each has its line.
+"""
 
 import dataclasses
 import itertools
 import json
 import re
 import reprlib
-from typing import IO, Any
+from typing import Any
 
 from trainer.data.readers import limits
 from trainer.data.readers.data_file import Bookmark, DataFile, Rows
 from trainer.data.readers.record import Record
 from trainer.data.readers.squad import is_squad, read_squad
+from trainer.errors import DataError
 
-_CHUNK = 1 << 16
+_READ_SIZE = 2**20
 _LINES_BETWEEN_BOOKMARKS = 256
-_LONGEST_TOKEN = len(r"\ud83d\ude00")  # Apart from strings, no longer token is invalid when cut in two.
-_SPACE = re.compile(r"[ \t\n]*")
+_NOT_SPACE = re.compile(r"[^ \t\n]")
 
 
 def read_json(file: DataFile) -> Rows:
-    with file.open_text() as text:
-        scanner = _Scanner(file, text)
-        if file.start:  # Only JSON Lines have bookmarks.
-            yield from _read_lines(file)
-        elif scanner.peek() == "[":
-            yield from _read_array(file, scanner)
-        elif scanner.peek() == "{" and _objects_span_lines(file):
-            yield from _by_row(file, _read_objects(file, scanner))
-        else:
-            yield from _by_row(file, _read_lines(file))
+    if file.start:  # Only JSON Lines have bookmarks.
+        return _read_lines(file)
+    first = _first_character(file)
+    if first == "[":
+        return _read_array(file)
+    if first == "{" and _objects_span_lines(file):
+        return _by_row(file, _read_objects(file))
+    return _by_row(file, _read_lines(file))
 
 
 def cut_json(file: DataFile, size: int) -> list[list[int]]:
     """Only JSON Lines can be cut."""
+    if _first_character(file) == "[" or _objects_span_lines(file):
+        return []
+    return file.cuts_between_lines(size)
+
+
+def _first_character(file: DataFile) -> str:
     with file.open_text() as text:
-        first = _Scanner(file, text).peek()
-    return [] if first == "[" or _objects_span_lines(file) else file.cuts_between_lines(size)
+        while piece := text.read(256):
+            if found := _NOT_SPACE.search(piece):
+                return found[0]
+    return ""
 
 
-def _by_row(file: DataFile, rows: Rows) -> Rows:
-    """Passes `rows` on, unless the file is one `{column: {row number: value}}` from pandas, which is transposed."""
-    first = next(rows, None)
-    values = first.values if isinstance(first, Record) else {}
-    columns = {name: value for name, value in values.items() if _is_column(value)}
-    index = dict.fromkeys(itertools.chain(*columns.values()))
-    if not isinstance(first, Record) or not index:
-        yield from itertools.chain([first] if first else [], rows)
-    elif second := next(rows, None):
-        yield from itertools.chain([first, second], rows)
-    elif others := [name for name in values if name not in columns]:
-        # This may really be a single row. If not, the error that follows should say why it was read as one.
-        why = f"read as one row, since {reprlib.repr(others[0])} is no column of a pandas table"
-        yield dataclasses.replace(first, origin=f"{first.origin} ({why})")
-    else:
-        yield from (file.record(f"index {n}", {name: columns[name].get(n) for name in columns}) for n in index)
-
-
-def _is_column(value: Any) -> bool:
-    return isinstance(value, dict) and all(map(str.isdecimal, value))
-
-
-def _read_objects(file: DataFile, scanner: "_Scanner") -> Rows:
-    while scanner.peek():
-        yield from _rows_in(file, f"line {scanner.line}", scanner.value())
+def _objects_span_lines(file: DataFile) -> bool:
+    """Tells indented JSON from JSON Lines, even from JSON Lines whose first line is broken."""
+    lines = list(itertools.islice(filter(str.strip, file.lines()), 2))
+    return len(lines) == 2 and not any(line.rstrip().endswith("}") for line in lines)
 
 
 def _read_lines(file: DataFile) -> Rows:
@@ -80,19 +68,66 @@ def _read_lines(file: DataFile) -> Rows:
                 yield Bookmark([number + 1, text.tell()])
 
 
-def _read_array(file: DataFile, scanner: "_Scanner") -> Rows:
-    scanner.skip("[")
-    for row in itertools.count(1):
-        if scanner.skip("]"):
-            break
-        if scanner.peek():
-            yield from _rows_in(file, f"line {scanner.line} (row {row})", scanner.value())
-        if not scanner.peek():
-            raise file.error(f"line {scanner.line}", "the file ends before the array's closing ']'. Was it cut short?")
-        if scanner.peek() != "]" and not scanner.skip(","):
-            raise file.error(f"line {scanner.line}", f"not valid JSON: expected ',' or ']' after row {row}.")
-    if scanner.peek():
-        raise file.error(f"line {scanner.line}", "more follows the array. Give one array, or one {...} on each line.")
+def _read_objects(file: DataFile) -> Rows:
+    text = _whole_text(file)
+    line, start, end = 1, 0, 0
+    while (following := _skip_space(text, end)) < len(text):
+        line += text.count("\n", start, following)
+        start = following
+        value, end = _decode(file, text, start)
+        yield from _rows_in(file, f"line {line}", value)
+
+
+def _read_array(file: DataFile) -> Rows:
+    text = _whole_text(file)
+    start = _skip_space(text, text.index("[") + 1)
+    line, row = _line_at(text, start), 1
+    while not text.startswith("]", start):
+        value, end = _decode(file, text, start)
+        yield from _rows_in(file, f"line {line} (row {row})", value)
+        end = _skip_space(text, end)
+        if text.startswith(",", end):
+            end = _skip_space(text, end + 1)
+        elif not text.startswith("]", end):
+            raise _syntax_error(file, text, end, f"not valid JSON: expected ',' or ']' after row {row}.")
+        line += text.count("\n", start, end)
+        start, row = end, row + 1
+    if (rest := _skip_space(text, start + 1)) < len(text):
+        raise _syntax_error(file, text, rest, "more follows the array. Give one array, or one {...} on each line.")
+
+
+def _whole_text(file: DataFile) -> str:
+    pieces = []
+    with file.open_text() as text:
+        while piece := text.read(_READ_SIZE):
+            pieces.append(piece)
+            if len(pieces) * _READ_SIZE > limits.MAX_WHOLE_JSON_SIZE:
+                raise DataError(f"{file.name}: {limits.TOO_LARGE_A_JSON_FILE}")
+    return "".join(pieces)
+
+
+def _decode(file: DataFile, text: str, start: int) -> tuple[Any, int]:
+    """Returns the value that begins at `start`, and where it ends."""
+    try:
+        return _DECODER.raw_decode(text, start)
+    except (ValueError, RecursionError) as error:
+        place = error.pos if isinstance(error, json.JSONDecodeError) else start
+        raise _syntax_error(file, text, place, _explain(error)) from None
+
+
+def _syntax_error(file: DataFile, text: str, place: int, message: str) -> DataError:
+    if place == len(text):
+        message = "the file ends before its last closing bracket. Was it cut short?"
+    return file.error(f"line {_line_at(text, place)}", message)
+
+
+def _skip_space(text: str, place: int) -> int:
+    found = _NOT_SPACE.search(text, place)
+    return found.start() if found else len(text)
+
+
+def _line_at(text: str, place: int) -> int:
+    return 1 + text.count("\n", 0, place)
 
 
 def _rows_in(file: DataFile, where: str, value: Any) -> Rows:
@@ -104,10 +139,29 @@ def _rows_in(file: DataFile, where: str, value: Any) -> Rows:
         yield file.record(where, value)
 
 
-def _objects_span_lines(file: DataFile) -> bool:
-    """Tells indented JSON from JSON Lines, even from JSON Lines whose first line is broken."""
-    lines = list(itertools.islice(filter(str.strip, file.lines()), 2))
-    return len(lines) == 2 and not any(line.rstrip().endswith("}") for line in lines)
+def _by_row(file: DataFile, rows: Rows) -> Rows:
+    """Passes `rows` on, unless the file is one `{column: {row number: value}}` from pandas, which is transposed."""
+    first = next(rows, None)
+    if first is None:
+        return
+    values = first.values if isinstance(first, Record) else {}
+    columns = {name: value for name, value in values.items() if _is_column(value)}
+    row_numbers = dict.fromkeys(itertools.chain(*columns.values()))
+    if not isinstance(first, Record) or not row_numbers:
+        yield from itertools.chain([first], rows)
+    elif second := next(rows, None):
+        yield from itertools.chain([first, second], rows)
+    elif others := [name for name in values if name not in columns]:
+        # This may really be a single row. If not, the error that follows should say why it was read as one.
+        why = f"read as one row, since {reprlib.repr(others[0])} is no column of a pandas table"
+        yield dataclasses.replace(first, origin=f"{first.origin} ({why})")
+    else:
+        for number in row_numbers:
+            yield file.record(f"index {number}", {name: cells.get(number) for name, cells in columns.items()})
+
+
+def _is_column(value: object) -> bool:
+    return isinstance(value, dict) and all(map(str.isdecimal, value))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -130,55 +184,3 @@ def _explain(error: Exception) -> str:
         place = repr(rest) if rest else "the end of the line"
         return f"not valid JSON: {error.msg.removesuffix(' at')} at {place}."
     return f"{error}."
-
-
-class _Scanner:
-    """Takes JSON values off a stream one at a time, and counts its lines."""
-
-    def __init__(self, file: DataFile, text: IO[str]):
-        self.line = 1
-        self._file = file
-        self._text = text
-        self._buffer = ""
-        self._at = 0
-
-    def peek(self) -> str:
-        """Moves to the next character that isn't a space and returns it, or returns "" at the end of the file."""
-        while True:
-            self._advance(_SPACE.match(self._buffer, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._buffer) or not self._read_more():
-                return self._buffer[self._at : self._at + 1]
-
-    def skip(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
-            except json.JSONDecodeError as error:
-                may_be_cut = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos <= _LONGEST_TOKEN
-                if may_be_cut and self._read_more():
-                    continue
-                self._advance(error.pos)
-                raise self._file.error(f"line {self.line}", _explain(error)) from None
-            except (ValueError, RecursionError) as error:
-                raise self._file.error(f"line {self.line}", _explain(error)) from None
-            self._advance(end)
-            return value
-
-    def _advance(self, to: int) -> None:
-        self.line += self._buffer.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> bool:
-        """Doubles the unparsed part of the buffer, so that a long value is parsed only a few times."""
-        pending = len(self._buffer) - self._at
-        room = limits.MAX_RECORD_SIZE - pending
-        if room <= 0:
-            raise self._file.error(f"line {self.line}", f"{limits.TOO_LARGE} Or is a quote or bracket left open?")
-        if more := self._text.read(min(max(_CHUNK, pending), room)):
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
-        return bool(more)

@@ -4,11 +4,17 @@ import re
 from typing import Any
 
 MAX_RECORD_SIZE = 100_000_000
-"""In characters, or bytes for binary values. All of SQuAD's training file, one JSON value, is under half of this."""
+"""In characters, or bytes for binary values."""
+MAX_WHOLE_JSON_SIZE = 2_000_000_000
+"""In characters, for a JSON file that is not JSON Lines, whose text is held in memory."""
 MAX_DEPTH = 64
 MAX_SENTENCE_TOKENS = 1_000_000
 
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_SIZE:,} characters."
+TOO_LARGE_A_JSON_FILE = (
+    f"an array or indented JSON is read whole, and this is over the limit of {MAX_WHOLE_JSON_SIZE:,} characters. "
+    "Save it as JSON Lines, with one {...} on each line."
+)
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep."
 TOO_LONG_A_SENTENCE = (
     f"the sentence is over the limit of {MAX_SENTENCE_TOKENS:,} tokens or {MAX_RECORD_SIZE:,} characters. "

@@ -54,7 +54,9 @@ def table_records(file: DataFile, header: Header, rows: Iterable[TableRow | Data
     """Yields the records below a header. `advice` is added to the error for a row with too many cells."""
     for title in header.titles:
         yield file.passed_over(title.where, "passed over as a title above the header")
-    width, names, sums = len(header.names), [folded(name) for name in header.names], _ColumnSums(len(header.names))
+    width = len(header.names)
+    names = [folded(name) for name in header.names]
+    sums = _ColumnSums(width)
     blank_lines: list[TableRow] = []
     for row in rows:
         if file.every_row and width == 1 and isinstance(row, TableRow) and not row.cells:

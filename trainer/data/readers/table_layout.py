@@ -35,16 +35,22 @@ def find_layout(file: DataFile, usual_delimiter: str) -> tuple[Layout, Header]:
     sample = file.sample()
     delimiter, first_line = file.format.delimiter, 1
     if sample and (hint := _EXCEL_HINT.fullmatch(sample[0])):
-        delimiter, first_line, sample[0] = delimiter or hint[1], 2, "\n"
+        delimiter = delimiter or hint[1]
+        first_line = 2
+        sample[0] = "\n"
     quoting = file.format.quoting is not False
     delimiter = delimiter or _find_delimiter(file, sample, quoting) or usual_delimiter
     layout = Layout(delimiter=delimiter, quoting=quoting)
     rows = _rows(sample, layout)
-    after_delimiters = [] if file.format.names else [c for row in without_title(rows) for c in row.cells[1:] if c]
-    if delimiter != " " and after_delimiters and all(cell.startswith(" ") for cell in after_delimiters):
+    if delimiter != " " and not file.format.names and _is_padded(without_title(rows)):
         layout = dataclasses.replace(layout, padded=True)
         rows = _rows(sample, layout) or rows
     return layout, find_header(file, rows, first_line)
+
+
+def _is_padded(rows: list[TableRow]) -> bool:
+    after_delimiters = [cell for row in rows for cell in row.cells[1:] if cell]
+    return bool(after_delimiters) and all(cell.startswith(" ") for cell in after_delimiters)
 
 
 def _rows(sample: list[str], layout: Layout) -> list[TableRow]:
