@@ -1,15 +1,17 @@
 """Prints a run's messages, and shows its progress as a live bar or as plain lines."""
 
 import contextlib
+import io
 import math
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Self, TypeVar
 
 import rich.console
 import rich.progress
+import rich.table
 
 T = TypeVar("T")
 
@@ -64,7 +66,6 @@ class Progress:
 
     def __init__(self, title: str, total: int | None, done: int = 0) -> None:
         self._title, self._total = title, total
-        self._first: tuple[float, int] | None = None
         self._last_line = time.monotonic()
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=20),
@@ -72,6 +73,7 @@ class Progress:
             console=_console,
             transient=True,
             refresh_per_second=2,
+            speed_estimate_period=math.inf,  # A step may take minutes.
             disable=not _console.is_terminal,
         )
         self._task = self._bar.add_task(title, total=total, completed=done)
@@ -89,15 +91,16 @@ class Progress:
 
     def update(self, done: int, detail: str = "", *, important: bool = False) -> None:
         """Moves the bar. Without a terminal, it prints a line every ten seconds, and always if `important`."""
-        now = time.monotonic()
-        # The speed is measured from the first update on, so that it excludes compilation.
-        started, done_then = self._first = self._first or (now, done)
-        parts = [f"{self._title} {done:,}" + (f"/{self._total:,}" if self._total else ""), detail]
-        if self._total and done > done_then:
-            parts.append(f"{duration((self._total - done) * (now - started) / (done - done_then))} left")
-        line = "  ".join(filter(None, parts))
+        # rich measures the speed from the first update on, which leaves out compilation.
+        self._bar.update(self._task, completed=done)
+        parts = [f"{self._title} {done:,}/{self._total:,}" if self._total else f"{self._title} {done:,}"]
+        if detail:
+            parts.append(detail)
+        if (task := self._bar.tasks[0]).time_remaining is not None:
+            parts.append(f"{rich.progress.TimeRemainingColumn(compact=True).render(task)} left")
+        line, now = "  ".join(parts), time.monotonic()
         if _console.is_terminal:
-            self._bar.update(self._task, completed=done, description=line)
+            self._bar.update(self._task, description=line)
         elif important or now - self._last_line >= _SECONDS_BETWEEN_PLAIN_LINES:
             self._last_line = now
             say(line)
@@ -120,13 +123,15 @@ def quoted(title: str, text: str) -> str:
 
 def table(values: Mapping[str, float | None]) -> str:
     """Formats names and numbers in two indented columns."""
-    width = max(map(len, values), default=0)
-    return "\n".join(
-        f"  {name:<{width}}  {math.nan if value is None else value:10.4f}" for name, value in values.items()
-    )
+    return columns([f"  {name}", f"{math.nan if value is None else value:10.4f}"] for name, value in values.items())
 
 
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+def columns(rows: Iterable[Sequence[str]]) -> str:
+    """Lines up the cells of some rows. The text is the same for any terminal, and no cell is wrapped."""
+    grid = rich.table.Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*map(printable, row))
+    text = io.StringIO()
+    plain = rich.console.Console(file=text, width=10**6, markup=False, emoji=False, force_jupyter=False)
+    plain.print(grid, highlight=False)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -9,8 +9,11 @@ import numpy as np
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#555555")
 DASHES = ("none", "6 3", "2 3")
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 360, 210, 58, 346, 10, 186
-_MOST_POINTS, _MOST_DOTS = 400, 30
+_WIDTH, _HEIGHT = 360, 210
+_LEFT, _RIGHT = 58, 346
+_TOP, _BOTTOM = 10, 186
+_MOST_POINTS = 400
+_MOST_DOTS = 30
 
 Curve = tuple[int, str, Sequence[tuple[int, float]]]
 """The run's number, its name, and the value at each step."""
@@ -23,7 +26,8 @@ def stroke(number: int) -> str:
 def chart(curves: Sequence[Curve]) -> str:
     points = [_thinned(np.array(values, float)) for _, _, values in curves]
     every = np.concatenate(points)
-    steps, values = _ticks(0, max(every[:, 0].max(), 4), whole=True), _ticks(every[:, 1].min(), every[:, 1].max())
+    steps = _ticks(0, max(every[:, 0].max(), 4), whole=True)
+    values = _ticks(every[:, 1].min(), every[:, 1].max())
 
     def x(step: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * step / steps[-1], 1)
@@ -38,11 +42,12 @@ def chart(curves: Sequence[Curve]) -> str:
     for (number, name, _), line in zip(curves, points, strict=True):
         path = " ".join(f"{x(step)},{y(value)}" for step, value in line)
         parts.append(f'<polyline {stroke(number)} points="{path}"><title>{html.escape(name)}</title></polyline>')
-        parts += [
-            f'<circle cx="{x(step)}" cy="{y(value)}" r="2.5" fill="{COLORS[number % len(COLORS)]}">'
-            f"<title>{html.escape(name)}, step {step:,.0f}: {value:.5g}</title></circle>"
-            for step, value in (line if len(line) <= _MOST_DOTS else ())
-        ]
+        if len(line) <= _MOST_DOTS:
+            parts += [
+                f'<circle cx="{x(step)}" cy="{y(value)}" r="2.5" fill="{COLORS[number % len(COLORS)]}">'
+                f"<title>{html.escape(name)}, step {step:,.0f}: {value:.5g}</title></circle>"
+                for step, value in line
+            ]
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'
 
 

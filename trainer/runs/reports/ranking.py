@@ -31,13 +31,14 @@ class Outcome:
         finished = False
         with contextlib.suppress(ConfigError, StorageError):
             finished = directory.is_finished()
-        return cls(point, directory, "failed" if failed else "finished" if finished else "unfinished", values)
+        status = "finished" if finished else "unfinished"
+        return cls(point, directory, "failed" if failed else status, values)
 
 
 class Ranking:
     def __init__(self, outcomes: Sequence[Outcome], metric: str, mode: str) -> None:
         self._outcomes, self._metric = outcomes, metric
-        self._paths = [path for path in dict.fromkeys(p for each in outcomes for p in each.point) if path != "seed"]
+        self._paths = list(dict.fromkeys(path for outcome in outcomes for path in outcome.point if path != "seed"))
         settings: dict[tuple[str, ...], list[Outcome]] = {}
         for outcome in outcomes:
             settings.setdefault(tuple(outcome.point.get(path, "") for path in self._paths), []).append(outcome)
@@ -52,9 +53,8 @@ class Ranking:
 
     def table(self) -> str:
         columns = ["rank", *self._paths, self._metric, "std", "seeds", "status"]
-        lines = [columns, *([_shown(row[name]) for name in columns] for row in self._ranked())]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        rows = [[_shown(row[name]) for name in columns] for row in self._ranked()]
+        return console.columns([columns, *rows])
 
     def csv(self) -> str:
         rows, text = self._ranked(), io.StringIO()
@@ -66,7 +66,8 @@ class Ranking:
 
     def _summary(self, setting: Sequence[str], seeds: Sequence[Outcome]) -> dict[str, Any]:
         found = (outcome.values.get(self._metric) for outcome in seeds if outcome.status == "finished")
-        values, statuses = [value for value in found if value is not None], [outcome.status for outcome in seeds]
+        values = [value for value in found if value is not None]
+        statuses = [outcome.status for outcome in seeds]
         troubles = [f"{statuses.count(status)} {status}" for status in ("failed", "unfinished") if status in statuses]
         return {
             **dict(zip(self._paths, setting, strict=True)),
@@ -78,12 +79,15 @@ class Ranking:
         }
 
 
-def _shown(value: Any) -> str:
-    text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-    return " ".join(console.printable(text).split())
+def _shown(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return " ".join(console.printable(str(value)).split())
 
 
-def _inert(value: Any) -> Any:
+def _inert(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
         try:
