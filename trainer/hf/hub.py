@@ -7,12 +7,12 @@ import json
 import os
 import pathlib
 import re
-import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import filelock
+import fsspec
 from etils import epath
 
 from trainer.errors import ModelError, suggest
@@ -49,7 +49,6 @@ _IN_A_BUCKET = (
 _LICENSE_FIELDS = ("license", "license_name", "license_link")
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?")
-_COPY_SIZE = 2**26
 
 
 def model_folder(name_or_folder: str | os.PathLike[str], *, weights: bool = False) -> pathlib.Path:
@@ -222,21 +221,16 @@ def _copy_from_bucket(address: str, weights: bool) -> pathlib.Path:
     stamps = _list_bucket(address)
     folder = runtime.cache_folder() / "models" / files.digest(address.rstrip("/"), stamps)
     wanted = [name for name in stamps if weights or not name.endswith(".safetensors")]
-
-    def copy(name: str) -> None:
-        draft = folder / f"{name}.partial"
-        draft.parent.mkdir(exist_ok=True)
-        with (epath.Path(address) / name).open("rb") as source, draft.open("wb") as target:
-            shutil.copyfileobj(source, target, _COPY_SIZE)
-        draft.replace(folder / name)
-
     folder.mkdir(parents=True, exist_ok=True)
-    # The processes of one machine share the copy.
-    with filelock.FileLock(folder / ".lock"), concurrent.futures.ThreadPoolExecutor(8) as pool:
+    with filelock.FileLock(folder / ".lock"):  # The processes of one machine share the copy.
+        drafts = {name: folder / f"{name}.partial" for name in wanted if not (folder / name).exists()}
         try:
-            list(pool.map(copy, [name for name in wanted if not (folder / name).exists()]))
+            bucket, root = fsspec.url_to_fs(address)
+            bucket.get([f"{root.rstrip('/')}/{name}" for name in drafts], list(map(str, drafts.values())))
         except Exception as error:  # Each kind of storage has its own exceptions.
             raise ModelError(f"{address} can't be copied to {folder}: {_first_line(error)}") from None
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
     return folder
 
 
