@@ -15,7 +15,7 @@ from trainer import optim
 from trainer.config.names import public_name
 from trainer.errors import ConfigError
 from trainer.planning import program
-from trainer.train.turns import hold_others
+from trainer.train.updates import hold_others
 
 SHAPE = (64, 64)
 

@@ -3,7 +3,7 @@
 from trainer import config
 
 with config.imports():
-    from tests.models.test_submodules import AsField
+    from tests.models.test_parts import AsField
 
 
 def get_config():

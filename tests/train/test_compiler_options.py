@@ -7,7 +7,7 @@ from tests.toy import tiny_dpo
 from trainer import config
 from trainer.errors import ConfigError, TrainingError
 from trainer.system import devices
-from trainer.train.compiler_options import compiler_options
+from trainer.train.computing import compiler_options
 
 REPEATABLE = ("xla_gpu_exclude_nondeterministic_ops", True)
 
@@ -44,7 +44,8 @@ def build(tiny_model, folder, *fields):
 def test_a_run_trains_scores_and_evaluates_with_options(tiny_model, tmp_path):
     with target_with(compiler_options=(), deterministic_options=(REPEATABLE,)):
         run = build(tiny_model, tmp_path, "deterministic=True")
-        assert run.train()[0].step == 2 and run._plan.trainstep.compiler_options == dict([REPEATABLE])
+        assert run.train()[0].step == 2
+        assert compiler_options(deterministic=run.trainstep.deterministic) == dict([REPEATABLE])
 
 
 def test_every_float32_product_is_exact(tiny_model, tmp_path):

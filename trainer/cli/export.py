@@ -5,10 +5,10 @@ from trainer.errors import ConfigError, ModelError
 from trainer.export.pretrained import DTYPES
 from trainer.hf import hub
 from trainer.hf.checkpoint import list_tensors
-from trainer.models.hooks import hooks_of
 from trainer.models.pretrained import Pretrained
 from trainer.runs import export
 from trainer.system import console, files, runtime
+from trainer.train.plan import Plan
 from trainer.train.saved_run import SavedRun
 
 
@@ -28,16 +28,17 @@ def run(argv: list[str]) -> None:
         saved = SavedRun(flags.run, [f"model.pretrained={stand_in!r}", *overrides], without_data=True)
     step = saved.choose_step(flags.step)
     with saved.where_launched():
-        model = saved.trainer.trainstep.model
-        if not hooks_of(model).has_export():
-            saved.trainer.check()  # The hooks of submodules are known only once the model has been traced.
-        if not hooks_of(model).has_export():
-            raise ConfigError(f"{type(model).__name__} has no format of its own. Its weights are in RUN/checkpoints.")
+        model = saved.trainer.trainstep.bound_model
+        if not model.exporter.has_export():  # A submodule may have a format, and only the data can show those.
+            model = Plan.fitting(saved.trainer).trainstep.bound_model
+        if not model.exporter.has_export():
+            name = type(model.module).__name__
+            raise ConfigError(f"{name} has no format of its own. Its weights are in RUN/checkpoints.")
         params = saved.params(step)
         export.export(model, params, saved.directory, folder, flags.dtype, step=step)
         console.say(f"Step {step} is in {flags.folder}")
-        if isinstance(model, Pretrained) and not files.is_remote(folder):
-            rounding = model.check_export(params, folder)
+        if isinstance(model.module, Pretrained) and not files.is_remote(folder):
+            rounding = model.module.check_export(params, folder)
             console.say(f"Read back, every weight is in place. The dtype changed none by more than {rounding:.2g}.")
 
 

@@ -13,7 +13,7 @@ from trainer.models.decoder.model import as_decoder
 from trainer.sampling.settings import SamplingSettings
 from trainer.system import console, runtime
 from trainer.tokens.layout import sequence_layout
-from trainer.train.precision import resolve_precision
+from trainer.train.computing import resolve_precision
 from trainer.train.saved_run import SavedRun
 
 _FLAGS: dict[str, dict[str, Any]] = {

@@ -100,19 +100,8 @@ def is_given(obj: object, name: str) -> bool:
     return name in vars(obj)
 
 
-def adjust(obj: object, name: str, value: object) -> None:
-    """Changes the value of a field in place. If the field follows the root, it will still follow the next one."""
-    if is_given(obj, name):
-        vars(obj)[name] = value
-    else:
-        vars(obj)[_INHERITED] = {**vars(obj).get(_INHERITED, {}), name: value}
-
-
 def inherit(obj: Any, root: object) -> Any:
-    """Returns a copy of `obj` whose `from_root` fields, at any depth, read from `root`; or `obj` if it has none.
-
-    If the class of a copy has a method `_after_inheriting`, it is called once the copy's fields are filled in.
-    """
+    """Returns a copy of `obj` whose `from_root` fields, at any depth, read from `root`; or `obj` if it has none."""
     if isinstance(obj, FromRoot):
         raise ConfigError(
             f"from_root({obj.path!r}) works only as the default of a field in a dataclass without slots. "
@@ -167,8 +156,6 @@ def _inherit_fields(obj: Any, root: object) -> Any:
         if isinstance(inspect.getattr_static(type(obj), name, None), functools.cached_property):
             vars(bound).pop(name, None)  # It may rest on what an earlier root gave.
     vars(bound).update(updates)
-    if callable(finish := getattr(type(bound), "_after_inheriting", None)):
-        finish(bound)
     if copies is not None:
         copies[id(obj)] = obj, bound  # Holding `obj` keeps its id from being used again.
     return bound

@@ -27,8 +27,8 @@ from trainer.models.decoder.model import as_decoder
 from trainer.sampling.settings import SamplingSettings, settings_of
 from trainer.summaries.base import TextValue
 from trainer.system import console, hosts
+from trainer.train.computing import resolve_precision
 from trainer.train.evaluator import BaseEvaluator, Evaluation
-from trainer.train.precision import resolve_precision
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
@@ -136,8 +136,6 @@ class GenerationEvaluator(SamplingSettings, BaseEvaluator):
 
 
 class _Generation:
-    wanted_keys: frozenset[str] = frozenset()
-
     def __init__(
         self, name: str, evaluator: GenerationEvaluator, trainstep: TrainStep, total_steps: Callable[[], int]
     ) -> None:

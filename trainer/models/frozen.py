@@ -1,10 +1,12 @@
 """Models that a run computes with and never trains, such as a teacher or a reference."""
 
 import dataclasses
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.errors import ConfigError
+from trainer.losses.base import Loss
 from trainer.models.pretrained import Pretrained
 from trainer.models.protocol import AnyModel
 
@@ -53,3 +55,14 @@ class FrozenModel:
         if not hasattr(trained, "pretrained"):
             raise ConfigError(f"{type(trained).__name__} loads no checkpoint by name: give a module instead.")
         return trained.clone(pretrained=self.model)  # type: ignore[union-attr]
+
+
+def with_those_of_losses(given: Mapping[str, FrozenModel], losses: Iterable[Loss]) -> dict[str, FrozenModel]:
+    """The frozen models that are `given`, and those that the losses ask for under other names."""
+    models = {name: FrozenModel.of(model) for name, model in given.items()}
+    for loss in losses:
+        for name, model in loss.frozen_models().items():
+            asked = FrozenModel.of(model)
+            if name not in given and models.setdefault(name, asked) != asked:
+                raise ConfigError(f"two losses ask for different frozen models under the name {name!r}.")
+    return models

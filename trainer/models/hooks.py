@@ -1,6 +1,9 @@
-"""What a model may tell the trainer beyond its forward pass."""
+"""What a model may tell the trainer beyond its forward pass.
 
-import weakref
+There are three small interfaces, whose methods have defaults that do nothing. `binding.py` combines each of them over
+the parts of a model.
+"""
+
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -10,34 +13,14 @@ from etils import epath
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core.trees import Tree
 from trainer.losses.base import Loss
-from trainer.models.protocol import AnyModel
 
 __all__ = ["ModelHooks"]
 
 INITIAL_WEIGHTS = "initial weights"
 
 
-class ModelHooks:
-    """A mixin through which a module loads its own weights, freezes some, adds losses, and exports itself.
-
-    Any module trains without it. The hooks of a linen submodule count too, wherever it is made: each one sees its own
-    parameters, under paths that start at that submodule.
-
-    Example:
-        >>> import flax.linen as nn
-        >>> class Probe(trainer.ModelHooks, nn.Module):
-        ...     def is_frozen(self, path):
-        ...         return not path.startswith("head.")
-        >>> Probe().is_frozen("body.kernel")
-        True
-    """
-
-    def for_pipeline(self, pipeline: object) -> Self:
-        """Returns the module to train on this pipeline: itself, or a copy with the fields that the pipeline decides.
-
-        Only the outermost module is asked, when the `Trainer` is made.
-        """
-        return self
+class WeightHooks:
+    """Which weights a model starts with, which of them are trained, and how they are held."""
 
     def extend_params(self, params: Tree, key: jax.Array) -> Tree:
         """Returns the freshly initialized `params` with more added, such as adapters. It runs under `jit`."""
@@ -59,49 +42,17 @@ class ModelHooks:
         """Returns whether the 16-bit type `dtype` holds the initial values of this parameter exactly."""
         return False
 
-    def check_pipeline(self, pipeline: Any) -> None:
-        """Raises a `ConfigError` if the pipeline can give examples that the model can't take."""
-
-    def check_microbatch(self, microbatch: Tree) -> None:
-        """Raises a `DataError` if the model can't take a microbatch of a stream, whose data was not checked in full."""
-
-    def check_as_frozen(self, pipeline: Any) -> None:
-        """Like `check_pipeline`, which it calls by default, but for a model that is run and never trained."""
-        self.check_pipeline(pipeline)
-
-    def own_losses(self) -> Mapping[str, Loss]:
-        """Returns the losses that belong to the architecture. A loss of the same name in `train_losses` wins."""
-        return {}
-
     def sharding_rules(self) -> Sequence[tuple[str, Any]]:
         """Returns pairs of a path pattern and a `PartitionSpec` over a parameter's last axes. The first match wins."""
         return ()
 
-    def has_independent_rows(self) -> bool:
-        """Returns whether the model never mixes the rows of a microbatch.
 
-        If so, replicas along `dp` sum their gradients once for each update, and not once for each microbatch. Only
-        the outermost module is asked.
-        """
-        return False
-
-    def describe_choices(self, microbatch: Tree, dtype: str) -> Sequence[str]:
-        """Returns, for the log, what the model chooses for microbatches of these shapes, such as a kernel.
-
-        Only the outermost module is asked.
-        """
-        return ()
-
-    def training_flops(self, microbatch: Tree) -> float:
-        """Returns the FLOPs that training needs for a microbatch of NumPy arrays, or 0 if that is unknown.
-
-        Only the outermost module is asked.
-        """
-        return 0
+class ExportHooks:
+    """How a model is written in a format of its own."""
 
     def has_export(self) -> bool:
         """Returns whether `export` writes anything. By default it does if a subclass overrides it."""
-        return type(self).export is not ModelHooks.export
+        return type(self).export is not ExportHooks.export
 
     def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
         """Writes the model in its own format. Every process calls it.
@@ -120,22 +71,57 @@ class ModelHooks:
         return 0
 
 
-# A compact method makes its submodules only when it runs, so their hooks are found while the model is initialized.
-# They are kept here by the model's identity, because modules are immutable and not always hashable.
-_attached: dict[int, ModelHooks | None] = {}
+class CostHooks:
+    """What a microbatch costs. Only the outermost module is asked, since a submodule may see other rows."""
+
+    def has_independent_rows(self) -> bool:
+        """Returns whether the model never mixes the rows of a microbatch.
+
+        If so, replicas along `dp` sum their gradients once for each update, and not once for each microbatch.
+        """
+        return False
+
+    def describe_choices(self, microbatch: Tree, dtype: str) -> Sequence[str]:
+        """Returns, for the log, what the model chooses for microbatches of these shapes, such as a kernel."""
+        return ()
+
+    def training_flops(self, microbatch: Tree) -> float:
+        """Returns the FLOPs that training needs for a microbatch of NumPy arrays, or 0 if that is unknown."""
+        return 0
 
 
-def hooks_of(model: AnyModel | None) -> ModelHooks:
-    """The model's hooks. They include those of its submodules once its variables, or their shapes, have been made."""
-    return _attached.get(id(model)) or (model if isinstance(model, ModelHooks) else ModelHooks())
+class ModelHooks(WeightHooks, ExportHooks, CostHooks):
+    """A mixin through which a module loads its own weights, freezes some, adds losses, and exports itself.
 
+    Any module trains without it. The hooks of a linen submodule count too, wherever it is made: each one sees its own
+    parameters, under paths that start at that submodule.
 
-def attach_hooks(model: AnyModel, hooks: ModelHooks | None) -> None:
-    """Makes `hooks_of(model)` return `hooks`, or the model's own if that is None, for as long as the model exists."""
-    if not has_attached_hooks(model):
-        weakref.finalize(model, _attached.pop, id(model))
-    _attached[id(model)] = hooks
+    Example:
+        >>> import flax.linen as nn
+        >>> class Probe(trainer.ModelHooks, nn.Module):
+        ...     def is_frozen(self, path):
+        ...         return not path.startswith("head.")
+        >>> Probe().is_frozen("body.kernel")
+        True
+    """
 
+    def for_pipeline(self, pipeline: object) -> Self:
+        """Returns the module to train on this pipeline: itself, or a copy with the fields that the pipeline decides.
 
-def has_attached_hooks(model: AnyModel) -> bool:
-    return id(model) in _attached
+        Only the outermost module is asked, when the `Trainer` is made.
+        """
+        return self
+
+    def own_losses(self) -> Mapping[str, Loss]:
+        """Returns the losses that belong to the architecture. A loss of the same name in `train_losses` wins."""
+        return {}
+
+    def check_pipeline(self, pipeline: Any) -> None:
+        """Raises a `ConfigError` if the pipeline can give examples that the model can't take."""
+
+    def check_as_frozen(self, pipeline: Any) -> None:
+        """Like `check_pipeline`, which it calls by default, but for a model that is run and never trained."""
+        self.check_pipeline(pipeline)
+
+    def check_microbatch(self, microbatch: Tree) -> None:
+        """Raises a `DataError` if the model can't take a microbatch of a stream, whose data was not checked in full."""

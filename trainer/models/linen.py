@@ -12,7 +12,6 @@ from flax import nnx
 from trainer.core import trees
 from trainer.core.keys import keys_of
 from trainer.core.trees import Tree
-from trainer.models import submodules
 from trainer.models.nnx import call_in_mode
 from trainer.models.protocol import Inputs, Rngs, Variables, mode_arguments, wants_outputs
 
@@ -32,14 +31,14 @@ class Linen:
         if method and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             kwargs = {name: value for name, value in kwargs.items() if name in parameters}
         kwargs = {**mode_arguments(function, train=True), **kwargs}
-        with submodules.gathering_hooks(self.module), nn.intercept_methods(functools.partial(_tell_bridge, True)):
+        with nn.intercept_methods(functools.partial(_tell_bridge, True)):
             variables = nn.meta.unbox(self.module.init(dict(rngs), *inputs.args, method=method, **kwargs))
         return {name: tree for name, tree in variables.items() if not _is_sown(tree)}
 
     def call(
         self, variables: Variables, inputs: Inputs, *, train: bool, rngs: Rngs, interms: Collection[str]
     ) -> tuple[Tree, Variables]:
-        with submodules.recording_calls(self.module), nn.intercept_methods(functools.partial(_tell_bridge, train)):
+        with nn.intercept_methods(functools.partial(_tell_bridge, train)):
             preds, written = self.module.apply(
                 variables,
                 *inputs.args,

@@ -14,9 +14,8 @@ from flax import nnx, traverse_util
 from trainer.core.keys import annotated_keys
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, suggest
-from trainer.models.hooks import ModelHooks, attach_hooks
+from trainer.models.parts import refusing_pretrained
 from trainer.models.protocol import Inputs, Rngs, Variables, mode_arguments, wants_outputs
-from trainer.models.submodules import refusing_pretrained
 
 __all__ = ["Nnx"]
 
@@ -75,11 +74,14 @@ class Nnx:
         module.eval()
         return module
 
+    def without_values(self, rngs: Rngs) -> nnx.Module:
+        """Returns the NNX module with shapes in place of its arrays. Only the shapes of `rngs` are used."""
+        return nnx.merge(*self._blank(rngs))
+
     def create_variables(self, inputs: Inputs, rngs: Rngs, method: str | None) -> Variables:
         """Builds the module with the keys `rngs`, and returns its variables. It needs no `inputs` or `method`."""
         with refusing_pretrained():
             state = nnx.state(self._build(rngs))
-        attach_hooks(self, nnx.merge(*self._blank(rngs)) if issubclass(self.nnx_class, ModelHooks) else None)
         return traverse_util.unflatten_dict(
             {path: leaf for path, leaf in _arrays_of(state).items() if path[0] != _SOWN}
         )

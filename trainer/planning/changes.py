@@ -12,8 +12,8 @@ from trainer.core import trees
 from trainer.core.keys import format_path
 from trainer.hf.weight_names import is_adapter
 from trainer.system import devices
+from trainer.train.computing import resolve_precision
 from trainer.train.plan import Plan
-from trainer.train.precision import resolve_precision
 
 _LORA_RANK = 16
 _MOST_HALVINGS_OF_LENGTH = 3

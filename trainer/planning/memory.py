@@ -7,7 +7,6 @@ from typing import Self
 import jax
 
 from trainer.core.microbatches import Microbatches
-from trainer.models.hooks import hooks_of
 from trainer.system import console, devices
 from trainer.train.plan import Plan
 from trainer.train.step import TrainStep
@@ -29,7 +28,7 @@ class Memory:
         shapes, held = plan.state_shapes, plan.trainstep.sharding.bytes_per_device
         # Another step, or one without microbatches, may never hold all the gradients at once.
         has_sum = type(plan.trainstep) is TrainStep and isinstance(plan.batch_shapes, Microbatches)
-        exporting = hooks_of(plan.trainstep.model).export_bytes(shapes.all_params)
+        exporting = plan.trainstep.bound_model.exporter.export_bytes(shapes.all_params)
         return cls(
             weights=held(shapes.all_params),
             optimizer=held(shapes.opt_state),

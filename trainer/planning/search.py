@@ -19,8 +19,8 @@ from trainer.planning import chips
 from trainer.planning.changes import REMAT, Change, Rung
 from trainer.planning.memory import Memory, compile_step
 from trainer.system import console, devices
+from trainer.train.computing import resolve_precision
 from trainer.train.plan import Plan
-from trainer.train.precision import resolve_precision
 
 _LARGER_GPU_SHARE = 0.9
 _NEARLY_FULL = 0.95

@@ -21,7 +21,7 @@ from trainer.hf import hub
 from trainer.models.decoder.reward import RewardModel
 from trainer.system import devices
 from trainer.tokens.batch import TokenBatch, plain_batch
-from trainer.train.precision import Precision, resolve_precision
+from trainer.train.computing import Precision, resolve_precision
 
 __all__ = ["ModelReward"]
 

@@ -11,26 +11,26 @@ from trainer.core.trees import Tree
 from trainer.data.pipeline import Pipeline
 from trainer.export import card, configs, folders
 from trainer.hf import hub
-from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
-from trainer.models.protocol import AnyModel
-from trainer.models.submodules import export_collections
+from trainer.models.binding import BoundModel
+from trainer.models.exporting_parts import export_collections
+from trainer.models.hooks import INITIAL_WEIGHTS
 from trainer.runs import migrations
 from trainer.runs.directory import RunDirectory
 from trainer.runs.history import read_rows
 from trainer.system import files, hosts
 
 
-def prepare_export(model: AnyModel, pipeline: Pipeline | None, directory: RunDirectory) -> None:
+def prepare_export(model: BoundModel, pipeline: Pipeline | None, directory: RunDirectory) -> None:
     """Called before more updates are made. It keeps what a later export needs, such as the tokenizer, in the run."""
     directory.exported_step_file.unlink(missing_ok=True)
     if pipeline is not None:
         _keep(pipeline.export, directory.assets)
-    if hooks_of(model).has_export():
-        _keep(hooks_of(model).keep_for_export, directory.base_model)
+    if model.exporter.has_export():
+        _keep(model.exporter.keep_for_export, directory.base_model)
 
 
 def export(
-    model: AnyModel,
+    model: BoundModel,
     params: Tree,
     directory: RunDirectory,
     folder: epath.Path,
@@ -56,7 +56,7 @@ def export(
 
     try:
         hosts.on_first(begin)
-        hooks_of(model).export(params, draft, dtype=dtype)
+        model.exporter.export(params, draft, dtype=dtype)
         export_collections(Checkpoint(directory.checkpoints, step), draft)
         hosts.on_first(finish)
     finally:
@@ -65,13 +65,13 @@ def export(
                 draft.rmtree(missing_ok=True)
 
 
-def export_final(model: AnyModel, params: Tree, step: int, directory: RunDirectory) -> epath.Path | None:
+def export_final(model: BoundModel, params: Tree, step: int, directory: RunDirectory) -> epath.Path | None:
     """Writes the run's `export/`, unless it already holds this step. Returns `None` if the model has no format."""
-    if not hooks_of(model).has_export():
+    if not model.exporter.has_export():
         return None
     folder, marker, line = directory.export, directory.exported_step_file, f"{step}\n"
     if not hosts.on_first(lambda: folder.exists() and marker.exists() and marker.read_text(encoding="utf-8") == line):
-        hosts.on_first(lambda: _keep(hooks_of(model).keep_for_export, directory.base_model))
+        hosts.on_first(lambda: _keep(model.exporter.keep_for_export, directory.base_model))
         export(model, params, directory, folder, step=step)
         hosts.on_first(lambda: files.write_atomically(marker, line.encode()))
     return folder

@@ -19,8 +19,8 @@ from trainer import config
 from trainer.config.listing import marked_paths
 from trainer.core import secrets, trees
 from trainer.core.marks import Location, MayChange
-from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
-from trainer.models.protocol import AnyModel
+from trainer.models.binding import BoundModel
+from trainer.models.hooks import INITIAL_WEIGHTS
 from trainer.runs.directory import RunDirectory
 from trainer.runs.migrations import with_kept_defaults
 from trainer.runs.settings import Settings
@@ -32,7 +32,7 @@ _LIBRARIES = ("trainer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "
 
 
 def describe(
-    cfg: config.Node | None, settings: Settings, model: AnyModel, data: Mapping[str, Any], total_steps: int
+    cfg: config.Node | None, settings: Settings, model: BoundModel, data: Mapping[str, Any], total_steps: int
 ) -> dict[str, Any]:
     """The contents of `config.json`."""
     modules = settings.module_files if cfg is None else config.user_modules(cfg)
@@ -43,7 +43,7 @@ def describe(
         "total_steps": total_steps,
         **data,
         "datasets": secrets.hide(data["datasets"]),
-        "model": dict(hooks_of(model).fingerprints()),
+        "model": dict(model.weights.fingerprints()),
         "modules": {name: files.file_digest(epath.Path(file)) for name, file in modules.items()},
         "module_files": modules,
         "versions": {"python": sys.version.split()[0], **{name: _version(name) for name in _LIBRARIES}},
@@ -151,7 +151,10 @@ class _Wanted:
     @functools.cached_property
     def _hashes(self) -> dict[str, Any]:
         trainer = config.build(config.override(copy.deepcopy(self._cfg), ["workdir=runs"]))  # Nothing is written.
-        return {"data": trainer.datasets.fingerprint, "model": dict(hooks_of(trainer.trainstep.model).fingerprints())}
+        return {
+            "data": trainer.datasets.fingerprint,
+            "model": dict(trainer.trainstep.bound_model.weights.fingerprints()),
+        }
 
 
 def _without_moves(paths: Iterable[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

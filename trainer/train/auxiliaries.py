@@ -18,7 +18,7 @@ from trainer.core.states import Average, State
 from trainer.errors import ConfigError, UserError, suggest
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
-from trainer.models.hooks import hooks_of
+from trainer.models.binding import BoundModel, as_bound
 from trainer.models.protocol import AnyModel
 from trainer.summaries.base import HostSummary, Summary, TextValue
 
@@ -36,7 +36,7 @@ class Auxiliaries:
         losses: What is minimized, by name. By default these are the `Trainer`'s `train_losses`.
         metrics: Numbers to log, by name. By default these are its `train_metrics`.
         summaries: Histograms, images and text to log, by name. By default these are its `train_summaries`.
-        model: The model whose own losses are added to `losses`. A `TrainStep` sets this to its model.
+        model: The model whose own losses are added to `losses`. `TrainStep.bind` sets this to the step's.
         field_prefix: What error messages put before `losses.NAME`, to name the field of the config.
 
     Example:
@@ -48,7 +48,7 @@ class Auxiliaries:
     losses: Mapping[str, Loss] = from_root("train_losses", {})
     metrics: Mapping[str, Metric] = from_root("train_metrics", {})
     summaries: Mapping[str, Summary] = from_root("train_summaries", {})
-    model: AnyModel | None = from_root("model", None)
+    model: AnyModel | BoundModel | None = from_root("model", None)
     field_prefix: str = "train_"
 
     @property
@@ -56,7 +56,8 @@ class Auxiliaries:
         """The model's own losses and `losses`, which replace those of the same name."""
         if "total" in self.losses:
             raise ConfigError(f"{self.field_prefix}losses.total: that name is taken by the sum of all losses.")
-        return {**hooks_of(self.model).own_losses(), **self.losses}
+        of_model = {} if self.model is None else as_bound(self.model).own_losses()
+        return {**of_model, **self.losses}
 
     @property
     def wanted_keys(self) -> frozenset[str]:

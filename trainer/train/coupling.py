@@ -18,6 +18,7 @@ from trainer.core.states import State
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
 from trainer.losses.base import Loss
+from trainer.train.computing import compiler_options, computing
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
@@ -65,7 +66,9 @@ class _Trial:
         self._trainstep = dataclasses.replace(trainstep, precision="float32")
         self._losses, self._state = losses, state.replace(opt_state=None)
         self._rounding = _ROUNDING
-        self._states = jax.jit(self._loss_states, compiler_options=trainstep.compiler_options)
+        self._states = jax.jit(
+            self._loss_states, compiler_options=compiler_options(deterministic=trainstep.deterministic)
+        )
 
     def differences(self, first: Tree, second: Tree) -> dict[str, tuple[float, float]]:
         """The values together and apart of each loss for which they differ by more than rounding and chance."""
@@ -105,7 +108,7 @@ class _Trial:
         context = self._trainstep.forward(state, microbatch, train=train, microbatch=number)
         if any(jnp.result_type(leaf) in (jnp.bfloat16, jnp.float16) for leaf in jax.tree.leaves(context.preds)):
             self._rounding = _ROUNDING_IN_16_BITS  # The model has a type of its own.
-        with self._trainstep.computing(state):
+        with computing(self._trainstep.sharding, self._trainstep.precision, state):
             states = {name: loss.get_state(**gather(context, loss.keys(), name)) for name, loss in self._losses.items()}
         return jax.lax.with_sharding_constraint(states, self._trainstep.sharding.replicated)
 

@@ -7,7 +7,7 @@ import jax
 from trainer.core.context import Context
 from trainer.core.trees import Tree
 from trainer.losses.base import Loss
-from trainer.train.precision import resolve_precision
+from trainer.train.computing import compiler_options, resolve_precision
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
@@ -19,7 +19,9 @@ class StepModel:
         self.module: object = trainstep.model
         self.precision: str = resolve_precision(trainstep.precision)
         self._trainstep = trainstep
-        self._compiled = jax.jit(self._read, static_argnums=0, compiler_options=trainstep.compiler_options)
+        self._compiled = jax.jit(
+            self._read, static_argnums=0, compiler_options=compiler_options(deterministic=trainstep.deterministic)
+        )
 
     @property
     def losses(self) -> Mapping[str, Loss]:

@@ -18,23 +18,20 @@ from trainer.data.pipeline import Pipeline
 from trainer.errors import check_at_least_one
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
-from trainer.models.protocol import AnyModel
+from trainer.models.binding import BoundModel
 from trainer.summaries.base import Summary
 from trainer.system import console
 from trainer.train import coupling
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState, needs_update
+from trainer.train.computing import compiler_options, computing
 from trainer.train.state import TrainState
-from trainer.train.step import TrainStep
+from trainer.train.step import TrainStep, frozen_models_of
 
 __all__ = ["Evaluator"]
 
 
 class Evaluation(Protocol):
     """An evaluator at work in one launch. It keeps its compiled programs from one run to the next."""
-
-    @property
-    def wanted_keys(self) -> frozenset[str]:
-        """The keys that it reads. A model column is computed only if something reads it."""
 
     def check(self, state_shapes: TrainState, dataset: Dataset) -> Collection[str] | None:
         """Raises the errors that can be found with no weights. Returns the names that it will log, if it can tell."""
@@ -72,6 +69,10 @@ class BaseEvaluator(Subclassable):
         """Returns the same evaluator for the data in the files at `paths`."""
         return dataclasses.replace(self, ds=HeldOut(path=paths))
 
+    def wanted_keys(self, name: str, model: BoundModel) -> frozenset[str]:
+        """Returns the keys that it reads when it evaluates `model`. A model column is computed only if it is read."""
+        return frozenset()
+
     def start(self, name: str, trainstep: TrainStep, total_steps: Callable[[], int]) -> Evaluation:
         """Returns what evaluates the model of `trainstep` under this `name`. `total_steps` gives the run's length."""
         raise NotImplementedError
@@ -96,11 +97,14 @@ class Evaluator(BaseEvaluator):
     metrics: Mapping[str, Metric] = from_root("train_metrics", {})
     summaries: Mapping[str, Summary] = dataclasses.field(default_factory=dict)
 
-    def start(self, name: str, trainstep: TrainStep, total_steps: Callable[[], int]) -> Evaluation:
-        aux = self.auxiliaries(name, trainstep.model)
-        return ForwardPasses(name, dataclasses.replace(trainstep, aux=aux, frozen_models=trainstep.all_frozen_models))
+    def wanted_keys(self, name: str, model: BoundModel) -> frozenset[str]:
+        return self.auxiliaries(name, model).wanted_keys
 
-    def auxiliaries(self, name: str, model: AnyModel) -> Auxiliaries:
+    def start(self, name: str, trainstep: TrainStep, total_steps: Callable[[], int]) -> Evaluation:
+        aux = self.auxiliaries(name, trainstep.bound_model)
+        return ForwardPasses(name, dataclasses.replace(trainstep, aux=aux, frozen_models=frozen_models_of(trainstep)))
+
+    def auxiliaries(self, name: str, model: BoundModel) -> Auxiliaries:
         """Returns what it computes, with the model's own losses."""
         metrics = {key: metric for key, metric in self.metrics.items() if not needs_update(metric)}
         return Auxiliaries(
@@ -112,9 +116,11 @@ class ForwardPasses:
     """Compiles once for each shape of microbatch."""
 
     def __init__(self, name: str, trainstep: TrainStep) -> None:
-        self.name, self.aux, self.wanted_keys = name, trainstep.aux, trainstep.aux.wanted_keys
+        self.name, self.aux = name, trainstep.aux
         self._trainstep = trainstep
-        self._observe = jax.jit(self._microbatch_states, compiler_options=trainstep.compiler_options)
+        self._observe = jax.jit(
+            self._microbatch_states, compiler_options=compiler_options(deterministic=trainstep.deterministic)
+        )
         self._observe_weights = jax.jit(self._weight_states)
 
     def check(self, state_shapes: TrainState, dataset: Dataset) -> None:
@@ -146,7 +152,8 @@ class ForwardPasses:
 
     def _microbatch_states(self, state: TrainState, microbatch: Tree, number: jax.Array) -> AuxiliariesState:
         context = self._trainstep.forward(state, microbatch, train=False, microbatch=number)
-        with self._trainstep.computing(state):  # As in training, a loss may compute on each device's shard.
+        # As in training, a loss may compute on each device's shard.
+        with computing(self._trainstep.sharding, self._trainstep.precision, state):
             return self._states(self.aux.observe(context))
 
     def _weight_states(self, state: TrainState) -> AuxiliariesState:

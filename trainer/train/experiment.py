@@ -24,10 +24,10 @@ from trainer.models.hooks import ModelHooks
 from trainer.models.protocol import AnyModel
 from trainer.summaries.base import Summary
 from trainer.train.callbacks import Callback
+from trainer.train.computing import Precision
 from trainer.train.datasets import Datasets
 from trainer.train.evaluator import BaseEvaluator, Evaluator
 from trainer.train.guard import StaticLossScale
-from trainer.train.precision import Precision
 from trainer.train.rng import RngStreams
 from trainer.train.sharding import ShardingStrategy
 from trainer.train.step import TrainStep

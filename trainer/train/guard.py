@@ -5,10 +5,8 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import struct
 
-from trainer.core.trees import Tree
 from trainer.errors import ConfigError
 
 __all__ = ["DynamicLossScale", "StaticLossScale"]
@@ -92,10 +90,5 @@ class DynamicLossScale(StaticLossScale):
         return jnp.clip(jnp.where(finite_in_a_row == 0, scale / 2, grown), 2.0**-14, 2.0**32)
 
 
-def all_finite(loss: jax.Array, grads: Tree) -> jax.Array:
-    """Judges the gradients by their norm, which is computed anyway. If that overflows, so would clipping and Adam."""
-    return jnp.isfinite(loss) & jnp.isfinite(optax.tree.norm(grads))
-
-
-def select(condition: jax.Array, new: Tree, old: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
+def default_loss_scale(dtype: str) -> StaticLossScale:
+    return DynamicLossScale() if dtype == "float16" else StaticLossScale()

@@ -15,11 +15,10 @@ from trainer.core.context import FROZEN
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
 from trainer.models.frozen import FrozenModel
-from trainer.models.hooks import hooks_of
 from trainer.system import files
-from trainer.train.precision import resolve_precision
+from trainer.train.computing import compiler_options, resolve_precision
 from trainer.train.state import TrainState
-from trainer.train.step import TrainStep
+from trainer.train.step import TrainStep, frozen_step, initializer_of
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -59,7 +58,9 @@ class InitialWeights:
             result = read(trainstep.forward(state, microbatch, train=False).preds, microbatch)
             return jax.lax.with_sharding_constraint(result, trainstep.sharding.replicated)
 
-        compiled = self._compiled.setdefault(read, jax.jit(forward, compiler_options=trainstep.compiler_options))
+        compiled = self._compiled.setdefault(
+            read, jax.jit(forward, compiler_options=compiler_options(deterministic=trainstep.deterministic))
+        )
         return jax.device_get(compiled(self._state, trainstep.sharding.put_batch(microbatch)))
 
     def unload(self) -> None:
@@ -73,7 +74,7 @@ class InitialWeights:
         if (frozen := FrozenModel.of(model)).is_initial_model:
             return self
         if (other := next((other for known, other in self._others if known == frozen), None)) is None:
-            trainstep = self.trainstep.for_frozen_model(frozen)
+            trainstep = frozen_step(self.trainstep, frozen)
             label = frozen.model if isinstance(frozen.model, str) else f"a {type(trainstep.model).__name__}"
             label += " (another)" * sum(other.label.startswith(label) for _, other in self._others)
             other = dataclasses.replace(self, trainstep=trainstep, loaded=None, label=label)
@@ -82,8 +83,9 @@ class InitialWeights:
 
     @functools.cached_property
     def _state(self) -> TrainState:
+        self.trainstep = self.trainstep.bind(self.elem_spec())
         state = self.trainstep.init(self.elem_spec(), skip_optimizer=True) if self.loaded is None else self.loaded
-        narrow = filter(self.trainstep.holds_narrow, trees.flatten(state.collections.get(FROZEN, {})))
+        narrow = filter(initializer_of(self.trainstep).holds_narrow, trees.flatten(state.collections.get(FROZEN, {})))
         digest = digest_of(trees.named_leaves((state.params, state.collections)), [f"1.{FROZEN}.{x}" for x in narrow])
         self.digests.setdefault(self.label, digest)
         label = self.label
@@ -104,6 +106,6 @@ class InitialWeights:
         own, variables = self.trainstep.init_transform, state.variables
         if own != InitTransform() and not own.overwrites(variables):  # It may have put anything anywhere.
             return None
-        loaded = Chain([hooks_of(self.trainstep.model).initial_weights(), own]).overwrites(variables)
+        loaded = Chain([self.trainstep.bound_model.weights.initial_weights(), own]).overwrites(variables)
         leaves = trees.named_leaves(variables)
         return None if leaves.keys() <= loaded else {name: leaves[name] for name in loaded}

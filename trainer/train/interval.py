@@ -15,9 +15,9 @@ from trainer.data.feed import Batch
 from trainer.errors import TrainingError
 from trainer.system import console
 from trainer.train.auxiliaries import AuxiliariesState
+from trainer.train.computing import resolve_precision
 from trainer.train.experiment import Experiment
 from trainer.train.pace import Pace
-from trainer.train.precision import resolve_precision
 
 _UPDATES_IN_FLIGHT = 2
 _SECONDS_BETWEEN_CHECKS = 0.5

@@ -16,7 +16,6 @@ from trainer.core.microbatches import each_microbatch
 from trainer.core.trees import Tree
 from trainer.data.feed import Batch, Launch, as_saved
 from trainer.errors import ConfigError, Interrupted, TrainingError, suggest
-from trainer.models.hooks import hooks_of
 from trainer.runs import export
 from trainer.runs.claim import take_over
 from trainer.runs.directory import RunDirectory
@@ -108,7 +107,9 @@ class Run:
             take_over(self._directory, self._record, step=self._step, finished=self._finished)
             if self._step < self._trainer.total_steps:
                 train = self._trainer.datasets.by_split.get("train")
-                export.prepare_export(self._plan.trainstep.model, train.pipeline if train else None, self._directory)
+                export.prepare_export(
+                    self._plan.trainstep.bound_model, train.pipeline if train else None, self._directory
+                )
 
     def _say_changed_schedules(self) -> None:
         """A schedule that follows the run's length jumps when the length changes, as it does with more epochs."""
@@ -222,13 +223,14 @@ class Run:
         """Runs ahead of training, on the thread that makes the batches."""
         if (train := self._trainer.datasets.by_split.get("train")) is not None and train.is_partial:
             for microbatch in each_microbatch(batch.arrays):
-                hooks_of(self._plan.trainstep.model).check_microbatch(microbatch)
+                for part in self._plan.trainstep.bound_model.parts:
+                    part.module.check_microbatch(microbatch)
         # A feed may go on changing the same dictionary, which would then be ahead of the update that is saved.
         return self._place(dataclasses.replace(batch, resume_at=as_saved(dict(batch.resume_at), "train_ds: resume_at")))
 
     def _place(self, batch: Batch) -> Placed:
         plan = self._plan
-        count_flops = hooks_of(plan.trainstep.model).training_flops
+        count_flops = plan.trainstep.bound_model.cost.training_flops
         flops = sum(map(count_flops, each_microbatch(batch.arrays))) if plan.peak_flops else 0
         return dataclasses.replace(batch, arrays=plan.trainstep.sharding.put_batch(batch.arrays)), flops
 
@@ -336,8 +338,8 @@ class Run:
         return state.replace(collections={**self._state.collections, **state.collections}).for_inference.all_params
 
     def _export(self, directory: RunDirectory, step: int) -> epath.Path | None:
-        model = self._plan.trainstep.model
-        if not hooks_of(model).has_export():
+        model = self._plan.trainstep.bound_model
+        if not model.exporter.has_export():
             return None
         params = self._weights_at(step)
 

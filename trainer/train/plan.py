@@ -17,19 +17,18 @@ from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
 from trainer.data.feed import Batch, Launch
 from trainer.errors import ConfigError, DataError, blaming, suggest
-from trainer.models.calling import as_model
-from trainer.models.hooks import hooks_of
+from trainer.models.binding import as_model
 from trainer.system import console, devices
 from trainer.train import coupling
 from trainer.train.auxiliaries import PER_MICROBATCH, AuxiliariesState
+from trainer.train.computing import compiler_options, computing, resolve_precision
 from trainer.train.current_model import StepModel
-from trainer.train.evaluator import ForwardPasses
+from trainer.train.evaluator import Evaluation, ForwardPasses
 from trainer.train.experiment import Experiment
 from trainer.train.initial_model import InitialWeights
 from trainer.train.initialize import placed_shapes
-from trainer.train.precision import resolve_precision
 from trainer.train.state import TrainState
-from trainer.train.step import TrainStep
+from trainer.train.step import TrainStep, frozen_models_of
 
 _MOST_MEMORY_FOR_STATE = 0.6  # The rest is for activations.
 _CHECKS = {
@@ -44,9 +43,18 @@ _CHECKS = {
 class Plan:
     def __init__(self, trainer: Experiment, trainstep: TrainStep) -> None:
         self.trainer = trainer
-        self.trainstep = trainstep
-        self.evaluations = {
-            name: trainer.evals[name].start(name, trainstep, lambda: trainer.total_steps)
+        self._given_step = trainstep
+
+    @functools.cached_property
+    def trainstep(self) -> TrainStep:
+        """The step, bound to the shapes of the first batch."""
+        return self._given_step.bind(self.batch_shapes)
+
+    @functools.cached_property
+    def evaluations(self) -> dict[str, Evaluation]:
+        trainer = self.trainer
+        return {
+            name: trainer.evals[name].start(name, self.trainstep, lambda: trainer.total_steps)
             for name in trainer.datasets.evals
         }
 
@@ -57,12 +65,13 @@ class Plan:
         if sharding.dp is not None or sharding.fsdp is not None or (left := sharding.mesh.shape["dp"]) == 1:
             return plan
         shapes, room = plan.state_shapes, _MOST_MEMORY_FOR_STATE * devices.current().memory_bytes
+        sharding = plan.trainstep.sharding  # It has the rules of the submodules too.
         held = (shapes, {"gradients": shapes.params, "their sum": shapes.params})
         for fsdp in (size for size in range(1, left + 1) if left % size == 0):
             sharding = dataclasses.replace(sharding, fsdp=fsdp)
             if sharding.bytes_per_device(held) <= room:
                 break
-        return plan if fsdp == 1 else cls(trainer, dataclasses.replace(trainer.trainstep, sharding=sharding))
+        return plan if fsdp == 1 else cls(trainer, dataclasses.replace(plan.trainstep, sharding=sharding))
 
     @functools.cached_property
     def peak_flops(self) -> float | None:
@@ -90,11 +99,20 @@ class Plan:
         return batches
 
     def _dry_launch(self) -> Launch:
-        return Launch(position={}, updates=0, model=self.initial_model(None, {}), current=StepModel(self.trainstep))
+        step = self._given_step  # Binding it takes a batch, which this launch is to give.
+        model = InitialWeights(trainstep=step, elem_spec=lambda: self.batch_shapes, wanted_keys=self._wanted_keys)
+        return Launch(position={}, updates=0, model=model, current=StepModel(step))
+
+    @functools.cached_property
+    def _wanted_keys(self) -> frozenset[str]:
+        """The keys that training and the evaluators read. They decide which model columns a batch has."""
+        step, evals = self._given_step, self.trainer.evals
+        keys = dataclasses.replace(step.aux, model=step.bound_model).wanted_keys
+        return keys.union(*(evals[name].wanted_keys(name, step.bound_model) for name in self.trainer.datasets.evals))
 
     @functools.cached_property
     def batch_shapes(self) -> Tree:
-        sharding, batch = self.trainstep.sharding, self.first_batches(1)[0].arrays
+        sharding, batch = self._given_step.sharding, self.first_batches(1)[0].arrays
 
         def shape(leaf: Any, place: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), sharding=place)
@@ -111,22 +129,25 @@ class Plan:
 
     def compile(self) -> jax.stages.Compiled:
         """The program that `step` runs."""
-        step = jax.jit(self.step, donate_argnums=0, compiler_options=self.trainstep.compiler_options)
+        step = jax.jit(
+            self.step, donate_argnums=0, compiler_options=compiler_options(deterministic=self.trainstep.deterministic)
+        )
         return step.lower(self.state_shapes, self.batch_shapes).compile()
 
     def check(self) -> None:
         """Traces the step and the evaluators, so that every key is resolved against the real shapes."""
-        _ = self.state_shapes  # This finds the model's submodules, whose hooks count too.
+        shapes = self.state_shapes
         for dataset in self.trainer.datasets.by_split.values():
-            hooks_of(self.trainstep.model).check_pipeline(dataset.pipeline)
-        for name, frozen in self.trainstep.all_frozen_models.items():
+            self.trainstep.bound_model.check_pipeline(dataset.pipeline)
+        for name, frozen in frozen_models_of(self.trainstep).items():
             if frozen.model is not None and (train := self.trainer.datasets.by_split.get("train")):
                 with blaming(f"the frozen model {name!r}"):
-                    hooks_of(self.trainstep.frozen_steps[name].model).check_as_frozen(train.pipeline)
+                    for part in self.trainstep._frozen_steps[name].bound_model.parts:
+                        part.module.check_as_frozen(train.pipeline)
         self.trainer.datasets.feed.check(self._dry_launch())
-        jax.eval_shape(self.step, self.state_shapes, self.batch_shapes)
+        jax.eval_shape(self.step, shapes, self.batch_shapes)
         data = self.evaluation_data((), self.initial_model(None, {}))
-        logged = {name: self.evaluations[name].check(self.state_shapes, dataset) for name, dataset in data.items()}
+        logged = {name: self.evaluations[name].check(shapes, dataset) for name, dataset in data.items()}
         best = self.trainer.checkpointer.best_metric
         if best is not None and (name := best.partition("/")[0]) not in self.evaluations:
             hint = suggest(name, self.evaluations)
@@ -180,9 +201,9 @@ class Plan:
             f"in {resolve_precision(self.trainstep.precision)} on {mesh.size} × {mesh.devices.flat[0].device_kind}"
             + layout
         )
-        with self.trainstep.computing(shapes):
+        with computing(self.trainstep.sharding, self.trainstep.precision, shapes):
             precision = resolve_precision(self.trainstep.precision)
-            if choices := hooks_of(self.trainstep.model).describe_choices(sample_of(self.batch_shapes), precision):
+            if choices := self.trainstep.bound_model.cost.describe_choices(sample_of(self.batch_shapes), precision):
                 console.say("; ".join(choices))
         if "batch_stats" in shapes.collections and isinstance(self.batch_shapes, Microbatches):
             console.say("Batch statistics are computed for each microbatch, so the results depend on its size.")
@@ -200,7 +221,7 @@ class Plan:
         return InitialWeights(
             trainstep=self.trainstep,
             elem_spec=lambda: self.batch_shapes,
-            wanted_keys=self.trainstep.aux.wanted_keys.union(*(e.wanted_keys for e in self.evaluations.values())),
+            wanted_keys=self._wanted_keys,
             folder=folder,
             loaded=None if state is None or state.step else state,
             digests=digests,

@@ -17,15 +17,15 @@ from trainer.data.prediction import Predictor
 from trainer.data.predictors import array_predictor
 from trainer.data.readers import FileFormat
 from trainer.errors import ConfigError, DataError, UserError, suggest
-from trainer.models.calling import as_model
+from trainer.models.binding import as_model
 from trainer.sampling.settings import SETTING_NAMES, SamplingSettings
 from trainer.system import files
+from trainer.train.computing import compiler_options, resolve_precision
 from trainer.train.initialize import placed_shapes
-from trainer.train.precision import resolve_precision
 from trainer.train.results import Results, Step
 from trainer.train.sharding import sharding_for_inference
 from trainer.train.state import TrainState
-from trainer.train.step import TrainStep
+from trainer.train.step import TrainStep, frozen_models_of
 
 _SAMPLING_OPTIONS = (*SETTING_NAMES, "seed")
 
@@ -39,12 +39,14 @@ class Predicting:
         """`keep` names the fields of `train_ds` that stay as they are, whatever the run learned for them."""
         self._keep = keep
         self.wanted_keys = trainstep.aux.wanted_keys
-        if trainstep.all_frozen_models:  # They may read inputs that only the training data has, such as the labels.
+        if frozen_models_of(trainstep):  # They may read inputs that only the training data has, such as the labels.
             losses = {name: loss for name, loss in trainstep.aux.losses.items() if not loss.frozen_models()}
             aux = dataclasses.replace(trainstep.aux, losses=losses)
             trainstep = dataclasses.replace(trainstep, aux=aux, frozen_models={})
         self.trainstep = dataclasses.replace(trainstep, sharding=sharding_for_inference(trainstep.sharding))
-        self.forward = jax.jit(self._forward, static_argnums=2, compiler_options=trainstep.compiler_options)
+        self.forward = jax.jit(
+            self._forward, static_argnums=2, compiler_options=compiler_options(deterministic=trainstep.deterministic)
+        )
         self._train_ds, self._results = train_ds, results
         self._pipeline: tuple[Mapping[str, Any], Pipeline] | None = None
         self._weights: tuple[object, TrainState] | None = None

@@ -19,7 +19,7 @@ from trainer.core.quantized import regrouped
 from trainer.core.trees import Tree
 from trainer.data.inputs import Inputs
 from trainer.errors import ConfigError, ModelError
-from trainer.models.hooks import INITIAL_WEIGHTS, hooks_of
+from trainer.models.hooks import INITIAL_WEIGHTS
 from trainer.runs.directory import RunDirectory
 from trainer.runs.record import changed
 from trainer.system import console, files
@@ -72,7 +72,7 @@ class SavedRun:
     @functools.cached_property
     def trainer(self) -> Trainer:
         trainer = build_trainer(self._cfg)
-        for name in changed(self.record["model"], hooks_of(trainer.trainstep.model).fingerprints()):
+        for name in changed(self.record["model"], trainer.trainstep.bound_model.weights.fingerprints()):
             if not name.startswith(INITIAL_WEIGHTS):
                 raise ConfigError(
                     f"the {name} of the model are no longer those that {self.directory} was trained with."

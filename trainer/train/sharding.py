@@ -16,7 +16,7 @@ from trainer.core.from_root import from_root
 from trainer.core.microbatches import Microbatches, Stack
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
-from trainer.models.hooks import hooks_of
+from trainer.models.binding import BoundModel, as_bound
 from trainer.models.protocol import AnyModel
 from trainer.system import devices, meshes, placement
 from trainer.system.placement import axes_of
@@ -42,7 +42,7 @@ class ShardingStrategy:
         rules: Pairs of a parameter path pattern and a `PartitionSpec` over the last dimensions, tried before the
             model's. They also place the optimizer's state. With no match, `fsdp` splits the largest dimension.
         min_size_to_shard: Arrays with fewer elements, and no rule, are copied to every device.
-        model: The model whose own rules are used. A `TrainStep` sets this to its model.
+        model: The model whose own rules are used. `TrainStep.bind` sets this to the step's bound model.
 
     Example:
         >>> sharding = trainer.ShardingStrategy(rules=[("*.kernel", jax.P("fsdp", "tp"))])
@@ -57,7 +57,7 @@ class ShardingStrategy:
     batch_spec: Sequence[Any] = (("dp", "fsdp"), "sp")
     rules: Sequence[tuple[str, Any]] = ()
     min_size_to_shard: int = 2**14
-    model: AnyModel | None = from_root("model", None)
+    model: AnyModel | BoundModel | None = from_root("model", None)
 
     @functools.cached_property
     def mesh(self) -> Mesh:
@@ -152,11 +152,13 @@ class ShardingStrategy:
             x.ndim > 1 and x.shape[1] % self.batch_shards == 0 for s in batch.stacks for x in jax.tree.leaves(s.arrays)
         )
         leads = axes_of(self.batch_spec[0])[:1] == ("dp",)
-        return leads and not splits_state and all(has_rows) and hooks_of(self.model).has_independent_rows()
+        is_independent = self.model is not None and as_bound(self.model).cost.has_independent_rows()
+        return leads and not splits_state and all(has_rows) and is_independent
 
-    @property
+    @functools.cached_property
     def _rules(self) -> list[tuple[str, Any]]:
-        return [*self.rules, *hooks_of(self.model).sharding_rules()]
+        of_model = () if self.model is None else as_bound(self.model).weights.sharding_rules()
+        return [*self.rules, *of_model]
 
     def _of_array(self, name: str, shape: tuple[int, ...]) -> NamedSharding:
         for pattern, spec in self._rules:

@@ -81,7 +81,7 @@ class Trainer(Experiment):
                 results.run_in_memory = Run(self._plan, None, {})
                 return results.run_in_memory.train()
             data = self.datasets.record | {"learned": learned}
-            record = describe(config, settings, self.trainstep.model, data, self.total_steps)
+            record = describe(config, settings, self._plan.trainstep.bound_model, data, self.total_steps)
             with hosts.entered_on_first(claim(directory, record, fresh=fresh, allow_changes=allow_changes)):
                 return Run(self._plan, directory, record).train()
 

@@ -17,7 +17,6 @@ from tests.toy import assert_close, assert_same, column, write_pairs
 from trainer.core import trees
 from trainer.errors import ConfigError
 from trainer.models import Decoder
-from trainer.models.hooks import hooks_of
 
 IDS = {"ids": np.arange(8).reshape(2, 4)}
 TEXT = [{"text": "it is blue and black"}, {"text": "you and the user"}]
@@ -83,7 +82,8 @@ def test_weights_are_loaded_wherever_the_model_is_made(tiny_model, tmp_path):
     assert set(params["models_0"]) == {"lm"}
     for name, source in [("models_0", tiny_model), ("models_1", other)]:
         assert_same(params[name]["lm"]["model"]["embed_tokens"]["embedding"], embedding_in(source))
-    weights = {name: value for name, value in hooks_of(model).fingerprints().items() if "weights" in name}
+    hashes = trainer.TrainStep(model=model).bind(IDS).bound_model.weights.fingerprints()
+    weights = {name: value for name, value in hashes.items() if "weights" in name}
     assert weights == {
         "initial weights (models_0.lm)": Decoder(pretrained=tiny_model).fingerprints()["initial weights"],
         "initial weights (models_1.lm)": Decoder(pretrained=other).fingerprints()["initial weights"],
@@ -94,10 +94,24 @@ def test_weights_are_loaded_wherever_the_model_is_made(tiny_model, tmp_path):
 def test_a_transformed_model_is_found_each_time(transform, tiny_model):
     batch, cls = make(Decoder(pretrained=tiny_model))._plan.batch_shapes, transform(Decoder)
     for model in (Compact(tiny_model, cls), Compact(tiny_model, cls)):
-        jax.eval_shape(
-            lambda model=model: trainer.TrainStep(model=model).init(batch, skip_optimizer=True, skip_transforms=True)
-        )
-        assert "initial weights (lm)" in hooks_of(model).fingerprints()
+        assert "initial weights (lm)" in trainer.TrainStep(model=model).bind(batch).bound_model.weights.fingerprints()
+
+
+def test_binding_changes_nothing_and_traces_the_model_once():
+    traces = []
+
+    class Counting(nn.Module):
+        @nn.compact
+        def __call__(self, batch):
+            traces.append(self.is_initializing())
+            return Decoder(**EXPERTS, name="lm")(batch)
+
+    run = make(Counting())
+    run.check()
+    run.init_state()
+    assert traces.count(True) == 1
+    assert [part.name for part in run._plan.trainstep.bound_model.parts] == ["", "lm"]
+    assert len(run.trainstep.bound_model.parts) == 1 and list(run.trainstep.aux.all_losses) == ["lm"]
 
 
 def test_a_head_on_the_hidden_states_of_an_untied_model(tmp_path):
@@ -160,7 +174,7 @@ def test_losses_of_the_same_name_are_told_apart():
     run = make(Several((twice, twice, Logits(Decoder(**EXPERTS)))), train_losses={})
     run.check()
     names = ["models_0/0/load_balancing", "models_0/1/load_balancing", "models_2/lm/load_balancing"]
-    assert list(run.trainstep.aux.all_losses) == names
+    assert list(run._plan.trainstep.aux.all_losses) == names
 
 
 def test_a_loss_that_cannot_be_computed_is_refused():
@@ -216,7 +230,7 @@ def test_batch_statistics_are_exported(tmp_path):
 def test_sharding_rules_apply_inside_the_submodule_only():
     run = make(AsField(Decoder(**EXPERTS)))
     assert "lm" in run._plan.state_shapes.params
-    rules = hooks_of(run.model).sharding_rules()
+    rules = run._plan.trainstep.bound_model.weights.sharding_rules()
 
     def spec_of(path):
         return next((spec for pattern, spec in rules if trees.matches(path, [pattern, f"*.{pattern}"])), None)
@@ -226,11 +240,12 @@ def test_sharding_rules_apply_inside_the_submodule_only():
 
 
 def test_a_step_takes_the_losses_and_rules_of_its_own_model():
-    experts = Decoder(**EXPERTS)
+    experts, batch = Decoder(**EXPERTS), make(Decoder())._plan.batch_shapes
     alone = trainer.TrainStep(model=experts)
     in_trainer = make(Decoder(), trainstep=alone, sharding=trainer.ShardingStrategy(min_size_to_shard=7)).trainstep
     for step in (alone, in_trainer, dataclasses.replace(trainer.TrainStep(model=Decoder()), model=experts)):
-        assert "load_balancing" in step.aux.all_losses and step.sharding.model is experts
+        bound = step.bind(batch)
+        assert "load_balancing" in bound.aux.all_losses and bound.sharding.model.module is experts
     assert in_trainer.sharding.min_size_to_shard == 7 and "lm" in in_trainer.aux.all_losses
 
 
