@@ -15,7 +15,7 @@ from trainer import config
 from trainer.errors import ConfigError
 from trainer.main import main
 from trainer.planning import changes
-from trainer.planning.memory import Memory
+from trainer.planning.report import Memory
 from trainer.planning.search import Search, Trial
 from trainer.system import devices
 from trainer.train.plan import Plan

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from trainer.errors import ConfigError
-from trainer.system import clusters, hosts
+from trainer.system import hosts
 
 EIGHT = "0,1,2,3,4,5,6,7"
 
@@ -34,7 +34,7 @@ def slurm(tasks, task, visible, **more):
     ],
 )
 def test_the_tasks_of_a_slurm_node_share_all_its_gpus(environment, expected):
-    assert clusters.slurm_gpus(environment) == expected
+    assert hosts.slurm_gpus(environment) == expected
 
 
 @pytest.fixture

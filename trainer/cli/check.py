@@ -9,7 +9,7 @@ from trainer.core import trees
 from trainer.data.dataset import Dataset
 from trainer.errors import ConfigError, NoTokenizer
 from trainer.planning import changes, chips, report
-from trainer.planning.memory import Memory
+from trainer.planning.report import Memory
 from trainer.planning.search import Search, search_and_show
 from trainer.system import console, devices, files
 from trainer.train.plan import Plan

@@ -2,8 +2,8 @@
 
 from trainer.losses.base import Loss
 from trainer.losses.basic import L1, L2, SigmoidCrossEntropy, SoftmaxCrossEntropy
+from trainer.losses.cross_entropy import LossConfig, SpecialLossNormalizingFactor
 from trainer.losses.distillation import Distillation
-from trainer.losses.easydel.containers import LossMetrics, VisionLossMetrics
 from trainer.losses.easydel.functions import (
     compute_weighted_cross_entropy,
     compute_weighted_cross_entropy_and_accuracy,
@@ -20,22 +20,20 @@ from trainer.losses.easydel.task_functions import (
     ForQuestionAnsweringLoss,
     ForSequenceClassificationLoss,
     ForTokenClassification,
+    VisionLossMetrics,
     auxiliary_load_balancing_loss_func,
     fixed_cross_entropy,
     vision_causal_lm_loss,
 )
 from trainer.losses.heads import QuestionAnswering, SequenceClassification, TokenClassification
-from trainer.losses.language import CausalLM
+from trainer.losses.language import CausalLM, VisionCausalLM
 from trainer.losses.load_balancing import LoadBalancing
-from trainer.losses.model_loss import FunctionLoss, ModelLoss
-from trainer.losses.normalization import SpecialLossNormalizingFactor
-from trainer.losses.policy.losses import GRPO, RLOO, PolicyLoss
+from trainer.losses.model_loss import FunctionLoss, LossMetrics, ModelLoss
+from trainer.losses.policy import GRPO, RLOO, PolicyLoss
 from trainer.losses.preference.dpo import DPO, BradleyTerry
 from trainer.losses.preference.kto import KTO
 from trainer.losses.preference.pair_losses import PAIR_LOSSES, PairLoss, pair_loss
 from trainer.losses.preference.pairs import Completions, Pairs, completion_log_probs
-from trainer.losses.settings import LossConfig
-from trainer.losses.vision import VisionCausalLM
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
 __all__ = [

@@ -1,16 +1,21 @@
-"""The base class of losses."""
+"""The base class of losses, and how they read what models return and what batches hold."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
 
 from trainer.core.keys import Key, keys_of
-from trainer.core.states import Average, State
+from trainer.core.states import Average, State, expand_mask
 from trainer.core.subclassing import Subclassable
+from trainer.errors import ConfigError, suggest
+from trainer.tokens.scores import TokenScores
 
-__all__ = ["Loss"]
+__all__ = ["Loss", "column", "entry", "scores_or_logits", "spread", "zero_unless"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,3 +76,62 @@ class Loss(Subclassable):
     def has_users_code(self) -> bool:
         """Whether a launch has to find out if this loss can be computed in microbatches."""
         return not type(self).__module__.startswith("trainer.")
+
+
+class Mixture(State):
+    """The sum of several states' values, times `scale`. Each part keeps its own denominator."""
+
+    parts: tuple[State, ...]
+    scale: float = struct.field(pytree_node=False, default=1.0)
+
+    def merge(self, other: Self) -> Self:
+        return self.replace(parts=tuple(a.merge(b) for a, b in zip(self.parts, other.parts, strict=True)))
+
+    def compute(self) -> Any:
+        return self.scale * sum(part.compute() for part in self.parts)
+
+    def coupling(self) -> Self:
+        return self.replace(parts=tuple(part.coupling() for part in self.parts))
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def entry(holder: Any, name: str) -> Any:
+    """A mapping's item or an object's attribute, or `None`."""
+    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+
+
+def column(batch: Any, name: str) -> jax.Array:
+    """A column that the batch must have."""
+    if (values := entry(batch, name)) is None:
+        raise ConfigError(f"the batch has no {name!r}. {suggest(name, batch if isinstance(batch, Mapping) else ())}")
+    return jnp.asarray(values)
+
+
+def scores_or_logits(preds: Any) -> TokenScores | jax.Array:
+    """What a language model says of its tokens: the output itself, or its `scores` or `logits`."""
+    for found in (preds, entry(preds, "scores")):
+        if isinstance(found, TokenScores):
+            return found
+    for found in (preds, entry(preds, "logits")):
+        if is_array(found):
+            return jnp.asarray(found)
+    raise ConfigError(
+        f"the model returned a {type(preds).__name__} with neither `scores` nor `logits`. "
+        "Point this loss's `preds` at the logits, as in preds='preds[0]'."
+    )
+
+
+def spread(mask: Any, shape: tuple[int, ...]) -> jax.Array:
+    """A mask over the leading axes of `shape` as float32 weights of that shape. No mask gives ones."""
+    try:
+        return jnp.broadcast_to(expand_mask(1 if mask is None else mask, shape), shape).astype(jnp.float32)
+    except ValueError as error:
+        raise ConfigError(f"{error}.") from None
+
+
+def zero_unless(counted: jax.Array, values: Any) -> jax.Array:
+    """Float32 `values`, zeroed *before* any arithmetic, which keeps a masked NaN out of the gradient too."""
+    return jnp.where(counted, jnp.asarray(values, jnp.float32), 0)

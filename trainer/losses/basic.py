@@ -9,10 +9,15 @@ import jax.numpy as jnp
 from trainer.core.keys import Key
 from trainer.core.states import Average, State
 from trainer.errors import ConfigError
-from trainer.losses.base import Loss
-from trainer.losses.cross_entropy import binary_cross_entropy, check_smoothing, cross_entropy, score_labels
-from trainer.losses.inputs import spread, zero_unless
-from trainer.losses.normalization import Factor, Weighting
+from trainer.losses.base import Loss, spread, zero_unless
+from trainer.losses.cross_entropy import (
+    Factor,
+    Weighting,
+    binary_cross_entropy,
+    check_smoothing,
+    cross_entropy,
+    score_labels,
+)
 from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["L1", "L2", "SigmoidCrossEntropy", "SoftmaxCrossEntropy"]

@@ -10,10 +10,16 @@ from trainer.core.from_root import from_root
 from trainer.core.keys import Key
 from trainer.core.states import State
 from trainer.errors import ConfigError
-from trainer.losses.base import Loss
-from trainer.losses.inputs import entry, spread
-from trainer.losses.normalization import Factor, Weighting, number_sequences, parse_factor
-from trainer.losses.settings import LossConfig, factor_of, weighting_for
+from trainer.losses.base import Loss, entry, spread
+from trainer.losses.cross_entropy import (
+    Factor,
+    LossConfig,
+    Weighting,
+    factor_of,
+    number_sequences,
+    parse_factor,
+    weighting_for,
+)
 
 __all__ = ["ConfiguredLoss", "TokenLoss"]
 

@@ -1,17 +1,266 @@
-"""The cross-entropy that every loss function and class uses."""
+"""The cross-entropy that every loss function and class uses, and the `LossConfig` that it follows.
 
-from typing import Any
+A `Weighting` reduces the loss at each position to one number, in a way that does not depend on how the batch is split.
+"""
+
+import dataclasses
+import enum
+import json
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import xlogy
 
-from trainer.core.states import Average, State
-from trainer.errors import ConfigError
-from trainer.losses.normalization import Factor, Weighting
-from trainer.tokens.scores import TokenScores
+from trainer.core.states import Average, State, divide
+from trainer.errors import ConfigError, suggest
+from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
-__all__ = ["cross_entropy"]
+__all__ = ["LossConfig", "SpecialLossNormalizingFactor", "Weighting", "cross_entropy"]
+
+
+REDUCTIONS = ("mean", "sum", "none")
+_PROBLEM_TYPES = ("regression", "single_label_classification", "multi_label_classification")
+_ALIASES = {"num_labels": "num_classification_labels", "problem_type": "classification_problem_type"}
+
+
+class SpecialLossNormalizingFactor(enum.Enum):
+    """The ways to divide a summed loss that depend on the batch.
+
+    This is not an `IntEnum`, because a number as the factor means "divide by this number".
+
+    Attributes:
+        NO_WEIGHT_NUM_REAL_TARGET_TOKENS: The mean over the positions that count. Given weights are ignored.
+        NUM_REAL_TARGET_TOKENS: The weighted mean over the positions that count.
+        NUM_TOTAL_TARGET_TOKENS: The weighted sum, divided by the number of positions, padding included.
+        AVERAGE_PER_SEQUENCE: Each sequence's weighted mean, and then the mean over sequences that have any weight.
+    """
+
+    NO_WEIGHT_NUM_REAL_TARGET_TOKENS = 0
+    NUM_REAL_TARGET_TOKENS = 1
+    NUM_TOTAL_TARGET_TOKENS = 2
+    AVERAGE_PER_SEQUENCE = 3
+
+
+Factor = SpecialLossNormalizingFactor
+
+
+def parse_factor(factor: Any) -> Any:
+    """Turns a factor's name, in any letter case, into its member. A member, a number and `None` stay as they are."""
+    if isinstance(factor, str) and factor.upper() not in Factor.__members__:
+        raise ConfigError(f"unknown loss_normalizing_factor {factor!r}. Choose from {', '.join(Factor.__members__)}.")
+    return Factor.__members__[factor.upper()] if isinstance(factor, str) else factor
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class LossConfig:
+    """How a cross-entropy is smoothed and normalized. It can be passed to a jitted function as it is.
+
+    Attributes:
+        ignore_index: The label of positions that don't count.
+        label_smoothing: The probability ε that is moved from the label to the other classes, as in T5X.
+        z_loss: The factor of the squared `logsumexp` of the logits, which is added at each position.
+        loss_normalizing_factor: A `SpecialLossNormalizingFactor` or its name, a number to divide by, or `None`
+            for the sum.
+        num_labels: The number of classes. If it is set, the logits are checked against it.
+        problem_type: `"regression"`, `"single_label_classification"` or `"multi_label_classification"`. By default
+            it is inferred from the logits and the labels.
+        divide_weight_sum: Whether to divide once more, by the sum of the weights.
+        shift_tokens: Whether a causal loss compares each position's logits with the next label.
+        break_on_nan: Whether a NaN loss stops the run.
+        reduction: `"mean"`, `"sum"` or `"none"`. If it is set, it replaces the factor, and smoothing is PyTorch's,
+            which spreads ε over all classes.
+        num_classification_labels: An alias of `num_labels`.
+        classification_problem_type: An alias of `problem_type`.
+
+    Example:
+        >>> loss = trainer.losses.CausalLM(config=trainer.losses.LossConfig(label_smoothing=0.1, z_loss=1e-4))
+    """
+
+    ignore_index: int = IGNORE_INDEX
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    loss_normalizing_factor: SpecialLossNormalizingFactor | str | float | None = "NUM_REAL_TARGET_TOKENS"
+    num_labels: int | None = None
+    problem_type: str | None = None
+    divide_weight_sum: bool = False
+    shift_tokens: bool = True
+    break_on_nan: bool = True
+    reduction: str | None = None
+    num_classification_labels: int | None = None
+    classification_problem_type: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, alias in _ALIASES.items():
+            value, other = getattr(self, name), getattr(self, alias)
+            if None not in (value, other) and value != other:
+                raise ConfigError(f"{name}={value!r} conflicts with its alias {alias}={other!r}. Set only one.")
+            for field in (name, alias):
+                object.__setattr__(self, field, other if value is None else value)
+        for name, choices in (("reduction", REDUCTIONS), ("problem_type", _PROBLEM_TYPES)):
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ConfigError(f"unknown {name} {value!r}. {suggest(value, choices)}")
+        check_smoothing(self.label_smoothing)
+        if not 0 <= self.z_loss < math.inf:
+            raise ConfigError(f"z_loss must be 0 or more, not {self.z_loss}.")
+        if self.num_labels is not None and self.num_labels < 1:
+            raise ConfigError(f"num_labels must be 1 or more, not {self.num_labels}.")
+        factor = parse_factor(self.loss_normalizing_factor)
+        if isinstance(factor, numbers.Real) and not 0 < float(factor) < math.inf:
+            raise ConfigError(f"a number as loss_normalizing_factor is a divisor and must be above 0, not {factor}.")
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a copy with some fields changed. A field's alias changes with it."""
+        cleared = {field: None for pair in _ALIASES.items() if changes.keys() & pair for field in pair}
+        return self.from_dict(self.to_dict() | cleared | changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the fields by name."""
+        return dict(vars(self))
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Returns the config with these fields. An unknown name is an error."""
+        return cls(**known_fields(cls, values))
+
+    def to_json(self) -> str:
+        """Returns the fields as JSON text."""
+        values = self.to_dict()
+        if isinstance(self.loss_normalizing_factor, SpecialLossNormalizingFactor):
+            values["loss_normalizing_factor"] = {"member": self.loss_normalizing_factor.name}
+        return json.dumps(values, default=to_lists)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        """Returns the config that `to_json` wrote."""
+        values = json.loads(text)
+        if isinstance(factor := values.get("loss_normalizing_factor"), dict):
+            values["loss_normalizing_factor"] = parse_factor(factor["member"])
+        return cls.from_dict(values)
+
+
+def known_fields(cls: type, values: Mapping[str, Any]) -> Mapping[str, Any]:
+    names = [field.name for field in dataclasses.fields(cls)]
+    for name in values:
+        if name not in names:
+            raise ConfigError(f"{cls.__name__} has no field {name!r}. {suggest(name, names)}")
+    return values
+
+
+def to_lists(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else np.asarray(value).tolist()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Weighting:
+    """What each position weighs in a loss, and what the weighted sum is divided by.
+
+    Attributes:
+        weights: 1 where a position counts, times any given weight.
+        shares: What each position's loss is multiplied by: `weights`, unless each sequence is averaged first.
+        divisors: The divisors that add up over microbatches, such as a count of tokens.
+        constant: A divisor that is the same for any number of microbatches.
+        keeps_positions: Leaves each position's part of the loss unsummed.
+    """
+
+    weights: jax.Array
+    shares: jax.Array
+    divisors: tuple[jax.Array, ...] = ()
+    constant: Any = 1.0
+    keeps_positions: bool = False
+
+    @classmethod
+    def of(
+        cls, counted: jax.Array, factor: Any, *, weights: Any = None, sequences: Any = None, num_positions: Any = None
+    ) -> Self:
+        """Applies a normalizing factor.
+
+        Args:
+            counted: Which positions count. The last axis runs along a sequence, or along several if packed.
+            factor: As `LossConfig.loss_normalizing_factor`.
+            weights: Given weights, which broadcast to `counted`.
+            sequences: If packed, the index of each position's sequence in its row, at most the row's width.
+            num_positions: The divisor of `NUM_TOTAL_TARGET_TOKENS`, by default the size of `counted`.
+        """
+        factor = parse_factor(factor)
+        if weights is None or factor is Factor.NO_WEIGHT_NUM_REAL_TARGET_TOKENS:
+            weights = 1
+        weights = jnp.asarray(weights, jnp.float32)
+        if weights.ndim > counted.ndim or any(
+            m not in (1, n) for m, n in zip(weights.shape[::-1], counted.shape[::-1], strict=False)
+        ):
+            raise ConfigError(f"weights of shape {weights.shape} do not fit labels of shape {counted.shape}.")
+        weights = jnp.where(counted, weights, 0)
+        if not isinstance(factor, Factor):
+            return cls(weights=weights, shares=weights, constant=1.0 if factor is None else factor)
+        shares, divisor = weights, weights.sum()
+        if factor is Factor.NUM_TOTAL_TARGET_TOKENS:
+            divisor = jnp.asarray(counted.size if num_positions is None else num_positions, jnp.float32)
+        elif factor is Factor.AVERAGE_PER_SEQUENCE:
+            shares, divisor = _average_per_sequence(weights, sequences)
+        return cls(weights=weights, shares=shares, divisors=(divisor,))
+
+    @property
+    def counted(self) -> jax.Array:
+        return self.weights != 0
+
+    def reduce(self, values: jax.Array) -> Average:
+        parts = jnp.where(self.counted, values, 0) * self.shares
+        return Average(divide(parts if self.keeps_positions else parts.sum(), self.constant), self.divisors)
+
+    def weight_sum(self) -> Average:
+        return Average(self.weights.sum())
+
+
+def number_sequences(segment_ids: jax.Array, positions: Any = None) -> jax.Array:
+    """Numbers the sequences of each packed row. One starts where the segment changes or the position is 0."""
+    starts = segment_ids != jnp.roll(segment_ids, 1, axis=-1)
+    return jnp.cumsum(starts if positions is None else starts | (positions == 0), axis=-1)
+
+
+def _average_per_sequence(weights: jax.Array, sequences: Any) -> tuple[jax.Array, jax.Array]:
+    """Weights that sum to 1 in each sequence, and the number of sequences that have any."""
+    if sequences is None:
+        totals = at_position = weights.sum(-1, keepdims=True)
+    else:
+        sum_row = jnp.vectorize(lambda w, s: jax.ops.segment_sum(w, s, len(w) + 1), signature="(t),(t)->(s)")
+        totals = sum_row(weights, sequences)
+        at_position = jnp.take_along_axis(totals, sequences, axis=-1)
+    return divide(weights, at_position), (totals != 0).sum(dtype=jnp.float32)
+
+
+def factor_of(config: LossConfig) -> Any:
+    """The factor in force: a `reduction` takes the place of `loss_normalizing_factor`."""
+    if config.reduction is None:
+        return parse_factor(config.loss_normalizing_factor)
+    return Factor.NUM_REAL_TARGET_TOKENS if config.reduction == "mean" else None
+
+
+def weighting_for(config: LossConfig, counted: jax.Array, **layout: Any) -> Weighting:
+    """`Weighting.of` under a config's factor, `reduction` and `divide_weight_sum`."""
+    weighting = Weighting.of(counted, factor_of(config), **layout)
+    divisors = (*weighting.divisors, weighting.weights.sum()) if config.divide_weight_sum else weighting.divisors
+    return dataclasses.replace(weighting, divisors=divisors, keeps_positions=config.reduction == "none")
+
+
+def cross_entropy_for(
+    config: LossConfig, output: Any, labels: Any, weighting: Weighting, num_classes: jax.Array | None = None
+) -> dict[str, State]:
+    """`cross_entropy` under a config's smoothing and z-loss. `output` is scores, or logits at the labels' positions."""
+    return cross_entropy(
+        output if isinstance(output, TokenScores) else score_labels(output, labels, weighting.counted),
+        labels,
+        weighting,
+        smoothing=config.label_smoothing,
+        smooth_like_torch=config.reduction is not None,
+        z_loss=config.z_loss,
+        num_classes=num_classes,
+    )
 
 
 def cross_entropy(

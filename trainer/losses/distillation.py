@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from trainer.core.keys import Key, parse_path
 from trainer.core.states import Average
 from trainer.errors import ConfigError
-from trainer.losses.base import Loss
-from trainer.losses.inputs import column, entry, spread
+from trainer.losses.base import Loss, column, entry, spread
 from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["Distillation"]

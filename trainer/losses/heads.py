@@ -8,11 +8,17 @@ import jax.numpy as jnp
 from trainer.core.keys import Key
 from trainer.core.states import State, divide
 from trainer.errors import ConfigError
+from trainer.losses.base import Mixture, spread, zero_unless
 from trainer.losses.configured import ConfiguredLoss, TokenLoss
-from trainer.losses.cross_entropy import binary_cross_entropy, check_labels, score_labels
-from trainer.losses.inputs import spread, zero_unless
-from trainer.losses.normalization import Mixture, Weighting
-from trainer.losses.settings import LossConfig, cross_entropy_for, weighting_for
+from trainer.losses.cross_entropy import (
+    LossConfig,
+    Weighting,
+    binary_cross_entropy,
+    check_labels,
+    cross_entropy_for,
+    score_labels,
+    weighting_for,
+)
 
 __all__ = ["QuestionAnswering", "SequenceClassification", "TokenClassification"]
 

@@ -1,4 +1,4 @@
-"""Next-token losses."""
+"""Next-token losses, over text or over a mix of text and discrete image tokens."""
 
 import dataclasses
 from typing import Any
@@ -9,13 +9,21 @@ import jax.numpy as jnp
 from trainer.core.keys import Key
 from trainer.core.states import State
 from trainer.errors import ConfigError
+from trainer.losses.base import Loss, Mixture, entry, scores_or_logits, spread
 from trainer.losses.configured import Rows, TokenLoss
-from trainer.losses.cross_entropy import has_predecessor, score_labels, score_next_tokens
-from trainer.losses.inputs import entry, scores_or_logits
-from trainer.losses.settings import LossConfig, cross_entropy_for
+from trainer.losses.cross_entropy import (
+    LossConfig,
+    cross_entropy_for,
+    for_shifted_labels,
+    has_predecessor,
+    mean_over_examples,
+    pad_front,
+    score_labels,
+    score_next_tokens,
+)
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
-__all__ = ["CausalLM"]
+__all__ = ["CausalLM", "VisionCausalLM"]
 
 _DEFAULTS = LossConfig()
 
@@ -69,3 +77,43 @@ def scores_of(output: Any, labels: Any, counted: jax.Array, batch: Any, config: 
     if config.shift_tokens:
         return score_next_tokens(output, labels, counted, entry(batch, "lookback"))
     return score_labels(output, labels, counted)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VisionCausalLM(Loss):
+    """Half the sum of the image tokens' and the text tokens' loss. Each is a mean of the examples' means.
+
+    It logs `vision_loss`, `text_loss`, `vision_accuracy` and `text_accuracy`. A label counts where `mask` is nonzero.
+
+    Attributes:
+        preds: The key of a decoder's output with `scores`, or of logits `[B, T, V]`.
+        labels: The key of the labels `[B, T]`, which are not shifted.
+        vision_mask: The key of an array that is nonzero at the labels that are image tokens.
+        batch: The key of the batch, which says where the examples are, as in `CausalLM`.
+    """
+
+    preds: Key = "preds"
+    labels: Key = "batch.labels"
+    vision_mask: Key = "batch.label_vision_mask"
+    batch: Key = "batch"
+
+    def get_state(self, **inputs: Any) -> State:
+        parts = vision_and_text_states(**inputs)
+        return Mixture((parts["vision_loss"], parts["text_loss"]), scale=0.5)
+
+    def get_metrics(self, **inputs: Any) -> dict[str, State]:
+        return vision_and_text_states(**inputs)
+
+
+def vision_and_text_states(preds: Any, labels: Any, vision_mask: Any, batch: Any, mask: Any = None) -> dict[str, State]:
+    output, rows = scores_or_logits(preds), Rows.of(batch, labels.shape)
+    counted = targets_of(output, labels, batch) & rows.real & (spread(mask, labels.shape) != 0)
+    scores = scores_of(output, labels, counted, batch)
+    is_vision = jnp.asarray(vision_mask) != 0
+    if is_vision.shape != labels.shape:
+        is_vision = pad_front(for_shifted_labels(is_vision, labels, "label_vision_mask"))
+    parts: dict[str, State] = {}
+    for name, kind in (("vision", is_vision), ("text", ~is_vision)):
+        loss, accuracy = mean_over_examples(scores, labels, counted & kind, rows.sequences, rows.num_examples)
+        parts |= {f"{name}_loss": loss, f"{name}_accuracy": accuracy}
+    return parts

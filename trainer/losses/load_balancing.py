@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from trainer.core.keys import Key
 from trainer.core.states import State, divide
 from trainer.errors import ConfigError
-from trainer.losses.base import Loss
-from trainer.losses.inputs import zero_unless
+from trainer.losses.base import Loss, zero_unless
 
 __all__ = ["LoadBalancing"]
 

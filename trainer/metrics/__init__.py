@@ -2,8 +2,7 @@
 
 from trainer.core.states import Average, Collected, State, Sums
 from trainer.metrics.base import Metric
-from trainer.metrics.basic import Accuracy, Mean, TreeNorm
-from trainer.metrics.classification import MicroF1, Pearson, for_problem
+from trainer.metrics.basic import Accuracy, Mean, MicroF1, Pearson, TreeNorm, for_problem
 from trainer.metrics.spans import AnswerMatch, EntityF1
 
 __all__ = [

@@ -17,7 +17,7 @@ from trainer.core.microbatches import Microbatches
 from trainer.errors import UserError
 from trainer.planning import chips
 from trainer.planning.changes import REMAT, Change, Rung
-from trainer.planning.memory import Memory, compile_step
+from trainer.planning.report import Memory, compile_step
 from trainer.system import console, devices
 from trainer.train.computing import resolve_precision
 from trainer.train.plan import Plan

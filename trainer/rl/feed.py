@@ -19,7 +19,7 @@ from trainer.data.indexed import IndexedFeed
 from trainer.data.tasks.prompts import Prompt, Prompts
 from trainer.errors import ConfigError, TrainingError, check_at_least_one
 from trainer.generation.turns import sampled_turn, stand_in_turn
-from trainer.losses.policy.losses import PolicyLoss
+from trainer.losses.policy import PolicyLoss
 from trainer.metrics.rewards import ColumnPath, Scorer, TrainerState, Turn, columns_of
 from trainer.models.decoder.model import as_decoder
 from trainer.rl.groups import GroupBatcher, Rollout

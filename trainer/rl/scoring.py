@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from trainer.errors import TrainingError
-from trainer.losses.policy import advantages
+from trainer.losses import advantages
 from trainer.metrics.rewards import RewardFunction, Scorer
 from trainer.rl.reward_model import ModelReward
 from trainer.system import hosts

@@ -1,10 +1,15 @@
-"""Connects the processes that train one model, and runs the work that only the first of them should do."""
+"""Connects the processes that train one model, and runs the work that only the first of them should do.
+
+A process reads its place in a cluster from the scheduler's environment variables, without using the network.
+"""
 
 import contextlib
 import functools
 import json
+import math
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, SupportsInt
 
 import jax
@@ -15,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trainer import errors
 from trainer.errors import ConfigError
-from trainer.system import clusters, console
+from trainer.system import console
 
 SECONDS_TO_NOTICE_A_DEATH = 30
 
@@ -28,7 +33,7 @@ def join(*, coordinator: str | None, count: int | None, index: int | None, detec
     """Connects to the other processes. It looks for a cluster only if `detect` is set."""
     given = [value is not None for value in (coordinator, count, index)]
     if not detect and not any(given):
-        if (workers := clusters.tpu_workers(os.environ)) > 1:
+        if (workers := tpu_workers(os.environ)) > 1:
             raise ConfigError(f"this machine is one of {workers} in a TPU pod. {_START_ALL}")
         return
     if not detect and not all(given):
@@ -43,7 +48,7 @@ def join(*, coordinator: str | None, count: int | None, index: int | None, detec
         # Only process 0 writes this cache. On a hit it would skip autotuning, and the others would wait for it there.
         # Processes that share one machine's CPU can also hang in the collectives of a program from the cache.
         jax.config.update("jax_enable_compilation_cache", False)
-    gpus, unused_gpus = clusters.slurm_gpus(os.environ) if detect else (None, 0)
+    gpus, unused_gpus = slurm_gpus(os.environ) if detect else (None, 0)
     jax.config.update("jax_enable_preemption_service", False)  # That service would intercept SIGTERM.
     try:
         jax.distributed.initialize(
@@ -121,3 +126,44 @@ def _maximum_over_devices() -> tuple[NamedSharding, Callable[[jax.Array], jax.Ar
 def _broadcast(outcome: dict[str, Any]) -> dict[str, Any]:
     message = np.frombuffer(json.dumps(outcome).encode().ljust(_MESSAGE_BYTES), np.uint8)
     return json.loads(multihost_utils.broadcast_one_to_all(message).astype(np.uint8).tobytes())
+
+
+def slurm_gpus(environment: Mapping[str, str]) -> tuple[list[int] | None, int]:
+    """Returns the visible GPUs that this Slurm task takes, and the number of GPUs on its node that no task takes.
+
+    The first result is `None` if the choice is left to JAX, which gives GPU N to task N of a node. That is wrong if
+    Slurm shows each task only its own GPU, and it leaves GPUs idle if a node has more GPUs than tasks.
+    """
+    decided_elsewhere = "JAX_LOCAL_DEVICE_IDS" in environment or "OMPI_COMM_WORLD_RANK" in environment
+    if decided_elsewhere or not {"SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"} <= environment.keys():
+        return None, 0
+    listed = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES")
+    tasks, visible = _tasks_on_this_node(environment), len(listed.split(",")) if listed else 0
+    if not visible:
+        return [] if tasks == 1 else None, 0  # An empty list hides no GPU.
+    asked = re.search(r"\d+$", environment.get("SLURM_GPUS_PER_TASK", ""))  # "2", or with a type "a100:2".
+    each = int(asked[0]) if asked else visible // tasks
+    if not each or visible < each * tasks:  # The task sees only its own.
+        return list(range(visible)), 0
+    first = each * int(environment["SLURM_LOCALID"])
+    return list(range(first, first + each)), visible - each * tasks
+
+
+def _tasks_on_this_node(environment: Mapping[str, str]) -> int:
+    """Slurm writes "4(x2),1" for three nodes with 4, 4 and 1 tasks."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])
+    counts = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+    return counts[int(environment.get("SLURM_NODEID", 0))]
+
+
+def tpu_workers(environment: Mapping[str, str]) -> int:
+    """Returns the number of TPU machines in this job, as far as the environment variables show it."""
+    if "tpu" not in (environment.get("JAX_PLATFORMS") or "tpu"):
+        return 1
+    if bounds := environment.get("TPU_PROCESS_BOUNDS") or environment.get("TPU_HOST_BOUNDS"):
+        in_slice = math.prod(map(int, re.findall(r"\d+", bounds)))  # "1,1,1" takes one machine out of its pod.
+    else:
+        in_slice = (environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES", "")).count(
+            ","
+        ) + 1
+    return in_slice * int(environment.get("MEGASCALE_NUM_SLICES") or 1)

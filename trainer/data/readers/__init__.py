@@ -25,7 +25,7 @@ a sentence, and CoNLL-U's multiword lines (`1-2`) and empty nodes (`2.1`) are sk
 SQuAD file counts as one record. Parquet, Arrow and spreadsheet rows are measured only once they are decoded.
 """
 
-from trainer.data.readers.file_format import FileFormat
+from trainer.data.readers.data_file import FileFormat
 from trainer.data.readers.finding import find_files
 from trainer.data.readers.formats import read
 from trainer.data.readers.record import Record

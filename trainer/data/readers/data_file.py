@@ -6,17 +6,20 @@ import dataclasses
 import functools
 import io
 import itertools
+import re
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, TypeVar
 
+import xopen
 from etils import epath
 
 from trainer.data.readers import limits
-from trainer.data.readers.file_format import FileFormat
 from trainer.data.readers.hub_files import display_name
 from trainer.data.readers.record import Record
-from trainer.data.readers.unpacking import unpacked
-from trainer.errors import DataError
+from trainer.errors import ConfigError, DataError
+
+__all__ = ["FileFormat"]
 
 T = TypeVar("T")
 
@@ -26,6 +29,54 @@ _BYTE_ORDER_MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # Before UTF-16, whose mark is the start of this one.
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
+
+HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|__pycache__/)")
+_PACKED_SUFFIX = re.compile(r"\.(gz|bz2|xz|zst|zstd|zip)$", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FileFormat:
+    """Says how to read a file. A field that is left unset is detected from the file's name and contents.
+
+    Attributes:
+        kind: One of `"json"`, `"csv"`, `"tsv"`, `"spreadsheet"`, `"parquet"`, `"arrow"`, `"conll"` and `"text"`. It
+            overrides the file's extension.
+        names: The column names of a table that has no header, or of a CoNLL file.
+        delimiter: The character between the cells of a CSV or TSV file.
+        quoting: Whether double quotes can enclose a cell, as in CSV. If `False`, they are ordinary text.
+        encoding: The name of a Python codec, for text that is not UTF-8, UTF-16 or UTF-32.
+        sheet: The name of the sheet to read, if a workbook has several.
+
+    Example:
+        >>> _ = open("reviews.dat", "wb").write(b"A fine film;good")
+        >>> format = trainer.data.FileFormat(kind="csv", delimiter=";", names=["text", "label"])
+        >>> [record.values for record in trainer.data.readers.read("reviews.dat", format)]
+        [{'text': 'A fine film', 'label': 'good'}]
+    """
+
+    kind: str | None = None
+    names: Sequence[str] | None = None
+    delimiter: str | None = None
+    quoting: bool | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.names is not None:
+            if isinstance(self.names, str) or not self.names or not all(isinstance(n, str) for n in self.names):
+                raise ConfigError(f"format.names must be a list such as ['text', 'label'], not {self.names!r}.")
+            if len(set(self.names)) < len(self.names):
+                raise ConfigError(f"format.names has the same name twice: {list(self.names)}.")
+            object.__setattr__(self, "names", tuple(self.names))
+        if self.delimiter == r"\t":  # What a shell passes on for '\t'.
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise ConfigError(f"format.delimiter must be one character such as ';' or '\\t', not {self.delimiter!r}.")
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+            except LookupError:
+                raise ConfigError(f"format.encoding={self.encoding!r} is unknown. Try 'cp1252' or 'utf-8'.") from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,3 +220,32 @@ class DataFile:
             f"{self.name} doesn't look like UTF-8 text. If it is other text, set format.encoding, say to 'utf-16-le'. "
             "If it is an Excel workbook, a zip archive, Parquet or Arrow, give it that extension."
         )
+
+
+def unpacked_name(name: str) -> str:
+    return _PACKED_SUFFIX.sub("", name)
+
+
+@contextlib.contextmanager
+def unpacked(path: epath.Path) -> Iterator[tuple[str, IO[bytes]]]:
+    """Yields the name of the file inside and a stream of its decompressed bytes."""
+    with contextlib.ExitStack() as stack:
+        name, stream = path.name, stack.enter_context(path.open("rb"))
+        if path.suffix.lower() == ".zip":
+            archive = stack.enter_context(zipfile.ZipFile(stream))
+            name = _only_file(path, archive)
+            stream = stack.enter_context(archive.open(name))
+        yield name, stack.enter_context(xopen.xopen(stream, "rb", threads=0))
+
+
+def is_packed(path: epath.Path) -> bool:
+    """Whether the file is compressed, so that going to a place in it means reading all that comes before."""
+    with path.open("rb") as raw:
+        return path.suffix.lower() == ".zip" or xopen.xopen(raw, "rb", threads=0) is not raw
+
+
+def _only_file(path: epath.Path, archive: zipfile.ZipFile) -> str:
+    names = [name for name in archive.namelist() if not name.endswith("/") and not HIDDEN.search(name)]
+    if len(names) != 1:
+        raise DataError(f"{path} should hold one file, but holds {len(names)}: {names[:5]}. Unpack it.")
+    return names[0]

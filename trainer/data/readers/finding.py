@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from etils import epath
 
+from trainer.data.readers.data_file import HIDDEN, unpacked_name
 from trainer.data.readers.formats import kind_by_extension
 from trainer.data.readers.hub_files import HubAddress, HubConfig
-from trainer.data.readers.unpacking import HIDDEN, unpacked_name
 from trainer.errors import DataError, suggest
 
 __all__ = ["find_files"]

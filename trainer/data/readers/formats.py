@@ -9,14 +9,21 @@ from etils import epath
 
 from trainer.data.readers.columnar import cut_parquet, read_arrow, read_parquet
 from trainer.data.readers.conll import cut_conll, looks_like_conll, read_conll
-from trainer.data.readers.data_file import Bookmark, DataFile, PassedOver, Rows
+from trainer.data.readers.data_file import (
+    Bookmark,
+    DataFile,
+    FileFormat,
+    PassedOver,
+    Rows,
+    is_packed,
+    unpacked,
+    unpacked_name,
+)
 from trainer.data.readers.delimited import cut_delimited, read_delimited
-from trainer.data.readers.file_format import FileFormat
 from trainer.data.readers.json_rows import cut_json, read_json
 from trainer.data.readers.plain_text import cut_text, read_text
 from trainer.data.readers.record import Record
 from trainer.data.readers.spreadsheet import read_spreadsheet
-from trainer.data.readers.unpacking import is_packed, unpacked, unpacked_name
 from trainer.errors import ConfigError, DataError, UserError, suggest
 from trainer.system import files
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trainer.data.example import Example
-from trainer.data.layouts.padded_pairs import SIDES, PaddedPairs
+from trainer.data.layouts.rows import SIDES, PaddedPairs
 from trainer.data.tasks.preference import Preference
 from trainer.tokens.layout import sequence_layout
 from trainer.tokens.scores import IGNORE_INDEX

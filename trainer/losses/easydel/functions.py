@@ -6,12 +6,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from trainer.core.states import State
 from trainer.errors import ConfigError
-from trainer.losses.cross_entropy import binary_cross_entropy, check_smoothing, mean_over_examples, score_labels
-from trainer.losses.easydel.containers import computed
-from trainer.losses.inputs import column, zero_unless
-from trainer.losses.normalization import Factor, Weighting, number_sequences, parse_factor
-from trainer.losses.settings import REDUCTIONS, LossConfig, cross_entropy_for, weighting_for
+from trainer.losses.base import column, zero_unless
+from trainer.losses.cross_entropy import (
+    REDUCTIONS,
+    Factor,
+    LossConfig,
+    Weighting,
+    binary_cross_entropy,
+    check_smoothing,
+    cross_entropy_for,
+    mean_over_examples,
+    number_sequences,
+    parse_factor,
+    score_labels,
+    weighting_for,
+)
+from trainer.losses.model_loss import LossMetrics
 from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = [
@@ -196,6 +208,11 @@ def get_loss_normalizing_factor_and_weights(
     real, sequences = t5x_segments(batch)
     weighting = Weighting.of((jnp.asarray(weights) != 0) & real, factor, weights=weights, sequences=sequences)
     return weighting.divisors[0] if isinstance(factor, Factor) else factor, weighting.shares
+
+
+def computed(states: Mapping[str, State]) -> LossMetrics:
+    """The values of a loss's states. A class merges such states over microbatches; a function computes them at once."""
+    return LossMetrics(**{name: state.compute() for name, state in states.items()})
 
 
 def t5x_segments(batch: Mapping[str, Any]) -> tuple[Any, jax.Array | None]:

@@ -9,23 +9,31 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from trainer.core.states import State
 from trainer.errors import ConfigError
-from trainer.losses.cross_entropy import check_labels, for_shifted_labels, has_predecessor
-from trainer.losses.easydel.containers import LossMetrics, VisionLossMetrics, computed
-from trainer.losses.easydel.functions import t5x_segments
+from trainer.losses.base import column, spread
+from trainer.losses.cross_entropy import (
+    LossConfig,
+    check_labels,
+    cross_entropy_for,
+    for_shifted_labels,
+    has_predecessor,
+    weighting_for,
+)
+from trainer.losses.easydel.functions import computed, t5x_segments
 from trainer.losses.heads import check_num_labels, classify_sequences, find_spans
-from trainer.losses.inputs import column, spread
+from trainer.losses.language import vision_and_text_states
 from trainer.losses.load_balancing import Routing, stack_layers
-from trainer.losses.settings import LossConfig, cross_entropy_for, weighting_for
-from trainer.losses.vision import vision_and_text_states
+from trainer.losses.model_loss import LossMetrics
 
 __all__ = [
     "ForCausalLMLoss",
     "ForQuestionAnsweringLoss",
     "ForSequenceClassificationLoss",
     "ForTokenClassification",
+    "VisionLossMetrics",
     "auxiliary_load_balancing_loss_func",
     "fixed_cross_entropy",
     "vision_causal_lm_loss",
@@ -196,6 +204,24 @@ def ForQuestionAnsweringLoss(
     start_logits, end_logits = (_constrain(logits, paxis, _TOKEN_AXES) for logits in (start_logits, end_logits))
     config, mask = config or LossConfig(), _example_weights(batch)
     return _per_example(find_spans(start_logits, end_logits, start_positions, end_positions, config, mask))
+
+
+class VisionLossMetrics(struct.PyTreeNode):
+    """What `vision_causal_lm_loss` returns. Each part is a mean of the examples' means.
+
+    Attributes:
+        loss: Half the sum of `vision_loss`, `text_loss` and any auxiliary loss.
+        vision_loss: The cross-entropy of the image tokens.
+        text_loss: The cross-entropy of the text tokens.
+        vision_accuracy: The share of image tokens that are predicted correctly.
+        text_accuracy: The share of text tokens that are predicted correctly.
+    """
+
+    loss: jax.Array
+    vision_loss: jax.Array
+    text_loss: jax.Array
+    vision_accuracy: jax.Array
+    text_accuracy: jax.Array
 
 
 def vision_causal_lm_loss(logits: Any, batch: Mapping[str, Any], aux_loss: Any = None) -> VisionLossMetrics:

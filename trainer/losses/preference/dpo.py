@@ -13,9 +13,7 @@ from flax import struct
 from trainer.core.keys import Key
 from trainer.core.states import Average, State
 from trainer.errors import ConfigError, suggest
-from trainer.losses.base import Loss
-from trainer.losses.inputs import spread, zero_unless
-from trainer.losses.normalization import Mixture
+from trainer.losses.base import Loss, Mixture, spread, zero_unless
 from trainer.losses.preference.pair_losses import PAIR_LOSSES, PairLoss
 from trainer.losses.preference.pairs import Pairs
 

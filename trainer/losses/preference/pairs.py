@@ -9,8 +9,8 @@ from flax import struct
 
 from trainer.core.states import Average
 from trainer.errors import ConfigError
+from trainer.losses.base import column, entry, scores_or_logits, spread, zero_unless
 from trainer.losses.cross_entropy import has_predecessor, score_next_tokens
-from trainer.losses.inputs import column, entry, scores_or_logits, spread, zero_unless
 from trainer.losses.language import scores_of, targets_of
 from trainer.tokens.batch import TokenBatch, completion_mask
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores

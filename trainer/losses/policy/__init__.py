@@ -1,1 +1,0 @@
-"""Policy-gradient losses on sampled completions: GRPO, its variants, and RLOO."""
