@@ -16,8 +16,10 @@ _REPORT = """
 import sys
 from trainer.hf import hub
 for name in sys.argv[1:]:
+    name, plus, _ = name.partition("+weights")
     try:
-        print(hub.commit_of(name), *sorted(path.name for path in hub.model_folder(name).iterdir()))
+        folder = hub.model_folder(name, weights=bool(plus))
+        print(hub.commit_of(name), *sorted(path.name for path in folder.iterdir()))
     except ValueError as error:
         print(error)
 """
@@ -32,28 +34,47 @@ def report(names, **environment):
 
 FIRST, SECOND = "1" * 40, "2" * 40
 EXTRAS = ("LICENSE.txt", "README.md", "additional_chat_templates/tool_use.jinja", "demo.py")
+INDEX = "model.safetensors.index.json"
+
+
+def files_of(model, commit):
+    """Each model has a template, a config, and at its first commit a vocabulary."""
+    names = ["config.json", "chat_template.jinja"]
+    if commit == FIRST:
+        names.append("vocab.txt")
+    if model == "licensed":
+        names += EXTRAS
+    if model == "sharded":
+        names += [INDEX, "model-1.safetensors", "consolidated.safetensors", "pytorch_model.bin"]
+    index = json.dumps({"weight_map": {"w": "model-1.safetensors"}})
+    return {name: (index if name == INDEX else name).encode() for name in names}
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Each model has a template, a config, and at its first commit a vocabulary. Its name says how it fails."""
+    """A model's name says how it fails. As on the real hub, a gated one lists its files and gives none."""
 
     def do_GET(self):
-        if self.path.startswith("/api/"):
-            listing = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in EXTRAS])
-            self.answer(*((200, None, None, listing.encode()) if "/licensed/" in self.path else (404,)))
-            return
-        _, _, model, _, revision, file = self.path.split("/", 5)
+        path = self.path.partition("?")[0].removeprefix("/api/models")
+        _, _, model, action, revision, *file = path.split("/", 5)
         commit = {"main": SECOND, "v1": FIRST, FIRST: FIRST, SECOND: SECOND}.get(revision)
-        exists = file in ("config.json", "chat_template.jinja") or (file, commit) == ("vocab.txt", FIRST)
-        exists |= model == "licensed" and file in EXTRAS
-        if model in ("gated", "absent"):
-            self.answer(*{"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound")}[model])
+        files = files_of(model, commit)
+        if model == "absent":
+            self.answer(404, "RepoNotFound")
+        elif model == "private":
+            self.answer(401)
         elif commit is None:
             self.answer(404, "RevisionNotFound")
-        elif model == "failing" and file == "chat_template.jinja":
+        elif action == "revision":
+            self.answer(200, body=json.dumps({"id": f"org/{model}", "sha": commit}).encode())
+        elif action == "tree":
+            tree = [{"type": "file", "path": name, "size": len(body), "oid": "0"} for name, body in files.items()]
+            self.answer(200, body=json.dumps(tree).encode())
+        elif model == "gated":
+            self.answer(403, "GatedRepo")
+        elif model == "failing" and file == ["chat_template.jinja"]:
             self.answer(507)
         else:
-            self.answer(*((200, None) if exists else (404, "EntryNotFound")), commit, file.encode() * exists)
+            self.answer(200, None, commit, files[file[0]])
 
     do_HEAD = do_GET
 
@@ -110,6 +131,25 @@ def test_a_download_that_fails_halfway_is_an_error_and_leaves_no_usable_model(tm
         (cache / "snapshots" / SECOND).mkdir(parents=True, exist_ok=True)
         (cache / "snapshots" / SECOND / "config.json").write_text("{}")
         assert "can't be fetched" in report([f"org/failing@{SECOND}"], **environment)[0]
+
+
+def test_weights_come_only_when_asked_for_and_only_those_that_are_read(tmp_path):
+    with local_hub(tmp_path) as environment:
+        small, whole = report(["org/sharded", "org/sharded+weights"], **environment)
+    assert small == f"{SECOND} chat_template.jinja config.json"
+    assert whole == f"{small} model-1.safetensors {INDEX}"
+    assert report(["org/sharded+weights"], **environment, HF_HUB_OFFLINE="1") == [whole]
+
+
+def test_a_cached_model_that_the_hub_refuses_is_used_as_it_is_and_says_so(tmp_path):
+    (cached := tmp_path / "hub/models--org--private/snapshots" / FIRST).mkdir(parents=True)
+    for name in ("config.json", "tokenizer_config.json", "generation_config.json"):
+        (cached / name).write_text("{}")
+    with local_hub(tmp_path) as environment:
+        said, small, whole = report([f"org/private@{FIRST}", f"org/private@{FIRST}+weights"], **environment)
+    assert said.endswith("is used as it is cached, without chat_template.jinja.")
+    assert small.startswith(f"{FIRST} config.json")
+    assert "can't be fetched: the hub can't be asked for its weights" in whole
 
 
 def test_offline_a_cached_model_works_and_another_is_called_unreachable(hub_model):

@@ -1,8 +1,9 @@
-"""Finds a pretrained model's files: in a local folder, in a bucket, in the Hugging Face cache, or on the hub."""
+"""Finds a pretrained model's files: in a folder, a bucket, the Hugging Face cache or the hub. Reads its settings."""
 
-import concurrent.futures
+import contextlib
 import fnmatch
 import functools
+import glob
 import json
 import os
 import pathlib
@@ -36,16 +37,13 @@ _SMALL_FILES = (
     *("generation_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model"),
-    *("chat_template.jinja", "chat_template.json", _CARD),
+    *("chat_template.jinja", "chat_template.json", NAMED_TEMPLATES, _CARD, *LICENSE_FILES),
 )
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+_INDEX = "model.safetensors.index.json"
 _CONFIG_FILES = ("config.json", "adapter_config.json")
 # Without any other file a model fails to load. Without these it would load, and behave differently.
 _QUIETLY_MISSED = ("tokenizer_config.json", "chat_template.jinja", "generation_config.json")
-_IN_A_BUCKET = (
-    *(*_CONFIG_FILES, *_SMALL_FILES, *LICENSE_FILES, NAMED_TEMPLATES, ORIGIN),
-    *("*.model", "*.safetensors", "*.safetensors.index.json"),
-)
+_IN_A_BUCKET = (*_CONFIG_FILES, *_SMALL_FILES, ORIGIN, "*.model", "*.safetensors", "*.safetensors.index.json")
 _LICENSE_FIELDS = ("license", "license_name", "license_link")
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?")
@@ -69,6 +67,11 @@ def model_folder(name_or_folder: str | os.PathLike[str], *, weights: bool = Fals
         return _folder(base, weights)
     except ModelError as error:
         raise ModelError(f"The base model of the adapter {name_or_folder} is not available. {error}") from None
+
+
+def has_weights(name_or_folder: str | os.PathLike[str]) -> bool:
+    """Whether the weights of `model_folder` are on this machine, so that reading them downloads nothing."""
+    return not _missing_weights(model_folder(name_or_folder))
 
 
 def adapter_folder(name_or_folder: str | os.PathLike[str], *, weights: bool = False) -> pathlib.Path | None:
@@ -205,8 +208,7 @@ def _folder(name_or_folder: str | os.PathLike[str], weights: bool) -> pathlib.Pa
         raise ModelError(f"{name} is a file. Give the folder that holds the model's config.json.")
     if not _HUB_NAME.fullmatch(name):
         raise ModelError(f"There is no model folder {name!r}.{_nearest_folder(path)}")
-    folder = _snapshot(name, weights=False)
-    return _snapshot(name, weights=True) if weights else folder
+    return _snapshot(name, weights=weights)
 
 
 def _nearest_folder(path: pathlib.Path) -> str:
@@ -256,93 +258,95 @@ def _matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
 
 @functools.cache
 def _snapshot(name: str, weights: bool) -> pathlib.Path:
-    from huggingface_hub import utils
-
-    quiet = not (weights and sys.stderr.isatty()) and not utils.are_progress_bars_disabled()
     repository, _, revision = name.partition("@")
+    folder = _snapshot(name, weights=False) if weights else None
     try:
-        if quiet:
-            utils.disable_progress_bars()
-        return _download(repository, revision or None, weights)
+        return _fetch_weights(repository, folder) if folder else _fetch_small_files(repository, revision or None)
     except Exception as error:  # The client lets its HTTP library's own exceptions through.
         raise ModelError(_explain(name, error)) from None
-    finally:
-        if quiet:
-            utils.enable_progress_bars()
 
 
-def _download(name: str, revision: str | None, weights: bool) -> pathlib.Path:
-    """Asks for files by name, as transformers does: not every mirror can list a repository."""
+def _fetch_small_files(repository: str, revision: str | None) -> pathlib.Path:
     import huggingface_hub
 
-    cached = (huggingface_hub.try_to_load_from_cache(name, file, revision=revision) for file in _CONFIG_FILES)
-    folder = next((pathlib.Path(config).parent for config in cached if isinstance(config, str)), None)
-    if folder is None:
-        # The config comes last, so that a download that fails doesn't look like a cached model the next time.
-        _fetch_all(name, revision, _SMALL_FILES)
-        _fetch_listed(name, revision)
-        config = _fetch(name, revision, "config.json") or _fetch(name, revision, "adapter_config.json")
-        if config is None:
-            raise FileNotFoundError(name)
-        folder = config.parent
-    in_cache = functools.partial(huggingface_hub.try_to_load_from_cache, name, revision=folder.name)
-    cached_by_another_program = not weights and in_cache(_CARD) is None
-    try:
-        _fetch_all(name, folder.name, _WEIGHT_FILES if weights else _SMALL_FILES)
-        if cached_by_another_program:
-            _fetch_listed(name, folder.name)
-        if weights and (index := folder / "model.safetensors.index.json").exists():
-            _fetch_all(name, folder.name, set(read_json(index).get("weight_map", {}).values()))
-    except Exception as error:
-        if not _is_out_of_reach(error) or (weights and not any(folder.glob("*.safetensors"))):
-            raise
-        unknown = [file for file in _QUIETLY_MISSED if in_cache(file) is None]
-        if unknown and not weights and not huggingface_hub.is_offline_mode():
-            console.say(f"The hub can't be asked, so {name} is used as it is cached, without {' or '.join(unknown)}.")
+    for config in _CONFIG_FILES:
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, config, revision=revision), str):
+            return _complete(repository, pathlib.Path(cached).parent)
+    # The config comes last, so that a download that fails doesn't look like a cached model the next time.
+    folder = _download(repository, revision, _SMALL_FILES)
+    _download(repository, folder.name, _CONFIG_FILES)
+    if not any((folder / config).exists() for config in _CONFIG_FILES):
+        raise FileNotFoundError(repository)
     return folder
 
 
-def _is_out_of_reach(error: Exception) -> bool:
-    """Whether the hub can't be asked from here, as opposed to a download that has failed."""
-    from huggingface_hub import errors
-
-    return _status(error) in (401, 403) or (isinstance(error, errors.LocalEntryNotFoundError) and not _status(error))
-
-
-def _fetch_listed(name: str, revision: str | None) -> None:
-    """Fetches the licences and the extra templates, whose names only a listing gives."""
+def _complete(repository: str, folder: pathlib.Path) -> pathlib.Path:
+    """Adds the small files that another program left out when it cached the model, if the hub can be asked."""
     import huggingface_hub
 
     try:
-        listed = huggingface_hub.list_repo_files(name, revision=revision)
-        _fetch_all(name, revision, _matching(listed, (*LICENSE_FILES, NAMED_TEMPLATES)))
+        _download(repository, folder.name, _SMALL_FILES)
     except Exception as error:
-        if _status(error) not in (401, 403, 404):  # A mirror may serve neither listings nor such files.
+        is_unreachable = isinstance(error, huggingface_hub.errors.LocalEntryNotFoundError) and not _status(error)
+        if not (is_unreachable or _status(error) in (401, 403)):
             raise
+    lacking = [
+        file
+        for file in _matching(_listing(repository, folder) or _QUIETLY_MISSED, _QUIETLY_MISSED)
+        if huggingface_hub.try_to_load_from_cache(repository, file, revision=folder.name) is None
+    ]
+    if lacking and not huggingface_hub.is_offline_mode():
+        console.say(f"The hub can't be asked, so {repository} is used as it is cached, without {' or '.join(lacking)}.")
+    return folder
 
 
-def _fetch_all(name: str, revision: str | None, names: Iterable[str]) -> None:
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        list(pool.map(functools.partial(_fetch, name, revision), names))
+def _fetch_weights(repository: str, folder: pathlib.Path) -> pathlib.Path:
+    """A repository may hold its weights in several forms, so only the files that will be read are asked for."""
+    if missing := _missing_weights(folder):
+        _download(repository, folder.name, [*map(glob.escape, missing), _INDEX], show_progress=True)
+    if (folder / _INDEX).exists() and (shards := _missing_weights(folder)):
+        _download(repository, folder.name, [*map(glob.escape, shards)], show_progress=True)
+    if _missing_weights(folder) and not _listing(repository, folder):
+        raise ConnectionError("the hub can't be asked for its weights.")
+    return folder
 
 
-def _fetch(name: str, revision: str | None, file: str) -> pathlib.Path | None:
-    """The file, or None if the repository has none of that name."""
+def _missing_weights(folder: pathlib.Path) -> list[str]:
+    if not (folder / "config.json").exists():
+        needed = ["adapter_model.safetensors"]
+    elif (folder / _INDEX).exists() and not (folder / "model.safetensors").exists():
+        needed = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+    else:
+        needed = ["model.safetensors"]
+    return [name for name in needed if not (folder / name).exists()]
+
+
+def _download(
+    repository: str, revision: str | None, patterns: Sequence[str], *, show_progress: bool = False
+) -> pathlib.Path:
+    """Returns the folder of a commit. If the hub can't list its files, that is whatever the cache has of it."""
     import huggingface_hub
-    from huggingface_hub import errors
+    from huggingface_hub import utils
 
-    if cached := huggingface_hub.try_to_load_from_cache(name, file, revision=revision):
-        return pathlib.Path(cached) if isinstance(cached, str) else None
+    with contextlib.nullcontext() if show_progress and sys.stderr.isatty() else utils.disable_progress_bars():
+        folder = huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=list(patterns))
+    return pathlib.Path(folder)
+
+
+def _listing(repository: str, folder: pathlib.Path) -> list[str]:
+    """The files that the hub has at the commit in `folder`. It is empty if the hub has never listed them."""
+    import huggingface_hub
+
     try:
-        return pathlib.Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
-    except errors.EntryNotFoundError as error:
-        if _status(error) == 404:
-            return None
-        raise
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(repository, revision=folder.name)]
+    except huggingface_hub.errors.CachedRepoTreeNotFoundError:
+        return []
 
 
 def _status(error: BaseException) -> int | None:
-    return getattr(getattr(error, "response", None) or getattr(error.__cause__, "response", None), "status_code", None)
+    """The HTTP status behind an error of the client, if the hub answered at all."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", None)
 
 
 def _explain(name: str, error: BaseException) -> str:
