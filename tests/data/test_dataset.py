@@ -9,6 +9,7 @@ from etils import epath
 
 from trainer.data import HeldOut, InMemory, ModelColumn, Preference
 from trainer.errors import DataError
+from trainer.train.datasets import Datasets
 
 
 def numbers(count, start=0):
@@ -86,7 +87,8 @@ def test_an_edit_anywhere_in_a_list_is_noticed(transforms):
         ).dataset
 
     assert load(None).fingerprint == load(None).fingerprint != load(301).fingerprint
-    assert load(None).former_fingerprint == load(301).former_fingerprint
+    before, after = (Datasets.load(load(edited).pipeline, None).former_hashes() for edited in (None, 301))
+    assert before and before.keys() == after.keys()  # An earlier release saw only a sample.
 
 
 def test_a_saved_model_column_is_reused_only_while_read_gives_the_same(tmp_path):

@@ -95,7 +95,7 @@ def _trainer(saved: SavedRun, paths: list[str]) -> Trainer:
     datasets, trained_on = trainer.datasets, saved.record["data"]
     if not datasets.evals:
         raise ConfigError(f"{saved.directory} had no evaluation data. Name a file: python -m trainer eval RUN FILE")
-    if datasets.fingerprint != datasets.former_hashes.get(trained_on, trained_on):
+    if datasets.fingerprint != trained_on and trained_on not in datasets.former_hashes():
         train = datasets.by_split.get("train")
         if train and any(dataset.fingerprint == train.fingerprint for dataset in datasets.evals.values()):
             raise ConfigError("the training data has changed, so the run's held-out rows are not known. Name a FILE.")

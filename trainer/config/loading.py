@@ -117,6 +117,12 @@ def _find(name: str) -> pathlib.Path:
     raise ConfigError(f"there is no config file {name!r}. {suggest(name, [*nearby, *shipped])}")
 
 
+def raised_at(error: BaseException) -> str:
+    """The file and line that raised an error, for a message that is printed without a traceback."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{frame.filename}, line {frame.lineno}"
+
+
 def _explain(error: Exception, file: pathlib.Path) -> str:
     """The error, after the innermost line of the user's own code that led to it."""
     if isinstance(error, SyntaxError) and error.filename:

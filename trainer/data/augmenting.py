@@ -1,17 +1,18 @@
 """Applies transforms to a data set, so that its examples can be drawn anew in every epoch."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from trainer.data.cache.example_store import ExampleStore
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import Augmented, Computed, Dataset
 from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally
+from trainer.data.hashing import contents_digest
+from trainer.data.readers import Record
 from trainer.data.sources import Source, transform_record
-from trainer.data.transforms import Transforms, contents_digest, generator
+from trainer.data.transforms import Transforms, generator
 from trainer.errors import ConfigError, DataError
 from trainer.system import console, files
 
@@ -20,58 +21,28 @@ _MOST_EXAMPLES_OF_A_ROW = 32
 _MOST_DRAWS = 32
 
 
-@dataclasses.dataclass(frozen=True)
-class Drawn(Sequence[Any]):
-    """N examples that can be indexed past their end, as `Dataset.is_random` describes.
-
-    Attributes:
-        length: N.
-        make: Gives an example by its number and the epoch. With None as the epoch, it draws nothing.
-    """
-
-    length: int
-    make: Callable[[int, int | None], Any]
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, index: Any) -> Any:
-        lap, number = divmod(int(index), self.length)
-        return self.make(number, lap - 1 if lap > 0 else None)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self.make(number, None) for number in range(self.length))
-
-
 def with_transforms(dataset: Dataset, transforms: Transforms) -> Dataset:
     """Applies the transforms to the examples as they are read. Filters are applied now, to all of them."""
     if not transforms:
         return dataset
-    examples, length, seed, was_random = (
-        dataset.examples,
-        len(dataset.examples),
-        dataset.pipeline.seed,
-        dataset.is_random,
-    )
+    examples, seed = dataset.examples, dataset.pipeline.seed
     transforms.check((examples[number], f"record {number}") for number in dataset.numbers.tolist())
 
-    def make(number: int, epoch: int | None) -> Any:
-        if epoch is None:
-            return transforms.apply(examples[number], f"record {number}")
-        example = examples[number + (epoch + 1) * length if was_random else number]
+    def without_draws(number: int) -> object:
+        return transforms.apply(examples[number], f"record {number}")
+
+    def draw(number: int, epoch: int) -> object:
+        example = examples[int(dataset.index(number, epoch))]
         if (drawn := transforms.apply(example, f"record {number}", generator(seed, epoch, number))) is None:
             raise DataError(f"record {number} passed the filters once, and fails them in epoch {epoch + 1}.")
         return drawn
 
-    if transforms.has("filter"):
-        dataset = _filtered(dataset, transforms.split()[0])
-    dataset = dataclasses.replace(
-        dataset, examples=Drawn(length, make), is_random=was_random or transforms.has("random")
-    )
-    if dataset.is_random:  # The feed's fingerprint covers the draws.
-        return dataset
-    sample = [dataset.examples[number] for number in dataset.numbers[evenly_spaced(len(dataset))]]
-    return dataclasses.replace(dataset, fingerprint=files.digest(dataset.fingerprint, contents_digest(sample)))
+    result = _filtered(dataset, transforms.split()[0]) if transforms.has("filter") else dataset
+    result = dataclasses.replace(result, examples=Computed(len(examples), without_draws))
+    if transforms.has("random") or isinstance(dataset, Augmented):
+        return Augmented.of(result, draw)  # Its feed's fingerprint covers the draws.
+    sample = [result.examples[number] for number in result.numbers[evenly_spaced(len(result))]]
+    return dataclasses.replace(result, fingerprint=files.digest(result.fingerprint, contents_digest(sample)))
 
 
 def evenly_spaced(length: int) -> range:
@@ -93,7 +64,7 @@ def _keeping(dataset: Dataset, parts: Sequence[np.ndarray], tally: Tally) -> Dat
     """The data set with only these examples in use. `tally` has counted the others."""
     if not all(len(part) for part in parts):
         raise DataError("\n  ".join(["no example is left to use.", *tally.lines()]))
-    return dataclasses.replace(dataset, parts=tuple(parts), notes=(*dataset.notes, *tally.lines()))
+    return dataclasses.replace(dataset, parts=tuple(parts)).with_notes(*tally.lines())
 
 
 class Reencoding:
@@ -102,9 +73,9 @@ class Reencoding:
     The cached examples, which are made without the random transforms, decide how many examples each row has.
     """
 
-    def __init__(self, examples: Sequence[Example], seed: int) -> None:
-        self._examples, self._seed = examples, seed
-        self._rows: list[tuple[Any, Transforms, Encoder]] = []
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._rows: list[tuple[Record, Transforms, Encoder]] = []
         self._row_of = np.empty(0, int)
 
     def add(self, source: Source, store: ExampleStore, encoder: Encoder) -> None:
@@ -129,9 +100,7 @@ class Reencoding:
                 tally.count(f"dropped: the random transforms left no example in {_MOST_DRAWS} draws")
         return _keeping(dataset, [part[~np.isin(self._row_of[part], skipped)] for part in dataset.parts], tally)
 
-    def __call__(self, number: int, epoch: int | None) -> Example:
-        if epoch is None:
-            return self._examples[number]
+    def __call__(self, number: int, epoch: int) -> Example:
         row = int(self._row_of[number])
         rng = generator(self._seed, epoch, row)
         examples = self._draw(row, rng) or self._draw(row, generator(self._seed, 0, row))  # `usable` has tried this.

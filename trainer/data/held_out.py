@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import Dataset, fields_of
+from trainer.data.pipeline import Pipeline, learned_from
 from trainer.errors import ConfigError, check_at_least_one
 
 __all__ = ["HeldOut"]
@@ -38,23 +39,32 @@ class HeldOut:
             raise ConfigError(f"share must lie between 0 and 1, not {self.share}.")
         check_at_least_one(self, "batch_size", "max_examples")
 
-    def take_from(self, train: Dataset) -> tuple[Dataset, Dataset]:
-        """Returns the examples that are left to train on, and those to evaluate."""
-        held = None
-        if self.path is None and self.source is None:
-            train, held = train.split(min(self.max_examples, max(1, round(self.share * len(train)))))
-        train = train.pipeline.learn_from(train)
-        batch_size = self.batch_size or train.pipeline.batch_size
-        pipeline = dataclasses.replace(train.pipeline.for_evaluation(), batch_size=batch_size)
-        if held is not None:
-            by = pipeline.grouped_by
-            note = f"held out from the training data, by {by}; set eval_ds.path to use a file, or eval_ds=None"
-            # The pipeline must not load its source again: that may be a mixture, or a stream without end.
-            held = vars(pipeline)["dataset"] = dataclasses.replace(
-                train, parts=held.parts, pipeline=pipeline, notes=(note,), is_random=False, is_partial=False
-            )
-            return train, held
+    @property
+    def splits(self) -> bool:
+        """Whether the examples are taken out of the training data."""
+        return self.path is None and self.source is None
+
+    def take_from(self, train: Dataset[Pipeline]) -> tuple[Dataset, Dataset]:
+        """Returns the examples that are left to train on, once their pipeline has learned, and those to evaluate."""
+        if not self.splits:
+            train = learned_from(train)
+            return train, self.read_like(train.pipeline)
+        train, numbers = train.split(min(self.max_examples, max(1, round(self.share * len(train)))))
+        train = learned_from(train)
+        pipeline = self._for_evaluation(train.pipeline)
+        by = pipeline.grouped_by
+        note = f"held out from the training data, by {by}; set eval_ds.path to use a file, or eval_ds=None"
+        held: Dataset = Dataset(**fields_of(train) | {"pipeline": pipeline, "parts": (numbers,), "notes": (note,)})
+        # The pipeline must not load its source again: that may be a mixture, or a stream without end.
+        vars(pipeline)["dataset"] = held
+        return train, held
+
+    def read_like(self, pipeline: Pipeline) -> Dataset:
+        """Loads `path` or `source` as `pipeline` loads its own data."""
         if not hasattr(pipeline, "source"):
             raise ConfigError(f"{type(pipeline).__name__} takes no path or source: make eval_ds a pipeline of its own.")
         changes: dict[str, Any] = {"path": self.path, "source": self.source}
-        return train, dataclasses.replace(pipeline, **changes).dataset
+        return dataclasses.replace(self._for_evaluation(pipeline), **changes).dataset
+
+    def _for_evaluation(self, pipeline: Pipeline) -> Pipeline:
+        return dataclasses.replace(pipeline.for_evaluation(), batch_size=self.batch_size or pipeline.batch_size)

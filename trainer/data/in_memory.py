@@ -12,14 +12,14 @@ import jax
 
 from trainer.core.marks import MayChange
 from trainer.core.trees import Tree
-from trainer.data.augmenting import Drawn, evenly_spaced, with_transforms
-from trainer.data.dataset import Collate, Concatenation, Dataset
+from trainer.data.augmenting import evenly_spaced, with_transforms
+from trainer.data.dataset import Augmented, Collate, Concatenation, Dataset, Indexable
+from trainer.data.hashing import contents_digest
 from trainer.data.layouts.stacked import as_arrays, in_microbatches, records_digest, stack
 from trainer.data.pipeline import Pipeline
 from trainer.data.prediction import Predictor, TrainedModel
 from trainer.data.predictors import array_predictor
-from trainer.data.sources import Indexable
-from trainer.data.transforms import Transforms, contents_digest
+from trainer.data.transforms import Transforms
 from trainer.errors import ConfigError, DataError, check_at_least_one
 from trainer.system import files
 
@@ -56,17 +56,13 @@ class InMemory(Pipeline):
         check_at_least_one(self, "microbatch_size")
 
     def load(self) -> Dataset:
-        sources = [self._open(data) for data in self._sources(self.data)]
-        fingerprint = hashlib.sha256()
-        for source in sources:
-            for contents in self._contents(source):
-                fingerprint.update(contents)
-        joined = Concatenation(sources)
-        dataset = Dataset(pipeline=self, examples=joined, parts=joined.parts, fingerprint=fingerprint.hexdigest())
-        if any(_has_stage(source, "RandomMap") for source in sources):
-            examples = Drawn(len(joined), functools.partial(_in_epoch, joined))
-            dataset = dataclasses.replace(dataset, examples=examples, is_random=True)
-        return self._known_by_every_record(with_transforms(dataset, Transforms.of(self.transforms)), sources)
+        sources = self._open_all()
+        dataset = self._table_of(sources)
+        sampled = [rows for rows in sources if not isinstance(rows, _Columns) and evenly_spaced(len(rows)).step > 1]
+        if not sampled:
+            return dataset
+        every_record = records_digest(rows[number] for rows in sampled for number in range(len(rows)))
+        return dataclasses.replace(dataset, fingerprint=files.digest(dataset.fingerprint, every_record))
 
     def learn_from(self, train: Dataset) -> Dataset:
         drawing = [data for data in self._sources(self.data) if _has_stage(data, "RandomMap")]
@@ -88,6 +84,9 @@ class InMemory(Pipeline):
         like = self._open(self._sources(self.data)[0])[0]
         return array_predictor(model, self.microbatch_size or self.batch_size, self._transform_input, like)
 
+    def _open_all(self) -> list[Indexable]:
+        return [self._open(data) for data in self._sources(self.data)]
+
     def _open(self, data: Any) -> Indexable:
         source = _Columns(data, numeric=not self.transforms) if isinstance(data, Mapping) else data
         if not isinstance(source, Indexable):
@@ -100,14 +99,17 @@ class InMemory(Pipeline):
             raise DataError("data has gaps where its `.filter()` drops a record. Put the filter in `transforms`.")
         return source
 
-    def _known_by_every_record(self, dataset: Dataset, sources: Sequence[Indexable]) -> Dataset:
-        """Adds to the fingerprint the sources of which it has only a sample."""
-        sampled = [each for each in sources if not isinstance(each, _Columns) and evenly_spaced(len(each)).step > 1]
-        if not sampled:
-            return dataset
-        whole = records_digest(source[number] for source in sampled for number in range(len(source)))
-        fingerprint = files.digest(dataset.fingerprint, whole)
-        return dataclasses.replace(dataset, fingerprint=fingerprint, former_fingerprint=dataset.fingerprint)
+    def _table_of(self, sources: Sequence[Indexable]) -> Dataset:
+        """The transformed records. Of a long list, the fingerprint covers only a sample."""
+        fingerprint = hashlib.sha256()
+        for source in sources:
+            for contents in self._contents(source):
+                fingerprint.update(contents)
+        joined = Concatenation(sources)
+        dataset = Dataset(pipeline=self, examples=joined, parts=joined.parts, fingerprint=fingerprint.hexdigest())
+        if any(_has_stage(source, "RandomMap") for source in sources):
+            dataset = Augmented.of(dataset, functools.partial(_in_epoch, joined))
+        return with_transforms(dataset, Transforms.of(self.transforms))
 
     def _contents(self, source: Any) -> Iterator[bytes]:
         """The whole of arrays, or a sample of a source's records."""
@@ -146,7 +148,7 @@ def _has_stage(source: object, *kinds: str) -> bool:
     return is_one or any(_has_stage(parent, *kinds) for parent in source.parents)
 
 
-def _in_epoch(sources: Concatenation, number: int, epoch: int | None) -> Any:
+def _in_epoch(sources: Concatenation, number: int, epoch: int) -> Any:
     """A grain dataset draws anew when it is indexed past its end, as it is by its own `repeat`."""
     source, place = sources.locate(number)
-    return source[place + epoch * len(source) if epoch and _has_stage(source, "RandomMap") else place]
+    return source[place + epoch * len(source) if _has_stage(source, "RandomMap") else place]

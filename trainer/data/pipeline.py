@@ -14,9 +14,8 @@ from trainer.core.marks import MayChange
 from trainer.core.subclassing import Subclassable
 from trainer.core.trees import Tree
 from trainer.data.augmenting import with_transforms
-from trainer.data.dataset import Collate, Dataset, Numbers
+from trainer.data.dataset import Collate, Dataset, Numbers, TrainingData
 from trainer.data.feed import Feed, InitialModel
-from trainer.data.indexed import IndexedFeed
 from trainer.data.model_columns import ModelColumn, wanted, with_columns
 from trainer.data.prediction import Predictor, TrainedModel
 from trainer.data.predictors import array_predictor
@@ -24,7 +23,7 @@ from trainer.data.transforms import Transform, Transforms
 from trainer.errors import ConfigError, DataError
 from trainer.system import devices
 
-__all__ = ["InitialModel", "Pipeline"]
+__all__ = ["Pipeline"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,7 +83,7 @@ class Pipeline(Subclassable):
     def learn_from(self, train: Dataset) -> Dataset:
         """Learns what must not depend on the held-out examples, such as a codebook, and returns `train` with it.
 
-        Evaluation uses the result's pipeline. If there is nothing left to learn, return `train` itself.
+        It is called once, after the split. Evaluation uses the result's pipeline.
         """
         return train
 
@@ -101,7 +100,15 @@ class Pipeline(Subclassable):
 
     def feed(self, train: Dataset) -> Feed:
         """Returns what makes the training batches from `train`, the examples that were not held out."""
-        return IndexedFeed(train, self.num_workers)
+        return self.training_data(train).feed()
+
+    def training_data(self, train: Dataset) -> TrainingData:
+        """Returns the table `train` itself or, for a pipeline that streams, the stream that starts with it."""
+        return train
+
+    def as_table(self) -> Self:
+        """Returns this pipeline or, if it streams, one that loads all of the same examples."""
+        return self
 
     def for_evaluation(self) -> Self:
         """Returns this pipeline without what only training uses: shuffling, mixing and random transforms."""
@@ -133,24 +140,19 @@ class Pipeline(Subclassable):
 
     @functools.cached_property
     def dataset(self) -> Dataset:
-        """The loaded and transformed examples."""
+        """The loaded and transformed examples. Of a stream, these are only the first."""
         dataset = self.load()
         return dataset if self._load_applies_transforms else with_transforms(dataset, Transforms.of(self.transforms))
 
     def __iter__(self) -> Iterator[Tree]:
         """Gives batches without end, so that you can look at them in a notebook."""
-        dataset = self.dataset.pipeline.learn_from(self.dataset)
-        collate = dataset.collator(devices.current().count)
-        return iter(dataset.updates().map(lambda numbers: collate(numbers).arrays))
+        train = learned_from(self.dataset)
+        return train.pipeline.training_data(train).arrays(devices.current().count)
 
     @property
     def element_spec(self) -> Tree:
         """The shapes of a batch, as `TrainStep.init` takes them."""
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), next(iter(self)))
-
-    def _read_whole(self) -> Self:
-        """For a pipeline that streams, the same pipeline with all of its examples loaded."""
-        return self
 
     def _transform_input(self, values: Any, origin: str) -> Any:
         """Applies the transforms that prediction uses. Filters are left out, because every row gets a prediction."""
@@ -167,3 +169,12 @@ class Pipeline(Subclassable):
         if not isinstance(given, list | tuple) or len(given) != len(self.weights):
             raise ConfigError(f"weights has {len(self.weights)} entries, so it needs a list of as many sources.")
         return list(given)
+
+
+def learned_from(train: Dataset[Pipeline]) -> Dataset:
+    """The training examples, once their pipeline has learned from them."""
+    pipeline = train.pipeline
+    learned = pipeline.learn_from(train)
+    if learned.examples is not train.examples and getattr(pipeline, "streaming", False):
+        raise ConfigError(f"{type(pipeline).__name__} can't stream, since its `learn_from` changes the examples.")
+    return learned

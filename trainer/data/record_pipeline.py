@@ -10,16 +10,16 @@ import numpy as np
 
 from trainer.core.marks import Location, MayChange, marked_fields
 from trainer.data import readers
-from trainer.data.augmenting import Drawn, Reencoding
+from trainer.data.augmenting import Reencoding
 from trainer.data.cache.entries import Entry
 from trainer.data.cache.example_store import ExampleStore, open_store, temporary_store
-from trainer.data.cache.key import NotDataError, describe, is_ours, package_digest
-from trainer.data.dataset import Concatenation, Dataset
+from trainer.data.dataset import Augmented, Concatenation, Dataset, Indexable
 from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally
+from trainer.data.hashing import NotDataError, describe, is_ours, package_digest
 from trainer.data.pipeline import Pipeline
 from trainer.data.readers import FileFormat, Record
-from trainer.data.sources import Files, Indexable, Source, class_names_of
+from trainer.data.sources import Files, Source, class_names_of
 from trainer.data.transforms import Transforms
 from trainer.errors import ConfigError, DataError
 from trainer.system import files
@@ -137,10 +137,10 @@ class RecordPipeline(Pipeline):
         )
         if not self._row_transforms.has("random"):
             return dataset
-        draw = Reencoding(examples, self.seed)
+        draw = Reencoding(self.seed)
         for source, store in zip(sources, stores, strict=True):
             draw.add(source, store, self.learned.encoder(source.records()))
-        return draw.usable(dataclasses.replace(dataset, examples=Drawn(len(examples), draw), is_random=True))
+        return Augmented.of(draw.usable(dataset), draw)
 
     def _open_sources(self) -> list[Source]:
         if self.source is not None:

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 from etils import epath
 
-from trainer.data.cache.key import describe
+from trainer.data.dataset import Indexable
 from trainer.data.example import Tally
+from trainer.data.hashing import describe
 from trainer.data.readers import FileFormat, Record
 from trainer.data.readers.columnar import class_names
 from trainer.data.readers.data_file import Bookmark, DataFile, PassedOver
@@ -18,15 +19,6 @@ from trainer.data.readers.formats import rows_of
 from trainer.data.transforms import Transforms
 from trainer.errors import DataError
 from trainer.system import console, files
-
-
-@runtime_checkable
-class Indexable(Protocol):
-    """A list, a grain source, a Hugging Face data set or anything else that gives its items by number."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, number: int, /) -> Any: ...
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,20 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from trainer.core.trees import Tree
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import Dataset, Indexable, TrainingData
 from trainer.data.example import Tally
-from trainer.data.feed import Batch, Feed
+from trainer.data.feed import Batch
 from trainer.data.in_memory import InMemory
 from trainer.data.layouts.stacked import in_microbatches, stack
-from trainer.data.sources import Indexable
 from trainer.data.streams.cursors import opener, rewindable
-from trainer.data.streams.feed import Part, StreamFeed
+from trainer.data.streams.feed import DataStream, MakeBatch, StreamSource
 from trainer.data.streams.windows import FIRST_ROWS, all_rows, first_rows
 from trainer.data.transforms import Transforms
 from trainer.errors import check_at_least_one
@@ -56,44 +55,47 @@ class Stream(InMemory):
         object.__setattr__(self, "data", rewindable(self.data, FIRST_ROWS, is_mixture=self.weights is not None))
 
     def load(self) -> Dataset:
-        return dataclasses.replace(super().load(), is_partial=self.streaming)
+        return self._table_of(self._open_all()) if self.streaming else super().load()
 
-    def feed(self, train: Dataset) -> Feed:
-        if not self.streaming:
-            return super().feed(train)
-        convert = functools.partial(_examples_of, Transforms.of(self.transforms))
-        parts = [Part(rows, opener(rows), convert) for rows in self._sources(self.data)]
-        return StreamFeed(train, parts, self._batch_maker)
+    def training_data(self, train: Dataset) -> TrainingData:
+        return _ArrayStream(train, self._sources(self.data)) if self.streaming else train
+
+    def as_table(self) -> Self:
+        return dataclasses.replace(self, streaming=False) if self.streaming else self
 
     def for_evaluation(self) -> Self:
-        return dataclasses.replace(super().for_evaluation(), streaming=False)
-
-    def __iter__(self) -> Iterator[Tree]:
-        return iter(feed) if isinstance(feed := self.feed(self.dataset), StreamFeed) else super().__iter__()
+        return super().for_evaluation().as_table()
 
     def _open(self, data: Any) -> Indexable:
         rows = (first_rows if self.streaming else all_rows)(opener(data))
         return super()._open([row for row in rows if row is not None])  # grain's `filter` leaves such gaps.
 
-    def _known_by_every_record(self, dataset: Dataset, sources: Sequence[Indexable]) -> Dataset:
-        """While streaming, `sources` are only the first records, and it is the feed that knows the rest."""
-        return dataset if self.streaming else super()._known_by_every_record(dataset, sources)
 
-    def _read_whole(self) -> Self:
-        return dataclasses.replace(self, streaming=False)
+@dataclasses.dataclass(frozen=True)
+class _ArrayStream(DataStream):
+    """Streams each of `data`, and stacks the transformed records."""
 
-    def _batch_maker(self, shards: int, blanks: dict[str, np.ndarray]) -> Callable[[Sequence[Any]], Batch]:
-        columns = {name: np.zeros((self.batch_size, *blank.shape), blank.dtype) for name, blank in blanks.items()}
+    data: Sequence[object]
 
-        def make(records: Sequence[Any]) -> Batch:
+    def sources(self) -> list[StreamSource]:
+        convert = functools.partial(_examples_of, Transforms.of(self.start.pipeline.transforms))
+        return [StreamSource(rows, opener(rows), convert) for rows in self.data]
+
+    def batch_maker(self, shards: int, blanks: Mapping[str, np.ndarray]) -> MakeBatch:
+        pipeline = self.start.pipeline
+        columns = {name: np.zeros((pipeline.batch_size, *blank.shape), blank.dtype) for name, blank in blanks.items()}
+
+        def make(records: Sequence[Tree]) -> Batch:
             gather = functools.partial(stack, records)
-            return in_microbatches(gather, self.microbatch_size, columns)(np.arange(len(records)))
+            return in_microbatches(gather, pipeline.microbatch_size, columns)(np.arange(len(records)))
 
         return make
 
 
 def _examples_of(
-    transforms: Transforms, record: Any, origin: str, rng: np.random.Generator | None, tally: Tally
-) -> list[Any]:
+    transforms: Transforms, record: Tree, origin: str, rng: np.random.Generator | None, tally: Tally
+) -> list[Tree]:
     tally.rows += 1
-    return [] if record is None or (record := transforms.apply(record, origin, rng, tally)) is None else [record]
+    if record is not None:
+        record = transforms.apply(record, origin, rng, tally)
+    return [] if record is None else [record]

@@ -10,11 +10,9 @@ from etils import epath
 
 from trainer.core.from_root import from_root, is_given
 from trainer.core.marks import Location, MayChange
-from trainer.core.trees import Tree
 from trainer.data.chat.tokenizer import Tokenizer
-from trainer.data.dataset import Collate, Dataset
+from trainer.data.dataset import Collate, Dataset, TrainingData
 from trainer.data.example import Example, Tally
-from trainer.data.feed import Feed
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.layouts.packing import Packer
 from trainer.data.layouts.rows import Arrays, PackedRows, Rows
@@ -24,7 +22,7 @@ from trainer.data.readers import Record
 from trainer.data.record_pipeline import RecordPipeline
 from trainer.data.sources import Source
 from trainer.data.streams.cursors import opener, rewindable
-from trainer.data.streams.records import start_of, stream_feed
+from trainer.data.streams.records import RecordStream, start_of
 from trainer.data.streams.windows import FIRST_ROWS, all_rows
 from trainer.errors import ConfigError, check_at_least_one
 from trainer.system import devices
@@ -75,6 +73,9 @@ class TokenPipeline(RecordPipeline):
     layout: ClassVar[PackedRows] = PackedRows()
     """How examples are arranged in the arrays of a microbatch."""
 
+    can_stream: ClassVar[bool] = True
+    """Whether `streaming` is allowed. A stream calls neither `collator` nor `prepare`, which take a whole table."""
+
     tokenizer: Location[str | None] = from_root("model.pretrained", None)
     add_tokens: Sequence[str] = from_root("model.add_tokens", ())
     chat_template: str | None = None
@@ -92,30 +93,30 @@ class TokenPipeline(RecordPipeline):
                 raise ConfigError(f"{name} must be at least {least}, not {value}.")
         if self.streaming:
             check_at_least_one(self, "shuffle_buffer")
-            for name in ("collator", "feed", "learn_from", "prepare"):
-                if getattr(type(self), name) is not getattr(TokenPipeline, name):
-                    raise ConfigError(f"{type(self).__name__} can't stream, since its `{name}` needs all the examples.")
+            if not self.can_stream:
+                raise ConfigError(f"{type(self).__name__} can't stream, since it needs all of its examples at once.")
             object.__setattr__(self, "source", rewindable(self.source, FIRST_ROWS, is_mixture=self.weights is not None))
 
     def sources(self) -> list[Source]:
         """Opens the data. With `streaming`, these hold only the first rows, and the feed reads the rest."""
         return self._first_rows if self.streaming else super().sources()
 
-    def load(self) -> Dataset:
-        return dataclasses.replace(super().load(), is_partial=self.streaming)
-
-    def feed(self, train: Dataset) -> Feed:
+    def training_data(self, train: Dataset) -> TrainingData:
         if not self.streaming:
-            return super().feed(train)
-        return stream_feed(train, self._open_sources(), self.sources(), in_blocks=self.shuffle and self.shuffle_blocks)
+            return train
+        return RecordStream(train, self._whole_sources, self.sources(), self._reads_in_blocks)
+
+    def as_table(self) -> Self:
+        if not self.streaming:
+            return self
+        if self.source is None:
+            return dataclasses.replace(self, streaming=False)
+        rows = [all_rows(opener(source)) for source in self._sources(self.source)]
+        return dataclasses.replace(self, streaming=False, source=rows[0] if self.weights is None else rows)
 
     def for_evaluation(self) -> Self:
         pipeline = super().for_evaluation()
         return dataclasses.replace(pipeline, streaming=False) if self.streaming else pipeline
-
-    def __iter__(self) -> Iterator[Tree]:
-        feed = self.learned.feed(self.dataset) if self.streaming else None
-        return iter(feed) if isinstance(feed, Iterable) else super().__iter__()
 
     @functools.cached_property
     def loaded_tokenizer(self) -> Tokenizer:
@@ -174,8 +175,7 @@ class TokenPipeline(RecordPipeline):
 
         assert dataset.sizes is not None
         numbers = dataset.numbers
-        every = None if dataset.is_random else map(fetch, numbers)
-        batcher = self.batcher(fetch(numbers[0]), dataset.sizes[numbers], shards, every)
+        batcher = self.batcher(fetch(numbers[0]), dataset.sizes[numbers], shards, dataset.every_example())
         return lambda indexes: batcher([fetch(index) for index in indexes])
 
     def predictor(self, model: TrainedModel) -> Predictor:
@@ -232,15 +232,17 @@ class TokenPipeline(RecordPipeline):
     def export(self, folder: epath.Path) -> None:
         self.loaded_tokenizer.save(folder, beside_own_model=not is_given(self, "tokenizer"))
 
+    @property
+    def _reads_in_blocks(self) -> bool:
+        return self.shuffle and self.shuffle_blocks
+
+    @functools.cached_property
+    def _whole_sources(self) -> list[Source]:
+        return self._open_sources()
+
     @functools.cached_property
     def _first_rows(self) -> list[Source]:
-        return [start_of(source, in_blocks=self.shuffle and self.shuffle_blocks) for source in self._open_sources()]
-
-    def _read_whole(self) -> Self:
-        if self.source is None:
-            return dataclasses.replace(self, streaming=False)
-        rows = [all_rows(opener(source)) for source in self._sources(self.source)]
-        return dataclasses.replace(self, streaming=False, source=rows[0] if self.weights is None else rows)
+        return [start_of(source, in_blocks=self._reads_in_blocks) for source in self._whole_sources]
 
     def _input_ids(self) -> Iterator[np.ndarray]:
         return (ids for each in self.dataset.examples for name, ids in each.tokens.items() if "input_ids" in name)

@@ -2,18 +2,17 @@
 
 import copy
 import dataclasses
-import hashlib
 import inspect
 import itertools
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self, TypeAlias
 
 import grain
-import jax
 import numpy as np
 
-from trainer.data.example import Example, Tally
+from trainer.config.loading import raised_at
+from trainer.data.example import Tally
+from trainer.data.hashing import contents_digest
 from trainer.errors import ConfigError, DataError
 
 Transform: TypeAlias = grain.transforms.Map | grain.transforms.RandomMap | grain.transforms.Filter | Callable[..., Any]
@@ -86,12 +85,10 @@ class Transforms:
             try:
                 result = step.function(record, rng) if step.kind == "random" else step.function(record)
             except Exception as error:
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                skipped = rng is None and any(each.kind == "random" for each in self.steps[: self.steps.index(step)])
+                skipped = rng is None and Transforms(self.steps[: self.steps.index(step)]).has("random")
                 advice = " It must also work without the random transforms before it." if skipped else ""
                 raise DataError(
-                    f"{origin}: {step.name} raised {type(error).__name__}: {error} "
-                    f"({frame.filename}, line {frame.lineno}).{advice}"
+                    f"{origin}: {step.name} raised {type(error).__name__}: {error} ({raised_at(error)}).{advice}"
                 ) from error
             if step.kind != "filter":
                 if (record := result) is None:
@@ -125,24 +122,6 @@ class Transforms:
 def generator(seed: int, epoch: int, number: int) -> np.random.Generator:
     """The random numbers of one record in one epoch. They depend on nothing else."""
     return np.random.default_rng([seed % 2**32, epoch, number])
-
-
-def contents_digest(value: object) -> str:
-    """A hash of the numbers, text and images in a record or an example. Other objects are left out."""
-    digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(_contents(value)):
-        if (array := np.asarray(leaf)).dtype != object:
-            digest.update(repr(array.shape).encode() + array.tobytes())
-    return digest.hexdigest()
-
-
-def _contents(value: object) -> object:
-    if isinstance(value, Example):  # Of its `info`, only the images' hashes count. The rest may hold paths.
-        hashes = [image.get("digest") for image in value.info.get("images", ()) if isinstance(image, dict)]
-        return [dict(value.tokens), dict(value.values), hashes]
-    if isinstance(value, list | tuple):
-        return [_contents(item) for item in value]
-    return [_contents(item) for item in value.values()] if isinstance(value, dict) else value
 
 
 def _step(index: int, transform: Any) -> Step:

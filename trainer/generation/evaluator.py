@@ -11,11 +11,10 @@ import numpy as np
 from trainer.core.from_root import from_root, is_given
 from trainer.core.marks import MayChange
 from trainer.data.chat.prompts import tokenizer_of
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import Dataset, Indexable
 from trainer.data.example import Tally
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
-from trainer.data.sources import Indexable
 from trainer.data.tasks.chat_pipeline import reads_chats
 from trainer.data.tasks.completion_pipeline import CompletionPipeline
 from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like

@@ -146,10 +146,8 @@ def _models_with(field: str, fields: Mapping[str, Any], values: tuple[Any, ...])
 
 def _longest_example(plan: Plan) -> int:
     """In tokens, or 0 for data without them."""
-    train = plan.trainer.datasets.by_split.get("train")
-    if train is None or train.sizes is None:
-        return 0
-    return train.pipeline.largest_size if train.is_partial else int(train.sizes.max())
+    training = plan.trainer.datasets.training
+    return 0 if training is None else training.largest_size
 
 
 def _powers_of_two_below(size: int, least: int) -> list[int]:

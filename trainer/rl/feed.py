@@ -13,9 +13,8 @@ import numpy as np
 from trainer.core.context import Context
 from trainer.core.marks import MayChange
 from trainer.core.microbatches import Microbatches, each_microbatch
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import Dataset, IndexedFeed
 from trainer.data.feed import Batch, CurrentModel, Feed, Launch, Position
-from trainer.data.indexed import IndexedFeed
 from trainer.data.tasks.prompts import Prompt, Prompts
 from trainer.errors import ConfigError, TrainingError, check_at_least_one
 from trainer.generation.turns import sampled_turn, stand_in_turn
@@ -126,7 +125,7 @@ class _Rounds:
         assert dataset.sizes is not None
         sizes = dataset.sizes[dataset.numbers]
         self._batcher = GroupBatcher(
-            np.append(sizes, [1, pipeline.max_length]) if dataset.is_random else sizes,
+            np.append(sizes, [1, pipeline.max_length]) if dataset.every_example() is None else sizes,
             groups=pipeline.batch_size,
             group_size=settings.num_generations,
             max_new_tokens=settings.max_new_tokens,

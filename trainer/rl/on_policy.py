@@ -6,15 +6,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from trainer.core.marks import MayChange
 from trainer.data.chat.rows import Row, has_answer, with_empty_answer
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import Dataset, IndexedFeed
 from trainer.data.example import Example, Tally
 from trainer.data.feed import Batch, Feed, Launch
-from trainer.data.indexed import IndexedFeed
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.readers import Record
 from trainer.data.tasks.sft import SFT
@@ -51,6 +51,8 @@ class OnPolicy(SamplingSettings, SFT):
         >>> len(pipeline.dataset)
         1
     """
+
+    can_stream: ClassVar[bool] = False
 
     sampled_share: float = 1.0
     temperature: float = 1.0
@@ -149,8 +151,7 @@ class _OnPolicyFeed(IndexedFeed):
         assert dataset.sizes is not None
         sizes = dataset.sizes[dataset.numbers]
         sizes = np.append(sizes, [2, min(pipeline.max_length, sizes.max() + pipeline.max_new_tokens)])
-        every = None if dataset.is_random else map(self._example, dataset.numbers)
-        return pipeline.batcher(self._example(dataset.numbers[0]), sizes, launch.model.shards, every)
+        return pipeline.batcher(self._example(dataset.numbers[0]), sizes, launch.model.shards, dataset.every_example())
 
     def _sampler(self, launch: Launch) -> Sampler:
         pipeline, model = self._dataset.pipeline, launch.current

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping
+from typing import ClassVar
 
 import numpy as np
 
@@ -42,6 +43,8 @@ class Rollouts(RoundSettings, Prompts):
         >>> rollouts.num_generations
         8
     """
+
+    can_stream: ClassVar[bool] = False
 
     rewards: Mapping[str, RewardFunction | str | None] = dataclasses.field(default_factory=dict)
     reward_weights: Mapping[str, float] = dataclasses.field(default_factory=dict)

@@ -1,7 +1,7 @@
 """Decides whether a launch may use a directory: it must be empty, or hold the same experiment."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trainer import config
@@ -16,9 +16,19 @@ from trainer.system import console, files
 _MOST_DIFFERENCES_SHOWN = 8
 _IDENTITY = ("config", "settings", "total_steps", "data", "model", "modules", "module_files", "versions", "mended")
 
+FormerHashes = Callable[[], Mapping[str, str]]
+"""Gives today's hashes of the data by those of earlier releases. It is slow, so it is asked only if they differ."""
+
 
 @contextlib.contextmanager
-def claim(directory: RunDirectory, record: Mapping[str, Any], *, fresh: bool, allow_changes: bool) -> Iterator[None]:
+def claim(
+    directory: RunDirectory,
+    record: Mapping[str, Any],
+    *,
+    fresh: bool,
+    allow_changes: bool,
+    former_hashes: FormerHashes = dict,
+) -> Iterator[None]:
     """Locks the directory, and makes sure that it holds the experiment in `record` or none."""
     with directory.locked(f"workdir: another launch is training in {directory} right now."):
         if not directory.has_record():
@@ -29,7 +39,7 @@ def claim(directory: RunDirectory, record: Mapping[str, Any], *, fresh: bool, al
             console.say(f"The old run is now {directory.move_aside()}.")
         else:
             with contextlib.suppress(DamagedRecord) if allow_changes else contextlib.nullcontext():
-                _compare(directory, record, allow_changes)
+                _compare(directory, record, allow_changes, former_hashes)
         yield
 
 
@@ -47,11 +57,13 @@ def as_begun(cfg: config.Node, directory: RunDirectory) -> config.Node:
     return begun
 
 
-def take_over(directory: RunDirectory, record: Mapping[str, Any], *, step: int, finished: bool) -> None:
+def take_over(
+    directory: RunDirectory, record: Mapping[str, Any], *, step: int, finished: bool, former_hashes: FormerHashes = dict
+) -> None:
     """Writes the record of a launch that goes on from `step`. Results on other evaluation data are renamed."""
     file = directory.record_file
     try:
-        old = _earlier_record(directory, record) if files.exists(file) else {}
+        old = _earlier_record(directory, record, former_hashes) if files.exists(file) else {}
     except DamagedRecord:
         old, copy = {}, files.free_name(file, "damaged")
         files.write_atomically(copy, files.read(file))
@@ -92,12 +104,20 @@ def _continuing(old: Mapping[str, Any], new: Mapping[str, Any], step: int, finis
     return record
 
 
-def _earlier_record(directory: RunDirectory, record: Mapping[str, Any]) -> dict[str, Any]:
-    return with_todays_hashes(directory.read_record(), record["former_hashes"])
+def _earlier_record(directory: RunDirectory, record: Mapping[str, Any], former_hashes: FormerHashes) -> dict[str, Any]:
+    old = directory.read_record()
+    hashes = old.get("evaluation_data", {})
+    if old["data"] == record["data"] and all(
+        hashes.get(name, new) == new for name, new in record["evaluation_data"].items()
+    ):
+        return old
+    return with_todays_hashes(old, former_hashes())
 
 
-def _compare(directory: RunDirectory, record: Mapping[str, Any], allow_changes: bool) -> None:
-    old, steps = _earlier_record(directory, record), steps_in(directory.checkpoints)
+def _compare(
+    directory: RunDirectory, record: Mapping[str, Any], allow_changes: bool, former_hashes: FormerHashes
+) -> None:
+    old, steps = _earlier_record(directory, record, former_hashes), steps_in(directory.checkpoints)
     if not steps:
         if old.get("finished"):
             raise ConfigError(f"{directory} holds a finished run without its checkpoints. --fresh moves it aside.")

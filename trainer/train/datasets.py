@@ -4,41 +4,63 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import Dataset, TrainingData
 from trainer.data.feed import Feed
 from trainer.data.held_out import HeldOut
-from trainer.data.pipeline import Pipeline
-from trainer.data.streams.feed import StreamFeed
+from trainer.data.pipeline import Pipeline, learned_from
 from trainer.errors import ConfigError, blaming
+from trainer.runs.former_hashes import former_hashes
 from trainer.system import console
 
 EvalData = Pipeline | HeldOut | None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Datasets:
-    """The training feed, and the examples of each split. A feed that is not a pipeline's has no `"train"` split."""
+    """A run's data.
+
+    Attributes:
+        feed: Makes the training batches.
+        training: The table or stream that it reads. A feed that is not a pipeline's has none, and no `"train"` split.
+        by_split: The examples that are loaded, under `"train"` and the name of each evaluator.
+        eval_ds: The evaluation data of the evaluators that have none of their own.
+        default_eval: Its examples.
+    """
 
     feed: Feed
+    training: TrainingData | None
     by_split: Mapping[str, Dataset]
+    eval_ds: EvalData
+    default_eval: Dataset | None
 
     @classmethod
-    def load(cls, train_ds: Pipeline | Feed, eval_ds: EvalData, evals: Mapping[str, EvalData]) -> Self:
-        with blaming("train_ds"):
-            train = train_ds.dataset if isinstance(train_ds, Pipeline) else None
-            if train is None:
+    def load(cls, train_ds: Pipeline | Feed, eval_ds: EvalData) -> Self:
+        """Loads all that decides the length of the run."""
+        if not isinstance(train_ds, Pipeline):
+            with blaming("train_ds"):
                 _check_feed(train_ds)
+            with blaming("eval_ds"):
+                held = _load_eval(eval_ds, None)
+            return cls(feed=train_ds, training=None, by_split={}, eval_ds=eval_ds, default_eval=held)
+        with blaming("train_ds"):
+            loaded = train_ds.dataset
         with blaming("eval_ds"):
-            train, default = _load_eval(eval_ds, train) if train is None else _split(train, eval_ds)
-        splits = {} if train is None else {"train": train}
+            if isinstance(eval_ds, HeldOut):
+                train, held = eval_ds.take_from(loaded)
+            else:
+                train, held = learned_from(loaded), _load_eval(eval_ds, None)
+        feed, training = train.pipeline.feed(train), train.pipeline.training_data(train)
+        return cls(feed=feed, training=training, by_split={"train": train}, eval_ds=eval_ds, default_eval=held)
+
+    def with_evaluators(self, evals: Mapping[str, EvalData]) -> Self:
+        """Adds the examples of each evaluator, by its name."""
+        splits = dict(self.by_split)
         for name, ds in evals.items():
             with blaming(f"evals.{name}.ds"):
-                left, dataset = (train, default) if ds is eval_ds else _load_eval(ds, train)
-                if left is not train:
-                    raise ConfigError("only eval_ds can be split off the training data. Give this one a path.")
+                dataset = self.default_eval if ds is self.eval_ds else _load_eval(ds, self.by_split.get("train"))
             if dataset is not None:
                 splits[name] = dataset
-        return cls(train_ds if train is None else train.pipeline.feed(train), splits)  # type: ignore[arg-type]
+        return dataclasses.replace(self, by_split=splits)
 
     @property
     def train(self) -> Dataset:
@@ -55,18 +77,9 @@ class Datasets:
         """A hash of what is trained on, in what order."""
         return self.feed.fingerprint
 
-    @property
     def former_hashes(self) -> dict[str, str]:
-        """Today's hashes of the data, by those that earlier releases recorded for the same data where they differ."""
-        hashes = {self.feed.former_fingerprint: self.fingerprint} if isinstance(self.feed, StreamFeed) else {}
-        for split, dataset in self.by_split.items():
-            if dataset.former_fingerprint and not dataset.is_partial:
-                former = dataclasses.replace(dataset, fingerprint=dataset.former_fingerprint)
-                if split == "train":
-                    hashes[former.pipeline.feed(former).fingerprint] = self.fingerprint
-                else:
-                    hashes[former.selection] = dataset.selection
-        return {old: new for old, new in hashes.items() if old != new}
+        """Today's hashes of the data, by those that earlier releases recorded. It may read the data again."""
+        return former_hashes(self.feed, self.by_split)
 
     @property
     def record(self) -> dict[str, Any]:
@@ -77,16 +90,14 @@ class Datasets:
         }
         return {
             "data": self.fingerprint,
-            "former_hashes": self.former_hashes,
             "evaluation_data": {name: dataset.selection for name, dataset in self.evals.items()},
             "datasets": counts,
         }
 
     def describe(self) -> None:
         for split, dataset in self.by_split.items():
-            tokens = f", {dataset.tokens:,} tokens" if dataset.tokens else ""
-            kind = "a stream, which starts with " if dataset.is_partial else ""
-            console.say("\n  ".join([f"{split}: {kind}{len(dataset):,} examples{tokens}", *dataset.notes]))
+            summary = self.training.summary if self.training and split == "train" else dataset.summary
+            console.say("\n  ".join([f"{split}: {summary}", *dataset.notes]))
 
 
 def _check_feed(feed: object) -> None:
@@ -101,26 +112,16 @@ def _check_feed(feed: object) -> None:
             raise ConfigError(f"{name} needs an attribute `{field}` of type {kind.__name__}.")
 
 
-def _split(loaded: Dataset, eval_ds: EvalData) -> tuple[Dataset, Dataset | None]:
-    """The training examples, after the pipeline has learned from them, and the evaluation examples.
-
-    The result is kept with `loaded`, because a config that refers to the run's length asks for it a second time.
-    """
-    kept = vars(loaded).get("_split")
-    if kept is None or kept[0] is not eval_ds:
-        train, evaluation = _load_eval(eval_ds, loaded)
-        assert train is not None
-        kept = vars(loaded)["_split"] = eval_ds, (train.pipeline.learn_from(train), evaluation)
-    return kept[1]
-
-
-def _load_eval(ds: EvalData, train: Dataset | None) -> tuple[Dataset | None, Dataset | None]:
+def _load_eval(ds: EvalData, train: Dataset | None) -> Dataset | None:
+    """Loads evaluation data that is not split off the training data."""
     if ds is None:
-        return train, None
+        return None
     if isinstance(ds, Pipeline):
-        return train, (ds._read_whole() if ds.dataset.is_partial else ds).dataset
+        return ds.as_table().dataset
     if not isinstance(ds, HeldOut):
         raise ConfigError(f"evaluation needs a pipeline or HeldOut, not a {type(ds).__name__}.")
     if train is None:
         raise ConfigError("HeldOut needs a pipeline as train_ds. Give the evaluation data a pipeline of its own.")
-    return ds.take_from(train)
+    if ds.splits:
+        raise ConfigError("only eval_ds can be split off the training data. Give this one a path.")
+    return ds.read_like(train.pipeline)

@@ -150,7 +150,7 @@ class Experiment:
         for name, evaluator in self.evals.items():
             with blaming(f"evals.{name}"):
                 evals[name] = evaluator.data()
-        return Datasets.load(self.train_ds, self.eval_ds, evals)
+        return Datasets.load(self.train_ds, self.eval_ds).with_evaluators(evals)
 
     @functools.cached_property
     def total_steps(self) -> int:

@@ -104,7 +104,13 @@ class Run:
 
     def _prepare_workdir(self) -> None:
         if self._directory:
-            take_over(self._directory, self._record, step=self._step, finished=self._finished)
+            take_over(
+                self._directory,
+                self._record,
+                step=self._step,
+                finished=self._finished,
+                former_hashes=self._trainer.datasets.former_hashes,
+            )
             if self._step < self._trainer.total_steps:
                 train = self._trainer.datasets.by_split.get("train")
                 export.prepare_export(
@@ -221,7 +227,7 @@ class Run:
 
     def _receive(self, batch: Batch) -> Placed:
         """Runs ahead of training, on the thread that makes the batches."""
-        if (train := self._trainer.datasets.by_split.get("train")) is not None and train.is_partial:
+        if self._feed.length is None:  # Nobody has seen all of its data.
             for microbatch in each_microbatch(batch.arrays):
                 for part in self._plan.trainstep.bound_model.parts:
                     part.module.check_microbatch(microbatch)

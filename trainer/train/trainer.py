@@ -82,7 +82,10 @@ class Trainer(Experiment):
                 return results.run_in_memory.train()
             data = self.datasets.record | {"learned": learned}
             record = describe(config, settings, self._plan.trainstep.bound_model, data, self.total_steps)
-            with hosts.entered_on_first(claim(directory, record, fresh=fresh, allow_changes=allow_changes)):
+            former = self.datasets.former_hashes
+            with hosts.entered_on_first(
+                claim(directory, record, fresh=fresh, allow_changes=allow_changes, former_hashes=former)
+            ):
                 return Run(self._plan, directory, record).train()
 
     def history(self) -> list[dict[str, Any]]:

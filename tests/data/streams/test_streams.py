@@ -1,5 +1,6 @@
 """Streams, as a user trains on them."""
 
+import dataclasses
 import itertools
 import types
 
@@ -84,7 +85,10 @@ def test_workers_change_nothing():
 def test_held_out_records_are_never_trained_on(transforms):
     stream = Stream(data=[{"n": n} for n in range(40)], batch_size=4, transforms=transforms)
     train, held = HeldOut(share=0.25).take_from(stream.dataset)
-    assert sorted(numbers(stream.feed(train), 15)) == sorted(2 * train.numbers.tolist()) and len(held) == 10
+    assert (
+        sorted(numbers(stream.training_data(train).arrays(1), 15)) == sorted(2 * train.numbers.tolist())
+        and len(held) == 10
+    )
 
 
 def test_a_stream_is_evaluated_on_whole(monkeypatch):
@@ -147,6 +151,13 @@ def test_dpo_on_a_stream_equals_dpo_on_the_table_and_resumes(tiny_model, tmp_pat
 def test_what_can_not_stream_says_so():
     with pytest.raises(ConfigError, match="VisionText can't stream"):
         VisionText(source=[], streaming=True, batch_size=1)
+
+    class Reversing(Text):
+        def learn_from(self, train):
+            return dataclasses.replace(train, examples=list(train.examples)[::-1])
+
+    with pytest.raises(ConfigError, match="Reversing can't stream, since its `learn_from`"):
+        Datasets.load(Reversing(source=[{"text": "a"}], streaming=True, batch_size=1), None)
     with pytest.raises(ConfigError, match="streaming=True"):
         _ = Text(source=iter([{"text": "a"}]), batch_size=1).dataset
     with pytest.raises(ConfigError, match="set num_train_steps"):
@@ -224,7 +235,7 @@ def test_an_edit_further_on_is_noticed_and_a_copy_is_not(tmp_path, monkeypatch):
 def test_a_stream_goes_on_from_the_position_that_an_earlier_release_saved(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"text": f"row {n}"} for n in range(40)])
     pipeline = Text(path=path, streaming=True, shuffle_buffer=7, shuffle_blocks=False, batch_size=4)
-    data = Datasets.load(pipeline, None, {})
+    data = Datasets.load(pipeline, None)
 
     def batches(position, count):
         model = types.SimpleNamespace(shards=1, wanted_keys=frozenset())
@@ -234,5 +245,5 @@ def test_a_stream_goes_on_from_the_position_that_an_earlier_release_saved(tmp_pa
         "data": "b56b3c4aa6299162c5192cf5",
         "position": {"rows": "1bf68bbb5324feb54555ab68", "examples": 20, "places": [[[0, 14, [0, None, 14], 5], 1]]},
     }
-    assert data.former_hashes[stored["data"]] == data.fingerprint
+    assert data.former_hashes()[stored["data"]] == data.fingerprint
     assert_same([b.arrays for b in batches(stored["position"], 3)], [b.arrays for b in batches({}, 8)[5:]])

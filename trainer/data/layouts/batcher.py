@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from trainer.core.microbatches import Microbatches, Stack, each_microbatch
-from trainer.data.dataset import Batch
 from trainer.data.example import Example
+from trainer.data.feed import Batch
 from trainer.data.layouts.packing import Packer
 from trainer.data.layouts.rows import Arrays, Rows
 from trainer.errors import DataError

@@ -12,7 +12,7 @@ from trainer.core.microbatches import Microbatches, Stack
 from trainer.core.trees import Tree
 from trainer.data.dataset import Collate, Numbers
 from trainer.data.feed import Batch
-from trainer.data.transforms import contents_digest
+from trainer.data.hashing import contents_digest
 from trainer.errors import DataError
 from trainer.system import console
 

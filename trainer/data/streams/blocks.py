@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from etils import epath
 
-from trainer.data.cache.key import package_digest
+from trainer.data.hashing import package_digest
 from trainer.data.readers import FileFormat
 from trainer.data.readers.data_file import DataFile
 from trainer.data.readers.formats import cuts_in

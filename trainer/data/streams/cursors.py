@@ -10,10 +10,11 @@ from typing import Any, Protocol
 import grain
 import numpy as np
 
+from trainer.data.dataset import Indexable
 from trainer.data.readers import FileFormat
 from trainer.data.readers.data_file import Bookmark, DataFile
 from trainer.data.readers.formats import rows_of
-from trainer.data.sources import Files, Indexable
+from trainer.data.sources import Files
 from trainer.errors import ConfigError, DataError
 
 

@@ -1,41 +1,40 @@
-"""The feed that reads, shuffles, encodes and mixes its sources while the run trains."""
+"""A stream, and its feed, which reads, shuffles, encodes and mixes the sources while the run trains."""
 
+import abc
 import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from trainer.core.trees import Tree
 from trainer.data import model_columns
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import Dataset, source_at
 from trainer.data.example import Example, Tally, group_number
-from trainer.data.feed import Batch, Feed, Launch
+from trainer.data.feed import Batch, Feed, Launch, Position
+from trainer.data.hashing import contents_digest
 from trainer.data.layouts.stacked import records_digest
-from trainer.data.order import source_at
 from trainer.data.sources import Files
 from trainer.data.streams.blocks import files_digest
 from trainer.data.streams.cursors import Opener, can_seek, check_resumes
 from trainer.data.streams.windows import Place, Row, shuffled_rows
-from trainer.data.transforms import contents_digest
+from trainer.data.transforms import Transforms
 from trainer.data.workers import map_in_workers
 from trainer.errors import ConfigError, DataError
-from trainer.system import console, devices, files
+from trainer.system import console, files
 
 _MOST_ROWS_WITH_NO_EXAMPLE = 100_000
 
 Convert = Callable[[Any, str, np.random.Generator | None, Tally], Sequence[Any]]
 """Gives the examples of an item, which comes with its origin. Without a generator, it draws nothing."""
 MakeBatch = Callable[[Sequence[Any]], Batch]
-BatchMaker = Callable[[int, dict[str, np.ndarray]], MakeBatch]
-"""Takes the number of shards, and blank values to add to each example for the model columns."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class StreamSource:
     """One of a stream's mixed sources.
 
     Attributes:
@@ -58,6 +57,39 @@ class Part:
 
 
 @dataclasses.dataclass(frozen=True)
+class DataStream(abc.ABC):
+    """Training data that is read only as it is needed.
+
+    Attributes:
+        start: The examples of the sources' first rows. Those that it doesn't use are held out.
+    """
+
+    start: Dataset
+
+    @abc.abstractmethod
+    def sources(self) -> list[StreamSource]:
+        """Opens the whole of each source."""
+
+    @abc.abstractmethod
+    def batch_maker(self, shards: int, blanks: Mapping[str, np.ndarray]) -> MakeBatch:
+        """Makes the function from examples to a batch. It adds `blanks` to each example, for the model columns."""
+
+    @property
+    def summary(self) -> str:
+        return f"a stream, which starts with {self.start.summary}"
+
+    @property
+    def largest_size(self) -> int:
+        return 0
+
+    def feed(self) -> Feed:
+        return StreamFeed(self)
+
+    def arrays(self, shards: int) -> Iterator[Tree]:
+        return (batch.arrays for batch in StreamFeed(self).read(self.batch_maker(shards, {}), {}, None))
+
+
+@dataclasses.dataclass(frozen=True)
 class _Unfilled(Batch):
     """A batch whose model columns are still to be computed, in its arrays `on_host`."""
 
@@ -66,38 +98,43 @@ class _Unfilled(Batch):
 
 
 class StreamFeed(Feed):
-    """Its position is the number of examples used, and a `Place` in each source."""
+    """The feed of a stream. Its position is the number of examples used, and a `Place` in each source."""
 
-    def __init__(self, start: Dataset, parts: Sequence[Part], batch_maker: BatchMaker) -> None:
-        """`start` holds the first examples of the parts. Those that it doesn't use are held out."""
-        self._start, self._parts, self._batch_maker = start, parts, batch_maker
+    def __init__(self, stream: DataStream) -> None:
+        start, sources = stream.start, stream.sources()
+        self._stream, self._start, self._sources = stream, start, sources
         pipeline = self._pipeline = start.pipeline
         self.batch_size, self.examples = pipeline.batch_size, _NotKept()
-        for part in parts:
-            check_resumes(part.rows)
-        sizes = [[path.stat().length for path in part.rows.paths] for part in parts if isinstance(part.rows, Files)]
+        for source in sources:
+            check_resumes(source.rows)
+        sizes = [[path.stat().length for path in s.rows.paths] for s in sources if isinstance(s.rows, Files)]
         order = (pipeline.shuffle and pipeline.shuffle_buffer, pipeline.seed, tuple(map(float, pipeline.weights or ())))
-        draws = contents_digest([start.examples[number] for number in start.once()[0]])
         outline = files.digest(start.fingerprint, sizes, order)
-        self._rows_fingerprint = files.digest(outline, [(part.digest(), part.in_blocks) for part in parts])
-        self.fingerprint = files.digest(self._rows_fingerprint, start.selection, draws, self.batch_size)
-        # Earlier releases knew a stream by its outline alone, and never read it in blocks.
-        self._former_rows = self._rows_fingerprint if any(part.in_blocks for part in parts) else outline
-        self.former_fingerprint = files.digest(self._former_rows, start.selection, draws, self.batch_size)
+        self._rows_name = files.digest(outline, [(source.digest(), source.in_blocks) for source in sources])
+        self.fingerprint = self.fingerprint_with(self._rows_name)
+        self.rows_names = [self._rows_name]
+        """What a position may call these rows. Older checkpoints, never read in blocks, have the outline."""
+        if not any(source.in_blocks for source in sources):
+            self.rows_names.append(outline)
+
+    def fingerprint_with(self, rows_name: str) -> str:
+        """Adds the held-out split, the first draws and the batch size to a hash of the rows."""
+        draws = contents_digest([self._start.examples[index] for index in self._start.once()[0]])
+        return files.digest(rows_name, self._start.selection, draws, self.batch_size)
 
     def batches(self, launch: Launch) -> Iterator[Batch]:
         columns = self._pipeline.columns_to_compute(self._start, launch.model)
         blanks = {name: np.zeros(column.shape, np.float32) for name, column in columns.items()}
-        make = self._batch_maker(launch.model.shards, blanks)
+        make = self._stream.batch_maker(launch.model.shards, blanks)
         if not launch.updates:
             updates = self._start.updates()
             return (make([self._start.examples[n] for n in updates[index]]) for index in itertools.count())
-        position = launch.position if launch.position.get("rows") in (self._rows_fingerprint, self._former_rows) else {}
+        position = launch.position if launch.position.get("rows") in self.rows_names else {}
         if launch.position and not position:
             console.say("The stream has changed, so it is read from its start again.")
-        elif position and not all(can_seek(part.rows) for part in self._parts):
+        elif position and not all(can_seek(source.rows) for source in self._sources):
             console.say("The stream can't seek, so the rows that were trained on are read again and skipped.")
-        batches = self._read(make, position, launch.updates)
+        batches = self.read(make, position, launch.updates)
         return (
             (_Unfilled(**vars(batch), on_host=batch.arrays, columns=columns) for batch in batches)
             if columns
@@ -110,13 +147,10 @@ class StreamFeed(Feed):
         model_columns.fill_batch(batch.on_host, batch.columns, launch.model)
         return dataclasses.replace(batch, arrays=batch.on_host)
 
-    def __iter__(self) -> Iterator[Tree]:
-        """Gives the arrays of a run's batches, without end and without model columns."""
-        return (batch.arrays for batch in self._read(self._batch_maker(devices.current().count, {}), {}, None))
-
-    def _read(self, make: MakeBatch, position: Any, updates: int | None) -> Iterator[Batch]:
+    def read(self, make: MakeBatch, position: Position, updates: int | None) -> Iterator[Batch]:
         """Gives so many batches from `position` on. Their notes say what was dropped or cut."""
-        count, places = position.get("examples", 0), list(position.get("places") or [(Place(), 0)] * len(self._parts))
+        count = position.get("examples", 0)
+        places = list(position.get("places") or [(Place(), 0)] * len(self._sources))
         report, weights = _Report(), self._pipeline.weights or ()
         with contextlib.ExitStack() as stack:
             sources = [
@@ -125,11 +159,12 @@ class StreamFeed(Feed):
             ]
             for update in itertools.count(1):
                 examples = []
-                for index, _ in (source_at(weights, at) for at in range(count, count + self.batch_size)):
+                for at in range(count, count + self.batch_size):
+                    index, _ = source_at(weights, at)
                     example, places[index] = next(sources[index])
                     examples.append(example)
                 count += self.batch_size
-                resume_at = {"rows": self._rows_fingerprint, "examples": count, "places": list(places)}
+                resume_at = {"rows": self._rows_name, "examples": count, "places": list(places)}
                 notes = report.news(at_end=update == updates)
                 batch = dataclasses.replace(make(examples), resume_at=resume_at, notes=notes)
                 if update == updates:
@@ -137,12 +172,15 @@ class StreamFeed(Feed):
                 yield batch
         yield batch  # Nobody asks for a batch after it, so the files and the workers are closed first.
 
-    def _examples(self, index: int, start: Place, given: int, tally: Tally) -> Any:
+    def _examples(
+        self, index: int, start: Place, given: int, tally: Tally
+    ) -> Generator[tuple[Any, tuple[Place, int]], None, None]:
         """Gives a source's examples, each with its row's place and how many examples of that row are then used."""
-        pipeline, part = self._pipeline, self._parts[index]
+        pipeline, source = self._pipeline, self._sources[index]
         seed = [pipeline.seed % 2**32, index]
-        rows = shuffled_rows(part.open_at, start, pipeline.shuffle_buffer, seed if pipeline.shuffle else None)
-        convert = _RowConverter(part.convert, self._held_out, seed, pipeline.shuffle, self._start.is_random)
+        rows = shuffled_rows(source.open_at, start, pipeline.shuffle_buffer, seed if pipeline.shuffle else None)
+        draws = Transforms.of(pipeline.transforms).has("random")
+        convert = _RowConverter(source.convert, self._held_out, seed, pipeline.shuffle, draws)
         epoch, in_vain = start.epoch, 0
         with contextlib.closing(map_in_workers(convert, rows, pipeline.num_workers)) as converted:
             for place, examples, counted in converted:
@@ -150,7 +188,8 @@ class StreamFeed(Feed):
                 if place.epoch != epoch:
                     epoch, tally.origin = place.epoch, f"source {index + 1}"
                     tally.count("× a source ended and was read again")
-                if (in_vain := 0 if examples else in_vain + 1) > _MOST_ROWS_WITH_NO_EXAMPLE:
+                in_vain = 0 if examples else in_vain + 1
+                if in_vain > _MOST_ROWS_WITH_NO_EXAMPLE:
                     raise DataError("\n  ".join([f"{in_vain:,} consecutive rows gave no example.", *tally.lines()]))
                 yield from ((example, (place, used)) for used, example in enumerate(examples[given:], start=given + 1))
                 given = 0
@@ -173,14 +212,14 @@ class _RowConverter:
     held_out: frozenset[int | str]
     seed: list[int]
     shuffle: bool
-    is_random: bool
+    draws: bool
 
     def __call__(self, row: Row) -> tuple[Place, list[Any], Tally]:
         origin, tally = f"source[{row.number}]", Tally()
-        rng = np.random.default_rng([*self.seed, row.place.epoch, row.number]) if self.is_random else None
+        rng = np.random.default_rng([*self.seed, row.place.epoch, row.number]) if self.draws else None
         examples = list(self.convert(row.item, origin, rng, tally))
         count = len(examples)
-        if self.held_out and self.is_random:  # What is drawn from a held-out example is not recognized as it.
+        if self.held_out and self.draws:  # What is drawn from a held-out example is not recognized as it.
             examples = [] if any(map(self._is_held_out, self.convert(row.item, origin, None, Tally()))) else examples
         elif self.held_out:
             examples = [example for example in examples if not self._is_held_out(example)]

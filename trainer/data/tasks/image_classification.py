@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from trainer.core.marks import Location, MayChange
-from trainer.data.augmenting import Drawn, with_transforms
-from trainer.data.dataset import Collate, Dataset
+from trainer.data.augmenting import with_transforms
+from trainer.data.dataset import Collate, Computed, Dataset, Indexable
 from trainer.data.example import Example, Tally
 from trainer.data.images.class_folders import class_records
 from trainer.data.images.reading import image_paths, image_references, read_image
@@ -22,7 +22,7 @@ from trainer.data.prediction import Prediction, Predictor, TrainedModel
 from trainer.data.predictors import best_label, run_stacked
 from trainer.data.readers import Record
 from trainer.data.record_pipeline import RecordPipeline
-from trainer.data.sources import Files, Indexable
+from trainer.data.sources import Files
 from trainer.data.transforms import Transforms
 from trainer.errors import DataError, check_at_least_one
 from trainer.system import files
@@ -106,11 +106,11 @@ class ImageClassification(RecordPipeline):
 
     def load(self) -> Dataset:
         cached = super().load()
-        records = Drawn(len(cached.examples), lambda number, _: cached.examples[number].values)
+        records = Computed(len(cached.examples), lambda number: cached.examples[number].values)
         dataset = dataclasses.replace(cached, examples=records, sizes=None)
         dataset = with_transforms(dataset, Transforms.of(self.transforms))
         counts = self._label_set.counts(records[number]["labels"] for number in dataset.numbers)
-        return dataclasses.replace(dataset, notes=(*dataset.notes, f"image classification with {counts}"))
+        return dataset.with_notes(f"image classification with {counts}")
 
     def collator(self, dataset: Dataset, shards: int) -> Collate:
         return in_microbatches(functools.partial(stack, dataset.examples), self.microbatch_size, dataset.columns)

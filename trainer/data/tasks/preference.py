@@ -14,8 +14,8 @@ from trainer.data.chat.splitting import Split
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
+from trainer.data.feed import InitialModel
 from trainer.data.model_columns import ModelColumn, wanted
-from trainer.data.pipeline import InitialModel
 from trainer.data.prediction import Prediction, Predictor, TrainedModel
 from trainer.data.predictors import Output
 from trainer.data.readers import Record
@@ -40,7 +40,7 @@ _REFERENCE_COLUMNS = ("reference_chosen_log_probs", "reference_rejected_log_prob
 
 class _ReferenceScores(ModelColumn):
     def _identity(self, name: str) -> tuple[str, ...]:
-        return ()  # Release 0.1.0 saved them under the hash of the examples and the weights alone.
+        return ()  # `read` is ours, so the examples and the weights decide the scores.
 
     def _progress(self, name: str, count: int) -> str:
         return f"Scoring {count:,} pairs with the reference model."

@@ -49,7 +49,7 @@ class Questions(EncoderPipeline):
             for column in (*example.tokens.values(), *example.values.values()):
                 contents.update(column.tobytes())
             contents.update(ascii((example.info.get("text"), example.info.get("answers"))).encode())
-        return dataclasses.replace(dataset, fingerprint=contents.hexdigest(), former_fingerprint=dataset.fingerprint)
+        return dataclasses.replace(dataset, fingerprint=contents.hexdigest())
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         return (example for example, _ in self._windows(record, tally, labelled=True))

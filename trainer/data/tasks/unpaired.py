@@ -3,18 +3,17 @@
 import dataclasses
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from trainer.data.chat.columns import is_pair
 from trainer.data.chat.pretokenized import is_pretokenized
 from trainer.data.chat.rows import Row, read_pair
-from trainer.data.dataset import Dataset, Numbers
+from trainer.data.dataset import Computed, Dataset, Numbers, Order
 from trainer.data.example import Example, Tally
 from trainer.data.feed import Feed, InitialModel
 from trainer.data.model_columns import ModelColumn, wanted
-from trainer.data.order import Order
 from trainer.data.readers import Record
 from trainer.data.tasks.preference import check_reference
 from trainer.data.tasks.sft import SFT
@@ -53,6 +52,8 @@ class Unpaired(SFT):
         >>> [bool(example.values["desirable"]) for example in pipeline.dataset.examples]
         [True, False]
     """
+
+    can_stream: ClassVar[bool] = False
 
     last_turn_only: bool = True
     reference_model: str | object | None = None
@@ -102,7 +103,7 @@ class Unpaired(SFT):
         borrowed = np.minimum((dataset.sizes - starts)[partners], self.max_length - starts) * (partners != _NO_PARTNER)
         paired = dataclasses.replace(
             dataset,
-            examples=_WithPartners(dataset.examples, partners, self.max_length),
+            examples=_with_partners(dataset.examples, partners, self.max_length),
             sizes=dataset.sizes + borrowed,
             fingerprint=files.digest(dataset.fingerprint, partners.tobytes()),  # The saved reference scores go by it.
         )
@@ -139,7 +140,7 @@ class Unpaired(SFT):
         """Fills in `partners`. If a whole block has one prompt, the search goes on through the earlier blocks."""
         assert dataset.groups is not None
         order = Order([dataset.numbers], (), self.seed % 2**32 if self.shuffle else None)
-        numbers = order.take(0, len(dataset))
+        numbers, _ = order.take(0, len(dataset))
         blocks = (numbers[start : start + self._block_size] for start in range(0, len(numbers), self._block_size))
         for ring in (numbers, *blocks):
             groups, partner = dataset.groups[ring].tolist(), _NO_PARTNER
@@ -154,26 +155,23 @@ class Unpaired(SFT):
         return {name: value for name, value in super()._cache_settings().items() if name not in left_out}
 
 
-class _WithPartners(Sequence[Example]):
+def _with_partners(examples: Sequence[Example], partners: np.ndarray, max_length: int) -> Computed:
     """The examples in the layout of pairs. The second completion is empty if there is no partner."""
 
-    def __init__(self, examples: Sequence[Example], partners: np.ndarray, max_length: int) -> None:
-        self._examples, self._partners, self._max_length = examples, partners, max_length
-
-    def __len__(self) -> int:
-        return len(self._examples)
-
-    def __getitem__(self, number: Any) -> Any:
-        own, partner = self._examples[number], self._partners[number]
-        ids, labels, start = own.tokens["input_ids"].tolist(), own.tokens["labels"], _completion_start(own)
-        mismatched = []
+    def as_pair(number: int) -> Example:
+        example, partner = examples[number], partners[number]
+        ids, labels = example.tokens["input_ids"].tolist(), example.tokens["labels"]
+        start, mismatched = _completion_start(example), []
         if partner != _NO_PARTNER:
-            other = self._examples[partner]
-            kept = slice(first := _completion_start(other), first + self._max_length - start)
+            other = examples[partner]
+            other_start = _completion_start(other)
+            kept = slice(other_start, other_start + max_length - start)
             mismatched = other.tokens["input_ids"][kept].tolist()
             labels = np.concatenate([labels, other.tokens["labels"][kept]])
         tokens = pair_layout(ids[:start], ids[start:], mismatched) | {"labels": labels}
-        return dataclasses.replace(own, tokens=tokens).with_values(partner_ids=partner)
+        return dataclasses.replace(example, tokens=tokens).with_values(partner_ids=partner)
+
+    return Computed(len(examples), as_pair)
 
 
 def _completion_start(example: Example) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from PIL import Image
 
 from trainer.core.from_root import from_root
 from trainer.core.marks import Location
-from trainer.data.dataset import Collate, Dataset
+from trainer.data.dataset import Collate, Computed, Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.images.caption_folder import caption_records, read_caption
 from trainer.data.images.codebook import PatchCodebook
@@ -44,6 +44,7 @@ class VisionText(TokenPipeline):
     """
 
     grouped_by: ClassVar[str] = "image"
+    can_stream: ClassVar[bool] = False
 
     image_folder: Location[str | None] = None
     image_size: int = 32
@@ -115,7 +116,7 @@ class VisionText(TokenPipeline):
         images = [train.examples[n].values["pixels"] for n in train.numbers[firsts[:_MOST_IMAGES_FITTED_ON]]]
         book = PatchCodebook.fit(np.stack(images), patch_size=self.patch_size, codes=self.codebook_size, seed=self.seed)
         note = f"a codebook of {len(book)} patches was fitted on {len(images):,} training images"
-        return dataclasses.replace(self._with_codes(train, book), notes=(*train.notes, note))
+        return self._with_codes(train, book).with_notes(note)
 
     def collator(self, dataset: Dataset, shards: int) -> Collate:
         if _lacks_codes(dataset):
@@ -131,7 +132,7 @@ class VisionText(TokenPipeline):
         return dataclasses.replace(
             dataset,
             pipeline=dataclasses.replace(self, codebook=codebook),
-            examples=_WithCodes(dataset.examples, codebook, self.first_code_id),
+            examples=_with_image_tokens(dataset.examples, codebook, self.first_code_id),
             fingerprint=files.digest(dataset.fingerprint, codebook.patches.tobytes()),
         )
 
@@ -177,27 +178,20 @@ class VisionText(TokenPipeline):
         return read
 
 
-class _WithCodes(Sequence[Example]):
-    """Examples with their image tokens filled in. Their `info` has what a summary needs to draw them."""
+def _with_image_tokens(examples: Sequence[Example], codebook: PatchCodebook, first_code_id: int) -> Computed:
+    """The examples with their image tokens filled in. Their `info` has what a summary needs to draw them."""
 
-    def __init__(self, examples: Sequence[Example], codebook: PatchCodebook, first_code_id: int) -> None:
-        self._examples, self._codebook, self._first_code_id = examples, codebook, first_code_id
+    def draw(ids: np.ndarray) -> np.ndarray:
+        return codebook.decode(ids - first_code_id)
 
-    def __len__(self) -> int:
-        return len(self._examples)
-
-    def __getitem__(self, number: Any) -> Any:
-        example = self._examples[number]
+    def filled_in(index: int) -> Example:
+        example = examples[index]
         pixels, tokens = example.values["pixels"], {name: column.copy() for name, column in example.tokens.items()}
         for name in ("input_ids", "labels"):
-            tokens[name][tokens["label_vision_mask"]] = self._first_code_id + self._codebook.encode(pixels)
-        return Example(tokens=tokens, info={"pixels": pixels, "draw": self._draw})
+            tokens[name][tokens["label_vision_mask"]] = first_code_id + codebook.encode(pixels)
+        return Example(tokens=tokens, info={"pixels": pixels, "draw": draw})
 
-    def __iter__(self) -> Iterator[Example]:
-        return (self[number] for number in range(len(self)))  # With random transforms, no index is past the end.
-
-    def _draw(self, ids: np.ndarray) -> np.ndarray:
-        return self._codebook.decode(ids - self._first_code_id)
+    return Computed(len(examples), filled_in)
 
 
 def _lacks_codes(dataset: Dataset) -> bool:

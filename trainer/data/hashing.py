@@ -1,4 +1,7 @@
-"""The parts of a cache key. Only data is described: a user's code is known by what it gives."""
+"""Hashes of data: `describe` for cache keys, and `contents_digest` for the fingerprints that runs store.
+
+Neither looks at code. A user's function is known by what it gives.
+"""
 
 import dataclasses
 import datetime
@@ -11,13 +14,15 @@ import os
 import pathlib
 from collections.abc import Mapping
 
+import jax
 import numpy as np
 from PIL import Image
 
+from trainer.data.example import Example
 from trainer.errors import DataError
 from trainer.system import files
 
-_PACKAGE = pathlib.Path(__file__).parents[2]
+_PACKAGE = pathlib.Path(__file__).parents[1]
 _LIBRARIES = ("jinja2", "pillow", "tokenizers", "transformers")
 _TIME = datetime.date | datetime.time | datetime.timedelta
 _DESCRIBED_BY_REPR = str | bytes | bytearray | int | float | decimal.Decimal | enum.Enum | DataError | _TIME | None
@@ -59,6 +64,27 @@ def package_digest() -> str:
     """A hash of this package and of the libraries that make examples, so that an upgrade leaves no stale cache."""
     sources = [source.read_bytes() for source in sorted(_PACKAGE.rglob("*.py"))]
     return files.digest(sources, [importlib.metadata.version(name) for name in _LIBRARIES])
+
+
+def contents_digest(value: object) -> str:
+    """A hash of the numbers, text and images in a record or an example. Other objects are left out.
+
+    Stored runs know their data by it, so it must never change. Unlike `describe`, it ignores names and types.
+    """
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(_contents(value)):
+        if (array := np.asarray(leaf)).dtype != object:
+            digest.update(repr(array.shape).encode() + array.tobytes())
+    return digest.hexdigest()
+
+
+def _contents(value: object) -> object:
+    if isinstance(value, Example):  # Of its `info`, only the images' hashes count. The rest may hold paths.
+        hashes = [image.get("digest") for image in value.info.get("images", ()) if isinstance(image, dict)]
+        return [dict(value.tokens), dict(value.values), hashes]
+    if isinstance(value, list | tuple):
+        return [_contents(item) for item in value]
+    return [_contents(item) for item in value.values()] if isinstance(value, dict) else value
 
 
 def _describe_image(image: Image.Image) -> str:
