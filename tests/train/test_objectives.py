@@ -1,5 +1,6 @@
 """Several objectives in one step, and values that a step logs itself."""
 
+import base64
 import dataclasses
 
 import flax.linen as nn
@@ -24,6 +25,7 @@ from tests.toy import (
     write_pairs,
 )
 from trainer.errors import ConfigError, TrainingError
+from trainer.runs.migrations import upgraded_note
 
 DATA = arrays(8)
 LOSSES = {"fit": fit_loss(), "small": trainer.losses.L1(preds="preds.y", targets="preds.zero", weight=0.5)}
@@ -214,7 +216,8 @@ def test_an_interval_that_release_0_1_0_saved_is_read():
     saved = {"total": np.float32(6), "divisors": {"0": np.float32(4)}}
     saved = {"loss_states": {}, "metric_states": {"a": saved}, "summary_states": {}, "error": None, "guard": None}
     like = trainer.AuxiliariesState(metric_states={"a": trainer.metrics.Average(0.0, (0.0,))})
-    assert_same(like.restore(serialization.msgpack_serialize(saved)).compute(), {"metrics/a": 1.5})
+    note = upgraded_note({"interval": base64.b64encode(serialization.msgpack_serialize(saved)).decode()})
+    assert_same(serialization.from_bytes(like, base64.b64decode(note["interval"])).compute(), {"metrics/a": 1.5})
 
 
 def test_an_overflow_in_float16_suggests_bfloat16():

@@ -12,9 +12,8 @@ from trainer.planning import changes, chips, report
 from trainer.planning.report import Memory
 from trainer.planning.search import Search, search_and_show
 from trainer.system import console, devices, files
-from trainer.train.plan import Plan
+from trainer.train.plan import Plan, check_schedules_are_used
 from trainer.train.trainer import Trainer, build_trainer
-from trainer.train.unused_schedules import check_schedules_are_used
 
 _EXAMPLES_SHOWN = 3
 _BYTES_FOR_TOKENS = (

@@ -1,16 +1,16 @@
 """Checks a config against its constructors' signatures, and makes the calls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainer.config.annotations import field_type, mismatch
-from trainer.config.constructors import REQUIRED
+from trainer.config.constructors import REQUIRED, Field
 from trainer.config.names import module_of, user_file
 from trainer.config.nodes import Node, is_container, label, map_container, walk
 from trainer.config.recording import recorder_used_by
 from trainer.config.refs import Place, Ref
-from trainer.config.resolving import Call, Resolver
-from trainer.core.from_root import sharing_copies
+from trainer.config.resolving import Call, OfRoot, Resolver
+from trainer.core.from_root import Deferred
 from trainer.core.keys import format_path, parse_path
 from trainer.errors import ConfigError, UserError
 
@@ -47,8 +47,7 @@ def build(cfg: Node, path: str = "") -> Any:
     graph = resolver.resolve(cfg)
     _check(graph)
     wanted = resolver.resolve(Ref(Place(path=parse_path(path)))) if path else graph
-    with sharing_copies():  # Data that a reference has loaded to learn the run's length is not loaded again.
-        return _construct(wanted, {})
+    return _Builder(graph).build(wanted)
 
 
 def _check(graph: Call) -> None:
@@ -87,20 +86,41 @@ def _problems_of(call: Call) -> Iterator[str]:
             )
 
 
-def _construct(value: Any, built: dict[Call, Any]) -> Any:
-    if is_container(value):
-        return map_container(lambda _, item: _construct(item, built), value)
-    if not isinstance(value, Call):
-        return value
-    if value not in built:
-        fields = _construct(value.fields, built)
-        prefix = f"{format_path(value.path)}: " if value.path else ""
-        try:
-            built[value] = value.constructor.call(fields)
-        except UserError as error:
-            if ".derive_" not in value.constructor.name:  # That reads other fields, and its errors name them.
-                error.args = (prefix + str(error).removeprefix(prefix),)
-            raise
-        except (ValueError, TypeError, FileNotFoundError) as error:
-            raise ConfigError(f"{prefix}{error}") from error
-    return built[value]
+class _Builder:
+    """Makes each call once. The root's fields that read the root itself are left for it to ask for."""
+
+    def __init__(self, root: Call) -> None:
+        self._root = root
+        self._built: dict[Call, Any] = {}
+
+    def build(self, value: Any) -> Any:
+        if is_container(value):
+            return map_container(lambda _, item: self.build(item), value)
+        if not isinstance(value, Call):
+            return value
+        if isinstance(reader := value.constructor.function, OfRoot):
+            return reader(self.build(self._root))
+        if value not in self._built:
+            build_field = self._build_or_defer if value is self._root else self.build
+            self._built[value] = _call(value, {name: build_field(field) for name, field in value.fields.items()})
+        return self._built[value]
+
+    def _build_or_defer(self, field: Any) -> Any:
+        def make(root: object) -> Any:
+            self._built[self._root] = root
+            return self.build(field)
+
+        reads_root = any(isinstance(call.constructor.function, OfRoot) for call in _calls_in(field, set()))
+        return Deferred(make) if reads_root else self.build(field)
+
+
+def _call(call: Call, fields: Mapping[Field, Any]) -> Any:
+    prefix = f"{format_path(call.path)}: " if call.path else ""
+    try:
+        return call.constructor.call(fields)
+    except UserError as error:
+        if ".derive_" not in call.constructor.name:  # That reads other fields, and its errors name them.
+            error.args = (prefix + str(error).removeprefix(prefix),)
+        raise
+    except (ValueError, TypeError, FileNotFoundError) as error:
+        raise ConfigError(f"{prefix}{error}") from error

@@ -45,6 +45,16 @@ class Unavailable:
         raise ConfigError(self.reason)
 
 
+@dataclasses.dataclass(frozen=True)
+class OfRoot:
+    """As the function of a call: reads an attribute of the built root, such as the run's length."""
+
+    attribute: str
+
+    def __call__(self, root: object) -> Any:
+        return getattr(root, self.attribute)
+
+
 class _Missing(ConfigError):
     """A path leads nowhere."""
 
@@ -142,8 +152,14 @@ class Resolver:
         return default.fallback, here, ()
 
     def _derive(self, node: Node, path: Path) -> Node | None:
-        """The call of `derive_<field>` that gives references a value for a field which is None."""
+        """The call that gives references a value for a field which is None.
+
+        It reads the attribute that the root's `WHEN_UNSET` names for the field, or else it is `derive_<field>`.
+        """
         owner = constructor_of(node)
+        if node is self._root and (attribute := getattr(owner.function, "WHEN_UNSET", {}).get(path[-1])):
+            reader = Constructor(function=OfRoot(attribute), name=f"{owner.name}.{attribute}")
+            return self._derived.setdefault(path, Node(reader, {}))
         method = getattr(owner.function, f"derive_{path[-1]}", None)
         if method is not None and path not in self._derived:
             deriver = Constructor(function=method, name=f"{owner.name}.derive_{path[-1]}")

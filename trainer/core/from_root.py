@@ -1,13 +1,11 @@
 """Dataclass fields that default to a field of the `Trainer`."""
 
-import contextlib
-import contextvars
 import copy
 import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from trainer.core.keys import lookup
@@ -18,7 +16,9 @@ __all__ = ["from_root"]
 NO_FALLBACK: Any = object()
 _INHERITED = "_inherited"  # The attribute in which an object keeps the values that it got from the root.
 _LONGEST_LIST_SEARCHED = 1000  # A longer list is data, and would be slow to search.
-_copies: contextvars.ContextVar[dict[int, tuple[object, Any]] | None] = contextvars.ContextVar("copies", default=None)
+
+Copies = dict[int, tuple[object, Any]]
+"""By the identity of an object: that object, which keeps its identity from being used again, and its latest copy."""
 
 
 def from_root(path: str, fallback: Any = NO_FALLBACK) -> Any:
@@ -100,39 +100,40 @@ def is_given(obj: object, name: str) -> bool:
     return name in vars(obj)
 
 
-def inherit(obj: Any, root: object) -> Any:
-    """Returns a copy of `obj` whose `from_root` fields, at any depth, read from `root`; or `obj` if it has none."""
+@dataclasses.dataclass(frozen=True)
+class Deferred:
+    """What a config gives the root for a field that depends on the root itself. The root calls `make(self)`."""
+
+    make: Callable[[Any], Any]
+
+
+def inherit(obj: Any, root: object, copies: Copies | None = None) -> Any:
+    """Returns a copy of `obj` whose `from_root` fields, at any depth, read from `root`; or `obj` if it has none.
+
+    Calls that are given the same `copies` make one copy of an object, as long as it would get the same values.
+    """
+    copies = {} if copies is None else copies
     if isinstance(obj, FromRoot):
         raise ConfigError(
             f"from_root({obj.path!r}) works only as the default of a field in a dataclass without slots. "
             f"To pass that value in a config, write cfg.ref.{obj.path}."
         )
     if type(obj) is dict:
-        if changed := _inherit_each(obj, root):
+        if changed := _inherit_each(obj, root, copies):
             return obj | changed
     elif type(obj) in (list, tuple) and len(obj) <= _LONGEST_LIST_SEARCHED:
-        if changed := _inherit_each(dict(enumerate(obj)), root):
+        if changed := _inherit_each(dict(enumerate(obj)), root, copies):
             return type(obj)(changed.get(index, item) for index, item in enumerate(obj))
     elif dataclasses.is_dataclass(obj) and not isinstance(obj, type):
-        return _inherit_fields(obj, root)
+        return _inherit_fields(obj, root, copies)
     return obj
 
 
-@contextlib.contextmanager
-def sharing_copies() -> Iterator[None]:
-    """Within this block, roots that give an object the same values share one copy of it, and what that has loaded."""
-    token = _copies.set({})
-    try:
-        yield
-    finally:
-        _copies.reset(token)
+def _inherit_each(children: Mapping[Any, object], root: object, copies: Copies) -> dict[Any, object]:
+    return {key: new for key, child in children.items() if (new := inherit(child, root, copies)) is not child}
 
 
-def _inherit_each(children: Mapping[Any, object], root: object) -> dict[Any, object]:
-    return {key: new for key, child in children.items() if (new := inherit(child, root)) is not child}
-
-
-def _inherit_fields(obj: Any, root: object) -> Any:
+def _inherit_fields(obj: Any, root: object, copies: Copies) -> Any:
     given, inherited, follows = {}, {}, False
     for field in dataclasses.fields(obj):
         default = inspect.getattr_static(type(obj), field.name, None)
@@ -142,12 +143,11 @@ def _inherit_fields(obj: Any, root: object) -> Any:
             follows = True
             if (value := _value_in(root, default)) is not NO_FALLBACK:
                 inherited[field.name] = value
-    changed = _inherit_each(given, root)
+    changed = _inherit_each(given, root, copies)
     if not follows and not changed:
         return obj
     updates = {**changed, _INHERITED: inherited}
-    copies = _copies.get()
-    if copies and id(obj) in copies:
+    if id(obj) in copies:
         _, earlier = copies[id(obj)]
         if all(_is_same(vars(earlier)[name], value) for name, value in updates.items()):
             return earlier
@@ -156,8 +156,7 @@ def _inherit_fields(obj: Any, root: object) -> Any:
         if isinstance(inspect.getattr_static(type(obj), name, None), functools.cached_property):
             vars(bound).pop(name, None)  # It may rest on what an earlier root gave.
     vars(bound).update(updates)
-    if copies is not None:
-        copies[id(obj)] = obj, bound  # Holding `obj` keeps its id from being used again.
+    copies[id(obj)] = obj, bound
     return bound
 
 

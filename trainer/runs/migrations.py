@@ -5,6 +5,7 @@ that have changed since the run began, so that the same command goes on with the
 its release that change what the run computes, which the user must accept with `--allow_changes`.
 """
 
+import base64
 import contextlib
 import copy
 import dataclasses
@@ -13,6 +14,8 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+from flax import serialization
 
 from trainer import config
 from trainer.config.constructors import Constructor
@@ -35,6 +38,28 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
     if record["format_version"] == 1 and "config" in record:  # A follower's record has no config, and needs nothing.
         record = _from_format_1(record)
     return record | {"format_version": FORMAT_VERSION}
+
+
+def upgraded_note(note: dict[str, Any]) -> dict[str, Any]:
+    """Returns a checkpoint's note in today's format. Release 0.1.0 kept the feed's position among the other entries."""
+    if "feed" in note:
+        return note
+    interval = note.get("interval")
+    return note | {"feed": note, "interval": interval and _upgraded_interval(interval)}
+
+
+def _upgraded_interval(saved: str) -> str:
+    """Release 0.1.0 had a second class for `Average`, which called its count `divisors`."""
+
+    def renamed(tree: Any) -> Any:
+        if not isinstance(tree, dict):
+            return tree
+        if tree.keys() == {"total", "divisors"}:
+            return {"total": tree["total"], "count": tree["divisors"]}
+        return {name: renamed(child) for name, child in tree.items()}
+
+    states = serialization.msgpack_restore(base64.b64decode(saved))
+    return base64.b64encode(serialization.msgpack_serialize(renamed(states))).decode()
 
 
 def with_kept_defaults(cfg: config.Node, kept_defaults: Sequence[Mapping[str, Any]]) -> config.Node:

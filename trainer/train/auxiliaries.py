@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import serialization, struct
+from flax import struct
 
 from trainer.core.context import Context, Logged
 from trainer.core.from_root import from_root
@@ -239,18 +239,6 @@ class AuxiliariesState(struct.PyTreeNode):
             return state if is_mean else jax.tree.map(lambda leaf: leaf / updates, state)
 
         return jax.tree.map(scaled, self, is_leaf=lambda node: isinstance(node, Average))
-
-    def restore(self, saved: bytes) -> Self:
-        """Returns these states with the values that `flax.serialization.to_bytes` has `saved` from others like them."""
-
-        def renamed(tree: Any) -> Any:
-            if not isinstance(tree, dict):
-                return tree
-            if tree.keys() == {"total", "divisors"}:  # Release 0.1.0 had a second class for `Average`.
-                return {"total": tree["total"], "count": tree["divisors"]}
-            return {name: renamed(child) for name, child in tree.items()}
-
-        return serialization.from_state_dict(self, renamed(serialization.msgpack_restore(saved)))
 
     def compute(self, examples: Sequence[Any] = ()) -> dict[str, Any]:
         """Returns the values, by the names that they are logged under.

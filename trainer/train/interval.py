@@ -16,8 +16,8 @@ from trainer.errors import TrainingError
 from trainer.system import console
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.computing import resolve_precision
-from trainer.train.experiment import Experiment
 from trainer.train.pace import Pace
+from trainer.train.plan import Plan
 
 _UPDATES_IN_FLIGHT = 2
 _SECONDS_BETWEEN_CHECKS = 0.5
@@ -29,13 +29,13 @@ _AVOID_OVERFLOW = " float16 overflows above 65504: try precision=bfloat16, which
 class Interval:
     """Merges on the host, in order of step. It is checkpointed, so an interruption does not show in the logs."""
 
-    def __init__(self, trainer: Experiment, saved: str | None, peak_flops: float | None) -> None:
-        self._trainer = trainer
+    def __init__(self, plan: Plan, saved: str | None) -> None:
+        self._trainer = plan.trainer
         self._saved = saved
         self._unread: list[tuple[int, AuxiliariesState, Mapping[str, float]]] = []
         self._merged: AuxiliariesState | None = None
         self._read_at = time.monotonic()
-        self._pace = Pace(peak_flops)
+        self._pace = Pace(plan.peak_flops)
         self.latest = AuxiliariesState()
         self.latest_step = 0
 
@@ -102,7 +102,7 @@ class Interval:
     def _restored(self, like: AuxiliariesState) -> AuxiliariesState | None:
         saved, self._saved = self._saved, None
         try:
-            return None if saved is None else like.restore(base64.b64decode(saved))
+            return None if saved is None else serialization.from_bytes(like, base64.b64decode(saved))
         except ValueError:
             console.say("The metrics have changed, so the next log line covers only the updates of this launch.")
             return None

@@ -20,6 +20,7 @@ from trainer.runs import export
 from trainer.runs.claim import take_over
 from trainer.runs.directory import RunDirectory
 from trainer.runs.history import History, read_rows
+from trainer.runs.migrations import upgraded_note
 from trainer.system import console, files, hosts
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.callbacks import Profile
@@ -43,9 +44,10 @@ class Run:
         self._step = int(self._state.step)
         self._saved_step: int | None = self._step
         self._feed = self._trainer.datasets.feed
-        self._position = note.get("feed", note)  # Release 0.1.0 kept the position among the other notes.
+        note = upgraded_note(note)
+        self._position = note["feed"]
         self._weight_digests: dict[str, str] = note.get("initial_weights", {})
-        self._interval = Interval(self._trainer, note.get("interval"), plan.peak_flops)
+        self._interval = Interval(plan, note.get("interval"))
         self.history = History()
         self._writers = [self.history, *(self._trainer.writers if hosts.is_first() else ())]
         self._callbacks = list(self._trainer.callbacks)

@@ -1,10 +1,13 @@
 """Everything about a launch that can be worked out and checked before any weight is loaded."""
 
+import collections
 import dataclasses
 import functools
+import gc
 import itertools
+import types
 from collections.abc import Collection, Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 from etils import epath
@@ -24,11 +27,13 @@ from trainer.train.auxiliaries import PER_MICROBATCH, AuxiliariesState
 from trainer.train.computing import compiler_options, computing, resolve_precision
 from trainer.train.current_model import StepModel
 from trainer.train.evaluator import Evaluation, ForwardPasses
-from trainer.train.experiment import Experiment
 from trainer.train.initial_model import InitialWeights
 from trainer.train.initialize import placed_shapes
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep, frozen_models_of
+
+if TYPE_CHECKING:
+    from trainer.train.trainer import Trainer
 
 _MOST_MEMORY_FOR_STATE = 0.6  # The rest is for activations.
 _CHECKS = {
@@ -41,7 +46,7 @@ _CHECKS = {
 
 
 class Plan:
-    def __init__(self, trainer: Experiment, trainstep: TrainStep) -> None:
+    def __init__(self, trainer: "Trainer", trainstep: TrainStep) -> None:
         self.trainer = trainer
         self._given_step = trainstep
 
@@ -59,7 +64,7 @@ class Plan:
         }
 
     @classmethod
-    def fitting(cls, trainer: Experiment) -> Self:
+    def fitting(cls, trainer: "Trainer") -> Self:
         """Unless the mesh is given, the plan with the least `fsdp` whose state fits in a device's memory."""
         plan, sharding = cls(trainer, trainer.trainstep), trainer.trainstep.sharding
         if sharding.dp is not None or sharding.fsdp is not None or (left := sharding.mesh.shape["dp"]) == 1:
@@ -233,3 +238,30 @@ class Plan:
             name: dataset.pipeline.prepare(dataset, dataset.once() if name in names else [], model)
             for name, dataset in self.trainer.datasets.evals.items()
         }
+
+
+def check_schedules_are_used(trainer: "Trainer") -> None:
+    """A function is used if a part of the trainer holds it, however deep. A number leaves no such trace."""
+    parts = [trainer.optimizer, trainer.train_losses, trainer.trainstep, trainer.callbacks, trainer.train_ds]
+    for name, schedule in trainer.schedules.items():
+        alike = (held for held in _everything_in(parts) if type(held) is type(schedule))
+        if callable(schedule) and schedule not in alike:
+            raise ConfigError(
+                f"nothing uses schedules.{name}, so it would only be logged. Give it to the optimizer or a loss, as "
+                f"cfg.ref.schedules[{name!r}] in a config, or take it out of `schedules`."
+            )
+
+
+def _everything_in(parts: list[object]) -> Iterator[object]:
+    """Yields the nearest objects first. An optimizer keeps its arguments only in closures, which this looks into."""
+    waiting, seen = collections.deque(parts), set()
+    while waiting:
+        if id(holder := waiting.popleft()) in seen or isinstance(holder, types.ModuleType):
+            continue
+        seen.add(id(holder))
+        yield holder
+        if isinstance(holder, types.FunctionType):  # Of its module's names, it holds only those that it mentions.
+            waiting.extend(holder.__globals__.get(name) for name in holder.__code__.co_names)
+            waiting.extend(held for held in gc.get_referents(holder) if held is not holder.__globals__)
+        else:
+            waiting.extend(gc.get_referents(holder))
