@@ -16,11 +16,18 @@ from trainer.core.quantized import is_lazy
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
 from trainer.losses.base import Loss
-from trainer.models.exporting_parts import ExportOfParts
 from trainer.models.hooks import CostHooks, ExportHooks, ModelHooks, WeightHooks
 from trainer.models.linen import Linen
 from trainer.models.nnx import Nnx
-from trainer.models.parts import Part, WeightsOfParts, find_submodules, losses_of, recording_calls, source_of
+from trainer.models.parts import (
+    ExportOfParts,
+    Part,
+    WeightsOfParts,
+    find_submodules,
+    losses_of,
+    recording_calls,
+    source_of,
+)
 from trainer.models.protocol import AnyModel, Inputs, Model, Rngs, Variables
 
 

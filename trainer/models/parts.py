@@ -12,15 +12,17 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+from etils import epath
 
 from trainer.checkpoints.init_transform import Chain, InitTransform
 from trainer.core.keys import format_path, keys_of, parse_path
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
+from trainer.export.parts import write_parts
 from trainer.losses.base import Loss
 from trainer.losses.load_balancing import LoadBalancing
 from trainer.models.decoder.stack import DecoderStack
-from trainer.models.hooks import ModelHooks, WeightHooks
+from trainer.models.hooks import ExportHooks, ModelHooks, WeightHooks
 from trainer.models.protocol import Variables
 
 ModulePath = tuple[str, ...]
@@ -205,6 +207,32 @@ class _Within(InitTransform):
 
     def _shares(self, variables: Variables) -> Variables:
         return {name: self.part.take(tree) for name, tree in variables.items()}
+
+
+class ExportOfParts(ExportHooks):
+    """The export hooks of a model's parts as one. A part that has a format exports the parts inside it too."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._outermost = parts[0].module
+        self._exported: list[Part] = []
+        for part in parts:
+            if part.module.has_export() and not any(outer.relative(part.name) for outer in self._exported):
+                self._exported.append(part)
+
+    def has_export(self) -> bool:
+        return bool(self._exported)
+
+    def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
+        if self._outermost.has_export():
+            self._outermost.export(params, folder, dtype=dtype)
+        else:
+            write_parts({part.name: part.module for part in self._exported}, params, folder, dtype)
+
+    def keep_for_export(self, folder: epath.Path) -> None:
+        self._outermost.keep_for_export(folder)
+
+    def export_bytes(self, shapes: Tree) -> int:
+        return max((part.module.export_bytes(part.take(shapes)) for part in self._exported), default=0)
 
 
 def losses_of(submodules: Sequence[Part]) -> dict[str, Loss]:

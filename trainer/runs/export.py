@@ -9,10 +9,9 @@ from etils import epath
 from trainer.checkpoints.reading import Checkpoint
 from trainer.core.trees import Tree
 from trainer.data.pipeline import Pipeline
-from trainer.export import card, configs, folders
+from trainer.export import card, configs, folders, parts
 from trainer.hf import hub
 from trainer.models.binding import BoundModel
-from trainer.models.exporting_parts import export_collections
 from trainer.models.hooks import INITIAL_WEIGHTS
 from trainer.runs import migrations
 from trainer.runs.directory import RunDirectory
@@ -39,7 +38,8 @@ def export(
     step: int,
 ) -> None:
     """Writes the weights after `step` updates to `folder`, with the pipeline's files and a model card."""
-    draft, base_model = folders.draft_for(folder), directory.base_model.name
+    draft = folders.draft_for(folder)
+    base_model = directory.base_model.name
 
     def begin() -> None:
         files.delete(draft)
@@ -57,7 +57,7 @@ def export(
     try:
         hosts.on_first(begin)
         model.exporter.export(params, draft, dtype=dtype)
-        export_collections(Checkpoint(directory.checkpoints, step), draft)
+        parts.write_collections(Checkpoint(directory.checkpoints, step), draft)
         hosts.on_first(finish)
     finally:
         if hosts.is_first():
@@ -69,8 +69,13 @@ def export_final(model: BoundModel, params: Tree, step: int, directory: RunDirec
     """Writes the run's `export/`, unless it already holds this step. Returns `None` if the model has no format."""
     if not model.exporter.has_export():
         return None
-    folder, marker, line = directory.export, directory.exported_step_file, f"{step}\n"
-    if not hosts.on_first(lambda: folder.exists() and marker.exists() and marker.read_text(encoding="utf-8") == line):
+    folder, marker = directory.export, directory.exported_step_file
+    line = f"{step}\n"
+
+    def is_done() -> bool:
+        return folder.exists() and marker.exists() and marker.read_text(encoding="utf-8") == line
+
+    if not hosts.on_first(is_done):
         hosts.on_first(lambda: _keep(model.exporter.keep_for_export, directory.base_model))
         export(model, params, directory, folder, step=step)
         hosts.on_first(lambda: files.write_atomically(marker, line.encode()))
