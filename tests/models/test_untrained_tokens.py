@@ -1,6 +1,7 @@
 """LoRA on a base model whose chat tokens were never trained."""
 
 import pathlib
+import shutil
 
 import numpy as np
 import optax
@@ -8,7 +9,10 @@ import pytest
 import safetensors.numpy
 
 import trainer
+from tests.models.test_parts import AsField
 from tests.tiny import CHAT_TEMPLATE, tiny_llama
+from tests.toy import as_flags, write_rows
+from trainer import main
 from trainer.errors import ConfigError
 from trainer.hf import hub
 from trainer.models import Decoder
@@ -52,6 +56,52 @@ def test_no_rows_are_chosen_for_plain_text_or_against_the_field(tmp_path):
         model.check_pipeline(chats(source))
     with pytest.raises(ConfigError, match="lora_token_ids holds 999"):
         model.clone(lora_token_ids=[999]).added_tokens()
+
+
+@pytest.fixture
+def cached_weights(tmp_path, monkeypatch):
+    """Puts a base model on a stand-in for the hub. Returns the file that its weights get when they are downloaded."""
+    base_model(on_hub := tmp_path / "hub")
+    (on_hub / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    cache = shutil.copytree(on_hub, tmp_path / "cache", ignore=shutil.ignore_patterns("*.safetensors"))
+
+    def snapshot(name, weights):
+        if weights and not (cache / "model.safetensors").exists():
+            shutil.copy(on_hub / "model.safetensors", cache)
+        return cache
+
+    monkeypatch.setattr(hub, "_snapshot", snapshot)
+    return cache / "model.safetensors"
+
+
+@pytest.mark.end_to_end
+def test_a_check_downloads_no_weights_and_every_launch_trains_the_same_rows(cached_weights, tmp_path, capsys):
+    data = [f"train_ds.path={write_rows(tmp_path / 'chats.jsonl', CHATS)}", "train_ds.batch_size=2", "eval_ds=None"]
+    fields = ["model.pretrained=org/base", "model.lora_rank=2", "num_train_steps=2", f"workdir={tmp_path / 'run'}"]
+    flags = ["--cfg=sft", *as_flags([*fields, *data])]
+    assert main.main([*flags, "--check"]) == 0
+    assert not cached_weights.exists()
+    assert "weights are not on this machine" in capsys.readouterr().out
+
+    assert main.main([*flags, "--cfg.stop_after_steps=1"]) == 0
+    cached_weights.unlink()  # The run goes on on another machine.
+    assert main.main(flags) == 0
+    adapter = hub.read_json(tmp_path / "run/export/adapter/adapter_config.json")
+    assert adapter["trainable_token_indices"] == {"model.embed_tokens": [START, END]}
+
+
+def test_inside_a_users_module_the_rows_are_asked_for_once_the_weights_have_come(cached_weights):
+    run = trainer.Trainer(
+        model=AsField(Decoder(pretrained="org/base", lora_rank=2)),
+        train_ds=chats("org/base"),
+        train_losses={"lm": trainer.losses.CausalLM()},
+        optimizer=optax.sgd(0.1),
+        num_train_steps=1,
+    )
+    run.check()
+    assert not cached_weights.exists()
+    with pytest.raises(ConfigError, match=r"lora_token_ids=\[1, 2\]"):
+        run.train()
 
 
 @pytest.mark.end_to_end

@@ -8,10 +8,12 @@ from trainer import config
 from trainer.core import trees
 from trainer.data.dataset import Dataset
 from trainer.errors import ConfigError, NoTokenizer
+from trainer.hf import hub
 from trainer.planning import changes, chips, report
 from trainer.planning.report import Memory
 from trainer.planning.search import Search, search_and_show
 from trainer.system import console, devices, files
+from trainer.tokens.spec import spec_of
 from trainer.train.plan import Plan, check_schedules_are_used
 from trainer.train.trainer import Trainer, build_trainer
 
@@ -50,7 +52,13 @@ def check(
         target = devices.Target.of(target.devices, device_gb * 1e9) if device_gb else target
     with devices.planning_for(target):
         console.say("\n  ".join(["config:", *config.describe(cfg)]))
+        lacks_weights = _plan_without_weights(cfg)
         trainer = _with_data(cfg, planning=is_elsewhere)
+        if lacks_weights and spec_of(trainer.train_ds).turn_ends():
+            console.say(
+                "The model's weights are not on this machine. If they show that its chat tokens were never trained, "
+                "a launch trains those few vectors too, which this plan leaves out."
+            )
         check_schedules_are_used(trainer)
         trainer.datasets.describe()
         if train := trainer.datasets.by_split.get("train"):
@@ -70,10 +78,25 @@ def check(
             changed = config.override(load_again(), overrides)
             if "workdir" in cfg:  # The launcher may have chosen it.
                 changed.workdir = cfg.workdir
+            _plan_without_weights(changed)
             return Plan.fitting(_with_data(changed, planning=is_elsewhere))
 
         if search and not memory.fits:
             search_and_show(Search(plan, memory, make_plan), changes.ladder(cfg, plan))
+
+
+def _plan_without_weights(cfg: config.Node) -> bool:
+    """Sets `model.lora_token_ids` if finding its default would download the weights. Returns whether it has."""
+    try:
+        if config.build(cfg, "model.lora_rank") is None or config.build(cfg, "model.lora_token_ids") is not None:
+            return False
+        source = config.build(cfg, "model.pretrained")
+        if source is None or hub.adapter_folder(source) or hub.has_weights(source):
+            return False
+        config.override(cfg, ["model.lora_token_ids=[]"])
+    except ConfigError:  # The model has no such fields, or building the trainer will say what is wrong.
+        return False
+    return True
 
 
 def _with_data(cfg: config.Node, *, planning: bool) -> Trainer:

@@ -28,6 +28,7 @@ from trainer.models.parts import (
     recording_calls,
     source_of,
 )
+from trainer.models.pretrained import Pretrained
 from trainer.models.protocol import AnyModel, Inputs, Model, Rngs, Variables
 
 
@@ -84,6 +85,12 @@ class BoundModel:
                     raise ConfigError(f"{part.name} has the loss {name}, so the model must run it through __call__.")
         for part in self.parts:
             part.module.check_pipeline(pipeline)
+
+    def check_loaded(self, pipeline: object) -> None:
+        """Makes the checks that need the weights of pretrained parts, which `check_pipeline` doesn't download."""
+        for part in self.parts:
+            if isinstance(part.module, Pretrained):
+                part.module.check_chat_tokens(pipeline)
 
     def call(self, context: Context, *, train: bool, rngs: Rngs, dtype: str, keys: Iterable[str]) -> Context:
         """Runs the model in `dtype`. Returns `context` with `preds`, `interms` and the updated `collections`.

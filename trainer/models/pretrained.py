@@ -197,12 +197,21 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
                 f"The model adds the tokens {ours}, but the pipeline adds {spec.added_tokens} to {spec.tokenizer}. "
                 "Set model.add_tokens, and give the pipeline the model's tokenizer and add_tokens."
             )
-        if ids := self._untrained_chat_tokens(pipeline):  # `for_pipeline` can't reach into a user's module.
+        self.check_chat_tokens(pipeline)
+        self.check_tokens(spec)
+
+    def check_chat_tokens(self, pipeline: object) -> None:
+        """Raises if LoRA would freeze the vectors of untrained chat tokens, as it does inside a user's module.
+
+        Only the weights can tell, and a check downloads none. So a launch asks again once it has loaded them.
+        """
+        if self.pretrained is None or not hub.has_weights(self.pretrained):
+            return
+        if ids := self._untrained_chat_tokens(pipeline):
             raise ConfigError(
                 f"{self.pretrained} was never trained on its chat tokens, so with their vectors frozen it can't learn "
                 f"to stop. Give its {type(self).__name__} lora_token_ids={ids}."
             )
-        self.check_tokens(spec)
 
     def check_as_frozen(self, pipeline: object) -> None:
         spec = spec_of(pipeline)
@@ -351,7 +360,10 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         return hub.with_setting(config, **sizes)
 
     def _untrained_chat_tokens(self, pipeline: object) -> list[int]:
-        """Returns the default of `lora_token_ids`, or nothing if that field is set or has no use."""
+        """Returns the default of `lora_token_ids`, or nothing if that field is set or has no use.
+
+        It reads the token tables, and so downloads the weights.
+        """
         if self.lora_rank is None or self.lora_token_ids is not None or peft.read_adapter(self.pretrained):
             return []
         spec, names = spec_of(pipeline), self.weight_names()

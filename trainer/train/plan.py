@@ -215,6 +215,8 @@ class Plan:
 
     def init_state(self) -> TrainState:
         state = self.trainstep.init(self.batch_shapes)
+        if train := self.trainer.datasets.by_split.get("train"):
+            self.trainstep.bound_model.check_loaded(train.pipeline)
         # A subclass's `init` may have added arrays that are not on the mesh, or that share a buffer with `params`.
         places = self.trainstep.sharding.of_state(state)
         return state.replace(extra=jax.device_put(state.extra, places.extra, may_alias=False))
