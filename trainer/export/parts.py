@@ -23,14 +23,18 @@ class Exporter(Protocol):
     def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None: ...
 
 
-def write_parts(submodules: Mapping[str, Exporter], params: Tree, folder: epath.Path, dtype: str | None) -> None:
-    """Has each submodule export its parameters, which lie under its dotted path. Every process must call this."""
-    hosts.on_first(lambda: _make_folders(folder, list(submodules)))
+def write_parts(
+    submodules: Mapping[tuple[str, ...], Exporter], params: Tree, folder: epath.Path, dtype: str | None
+) -> None:
+    """Has each submodule export the parameters at its path. Every process must call this."""
+    hosts.on_first(lambda: _make_folders(folder, [".".join(path) for path in submodules]))
     others = trees.flatten(params)
-    for name, submodule in submodules.items():
-        paths = [path for path in others if path.startswith(f"{name}.")]
-        share = {path.removeprefix(f"{name}."): others.pop(path) for path in paths}
-        submodule.export(trees.unflatten(share), folder / name, dtype=dtype)
+    for path, submodule in submodules.items():
+        name, share = ".".join(path), params
+        for key in path:
+            share = share.get(key, {})
+        submodule.export(share, folder / name, dtype=dtype)
+        others = {other: leaf for other, leaf in others.items() if not other.startswith(f"{name}.")}
     if others:
         _write_arrays(trees.cast_floats(others, dtype or "float32"), folder / _OTHER_WEIGHTS)
 

@@ -226,7 +226,7 @@ class ExportOfParts(ExportHooks):
         if self._outermost.has_export():
             self._outermost.export(params, folder, dtype=dtype)
         else:
-            write_parts({part.name: part.module for part in self._exported}, params, folder, dtype)
+            write_parts({part.path: part.module for part in self._exported}, params, folder, dtype)
 
     def keep_for_export(self, folder: epath.Path) -> None:
         self._outermost.keep_for_export(folder)
