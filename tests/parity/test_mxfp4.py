@@ -50,6 +50,29 @@ def theirs(folder):
     return model
 
 
+def export_exactly_and_rounded(model, params, folder):
+    """Exports in float32, which loses nothing, and by default. Returns the tensors that the default has rounded."""
+    model.export(params, folder / "exact", dtype="float32")
+    assert model.check_export(params, folder / "exact") == 0
+    np.testing.assert_allclose(logits_of(model, params, IDS), their_logits(theirs(folder / "exact")), atol=2e-5)
+    model.export(params, folder)
+    exact, errors = list_tensors(folder / "exact"), {}
+    for name, tensor in mxfp4.dequantized(list_tensors(folder)).items():
+        assert tensor.dtype == "BF16"
+        trained = exact[name].read(())
+        error = abs(tensor.read(()).astype(np.float32) - trained)
+        assert (error < 2.0 ** (np.frexp(trained)[1] - 8)).all()  # The gap between two bfloat16 numbers there.
+        if error.any():
+            errors[name] = error.max()
+    assert model.check_export(params, folder) == max(errors.values())
+    return set(errors)
+
+
+def adapted_in(folder):
+    targets = json.loads((folder / "adapter/adapter_config.json").read_text())["target_modules"]
+    return {f"{module}.weight" for module in targets}
+
+
 def test_values_are_those_of_transformers_in_every_window(source):
     expected = theirs(source).get_parameter(NAME).detach().numpy()
     tensor = mxfp4.dequantized(list_tensors(source))[NAME]
@@ -64,15 +87,13 @@ def test_lora_leaves_the_experts_in_mxfp4(source, tmp_path):
     model = Decoder(pretrained=str(source), lora_rank=4)
     assert model.is_exact_in("model.layers.mlp.experts.w1", "bfloat16")
     params = with_trained_adapters(load(model))
-    model.export(params, tmp_path)
-    model.check_export(params, tmp_path)  # The merged weights are rounded to the source's bfloat16.
+    assert export_exactly_and_rounded(model, params, tmp_path) == adapted_in(tmp_path)
     before, after = list_tensors(source), list_tensors(tmp_path)
     assert before.keys() == after.keys()
-    np.testing.assert_array_equal(before[f"{NAME}_blocks"].read(()), after[f"{NAME}_blocks"].read(()))
-    adapted, merged = (
-        peft.PeftModel.from_pretrained(theirs(source), tmp_path / "adapter"),
-        Decoder(pretrained=str(tmp_path)),
-    )
+    for name in before.keys() - adapted_in(tmp_path):
+        assert before[name].read(()).tobytes() == after[name].read(()).tobytes()
+    adapted = peft.PeftModel.from_pretrained(theirs(source), tmp_path / "adapter")
+    merged = Decoder(pretrained=str(tmp_path))
     np.testing.assert_allclose(logits_of(model, params, IDS), their_logits(adapted), atol=2e-5)
     np.testing.assert_allclose(logits_of(merged, load(merged), IDS), their_logits(theirs(tmp_path)), atol=2e-5)
 
@@ -102,8 +123,10 @@ def test_scales_that_do_not_fit_their_blocks_are_named(source, tmp_path):
 @pytest.mark.slow
 def test_experts_that_were_held_in_nf4_are_exported_with_the_values_that_were_trained_on(source, tmp_path):
     model = Decoder(pretrained=str(source), lora_rank=4, quantize="nf4")
-    model.export(params := with_trained_adapters(load(model)), tmp_path)
+    params = with_trained_adapters(load(model))
     assert params["model"]["layers"]["mlp"]["experts"]["w1"].format == "nf4"
-    model.check_export(params, tmp_path)
+    rounded = export_exactly_and_rounded(model, params, tmp_path)
+    experts = {name for name in list_tensors(tmp_path) if name.endswith(("experts.gate_up_proj", "experts.down_proj"))}
+    assert rounded == adapted_in(tmp_path) | experts
     assert NAME in list_tensors(tmp_path)
     assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
