@@ -155,7 +155,7 @@ def test_paxis_constrains_to_the_mesh(axis_type):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: losses.dynamic_cross_entropy_loss(LOGITS, LABELS, reduction="avg"), "mean, sum, none"),
+        (lambda: losses.dynamic_cross_entropy_loss(LOGITS, LABELS, reduction="avg"), "'mean', 'sum', 'none'"),
         (lambda: losses.dynamic_cross_entropy_loss(LOGITS, LABELS, np.ones(2)), "weights of shape"),
         (lambda: losses.fixed_cross_entropy(LOGITS, WEIGHTS), "integer"),
         (lambda: losses.get_batch_log_probs(LOGITS, LABELS[:, 1:]), r"labels of shape \(2, 3\)"),

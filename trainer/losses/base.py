@@ -1,21 +1,27 @@
 """The base class of losses, and how they read what models return and what batches hold."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import enum
+import json
+import math
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.typing import ArrayLike
 
 from trainer.core.keys import Key, keys_of
 from trainer.core.states import Average, State, expand_mask
 from trainer.core.subclassing import Subclassable
 from trainer.errors import ConfigError, suggest
-from trainer.tokens.scores import TokenScores
 
-__all__ = ["Loss", "column", "entry", "scores_or_logits", "spread", "zero_unless"]
+__all__ = ["Loss", "column", "entry", "spread", "zero_unless"]
+
+Columns = Mapping[str, jax.Array]
+"""A microbatch."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,7 +46,7 @@ class Loss(Subclassable):
     """
 
     mask: Key | None = None
-    weight: float | Callable[[Any], Any] = 1.0
+    weight: float | Callable[[jax.Array], ArrayLike] = 1.0
 
     def get_values(self, *args: Any, **inputs: Any) -> jax.Array:
         """The loss of each element, given the value of every key but `mask`."""
@@ -63,7 +69,7 @@ class Loss(Subclassable):
         """The models whose output this loss reads at `frozen_preds.NAME`: each a `FrozenModel`, or its `model`."""
         return {}
 
-    def weight_at(self, step: Any) -> Any:
+    def weight_at(self, step: jax.Array) -> ArrayLike:
         """Returns the factor of this loss in the total at a step."""
         return self.weight(step) if callable(self.weight) else self.weight
 
@@ -78,7 +84,7 @@ class Loss(Subclassable):
         return not type(self).__module__.startswith("trainer.")
 
 
-class Mixture(State):
+class SumOfParts(State):
     """The sum of several states' values, times `scale`. Each part keeps its own denominator."""
 
     parts: tuple[State, ...]
@@ -87,44 +93,75 @@ class Mixture(State):
     def merge(self, other: Self) -> Self:
         return self.replace(parts=tuple(a.merge(b) for a, b in zip(self.parts, other.parts, strict=True)))
 
-    def compute(self) -> Any:
+    def compute(self) -> jax.Array | float:
         return self.scale * sum(part.compute() for part in self.parts)
 
     def coupling(self) -> Self:
         return self.replace(parts=tuple(part.coupling() for part in self.parts))
 
 
-def is_array(value: Any) -> bool:
+class Serializable:
+    """A dataclass that converts to and from a dictionary and JSON."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the fields by name."""
+        return dict(vars(self))
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Returns the object with these fields. An unknown name is an error."""
+        names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+        for name in values:
+            if name not in names:
+                raise ConfigError(f"{cls.__name__} has no field {name!r}. {suggest(name, names)}")
+        return cls(**values)
+
+    def to_json(self) -> str:
+        """Returns the fields as JSON text, with arrays as lists."""
+        return json.dumps(self.to_dict(), default=_for_json)
+
+
+def _for_json(value: object) -> object:
+    if isinstance(value, enum.Enum):
+        return {"member": value.name}
+    return dict(value) if isinstance(value, Mapping) else np.asarray(value).tolist()
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ConfigError(f"unknown {name} {value!r}. {suggest(value, choices)}")
+
+
+def check_positive(owner: object, *fields: str) -> None:
+    for field in fields:
+        if not 0 < (value := getattr(owner, field)) < math.inf:
+            raise ConfigError(f"{field} must be above 0, not {value}.")
+
+
+def check_not_negative(owner: object, *fields: str) -> None:
+    """A field may be `None`."""
+    for field in fields:
+        if (value := getattr(owner, field)) is not None and not 0 <= value < math.inf:
+            raise ConfigError(f"{field} must be 0 or more, not {value}.")
+
+
+def is_array(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
 
 
-def entry(holder: Any, name: str) -> Any:
+def entry(holder: object, name: str) -> Any:
     """A mapping's item or an object's attribute, or `None`."""
     return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
 
 
-def column(batch: Any, name: str) -> jax.Array:
+def column(batch: object, name: str) -> jax.Array:
     """A column that the batch must have."""
     if (values := entry(batch, name)) is None:
         raise ConfigError(f"the batch has no {name!r}. {suggest(name, batch if isinstance(batch, Mapping) else ())}")
     return jnp.asarray(values)
 
 
-def scores_or_logits(preds: Any) -> TokenScores | jax.Array:
-    """What a language model says of its tokens: the output itself, or its `scores` or `logits`."""
-    for found in (preds, entry(preds, "scores")):
-        if isinstance(found, TokenScores):
-            return found
-    for found in (preds, entry(preds, "logits")):
-        if is_array(found):
-            return jnp.asarray(found)
-    raise ConfigError(
-        f"the model returned a {type(preds).__name__} with neither `scores` nor `logits`. "
-        "Point this loss's `preds` at the logits, as in preds='preds[0]'."
-    )
-
-
-def spread(mask: Any, shape: tuple[int, ...]) -> jax.Array:
+def spread(mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array:
     """A mask over the leading axes of `shape` as float32 weights of that shape. No mask gives ones."""
     try:
         return jnp.broadcast_to(expand_mask(1 if mask is None else mask, shape), shape).astype(jnp.float32)
@@ -132,6 +169,6 @@ def spread(mask: Any, shape: tuple[int, ...]) -> jax.Array:
         raise ConfigError(f"{error}.") from None
 
 
-def zero_unless(counted: jax.Array, values: Any) -> jax.Array:
+def zero_unless(counted: jax.Array, values: ArrayLike) -> jax.Array:
     """Float32 `values`, zeroed *before* any arithmetic, which keeps a masked NaN out of the gradient too."""
     return jnp.where(counted, jnp.asarray(values, jnp.float32), 0)

@@ -1,7 +1,6 @@
 """Losses for regression and plain classification."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,11 @@ from trainer.core.states import Average, State
 from trainer.errors import ConfigError
 from trainer.losses.base import Loss, spread, zero_unless
 from trainer.losses.cross_entropy import (
-    Factor,
-    Weighting,
+    LossConfig,
     binary_cross_entropy,
     check_smoothing,
     cross_entropy,
-    score_labels,
+    weighting_for,
 )
 from trainer.tokens.scores import IGNORE_INDEX
 
@@ -35,7 +33,7 @@ class L1(Loss):
     preds: Key
     targets: Key
 
-    def get_state(self, preds: Any, targets: Any, mask: Any = None) -> Average:
+    def get_state(self, preds: jax.Array, targets: jax.Array, mask: jax.Array | None = None) -> Average:
         preds, targets, weights = _masked(self, mask, preds=preds, targets=targets)
         errors = preds - targets
         return Average.of(errors * jnp.sign(errors), weights)  # Unlike `abs`, no gradient where the error is 0.
@@ -58,7 +56,7 @@ class L2(Loss):
     preds: Key
     targets: Key
 
-    def get_state(self, preds: Any, targets: Any, mask: Any = None) -> Average:
+    def get_state(self, preds: jax.Array, targets: jax.Array, mask: jax.Array | None = None) -> Average:
         preds, targets, weights = _masked(self, mask, preds=preds, targets=targets)
         return Average.of((preds - targets) ** 2, weights)
 
@@ -83,11 +81,10 @@ class SoftmaxCrossEntropy(Loss):
     def __post_init__(self) -> None:
         check_smoothing(self.label_smoothing)
 
-    def get_state(self, logits: Any, labels: Any, mask: Any = None) -> State:
-        weights = spread(mask, labels.shape)
-        weighting = Weighting.of(labels != IGNORE_INDEX, Factor.NUM_REAL_TARGET_TOKENS, weights=weights)
-        scores = score_labels(logits, labels, weighting.counted)
-        return cross_entropy(scores, labels, weighting, smoothing=self.label_smoothing)["loss"]
+    def get_state(self, logits: jax.Array, labels: jax.Array, mask: jax.Array | None = None) -> State:
+        config = LossConfig(reduction="mean", label_smoothing=self.label_smoothing)
+        weighting = weighting_for(config, labels != IGNORE_INDEX, weights=spread(mask, labels.shape))
+        return cross_entropy(config, logits, labels, weighting)["loss"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -107,14 +104,14 @@ class SigmoidCrossEntropy(Loss):
     def __post_init__(self) -> None:
         check_smoothing(self.label_smoothing)
 
-    def get_state(self, logits: Any, labels: Any, mask: Any = None) -> Average:
+    def get_state(self, logits: jax.Array, labels: jax.Array, mask: jax.Array | None = None) -> Average:
         logits, labels, weights = _masked(self, mask, logits=logits, labels=labels)
         counted = labels != IGNORE_INDEX
         losses = binary_cross_entropy(zero_unless(counted, logits), labels, self.label_smoothing)
         return Average.of(losses, weights * counted)
 
 
-def _masked(loss: Loss, mask: Any, **arrays: Any) -> tuple[jax.Array, ...]:
+def _masked(loss: Loss, mask: jax.Array | None, **arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Two arrays of one shape, in float32 and zeroed where they don't count, and then the weights."""
     first, second = (jnp.shape(array) for array in arrays.values())
     if first != second:

@@ -1,7 +1,7 @@
 """Bases of the losses that take a `LossConfig`."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from trainer.core.from_root import from_root
 from trainer.core.keys import Key
 from trainer.core.states import State
 from trainer.errors import ConfigError
-from trainer.losses.base import Loss, entry, spread
+from trainer.losses.base import Columns, Loss, entry, spread
 from trainer.losses.cross_entropy import (
     Factor,
     LossConfig,
@@ -37,10 +37,8 @@ class ConfiguredLoss(Loss):
     def __post_init__(self) -> None:
         if self.config.reduction == "none":
             self.refuse("reduction", "a run needs one number to minimize")
-        if self.config.reduction and parse_factor(self.config.loss_normalizing_factor) not in (
-            Factor.NUM_REAL_TARGET_TOKENS,
-            factor_of(self.config),
-        ):
+        given = parse_factor(self.config.loss_normalizing_factor)
+        if self.config.reduction and given not in (Factor.NUM_REAL_TARGET_TOKENS, factor_of(self.config)):
             self.refuse("loss_normalizing_factor", f"reduction={self.config.reduction!r} takes its place")
 
     def get_state(self, *args: Any, **inputs: Any) -> State:
@@ -84,10 +82,12 @@ class TokenLoss(ConfiguredLoss):
         if self.config.problem_type != "single_label_classification":
             self.refuse("problem_type", "each token has a single label")
 
-    def weigh(self, counted: jax.Array, batch: Any, mask: Any, *, shifted: bool = False) -> Weighting:
+    def weigh(self, counted: jax.Array, batch: Columns, mask: jax.Array | None, *, shifted: bool = False) -> Weighting:
         """Weighs the positions of `counted` that are no padding. If `shifted`, a padded row has one label less."""
-        rows = Rows.of(batch, counted.shape)
-        length: int | None = self.max_length if rows.sequences is not None else counted.shape[-1] - shifted
+        rows = ExamplesInRows.of(batch, counted.shape)
+        length = self.max_length
+        if rows.sequences is None:
+            length = counted.shape[-1] - 1 if shifted else counted.shape[-1]
         if length is None and factor_of(self.config) is Factor.NUM_TOTAL_TARGET_TOKENS:
             self.refuse("loss_normalizing_factor", "on a packed batch it needs this loss's max_length")
         weights = spread(mask, counted.shape)
@@ -101,7 +101,7 @@ class TokenLoss(ConfiguredLoss):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Rows:
+class ExamplesInRows:
     """Where the examples are in rows of tokens. `sequences` numbers them in a packed row, and is otherwise `None`."""
 
     real: jax.Array
@@ -109,12 +109,13 @@ class Rows:
     num_examples: jax.Array
 
     @classmethod
-    def of(cls, batch: Any, shape: tuple[int, ...]) -> "Rows":
+    def of(cls, batch: Columns, shape: tuple[int, ...]) -> Self:
         segment_ids, example_mask = entry(batch, "segment_ids"), entry(batch, "example_mask")
         if segment_ids is None:
             examples = spread(example_mask, shape[:-1]) != 0
             real = examples[..., None] & (spread(entry(batch, "attention_mask"), shape) != 0)
             return cls(real=real, sequences=None, num_examples=examples.sum())
-        real, sequences = segment_ids != 0, number_sequences(jnp.asarray(segment_ids))
+        real = segment_ids != 0
+        sequences = number_sequences(jnp.asarray(segment_ids))
         starts = jnp.diff(sequences, axis=-1, prepend=-1) != 0
         return cls(real=real, sequences=sequences, num_examples=(starts & real).sum())

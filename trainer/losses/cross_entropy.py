@@ -8,16 +8,16 @@ import enum
 import json
 import math
 import numbers
-from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.special import xlogy
+from jax.typing import ArrayLike
 
 from trainer.core.states import Average, State, divide
-from trainer.errors import ConfigError, suggest
+from trainer.errors import ConfigError
+from trainer.losses.base import Serializable, check_choice, check_not_negative
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
 __all__ = ["LossConfig", "SpecialLossNormalizingFactor", "Weighting", "cross_entropy"]
@@ -47,18 +47,24 @@ class SpecialLossNormalizingFactor(enum.Enum):
 
 
 Factor = SpecialLossNormalizingFactor
+Divisor = Factor | float | jax.Array | None
+"""What a summed loss is divided by. `None` leaves the sum."""
 
 
-def parse_factor(factor: Any) -> Any:
-    """Turns a factor's name, in any letter case, into its member. A member, a number and `None` stay as they are."""
-    if isinstance(factor, str) and factor.upper() not in Factor.__members__:
-        raise ConfigError(f"unknown loss_normalizing_factor {factor!r}. Choose from {', '.join(Factor.__members__)}.")
-    return Factor.__members__[factor.upper()] if isinstance(factor, str) else factor
+def factor_named(name: str) -> Factor:
+    """The name may be in any letter case."""
+    if name.upper() not in Factor.__members__:
+        raise ConfigError(f"unknown loss_normalizing_factor {name!r}. Choose from {', '.join(Factor.__members__)}.")
+    return Factor.__members__[name.upper()]
+
+
+def parse_factor(factor: Divisor | str) -> Divisor:
+    return factor_named(factor) if isinstance(factor, str) else factor
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class LossConfig:
+class LossConfig(Serializable):
     """How a cross-entropy is smoothed and normalized. It can be passed to a jitted function as it is.
 
     Attributes:
@@ -102,12 +108,12 @@ class LossConfig:
                 raise ConfigError(f"{name}={value!r} conflicts with its alias {alias}={other!r}. Set only one.")
             for field in (name, alias):
                 object.__setattr__(self, field, other if value is None else value)
-        for name, choices in (("reduction", REDUCTIONS), ("problem_type", _PROBLEM_TYPES)):
-            if (value := getattr(self, name)) not in (None, *choices):
-                raise ConfigError(f"unknown {name} {value!r}. {suggest(value, choices)}")
+        if self.reduction is not None:
+            check_choice("reduction", self.reduction, REDUCTIONS)
+        if self.problem_type is not None:
+            check_choice("problem_type", self.problem_type, _PROBLEM_TYPES)
         check_smoothing(self.label_smoothing)
-        if not 0 <= self.z_loss < math.inf:
-            raise ConfigError(f"z_loss must be 0 or more, not {self.z_loss}.")
+        check_not_negative(self, "z_loss")
         if self.num_labels is not None and self.num_labels < 1:
             raise ConfigError(f"num_labels must be 1 or more, not {self.num_labels}.")
         factor = parse_factor(self.loss_normalizing_factor)
@@ -116,24 +122,11 @@ class LossConfig:
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with some fields changed. A field's alias changes with it."""
-        cleared = {field: None for pair in _ALIASES.items() if changes.keys() & pair for field in pair}
-        return self.from_dict(self.to_dict() | cleared | changes)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Returns the fields by name."""
-        return dict(vars(self))
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Returns the config with these fields. An unknown name is an error."""
-        return cls(**known_fields(cls, values))
-
-    def to_json(self) -> str:
-        """Returns the fields as JSON text."""
         values = self.to_dict()
-        if isinstance(self.loss_normalizing_factor, SpecialLossNormalizingFactor):
-            values["loss_normalizing_factor"] = {"member": self.loss_normalizing_factor.name}
-        return json.dumps(values, default=to_lists)
+        for name, alias in _ALIASES.items():
+            if name in changes or alias in changes:
+                values[name] = values[alias] = None
+        return self.from_dict(values | changes)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -142,18 +135,6 @@ class LossConfig:
         if isinstance(factor := values.get("loss_normalizing_factor"), dict):
             values["loss_normalizing_factor"] = parse_factor(factor["member"])
         return cls.from_dict(values)
-
-
-def known_fields(cls: type, values: Mapping[str, Any]) -> Mapping[str, Any]:
-    names = [field.name for field in dataclasses.fields(cls)]
-    for name in values:
-        if name not in names:
-            raise ConfigError(f"{cls.__name__} has no field {name!r}. {suggest(name, names)}")
-    return values
-
-
-def to_lists(value: Any) -> Any:
-    return dict(value) if isinstance(value, Mapping) else np.asarray(value).tolist()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -171,12 +152,18 @@ class Weighting:
     weights: jax.Array
     shares: jax.Array
     divisors: tuple[jax.Array, ...] = ()
-    constant: Any = 1.0
+    constant: float | jax.Array = 1.0
     keeps_positions: bool = False
 
     @classmethod
     def of(
-        cls, counted: jax.Array, factor: Any, *, weights: Any = None, sequences: Any = None, num_positions: Any = None
+        cls,
+        counted: jax.Array,
+        factor: Divisor | str,
+        *,
+        weights: ArrayLike | None = None,
+        sequences: jax.Array | None = None,
+        num_positions: jax.Array | None = None,
     ) -> Self:
         """Applies a normalizing factor.
 
@@ -191,9 +178,8 @@ class Weighting:
         if weights is None or factor is Factor.NO_WEIGHT_NUM_REAL_TARGET_TOKENS:
             weights = 1
         weights = jnp.asarray(weights, jnp.float32)
-        if weights.ndim > counted.ndim or any(
-            m not in (1, n) for m, n in zip(weights.shape[::-1], counted.shape[::-1], strict=False)
-        ):
+        last_axes = zip(reversed(weights.shape), reversed(counted.shape), strict=False)
+        if weights.ndim > counted.ndim or any(size not in (1, needed) for size, needed in last_axes):
             raise ConfigError(f"weights of shape {weights.shape} do not fit labels of shape {counted.shape}.")
         weights = jnp.where(counted, weights, 0)
         if not isinstance(factor, Factor):
@@ -217,13 +203,13 @@ class Weighting:
         return Average(self.weights.sum())
 
 
-def number_sequences(segment_ids: jax.Array, positions: Any = None) -> jax.Array:
+def number_sequences(segment_ids: jax.Array, positions: jax.Array | None = None) -> jax.Array:
     """Numbers the sequences of each packed row. One starts where the segment changes or the position is 0."""
     starts = segment_ids != jnp.roll(segment_ids, 1, axis=-1)
     return jnp.cumsum(starts if positions is None else starts | (positions == 0), axis=-1)
 
 
-def _average_per_sequence(weights: jax.Array, sequences: Any) -> tuple[jax.Array, jax.Array]:
+def _average_per_sequence(weights: jax.Array, sequences: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """Weights that sum to 1 in each sequence, and the number of sequences that have any."""
     if sequences is None:
         totals = at_position = weights.sum(-1, keepdims=True)
@@ -234,56 +220,50 @@ def _average_per_sequence(weights: jax.Array, sequences: Any) -> tuple[jax.Array
     return divide(weights, at_position), (totals != 0).sum(dtype=jnp.float32)
 
 
-def factor_of(config: LossConfig) -> Any:
+def factor_of(config: LossConfig) -> Divisor:
     """The factor in force: a `reduction` takes the place of `loss_normalizing_factor`."""
     if config.reduction is None:
         return parse_factor(config.loss_normalizing_factor)
     return Factor.NUM_REAL_TARGET_TOKENS if config.reduction == "mean" else None
 
 
-def weighting_for(config: LossConfig, counted: jax.Array, **layout: Any) -> Weighting:
+def weighting_for(
+    config: LossConfig,
+    counted: jax.Array,
+    *,
+    weights: ArrayLike | None = None,
+    sequences: jax.Array | None = None,
+    num_positions: jax.Array | None = None,
+) -> Weighting:
     """`Weighting.of` under a config's factor, `reduction` and `divide_weight_sum`."""
-    weighting = Weighting.of(counted, factor_of(config), **layout)
+    weighting = Weighting.of(
+        counted, factor_of(config), weights=weights, sequences=sequences, num_positions=num_positions
+    )
     divisors = (*weighting.divisors, weighting.weights.sum()) if config.divide_weight_sum else weighting.divisors
     return dataclasses.replace(weighting, divisors=divisors, keeps_positions=config.reduction == "none")
 
 
-def cross_entropy_for(
-    config: LossConfig, output: Any, labels: Any, weighting: Weighting, num_classes: jax.Array | None = None
-) -> dict[str, State]:
-    """`cross_entropy` under a config's smoothing and z-loss. `output` is scores, or logits at the labels' positions."""
-    return cross_entropy(
-        output if isinstance(output, TokenScores) else score_labels(output, labels, weighting.counted),
-        labels,
-        weighting,
-        smoothing=config.label_smoothing,
-        smooth_like_torch=config.reduction is not None,
-        z_loss=config.z_loss,
-        num_classes=num_classes,
-    )
-
-
 def cross_entropy(
-    scores: TokenScores,
+    config: LossConfig,
+    output: TokenScores | jax.Array,
     labels: jax.Array,
     weighting: Weighting,
-    *,
-    smoothing: float = 0.0,
-    smooth_like_torch: bool = True,
-    z_loss: float = 0.0,
     num_classes: jax.Array | None = None,
 ) -> dict[str, State]:
     """Returns the states of the `loss` and of its by-products: `accuracy`, `z_loss` and `weight_sum`.
 
-    `num_classes` is for rows of logits that are padded, and so have fewer classes than `scores.vocab_size`.
+    `output` is scores, or logits at the labels' own positions. `num_classes` is for rows of logits that are padded, and
+    so have fewer classes than the scores' `vocab_size`.
     """
+    scores = output if isinstance(output, TokenScores) else score_labels(output, labels, weighting.counted)
+    smoothing = config.label_smoothing
     if not smoothing:  # A logit of -inf is fine unless smoothing gives its class some probability.
         losses = -scores.log_prob
-    elif smooth_like_torch:
+    elif config.reduction is not None:  # As in PyTorch.
         losses = -(1 - smoothing) * scores.log_prob - smoothing * (scores.mean_logit - scores.logsumexp)
     else:
         losses = _smoothed_like_t5x(scores, smoothing, scores.vocab_size if num_classes is None else num_classes)
-    z_losses = z_loss * scores.logsumexp**2 if z_loss else jnp.zeros_like(losses)
+    z_losses = config.z_loss * scores.logsumexp**2 if config.z_loss else jnp.zeros_like(losses)
     return {
         "loss": weighting.reduce(losses + z_losses),
         "accuracy": Average.of(scores.argmax == labels, weighting.weights),
@@ -293,12 +273,17 @@ def cross_entropy(
 
 
 def mean_over_examples(
-    scores: TokenScores, labels: Any, counted: jax.Array, sequences: Any, num_examples: Any
+    scores: TokenScores,
+    labels: jax.Array,
+    counted: jax.Array,
+    sequences: jax.Array | None,
+    num_examples: jax.Array | int,
 ) -> tuple[Average, Average]:
     """Returns the loss and the accuracy as means of each example's mean. An example with nothing counted adds 0."""
     weighting = Weighting.of(counted, Factor.AVERAGE_PER_SEQUENCE, sequences=sequences)
     count = jnp.asarray(num_examples, jnp.float32)
-    loss, correct = weighting.reduce(-scores.log_prob), weighting.reduce(scores.argmax == labels)
+    loss = weighting.reduce(-scores.log_prob)
+    correct = weighting.reduce(scores.argmax == labels)
     return Average(loss.total, count), Average(correct.total, count)
 
 
@@ -307,7 +292,7 @@ def check_smoothing(label_smoothing: float) -> None:
         raise ConfigError(f"label_smoothing must be between 0 and 1, not {label_smoothing}.")
 
 
-def check_labels(logits: Any, labels: Any) -> None:
+def check_labels(logits: jax.Array, labels: jax.Array) -> None:
     if logits.shape[:-1] != labels.shape:
         raise ConfigError(
             f"logits of shape {logits.shape} need one class index each, so labels of shape {logits.shape[:-1]}, "
@@ -317,14 +302,16 @@ def check_labels(logits: Any, labels: Any) -> None:
         raise ConfigError(f"labels must be integer class indices, not {labels.dtype}.")
 
 
-def score_labels(logits: Any, labels: Any, counted: jax.Array) -> TokenScores:
+def score_labels(logits: jax.Array, labels: jax.Array, counted: jax.Array) -> TokenScores:
     """Scores each label by the logits at its own position."""
     logits, labels = jnp.asarray(logits), jnp.asarray(labels)
     check_labels(logits, labels)
     return TokenScores.from_logits(logits, labels, counted)
 
 
-def score_next_tokens(logits: Any, labels: Any, counted: jax.Array, lookback: Any = None) -> TokenScores:
+def score_next_tokens(
+    logits: jax.Array, labels: jax.Array, counted: jax.Array, lookback: jax.Array | None = None
+) -> TokenScores:
     """Scores each label by the logits one place before it, or `lookback` places. A row's first label scores 0."""
     logits, labels = jnp.asarray(logits), jnp.asarray(labels)
     check_labels(logits, labels)
@@ -336,13 +323,13 @@ def score_next_tokens(logits: Any, labels: Any, counted: jax.Array, lookback: An
     return jax.tree.map(pad_front, TokenScores.from_logits(logits, labels[..., 1:], counted[..., 1:]))
 
 
-def has_predecessor(shape: tuple[int, ...], sequences: Any = None) -> jax.Array:
+def has_predecessor(shape: tuple[int, ...], sequences: jax.Array | None = None) -> jax.Array:
     """Which positions follow another of their own sequence, and so can be predicted."""
     sequences = jnp.zeros(shape, jnp.int32) if sequences is None else sequences
     return pad_front(sequences[..., 1:] == sequences[..., :-1])
 
 
-def for_shifted_labels(values: Any, labels: Any, name: str) -> jax.Array:
+def for_shifted_labels(values: jax.Array, labels: jax.Array, name: str) -> jax.Array:
     """A column that is as long as the labels, or already one shorter, lined up with the shifted labels."""
     values, shifted = jnp.asarray(values), labels[..., 1:].shape
     if values.shape not in (labels.shape, shifted):
@@ -360,7 +347,7 @@ def binary_cross_entropy(logits: jax.Array, labels: jax.Array | float, smoothing
     return -labels * jax.nn.log_sigmoid(logits) - (1 - labels) * jax.nn.log_sigmoid(-logits)
 
 
-def _smoothed_like_t5x(scores: TokenScores, smoothing: float, num_classes: Any) -> jax.Array:
+def _smoothed_like_t5x(scores: TokenScores, smoothing: float, num_classes: jax.Array | int) -> jax.Array:
     """Spreads the smoothing over the other classes, and subtracts that label's entropy so that the least loss is 0."""
     on, off = 1.0 - smoothing, smoothing / jnp.maximum(num_classes - 1, 1)
     other_log_probs = num_classes * (scores.mean_logit - scores.logsumexp) - scores.log_prob

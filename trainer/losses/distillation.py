@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from trainer.core.keys import Key, parse_path
 from trainer.core.states import Average
 from trainer.errors import ConfigError
-from trainer.losses.base import Loss, column, entry, spread
+from trainer.losses.base import Columns, Loss, check_positive, column, entry, spread
 from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["Distillation"]
@@ -52,15 +52,14 @@ class Distillation(Loss):
             raise ConfigError("teacher must be a hub name, a folder, a Decoder or a FrozenModel.")
         if not 0 <= self.beta <= 1:
             raise ConfigError(f"beta must be from 0 (forward KL) to 1 (reverse KL), not {self.beta}.")
-        if not 0 < self.temperature < math.inf:
-            raise ConfigError(f"temperature must be above 0, not {self.temperature}.")
+        check_positive(self, "temperature")
         if len(path := parse_path(self.teacher_preds)) < 2 or path[0] != "frozen_preds":
             raise ConfigError(f"teacher_preds must look like 'frozen_preds.NAME', not {self.teacher_preds!r}.")
 
     def frozen_models(self) -> Mapping[str, Any]:
         return {str(parse_path(self.teacher_preds)[1]): self.teacher}
 
-    def get_state(self, preds: Any, teacher_preds: Any, batch: Any, mask: Any = None) -> Average:
+    def get_state(self, preds: object, teacher_preds: object, batch: Columns, mask: jax.Array | None = None) -> Average:
         student, teacher = _lazy_logits(preds, "student"), _lazy_logits(teacher_preds, "teacher")
         labels = column(batch, "labels")
         weights = spread(mask, labels.shape) * (labels != IGNORE_INDEX)
@@ -77,8 +76,11 @@ class Distillation(Loss):
             The divergence in nats, `[...]`.
         """
         log_q, log_p = (jax.nn.log_softmax(logits / self.temperature) for logits in (student, teacher))
-        if self.beta in (0, 1):  # The mixture's divergence goes to 0 at both ends.
-            return _kl(log_q, log_p) if self.beta else _kl(log_p, log_q)
+        # The mixture's divergence goes to 0 at both ends.
+        if self.beta == 0:
+            return _kl(log_p, log_q)
+        if self.beta == 1:
+            return _kl(log_q, log_p)
         log_m = jnp.logaddexp(log_p + math.log(self.beta), log_q + math.log1p(-self.beta))
         return self.beta * _kl(log_p, log_m) + (1 - self.beta) * _kl(log_q, log_m)
 
@@ -87,7 +89,7 @@ def _kl(log_a: jax.Array, log_b: jax.Array) -> jax.Array:
     return (jnp.exp(log_a) * (log_a - log_b)).sum(-1)
 
 
-def _lazy_logits(preds: Any, role: str) -> Any:
+def _lazy_logits(preds: object, role: str) -> Any:
     if (logits := entry(preds, "lazy_logits")) is None:
         raise ConfigError(f"the {role} must be a Decoder, but its {type(preds).__name__} has no `lazy_logits`.")
     return logits

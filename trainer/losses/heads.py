@@ -3,19 +3,20 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from trainer.core.keys import Key
 from trainer.core.states import State, divide
 from trainer.errors import ConfigError
-from trainer.losses.base import Mixture, spread, zero_unless
+from trainer.losses.base import Columns, SumOfParts, spread, zero_unless
 from trainer.losses.configured import ConfiguredLoss, TokenLoss
 from trainer.losses.cross_entropy import (
     LossConfig,
     Weighting,
     binary_cross_entropy,
     check_labels,
-    cross_entropy_for,
+    cross_entropy,
     score_labels,
     weighting_for,
 )
@@ -43,13 +44,7 @@ class SequenceClassification(ConfiguredLoss):
     labels: Key = "batch.labels"
     mask: Key | None = "batch.example_mask"
 
-    def get_state(self, logits: Any, labels: Any, mask: Any = None) -> State:
-        return super().get_state(logits=logits, labels=labels, mask=mask)
-
-    def get_metrics(self, logits: Any, labels: Any, mask: Any = None) -> dict[str, State]:
-        return super().get_metrics(logits=logits, labels=labels, mask=mask)
-
-    def _states(self, logits: Any, labels: Any, mask: Any = None) -> dict[str, State]:
+    def _states(self, logits: jax.Array, labels: jax.Array, mask: jax.Array | None = None) -> dict[str, State]:
         return classify_sequences(logits, labels, mask, self.config)
 
 
@@ -63,10 +58,12 @@ class TokenClassification(TokenLoss):
 
     logits: Key = "preds.logits"
 
-    def _states(self, logits: Any, labels: Any, batch: Any, mask: Any = None) -> dict[str, State]:
+    def _states(
+        self, logits: jax.Array, labels: jax.Array, batch: Columns, mask: jax.Array | None = None
+    ) -> dict[str, State]:
         check_num_labels(logits, self.config)
         weighting = self.weigh(jnp.asarray(labels) != self.config.ignore_index, batch, mask)
-        return cross_entropy_for(self.config, logits, labels, weighting)
+        return cross_entropy(self.config, logits, labels, weighting)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -96,17 +93,20 @@ class QuestionAnswering(ConfiguredLoss):
         return find_spans(**inputs, config=self.config)
 
 
-def check_num_labels(logits: Any, config: LossConfig) -> None:
+def check_num_labels(logits: jax.Array, config: LossConfig) -> None:
     if config.num_labels not in (None, logits.shape[-1]):
         raise ConfigError(f"config.num_labels is {config.num_labels}, but the logits have shape {logits.shape}.")
 
 
-def classify_sequences(logits: Any, labels: Any, mask: Any, config: LossConfig) -> dict[str, State]:
+def classify_sequences(
+    logits: jax.Array, labels: jax.Array, mask: jax.Array | None, config: LossConfig
+) -> dict[str, State]:
     logits, labels = jnp.asarray(logits), jnp.asarray(labels)
     if logits.ndim == 1 or (mask is not None and jnp.shape(mask) == logits.shape):
         logits = logits[..., None]
     check_num_labels(logits, config)
-    examples, problem = logits.shape[:-1], config.problem_type or _infer_problem(logits, labels)
+    examples = logits.shape[:-1]
+    problem = config.problem_type or _infer_problem(logits, labels)
     is_single = problem == "single_label_classification"
     # Each example is treated as a sequence: of one class index, or of one target for each logit.
     shape = (*examples, 1 if is_single else logits.shape[-1])
@@ -116,10 +116,12 @@ def classify_sequences(logits: Any, labels: Any, mask: Any, config: LossConfig) 
     labels = labels.reshape(shape)
     weighting = _weigh_examples(labels != config.ignore_index, mask, config)
     if is_single:
-        return cross_entropy_for(config, logits[..., None, :], labels, weighting)
+        return cross_entropy(config, logits[..., None, :], labels, weighting)
 
-    if config.z_loss or (config.label_smoothing and problem == "regression"):
-        raise ConfigError(f"{problem} can't use config.{'z_loss' if config.z_loss else 'label_smoothing'}.")
+    if config.z_loss:
+        raise ConfigError(f"{problem} can't use config.z_loss.")
+    if config.label_smoothing and problem == "regression":
+        raise ConfigError(f"{problem} can't use config.label_smoothing.")
     logits, labels = (zero_unless(weighting.counted, values) for values in (logits, labels))
     if problem == "regression":
         losses = (logits - labels) ** 2
@@ -129,14 +131,21 @@ def classify_sequences(logits: Any, labels: Any, mask: Any, config: LossConfig) 
 
 
 def find_spans(
-    start_logits: Any, end_logits: Any, start_positions: Any, end_positions: Any, config: LossConfig, mask: Any = None
+    start_logits: jax.Array,
+    end_logits: jax.Array,
+    start_positions: jax.Array,
+    end_positions: jax.Array,
+    config: LossConfig,
+    mask: Any = None,
 ) -> dict[str, State]:
     start = _find_position(start_logits, start_positions, mask, config)
     end = _find_position(end_logits, end_positions, mask, config)
-    return {name: Mixture((start[name], end[name]), 0.5) for name in start}
+    return {name: SumOfParts((start[name], end[name]), 0.5) for name in start}
 
 
-def _find_position(logits: Any, positions: Any, mask: Any, config: LossConfig) -> dict[str, State]:
+def _find_position(
+    logits: jax.Array, positions: jax.Array, mask: jax.Array | None, config: LossConfig
+) -> dict[str, State]:
     logits, positions = jnp.asarray(logits), jnp.asarray(positions)
     if positions.shape == (*logits.shape[:-1], 1):
         positions = positions[..., 0]
@@ -149,15 +158,15 @@ def _find_position(logits: Any, positions: Any, mask: Any, config: LossConfig) -
     length = is_token.sum(-1)
     mean_logit = divide(zero_unless(is_token & weighting.counted[..., None], logits).sum(-1), length)
     scores = score_labels(logits, labels, weighting.counted).replace(mean_logit=mean_logit)
-    return cross_entropy_for(config, scores, labels, weighting, num_classes=length)
+    return cross_entropy(config, scores, labels, weighting, num_classes=length)
 
 
-def _weigh_examples(counted: Any, mask: Any, config: LossConfig) -> Weighting:
+def _weigh_examples(counted: jax.Array, mask: jax.Array | None, config: LossConfig) -> Weighting:
     weights = spread(mask, counted.shape)
     return weighting_for(config, counted & (weights != 0), weights=weights, num_positions=(weights != 0).sum())
 
 
-def _infer_problem(logits: Any, labels: Any) -> str:
+def _infer_problem(logits: jax.Array, labels: jax.Array) -> str:
     if logits.shape[-1] == 1:
         return "regression"
     if jnp.issubdtype(labels.dtype, jnp.integer) and labels.ndim == logits.ndim - 1:

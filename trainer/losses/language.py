@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from trainer.core.keys import Key
 from trainer.core.states import State
 from trainer.errors import ConfigError
-from trainer.losses.base import Loss, Mixture, entry, scores_or_logits, spread
-from trainer.losses.configured import Rows, TokenLoss
+from trainer.losses.base import Columns, Loss, SumOfParts, entry, is_array, spread
+from trainer.losses.configured import ExamplesInRows, TokenLoss
 from trainer.losses.cross_entropy import (
     LossConfig,
-    cross_entropy_for,
+    cross_entropy,
     for_shifted_labels,
     has_predecessor,
     mean_over_examples,
@@ -46,19 +46,38 @@ class CausalLM(TokenLoss):
     def get_metrics(self, **inputs: Any) -> dict[str, State]:
         return {name: state for name, state in self._states(**inputs).items() if name != "loss"}
 
-    def _states(self, preds: Any, labels: Any, batch: Any, mask: Any = None) -> dict[str, State]:
+    def _states(
+        self, preds: object, labels: jax.Array, batch: Columns, mask: jax.Array | None = None
+    ) -> dict[str, State]:
         output, config = scores_or_logits(preds), self.config
+        shifted = config.shift_tokens
         if isinstance(output, TokenScores):
             self.refuse("shift_tokens", "the model's scores are already those of the next token")
-        shifted = config.shift_tokens and not isinstance(output, TokenScores)
+            shifted = False
         weighting = self.weigh(targets_of(output, labels, batch, config), batch, mask, shifted=shifted)
         scores = scores_of(output, labels, weighting.counted, batch, config)
         if config.num_labels != scores.vocab_size:
             self.refuse("num_labels", f"the model's vocabulary has {scores.vocab_size} tokens")
-        return cross_entropy_for(config, scores, labels, weighting)
+        return cross_entropy(config, scores, labels, weighting)
 
 
-def targets_of(output: Any, labels: Any, batch: Any, config: LossConfig = _DEFAULTS) -> jax.Array:
+def scores_or_logits(preds: object) -> TokenScores | jax.Array:
+    """What a language model says of its tokens: the output itself, or its `scores` or `logits`."""
+    for found in (preds, entry(preds, "scores")):
+        if isinstance(found, TokenScores):
+            return found
+    for found in (preds, entry(preds, "logits")):
+        if is_array(found):
+            return jnp.asarray(found)
+    raise ConfigError(
+        f"the model returned a {type(preds).__name__} with neither `scores` nor `logits`. "
+        "Point this loss's `preds` at the logits, as in preds='preds[0]'."
+    )
+
+
+def targets_of(
+    output: TokenScores | jax.Array, labels: jax.Array, batch: Columns, config: LossConfig = _DEFAULTS
+) -> jax.Array:
     """Which labels a model's scores or logits can be judged on."""
     counted = jnp.asarray(labels) != config.ignore_index
     if isinstance(output, TokenScores):
@@ -66,11 +85,17 @@ def targets_of(output: Any, labels: Any, batch: Any, config: LossConfig = _DEFAU
             raise ConfigError(f"the model's scores have shape {output.log_prob.shape}, the labels {counted.shape}.")
         return counted & (labels != IGNORE_INDEX)
     if config.shift_tokens:
-        return counted & has_predecessor(counted.shape, Rows.of(batch, counted.shape).sequences)
+        return counted & has_predecessor(counted.shape, ExamplesInRows.of(batch, counted.shape).sequences)
     return counted
 
 
-def scores_of(output: Any, labels: Any, counted: jax.Array, batch: Any, config: LossConfig = _DEFAULTS) -> TokenScores:
+def scores_of(
+    output: TokenScores | jax.Array,
+    labels: jax.Array,
+    counted: jax.Array,
+    batch: Columns,
+    config: LossConfig = _DEFAULTS,
+) -> TokenScores:
     """A model's scores, or its logits turned into scores that line up with the labels."""
     if isinstance(output, TokenScores):
         return jax.tree.map(lambda values: jnp.where(counted, values, 0), output)
@@ -99,14 +124,16 @@ class VisionCausalLM(Loss):
 
     def get_state(self, **inputs: Any) -> State:
         parts = vision_and_text_states(**inputs)
-        return Mixture((parts["vision_loss"], parts["text_loss"]), scale=0.5)
+        return SumOfParts((parts["vision_loss"], parts["text_loss"]), scale=0.5)
 
     def get_metrics(self, **inputs: Any) -> dict[str, State]:
         return vision_and_text_states(**inputs)
 
 
-def vision_and_text_states(preds: Any, labels: Any, vision_mask: Any, batch: Any, mask: Any = None) -> dict[str, State]:
-    output, rows = scores_or_logits(preds), Rows.of(batch, labels.shape)
+def vision_and_text_states(
+    preds: object, labels: jax.Array, vision_mask: jax.Array, batch: Columns, mask: jax.Array | None = None
+) -> dict[str, State]:
+    output, rows = scores_or_logits(preds), ExamplesInRows.of(batch, labels.shape)
     counted = targets_of(output, labels, batch) & rows.real & (spread(mask, labels.shape) != 0)
     scores = scores_of(output, labels, counted, batch)
     is_vision = jnp.asarray(vision_mask) != 0

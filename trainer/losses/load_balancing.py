@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -14,6 +15,9 @@ from trainer.losses.base import Loss, zero_unless
 
 __all__ = ["LoadBalancing"]
 
+RouterLogits = jax.Array | Sequence[jax.Array]
+"""One array `[layers, ..., experts]`, or an array for each layer."""
+
 
 class Routing(State):
     """For each layer and expert, the tokens sent there and the router's probabilities summed over tokens."""
@@ -23,7 +27,7 @@ class Routing(State):
     num_tokens: jax.Array
 
     @classmethod
-    def of(cls, router_logits: Any, top_k: int, mask: Any) -> Self:
+    def of(cls, router_logits: RouterLogits, top_k: int, mask: jax.Array | None) -> Self:
         logits = stack_layers(router_logits)
         num_experts = logits.shape[-1]
         if not 1 <= top_k <= num_experts:
@@ -84,7 +88,7 @@ class LoadBalancing(Loss):
     router_logits: Key = "preds.router_logits"
     mask: Key | None = "batch.segment_ids"
 
-    def get_state(self, router_logits: Any, mask: Any = None) -> Routing:
+    def get_state(self, router_logits: RouterLogits | None, mask: jax.Array | None = None) -> Routing:
         if router_logits is None:
             raise ConfigError(f"LoadBalancing found nothing at {self.router_logits!r}. Does the model have experts?")
         return Routing.of(router_logits, self.top_k, mask)
@@ -94,5 +98,5 @@ class LoadBalancing(Loss):
         return {"experts/entropy_share": EntropyShare(routed), "experts/busiest_share": BusiestShare(routed)}
 
 
-def stack_layers(router_logits: Any) -> jax.Array:
+def stack_layers(router_logits: RouterLogits) -> jax.Array:
     return jnp.stack(router_logits) if isinstance(router_logits, list | tuple) else jnp.asarray(router_logits)

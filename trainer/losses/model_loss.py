@@ -3,23 +3,23 @@
 import dataclasses
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.typing import ArrayLike
 
 from trainer.core.keys import Key
 from trainer.core.states import Average, State
 from trainer.errors import ConfigError
-from trainer.losses.base import Loss, entry, is_array
-from trainer.losses.cross_entropy import known_fields, to_lists
+from trainer.losses.base import Loss, Serializable, entry, is_array
 
 __all__ = ["FunctionLoss", "LossMetrics", "ModelLoss"]
 
 
-class LossMetrics(struct.PyTreeNode):
+class LossMetrics(Serializable, struct.PyTreeNode):
     """A loss and its by-products. `ModelLoss` and `FunctionLoss` log every field that is not `None`.
 
     The loss functions fill in the first four fields at most. The others are for your own code.
@@ -56,19 +56,6 @@ class LossMetrics(struct.PyTreeNode):
         """Returns what `ModelLoss` logs: `other_metrics`, and the other fields except `loss` and `weight_sum`."""
         return self.replace(loss=None, weight_sum=None, other_metrics=None).to_dict() | dict(self.other_metrics or {})
 
-    def to_dict(self) -> dict[str, Any]:
-        """Returns the fields by name."""
-        return dict(vars(self))
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Returns the metrics with these fields. An unknown name is an error."""
-        return cls(**known_fields(cls, values))
-
-    def to_json(self) -> str:
-        """Returns the fields as JSON text, with arrays as lists."""
-        return json.dumps(self.to_dict(), default=to_lists)
-
     @classmethod
     def from_json(cls, text: str) -> Self:
         """Returns what `to_json` wrote. Scalars come back as Python numbers, and other arrays as NumPy arrays."""
@@ -79,16 +66,6 @@ def _to_arrays(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _to_arrays(child) for name, child in value.items()}
     return np.asarray(value) if isinstance(value, list) else value
-
-
-@runtime_checkable
-class HasByProducts(Protocol):
-    """A loss's result that holds more values to log, as `LossMetrics` does."""
-
-    @property
-    def weight_sum(self) -> Any: ...
-
-    def by_products(self) -> Mapping[str, Any]: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,7 +86,9 @@ class ModelLoss(Loss):
     batch: Key = "batch"
     count: Key | None = None
 
-    def get_state(self, *, batch: Any, count: Any = None, mask: Any = None, **inputs: Any) -> State:
+    def get_state(
+        self, *, batch: object, count: jax.Array | None = None, mask: jax.Array | None = None, **inputs: Any
+    ) -> State:
         output = self.output(**inputs)
         loss = self._loss_in(output)
         if loss.ndim == 0:
@@ -122,15 +101,20 @@ class ModelLoss(Loss):
             )
         return Average.of(loss, examples)
 
-    def get_metrics(self, *, batch: Any, count: Any = None, mask: Any = None, **inputs: Any) -> dict[str, State]:
+    def get_metrics(
+        self, *, batch: object, count: jax.Array | None = None, mask: jax.Array | None = None, **inputs: Any
+    ) -> dict[str, State]:
         output = self.output(**inputs)
-        if not isinstance(output, HasByProducts):
+        if not isinstance(output, LossMetrics):
             return {}
-        count, metrics = _count(output, batch, count, mask), {}
+        count = _count(output, batch, count, mask)
+        metrics = {}
         for path, value in jax.tree.leaves_with_path(output.by_products()):
             name = jax.tree_util.keystr(path, simple=True, separator="/")
             metrics[name] = _average(value, count, batch, mask)
-        return metrics | ({} if output.weight_sum is None else {"weight_sum": Average(_float(output.weight_sum))})
+        if output.weight_sum is not None:
+            metrics["weight_sum"] = Average(_float(output.weight_sum))
+        return metrics
 
     def output(self, *args: Any, **inputs: Any) -> Any:
         """Returns the object that holds the loss, given the value of each key except `batch`, `count` and `mask`."""
@@ -143,7 +127,7 @@ class ModelLoss(Loss):
     def _may_average(self, extra_axes: int) -> bool:
         return extra_axes == 0  # More axes are likelier to be logits than losses.
 
-    def _loss_in(self, output: Any) -> jax.Array:
+    def _loss_in(self, output: object) -> jax.Array:
         loss = output if is_array(output) else entry(output, "loss")
         if loss is None and isinstance(output, tuple | list) and output and not hasattr(output, "loss"):
             loss = output[0]
@@ -171,14 +155,14 @@ class FunctionLoss(ModelLoss):
     loss_fn: Callable[..., Any]
     labels: Key = "batch.labels"
 
-    def output(self, preds: Any, labels: Any) -> Any:
+    def output(self, preds: object, labels: jax.Array) -> Any:
         return self.loss_fn(preds, labels)
 
     def _may_average(self, extra_axes: int) -> bool:
         return True
 
 
-def _examples(batch: Any, mask: Any) -> jax.Array:
+def _examples(batch: object, mask: jax.Array | None) -> jax.Array:
     """The weight of each example."""
     for weights in (mask, entry(batch, "example_mask")):
         if weights is not None:
@@ -189,7 +173,7 @@ def _examples(batch: Any, mask: Any) -> jax.Array:
     return jnp.ones(lengths.pop())
 
 
-def _count(output: Any, batch: Any, count: Any, mask: Any) -> jax.Array:
+def _count(output: object, batch: object, count: jax.Array | None, mask: jax.Array | None) -> jax.Array:
     """What a scalar loss is the mean of."""
     for found in (count, entry(output, "weight_sum"), output.get("count") if isinstance(output, Mapping) else None):
         if found is not None:
@@ -197,7 +181,7 @@ def _count(output: Any, batch: Any, count: Any, mask: Any) -> jax.Array:
     return _examples(batch, mask).sum()
 
 
-def _average(value: Any, count: jax.Array, batch: Any, mask: Any) -> State:
+def _average(value: ArrayLike, count: jax.Array, batch: object, mask: jax.Array | None) -> State:
     """A value for each example is averaged over the real ones; any other is weighted as the loss is."""
     value = _float(value)
     if value.ndim and value.shape == (examples := _examples(batch, mask)).shape:
@@ -205,5 +189,5 @@ def _average(value: Any, count: jax.Array, batch: Any, mask: Any) -> State:
     return Average.of(value.mean(), count)
 
 
-def _float(value: Any) -> jax.Array:
+def _float(value: ArrayLike) -> jax.Array:
     return jnp.asarray(value, jnp.float32)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -12,9 +12,9 @@ import numpy as np
 
 from trainer.core.keys import Key
 from trainer.core.states import Average, MeanOrNan, State
-from trainer.errors import ConfigError, suggest
+from trainer.errors import ConfigError
 from trainer.losses import advantages
-from trainer.losses.base import Loss
+from trainer.losses.base import Columns, Loss, check_choice, check_not_negative
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
 __all__ = ["GRPO", "RLOO", "PolicyLoss"]
@@ -55,15 +55,17 @@ class SampledTokens:
     log_probs: jax.Array
     old_log_probs: jax.Array
     advantages: jax.Array
-    batch: Mapping[str, jax.Array]
+    batch: Columns
 
     @classmethod
-    def of(cls, scores: TokenScores, batch: Mapping[str, jax.Array], mask: jax.Array | None = None) -> Self:
+    def of(cls, scores: TokenScores, batch: Columns, mask: jax.Array | None = None) -> Self:
         if "advantages" not in batch:
             raise ConfigError(
                 "the batch has no advantages. Use trainer.rl.Rollouts as train_ds, and evaluate by generating."
             )
-        counted = (batch["labels"] != IGNORE_INDEX) & (True if mask is None else mask != 0)
+        counted = batch["labels"] != IGNORE_INDEX
+        if mask is not None:
+            counted = counted & (mask != 0)
         log_probs = jnp.where(counted, scores.log_prob, 0)
         return cls(
             counted=counted,
@@ -86,7 +88,8 @@ class SampledTokens:
     def completion_sums(self, values: jax.Array) -> jax.Array:
         """Gives each token the sum of `values` over its completion."""
         changes = jnp.diff(jnp.stack([self.batch["segment_ids"], self.batch["branch_ids"]]), prepend=-1).any(0)
-        runs, rows = changes.cumsum(1) - 1, jnp.arange(len(values))[:, None]
+        runs = changes.cumsum(1) - 1
+        rows = jnp.arange(len(values))[:, None]
         sums = jnp.zeros(values.shape, jnp.float32).at[rows, runs].add(jnp.where(self.counted, values, 0))
         return jnp.where(self.counted, sums[rows, runs], 0)
 
@@ -120,9 +123,7 @@ class PolicyLoss(Loss):
     batch: Key = "batch"
 
     def __post_init__(self) -> None:
-        for name in ("beta", "epsilon", "epsilon_high"):
-            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
-                raise ConfigError(f"{name} must be 0 or more, not {value}.")
+        check_not_negative(self, "beta", "epsilon", "epsilon_high")
 
     @property
     def has_kl_in_reward(self) -> bool:
@@ -203,7 +204,7 @@ class GRPO(PolicyLoss):
         if isinstance(self.scale_rewards, bool):
             object.__setattr__(self, "scale_rewards", "group" if self.scale_rewards else "none")
         for name, choices in _CHOICES.items():
-            _check_choice(name, getattr(self, name), choices)
+            check_choice(name, getattr(self, name), choices)
         for name in ("delta", "sapo_temperature_pos", "sapo_temperature_neg"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ConfigError(f"{name} must be above 0, not {value}.")
@@ -216,8 +217,8 @@ class GRPO(PolicyLoss):
     def advantages(self, rewards: np.ndarray, weights: np.ndarray, kl: np.ndarray) -> Advantages:
         if self.multi_objective_aggregation == "normalize_then_sum":
             # A reward that is the only one in its group has no deviation, and counts as average.
-            each = np.where(np.isnan(rewards), np.nan, np.nan_to_num(advantages.standardized(rewards, axis=1)))
-            totals = advantages.total(each, weights)
+            standardized = np.where(np.isnan(rewards), np.nan, np.nan_to_num(advantages.standardized(rewards, axis=1)))
+            totals = advantages.total(standardized, weights)
             values, spread = advantages.standardized(totals), advantages.deviation(totals)
         else:
             totals = advantages.total(rewards, weights)
@@ -227,7 +228,7 @@ class GRPO(PolicyLoss):
                 values = advantages.scaled(values, spread)
         return np.nan_to_num(values), {"frac_reward_zero_std": advantages.share_without_spread(spread)}
 
-    def get_state(self, scores: TokenScores, batch: Mapping[str, jax.Array], mask: jax.Array | None = None) -> State:
+    def get_state(self, scores: TokenScores, batch: Columns, mask: jax.Array | None = None) -> State:
         tokens = SampledTokens.of(scores, batch, mask)
         losses = self._policy_term(tokens) + (self.beta * self._kl(tokens) if self.beta else 0)
         match self.loss_type:
@@ -239,9 +240,7 @@ class GRPO(PolicyLoss):
                 return tokens.completion_mean(losses * tokens.lengths / batch["max_new_tokens"].max().clip(1))
         return tokens.token_mean(losses)
 
-    def get_metrics(
-        self, scores: TokenScores, batch: Mapping[str, jax.Array], mask: jax.Array | None = None
-    ) -> dict[str, State]:
+    def get_metrics(self, scores: TokenScores, batch: Columns, mask: jax.Array | None = None) -> dict[str, State]:
         tokens = SampledTokens.of(scores, batch, mask)
         ratios, metrics = self._ratios(tokens), _entropy(scores, tokens)
         by_completion = self.importance_sampling_level == "sequence"
@@ -321,13 +320,11 @@ class RLOO(PolicyLoss):
         flat = advantages.share_without_spread(advantages.deviation(totals, axis=1))
         return np.nan_to_num(values), {"frac_reward_zero_std": flat}
 
-    def get_state(self, scores: TokenScores, batch: Mapping[str, jax.Array], mask: jax.Array | None = None) -> State:
+    def get_state(self, scores: TokenScores, batch: Columns, mask: jax.Array | None = None) -> State:
         tokens = SampledTokens.of(scores, batch, mask)
         return tokens.completion_mean(self._clipped(self._ratios(tokens), tokens))
 
-    def get_metrics(
-        self, scores: TokenScores, batch: Mapping[str, jax.Array], mask: jax.Array | None = None
-    ) -> dict[str, State]:
+    def get_metrics(self, scores: TokenScores, batch: Columns, mask: jax.Array | None = None) -> dict[str, State]:
         tokens = SampledTokens.of(scores, batch, mask)
         return _entropy(scores, tokens) | self._clip_metrics(self._ratios(tokens), tokens, by_completion=True)
 
@@ -338,14 +335,10 @@ class RLOO(PolicyLoss):
 def _vespo_weights(tokens: SampledTokens) -> jax.Array:
     """A gamma-shaped function of the completion's ratio, which is 1 where the ratio is."""
     log_ratios = tokens.completion_sums(tokens.log_ratios.clip(-20, 20)).clip(math.log(1e-8), 20)
-    power, decay = jnp.where(tokens.advantages >= 0, 2, 3), jnp.where(tokens.advantages >= 0, 3, 2)
+    power = jnp.where(tokens.advantages >= 0, 2, 3)
+    decay = jnp.where(tokens.advantages >= 0, 3, 2)
     return jnp.exp(power * log_ratios - decay * jnp.expm1(log_ratios))
 
 
 def _entropy(scores: TokenScores, tokens: SampledTokens) -> dict[str, State]:
     return {} if scores.entropy is None else {"entropy": MeanOrNan.of(scores.entropy, tokens.counted)}
-
-
-def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ConfigError(f"unknown {name} {value!r}. {suggest(value, choices)}")

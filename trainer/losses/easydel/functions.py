@@ -1,22 +1,23 @@
 """Cross-entropies as plain functions, with the names and argument order of EasyDeL's `loss_utils`."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from trainer.core.states import State
 from trainer.errors import ConfigError
-from trainer.losses.base import column, zero_unless
+from trainer.losses.base import Columns, check_choice, column, zero_unless
 from trainer.losses.cross_entropy import (
     REDUCTIONS,
+    Divisor,
     Factor,
     LossConfig,
     Weighting,
     binary_cross_entropy,
     check_smoothing,
-    cross_entropy_for,
+    cross_entropy,
+    factor_named,
     mean_over_examples,
     number_sequences,
     parse_factor,
@@ -38,7 +39,7 @@ __all__ = [
 ]
 
 
-def onehot(labels: Any, num_classes: int, on_value: float = 1.0, off_value: float = 0.0) -> jax.Array:
+def onehot(labels: jax.Array, num_classes: int, on_value: float = 1.0, off_value: float = 0.0) -> jax.Array:
     """Turns class indices into one-hot vectors.
 
     Args:
@@ -54,7 +55,11 @@ def onehot(labels: Any, num_classes: int, on_value: float = 1.0, off_value: floa
 
 
 def sigmoid_cross_entropy_with_logits(
-    logits: Any, labels: Any, weights: Any = None, label_smoothing: float = 0.0, axis: Any = None
+    logits: jax.Array,
+    labels: jax.Array,
+    weights: jax.Array | None = None,
+    label_smoothing: float = 0.0,
+    axis: int | tuple[int, ...] | None = None,
 ) -> jax.Array:
     """Computes the mean binary cross-entropy.
 
@@ -78,9 +83,9 @@ def sigmoid_cross_entropy_with_logits(
 
 
 def dynamic_cross_entropy_loss(
-    logits: Any,
-    targets: Any,
-    weight: Any = None,
+    logits: jax.Array,
+    targets: jax.Array,
+    weight: jax.Array | None = None,
     ignore_index: int = IGNORE_INDEX,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
@@ -98,21 +103,20 @@ def dynamic_cross_entropy_loss(
     Returns:
         The loss and the sum of the weights.
     """
-    if reduction not in REDUCTIONS:
-        raise ConfigError(f"unknown reduction {reduction!r}. Choose from {', '.join(REDUCTIONS)}.")
+    check_choice("reduction", reduction, REDUCTIONS)
     config = LossConfig(reduction=reduction, label_smoothing=label_smoothing)
     weighting = weighting_for(config, jnp.asarray(targets) != ignore_index, weights=weight)
-    result = computed(cross_entropy_for(config, logits, targets, weighting))
+    result = computed(cross_entropy(config, logits, targets, weighting))
     return result.loss, result.weight_sum
 
 
 def compute_weighted_cross_entropy(
-    logits: Any,
-    targets: Any,
-    weights: Any = None,
+    logits: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
-    loss_normalizing_factor: Any = None,
+    loss_normalizing_factor: Divisor | str = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Computes the cross-entropy as T5X does.
 
@@ -133,12 +137,12 @@ def compute_weighted_cross_entropy(
 
 
 def compute_weighted_cross_entropy_and_accuracy(
-    logits: Any,
-    targets: Any,
-    weights: Any = None,
+    logits: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
-    loss_normalizing_factor: Any = None,
+    loss_normalizing_factor: Divisor | str = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """Computes the cross-entropy as T5X does, and the accuracy.
 
@@ -155,11 +159,13 @@ def compute_weighted_cross_entropy_and_accuracy(
     """
     config = LossConfig(label_smoothing=label_smoothing, z_loss=z_loss)
     weighting = Weighting.of(jnp.asarray(targets) != IGNORE_INDEX, loss_normalizing_factor, weights=weights)
-    result = computed(cross_entropy_for(config, logits, targets, weighting))
+    result = computed(cross_entropy(config, logits, targets, weighting))
     return result.loss, result.z_loss, result.weight_sum, result.accuracy
 
 
-def cross_entropy_loss_and_accuracy(source: Any, target: Any, valid: Any = None) -> tuple[jax.Array, jax.Array]:
+def cross_entropy_loss_and_accuracy(
+    source: jax.Array, target: jax.Array, valid: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
     """Averages over each row's valid positions, and then over all rows. A row with none adds 0.
 
     Args:
@@ -171,7 +177,8 @@ def cross_entropy_loss_and_accuracy(source: Any, target: Any, valid: Any = None)
         The cross-entropy and the accuracy.
     """
     counted = jnp.asarray(target) != IGNORE_INDEX
-    counted &= True if valid is None else jnp.asarray(valid) != 0
+    if valid is not None:
+        counted &= jnp.asarray(valid) != 0
     scores = score_labels(source, target, counted)
     loss, accuracy = mean_over_examples(scores, target, counted, None, counted.any(-1).size)
     return loss.compute(), accuracy.compute()
@@ -186,12 +193,12 @@ def convert_special_loss_normalizing_factor_to_enum(x: str | Factor) -> Factor:
     Returns:
         The member of `SpecialLossNormalizingFactor`.
     """
-    return parse_factor(x if isinstance(x, Factor) else str(x))
+    return x if isinstance(x, Factor) else factor_named(str(x))
 
 
 def get_loss_normalizing_factor_and_weights(
-    loss_normalizing_factor: Any, batch: Mapping[str, Any]
-) -> tuple[Any, jax.Array]:
+    loss_normalizing_factor: Divisor | str, batch: Columns
+) -> tuple[Divisor, jax.Array]:
     """Computes the divisor and the weights for `compute_weighted_cross_entropy` from a batch in T5X's layout.
 
     Args:
@@ -202,7 +209,8 @@ def get_loss_normalizing_factor_and_weights(
     Returns:
         The divisor, and the weights `[B, T]`.
     """
-    factor, weights = parse_factor(loss_normalizing_factor), batch.get("decoder_loss_weights")
+    factor = parse_factor(loss_normalizing_factor)
+    weights = batch.get("decoder_loss_weights")
     if weights is None or factor is Factor.NO_WEIGHT_NUM_REAL_TARGET_TOKENS:
         weights = column(batch, "decoder_target_tokens") > 0
     real, sequences = t5x_segments(batch)
@@ -215,7 +223,7 @@ def computed(states: Mapping[str, State]) -> LossMetrics:
     return LossMetrics(**{name: state.compute() for name, state in states.items()})
 
 
-def t5x_segments(batch: Mapping[str, Any]) -> tuple[Any, jax.Array | None]:
+def t5x_segments(batch: Columns) -> tuple[jax.Array | bool, jax.Array | None]:
     """Which positions of a batch in T5X's layout are in a segment and, if it is packed, their sequences' numbers."""
     if batch.get("decoder_segment_ids") is None:
         return True, None

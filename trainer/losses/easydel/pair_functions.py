@@ -1,6 +1,7 @@
 """Functions for preference pairs in the padded layout: all chosen rows, and then all rejected ones."""
 
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -8,19 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.core.states import divide
-from trainer.errors import ConfigError, suggest
+from trainer.errors import ConfigError
+from trainer.losses.base import check_choice
 from trainer.losses.cross_entropy import has_predecessor, score_labels, score_next_tokens
 from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["concatenated_inputs", "get_batch_log_probs"]
+
+Array = np.ndarray | jax.Array
 
 _SIDES = ("chosen", "rejected")
 _TRUNCATION_MODES = ("keep_end", "keep_start")
 
 
 def get_batch_log_probs(
-    logits: Any,
-    labels: Any,
+    logits: jax.Array,
+    labels: jax.Array,
     average_log_prob: bool = False,
     label_pad_token_id: int = IGNORE_INDEX,
     is_encoder_decoder: bool = False,
@@ -38,9 +42,11 @@ def get_batch_log_probs(
         An array `[B]`.
     """
     counted = jnp.asarray(labels) != label_pad_token_id
-    if not is_encoder_decoder:
+    if is_encoder_decoder:
+        log_probs = score_labels(logits, labels, counted).log_prob
+    else:
         counted &= has_predecessor(counted.shape)
-    log_probs = (score_labels if is_encoder_decoder else score_next_tokens)(logits, labels, counted).log_prob
+        log_probs = score_next_tokens(logits, labels, counted).log_prob
     return divide(log_probs.sum(-1), counted.sum(-1)) if average_log_prob else log_probs.sum(-1)
 
 
@@ -68,13 +74,12 @@ def concatenated_inputs(
         `concatenated_input_ids`, `concatenated_attention_mask` and `concatenated_labels`, `[2 * B, T]` each, as far as
         the batch has them. NumPy arrays stay NumPy arrays, so a data pipeline can call this too.
     """
-    if truncation_mode not in _TRUNCATION_MODES:
-        raise ConfigError(f"unknown truncation_mode {truncation_mode!r}. {suggest(truncation_mode, _TRUNCATION_MODES)}")
+    check_choice("truncation_mode", truncation_mode, _TRUNCATION_MODES)
     if fixed_max_length is not None and fixed_max_length < 1:
         raise ConfigError(f"fixed_max_length must be 1 or more, not {fixed_max_length}.")
-    xp: Any = jnp if any(isinstance(values, jax.Array) for values in batch.values()) else np
+    xp: ModuleType = jnp if any(isinstance(values, jax.Array) for values in batch.values()) else np
 
-    def read(name: str) -> Any:
+    def read(name: str) -> Array:
         if name not in batch:
             raise ConfigError(f"the batch has no {name!r}. It has {', '.join(batch) or 'nothing'}.")
         return xp.asarray(batch[name])
@@ -101,7 +106,7 @@ def concatenated_inputs(
     return result
 
 
-def _first_kept(real: Any, length: int, truncation_mode: str, xp: Any) -> Any:
+def _first_kept(real: Array, length: int, truncation_mode: str, xp: ModuleType) -> Array:
     """Where each row's window of `length` starts. Padding, on either side, is cut before any real token is."""
     width = real.shape[-1]
     if width <= length:
@@ -110,6 +115,6 @@ def _first_kept(real: Any, length: int, truncation_mode: str, xp: Any) -> Any:
     return first if truncation_mode == "keep_start" else xp.maximum(first, end - length)
 
 
-def _take(values: Any, places: Any, fill: int, xp: Any) -> Any:
+def _take(values: Array, places: Array, fill: int, xp: ModuleType) -> Array:
     padded = xp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, places.shape[-1])], constant_values=fill)
     return xp.take_along_axis(padded, places, axis=-1)

@@ -13,11 +13,11 @@ from flax import struct
 
 from trainer.core.states import State
 from trainer.errors import ConfigError
-from trainer.losses.base import column, spread
+from trainer.losses.base import Columns, column, spread
 from trainer.losses.cross_entropy import (
     LossConfig,
     check_labels,
-    cross_entropy_for,
+    cross_entropy,
     for_shifted_labels,
     has_predecessor,
     weighting_for,
@@ -25,7 +25,7 @@ from trainer.losses.cross_entropy import (
 from trainer.losses.easydel.functions import computed, t5x_segments
 from trainer.losses.heads import check_num_labels, classify_sequences, find_spans
 from trainer.losses.language import vision_and_text_states
-from trainer.losses.load_balancing import Routing, stack_layers
+from trainer.losses.load_balancing import RouterLogits, Routing, stack_layers
 from trainer.losses.model_loss import LossMetrics
 
 __all__ = [
@@ -39,19 +39,17 @@ __all__ = [
     "vision_causal_lm_loss",
 ]
 
-Batch = Mapping[str, Any] | None
-
 _T5X_COLUMNS = ("decoder_loss_weights", "decoder_segment_ids", "decoder_positions")
 _TOKEN_AXES = ("batch_axis", "sequence_axis", "hidden_state_axis")
 
 
 def fixed_cross_entropy(
-    source: Any,
-    target: Any,
-    attention_mask: Any = None,
+    source: jax.Array,
+    target: jax.Array,
+    attention_mask: jax.Array | None = None,
     config: LossConfig | None = None,
-    num_items_in_batch: Any = None,
-    batch: Batch = None,
+    num_items_in_batch: jax.Array | float | None = None,
+    batch: Columns | None = None,
     **kwargs: Any,
 ) -> LossMetrics:
     """Computes the cross-entropy of logits and the labels at the same positions.
@@ -68,24 +66,26 @@ def fixed_cross_entropy(
     Returns:
         The `loss`, `z_loss`, `weight_sum` and `accuracy`.
     """
-    config, batch, target = config or LossConfig(), batch or {}, jnp.asarray(target)
+    config = config or LossConfig()
+    batch = batch or {}
+    target = jnp.asarray(target)
     real, sequences = t5x_segments(batch)
     counted = (target != config.ignore_index) & (spread(attention_mask, target.shape) != 0) & real
     weighting = weighting_for(config, counted, weights=batch.get("decoder_loss_weights"), sequences=sequences)
     if num_items_in_batch is not None:
         divisors = (weighting.weights.sum(),) if config.divide_weight_sum else ()
         weighting = dataclasses.replace(weighting, divisors=divisors, constant=num_items_in_batch)
-    return computed(cross_entropy_for(config, source, target, weighting))
+    return computed(cross_entropy(config, source, target, weighting))
 
 
 def ForCausalLMLoss(
-    logits: Any,
-    labels: Any,
-    attention_mask: Any = None,
+    logits: jax.Array,
+    labels: jax.Array,
+    attention_mask: jax.Array | None = None,
     config: LossConfig | None = None,
-    paxis: Any = None,
-    num_items_in_batch: Any = None,
-    batch: Batch = None,
+    paxis: object = None,
+    num_items_in_batch: jax.Array | float | None = None,
+    batch: Columns | None = None,
     **kwargs: Any,
 ) -> LossMetrics:
     """Computes the cross-entropy of each position's logits and the next label, within each packed segment.
@@ -125,7 +125,12 @@ def ForCausalLMLoss(
 
 
 def ForTokenClassification(
-    logits: Any, labels: Any, config: LossConfig | None = None, paxis: Any = None, batch: Batch = None, **kwargs: Any
+    logits: jax.Array,
+    labels: jax.Array,
+    config: LossConfig | None = None,
+    paxis: object = None,
+    batch: Columns | None = None,
+    **kwargs: Any,
 ) -> LossMetrics:
     """Computes the cross-entropy of each token's logits and its own label.
 
@@ -146,12 +151,12 @@ def ForTokenClassification(
 
 
 def ForSequenceClassificationLoss(
-    logits: Any,
-    labels: Any,
-    attention_mask: Any = None,
+    logits: jax.Array,
+    labels: jax.Array,
+    attention_mask: jax.Array | None = None,
     config: LossConfig | None = None,
-    paxis: Any = None,
-    batch: Batch = None,
+    paxis: object = None,
+    batch: Columns | None = None,
     **kwargs: Any,
 ) -> LossMetrics:
     """Computes the loss of regression, single-label or multi-label classification, as `SequenceClassification` does.
@@ -177,13 +182,13 @@ def ForSequenceClassificationLoss(
 
 
 def ForQuestionAnsweringLoss(
-    start_logits: Any,
-    end_logits: Any,
-    start_positions: Any,
-    end_positions: Any,
+    start_logits: jax.Array,
+    end_logits: jax.Array,
+    start_positions: jax.Array,
+    end_positions: jax.Array,
     config: LossConfig | None = None,
-    paxis: Any = None,
-    batch: Batch = None,
+    paxis: object = None,
+    batch: Columns | None = None,
     **kwargs: Any,
 ) -> LossMetrics:
     """Computes the mean of the cross-entropies of an answer's start and end.
@@ -224,7 +229,9 @@ class VisionLossMetrics(struct.PyTreeNode):
     text_accuracy: jax.Array
 
 
-def vision_causal_lm_loss(logits: Any, batch: Mapping[str, Any], aux_loss: Any = None) -> VisionLossMetrics:
+def vision_causal_lm_loss(
+    logits: jax.Array, batch: Columns, aux_loss: jax.Array | float | None = None
+) -> VisionLossMetrics:
     """Computes the next-token loss of a sequence that mixes text and image tokens, as `VisionCausalLM` does.
 
     Args:
@@ -237,16 +244,15 @@ def vision_causal_lm_loss(logits: Any, batch: Mapping[str, Any], aux_loss: Any =
         `0.5 * (vision_loss + text_loss + aux_loss)` and its parts.
     """
     labels = column(batch, "input_ids" if batch.get("labels") is None else "labels")
-    vision_mask, padding = column(batch, "label_vision_mask"), {"attention_mask": batch.get("attention_mask")}
-    values = {
-        name: state.compute() for name, state in vision_and_text_states(logits, labels, vision_mask, padding).items()
-    }
+    padding = {"attention_mask": batch["attention_mask"]} if "attention_mask" in batch else {}
+    states = vision_and_text_states(logits, labels, column(batch, "label_vision_mask"), padding)
+    values = {name: state.compute() for name, state in states.items()}
     total = values["vision_loss"] + values["text_loss"] + (0 if aux_loss is None else aux_loss)
     return VisionLossMetrics(loss=0.5 * total, **values)
 
 
 def auxiliary_load_balancing_loss_func(
-    gate_logits: Any, num_experts: int, top_k: int, attention_mask: Any = None
+    gate_logits: RouterLogits | None, num_experts: int, top_k: int, attention_mask: Any = None
 ) -> jax.Array:
     """Computes the loss of `LoadBalancing` over the tokens of all layers.
 
@@ -267,7 +273,7 @@ def auxiliary_load_balancing_loss_func(
     return Routing.of(logits, top_k, attention_mask).compute()
 
 
-def _example_weights(batch: Batch) -> Any:
+def _example_weights(batch: Columns | None) -> jax.Array | None:
     return None if batch is None else batch.get("decoder_loss_weights")
 
 
@@ -276,7 +282,7 @@ def _per_example(states: Mapping[str, State]) -> LossMetrics:
     return jax.tree.map(lambda values: values[..., 0] if values.shape[1:] == (1,) else values, computed(states))
 
 
-def _constrain(values: Any, paxis: Any, names: tuple[str, ...]) -> jax.Array:
+def _constrain(values: jax.Array, paxis: object, names: tuple[str, ...]) -> jax.Array:
     """Shards the leading axes of `values` over the mesh axes that `paxis` has under these names."""
     values = jnp.asarray(values)
     if paxis is None:

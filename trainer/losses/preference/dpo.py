@@ -1,7 +1,6 @@
 """Losses on preference pairs: DPO and its relatives, and a reward model's."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,8 +11,8 @@ from flax import struct
 
 from trainer.core.keys import Key
 from trainer.core.states import Average, State
-from trainer.errors import ConfigError, suggest
-from trainer.losses.base import Loss, Mixture, spread, zero_unless
+from trainer.errors import ConfigError
+from trainer.losses.base import Columns, Loss, SumOfParts, check_choice, check_positive, spread, zero_unless
 from trainer.losses.preference.pair_losses import PAIR_LOSSES, PairLoss
 from trainer.losses.preference.pairs import Pairs
 
@@ -57,9 +56,7 @@ class DPO(Loss):
 
     def __post_init__(self) -> None:
         rule, smoothing = self.rule, self.label_smoothing
-        for name in ("beta", "discopop_tau"):
-            if not 0 < getattr(self, name) < math.inf:
-                raise ConfigError(f"{name} must be above 0, not {getattr(self, name)}.")
+        check_positive(self, "beta", "discopop_tau")
         if not 0 <= smoothing < 0.5:
             raise ConfigError(f"label_smoothing must be at least 0 and below 0.5, not {smoothing}.")
         if self.loss_type == "exo_pair" and not smoothing:
@@ -76,8 +73,7 @@ class DPO(Loss):
         """The `PairLoss` that `loss_type` stands for."""
         if callable(self.loss_type):
             return self.loss_type if isinstance(self.loss_type, PairLoss) else PairLoss(self.loss_type)
-        if not isinstance(self.loss_type, str) or self.loss_type not in PAIR_LOSSES:
-            raise ConfigError(f"unknown loss_type {self.loss_type!r}. {suggest(self.loss_type, PAIR_LOSSES)}")
+        check_choice("loss_type", self.loss_type, PAIR_LOSSES)
         return PAIR_LOSSES[self.loss_type]
 
     @property
@@ -100,13 +96,14 @@ class DPO(Loss):
         if not self.rule.adds_sft:
             return state
         chosen = pairs.chosen
-        return Mixture((state, Average.of(-chosen.per_token(chosen.log_prob), pairs.weights * chosen.length)))
+        return SumOfParts((state, Average.of(-chosen.per_token(chosen.log_prob), pairs.weights * chosen.length)))
 
     def get_metrics(self, **inputs: Any) -> dict[str, State]:
         pairs = jax.lax.stop_gradient(self._pairs(**inputs))
         chosen, rejected = pairs.chosen, pairs.rejected
         values = _reward_metrics(self.beta * chosen.log_ratio, self.beta * rejected.log_ratio)
-        values["logps/chosen"], values["logps/rejected"] = chosen.log_prob, rejected.log_prob
+        values["logps/chosen"] = chosen.log_prob
+        values["logps/rejected"] = rejected.log_prob
         values["prefers_chosen/after"] = chosen.log_prob > rejected.log_prob
         if self.needs_reference:
             values["prefers_chosen/before"] = chosen.reference_log_prob > rejected.reference_log_prob
@@ -126,7 +123,9 @@ class DPO(Loss):
             )
         return losses, {name: jnp.broadcast_to(value, losses.shape) for name, value in metrics.items()}
 
-    def _pairs(self, preds: Any, batch: Any, reference: Any = None, mask: Any = None) -> Pairs:
+    def _pairs(
+        self, preds: object, batch: Columns, reference: jax.Array | None = None, mask: jax.Array | None = None
+    ) -> Pairs:
         if self.needs_reference and reference is None:
             raise ConfigError(f"DPO found no reference log-probabilities at {self.reference!r}.")
         pairs = Pairs.from_batch(preds, batch, reference=reference if self.needs_reference else None, mask=mask)
@@ -190,14 +189,14 @@ class BradleyTerry(Loss):
     rewards: Key = "preds.rewards"
     mask: Key | None = "batch.example_mask"
 
-    def get_state(self, rewards: Any, mask: Any = None) -> Average:
+    def get_state(self, rewards: jax.Array, mask: jax.Array | None = None) -> Average:
         chosen, rejected = self._sides(rewards, mask)
         return Average.of(-jax.nn.log_sigmoid(chosen - rejected), mask)
 
-    def get_metrics(self, rewards: Any, mask: Any = None) -> dict[str, State]:
+    def get_metrics(self, rewards: jax.Array, mask: jax.Array | None = None) -> dict[str, State]:
         return {name: Average.of(value, mask) for name, value in _reward_metrics(*self._sides(rewards, mask)).items()}
 
-    def _sides(self, rewards: Any, mask: Any) -> tuple[jax.Array, jax.Array]:
+    def _sides(self, rewards: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         if rewards.shape[-1:] != (2,):
             raise ConfigError(f"BradleyTerry needs rewards of shape [..., 2]; {self.rewards} has {rewards.shape}.")
         rewards = zero_unless(spread(mask, rewards.shape[:-1])[..., None] != 0, rewards)

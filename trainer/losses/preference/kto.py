@@ -1,7 +1,6 @@
 """KTO: a loss on single completions that are marked as desirable or not."""
 
 import dataclasses
-import math
 import typing
 from typing import Any, Literal
 
@@ -11,8 +10,7 @@ from flax import struct
 
 from trainer.core.keys import Key
 from trainer.core.states import Average, Collected, MeanOrNan, State
-from trainer.errors import ConfigError, suggest
-from trainer.losses.base import Loss
+from trainer.losses.base import Columns, Loss, check_choice, check_not_negative, check_positive
 from trainer.losses.preference.pairs import Pairs
 
 __all__ = ["KTO"]
@@ -55,13 +53,9 @@ class KTO(Loss):
     partners: Key = "batch.partner_ids"
 
     def __post_init__(self) -> None:
-        if self.loss_type not in (known := typing.get_args(LossType)):
-            raise ConfigError(f"unknown loss_type {self.loss_type!r}. {suggest(self.loss_type, known)}")
-        if not 0 < self.beta < math.inf:
-            raise ConfigError(f"beta must be above 0, not {self.beta}.")
-        for name in ("desirable_weight", "undesirable_weight"):
-            if not 0 <= getattr(self, name) < math.inf:
-                raise ConfigError(f"{name} must be 0 or more, not {getattr(self, name)}.")
+        check_choice("loss_type", self.loss_type, typing.get_args(LossType))
+        check_positive(self, "beta")
+        check_not_negative(self, "desirable_weight", "undesirable_weight")
 
     def keys(self) -> dict[str, str]:
         """Names the partners only if they are needed: that is how a pipeline knows whether to choose any."""
@@ -87,10 +81,18 @@ class KTO(Loss):
             states[f"rewards/{side}"] = MeanOrNan.of(self.beta * pairs.chosen.log_ratio, weights)
             states[f"logps/{side}"] = MeanOrNan.of(pairs.chosen.log_prob, weights)
         states["rewards/margin"] = _Difference(states["rewards/chosen"], states["rewards/rejected"])
-        return states | ({"kl": _Baseline.of(pairs.rejected.log_ratio, mismatched)} if self.loss_type == "kto" else {})
+        if self.loss_type == "kto":
+            states["kl"] = _Baseline.of(pairs.rejected.log_ratio, mismatched)
+        return states
 
     def _read(
-        self, preds: Any, batch: Any, desirable: Any, reference: Any, partners: Any = -1, mask: Any = None
+        self,
+        preds: object,
+        batch: Columns,
+        desirable: jax.Array,
+        reference: jax.Array,
+        partners: jax.Array | int = -1,
+        mask: Any = None,
     ) -> tuple[Pairs, jax.Array, jax.Array]:
         """Pairs of each example's own completion and its mismatched one, the labels, and the latter's weights."""
         pairs = Pairs.from_batch(preds, batch, reference=reference, mask=mask)

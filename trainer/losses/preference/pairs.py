@@ -1,7 +1,7 @@
 """What a preference loss sees of a batch, whichever layout the batch has."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,9 @@ from flax import struct
 
 from trainer.core.states import Average
 from trainer.errors import ConfigError
-from trainer.losses.base import column, entry, scores_or_logits, spread, zero_unless
+from trainer.losses.base import Columns, column, entry, spread, zero_unless
 from trainer.losses.cross_entropy import has_predecessor, score_next_tokens
-from trainer.losses.language import scores_of, targets_of
+from trainer.losses.language import scores_of, scores_or_logits, targets_of
 from trainer.tokens.batch import TokenBatch, completion_mask
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
@@ -73,7 +73,9 @@ class Pairs(struct.PyTreeNode):
     label_smoothing: float = struct.field(pytree_node=False, default=0.0)
 
     @classmethod
-    def from_batch(cls, preds: Any, batch: Any, *, reference: Any = None, mask: Any = None) -> Self:
+    def from_batch(
+        cls, preds: object, batch: Columns, *, reference: jax.Array | None = None, mask: jax.Array | None = None
+    ) -> Self:
         """The pairs of a packed or padded microbatch. `reference` is `[..., 2]`; `mask` weighs the pairs."""
         log_probs, counted = _token_log_probs(preds, batch)
         slots = counted.shape[:-2]
@@ -83,7 +85,7 @@ class Pairs(struct.PyTreeNode):
         if reference.shape != (*slots, 2):
             raise ConfigError(f"reference log-probabilities must have shape {(*slots, 2)}, not {reference.shape}.")
 
-        def rows(values: Any) -> jax.Array:
+        def rows(values: jax.Array) -> jax.Array:
             values = jnp.reshape(values, (len(weights), *values.shape[len(slots) :]))
             return jnp.where(spread(weights, values.shape) != 0, values, jnp.zeros_like(values))
 
@@ -122,7 +124,7 @@ class Pairs(struct.PyTreeNode):
         return jnp.asarray(values)[order[jnp.argsort(other_order)]]
 
 
-def completion_log_probs(preds: Any, batch: Any) -> jax.Array:
+def completion_log_probs(preds: object, batch: Columns) -> jax.Array:
     """Sums the log-probabilities of each completion's tokens.
 
     The policy and the reference are both scored by this arithmetic, so equal models give equal numbers.
@@ -137,7 +139,7 @@ def completion_log_probs(preds: Any, batch: Any) -> jax.Array:
     return _token_log_probs(preds, batch)[0].sum(-1)
 
 
-def _token_log_probs(preds: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
+def _token_log_probs(preds: object, batch: Columns) -> tuple[jax.Array, jax.Array]:
     """`[..., 2, T]`: the log-probabilities of each completion's tokens, zeros elsewhere, and where the tokens are."""
     output = scores_or_logits(preds)
     if entry(batch, "concatenated_labels") is None:
@@ -147,7 +149,7 @@ def _token_log_probs(preds: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
     return _from_padded(output, batch)
 
 
-def _from_packed(output: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
+def _from_packed(output: TokenScores | jax.Array, batch: Columns) -> tuple[jax.Array, jax.Array]:
     if entry(batch, "branch_ids") is None:
         raise ConfigError(
             "the batch holds no preference pairs: it has neither `branch_ids` (packed) nor `concatenated_labels` "
@@ -164,7 +166,7 @@ def _from_packed(output: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
     return zero_unless(counted, log_probs[..., None, None, :]), counted
 
 
-def _from_padded(logits: jax.Array, batch: Any) -> tuple[jax.Array, jax.Array]:
+def _from_padded(logits: jax.Array, batch: Columns) -> tuple[jax.Array, jax.Array]:
     labels = column(batch, "concatenated_labels")
     if labels.ndim != 2 or len(labels) % 2:
         raise ConfigError(f"concatenated_labels must have shape [2 * pairs, length], not {labels.shape}.")
