@@ -18,6 +18,7 @@ from trainer.train.plan import Plan, check_schedules_are_used
 from trainer.train.trainer import Trainer, build_trainer
 
 _EXAMPLES_SHOWN = 3
+_PERCENTILES = {"least": 0, "25%": 25, "median": 50, "75%": 75, "95%": 95, "most": 100}
 _BYTES_FOR_TOKENS = (
     "train_ds.tokenizer=None",
     'train_ds.chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}"',
@@ -45,11 +46,13 @@ def check(
     if hlo_file is not None and (hlo_file.is_dir() or not hlo_file.parent.is_dir()):
         raise ConfigError(f"--save_hlo needs the name of a file in a folder that exists, not {save_hlo!r}.")
     chip = None if chip_name is None else chips.named(chip_name)
-    if is_elsewhere := bool(chip or device_count):
+    is_elsewhere = bool(chip or device_count)
+    if is_elsewhere:
         target = chips.absent_target(chip, device_count or 1, device_gb)
     else:
         target = devices.current()
-        target = devices.Target.of(target.devices, device_gb * 1e9) if device_gb else target
+        if device_gb:
+            target = devices.Target.of(target.devices, device_gb * 1e9)
     with devices.planning_for(target):
         console.say("\n  ".join(["config:", *config.describe(cfg)]))
         lacks_weights = _plan_without_weights(cfg)
@@ -115,9 +118,9 @@ def _with_data(cfg: config.Node, *, planning: bool) -> Trainer:
 
 def _show_data(dataset: Dataset) -> None:
     if dataset.sizes is not None:
-        names, shares = ("least", "25%", "median", "75%", "95%", "most"), (0, 25, 50, 75, 95, 100)
-        sizes = np.percentile(dataset.sizes[dataset.numbers], shares, method="nearest")
-        console.say("tokens in an example: " + ", ".join(f"{n} {s:,}" for n, s in zip(names, sizes, strict=True)))
+        sizes = np.percentile(dataset.sizes[dataset.numbers], list(_PERCENTILES.values()), method="nearest")
+        listed = ", ".join(f"{name} {size:,}" for name, size in zip(_PERCENTILES, sizes, strict=True))
+        console.say(f"tokens in an example: {listed}")
     for number in dataset.numbers[:_EXAMPLES_SHOWN]:
         if shown := dataset.pipeline.show(dataset.examples[number]):
             console.say(console.quoted(f"example {number + 1}", shown))

@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 import grain
@@ -98,7 +98,7 @@ def _start_worker(config_files: Mapping[str, str], functions: multiprocessing.qu
     vars(multiprocessing.current_process())["function"] = pickle.loads(functions.get())
 
 
-def _map_chunk(items: list[object]) -> list[object]:
+def _map_chunk(items: list[Any]) -> list[Any]:
     """Runs in a worker, whose process object holds its function."""
     function = vars(multiprocessing.current_process())["function"]
     return [function(item) for item in items]

@@ -10,7 +10,7 @@ import optax
 
 from trainer.core import trees
 from trainer.core.keys import Key
-from trainer.core.states import Average, State, Sums, expand_mask
+from trainer.core.states import Average, State, Sums, divide, expand_mask
 from trainer.errors import ConfigError, suggest
 from trainer.metrics.base import Metric
 from trainer.tokens.scores import IGNORE_INDEX
@@ -80,14 +80,14 @@ class TreeNorm(Metric):
     tree: Key
     per_leaf: bool = False
 
-    def get_state(self, tree: Any) -> Average:
+    def get_state(self, tree: optax.Params) -> Average:
         tree = trees.cast_floats(tree, jnp.float32)
         return _LeafNorms.of_tree(tree) if self.per_leaf else Average.of(optax.tree.norm(tree))
 
 
 class _LeafNorms(Average):
     @classmethod
-    def of_tree(cls, tree: Any) -> Average:
+    def of_tree(cls, tree: optax.Params) -> Average:
         norms = {name: optax.tree.norm(leaf) for name, leaf in trees.named_leaves(tree).items()}
         together = jnp.stack(list(norms.values()))
         total: Any = {**norms, "max": together.max(), "mean": together.mean()}
@@ -100,7 +100,7 @@ class _LeafNorms(Average):
 class _F1Counts(Sums):
     """`right`, `predicted` and `true`."""
 
-    def compute(self) -> Any:
+    def compute(self) -> jax.Array:
         return 2 * self.sums["right"] / np.maximum(1, self.sums["predicted"] + self.sums["true"])
 
 
@@ -122,7 +122,8 @@ class MicroF1(Metric):
 
     def get_state(self, logits: jax.Array, labels: jax.Array, mask: jax.Array | None = None) -> Sums:
         real = True if mask is None else mask[..., None] != 0
-        predicted, true = (jax.nn.sigmoid(logits) > self.threshold) & real, (labels > 0.5) & real
+        predicted = (jax.nn.sigmoid(logits) > self.threshold) & real
+        true = (labels > 0.5) & real
         counted = {"right": predicted & true, "predicted": predicted, "true": true}
         return _F1Counts({name: flags.sum(dtype=jnp.float32) for name, flags in counted.items()})
 
@@ -135,12 +136,13 @@ class _Moments(State):
     products: jax.Array
 
     def merge(self, other: Self) -> Self:
-        count, shift = self.count + other.count, other.means - self.means
-        share = other.count / (count + (count == 0))
+        count = self.count + other.count
+        shift = other.means - self.means
+        share = divide(other.count, count)
         products = self.products + other.products + shift[:, None] * shift * self.count * share
         return self.replace(count=count, means=self.means + share * shift, products=products)
 
-    def compute(self) -> Any:
+    def compute(self) -> jax.Array:
         spread = np.sqrt(self.products[0, 0] * self.products[1, 1])
         return (self.products[0, 1] / np.where(spread > 0, spread, np.nan)).mean()
 

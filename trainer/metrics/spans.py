@@ -59,7 +59,8 @@ class EntityF1(Metric):
         tags: dict[str, list[str]] = {"true": [], "predicted": []}
         previous = None
         for place in np.argsort(rows["number"], kind="stable"):
-            number, is_first_token = int(rows["number"][place]), rows["true"][place] == IGNORE_INDEX
+            number = int(rows["number"][place])
+            is_first_token = rows["true"][place] == IGNORE_INDEX
             # An example's first token has no label, and stands for an O that keeps sentences apart.
             if not (is_first_token and previous == number - 1 and examples[number].info.get("continues")):
                 for side, found in tags.items():
@@ -124,7 +125,8 @@ class AnswerMatch(Metric):
         )
 
     def compute(self, state: Collected, examples: Sequence[Any]) -> dict[str, float]:
-        windows, answers = collections.defaultdict(list), {}
+        windows = collections.defaultdict(list)
+        answers = {}
         rows = state.rows()
         names = ("number", "start", "more", "score", "null_score")
         for number, start, more, score, null_score in zip(*(rows[name] for name in names), strict=True):
@@ -132,10 +134,12 @@ class AnswerMatch(Metric):
             text = info["text"][info["offsets"][start, 0] : info["offsets"][start + more, 1]]
             windows[info["question"]].append((score, null_score, text))
             answers[info["question"]] = info["answers"]
-        may_abstain, results = not all(answers.values()), []
+        may_abstain = not all(answers.values())
+        results = []
         for question, candidates in windows.items():
             score, _, text = max(candidates)
-            text = "" if may_abstain and min(null for _, null, _ in candidates) > score else text
+            if may_abstain and min(null for _, null, _ in candidates) > score:
+                text = ""
             results.append(np.max([answer_scores(text, answer) for answer in answers[question] or [""]], axis=0))
         return dict(zip(("exact_match", "f1"), np.mean(results, axis=0), strict=True))
 
@@ -146,4 +150,5 @@ def answer_scores(predicted: str, answer: str) -> tuple[float, float]:
         re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split() for text in (predicted, answer)
     )
     shared = (collections.Counter(ours) & collections.Counter(theirs)).total()
-    return float(ours == theirs), 2 * shared / (len(ours) + len(theirs)) if ours or theirs else 1.0
+    f1 = 2 * shared / (len(ours) + len(theirs)) if ours or theirs else 1.0
+    return float(ours == theirs), f1

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 
 from trainer.core import trees
-from trainer.core.trees import Tree
 from trainer.errors import ConfigError, suggest
 from trainer.optim.quantized_adam import scale_by_adam_8bit
 
@@ -123,7 +122,7 @@ def muon(
     def label(path: str, leaf: jax.Array) -> str:
         return "muon" if _is_hidden_matrix(path, leaf.shape) and not trees.matches(path, adamw_for) else "adamw"
 
-    def labels(params: Tree) -> Tree:
+    def labels(params: optax.Params) -> optax.Params:
         paths = trees.named_leaves(params)
         _check_patterns("adamw_for", adamw_for, paths)
         if not any(label(path, leaf) == "muon" for path, leaf in paths.items()):
@@ -158,7 +157,7 @@ def partition(groups: Mapping[str, optax.GradientTransformation | None]) -> opta
         ([0.0, 0.0], [-0.5, -0.5])
     """
 
-    def labels(params: Tree) -> Tree:
+    def labels(params: optax.Params) -> optax.Params:
         chosen = _choose_patterns("groups", groups, params)
         if left_out := [path for path in trees.named_leaves(params) if path not in chosen]:
             raise ConfigError(f"optimizer: {left_out[0]} is in none of the groups. The pattern '*' takes all the rest.")
@@ -167,7 +166,8 @@ def partition(groups: Mapping[str, optax.GradientTransformation | None]) -> opta
     if all(optimizer is None for optimizer in groups.values()):
         raise ConfigError("groups has no optimizer, so there is nothing to train.")
     optimizers = {
-        name: optax.set_to_zero() if it is None else _naming_its_parameters(it) for name, it in groups.items()
+        pattern: optax.set_to_zero() if optimizer is None else _naming_its_parameters(optimizer)
+        for pattern, optimizer in groups.items()
     }
     return optax.partition(optimizers, labels)
 
@@ -202,7 +202,7 @@ def scale_head(factor: float) -> optax.GradientTransformation:
 def _naming_its_parameters(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
     """If the state is only counts, adds a flag for each parameter, so that a step with `wrt` knows whose they are."""
 
-    def init(params: Tree) -> Tree:
+    def init(params: optax.Params) -> optax.OptState:
         state = jax.tree.leaves(jax.eval_shape(optimizer.init, params))
         only_counts = state and not any(leaf.ndim for leaf in state)
         return jax.tree.map(lambda _: jnp.zeros((), bool), params) if only_counts else ()
@@ -224,17 +224,19 @@ def _with_rates(
             if not 0 <= number < math.inf:
                 raise ConfigError(f"{field} takes finite numbers of at least 0, not {number}.")
 
-    def by_path(params: Tree) -> tuple[dict[str, float], dict[str, float]]:
+    def by_path(params: optax.Params) -> tuple[dict[str, float], dict[str, float]]:
         return (
             {path: factors[pattern] for path, pattern in _choose_patterns("rate_factors", factors, params).items()},
             {path: decays[pattern] for path, pattern in _choose_patterns("weight_decay", decays, params).items()},
         )
 
-    def init(params: Tree) -> optax.EmptyState:
+    def init(params: optax.Params) -> optax.EmptyState:
         by_path(params)  # A wrong pattern is reported before the first step.
         return optax.EmptyState()
 
-    def update(updates: Tree, state: optax.OptState, params: Tree = None) -> tuple[Tree, optax.OptState]:
+    def update(
+        updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.OptState]:
         factor, decay = by_path(updates)
         if any(decay.values()):
             if params is None:
@@ -252,14 +254,15 @@ def _is_hidden_matrix(path: str, shape: Sequence[int]) -> bool:
     *modules, name = path.split(".")
     if any(module in _HEADS or "norm" in module.lower() or "embed" in module.lower() for module in modules):
         return False
-    is_matrix = len(shape) >= 2 if name in _STACKABLE_MATRICES else name == "kernel" and len(shape) == 2
+    is_matrix = (name in _STACKABLE_MATRICES and len(shape) >= 2) or (name == "kernel" and len(shape) == 2)
     return is_matrix and min(shape[-2:]) > 1
 
 
-def _choose_patterns(field: str, patterns: Collection[str], params: Tree) -> dict[str, str]:
+def _choose_patterns(field: str, patterns: Collection[str], params: optax.Params) -> dict[str, str]:
     """The longest pattern that matches each parameter, by path. So the order of a dict never changes a run."""
-    paths, chosen = trees.named_leaves(params), {}
+    paths = trees.named_leaves(params)
     _check_patterns(field, patterns, paths)
+    chosen = {}
     for path in paths:
         matching = sorted((pattern for pattern in patterns if trees.matches(path, [pattern])), key=len, reverse=True)
         if len(matching) > 1 and len(matching[0]) == len(matching[1]):
@@ -283,5 +286,5 @@ def _check_patterns(field: str, patterns: Collection[str], paths: Collection[str
             raise ConfigError(f"optimizer: {field}: {pattern!r} matches no trained parameter. {hint}")
 
 
-def _map_by_path(function: Callable[..., object], tree: Tree, *others: Tree) -> Tree:
+def _map_by_path(function: Callable[..., object], tree: optax.Params, *others: optax.Params) -> optax.Params:
     return jax.tree.map_with_path(lambda path, *leaves: function(trees.path_name(path), *leaves), tree, *others)

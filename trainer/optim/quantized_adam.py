@@ -19,7 +19,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from trainer.core.trees import Tree
 from trainer.errors import ConfigError
 
 _LEAST_SIZE = 4096
@@ -54,10 +53,10 @@ class QuantizedAdamState(NamedTuple):
     """Each field but `count` is a tree like the parameters, so that the rules which shard those apply to it too."""
 
     count: jax.Array  # type: ignore[assignment]  # As optax names it, although tuples have such a method.
-    mu: Tree
-    nu: Tree
-    row_scales: Tree
-    column_scales: Tree
+    mu: optax.Updates
+    nu: optax.Updates
+    row_scales: optax.Updates
+    column_scales: optax.Updates
 
 
 def scale_by_adam_8bit(b1: float, b2: float, eps: float) -> optax.GradientTransformation:
@@ -77,7 +76,7 @@ def _quantized_adam(b1: float, b2: float, eps: float) -> optax.GradientTransform
     # The most that |mu| / sqrt(nu) can be, by the Cauchy-Schwarz inequality.
     limit = (1 - b1) / math.sqrt((1 - b2) * (1 - b1**2 / b2))
 
-    def init(params: Tree) -> QuantizedAdamState:
+    def init(params: optax.Params) -> QuantizedAdamState:
         return QuantizedAdamState(
             count=jnp.zeros((), jnp.int32),
             mu=optax.tree.zeros_like(params, jnp.int8),
@@ -89,7 +88,9 @@ def _quantized_adam(b1: float, b2: float, eps: float) -> optax.GradientTransform
     def decode_nu(codes: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
         return _SECOND.decode(codes) * jnp.minimum(rows, columns)
 
-    def update(grads: Tree, state: QuantizedAdamState, params: Tree = None) -> tuple[Tree, QuantizedAdamState]:
+    def update(
+        grads: optax.Updates, state: QuantizedAdamState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, QuantizedAdamState]:
         count = optax.safe_increment(state.count)
 
         def update_leaf(
@@ -99,7 +100,8 @@ def _quantized_adam(b1: float, b2: float, eps: float) -> optax.GradientTransform
             nu = decode_nu(nu_codes, rows, columns)
             mu = jnp.sign(mu_codes) * _FIRST.decode(mu_codes) * limit * jnp.sqrt(nu)
 
-            mu, nu = b1 * mu + (1 - b1) * grad, b2 * nu + (1 - b2) * grad**2
+            mu = b1 * mu + (1 - b1) * grad
+            nu = b2 * nu + (1 - b2) * grad**2
             direction = mu / (1 - b1**count) / (jnp.sqrt(nu / (1 - b2**count)) + eps)
 
             rows = b2 * rows + (1 - b2) * jnp.abs(grad).max(-1, keepdims=True) ** 2
@@ -111,9 +113,13 @@ def _quantized_adam(b1: float, b2: float, eps: float) -> optax.GradientTransform
             mu_codes = jnp.sign(mu) * _FIRST.encode(mu_share, mu_noise)
             return direction.astype(dtype), mu_codes.astype(jnp.int8), nu_codes.astype(jnp.uint8), rows, columns
 
-        results = jax.tree.map(update_leaf, grads, *state[1:])
-        directions, *fields = (jax.tree.map(lambda _, each, n=n: each[n], grads, results) for n in range(len(state)))
-        return directions, QuantizedAdamState(count, *fields)
+        results = jax.tree.map(update_leaf, grads, state.mu, state.nu, state.row_scales, state.column_scales)
+
+        def tree_of(index: int) -> optax.Updates:
+            return jax.tree.map(lambda _, result: result[index], grads, results)
+
+        directions, mu, nu, row_scales, column_scales = map(tree_of, range(5))
+        return directions, QuantizedAdamState(count, mu, nu, row_scales, column_scales)
 
     return optax.GradientTransformation(init, update)
 

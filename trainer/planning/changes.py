@@ -46,11 +46,12 @@ Rung = tuple[Change, ...]
 def ladder(cfg: config.Node, plan: Plan) -> list[Rung]:
     """Lists the changes that this config has the fields for. Each rung is meant to be added to those before it."""
     fields = config.flatten(config.to_json(cfg))
-    first = [*_microbatches(fields, plan), *_remat(fields)]
-    narrower = [] if devices.current().widens_in_memory else [*_precision(plan), *_adam_8bit(cfg)]
-    last = [*narrower, *_frozen_weights(fields, plan), *_shorter_rows(fields, plan)]
-    rungs = [*((change,) for change in first), tuple(_meshes(plan)), *((change,) for change in last)]
-    return [rung for rung in rungs if rung]
+    rungs: list[Rung] = [(change,) for change in (*_microbatches(fields, plan), *_remat(fields))]
+    if meshes := tuple(_meshes(plan)):
+        rungs.append(meshes)
+    if not devices.current().widens_in_memory:
+        rungs += [(change,) for change in (*_precision(plan), *_adam_8bit(cfg))]
+    return rungs + [(change,) for change in (*_frozen_weights(fields, plan), *_shorter_rows(fields, plan))]
 
 
 def _microbatches(fields: Mapping[str, Any], plan: Plan) -> Iterator[Change]:
@@ -65,7 +66,7 @@ def _microbatches(fields: Mapping[str, Any], plan: Plan) -> Iterator[Change]:
     has_statistics = "batch_stats" in plan.state_shapes.collections
     effect = "Batch statistics then come from fewer examples." if has_statistics else _ONLY_SPEED
     for smaller in _powers_of_two_below(size, least):
-        name = f"microbatches of {smaller:,} {unit}{'s' * (smaller > 1)}"
+        name = f"microbatches of 1 {unit}" if smaller == 1 else f"microbatches of {smaller:,} {unit}s"
         yield Change(kind="microbatches", name=name, overrides=(f"{field}={smaller}",), effect=effect)
 
 
@@ -77,15 +78,21 @@ def _remat(fields: Mapping[str, Any]) -> Iterator[Change]:
 def _meshes(plan: Plan) -> Iterator[Change]:
     """Spreads the state over all devices, or long rows too. `sp` takes devices from `fsdp`, so it can cost more."""
     given, target = plan.trainer.trainstep.sharding, devices.current()
-    left, most_sp = target.count // given.tp, max(given.sp, _longest_example(plan) // target.row_tokens)
+    left = target.count // given.tp
     if left == given.sp:
         return
-    for sp in (given.sp << doublings for doublings in range(left.bit_length())):
-        if sp <= most_sp and left % sp == 0:
-            sizes = {"fsdp": left // sp} | ({"sp": sp} if sp != given.sp else {}) | ({"dp": 1} if given.dp else {})
-            overrides = tuple(f"sharding.{axis}={size}" for axis, size in sizes.items())
-            name = "the mesh " + " ".join(each.removeprefix("sharding.") for each in overrides)
-            yield Change(kind="mesh", name=name, overrides=overrides, effect=_ONLY_SPEED)
+    most_sp = max(given.sp, _longest_example(plan) // target.row_tokens)
+    sp = given.sp
+    while sp <= most_sp and left % sp == 0:
+        sizes = {"fsdp": left // sp}
+        if sp != given.sp:
+            sizes["sp"] = sp
+        if given.dp:
+            sizes["dp"] = 1
+        axes = [f"{axis}={size}" for axis, size in sizes.items()]
+        overrides = tuple(f"sharding.{axis}" for axis in axes)
+        yield Change(kind="mesh", name=f"the mesh {' '.join(axes)}", overrides=overrides, effect=_ONLY_SPEED)
+        sp *= 2
 
 
 def _precision(plan: Plan) -> Iterator[Change]:

@@ -36,20 +36,21 @@ class Memory:
         shapes, held = plan.state_shapes, plan.trainstep.sharding.bytes_per_device
         # Another step, or one without microbatches, may never hold all the gradients at once.
         has_sum = type(plan.trainstep) is TrainStep and isinstance(plan.batch_shapes, Microbatches)
-        exporting = plan.trainstep.bound_model.exporter.export_bytes(shapes.all_params)
+        gradients = held(shapes.params) if has_sum else 0
+        for_export = plan.trainstep.bound_model.exporter.export_bytes(shapes.all_params)
         return cls(
             weights=held(shapes.all_params),
             optimizer=held(shapes.opt_state),
-            step=held(shapes) + has_sum * held(shapes.params),
-            exporting=exporting and held(shapes) + exporting,
+            step=held(shapes) + gradients,
+            exporting=held(shapes) + for_export if for_export else 0,
         )
 
     @classmethod
-    def compiled(cls, plan: Plan, program: jax.stages.Compiled | None) -> Self:
-        """Takes the compiler's figure for the step. A `program` of None is one that it gave up on."""
+    def compiled(cls, plan: Plan, compiled: jax.stages.Compiled | None) -> Self:
+        """Takes the compiler's figure for the step. `None` stands for a step that it gave up on."""
         step = math.inf
-        if program is not None:
-            sizes = program.memory_analysis()
+        if compiled is not None:
+            sizes = compiled.memory_analysis()
             assert sizes is not None
             results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
             step = sizes.argument_size_in_bytes + results + sizes.temp_size_in_bytes

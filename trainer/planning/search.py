@@ -72,12 +72,13 @@ class Search:
 
     def _fitting(self, rungs: Sequence[Rung]) -> Trial | None:
         for chosen in itertools.product(*rungs):
-            changes = tuple({each.kind: each for change in chosen for each in (*change.needs, change)}.values())
+            changes = _combined(chosen)
             if changes not in self.trials:
                 adds_one = len(changes) > 1 and changes[:-1] == list(self.trials)[-1]
                 trial = self.trials[changes] = self._try(changes)
                 name = f"  + {changes[-1].name}" if adds_one else trial.name
-                console.say(f"  {name}: {trial.figure}{', fits' * trial.memory.fits}")
+                verdict = ", fits" if trial.memory.fits else ""
+                console.say(f"  {name}: {trial.figure}{verdict}")
             if self.trials[changes].memory.fits:
                 return self.trials[changes]
         return None
@@ -94,6 +95,15 @@ class Search:
         return Trial(changes, plan, memory)
 
 
+def _combined(chosen: Sequence[Change]) -> tuple[Change, ...]:
+    """The changes with those that they need, and only the last of each kind."""
+    by_kind = {}
+    for change in chosen:
+        for included in (*change.needs, change):
+            by_kind[included.kind] = included
+    return tuple(by_kind.values())
+
+
 def _least_activations(trial: Trial, known: Trial) -> float:
     """Bounds what `Memory.least` leaves out, from a compiled step that differs only in its optimizer or its shapes."""
     if not known.memory.is_compiled or known.memory.step == np.inf or _computation(trial) != _computation(known):
@@ -104,7 +114,8 @@ def _least_activations(trial: Trial, known: Trial) -> float:
 
 
 def _computation(trial: Trial) -> Hashable:
-    step, has_remat = trial.plan.trainstep, any(change.kind == REMAT for change in trial.changes)
+    step = trial.plan.trainstep
+    has_remat = any(change.kind == REMAT for change in trial.changes)
     return resolve_precision(step.precision), step.sharding.mesh, has_remat, trial.memory.weights
 
 
@@ -140,7 +151,7 @@ def search_and_show(search: Search, rungs: Sequence[Rung]) -> None:
         found.plan.trainer.datasets.describe()
     found.plan.describe()
     found.memory.show()
-    console.say("\n  ".join(["What that changes:", *(f"{each.name}: {each.effect}" for each in found.changes)]))
+    console.say("\n  ".join(["What that changes:", *(f"{change.name}: {change.effect}" for change in found.changes)]))
     flags = (shlex.quote(f"--cfg.{override}") for change in found.changes for override in change.overrides)
     if found.memory.peak > _NEARLY_FULL * target.memory_bytes:
         console.say("That leaves little to spare. If the launch runs out of memory, check with a lower --device_gb.")

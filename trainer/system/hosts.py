@@ -10,7 +10,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, SupportsInt
+from typing import Any, SupportsInt, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from trainer import errors
 from trainer.errors import ConfigError
 from trainer.system import console
+
+T = TypeVar("T")
 
 SECONDS_TO_NOTICE_A_DEATH = 30
 
@@ -75,7 +77,7 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
-def on_first(action: Callable[[], Any]) -> Any:
+def on_first(action: Callable[[], T]) -> T:
     """Runs `action` on the first process while the others wait. All get its small JSON result, or its error."""
     if jax.process_count() == 1:
         return action()
@@ -118,9 +120,8 @@ def highest(value: int) -> SupportsInt:
 @functools.cache
 def _maximum_over_devices() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
     mesh = Mesh(jax.devices(), "all")
-    return NamedSharding(mesh, PartitionSpec("all")), jax.jit(
-        jnp.max, out_shardings=NamedSharding(mesh, PartitionSpec())
-    )
+    maximum = jax.jit(jnp.max, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return NamedSharding(mesh, PartitionSpec("all")), maximum
 
 
 def _broadcast(outcome: dict[str, Any]) -> dict[str, Any]:
@@ -138,15 +139,16 @@ def slurm_gpus(environment: Mapping[str, str]) -> tuple[list[int] | None, int]:
     if decided_elsewhere or not {"SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"} <= environment.keys():
         return None, 0
     listed = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES")
-    tasks, visible = _tasks_on_this_node(environment), len(listed.split(",")) if listed else 0
+    visible = len(listed.split(",")) if listed else 0
+    tasks = _tasks_on_this_node(environment)
     if not visible:
-        return [] if tasks == 1 else None, 0  # An empty list hides no GPU.
+        return ([] if tasks == 1 else None), 0  # An empty list hides no GPU.
     asked = re.search(r"\d+$", environment.get("SLURM_GPUS_PER_TASK", ""))  # "2", or with a type "a100:2".
-    each = int(asked[0]) if asked else visible // tasks
-    if not each or visible < each * tasks:  # The task sees only its own.
+    per_task = int(asked[0]) if asked else visible // tasks
+    if not per_task or visible < per_task * tasks:  # The task sees only its own.
         return list(range(visible)), 0
-    first = each * int(environment["SLURM_LOCALID"])
-    return list(range(first, first + each)), visible - each * tasks
+    first = per_task * int(environment["SLURM_LOCALID"])
+    return list(range(first, first + per_task)), visible - per_task * tasks
 
 
 def _tasks_on_this_node(environment: Mapping[str, str]) -> int:
@@ -163,7 +165,6 @@ def tpu_workers(environment: Mapping[str, str]) -> int:
     if bounds := environment.get("TPU_PROCESS_BOUNDS") or environment.get("TPU_HOST_BOUNDS"):
         in_slice = math.prod(map(int, re.findall(r"\d+", bounds)))  # "1,1,1" takes one machine out of its pod.
     else:
-        in_slice = (environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES", "")).count(
-            ","
-        ) + 1
+        addresses = environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES", "")
+        in_slice = len(addresses.split(","))
     return in_slice * int(environment.get("MEGASCALE_NUM_SLICES") or 1)

@@ -3,15 +3,15 @@
 import collections
 import math
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental import mesh_utils
 
 from trainer.errors import ConfigError
 
 
-def arrange(devices: Sequence[Any], sizes: Sequence[int]) -> np.ndarray:
+def arrange(devices: Sequence[jax.Device], sizes: Sequence[int]) -> np.ndarray:
     """Returns the devices as an array of these sizes. Only the first axes cross the network between slices.
 
     A slice is a group of devices with fast links: a TPU slice, or the GPUs of one machine.

@@ -101,7 +101,9 @@ def completion_mask(batch: TokenBatch, *, with_prompt: bool = False) -> jax.Arra
     """
     branches = batch["branch_ids"][..., None, None, :]
     in_branch = branches == jnp.array([[CHOSEN], [REJECTED]])
-    return slot_mask(batch)[..., None, :] & (in_branch | (branches == PROMPT) if with_prompt else in_branch)
+    if with_prompt:
+        in_branch |= branches == PROMPT
+    return slot_mask(batch)[..., None, :] & in_branch
 
 
 def same_example(queries: jax.Array, keys: jax.Array) -> jax.Array:

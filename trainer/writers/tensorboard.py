@@ -49,7 +49,7 @@ class TensorBoard(Writer):
             header = _event(0, file_version="brain.Event:2") + _event(self._first_step, session_log={"status": "START"})
             self._files[split].append(header)
         summaries = filter(None, (_summary(tag, value) for tag, value in values.items()))
-        self._files[split].append(_event(step, summary={"value": [each.value[0] for each in summaries]}))
+        self._files[split].append(_event(step, summary={"value": [summary.value[0] for summary in summaries]}))
 
     def flush(self) -> None:
         for file in self._files.values():
@@ -59,7 +59,7 @@ class TensorBoard(Writer):
         self.flush()
 
 
-def _summary(tag: str, value: Any) -> Any:
+def _summary(tag: str, value: object) -> Any:
     from tensorboardX import summary
 
     match value:

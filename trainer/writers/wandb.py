@@ -45,12 +45,15 @@ class WandB(Writer):
             if not files.exists(id_file := directory.wandb_id_file):
                 files.write_atomically(id_file, uuid.uuid4().hex.encode())
             saved = directory.read_record()["config"]
-            defaults = {"id": files.read(id_file).decode(), "resume": "allow", "name": workdir.name}
-            defaults |= {
+            defaults = {
+                "id": files.read(id_file).decode(),
+                "resume": "allow",
+                "name": workdir.name,
                 "config": saved and config.flatten(saved),
                 "dir": None if files.is_remote(workdir) else str(workdir),
             }
-        self._run, self._exit_code = wandb.init(**defaults | self._options), 0
+        self._run = wandb.init(**(defaults | self._options))
+        self._exit_code = 0
         # W&B's own step can't go back, as ours does when a run resumes from an earlier checkpoint.
         self._run.define_metric("*", step_metric="step")
 
@@ -65,7 +68,7 @@ class WandB(Writer):
         self._run.finish(exit_code=self._exit_code)
 
 
-def _for_wandb(value: Any) -> Any:
+def _for_wandb(value: object) -> object:
     import wandb
 
     match value:

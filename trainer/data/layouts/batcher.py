@@ -36,13 +36,18 @@ class Batcher:
         packer, sizes = self.packer, [example.size for example in examples]
         if max(sizes) > packer.largest:
             raise DataError(f"an example has {max(sizes):,} tokens, but the rows were made for {packer.largest:,}.")
-        plan = [(width, [[examples[item] for item in row] for row in rows]) for width, rows in packer.plan(sizes)]
-        stacks = tuple(
-            Stack.of([self._pack(rows, width) for used, rows in plan if used == width], blank, packer.capacity(width))
-            for width, blank in self._blanks.items()
-        )
+        microbatches = []
+        for width, rows in packer.plan(sizes):
+            microbatches.append((width, [[examples[item] for item in row] for row in rows]))
+        stacks = []
+        for width, blank in self._blanks.items():
+            packed = [self._pack(rows, width) for used, rows in microbatches if used == width]
+            stacks.append(Stack.of(packed, blank, packer.capacity(width)))
+        # The sample has one shape in every batch: the first microbatch's rows, at the greatest width.
         widest = packer.widths[-1]
-        arrays = Microbatches(stacks, sample=self._pack([row[: packer.slots(widest)] for row in plan[0][1]], widest))
+        _, first_rows = microbatches[0]
+        sample = self._pack([row[: packer.slots(widest)] for row in first_rows], widest)
+        arrays = Microbatches(tuple(stacks), sample=sample)
         masks = [self.token_mask(microbatch) for microbatch in each_microbatch(arrays)]
         return Batch(arrays, tokens=sum(int(mask.sum()) for mask in masks), positions=sum(mask.size for mask in masks))
 

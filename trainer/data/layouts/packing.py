@@ -23,8 +23,8 @@ _TRIAL_SHARDS = 8
 # No search looks at more examples than this at once, which keeps planning linear in the size of an update.
 _SEARCHED_EXAMPLES = 32
 
-Rows = list[list[int]]
-Plan = list[tuple[int, Rows]]
+Row = list[int]
+Plan = list[tuple[int, list[Row]]]
 """For each microbatch its width and, for each device, the examples in its row."""
 
 
@@ -51,8 +51,9 @@ class Packer:
 
     def plan(self, sizes: Sequence[int]) -> Plan:
         plan = self._plan(_Waiting(sizes, range(len(sizes))), look_ahead=True)
-        for width in self.widths if self.shards > 1 else ():
-            _even_out([row for used, rows in plan if used == width for row in rows], sizes, width)
+        if self.shards > 1:
+            for width in self.widths:
+                _even_out([row for used, rows in plan if used == width for row in rows], sizes, width)
         return plan
 
     def cost(self, plan: Plan) -> int:
@@ -74,7 +75,8 @@ class Packer:
 
     def _try(self, width: int, waiting: "_Waiting", to_the_end: bool) -> float:
         """The cost of one more microbatch: together with all that follow it, or else for each token it holds."""
-        tokens, few = waiting.tokens, len(waiting) <= _SEARCHED_EXAMPLES
+        tokens = waiting.tokens
+        few = len(waiting) <= _SEARCHED_EXAMPLES
         rows = [waiting.take_row(width) for _ in range(self.shards)]
         cost: float = width + self.overhead
         if not to_the_end:
@@ -118,9 +120,9 @@ class _Waiting:
             bisect.insort(self._entries, (self._sizes[item], -item))
             self.tokens += self._sizes[item]
 
-    def take_row(self, width: int) -> list[int]:
+    def take_row(self, width: int) -> Row:
         """Removes the largest example and whichever others fill its row best."""
-        row: list[int] = []
+        row: Row = []
         room = width
         while fitting := bisect.bisect(self._entries, (room, 1)):
             places = range(fitting - 1, -1, -math.ceil(fitting / _SEARCHED_EXAMPLES))
@@ -148,9 +150,9 @@ def _best_subset(entries: Sequence[tuple[int, int]], places: range, room: int) -
     return chosen
 
 
-def _even_out(rows: Rows, sizes: Sequence[int], width: int) -> None:
+def _even_out(rows: list[Row], sizes: Sequence[int], width: int) -> None:
     """Deals the rows' examples again, each to the emptiest row. Rows that are too full for that stay as they are."""
-    dealt: Rows = [[] for _ in rows]
+    dealt: list[Row] = [[] for _ in rows]
     loads = [(0, row) for row in range(len(rows))]
     for item in sorted(itertools.chain(*rows), key=lambda item: -sizes[item]):
         load, row = loads[0]
@@ -204,8 +206,10 @@ def fit(
 
     if largest <= limit:
         widths = min((frozenset([width]) for width in sorted(candidates) if width >= largest), key=cost)
+    elif smallest <= limit:
+        widths = frozenset([limit, round_up(largest)])
     else:
-        widths = frozenset([round_up(largest), *([limit] if smallest <= limit else [])])
+        widths = frozenset([round_up(largest)])
     while len(widths) < most_widths:
         more = min((widths | {width} for width in sorted(candidates)), key=cost)
         saving = 1 - cost(more) / cost(widths)

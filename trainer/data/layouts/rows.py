@@ -113,7 +113,8 @@ class _SimilarLengths(packing.Packer):
         return math.ceil(self.batch_size / (self.shards * self.slots(width)))
 
     def plan(self, sizes: Sequence[int]) -> packing.Plan:
-        waiting, plan = sorted(range(len(sizes)), key=lambda item: -sizes[item]), []
+        waiting = sorted(range(len(sizes)), key=lambda item: -sizes[item])
+        plan = []
         while waiting:
             width = next(width for width in self.widths if width >= sizes[waiting[0]])
             count = self.shards * self.slots(width)

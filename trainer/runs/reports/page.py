@@ -74,9 +74,9 @@ Curve = tuple[int, str, Sequence[tuple[int, float]]]
 class RunRecords:
     name: str
     record: Mapping[str, Any]
-    rows: Sequence[Mapping[str, Any]]
-    texts: Sequence[Mapping[str, Any]]
-    rollouts: Mapping[str, Sequence[Mapping[str, Any]]]
+    rows: Sequence[Row]
+    texts: Sequence[Row]
+    rollouts: Mapping[str, Sequence[Row]]
 
     @classmethod
     def read(cls, name: str, directory: RunDirectory) -> Self:
@@ -88,14 +88,14 @@ class RunRecords:
         return cls(name, directory.read_record(), read_history(directory), texts, rollouts)
 
 
-def _best_and_worst(directory: RunDirectory) -> dict[str, Sequence[Mapping[str, Any]]]:
+def _best_and_worst(directory: RunDirectory) -> dict[str, Sequence[Row]]:
     """The completions with the highest and the lowest rewards. Among equals, those of the latest steps are shown."""
     best: list[Row] = []
     worst: list[Row] = []
     for row in each_row(directory.rollouts_file):
         if isinstance(row.get("reward"), int | float):
-            best = sorted([row, *best], key=lambda each: -each["reward"])[:_ROLLOUTS_SHOWN]
-            worst = sorted([row, *worst], key=lambda each: each["reward"])[:_ROLLOUTS_SHOWN]
+            best = sorted([row, *best], key=lambda kept: -kept["reward"])[:_ROLLOUTS_SHOWN]
+            worst = sorted([row, *worst], key=lambda kept: kept["reward"])[:_ROLLOUTS_SHOWN]
     return {"Best": best, "Worst": worst} if best else {}
 
 
@@ -112,7 +112,7 @@ def page(runs: Sequence[RunRecords]) -> str:
     )
 
 
-def _printable(value: Any) -> Any:
+def _printable(value: object) -> object:
     return console.printable(value) if type(value) is str else value
 
 
