@@ -26,12 +26,6 @@ from trainer.system import files
 
 T = TypeVar("T")
 
-_NOT_IN_CACHE_KEY = {
-    *("batch_size", "shuffle", "shuffle_blocks", "shuffle_buffer", "streaming", "seed", "weights"),  # The order.
-    *("path", "source", "transforms"),  # These are known by the rows that they give.
-    "model_columns",
-}
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecordPipeline(Pipeline):
@@ -170,11 +164,21 @@ class RecordPipeline(Pipeline):
         """An unlabelled row after the transforms."""
         return dataclasses.replace(record, values=dict(self._transform_input(record.values, record.origin)))
 
-    def _cache_settings(self) -> dict[str, object]:
-        """Everything that decides the examples, apart from the data and the code."""
-        left_out = {*_NOT_IN_CACHE_KEY, *marked_fields(type(self), MayChange)}
-        names = [field.name for field in dataclasses.fields(self) if field.name not in left_out]
-        return {name: getattr(self, name) for name in names}
+    def _encoder_key(self) -> object:
+        """All that decides the examples of a record, apart from the code."""
+        return self._own_fields()
+
+    def _own_fields(self) -> dict[str, object]:
+        """The fields that a subclass has added, and that affect results. The others are the source's or the order's."""
+        left_out = {field.name for field in dataclasses.fields(RecordPipeline)} | marked_fields(type(self), MayChange)
+        return {
+            field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name not in left_out
+        }
+
+    @property
+    def _links_files(self) -> bool:
+        """Whether `linked_files` can name any. If not, that saves a pass over the data."""
+        return False
 
     def _cached_examples(self, source: Source) -> ExampleStore:
         def produce(tally: Tally) -> Iterator[Entry]:
@@ -188,13 +192,13 @@ class RecordPipeline(Pipeline):
         if not is_ours(type(self)):  # A user's `encode` may read anything, such as a global or the environment.
             return None
         try:
-            settings, rows = describe(self._cache_settings()), source.digest()
+            encoder, rows = describe(self._encoder_key()), source.digest()
         except NotDataError:
             return None
-        return files.digest(package_digest(), type(self), settings, rows, self._linked_files_digest(source))
+        return files.digest(package_digest(), type(self), encoder, rows, self._linked_files_digest(source))
 
     def _linked_files_digest(self, source: Source) -> str:
-        if type(self).linked_files is RecordPipeline.linked_files:  # This saves a pass over the data.
+        if not self._links_files:
             return ""
         paths: set[str] = set()
         for record in source.records():

@@ -84,12 +84,13 @@ class Source:
         if isinstance(self.rows, Files) and not self.transforms.without_random():  # This saves parsing the files.
             paths = self.rows.paths
             digests = [files.retry(functools.partial(files.file_digest, path), f"read {path}") for path in paths]
-            return files.digest([(str(path), str(files.absolute(path))) for path in paths], digests)
+            reading = describe([self.format, self.columns, self.skip_bad_rows])
+            return files.digest([(str(path), str(files.absolute(path))) for path in paths], digests, reading)
         digest, tally = hashlib.sha256(), Tally()
         for record in console.track(self.records(tally), "Reading row"):
             folder = record.folder and str(files.absolute(record.folder))
             digest.update(describe(vars(record) | {"folder": folder}).encode(errors="backslashreplace"))
-        return files.digest(digest.hexdigest(), tally.lines())
+        return files.digest(digest.hexdigest(), tally.lines(), self.skip_bad_rows)
 
     def _items(self) -> Iterator[object]:
         if isinstance(self.rows, Files):

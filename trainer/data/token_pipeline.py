@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -231,6 +232,13 @@ class TokenPipeline(RecordPipeline):
 
     def export(self, folder: epath.Path) -> None:
         self.loaded_tokenizer.save(folder, beside_own_model=not is_given(self, "tokenizer"))
+        if stop_ids := self._stop_ids():  # The model's export merges this with its own generation config.
+            settings = json.dumps({"eos_token_id": stop_ids})
+            (folder / "generation_config.json").write_text(settings + "\n", encoding="utf-8")
+
+    def _stop_ids(self) -> list[int]:
+        """The tokens with which a model that is trained on this data ends its text."""
+        return []
 
     @property
     def _reads_in_blocks(self) -> bool:
@@ -255,5 +263,8 @@ class TokenPipeline(RecordPipeline):
         found = (token for ids in self._input_ids() for token in wanted if token in ids)
         return next((self.loaded_tokenizer.decode([token]) for token in found), None)
 
-    def _cache_settings(self) -> dict[str, object]:
-        return {**super()._cache_settings(), "tokenizer files": self.loaded_tokenizer.fingerprint}
+    def _encoder_key(self) -> object:
+        order = ("streaming", "shuffle_buffer", "shuffle_blocks")
+        return {
+            name: value for name, value in self._own_fields().items() if name not in order
+        }, self.loaded_tokenizer.fingerprint

@@ -15,8 +15,7 @@ from trainer.data.dataset import Dataset, Indexable
 from trainer.data.example import Tally
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
-from trainer.data.tasks.chat_pipeline import reads_chats
-from trainer.data.tasks.completion_pipeline import CompletionPipeline
+from trainer.data.tasks.chat_pipeline import ChatPipeline, reads_chats
 from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError, TrainingError, blaming, check_at_least_one
@@ -192,7 +191,7 @@ class _Generation:
         ds, tally = self._evaluator.ds, Tally()
         is_share = isinstance(ds, HeldOut) and ds.path is None and ds.source is None
         pipeline = self._evaluator.train_ds if is_share else dataset.pipeline
-        if not isinstance(pipeline, CompletionPipeline):
+        if not isinstance(pipeline, ChatPipeline):
             raise ConfigError(
                 f"the data of a {type(pipeline).__name__} pipeline has no prompts. Give a path or a source."
             )

@@ -22,7 +22,7 @@ from trainer.errors import ConfigError, check_at_least_one
 from trainer.models.decoder.model import as_decoder
 from trainer.rl.scoring import length_metrics
 from trainer.sampling.sampler import Sampler
-from trainer.sampling.settings import SETTING_NAMES, SamplingSettings, settings_of
+from trainer.sampling.settings import SamplingSettings, settings_of
 from trainer.tokens.layout import sequence_layout
 from trainer.tokens.scores import IGNORE_INDEX
 from trainer.train.state import TrainState
@@ -81,9 +81,8 @@ class OnPolicy(SamplingSettings, SFT):
     def feed(self, train: Dataset) -> Feed:
         return _OnPolicyFeed(train) if self.sampled_share else super().feed(train)
 
-    def _cache_settings(self) -> dict[str, object]:
-        settings = {name: value for name, value in super()._cache_settings().items() if name not in SETTING_NAMES}
-        return settings | {"sampled_share": (self.sampled_share > 0, self.sampled_share == 1)}
+    def _encoder_key(self) -> object:
+        return super()._encoder_key(), self.keeps_prompts, self.sampled_share == 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -82,7 +82,5 @@ class Rollouts(RoundSettings, Prompts):
     def feed(self, train: Dataset) -> Feed:
         return RolloutFeed(train, self, self._weighted_rewards)
 
-    def _cache_settings(self) -> dict[str, object]:
-        ours = {"rewards", "reward_weights", *(field.name for field in dataclasses.fields(RoundSettings))}
-        settings = {name: value for name, value in super()._cache_settings().items() if name not in ours}
-        return settings | {"grades math": self._grades_math}
+    def _encoder_key(self) -> object:
+        return super()._encoder_key(), self._grades_math

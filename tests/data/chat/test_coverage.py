@@ -115,7 +115,7 @@ def test_bad_parts_and_long_chats_are_refused(sft):
 
 @pytest.mark.parametrize(
     ("column", "value"),
-    [("label", False), ("input", "more"), ("images", ["a.png"]), ("output", "B"), ("history", "once")],
+    [("label", True), ("input", "more"), ("images", ["a.png"]), ("output", "B"), ("history", "once")],
 )
 def test_a_column_of_a_known_layout_that_is_not_used_is_counted(sft, column, value):
     row = {"prompt": "Q", "completion": "A", "source": "a book", "context": ""}

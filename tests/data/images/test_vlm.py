@@ -46,7 +46,7 @@ def test_tiles_have_the_checkpoints_own_size(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "large")
     settings = json.loads((copy / "preprocessor_config.json").read_text())
     (copy / "preprocessor_config.json").write_text(json.dumps(settings | {"max_image_size": {"longest_edge": 512}}))
-    assert VisionSFT(processor=str(copy), batch_size=1).tiling.tile_size == 512
+    assert VisionSFT(processor=str(copy), batch_size=1).images.tiling.tile_size == 512
 
 
 def test_a_pairs_image_is_in_the_batch_once(folder):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from trainer.data import SFT, HeldOut, Prompts, Record, Tally, Text, Unpaired
+from tests.toy import write_rows
+from trainer.data import SFT, HeldOut, Preference, Prompts, Record, Tally, Text, Unpaired
 from trainer.data.streams.windows import FIRST_ROWS
 from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
 from trainer.errors import DataError
@@ -49,3 +50,29 @@ def test_kto_needs_both_kinds_of_example(label, kind):
         pipeline.feed(pipeline.dataset)
     notes = Unpaired(source=[*rows, PLAIN | {"label": not label}], batch_size=2).dataset.notes
     assert f"loss's {'undesirable' if label else 'desirable'}_weight is 3 times" in notes[-1]
+
+
+@pytest.mark.parametrize("label", [{"label": False}, {"label": "False"}, {"kto_tag": False}])
+def test_sft_does_not_imitate_an_answer_that_is_marked_as_undesirable(label):
+    rows = [PLAIN | {"label": True}, PLAIN | label, PLAIN | {"label": 0}]
+    with pytest.raises(DataError, match=r"source\[1\]: .* is false, .* kto config"):
+        SFT(source=rows, batch_size=1).load()
+    assert len(SFT(source=rows, skip_bad_rows=True, batch_size=1).dataset) == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "is_reused"),
+    [
+        (SFT, {"last_turn_only": True}, False),
+        (SFT, {"truncation_mode": "drop"}, False),
+        (SFT, {"columns": {"prompt": "rejected"}}, False),
+        (Preference, {"extra_columns": "label"}, False),
+        (Preference, {"reference_model": object()}, True),
+        (Unpaired, {"partner_block": 4}, True),
+    ],
+)
+def test_the_cache_follows_the_settings_of_the_source_and_the_encoder(kind, change, is_reused, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINER_CACHE", str(tmp_path))
+    path = write_rows(tmp_path / "a.jsonl", [PLAIN | {"chosen": " a", "rejected": " b", "label": 1}])
+    _ = [kind(path=path, batch_size=1, **fields).load() for fields in ({}, change)]
+    assert len(list(tmp_path.glob("examples/*/index.npy"))) == (1 if is_reused else 2)

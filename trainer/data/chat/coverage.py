@@ -15,7 +15,7 @@ from trainer.data.chat.rows import Row
 from trainer.data.chat.tool_calls import Message, parsed_arguments, with_calls, with_function
 from trainer.errors import DataError
 
-__all__ = ["Part", "lost_parts"]
+__all__ = ["LostPart", "lost_parts"]
 
 _MARK = re.compile(r"Qzq([0-9]{1,9})([AZ])")  # Letters and digits pass through every kind of escaping.
 _TAG = re.compile(r"(</?think>|</?tool_response>)")  # Templates take messages apart at these.
@@ -26,7 +26,7 @@ _MEDIA = re.compile("image|audio|video|file")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Part:
+class LostPart:
     """A part of a row that is missing from the rendered text.
 
     Attributes:
@@ -42,7 +42,7 @@ class Part:
     is_missing_tool_use: bool = False
 
 
-def lost_parts(row: Row, render: Callable[[Row], str], mentions: Callable[[str], bool]) -> list[Part]:
+def lost_parts(row: Row, render: Callable[[Row], str], mentions: Callable[[str], bool]) -> list[LostPart]:
     """Returns the parts of a chat with one completion, or none, that `render` leaves out or changes.
 
     Settings and a message's other fields control a template without appearing in its output, so they can't be marked.
@@ -54,7 +54,7 @@ def lost_parts(row: Row, render: Callable[[Row], str], mentions: Callable[[str],
     try:
         text = render(marked)
     except DataError:
-        return [Part(what="parts that can't be traced, perhaps some", turn=-1)]
+        return [LostPart(what="parts that can't be traced, perhaps some", turn=-1)]
     found: dict[int, set[str]] = {}
     starts: dict[int, int] = {}
     for mark in _MARK.finditer(text):
@@ -65,7 +65,7 @@ def lost_parts(row: Row, render: Callable[[Row], str], mentions: Callable[[str],
             texts.add(text[starts.pop(number) : mark.start()])
     shown_turns = {turn for number, (_, turn, _) in enumerate(marker.marked) if number in found}
     return marker.unmarked + [
-        Part(
+        LostPart(
             what=what,
             turn=turn,
             empties_turn=turn not in shown_turns,
@@ -89,7 +89,7 @@ class _Marker:
         self._mentions, self._shows_images, self._turn = mentions, shows_images, -1
         self.marked: list[tuple[str, int, str | None]] = []
         """The description and the turn of each marked part, and its text if that must appear unchanged."""
-        self.unmarked: list[Part] = []
+        self.unmarked: list[LostPart] = []
         """The parts that are known to be lost without rendering."""
 
     def variable(self, name: str, value: Any) -> Any:
@@ -133,7 +133,7 @@ class _Marker:
         if not _MEDIA.search(kind):
             return {key: value if key in _PART_LINKS else self._data(value, what) for key, value in part.items()}
         if not self._shows_images:
-            self.unmarked.append(Part(what=f"the data of {what}", turn=self._turn))
+            self.unmarked.append(LostPart(what=f"the data of {what}", turn=self._turn))
         return part
 
     def _call(self, call: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -151,7 +151,7 @@ class _Marker:
     def _setting(self, name: str, value: Any) -> Any:
         is_blank = isinstance(value, str | list | dict) and not value
         if not is_blank and not self._mentions(name):
-            self.unmarked.append(Part(what=repr(name[:40]), turn=self._turn))
+            self.unmarked.append(LostPart(what=repr(name[:40]), turn=self._turn))
         return value
 
     def _data(self, value: Any, what: str) -> Any:

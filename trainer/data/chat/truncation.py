@@ -2,19 +2,25 @@
 
 import bisect
 import dataclasses
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
 from trainer.data.chat.messages import is_assistant, is_system
 from trainer.data.chat.rows import Row
 from trainer.data.chat.splitting import Split, placeholder_spans, prompt_frame, render_prompt, split
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.example import Tally
+from trainer.errors import ConfigError, suggest
 
-__all__ = ["Cut", "Truncation", "TruncationMode"]
+__all__ = ["Cut", "Truncation", "TruncationMode", "check_truncation_mode"]
 
 TruncationMode = Literal["keep_end", "keep_start", "drop"]
 
 _T = TypeVar("_T")
+
+
+def check_truncation_mode(mode: str) -> None:
+    if mode not in (modes := get_args(TruncationMode)):
+        raise ConfigError(f"There is no truncation_mode {mode!r}. {suggest(mode, modes)}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

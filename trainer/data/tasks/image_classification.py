@@ -135,6 +135,10 @@ class ImageClassification(RecordPipeline):
         return f"an image of shape {np.shape(example['image'])} ⟦{self.label_names[int(example['labels'])]}⟧"
 
     @property
+    def _links_files(self) -> bool:
+        return True
+
+    @property
     def _row_transforms(self) -> Transforms:
         return Transforms()  # The transforms act on decoded images, in `load`.
 

@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
-from etils import epath
-
 from trainer.data.chat.messages import looks_like_chat
 from trainer.data.chat.pretokenized import read_sequence
 from trainer.data.chat.prompts import encode_prompt
@@ -16,7 +14,6 @@ from trainer.data.example import Example, Tally
 from trainer.data.prediction import Predictor, TrainedModel
 from trainer.data.predictors import generating_predictor
 from trainer.data.readers import Record
-from trainer.data.tasks.stop_tokens import write_stop_tokens
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.tokens.layout import sequence_layout
 
@@ -58,10 +55,9 @@ class Text(TokenPipeline):
 
         return dataclasses.replace(generating_predictor(model, self.loaded_tokenizer, prompt_ids), column="text")
 
-    def export(self, folder: epath.Path) -> None:
-        super().export(folder)
+    def _stop_ids(self) -> list[int]:
         eos_id = self.loaded_tokenizer.eos_id
-        write_stop_tokens(folder, [] if eos_id is None else [eos_id])
+        return [] if eos_id is None else [eos_id]
 
     def _tokens(self, record: Record, tally: Tally) -> Iterator[tuple[int, bool]]:
         """Each id of the document, and whether it is a target."""

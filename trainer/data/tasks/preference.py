@@ -1,7 +1,9 @@
 """Pairs of a chosen and a rejected completion."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from trainer.data.chat.pretokenized import is_pretokenized, read_pair_ids
 from trainer.data.chat.rows import Row, read_demonstration, read_pair, shared_length
 from trainer.data.chat.splitting import Split
 from trainer.data.chat.tokenizer import Tokenizer
+from trainer.data.chat.truncation import TruncationMode, check_truncation_mode
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.feed import InitialModel
@@ -19,7 +22,8 @@ from trainer.data.model_columns import ModelColumn, wanted
 from trainer.data.prediction import Prediction, Predictor, TrainedModel
 from trainer.data.predictors import Output
 from trainer.data.readers import Record
-from trainer.data.tasks.completion_pipeline import EMPTIED, CompletionPipeline
+from trainer.data.tasks.chat_encoder import EMPTIED, ChatEncoder
+from trainer.data.tasks.chat_pipeline import ChatPipeline
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError
 from trainer.hf.added_tokens import missing_from
@@ -47,20 +51,113 @@ class _ReferenceScores(ModelColumn):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Preference(CompletionPipeline):
+class PairEncoder(ChatEncoder):
+    """Tokenizes a row with a chosen and a rejected completion.
+
+    Attributes:
+        extra_columns: The numeric columns that are carried into the batch.
+    """
+
+    extra_columns: Sequence[str]
+
+    def pair_ids(self, row: Row, tally: Tally) -> PairIds | None:
+        """The pair's ids within `max_length`, or None if it is dropped."""
+        if any(side and not isinstance(side, str) and not any(map(is_trained, side)) for side in row.completions):
+            tally.count("dropped: a completion has no answer that is marked to be trained")
+            return None
+        row, tokens = self.split_row(row, tally)
+        if tokens.has_emptied_turn:
+            tally.count(EMPTIED)
+            return None
+        return self.cut_pair(*self.truncation.drop_old_turns(row, tokens, tally), tally)
+
+    def cut_pair(self, row: Row, tokens: Split, tally: Tally) -> PairIds | None:
+        """The ids within `max_length`, or None if what is left teaches nothing."""
+        truncation = self.truncation
+        if (cut := truncation.cut(row, tokens, tally)) is None:
+            return None
+        prompt = cut.apply(tokens.prompt)
+        chosen, rejected = (ids[: self.max_length - len(prompt)] for ids in tokens.completions)
+        if () in row.completions or min(len(chosen), len(rejected)) < (1 if prompt else 2):
+            tally.count(_NOTHING_TO_SCORE)
+            return None
+        if tokens.completions[0] == tokens.completions[1]:
+            tally.count("have the same chosen and rejected tokens, so they teach no preference")
+        elif chosen == rejected:
+            tally.count(f"dropped: chosen and rejected differ only beyond {truncation.limit}")
+            return None
+        elif _one_starts_the_other(row):
+            tally.count("have one completion that is the start of the other")
+        return prompt, chosen, rejected
+
+    def target_masks(self, row: Row) -> list[list[bool]]:
+        """Marks the targets in each completion. There are no masks if all of their tokens are targets."""
+        if not any(turns.has_context(side, self.assistant_turns_only) for side in row.completions):
+            return []
+        row, tokens = self.split_row(row, Tally())
+        return turns.completion_masks(self.tokenizer, row, tokens, self.assistant_turns_only)
+
+    def ids_to_score(self, row: Row, tally: Tally) -> tuple[list[int], list[list[int]]]:
+        """The ids of the prompt and of one completion or two, for a reward model. No row is dropped."""
+        if () in row.completions:
+            raise DataError("the chat has no answer to score.")
+        truncation = self.truncation
+        if truncation.mode == "drop":
+            truncation = dataclasses.replace(truncation, mode="keep_end")
+        row, tokens = truncation.drop_old_turns(*self.split_row(row, tally), tally)
+        if (cut := truncation.cut(row, tokens, tally)) is None:
+            raise DataError(f"the prompt leaves no room for a completion within {truncation.limit}.")
+        prompt = cut.apply(tokens.prompt)
+        return prompt, [ids[: self.max_length - len(prompt)] for ids in tokens.completions]
+
+    def values(self, record: Record) -> dict[str, np.ndarray]:
+        """The row's extra columns, and its reference log-probabilities if it has them."""
+        values = {f"extras/{name}": np.array(_nested_number(record, name), np.float32) for name in self.extra_columns}
+        given = [column for column in _REFERENCE_COLUMNS if record.has(column)]
+        if len(given) == 1:
+            raise DataError(f"only {given[0]!r} is given. Give both of {_REFERENCE_COLUMNS}, or neither.")
+        if given:
+            values[_REFERENCE] = np.array([record.number(column) for column in given], np.float32)
+        return values
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Preference(ChatPipeline):
     """Preference pairs, each laid out as its prompt, once, followed by both completions.
+
+    `max_length` limits the prompt plus one completion.
 
     A subclass can replace any of the steps: `read_row`, `tokenize_pair`, `pair_values` and `pair_tokens`.
 
     Attributes:
+        truncation_mode: For a row that is too long, "keep_end" shortens the prompt from its start, whole turns first;
+            "keep_start" cuts only the end; "drop" drops the row.
+        assistant_turns_only: Leaves the tool and user turns inside a completion out of the loss.
         extra_columns: Numeric columns to carry into the batch as `extras/<name>`. A dot reaches into an object, as in
             "metadata.score_chosen".
         reference_model: The reference: a hub name, folder, module or `FrozenModel`. By default the model before
             the first update. Reference columns in the data win over both.
     """
 
+    _encoder_class: ClassVar[type[PairEncoder]] = PairEncoder
+
+    truncation_mode: TruncationMode = "keep_end"
+    assistant_turns_only: bool = True
     extra_columns: str | Sequence[str] = ()
     reference_model: str | object | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_truncation_mode(self.truncation_mode)
+
+    @functools.cached_property
+    def chat_encoder(self) -> PairEncoder:
+        return self._encoder_class(
+            **self._chat_settings(),
+            truncation_mode=self.truncation_mode,
+            assistant_turns_only=self.assistant_turns_only,
+            extra_columns=self._extra_names,
+        )
 
     def columns_to_compute(self, dataset: Dataset, model: InitialModel) -> Mapping[str, ModelColumn]:
         check_reference(self.reference_model, self)
@@ -89,17 +186,11 @@ class Preference(CompletionPipeline):
             row = self.read_row(record, tally)
         else:
             row = read_demonstration(record, tally, use_chat_template=self.use_chat_template)
-        if () in row.completions:
-            raise DataError("the chat has no answer to score.")
-        truncation = (
-            dataclasses.replace(self.truncation, mode="keep_end") if self.truncation_mode == "drop" else self.truncation
+        prompt, sides = self.chat_encoder.ids_to_score(row, tally)
+        is_a_pair = len(sides) == 2
+        yield Example(
+            tokens=self.pair_tokens(prompt, sides[0], sides[1] if is_a_pair else []), info={"is_pair": is_a_pair}
         )
-        row, tokens = truncation.drop_old_turns(*self.split_row(row, tally), tally)
-        if (cut := truncation.cut(row, tokens, tally)) is None:
-            raise DataError(f"the prompt leaves no room for a completion within {truncation.limit}.")
-        prompt = cut.apply(tokens.prompt)
-        sides = [ids[: self.max_length - len(prompt)] for ids in tokens.completions]
-        yield Example(tokens=self.pair_tokens(prompt, *[*sides, []][:2]), info={"is_pair": len(sides) == 2})
 
     def read_prediction(self, outputs: Sequence[Output]) -> Prediction:
         first, second = outputs[0].for_example(_REWARDS).tolist()
@@ -107,45 +198,17 @@ class Preference(CompletionPipeline):
             return {"chosen_reward": first, "rejected_reward": second}
         return {"reward": first}
 
-    def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
-        if is_pretokenized(record, "chosen_ids", "chosen_input_ids"):
-            tokens = read_pair_ids(record, self.loaded_tokenizer)
-            row = Row(prompt=str(tokens.prompt), completions=("", ""), record=record)
-            values, ids = self.pair_values(record), self._cut_pair(row, tokens, tally)
-        else:
-            row = self.read_row(record, tally)
-            values, ids = self.pair_values(record), self.tokenize_pair(row, tally)
-        if ids is None:
-            return
-        if self._leave_out_context(columns := self.pair_tokens(*ids), row):
-            yield Example(tokens=columns, values=values, group=row.group)
-        else:
-            tally.count(_NOTHING_TO_SCORE)
-
     def read_row(self, record: Record, tally: Tally) -> Row:
         """The prompt and both completions, as text or messages, from any layout."""
         return read_pair(record, tally, use_chat_template=self.use_chat_template, also_used=self.other_columns)
 
     def tokenize_pair(self, row: Row, tally: Tally) -> PairIds | None:
         """The pair's ids within `max_length`, or None if it is dropped."""
-        if any(side and not isinstance(side, str) and not any(map(is_trained, side)) for side in row.completions):
-            tally.count("dropped: a completion has no answer that is marked to be trained")
-            return None
-        row, tokens = self.split_row(row, tally)
-        if tokens.has_emptied_turn:
-            tally.count(EMPTIED)
-            return None
-        return self._cut_pair(*self.truncation.drop_old_turns(row, tokens, tally), tally)
+        return self.chat_encoder.pair_ids(row, tally)
 
     def pair_values(self, record: Record) -> dict[str, np.ndarray]:
         """The row's numbers: its extra columns, and its reference log-probabilities if it has them."""
-        values = {f"extras/{name}": np.array(_nested_number(record, name), np.float32) for name in self._extra_names}
-        given = [column for column in _REFERENCE_COLUMNS if record.has(column)]
-        if len(given) == 1:
-            raise DataError(f"only {given[0]!r} is given. Give both of {_REFERENCE_COLUMNS}, or neither.")
-        if given:
-            values[_REFERENCE] = np.array([record.number(column) for column in given], np.float32)
-        return values
+        return self.chat_encoder.values(record)
 
     def pair_tokens(self, prompt: list[int], chosen: list[int], rejected: list[int]) -> dict[str, np.ndarray]:
         """The example's token columns."""
@@ -156,42 +219,36 @@ class Preference(CompletionPipeline):
         places = np.flatnonzero(columns["branch_ids"] == side + 1)
         return columns["labels"][places[0] : places[-1] + 1]
 
+    def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
+        if is_pretokenized(record, "chosen_ids", "chosen_input_ids"):
+            tokens = read_pair_ids(record, self.loaded_tokenizer)
+            row = Row(prompt=str(tokens.prompt), completions=("", ""), record=record)
+            values, ids = self.pair_values(record), self.chat_encoder.cut_pair(row, tokens, tally)
+        else:
+            row = self.read_row(record, tally)
+            values, ids = self.pair_values(record), self.tokenize_pair(row, tally)
+        if ids is None:
+            return
+        if self._leave_out_context(columns := self.pair_tokens(*ids), row):
+            yield Example(tokens=columns, values=values, group=row.group)
+        else:
+            tally.count(_NOTHING_TO_SCORE)
+
+    def _leave_out_context(self, columns: dict[str, np.ndarray], row: Row) -> bool:
+        """Takes the turns that are context only out of the labels. Returns whether both sides have targets left."""
+        for side, mask in enumerate(self.chat_encoder.target_masks(row)):
+            labels = self.completion_labels(columns, side)
+            labels[~np.array(mask[: len(labels)])] = IGNORE_INDEX
+            if (labels == IGNORE_INDEX).all():
+                return False
+        return True
+
     @property
     def _extra_names(self) -> Sequence[str]:
         return [self.extra_columns] if isinstance(self.extra_columns, str) else self.extra_columns
 
-    def _cut_pair(self, row: Row, tokens: Split, tally: Tally) -> PairIds | None:
-        truncation = self.truncation
-        if (cut := truncation.cut(row, tokens, tally)) is None:
-            return None
-        prompt = cut.apply(tokens.prompt)
-        chosen, rejected = (ids[: self.max_length - len(prompt)] for ids in tokens.completions)
-        if () in row.completions or min(len(chosen), len(rejected)) < (1 if prompt else 2):
-            tally.count(_NOTHING_TO_SCORE)
-            return None
-        if tokens.completions[0] == tokens.completions[1]:
-            tally.count("have the same chosen and rejected tokens, so they teach no preference")
-        elif chosen == rejected:
-            tally.count(f"dropped: chosen and rejected differ only beyond {truncation.limit}")
-            return None
-        elif _one_starts_the_other(row):
-            tally.count("have one completion that is the start of the other")
-        return prompt, chosen, rejected
 
-    def _leave_out_context(self, columns: dict[str, np.ndarray], row: Row) -> bool:
-        """Takes the turns that are context only out of the labels. Returns whether both sides have targets left."""
-        if any(turns.has_context(side, self.assistant_turns_only) for side in row.completions):
-            row, tokens = self.split_row(row, Tally())
-            masks = turns.completion_masks(self.loaded_tokenizer, row, tokens, self.assistant_turns_only)
-            for side, mask in enumerate(masks):
-                labels = self.completion_labels(columns, side)
-                labels[~np.array(mask[: len(labels)])] = IGNORE_INDEX
-                if (labels == IGNORE_INDEX).all():
-                    return False
-        return True
-
-
-def check_reference(reference_model: object, pipeline: CompletionPipeline) -> None:
+def check_reference(reference_model: object, pipeline: TokenPipeline) -> None:
     """Raises if a reference that is given by name would read the pipeline's ids as other tokens."""
     if isinstance(reference_model, str):
         missing = missing_from(reference_model, pipeline.add_tokens)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally, group_number
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded
-from trainer.data.tasks.chat_pipeline import ChatPipeline
+from trainer.data.tasks.chat_encoder import ChatEncoder
+from trainer.data.tasks.chat_pipeline import ChatPipeline, in_one_form
 from trainer.data.token_pipeline import TokenPipeline
 
 __all__ = ["Prompt", "Prompts"]
@@ -69,57 +70,71 @@ class Prompts(ChatPipeline):
         ('2 + 3 =', None, {'answer': 5})
     """
 
+    _has_targets: ClassVar[bool] = False
+
+    @functools.cached_property
+    def chat_encoder(self) -> ChatEncoder:
+        return _QuestionEncoder(**self._chat_settings())
+
     def read_row(self, record: Record, tally: Tally) -> Row:
         """Reads the prompt, with no completions if the row has no answer."""
-        return self._read_prompt(record, tally)
+        return self.chat_encoder.read_prompt(record, tally)
 
-    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
-        return self._examples(record, tally, self, lambda group: True)
+    def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
+        return _prompt_examples(self, record, tally, wanted=lambda group: True)
 
-    def _read_prompt(self, record: Record, tally: Tally) -> Row:
+
+class _QuestionEncoder(ChatEncoder):
+    """Also takes a `question` or a `problem` as the prompt."""
+
+    def read_prompt(self, record: Record, tally: Tally) -> Row:
         column = next(filter(record.has, _QUESTION_COLUMNS), None)
         if column is not None and not any(map(record.has, TEXT_COLUMNS)):
             question = record.text(column)
-            prompt = [{"role": "user", "content": question}] if self.loaded_tokenizer.has_chat_template else question
+            prompt = [{"role": "user", "content": question}] if self.tokenizer.has_chat_template else question
             record = dataclasses.replace(record, values=record.values | {"prompt": prompt})
-        return super()._read_prompt(record, tally)
+        return super().read_prompt(record, tally)
 
-    def _examples(
-        self, record: Record, tally: Tally, reader: ChatPipeline, wanted: Callable[[str], bool]
-    ) -> Iterable[Example]:
-        """Gives the row's prompt as `reader` reads and tokenizes it, if its group is wanted."""
-        tokenizer = self.loaded_tokenizer
-        if is_pretokenized(record, "input_ids"):
-            ids, answer_ids = read_prompt_and_answer(record, tokenizer)
-            answer = tokenizer.decode(answer_ids, skip_special_tokens=True)
-            row = Row(prompt=tokenizer.decode(ids), completions=(answer,) if answer else (), record=record)
-            if not wanted(group := str(ids)):
-                return
-        else:
-            row = reader.read_row(record, own_tally := Tally(origin=tally.origin))
-            if not wanted(group := row.group):
-                return
-            for what in own_tally.counts:
-                tally.count(what)
-            ids = reader.prompt_ids(row, tally)
-        if not ids or len(ids) > self.max_length:
-            tally.count(f"dropped: the prompt is {f'longer than max_length={self.max_length}' if ids else 'empty'}")
+
+def _prompt_examples(
+    pipeline: ChatPipeline, record: Record, tally: Tally, *, wanted: Callable[[str], bool]
+) -> Iterable[Example]:
+    """Gives the row's prompt as `pipeline` reads and tokenizes it, if its group is wanted."""
+    tokenizer, max_length = pipeline.loaded_tokenizer, pipeline.max_length
+    if is_pretokenized(record, "input_ids"):
+        ids, answer_ids = read_prompt_and_answer(record, tokenizer)
+        answer = tokenizer.decode(answer_ids, skip_special_tokens=True)
+        row = Row(prompt=tokenizer.decode(ids), completions=(answer,) if answer else (), record=record)
+        if not wanted(group := str(ids)):
             return
+    else:
+        row = pipeline.read_row(record, of_this_row := Tally(origin=tally.origin))
+        if not wanted(group := row.group):
+            return
+        for what in of_this_row.counts:
+            tally.count(what)
+        ids = pipeline.chat_encoder.prompt_ids(row, tally)
+    if not ids:
+        tally.count("dropped: the prompt is empty")
+        return
+    if len(ids) > max_length:
+        tally.count(f"dropped: the prompt is longer than max_length={max_length}")
+        return
 
-        def as_json(value: object) -> object:
-            if isinstance(value, np.ndarray | np.generic):
-                return value.tolist()
-            tally.note(f"Metrics and rewards get values of type {type(value).__name__} as text.")
-            return str(value)
+    def as_json(value: object) -> object:
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        tally.note(f"Metrics and rewards get values of type {type(value).__name__} as text.")
+        return str(value)
 
-        fields = {
-            "prompt": row.prompt if row.answer_start is None else (*row.messages, row.answer_start),
-            "reference": next(iter(row.completions), None) or None,
-            "columns": {name: v for name, v in record.values.items() if folded(name) not in ("prompt", "completion")},
-            "place": record.origin.rpartition(", ")[2],  # Without the file's name, moved data is still the same data.
-        }
-        info = {"row": json.dumps(fields, default=as_json)}
-        yield Example(tokens={"input_ids": np.array(ids, np.int32)}, info=info, group=group)
+    fields = {
+        "prompt": row.prompt if row.answer_start is None else (*row.messages, row.answer_start),
+        "reference": next(iter(row.completions), None) or None,
+        "columns": {name: v for name, v in record.values.items() if folded(name) not in ("prompt", "completion")},
+        "place": record.origin.rpartition(", ")[2],  # Without the file's name, moved data is still the same data.
+    }
+    info = {"row": json.dumps(fields, default=as_json)}
+    yield Example(tokens={"input_ids": np.array(ids, np.int32)}, info=info, group=group)
 
 
 def prompts_like(pipeline: TokenPipeline, **changes: Any) -> Prompts:
@@ -135,11 +150,9 @@ def prompts_in(dataset: Dataset, pipeline: ChatPipeline, tally: Tally) -> list[P
     """
     assert dataset.groups is not None
     groups = set(dataset.groups[dataset.numbers].tolist())
-    encode = functools.partial(
-        prompts_like(pipeline)._examples, reader=pipeline, wanted=lambda group: group_number(group) in groups
-    )
+    encode = functools.partial(_prompt_examples, pipeline, wanted=lambda group: group_number(group) in groups)
     prompts = []
     for source in pipeline.sources():
-        encoder = Encoder(pipeline._in_one_form(encode, source.records()), pipeline.skip_bad_rows)
+        encoder = Encoder(in_one_form(pipeline, encode, source.records()), pipeline.skip_bad_rows)
         prompts += [Prompt.of(example) for record in source.records() for example in encoder(record, tally)]
     return prompts

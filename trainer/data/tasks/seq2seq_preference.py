@@ -21,24 +21,17 @@ from trainer.data.chat.splitting import Split, render_prompt
 from trainer.data.chat.tokenizer import Message
 from trainer.data.example import Example, Tally
 from trainer.data.layouts.rows import EncoderDecoderRows
-from trainer.data.tasks.preference import Preference
+from trainer.data.tasks.preference import PairEncoder, Preference
 from trainer.errors import DataError
 
 __all__ = ["Seq2SeqPreference"]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Seq2SeqPreference(Preference):
-    """Prompt and completions are tokenized separately, each with the tokenizer's special tokens.
-
-    A chat prompt goes through the chat template if there is one. Otherwise a lone user message is its text, and
-    anything longer is a transcript. A chat completion is the text of its one message.
-    """
-
-    layout = EncoderDecoderRows()
+class _Seq2SeqEncoder(PairEncoder):
+    """Tokenizes the prompt and each completion on its own."""
 
     def split_row(self, row: Row, tally: Tally) -> tuple[Row, Split]:
-        tokenizer = self.loaded_tokenizer
+        tokenizer = self.tokenizer
         if self._uses_template(row):
             prompt = render_prompt(tokenizer, self._prepared(dataclasses.replace(row, answer_start=None), tally))
             prompt_ids = tokenizer.encode_rendered(prompt)
@@ -62,6 +55,25 @@ class Seq2SeqPreference(Preference):
             self._check_lost_parts(row, tally)
         return dataclasses.replace(row, prompt=prompt, completions=texts), tokens
 
+    def _uses_template(self, row: Row) -> bool:
+        return bool(row.chats) and (self.tokenizer.has_chat_template or self.use_chat_template)
+
+    def _render(self, row: Row) -> str:
+        prompt = render_prompt(self.tokenizer, row) if self._uses_template(row) else _transcript(row)
+        return prompt + _answer(row.completions[0])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Seq2SeqPreference(Preference):
+    """Prompt and completions are tokenized separately, each with the tokenizer's special tokens.
+
+    A chat prompt goes through the chat template if there is one. Otherwise a lone user message is its text, and
+    anything longer is a transcript. A chat completion is the text of its one message.
+    """
+
+    layout = EncoderDecoderRows()
+    _encoder_class = _Seq2SeqEncoder
+
     def pair_tokens(self, prompt: list[int], chosen: list[int], rejected: list[int]) -> dict[str, np.ndarray]:
         return {
             "encoder_input_ids": np.array(prompt, np.int32),
@@ -73,13 +85,6 @@ class Seq2SeqPreference(Preference):
     def show(self, example: Example) -> str:
         answers = {"input_ids": example.tokens["labels"], **example.tokens}
         return self.decode(example.tokens["encoder_input_ids"]) + super().show(Example(tokens=answers))
-
-    def _uses_template(self, row: Row) -> bool:
-        return bool(row.chats) and (self.loaded_tokenizer.has_chat_template or self.use_chat_template)
-
-    def _render(self, row: Row) -> str:
-        prompt = render_prompt(self.loaded_tokenizer, row) if self._uses_template(row) else _transcript(row)
-        return prompt + _answer(row.completions[0])
 
 
 def _transcript(row: Row) -> str:

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 
@@ -10,16 +11,22 @@ from trainer.data.chat.messages import is_assistant, is_trained, reasoning_of
 from trainer.data.chat.pretokenized import is_pretokenized, read_sequence
 from trainer.data.chat.rows import Row, read_demonstration
 from trainer.data.chat.splitting import Split, split
+from trainer.data.chat.truncation import TruncationMode, check_truncation_mode
 from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
-from trainer.data.tasks.completion_pipeline import EMPTIED, CompletionPipeline
+from trainer.data.tasks.chat_encoder import EMPTIED, ChatEncoder
+from trainer.data.tasks.chat_pipeline import ChatPipeline
+from trainer.errors import DataError
 from trainer.tokens.layout import sequence_layout
 
 __all__ = ["SFT"]
 
+LABEL_COLUMNS = ("label", "kto_tag")
+"""Where a row says whether its answer is desirable."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SFT(CompletionPipeline):
+class SFT(ChatPipeline):
     """Supervised fine-tuning, with the loss on a prompt's completion or on every assistant turn of a chat.
 
     A prompt and its completion are tokenized together. The completion starts at the first token that differs from the
@@ -35,6 +42,9 @@ class SFT(CompletionPipeline):
     the square of the part of the chat that fits `max_length`.
 
     Attributes:
+        truncation_mode: For a row that is too long, "keep_end" shortens the prompt from its start, whole turns first;
+            "keep_start" cuts only the end; "drop" drops the row.
+        assistant_turns_only: Leaves the tool and user turns inside a completion out of the loss.
         last_turn_only: Whether to train only the last assistant turn of a chat.
 
     Example:
@@ -43,7 +53,22 @@ class SFT(CompletionPipeline):
         '...2 + 2 =⟦ 4...⟧'
     """
 
+    truncation_mode: TruncationMode = "keep_end"
+    assistant_turns_only: bool = True
     last_turn_only: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_truncation_mode(self.truncation_mode)
+
+    @functools.cached_property
+    def chat_encoder(self) -> "DemonstrationEncoder":
+        return DemonstrationEncoder(
+            **self._chat_settings(),
+            truncation_mode=self.truncation_mode,
+            assistant_turns_only=self.assistant_turns_only,
+            last_turn_only=self.last_turn_only,
+        )
 
     @property
     def keeps_prompts(self) -> bool:
@@ -53,30 +78,54 @@ class SFT(CompletionPipeline):
         """
         return False
 
-    def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
-        if is_pretokenized(record, "input_ids"):
-            yield from self._pretokenized(record, tally)
-            return
-        row = self.read_row(record, tally)
-        if not self.keeps_prompts:
-            for ids, is_target in self.tokenize(row, tally):
-                yield Example(tokens=sequence_layout(ids, is_target), group=row.group)
-            return
-        for ids, is_target, prompt in self._sequences(row, tally):
-            last_start = max((i for i in range(1, len(ids)) if is_target[i] and not is_target[i - 1]), default=0)
-            info = {"prompt_ids": prompt} if prompt and prompt != ids[:last_start] else {}
-            yield Example(tokens=sequence_layout(ids, is_target), info=info, group=row.group)
-
     def read_row(self, record: Record, tally: Tally) -> Row:
         """Reads the prompt and its completion, as text or messages, from a row in any layout."""
         return read_demonstration(record, tally, use_chat_template=self.use_chat_template, also_used=self.other_columns)
 
     def tokenize(self, row: Row, tally: Tally) -> Iterator[tuple[list[int], list[bool]]]:
         """For each of the row's examples, gives the ids, cut to `max_length`, and which of them are targets."""
-        return ((ids, is_target) for ids, is_target, _ in self._sequences(row, tally))
+        return ((ids, is_target) for ids, is_target, _ in self.chat_encoder.sequences(row, tally))
 
-    def _sequences(self, row: Row, tally: Tally) -> Iterator[tuple[list[int], list[bool], list[int]]]:
-        """Also gives the prompt that a model would continue, or no ids if that leaves no room for an answer."""
+    def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
+        self._check_desirable(record)
+        if is_pretokenized(record, "input_ids"):
+            yield from self.chat_encoder.pretokenized(record, tally)
+            return
+        row = self.read_row(record, tally)
+        if not self.keeps_prompts:
+            for ids, is_target in self.tokenize(row, tally):
+                yield Example(tokens=sequence_layout(ids, is_target), group=row.group)
+            return
+        for ids, is_target, prompt in self.chat_encoder.sequences(row, tally):
+            last_start = max((i for i in range(1, len(ids)) if is_target[i] and not is_target[i - 1]), default=0)
+            info = {"prompt_ids": prompt} if prompt and prompt != ids[:last_start] else {}
+            yield Example(tokens=sequence_layout(ids, is_target), info=info, group=row.group)
+
+    def _check_desirable(self, record: Record) -> None:
+        for column in LABEL_COLUMNS:
+            is_unread = record.has(column) and column not in self.other_columns
+            if is_unread and str(record.get(column)).strip().lower() == "false":
+                raise DataError(
+                    f"column {column!r} is false, which marks an answer that should not be imitated. Train on such "
+                    "data with the kto config, or set skip_bad_rows=True to use only the other rows."
+                )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DemonstrationEncoder(ChatEncoder):
+    """Finds the targets among the tokens of a row with one completion.
+
+    Attributes:
+        last_turn_only: Whether the earlier answers of a whole chat are context only.
+    """
+
+    last_turn_only: bool
+
+    def sequences(self, row: Row, tally: Tally) -> Iterator[tuple[list[int], list[bool], list[int]]]:
+        """Gives each example's ids, which of them are targets, and the prompt that a model would continue.
+
+        That prompt is empty if it leaves no room for an answer.
+        """
         if () in row.completions:
             tally.count("dropped: no assistant turn")
             return
@@ -101,9 +150,9 @@ class SFT(CompletionPipeline):
             tally.count("extra examples hold an assistant turn that the chat template rewrites later in the chat")
             row, tokens = rewritten
 
-    def _pretokenized(self, record: Record, tally: Tally) -> Iterator[Example]:
+    def pretokenized(self, record: Record, tally: Tally) -> Iterator[Example]:
         """Encodes a row of token ids. Everything before its first target counts as the prompt."""
-        ids, is_target = read_sequence(record, self.loaded_tokenizer)
+        ids, is_target = read_sequence(record, self.tokenizer)
         start = is_target.index(True) if any(is_target) else len(ids)
         tokens = Split(prompt=ids[:start], completions=(ids[start:],), unmatched=[])
         if (cut := self.truncation.cut(Row(prompt="", completions=("",), record=record), tokens, tally)) is None:
@@ -118,7 +167,7 @@ class SFT(CompletionPipeline):
 
     def _targets(self, row: Row, tokens: Split, tally: Tally) -> tuple[list[bool], tuple[Row, Split] | None]:
         """Marks the targets. Also returns the chat up to the last turn that the template rewrote, if any."""
-        tokenizer = self.loaded_tokenizer
+        tokenizer = self.tokenizer
         ids = tokens.prompt + tokens.completions[0]
         (in_completion,) = turns.completion_masks(tokenizer, row, tokens, self.assistant_turns_only)
         is_target = [False] * len(tokens.prompt) + in_completion
@@ -141,12 +190,12 @@ class SFT(CompletionPipeline):
     def _tagged(self, row: Row) -> list[bool] | None:
         if row.placeholders or row.answer_start is not None:
             return None
-        tagged = self.loaded_tokenizer.generation_mask(row.chats[0], **row.variables)
+        tagged = self.tokenizer.generation_mask(row.chats[0], **row.variables)
         return tagged if tagged and any(tagged) else None
 
     def _with_end_tokens(self, ids: list[int], tagged: list[bool]) -> list[bool]:
         """Extends each tagged stretch that lacks an end token to the one after it, so that the model learns to stop."""
-        tokenizer = self.loaded_tokenizer
+        tokenizer = self.tokenizer
         # The tags know nothing of a closing that we add, nor of a needless header that we remove.
         extended, is_open = (tagged + [False] * len(ids))[: len(ids)], False
         for place, token in enumerate(ids):
@@ -161,7 +210,7 @@ class SFT(CompletionPipeline):
 
     def _count_untagged(self, row: Row, ids: list[int], tagged: list[bool], tally: Tally) -> None:
         """Counts text that a model has to write but that lies outside the template's generation tags."""
-        tokenizer, targets = self.loaded_tokenizer, list(itertools.compress(ids, tagged))
+        tokenizer, targets = self.tokenizer, list(itertools.compress(ids, tagged))
         if thoughts := [thought for thought in map(reasoning_of, filter(is_trained, row.chats[0])) if thought]:
             text, trained = tokenizer.decode(ids), tokenizer.decode(targets)
             if any(thought not in trained and thought in text for thought in thoughts):
@@ -174,7 +223,7 @@ class SFT(CompletionPipeline):
     def _first_trained_message(self, row: Row) -> int:
         return 0 if row.is_whole_chat and not self.last_turn_only else len(row.prompt)
 
-    def _lost_parts(self, row: Row) -> list[coverage.Part]:
+    def _lost_parts(self, row: Row) -> list[coverage.LostPart]:
         """A part that the template drops from an earlier answer is not lost if that answer gets its own example."""
         find = super()._lost_parts
         lost, chat = find(row), row.chats[0]
@@ -197,8 +246,8 @@ class SFT(CompletionPipeline):
         answers = [i for i, message in enumerate(chat) if is_trained(message)]
 
         def length(answer: int) -> int:
-            return split(self.loaded_tokenizer, turns.ending_at(row, chat, answer)).length
+            return split(self.tokenizer, turns.ending_at(row, chat, answer)).length
 
         crossing = answers[bisect.bisect_right(answers, self.max_length, hi=len(answers) - 1, key=length)]
         row = turns.ending_at(row, chat, crossing)
-        return row, split(self.loaded_tokenizer, row)
+        return row, split(self.tokenizer, row)

@@ -16,7 +16,7 @@ from trainer.data.feed import Feed, InitialModel
 from trainer.data.model_columns import ModelColumn, wanted
 from trainer.data.readers import Record
 from trainer.data.tasks.preference import check_reference
-from trainer.data.tasks.sft import SFT
+from trainer.data.tasks.sft import LABEL_COLUMNS, SFT
 from trainer.errors import ConfigError, DataError
 from trainer.losses.preference.pairs import completion_log_probs
 from trainer.system import files
@@ -25,7 +25,6 @@ from trainer.tokens.scores import IGNORE_INDEX
 
 __all__ = ["Unpaired"]
 
-_LABEL_COLUMNS = ("label", "kto_tag")
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _NO_PARTNER = -1
 _MOST_IMBALANCE = 4 / 3  # The authors of KTO advise weights that keep the two kinds within this ratio.
@@ -66,7 +65,7 @@ class Unpaired(SFT):
 
     @property
     def other_columns(self) -> Collection[str]:
-        return [*super().other_columns, *_LABEL_COLUMNS]
+        return [*super().other_columns, *LABEL_COLUMNS]
 
     def read_row(self, record: Record, tally: Tally) -> Row:
         """Reads the prompt with one completion, or with the chosen and the rejected one."""
@@ -150,10 +149,6 @@ class Unpaired(SFT):
                 if partner != _NO_PARTNER and place >= 0:
                     partners[ring[place]] = partner
 
-    def _cache_settings(self) -> dict[str, object]:
-        left_out = ("reference_model", "partner_block")
-        return {name: value for name, value in super()._cache_settings().items() if name not in left_out}
-
 
 def _with_partners(examples: Sequence[Example], partners: np.ndarray, max_length: int) -> Computed:
     """The examples in the layout of pairs. The second completion is empty if there is no partner."""
@@ -179,7 +174,7 @@ def _completion_start(example: Example) -> int:
 
 
 def _read_label(record: Record) -> bool:
-    column = next(filter(record.has, _LABEL_COLUMNS), "label")
+    column = next(filter(record.has, LABEL_COLUMNS), "label")
     value = record.get(column)
     if (label := _LABELS.get(str(value).strip().lower())) is None:
         raise DataError(f"column {column!r} should be true or false, or 1 or 0, but is {reprlib.repr(value)}.")

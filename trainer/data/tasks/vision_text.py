@@ -128,6 +128,10 @@ class VisionText(TokenPipeline):
             super().export(folder)
             self.codebook.save(folder / "codebook.npy")
 
+    @property
+    def _links_files(self) -> bool:
+        return True
+
     def _with_codes(self, dataset: Dataset, codebook: PatchCodebook) -> Dataset:
         return dataclasses.replace(
             dataset,
