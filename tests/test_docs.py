@@ -23,6 +23,7 @@ from trainer.hf import hub
 
 PAGES = [
     ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
     ROOT / "CONTRIBUTING.md",
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("experiments/**/*.md")),
@@ -51,6 +52,18 @@ def newcomers_folder(tiny_model, tmp_path, monkeypatch):
         tmp_path / "questions.jsonl",
         [{"image": f"photos/{n}.png", "prompt": "it?", "completion": "it"} for n in range(4)],
     )
+    write_rows(
+        tmp_path / "feedback.jsonl",
+        [{"prompt": f"{n} is", "completion": " blue" if n % 2 else " black", "label": n % 2} for n in range(12)],
+    )
+    (tmp_path / "gsm8k").mkdir()
+    write_rows(
+        tmp_path / "gsm8k/train.jsonl",
+        [{"question": f"{n} and {n}?", "answer": f"it is twice {n}\n#### {2 * n}"} for n in range(12)],
+    )
+    (tmp_path / "corpus").mkdir()
+    for part in range(2):
+        write_rows(tmp_path / f"corpus/{part}.jsonl", [{"text": f"it is {n} of {part}"} for n in range(40)])
     (tmp_path / "book.txt").write_text(" ".join(map(str, range(300))))
     (tmp_path / "emotions.tsv").write_text("".join(f"it is {n}\t{n % 2},2\tid{n}\n" for n in range(8)))
     return tmp_path
@@ -96,6 +109,19 @@ def test_the_blocks_run(page, newcomers_folder):
             run_python(code, names, newcomers_folder)
         for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
             run_command(shlex.split(line, comments=True))
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.stem)
+def test_no_command_is_in_a_block_that_does_not_run(page):
+    for language, code in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
+        assert language in ("python", "sh") or "--cfg" not in code, code
+
+
+def test_the_pages_that_the_code_names_exist():
+    for folder in ("trainer", "configs", "experiments", "scripts"):
+        for file in (ROOT / folder).rglob("*.py"):
+            for page in re.findall(r"\bdocs/[\w-]+\.md", file.read_text()):
+                assert (ROOT / page).exists(), f"{file} names {page}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -1,4 +1,4 @@
-"""Compiles `dpo_8b` for chips that are not here, and prints the table of docs/accelerators.md: `make plans`."""
+"""Compiles `dpo_8b` for chips that are not here, and prints the table of docs/benchmarks.md: `make plans`."""
 
 import argparse
 import json

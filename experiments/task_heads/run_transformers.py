@@ -1,4 +1,4 @@
-"""Trains what `classify` or `qa` describes with transformers' Trainer, for the table in docs/tasks.md.
+"""Trains what `classify` or `qa` describes with transformers' Trainer, for the table in README.md.
 
 python experiments/task_heads/run_transformers.py qa train_ds.path=train.json eval_ds.path=test.json num_train_steps=60
 

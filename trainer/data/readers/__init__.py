@@ -22,7 +22,8 @@ is an error. So are empty cells, NaN and infinities.
 a sentence, and CoNLL-U's multiword lines (`1-2`) and empty nodes (`2.1`) are skipped. A token `#` or `#tag` is kept.
 
 **Limits.** A record may have 100 million characters and 64 levels of nesting, and a CoNLL sentence a million tokens. A
-SQuAD file counts as one record. Parquet, Arrow and spreadsheet rows are measured only once they are decoded.
+JSON array or series of indented objects is held in memory, and may have 2 billion characters. Parquet, Arrow and
+spreadsheet rows are measured only once they are decoded.
 """
 
 from trainer.data.readers.data_file import FileFormat
