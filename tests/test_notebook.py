@@ -1,6 +1,7 @@
 """Runs the manual's notebook in a real kernel."""
 
 import json
+import re
 
 import pytest
 
@@ -10,10 +11,11 @@ from tests.toy import ROOT
 NOTEBOOK = ROOT / "docs/classify.ipynb"
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DATA = 'trainer.data.sample_path("reviews.csv")'
+RATE = "peak = 2e-4"
 
 
-def run_notebook(folder, monkeypatch, model=MODEL, data=DATA):
-    """Runs the notebook with this model and data, and returns the lines that its last code cell prints."""
+def run_notebook(folder, monkeypatch, replacements):
+    """Runs the notebook with some of its text replaced, and returns the labels and probabilities that it prints."""
     import nbclient
     import nbformat
 
@@ -21,25 +23,37 @@ def run_notebook(folder, monkeypatch, model=MODEL, data=DATA):
     monkeypatch.setenv("IPYTHONDIR", str(folder / "ipython"))
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     for cell in notebook.cells:
-        cell.source = cell.source.replace(MODEL, model).replace(DATA, data)
+        for old, new in replacements.items():
+            cell.source = cell.source.replace(old, new)
     nbclient.execute(notebook, cwd=str(folder), timeout=600)
     last = [cell for cell in notebook.cells if cell.cell_type == "code"][-1]
-    return "".join(output.text for output in last.outputs if output.get("name") == "stdout").splitlines()
+    printed = "".join(output.text for output in last.outputs if output.get("name") == "stdout")
+    predictions = re.findall(r"^(\w+): .* \(probability (.*)\)$", printed, re.MULTILINE)
+    return [label for label, _ in predictions], [float(probability) for _, probability in predictions]
 
 
 @pytest.mark.end_to_end
-def test_it_predicts_the_labels_of_the_users_own_file(tmp_path, monkeypatch):
-    rows = "".join(f"it is {n},{'odd' if n % 2 else 'even'}\n" for n in range(20))
+def test_it_learns_the_labels_of_the_users_own_file(tmp_path, monkeypatch):
+    texts = {
+        "sales": "Do you sell this in {}?",
+        "repairs": "It broke after {} days.",
+        "thanks": "Best {} I have owned.",
+    }
+    words = ["red", "blue", "one", "two", "six", "lamp", "kettle", "tent", "ten", "pan", "green", "desk"]
+    rows = "".join(f"{text.format(word)},{label}\n" for word in words * 3 for label, text in texts.items())
     (tmp_path / "messages.csv").write_text(f"text,label\n{rows}")
-    lines = run_notebook(tmp_path, monkeypatch, model=tiny_bert(tmp_path / "bert"), data="'messages.csv'")
-    assert [line.partition(":")[0] in ("odd", "even") for line in lines] == [True] * 3, lines
+    # A model with random weights needs a higher rate than a pretrained one.
+    replacements = {MODEL: tiny_bert(tmp_path / "bert"), DATA: "'messages.csv'", RATE: "peak = 1e-2"}
+    labels, probabilities = run_notebook(tmp_path, monkeypatch, replacements)
+    assert labels == ["sales", "repairs", "thanks"]
+    assert min(probabilities) > 0.8  # An untrained head gives about a third.
     assert (tmp_path / "runs/messages/export/model.safetensors").exists()
 
 
 @pytest.mark.slow
 def test_the_real_model_labels_the_new_texts_correctly(hub_model, tmp_path, monkeypatch):
-    lines = run_notebook(tmp_path, monkeypatch, model=hub_model(MODEL))
-    assert [line.partition(":")[0] for line in lines] == ["question", "complaint", "praise"]
+    labels, _ = run_notebook(tmp_path, monkeypatch, {MODEL: hub_model(MODEL)})
+    assert labels == ["question", "complaint", "praise"]
 
 
 def test_it_is_stored_without_outputs():
