@@ -9,7 +9,7 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _BLOCK = 2**18  # Small enough for the processor's cache. Changing it changes th
 _LEAST_SHARE_KEPT = 0.9
 
 
-def round_stochastically(values: np.ndarray, dtype: Any) -> np.ndarray:
+def round_stochastically(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Takes each float32 value to one of its two neighbors in `dtype`, with odds that leave its expectation as it is.
 
     The values themselves are the seed: equal weights give equal bytes, and other weights get independent draws.
@@ -63,11 +63,14 @@ class Survival:
 
     def add(self, start: np.ndarray, trained: np.ndarray, stored: np.ndarray) -> None:
         def sums(start: np.ndarray, trained: np.ndarray, stored: np.ndarray) -> list[float]:
-            update, error = trained - start.astype(np.float32), stored.astype(np.float32) - trained
-            return [float((a * b).sum()) for a, b in [(update, update), (error, error), (update, error)]]
+            update = trained - start.astype(np.float32)
+            error = stored.astype(np.float32) - trained
+            return [float((update * update).sum()), float((error * error).sum()), float((update * error).sum())]
 
         for update, error, overlap in _map_blocks(sums, start, trained, stored):
-            self.update, self.error, self.overlap = self.update + update, self.error + error, self.overlap + overlap
+            self.update += update
+            self.error += error
+            self.overlap += overlap
 
     @property
     def share_kept(self) -> float:
@@ -88,7 +91,7 @@ class Survival:
         return f"{said} {advice}" if self.share_kept < _LEAST_SHARE_KEPT else said
 
 
-def _neighbors(values: np.ndarray, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+def _neighbors(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """The nearest number in a 16-bit dtype, and the next one on the value's other side. Both, if it is exact."""
     with np.errstate(over="ignore", invalid="ignore"):
         near = values.astype(dtype)

@@ -6,13 +6,16 @@ import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trainer.errors import ConfigError, NoTokenizer
 from trainer.hf import hub
 from trainer.hf.checkpoint import Tensor, Window
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _MOST_PADDING = 1024
 _ROWS_AT_ONCE = 4096
@@ -30,7 +33,7 @@ def checked_tokens(tokens: Sequence[str] | None, field: str) -> tuple[str, ...]:
     return tuple(tokens or ())
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str) -> "PreTrainedTokenizerBase":
     """Loads a new copy of a model's transformers tokenizer."""
     import transformers
 
@@ -54,7 +57,7 @@ def missing_from(name: str, tokens: Sequence[str]) -> tuple[str, ...]:
     return tuple(token for token in tokens if token not in vocabulary)
 
 
-def add_to_tokenizer(tokenizer: Any, tokens: Sequence[str], name: str) -> dict[int, list[int]]:
+def add_to_tokenizer(tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[str], name: str) -> dict[int, list[int]]:
     """Adds the tokens in place. Returns the id of each, with the ids that spelled its text until now."""
     import transformers
 
@@ -87,7 +90,7 @@ class AddedTokens:
 
     ids: tuple[int, ...] = ()
     spellings: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
-    tokenizer: Any = None
+    tokenizer: "PreTrainedTokenizerBase | None" = None
 
     @staticmethod
     def to_model(name: str, tokens: tuple[str, ...]) -> "AddedTokens":
@@ -109,7 +112,7 @@ class AddedTokens:
 
     def for_checkpoint(self, name: str) -> "AddedTokens":
         """Leaves out the spellings if this checkpoint has the tokens already, so that its own vectors are used."""
-        if not self.spellings:
+        if self.tokenizer is None or not self.spellings:
             return self
         try:
             theirs = load_tokenizer(name).get_added_vocab()

@@ -23,6 +23,13 @@ def parameter_tensors(source: str | None, names: WeightNames) -> dict[str, Tenso
     return names.to_read(stored)
 
 
+def token_tables(source: str | None, names: WeightNames) -> list[Tensor]:
+    """Lists the tensors that have a row for each token."""
+    stored = parameter_tensors(source, names)
+    wanted = [names.canonical(names.first_name(path)) for path in names.token_tables]
+    return [stored[name] for name in wanted if name in stored]
+
+
 def carried_tensors(source: str | None, names: WeightNames) -> list[Tensor]:
     """Lists the tensors that an export copies. No parameter holds them, so it can't do without them."""
     if source is None or not names.carried:

@@ -3,7 +3,6 @@
 import concurrent.futures
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +14,19 @@ from trainer.hf.checkpoint import Window
 from trainer.hf.weight_names import Index
 
 Reader = Callable[[Index, Window], np.ndarray]
+Shaped = jax.Array | jax.ShapeDtypeStruct
 
 
-def load(leaf: Any, axes: int, read: Reader) -> Any:
+def load(leaf: Shaped | Quantized, axes: int, read: Reader) -> jax.Array | Quantized:
     """Loads a parameter like `leaf`, which has `axes` stacked axes. `read` returns a part of the tensor at an index."""
 
-    def tensor(index: Index) -> Any:
+    def tensor(index: Index) -> jax.Array | Quantized:
         if isinstance(leaf, Quantized):
             arrays = read_quantized(leaf, read, index)
             return jax.tree.map(lambda like, array: _put(like, axes, array.__getitem__), leaf, arrays)
         return _put(leaf, axes, functools.partial(read, index))
 
-    def write(index: Index, like: Any, stack: jax.Array, tensor: jax.Array) -> jax.Array:
+    def write(index: Index, like: Shaped, stack: jax.Array, tensor: jax.Array) -> jax.Array:
         # Without the wait, the host would read ahead of the devices and the tensors would pile up.
         return writer(_sharding_of(like))(stack, tensor, index).block_until_ready()
 
@@ -48,22 +48,22 @@ def read_quantized(like: Quantized, read: Reader, index: Index) -> Quantized:
     return jax.tree.map(lambda *parts: np.concatenate(parts, axis=-2), *done)
 
 
-def _put(like: Any, axes: int, read: Callable[[Window], np.ndarray]) -> jax.Array:
+def _put(like: Shaped, axes: int, read: Callable[[Window], np.ndarray]) -> jax.Array:
     """Puts one tensor of a stack on the devices."""
 
-    def part(window: Any) -> np.ndarray:
-        return np.asarray(read(window), like.dtype)
+    def part(window: Window | None) -> np.ndarray:
+        return np.asarray(read(window or ()), like.dtype)
 
     if (sharding := _sharding_of(like)) is None:
         return jax.device_put(part((slice(None),) * (len(like.shape) - axes)))
     return jax.make_array_from_callback(like.shape[axes:], _of_tensor(sharding, axes), part, like.dtype)
 
 
-def _sharding_of(like: Any) -> Sharding | None:
+def _sharding_of(like: Shaped) -> Sharding | None:
     return getattr(like, "sharding", None)
 
 
-def gather(leaf: Any, index: Index) -> Any:
+def gather(leaf: jax.Array | np.ndarray, index: Index) -> jax.Array | np.ndarray:
     """Returns the tensor at `index`, whole on every device. Every process must call this."""
     return gatherer(leaf.sharding)(leaf, index) if isinstance(leaf, jax.Array) else leaf[index]
 
@@ -72,7 +72,7 @@ def gather(leaf: Any, index: Index) -> Any:
 
 
 @functools.cache
-def writer(sharding: Sharding | None) -> Any:
+def writer(sharding: Sharding | None) -> jax.stages.Wrapped:
     def write(stack: jax.Array, tensor: jax.Array, index: Index) -> jax.Array:
         return jax.lax.dynamic_update_slice(stack, tensor[(None,) * len(index)], index + (0,) * tensor.ndim)
 
@@ -80,7 +80,7 @@ def writer(sharding: Sharding | None) -> Any:
 
 
 @functools.cache
-def gatherer(sharding: Sharding) -> Any:
+def gatherer(sharding: Sharding) -> jax.stages.Wrapped:
     def take(stack: jax.Array, index: Index) -> jax.Array:
         # Indexed by arrays, and not by scalars, a stack stays split even if it is split along its stacked axes. The
         # devices then add up their parts, which as integers keeps every bit.

@@ -69,9 +69,10 @@ class FromPretrained(InitTransform):
         return {**variables, "params": trees.unflatten(params | loaded)}
 
     def _report_carried(self) -> None:
-        names, stored = self.model.weight_names(), list_tensors(hub.model_folder(self.source, weights=True))
+        names = self.model.weight_names()
+        stored = list_tensors(hub.model_folder(self.source, weights=True))
         if carried := [tensor for name, tensor in stored.items() if names.is_carried(name)]:
-            modules = [each for each in names.carried if any(names.is_in(t.name, [each]) for t in carried)]
+            modules = [module for module in names.carried if any(names.is_in(t.name, [module]) for t in carried)]
             count = sum(math.prod(tensor.shape) for tensor in carried)
             console.say(
                 f"The {count:,} parameters of {self.source} in {_some(modules)} are not loaded or trained. "
@@ -82,11 +83,14 @@ class FromPretrained(InitTransform):
         """Returns a reader for each parameter that the source decides. Raises unless source and model fit exactly."""
         if not isinstance(self.model, Loadable):
             raise ConfigError(f"FromPretrained needs a trainer.models.Pretrained, not {type(self.model).__name__}.")
-        names, added = self.model.weight_names(), self.model.added_tokens().for_checkpoint(self.source)
+        names = self.model.weight_names()
+        added = self.model.added_tokens().for_checkpoint(self.source)
         adapter = peft.read_adapter(self.source)
         if adapter and adapter.token_ids not in ((), added.ids):
             raise ModelError(f"The adapter {self.source} trains other tokens than those in model.add_tokens.")
-        unread = self._base_tensors(names) | (self._adapter_tensors(names, adapter) if adapter else {})
+        unread = self._base_tensors(names)
+        if adapter:
+            unread |= self._adapter_tensors(names, adapter)
         readers: dict[str, Reader] = {}
         missing: list[str] = []
         for path, leaf in sorted(params.items(), key=lambda item: is_adapter(item[0])):  # Tables before their rows.
@@ -105,8 +109,11 @@ class FromPretrained(InitTransform):
                 readers[path] = functools.partial(_filled, leaf, 0)
             elif not (names.is_head(path) or kind == ROW_IDS or (is_adapter(path) and not adapter)):
                 missing += absent
-        problems = [f"It lacks {_some(missing)}."] if missing else []
-        problems += [f"The model has no place for {_some(t.name for t in unread.values())}."] if unread else []
+        problems = []
+        if missing:
+            problems.append(f"It lacks {_some(missing)}.")
+        if unread:
+            problems.append(f"The model has no place for {_some(tensor.name for tensor in unread.values())}.")
         if problems:
             raise ModelError(f"{self.source} doesn't fit {type(self.model).__name__}. {' '.join(problems)}")
         return readers
@@ -129,7 +136,8 @@ class FromPretrained(InitTransform):
         """peft saves a separate weight for each tied module, so a tied model can load them only if they are equal."""
         tensors = {names.canonical(name): tensor for name, tensor in adapter.tensors.items()}
         for copy_name, name in names.tied.items():
-            copy, original = tensors.pop(names.canonical(copy_name), None), tensors.get(names.canonical(name))
+            copy = tensors.pop(names.canonical(copy_name), None)
+            original = tensors.get(names.canonical(name))
             if (copy or original) and not (copy and original and np.array_equal(copy.read(()), original.read(()))):
                 raise ModelError(
                     f"The adapter {self.source} unties {copy_name} from {name} through modules_to_save, which is not "
@@ -141,7 +149,9 @@ class FromPretrained(InitTransform):
         self, leaf: jax.Array, tensors: Mapping[Index, Tensor], transposed: bool, added: AddedTokens | None
     ) -> Reader:
         for index, tensor in tensors.items():
-            expected = tuple(leaf.shape[len(index) :])[:: -1 if transposed else 1]
+            expected = tuple(leaf.shape[len(index) :])
+            if transposed:
+                expected = expected[::-1]
             shape = tensor.shape
             if added and added.grows_to(shape[0], expected[0]):
                 shape = (expected[0], *shape[1:])

@@ -47,7 +47,7 @@ def dequantized(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _paired(name: str, blocks: Tensor, scales: Tensor) -> Mxfp4:
     if {blocks.dtype, scales.dtype} != {"U8"} or len(scales.shape) != 3 or blocks.shape != (*scales.shape, _BLOCK // 2):
-        found = " and ".join(f"{each.name} is {each.dtype} {list(each.shape)}" for each in (blocks, scales))
+        found = " and ".join(f"{part.name} is {part.dtype} {list(part.shape)}" for part in (blocks, scales))
         raise ModelError(f"{found}. In MXFP4 they are U8 [experts, outputs, n, 16] and U8 [experts, outputs, n].")
     experts, outputs, count = scales.shape
     return Mxfp4(blocks.file, name, (experts, count * _BLOCK, outputs), "BF16", blocks, scales)

@@ -81,12 +81,14 @@ def adapter_config(
 ) -> dict[str, Any]:
     """Returns the contents of `adapter_config.json` for an adapter with these tensors."""
     # An adapter gets published, so it doesn't name a folder. `hub.base_of` finds one in the run.
-    base, _, revision = base.partition("@") if hub.is_hub_name(base) else ("", "", "")
+    if not hub.is_hub_name(base):
+        base = ""
+    base, _, revision = base.partition("@")
     alpha = round(scale * rank, 5)
     whole = {name.removesuffix(".weight").removesuffix(".bias") for name in saved_in_full(tensors)}
     # peft saves a sequence's `classifier` as one module, so its parts can't be listed as well.
     whole = {"classifier" if module.startswith("classifier.") else module for module in whole}
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": task,
         "base_model_name_or_path": base or None,
@@ -100,8 +102,9 @@ def adapter_config(
         "target_modules": modules_with(DOWN, tensors),
         "modules_to_save": sorted(whole) or None,
     }
-    tables = {module: list(token_ids) for module in modules_with(ROWS, tensors)}
-    return config | ({"trainable_token_indices": tables} if tables else {})
+    if tables := modules_with(ROWS, tensors):
+        config["trainable_token_indices"] = {module: list(token_ids) for module in tables}
+    return config
 
 
 @functools.lru_cache(maxsize=8)
@@ -126,5 +129,5 @@ def _read(folder: pathlib.Path, *stamps: object) -> Adapter:
         scale=alpha / (math.sqrt(rank) if config.get("use_rslora") else rank),
         dropout=config.get("lora_dropout") or 0.0,
         token_ids=tuple(token_ids),
-        tensors={name.removeprefix(PREFIX): each for name, each in list_tensors(folder, "adapter_model").items()},
+        tensors={name.removeprefix(PREFIX): tensor for name, tensor in list_tensors(folder, "adapter_model").items()},
     )

@@ -23,6 +23,7 @@ def _has_twin(table: Tensor, token: int) -> bool:
         return False
     start, stop = max(0, token - _NEIGHBORS), min(table.shape[0], token + _NEIGHBORS)
     rows = table.read((slice(start, stop),)).astype(np.float32)
-    own, others = rows[token - start], np.delete(rows, token - start, axis=0)
-    nearest = np.linalg.norm(others - own, axis=1).min()
-    return bool(nearest <= _SHARE_OF_LENGTH * np.linalg.norm(own) + _NEARLY_ZERO)
+    vector = rows[token - start]
+    others = np.delete(rows, token - start, axis=0)
+    nearest = np.linalg.norm(others - vector, axis=1).min()
+    return bool(nearest <= _SHARE_OF_LENGTH * np.linalg.norm(vector) + _NEARLY_ZERO)

@@ -93,12 +93,16 @@ class WeightNames:
 
     def name(self, path: str, index: Index) -> str:
         """Returns the name of the parameter's tensor at this index along its stacked axes."""
-        indices, parts, named = iter(index), path.split("."), []
+        indices = iter(index)
+        parts = path.split(".")
+        named = []
         while parts:
             named.append(parts.pop(0))
             if named[-1] in self.stacked:
                 number = next(indices)
-                named.append(str(self.kinds[parts.pop(0)][number] if parts and parts[0] in self.kinds else number))
+                if parts and parts[0] in self.kinds:
+                    number = self.kinds[parts.pop(0)][number]
+                named.append(str(number))
         name = _substitute(re.sub(r"\.embedding$", ".weight", ".".join(named)), self.renames)
         module, dot, leaf = name.rpartition(".")
         name = module + dot + ADAPTER_TENSORS.get(leaf, leaf)
@@ -143,8 +147,10 @@ class WeightNames:
 
     def written_in(self, name: str) -> str:
         """Returns the name of the fused tensor in which an export holds this one, or else the name itself."""
-        holder = next(filter(None, (fused.holder(name) for fused in self.fused)), None)
-        return self.spellings.get(self.canonical(holder), name) if holder else name
+        for fused in self.fused:
+            if holder := fused.holder(name):
+                return self.spellings.get(self.canonical(holder), name)
+        return name
 
     def canonical(self, name: str) -> str:
         """Returns one spelling for all the names that checkpoints give a tensor."""

@@ -5,7 +5,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
@@ -31,6 +31,9 @@ from trainer.models.layers.quantizing import quantize
 from trainer.models.layers.weights import Weight, weights_in
 from trainer.system import console, files
 from trainer.tokens.spec import TokenSpec, spec_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 __all__ = ["Pretrained"]
 
@@ -127,7 +130,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         return self.source_config()
 
     @property
-    def config(self) -> Any:
+    def config(self) -> "PreTrainedConfig":
         """The checkpoint's transformers config, with room for the added tokens. It is shared, so don't change it."""
         source = self.source_config()
         if (kind := source.get("model_type")) not in self.model_types():
@@ -148,7 +151,9 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def with_checkpoint(self, name: str) -> Self:
         """Returns a model like this one that loads another checkpoint, and adds only the tokens which that lacks."""
-        unset = [*self.REPLACES["pretrained"], "lora_token_ids", *(_LORA_FIELDS if hub.adapter_folder(name) else ())]
+        unset = [*self.REPLACES["pretrained"], "lora_token_ids"]
+        if hub.adapter_folder(name):
+            unset += _LORA_FIELDS
         changes: dict[str, Any] = dict.fromkeys(unset)
         return self.clone(pretrained=name, add_tokens=missing_from(name, self.add_tokens), **changes)
 
@@ -188,7 +193,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
                 f"The adapter {self.pretrained} sets lora_dropout={adapter.dropout}, which is not implemented. "
                 "To go on training it without dropout, set model.lora_dropout=0."
             )
-        spec, ours = spec_of(pipeline), dict(zip(self.add_tokens, self.added_tokens().ids, strict=False))
+        spec = spec_of(pipeline)
+        ours = dict(zip(self.add_tokens, self.added_tokens().ids, strict=False))
         if not self.weight_names().token_tables:
             if ours:
                 raise ConfigError(f"model.add_tokens needs token_tables in the weight_names of {type(self).__name__}.")
@@ -217,11 +223,11 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         spec = spec_of(pipeline)
         if self.pretrained is not None and (vocabulary := spec.vocabulary()):
             try:
-                own = self.added_tokens().tokenizer or load_tokenizer(str(self.pretrained))
+                tokenizer = self.added_tokens().tokenizer or load_tokenizer(str(self.pretrained))
             except NoTokenizer:
                 console.say(f"{self.pretrained} has no tokenizer, so it is taken to use that of {spec.tokenizer}.")
             else:
-                if different := own.get_vocab().items() ^ vocabulary.items():
+                if different := tokenizer.get_vocab().items() ^ vocabulary.items():
                     raise ConfigError(
                         f"{self.pretrained} has another vocabulary than {spec.tokenizer}, so it would misread the "
                         f"data's token ids. They differ in {min(different)[0]!r}. Choose a model with the same tokens."
@@ -264,8 +270,9 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             return found | {INITIAL_WEIGHTS: f"revision {hub.commit_of(self.pretrained)}"}
         folder = hub.adapter_folder(self.pretrained, weights=True) or hub.model_folder(self.pretrained, weights=True)
         weights = [file for file in sorted(folder.glob("*.safetensors")) if not file.name.startswith(hub.CARRIED)]
-        digests = [files.sampled_digest(epath.Path(file)) for file in weights]
-        return found | ({INITIAL_WEIGHTS: files.digest(digests)} if digests else {})
+        if weights:
+            found[INITIAL_WEIGHTS] = files.digest([files.sampled_digest(epath.Path(file)) for file in weights])
+        return found
 
     def extend_params(self, params: Tree, key: jax.Array) -> Tree:
         flat, names = trees.flatten(params), self.weight_names()
@@ -294,7 +301,9 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         if hub.dtype_of(self.source_config()) != dtype or names.is_in(path, names.wide):
             return False
         # A config can be wrong about its weights. Weights on the hub are not fetched for this; loading checks them.
-        stored = {} if hub.is_hub_name(self.pretrained) else base_model.parameter_tensors(self.pretrained, names)
+        if hub.is_hub_name(self.pretrained):
+            return True
+        stored = base_model.parameter_tensors(self.pretrained, names)
         return all(tensor.dtype == STORED_AS[dtype] or names.is_in(name, names.wide) for name, tensor in stored.items())
 
     def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
@@ -341,7 +350,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             return {}
         return {path: Weight(leaf) for path, leaf in params.items() if is_adapter(path) or self._in_full(path)}
 
-    def _parsed(self, config: Mapping[str, Any]) -> Any:
+    def _parsed(self, config: Mapping[str, Any]) -> "PreTrainedConfig":
         try:
             return _parse_config(json.dumps(config))
         except Exception as error:  # transformers validates with exception classes of several libraries.
@@ -366,12 +375,10 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         """
         if self.lora_rank is None or self.lora_token_ids is not None or peft.read_adapter(self.pretrained):
             return []
-        spec, names = spec_of(pipeline), self.weight_names()
+        spec = spec_of(pipeline)
         if not (ends := spec.turn_ends()):
             return []
-        stored = base_model.parameter_tensors(self.pretrained, names)
-        wanted = [names.canonical(names.first_name(path)) for path in names.token_tables]
-        tables = [stored[name] for name in wanted if name in stored]
+        tables = base_model.token_tables(self.pretrained, self.weight_names())
         # An instruct model can end its turn. It may have untrained rows too, of tokens that it never has to write.
         if not untrained(ends[:1], tables):
             return []
@@ -379,9 +386,13 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def _in_full(self, path: str) -> bool:
         """Whether LoRA trains the parameter itself: a head, or one of a continued adapter's `modules_to_save`."""
-        names, adapter = self.weight_names(), peft.read_adapter(self.pretrained)
-        saved = {_any_layer(names, name) for name in peft.saved_in_full(adapter.tensors)} if adapter else ()
-        return names.is_head(path) or _any_layer(names, names.first_name(path)) in saved
+        names = self.weight_names()
+        if names.is_head(path):
+            return True
+        if (adapter := peft.read_adapter(self.pretrained)) is None:
+            return False
+        saved = {_any_layer(names, name) for name in peft.saved_in_full(adapter.tensors)}
+        return _any_layer(names, names.first_name(path)) in saved
 
     def _lora(self, tables: Sequence[str]) -> Lora | None:
         """Returns what LoRA trains in a model with these token tables, or None if all weights are trained."""
@@ -426,7 +437,7 @@ def _any_layer(names: WeightNames, name: str) -> str:
 
 
 @functools.lru_cache(maxsize=32)
-def _parse_config(text: str) -> Any:
+def _parse_config(text: str) -> "PreTrainedConfig":
     import transformers
 
     def decoded(value: dict[str, Any]) -> Any:
