@@ -11,8 +11,7 @@ import safetensors.numpy
 from tests.decoding import load, logits_of
 from tests.parity.decoders import EAGER, IDS, make, their_logits, with_trained_adapters
 from trainer.errors import ModelError
-from trainer.hf import mxfp4
-from trainer.hf.checkpoint import list_tensors
+from trainer.hf.checkpoint import dequantized, list_tensors
 from trainer.models import Decoder
 
 torch = pytest.importorskip("torch")
@@ -57,7 +56,7 @@ def export_exactly_and_rounded(model, params, folder):
     np.testing.assert_allclose(logits_of(model, params, IDS), their_logits(theirs(folder / "exact")), atol=2e-5)
     model.export(params, folder)
     exact, errors = list_tensors(folder / "exact"), {}
-    for name, tensor in mxfp4.dequantized(list_tensors(folder)).items():
+    for name, tensor in dequantized(list_tensors(folder)).items():
         assert tensor.dtype == "BF16"
         trained = exact[name].read(())
         error = abs(tensor.read(()).astype(np.float32) - trained)
@@ -75,7 +74,7 @@ def adapted_in(folder):
 
 def test_values_are_those_of_transformers_in_every_window(source):
     expected = theirs(source).get_parameter(NAME).detach().numpy()
-    tensor = mxfp4.dequantized(list_tensors(source))[NAME]
+    tensor = dequantized(list_tensors(source))[NAME]
     np.testing.assert_array_equal(tensor.read(()).astype(np.float32), expected)
     parts = Decoder(pretrained=str(source)).weight_names().to_read(list_tensors(source))
     window = (slice(16, 48), slice(8, 16))

@@ -19,9 +19,7 @@ from trainer.export import configs, rounding, tokenizer
 from trainer.export.tensors import NamedTensor, Values, Weights, named_tensors, stream
 from trainer.export.weights import WeightWriter, copy_tensors, write_safetensors
 from trainer.hf import base_model, hub, layerwise, peft
-from trainer.hf.checkpoint import STORED_AS, Tensor, list_tensors
-from trainer.hf.fused import ExpertSlice
-from trainer.hf.mxfp4 import Mxfp4
+from trainer.hf.checkpoint import STORED_AS, ExpertSlice, Mxfp4, Tensor, list_tensors
 from trainer.hf.weight_names import DOWN, ROW_IDS, SCALE, WeightNames
 from trainer.system import console, hosts
 

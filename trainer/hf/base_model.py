@@ -4,12 +4,21 @@ A run keeps a stand-in for that model: a folder with its small files, and a reco
 """
 
 import pathlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from trainer.errors import ModelError
-from trainer.hf import hub, mxfp4
-from trainer.hf.checkpoint import Tensor, list_tensors
+from trainer.hf import hub
+from trainer.hf.checkpoint import Tensor, dequantized, list_tensors
 from trainer.hf.weight_names import WeightNames
+
+# Tokens that never occur all get the same gradients, so their rows end up alike. In SmolLM2-135M the row of
+# <|im_end|> is within 1.5% of another. In its instruct model the nearest row is 14% away.
+_SHARE_OF_LENGTH = 0.05
+_NEARLY_ZERO = 1e-6
+_NEIGHBORS = 256  # Such tokens are reserved in blocks, so the whole table need not be read.
 
 
 def parameter_tensors(source: str | None, names: WeightNames) -> dict[str, Tensor]:
@@ -30,6 +39,11 @@ def token_tables(source: str | None, names: WeightNames) -> list[Tensor]:
     return [stored[name] for name in wanted if name in stored]
 
 
+def untrained(tokens: Iterable[int], tables: Sequence[Tensor]) -> list[int]:
+    """Returns those of the tokens that one of the tables can't tell from another token."""
+    return [token for token in tokens if any(_has_twin(table, token) for table in tables)]
+
+
 def carried_tensors(source: str | None, names: WeightNames) -> list[Tensor]:
     """Lists the tensors that an export copies. No parameter holds them, so it can't do without them."""
     if source is None or not names.carried:
@@ -47,7 +61,7 @@ def tensor_names(source: str) -> list[str]:
     """Returns the names of all tensors as they are stored, but one name for each pair in MXFP4."""
     if recorded := _origin(source).get("tensors"):
         return recorded
-    return list(mxfp4.dequantized(list_tensors(hub.model_folder(source, weights=True))))
+    return list(dequantized(list_tensors(hub.model_folder(source, weights=True))))
 
 
 def with_its_spellings(source: str | None, names: WeightNames) -> WeightNames:
@@ -61,6 +75,17 @@ def original_name(source: str) -> str:
     name = hub.base_of(adapter) if adapter else str(_origin(source).get("name", source))
     path = pathlib.Path(name).expanduser()
     return str(path.resolve()) if path.is_dir() else name
+
+
+def _has_twin(table: Tensor, token: int) -> bool:
+    if token >= table.shape[0]:
+        return False
+    start, stop = max(0, token - _NEIGHBORS), min(table.shape[0], token + _NEIGHBORS)
+    rows = table.read((slice(start, stop),)).astype(np.float32)
+    vector = rows[token - start]
+    others = np.delete(rows, token - start, axis=0)
+    nearest = np.linalg.norm(others - vector, axis=1).min()
+    return bool(nearest <= _SHARE_OF_LENGTH * np.linalg.norm(vector) + _NEARLY_ZERO)
 
 
 def _origin(source: str) -> dict[str, Any]:

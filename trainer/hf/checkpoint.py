@@ -1,4 +1,7 @@
-"""Lists the tensors of a safetensors checkpoint, and reads parts of them. Those in FP8 are read dequantized."""
+"""Lists the tensors of a safetensors checkpoint, and reads parts of them.
+
+A tensor that is stored in FP8 or MXFP4, or with all experts in one, is read as the plain tensors that it stands for.
+"""
 
 import dataclasses
 import json
@@ -51,6 +54,31 @@ class Tensor:
             return file.get_slice(self.name)[window]
 
 
+def list_tensors(folder: pathlib.Path, stem: str = "model") -> dict[str, Tensor]:
+    """Lists the tensors in `model.safetensors`, or in the files that its index names."""
+    files = [folder / f"{stem}.safetensors"]
+    if not files[0].exists():
+        index = folder / f"{stem}.safetensors.index.json"
+        if not index.exists():
+            raise ModelError(f"{folder} has no {stem}.safetensors. Weights in other formats must be converted first.")
+        files = [folder / name for name in sorted(set(hub.read_json(index).get("weight_map", {}).values()))]
+    tensors = {}
+    for path in files:
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                for name in file.keys():  # noqa: SIM118  It is not a mapping.
+                    header = file.get_slice(name)
+                    tensors[name] = Tensor(path, name, tuple(header.get_shape()), header.get_dtype())
+        except (OSError, safetensors.SafetensorError) as error:
+            raise ModelError(f"{path} can't be read: {error}") from None
+    if any(tensor.dtype in _FP8 for tensor in tensors.values()):
+        return _with_fp8_scaled(tensors, hub.read_json(folder / "config.json"))
+    return tensors
+
+
+# FP8.
+
+
 @dataclasses.dataclass(frozen=True)
 class Fp8(Tensor):
     """The tensor that 8-bit floats and their scales stand for, in the dtype of the rest of its model.
@@ -78,28 +106,6 @@ class Fp8(Tensor):
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             start = file.tell() + header[self.name]["data_offsets"][0]
         return np.asarray(np.memmap(self.file, np.uint8, "r", start, self.shape)).view(_FP8[self.codes.dtype])
-
-
-def list_tensors(folder: pathlib.Path, stem: str = "model") -> dict[str, Tensor]:
-    """Lists the tensors in `model.safetensors`, or in the files that its index names."""
-    files = [folder / f"{stem}.safetensors"]
-    if not files[0].exists():
-        index = folder / f"{stem}.safetensors.index.json"
-        if not index.exists():
-            raise ModelError(f"{folder} has no {stem}.safetensors. Weights in other formats must be converted first.")
-        files = [folder / name for name in sorted(set(hub.read_json(index).get("weight_map", {}).values()))]
-    tensors = {}
-    for path in files:
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118  It is not a mapping.
-                    header = file.get_slice(name)
-                    tensors[name] = Tensor(path, name, tuple(header.get_shape()), header.get_dtype())
-        except (OSError, safetensors.SafetensorError) as error:
-            raise ModelError(f"{path} can't be read: {error}") from None
-    if any(tensor.dtype in _FP8 for tensor in tensors.values()):
-        return _with_fp8_scaled(tensors, hub.read_json(folder / "config.json"))
-    return tensors
 
 
 def is_fp8(config: Mapping[str, Any]) -> bool:
@@ -134,3 +140,139 @@ def _block_of(codes: Tensor, scales: Tensor, configured: Sequence[int]) -> tuple
 
 def _grid(shape: Sequence[int], block: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.ceil(size / step) for size, step in zip(shape, block, strict=True))
+
+
+# MXFP4, the format of gpt-oss's experts: floats of four bits, of which each 32 share a power of two.
+
+_BLOCK = 32
+_EXPONENT_BIAS = 127
+_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+_VALUES = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
+_PAIRS = np.stack([_VALUES[np.arange(256) % 16], _VALUES[np.arange(256) // 16]], -1)  # A byte's low half comes first.
+
+
+@dataclasses.dataclass(frozen=True)
+class Mxfp4(Tensor):
+    """The tensor `[experts, inputs, outputs]` that two stored ones stand for. bfloat16 holds its values exactly.
+
+    Attributes:
+        blocks: Bytes `[experts, outputs, inputs / 32, 16]`.
+        scales: The exponent of each block.
+    """
+
+    blocks: Tensor
+    scales: Tensor
+
+    def read(self, window: Window) -> np.ndarray:
+        experts, inputs, outputs = whole_window(window, 3)
+        blocks, scales = self.blocks.read((experts, outputs)), self.scales.read((experts, outputs))
+        values = _PAIRS.take(blocks, axis=0).reshape(*scales.shape, _BLOCK)
+        values *= np.ldexp(np.float32(1), scales.astype(np.int32) - _EXPONENT_BIAS)[..., None]
+        return values.reshape(*scales.shape[:2], -1)[..., inputs].astype(jnp.bfloat16).swapaxes(1, 2)
+
+
+def dequantized(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Replaces each pair `NAME_blocks` and `NAME_scales` with `NAME`. Nothing is read yet."""
+    tensors = dict(stored)
+    for name in (name.removesuffix("_blocks") for name in stored if name.endswith("_blocks")):
+        if f"{name}_scales" in stored:
+            tensors[name] = _paired(name, tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales"))
+    return tensors
+
+
+def _paired(name: str, blocks: Tensor, scales: Tensor) -> Mxfp4:
+    if {blocks.dtype, scales.dtype} != {"U8"} or len(scales.shape) != 3 or blocks.shape != (*scales.shape, _BLOCK // 2):
+        found = " and ".join(f"{part.name} is {part.dtype} {list(part.shape)}" for part in (blocks, scales))
+        raise ModelError(f"{found}. In MXFP4 they are U8 [experts, outputs, n, 16] and U8 [experts, outputs, n].")
+    experts, outputs, count = scales.shape
+    return Mxfp4(blocks.file, name, (experts, count * _BLOCK, outputs), "BF16", blocks, scales)
+
+
+# Tensors that hold a layer's experts together. They are read and written as if each expert had tensors of its own.
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused:
+    """Describes a tensor `MODULE.name`, `[experts, outputs, ...]`, that stands for the tensors `MODULE.N.part`.
+
+    Attributes:
+        name: The end of the tensor's name.
+        parts: The ends of the names of one expert's tensors. They share the outputs equally, in this order.
+        interleaved: Whether the parts take turns. Otherwise each has one stretch of the outputs.
+        transposed: Whether the tensor is `[experts, inputs, outputs]`.
+    """
+
+    name: str
+    parts: tuple[str, ...]
+    interleaved: bool = False
+    transposed: bool = False
+
+    def holder(self, name: str) -> str | None:
+        """Returns the name of the tensor that would hold this one, if it is one of the parts."""
+        found = re.fullmatch(r"(.*\.experts)\.\d+\.(.*)", name)
+        return f"{found[1]}.{self.name}" if found and found[2] in self.parts else None
+
+    def describes(self, name: str) -> bool:
+        return name.endswith(f".experts.{self.name}")
+
+    def split(self, whole: Tensor) -> dict[str, Tensor]:
+        """Returns the parts by name. Nothing is read yet."""
+        experts, *shape = whole.shape
+        if self.transposed:
+            shape.reverse()
+        if not shape or shape[0] % len(self.parts):
+            raise ModelError(f"{whole.name} has shape {whole.shape}, which can't hold {' and '.join(self.parts)}.")
+        module = whole.name.removesuffix(self.name)
+        parts: dict[str, Tensor] = {}
+        for expert in range(experts):
+            for part, rows in self._rows(shape[0]).items():
+                parts[f"{module}{expert}.{part}"] = ExpertSlice(
+                    file=whole.file,
+                    name=whole.name,
+                    shape=(len(rows), *shape[1:]),
+                    dtype=whole.dtype,
+                    whole=whole,
+                    expert=expert,
+                    rows=rows,
+                    transposed=self.transposed,
+                )
+        return parts
+
+    def join(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Makes a tensor from all of its parts. If their types differ, it is float32."""
+        first, *others = parts.values()
+        dtype = first.dtype if all(other.dtype == first.dtype for other in others) else np.dtype(np.float32)
+        shape = (len(self.parts) * len(first), *first.shape[1:])
+        whole = np.empty((len(parts) // len(self.parts), *(shape[::-1] if self.transposed else shape)), dtype)
+        rows = self._rows(shape[0])
+        by_output = whole.swapaxes(1, 2) if self.transposed else whole
+        for name, values in parts.items():
+            expert, _, part = name.rpartition(".experts.")[2].partition(".")
+            by_output[int(expert)][rows[part]] = values
+        return whole
+
+    def _rows(self, outputs: int) -> dict[str, range]:
+        """Which of an expert's outputs belong to each part."""
+        if self.interleaved:
+            return {part: range(n, outputs, len(self.parts)) for n, part in enumerate(self.parts)}
+        size = outputs // len(self.parts)
+        return {part: range(n * size, (n + 1) * size) for n, part in enumerate(self.parts)}
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertSlice(Tensor):
+    """Some outputs of one expert, as `[outputs, ...]`. Its `name` is that of the whole tensor."""
+
+    whole: Tensor
+    expert: int
+    rows: range
+    transposed: bool
+
+    def read(self, window: Window) -> np.ndarray:
+        outputs, *inputs = whole_window(window, len(self.shape))
+        rows = self.rows[outputs]
+        expert = slice(self.expert, self.expert + 1)
+        span = slice(rows[0], rows[-1] + 1)
+        if self.transposed:
+            return self.whole.read((expert, *inputs, span))[0].T[:: rows.step]
+        return self.whole.read((expert, span, *inputs))[0][:: rows.step]

@@ -8,9 +8,7 @@ from typing import Self
 import numpy as np
 
 from trainer.core import trees
-from trainer.hf import mxfp4
-from trainer.hf.checkpoint import Tensor
-from trainer.hf.fused import Fused
+from trainer.hf.checkpoint import Fused, Tensor, dequantized
 
 __all__ = ["WeightNames"]
 
@@ -135,7 +133,7 @@ class WeightNames:
     def to_read(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns those of a checkpoint's tensors that hold parameters, by canonical name, with fused ones split."""
         tensors: dict[str, Tensor] = {}
-        for name, tensor in mxfp4.dequantized(stored).items():
+        for name, tensor in dequantized(stored).items():
             if not self.is_unused(name):
                 fused = self.fusion_of(name)
                 tensors |= fused.split(tensor) if fused else {name: tensor}

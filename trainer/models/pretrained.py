@@ -23,7 +23,6 @@ from trainer.hf import base_model, hub, peft
 from trainer.hf.added_tokens import AddedTokens, checked_tokens, load_tokenizer, missing_from
 from trainer.hf.checkpoint import STORED_AS, is_fp8
 from trainer.hf.loading import FromPretrained
-from trainer.hf.untrained_tokens import untrained
 from trainer.hf.weight_names import DOWN, ROWS, WeightNames, is_adapter, is_trained_adapter
 from trainer.models.hooks import INITIAL_WEIGHTS, ModelHooks
 from trainer.models.layers.lora import Lora
@@ -380,9 +379,9 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             return []
         tables = base_model.token_tables(self.pretrained, self.weight_names())
         # An instruct model can end its turn. It may have untrained rows too, of tokens that it never has to write.
-        if not untrained(ends[:1], tables):
+        if not base_model.untrained(ends[:1], tables):
             return []
-        return untrained(sorted({*ends, *spec.chat_tokens()} - {*self.added_tokens().ids}), tables)
+        return base_model.untrained(sorted({*ends, *spec.chat_tokens()} - {*self.added_tokens().ids}), tables)
 
     def _in_full(self, path: str) -> bool:
         """Whether LoRA trains the parameter itself: a head, or one of a continued adapter's `modules_to_save`."""

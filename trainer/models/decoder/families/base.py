@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trainer.errors import ModelError
-from trainer.hf.fused import Fused
+from trainer.hf.checkpoint import Fused
 from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.architecture import Architecture, Kind
 from trainer.models.decoder.mixers import Mixer

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from trainer.hf.fused import Fused
+from trainer.hf.checkpoint import Fused
 from trainer.models.decoder.architecture import Architecture, Mixture
 from trainer.models.decoder.families.base import LLAMA_NAMES, Family, biases, llama_like
 
