@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
@@ -16,7 +17,7 @@ from trainer.checkpoints.init_transform import InitTransform
 from trainer.core import trees
 from trainer.errors import ConfigError, TrainingError, suggest
 from trainer.export import configs, rounding, tokenizer
-from trainer.export.tensors import NamedTensor, Values, Weights, named_tensors, stream
+from trainer.export.tensors import Mergeable, NamedTensor, Values, Weights, named_tensors, stream
 from trainer.export.weights import WeightWriter, copy_tensors, write_safetensors
 from trainer.hf import base_model, hub, layerwise, peft
 from trainer.hf.checkpoint import STORED_AS, ExpertSlice, Mxfp4, Tensor, list_tensors
@@ -186,11 +187,11 @@ def _write_adapter(model: Contents, folder: epath.Path) -> None:
     """Writes the parameters that LoRA trained, in float32. Its scale and its token ids go into its config."""
     names, adapter = model.names, model.adapter
     module = next(path.removesuffix(f".{DOWN}") for path in adapter if path.endswith(f".{DOWN}"))
-    scales = adapter[f"{module}.{SCALE}"].base
-    scale = float(layerwise.gather(scales, (0,) * scales.ndim))
+    scales = adapter[f"{module}.{SCALE}"]
+    scale = float(_first_layer(scales, stacked_axes=len(scales.base.shape)))
     token_ids = []
     if ids_path := next((path for path in adapter if path.endswith(ROW_IDS)), None):
-        token_ids = np.asarray(layerwise.gather(adapter[ids_path].base, ())).tolist()
+        token_ids = _first_layer(adapter[ids_path], stacked_axes=0).tolist()
 
     tensors: dict[str, np.ndarray] = {}
 
@@ -216,3 +217,9 @@ def _write_adapter(model: Contents, folder: epath.Path) -> None:
     trained = {path: weight for path, weight in adapter.items() if not path.endswith((SCALE, ROW_IDS))}
     stream(named_tensors(trained, names), collect)
     hosts.on_first(write)
+
+
+def _first_layer(weight: Mergeable, stacked_axes: int) -> np.ndarray:
+    """Gives every process the values of a small weight that has no adapter."""
+    (leaf,) = jax.tree.leaves(weight)
+    return np.asarray(layerwise.gather(leaf, (0,) * stacked_axes))

@@ -111,6 +111,7 @@ def device_bytes(shapes: Weights, names: WeightNames) -> int:
     total = 0
     for leaf in jax.tree.leaves(shapes[largest]):
         memory = layerwise.gatherer(leaf.sharding).lower(leaf, index).compile().memory_analysis()
+        assert memory is not None
         total += memory.output_size_in_bytes + memory.temp_size_in_bytes
     return total
 
