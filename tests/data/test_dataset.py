@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from etils import epath
 
+from trainer import Context
 from trainer.data import HeldOut, InMemory, ModelColumn, Preference
 from trainer.errors import DataError
 from trainer.train.datasets import Datasets
@@ -95,7 +96,7 @@ def test_a_saved_model_column_is_reused_only_while_read_gives_the_same(tmp_path)
     calls, settings = [], {"scale": 2}
     model = types.SimpleNamespace(wanted_keys={"batch.y"}, shards=1, identity="", folder=epath.Path(tmp_path))
     model.replaced_by = lambda _: model
-    model.apply = lambda read, batch: calls.append(1) or read(None, batch)
+    model.apply = lambda batch, read: calls.append(1) or read(Context(batch=batch))
     column = ModelColumn(read=lambda preds, batch: batch["n"] * settings["scale"])
     pipeline = InMemory(data=numbers(6), model_columns={"y": column}, batch_size=2)
 

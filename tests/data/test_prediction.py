@@ -8,7 +8,7 @@ from PIL import Image
 
 import trainer
 from tests.tiny_bert import tiny_bert
-from tests.toy import write_rows
+from tests.toy import Linear, make_trainer, write_rows
 from trainer.data.inputs import predictions
 from trainer.errors import ConfigError
 
@@ -16,16 +16,13 @@ from trainer.errors import ConfigError
 class Scripted:
     """Stands in for a trained model, with outputs that can be worked out by hand."""
 
-    name, input_keys, shards = "Scripted", (), 2
+    input_keys, shards = (), 2
 
     def __init__(self, preds=None, wanted_keys=()):
         self._preds, self.wanted_keys = preds, wanted_keys
 
     def apply(self, microbatch, key="preds"):
         return trainer.core.keys.lookup({"preds": self._preds(microbatch)}, key)
-
-    def generator(self, tokenizer, microbatch):
-        return None
 
 
 def predict(pipeline, model, inputs):
@@ -139,8 +136,8 @@ def test_what_cannot_predict_says_so(bert, capsys):
         def encode(self, record, tally):
             return super().encode(record, tally)
 
-    with pytest.raises(ConfigError, match="only with a language model, and the model is a Scripted"):
-        predict(trainer.data.SFT(source=[], batch_size=1), Scripted(), [])
+    with pytest.raises(ConfigError, match="only with a language model, and the model is a Linear"):
+        make_trainer(model=Linear(), train_ds=trainer.data.SFT(source=[], batch_size=1)).predict([], step=0)
     with pytest.raises(ConfigError, match="no `read_prediction`"):
         predict(trainer.data.TokenPipeline(source=[], batch_size=1), Scripted(), [])
     assert predict(Shouting(source=[], labels=["a", "b"], **bert), Scripted(), []) == []

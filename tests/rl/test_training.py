@@ -6,9 +6,11 @@ import time
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import trainer
 from tests.rl_runs import GROUP, NEW_TOKENS, PROMPTS, ROWS, make_run, rollouts, tiny_policy
+from tests.tiny import tiny_llama
 from tests.toy import assert_close, assert_same, column, logged, run, saved_steps, train_config, write_rows
 from tests.two_hosts import finish, two_processes
 from trainer.core.microbatches import each_microbatch
@@ -163,6 +165,27 @@ def test_the_wrong_loss_or_reward_model_is_refused(policy):
         make_run(policy, None, data={"rewards": {"short": policy}}).check()
 
 
+def tiny_reward_model(folder):
+    """The tiny Llama, with a head of one label."""
+    tiny_llama(folder)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"architectures": ["LlamaForSequenceClassification"], "id2label": {"0": "reward"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    weights["score.weight"] = np.random.default_rng(0).normal(size=(1, config["hidden_size"])).astype(np.float32)
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    return str(folder)
+
+
+def test_a_reward_model_gives_in_a_run_what_it_gives_alone(policy, tmp_path):
+    judge = tiny_reward_model(tmp_path / "judge")
+    alone = trainer.rl.ModelReward(judge)
+    data = {"rewards": {"judge": judge, "alone": lambda **columns: alone(**columns)}, "reward_weights": {}}
+    make_run(policy, tmp_path / "run", data=data, num_train_steps=1).train()
+    in_run, wanted = ([line["rewards"][name] for line in rollouts(tmp_path / "run")] for name in ("judge", "alone"))
+    assert in_run == pytest.approx(wanted, abs=1e-5) and len(set(in_run)) > PROMPTS
+
+
 def test_a_group_shares_its_prompt_and_is_split_only_if_no_row_holds_it():
     options = {"groups": 2, "group_size": 8, "max_new_tokens": 10, "row_tokens": 32, "shards": 1}
     batcher = GroupBatcher(np.array([6]), **options, columns={"advantages": 0})
@@ -183,7 +206,7 @@ def test_lora_and_rloo_give_the_same_run_on_a_mesh(policy, tmp_path, mesh, hosts
     path = write_rows(tmp_path / "rows.jsonl", ROWS)
     overrides = [f"model.pretrained={policy}", "model.lora_rank=4", f"train_ds.path={path}", "num_train_steps=4"]
     overrides += ["train_ds.rewards.f1=trainer.rl.OverlongPenalty(free_length=1, max_length=8)", "precision=float32"]
-    overrides += ["train_ds.rewards.exact=None"]
+    overrides += [f"train_ds.rewards.exact=trainer.rl.ModelReward({tiny_reward_model(tmp_path / 'judge')!r})"]
     overrides += ["train_losses.policy=trainer.losses.RLOO()", "train_ds.num_iterations=2"]
     overrides += ["schedules.learning_rate=3e-3", f"train_ds.max_new_tokens={NEW_TOKENS}"]
     train_config("grpo_facts", tmp_path / "one", *overrides)
@@ -195,6 +218,6 @@ def test_lora_and_rloo_give_the_same_run_on_a_mesh(policy, tmp_path, mesh, hosts
             finish(processes)
     one, four = ([line["completion_ids"] for line in rollouts(tmp_path / name)] for name in ("one", "four"))
     assert one == four
-    for name in ("metrics/grad_norm", "metrics/kl"):
+    for name in ("metrics/grad_norm", "metrics/kl", "metrics/rewards/exact/mean"):
         assert column(tmp_path / "four", name) == pytest.approx(column(tmp_path / "one", name), rel=1e-3, abs=1e-6)
     assert column(tmp_path / "one", "metrics/kl")[-1] != 0

@@ -1,6 +1,7 @@
 """A feed of the user's own as `train_ds`."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -56,6 +57,27 @@ def test_the_hook_sees_the_weights_of_each_update_and_logs_numbers(tmp_path):
     assert column(tmp_path, "metrics/step_seen") == [0.5, 2.5] and column(tmp_path, "metrics/odd") == [3, 3]
 
 
+def test_a_batch_may_be_a_function_of_the_state_that_runs_the_model(tmp_path):
+    seen = []
+
+    class Pending(Drawn):
+        def batches(self, launch):
+            for batch in super().batches(launch):
+                yield functools.partial(self.taught, batch, launch) if launch.updates else batch
+
+        def taught(self, batch, launch, state):
+            targets = launch.model.at(state).apply(batch.arrays, "preds.y")
+            assert_same(launch.current.apply(lambda context: context.preds["y"], state, batch.arrays), targets)
+            seen.append(np.allclose(launch.model.apply(batch.arrays)["y"], targets))
+            return dataclasses.replace(batch, arrays={**batch.arrays, "y": targets + 1})
+
+    options = {"model": Linear(), "train_ds": Pending(), "num_train_steps": 3, "log_metrics_every": 1}
+    make_trainer(**options, workdir=tmp_path, stop_after_steps=2).train()
+    make_trainer(**options, workdir=tmp_path).train()
+    assert column(tmp_path, "losses/fit") == pytest.approx([1, 1, 1], rel=1e-5)
+    assert seen == [True, False, False]  # `launch.model` keeps the initial weights.
+
+
 def test_a_feed_that_ends_early_stops_the_run_with_its_updates_saved(tmp_path):
     with pytest.raises(DataError, match="ended after 7 batches, and 10 were needed"):
         make_trainer(train_ds=Drawn(7), workdir=tmp_path).train()
@@ -94,7 +116,11 @@ def test_any_error_in_a_feed_saves_the_position_of_the_last_update(tmp_path):
 
 @pytest.mark.parametrize(
     ("batch", "message"),
-    [(arrays(4), "as a trainer.data.Batch, not a dict"), (Batch(arrays(4), resume_at={"n": np.int64(1)}), "resume_at")],
+    [
+        (arrays(4), "as a trainer.data.Batch, not a dict"),
+        (lambda state: None, "While launch.updates is 0"),
+        (Batch(arrays(4), resume_at={"n": np.int64(1)}), "resume_at"),
+    ],
 )
 def test_a_faulty_batch_is_reported_before_the_first_update(batch, message):
     class Faulty(Drawn):

@@ -1,19 +1,15 @@
 """`python -m trainer sample RUN "prompt" ...`"""
 
 import argparse
-import dataclasses
 from typing import Any
-
-import numpy as np
 
 from trainer.cli.flags import Parser, step_or_best
 from trainer.data.chat.prompts import tokenizer_of
+from trainer.data.predictors import language_model_params
 from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
 from trainer.models.decoder.model import as_decoder
 from trainer.sampling.settings import SamplingSettings
 from trainer.system import console, runtime
-from trainer.tokens.layout import sequence_layout
-from trainer.train.computing import resolve_precision
 from trainer.train.saved_run import SavedRun
 
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -53,17 +49,14 @@ def run(argv: list[str]) -> None:
     saved = SavedRun(flags.run, overrides)
     step = saved.choose_step(flags.step)
     with saved.where_launched():
-        trainstep = dataclasses.replace(saved.trainer.trainstep, sharding=saved.sharding)
-        model, pipeline = as_decoder(trainstep.model), saved.trainer.train_ds
-        settings = {"max_new_tokens": SamplingSettings.max_new_tokens} | sampling_options(flags)
-        seed = settings.pop("seed", 0)
-        sampler = model.sampler(tokenizer_of(pipeline), precision=resolve_precision(trainstep.precision), **settings)
+        as_decoder(saved.trainer.trainstep.model)
+        pipeline, options = saved.trainer.train_ds, sampling_options(flags)
+        seed = options.pop("seed", 0)
+        sampler = saved.runner(step).sampler(tokenizer_of(pipeline), SamplingSettings(**options))
         as_chat = _was_trained_on_chats(saved) and not flags.plain
         prompts = [encode_question(pipeline, prompt, as_chat=as_chat) for prompt in flags.prompts]
-        after = sampler(saved.params(step), prompts, seed=seed)
-        row = sequence_layout([0, 0]) | {"segment_ids": np.ones(2, np.int32)}
-        initial = trainstep.init({name: column[None] for name, column in row.items()}, skip_optimizer=True)
-        before = sampler(initial.all_params, prompts, seed=seed)
+        after = sampler(language_model_params(saved.runner(step)), prompts, seed=seed)
+        before = sampler(language_model_params(saved.runner(0)), prompts, seed=seed)
     for prompt, *answers in zip(flags.prompts, before, after, strict=True):
         console.say(console.quoted("prompt", prompt))
         for title, answer in zip(("before training", f"after {step:,} updates"), answers, strict=True):

@@ -3,15 +3,16 @@
 from trainer.data.chat.rows import Placeholder, Row
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
-from trainer.data.feed import Batch, CurrentModel, Feed, InitialModel, Launch
+from trainer.data.feed import Batch, Feed, Launch
 from trainer.data.held_out import HeldOut
 from trainer.data.images.augmentations import RandomCrop, RandomFlip
 from trainer.data.images.codebook import PatchCodebook
 from trainer.data.in_memory import InMemory
 from trainer.data.model_columns import ModelColumn
 from trainer.data.pipeline import Pipeline
-from trainer.data.prediction import Predictor, TrainedModel
+from trainer.data.prediction import Predictor
 from trainer.data.readers import FileFormat, Record
+from trainer.data.runner import Runner
 from trainer.data.samples import sample_path
 from trainer.data.stream import Stream
 from trainer.data.tasks.classification import Classification
@@ -33,7 +34,6 @@ __all__ = [
     "SFT",
     "Batch",
     "Classification",
-    "CurrentModel",
     "Dataset",
     "Example",
     "Feed",
@@ -41,7 +41,6 @@ __all__ = [
     "HeldOut",
     "ImageClassification",
     "InMemory",
-    "InitialModel",
     "Launch",
     "ModelColumn",
     "PaddedPreference",
@@ -57,13 +56,13 @@ __all__ = [
     "RandomFlip",
     "Record",
     "Row",
+    "Runner",
     "Seq2SeqPreference",
     "Stream",
     "Tagging",
     "Tally",
     "Text",
     "TokenPipeline",
-    "TrainedModel",
     "Unpaired",
     "VisionPreference",
     "VisionSFT",

@@ -11,8 +11,9 @@ import grain
 import numpy as np
 
 from trainer.core.trees import Tree
-from trainer.data.feed import Batch, Feed, InitialModel, Launch
+from trainer.data.feed import Batch, Feed, Launch, PendingBatch
 from trainer.data.hashing import contents_digest
+from trainer.data.runner import Runner
 from trainer.data.workers import in_workers
 from trainer.errors import ConfigError, DataError
 from trainer.system import files
@@ -62,7 +63,7 @@ class Batching(Protocol):
     @property
     def grouped_by(self) -> str: ...
     def collator(self, dataset: "Dataset", shards: int) -> Collate: ...
-    def prepare(self, dataset: "Dataset", blocks: Sequence[Numbers], model: InitialModel) -> "Dataset": ...
+    def prepare(self, dataset: "Dataset", blocks: Sequence[Numbers], model: Runner) -> "Dataset": ...
 
 
 P = TypeVar("P", bound=Batching)
@@ -247,7 +248,7 @@ class IndexedFeed(Feed):
         self.fingerprint = dataset._run_fingerprint()
         self._dataset, self._num_workers = dataset, num_workers
 
-    def batches(self, launch: Launch) -> Iterator[Batch]:
+    def batches(self, launch: Launch) -> Iterator[Batch | PendingBatch]:
         dataset, size, start = self._dataset, self.batch_size, launch.position.get(_CONSUMED, 0)
         # Columns are computed for the batches from the run's start, so that they don't depend on where it was stopped.
         count, offset = divmod(start + launch.updates * size, size)  # The batch size may have been changed.

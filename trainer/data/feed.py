@@ -5,14 +5,12 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from etils import epath
-
 from trainer.core.context import Context
 from trainer.core.trees import Tree
+from trainer.data.runner import Runner
 from trainer.errors import DataError
-from trainer.losses.base import Loss
 
-__all__ = ["Batch", "CurrentModel", "Feed", "InitialModel", "Launch"]
+__all__ = ["Batch", "Feed", "Launch"]
 
 Position = Mapping[str, Any]
 """Where a feed stands, as JSON data. It is saved with each checkpoint, and is empty at the start of a run."""
@@ -49,58 +47,8 @@ class Batch:
     rollouts: Sequence[Mapping[str, Any]] = ()
 
 
-class InitialModel(Protocol):
-    """The model as it was before the first update, for a pipeline that computes columns from it."""
-
-    @property
-    def wanted_keys(self) -> frozenset[str]:
-        """Every key that a loss, metric or summary reads."""
-
-    @property
-    def folder(self) -> epath.Path | None:
-        """Where to keep what is computed, if anywhere."""
-
-    @property
-    def shards(self) -> int:
-        """How many devices a microbatch is split over."""
-
-    @property
-    def identity(self) -> str:
-        """A hash of the weights and the precision."""
-
-    def apply(self, read: Callable[[Any, Tree], Tree], microbatch: Tree) -> Tree:
-        """Returns `read(preds, microbatch)` on the host. The weights are loaded when this is first called."""
-
-    def replaced_by(self, model: Any) -> "InitialModel":
-        """Returns the same service for another module, or for this one with other `pretrained` weights."""
-
-
-class CurrentModel(Protocol):
-    """The model that is being trained, for a feed that runs it between updates."""
-
-    @property
-    def module(self) -> object:
-        """The trainer's `model`."""
-
-    @property
-    def precision(self) -> str:
-        """The floating-point type that it computes in."""
-
-    @property
-    def losses(self) -> Mapping[str, Loss]:
-        """Every loss that the step minimizes, by name."""
-
-    def apply(self, read: Callable[[Context], Tree], state: Any, microbatch: Tree) -> Tree:
-        """Runs the model in evaluation mode, as the step shards it. Only what `read` uses is computed.
-
-        Args:
-            read: Picks arrays from the context, such as its `preds` or `frozen_preds`. Each function is compiled once.
-            state: The `TrainState` that `Feed.before_update` was given.
-            microbatch: The model's input.
-
-        Returns:
-            The result of `read`, on the host.
-        """
+PendingBatch = Callable[[Any], Batch]
+"""Makes a batch from the `TrainState` that it will update."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -110,16 +58,28 @@ class Launch:
     Attributes:
         position: The `resume_at` of the last batch that was trained on. It is empty at the start of a run.
         updates: How many batches will be trained on. It is 0 if the batches are wanted only for their shapes.
-        model: The model before its first update. Its `shards` is the number of devices that split a batch.
-        current: The model as it is trained.
+        model: Runs the model as it was before the first update, and `model.at(state)` as it is trained. Its `shards`
+            is the number of devices that split a batch.
         total_steps: The number of updates in the whole run. It is 1 in a check before training.
     """
 
     position: Position
     updates: int
-    model: InitialModel
-    current: CurrentModel
+    model: Runner
     total_steps: int = 1
+
+    @property
+    def current(self) -> "_AtAnyState":
+        """`current.apply(read, state, microbatch)` is `model.at(state).apply(microbatch, read)`."""
+        return _AtAnyState(self.model)
+
+
+@dataclasses.dataclass(frozen=True)
+class _AtAnyState:
+    model: Runner
+
+    def apply(self, read: Callable[[Context], Tree], state: Any, microbatch: Tree) -> Tree:
+        return self.model.at(state).apply(microbatch, read)
 
 
 @runtime_checkable
@@ -150,8 +110,12 @@ class Feed(Protocol):
     length: int | None = None
     examples: Sequence[Any] = ()
 
-    def batches(self, launch: Launch) -> Iterator[Batch]:
-        """Returns the batches from `launch.position` on. The iterator is advanced on a background thread."""
+    def batches(self, launch: Launch) -> Iterator[Batch | PendingBatch]:
+        """Returns the batches from `launch.position` on. The iterator is advanced on a background thread.
+
+        A batch that needs the model is given as a function from the `TrainState` to the batch. That is called just
+        before its update, on the main thread of every host. If `launch.updates` is 0, give batches for their shapes.
+        """
 
     def check(self, launch: Launch) -> None:
         """Raises whatever errors can be found with no weights loaded. It is called before training and by `--check`."""

@@ -17,8 +17,9 @@ from trainer.data.dataset import Augmented, Collate, Concatenation, Dataset, Ind
 from trainer.data.hashing import contents_digest
 from trainer.data.layouts.stacked import as_arrays, in_microbatches, records_digest, stack
 from trainer.data.pipeline import Pipeline
-from trainer.data.prediction import Predictor, TrainedModel
+from trainer.data.prediction import Predictor
 from trainer.data.predictors import array_predictor
+from trainer.data.runner import Runner
 from trainer.data.transforms import Transforms
 from trainer.errors import ConfigError, DataError, check_at_least_one
 from trainer.system import files
@@ -80,7 +81,7 @@ class InMemory(Pipeline):
             return in_microbatches(lambda numbers: jax.tree.map(lambda x: x[numbers], whole), size, columns)
         return in_microbatches(functools.partial(stack, dataset.examples), size, columns)
 
-    def predictor(self, model: TrainedModel) -> Predictor:
+    def predictor(self, model: Runner) -> Predictor:
         like = self._open(self._sources(self.data)[0])[0]
         return array_predictor(model, self.microbatch_size or self.batch_size, self._transform_input, like)
 

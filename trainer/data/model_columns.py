@@ -5,15 +5,17 @@ import io
 import time
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
+import jax
 import numpy as np
 from etils import epath
 
+from trainer.core.context import Context
 from trainer.core.microbatches import each_microbatch
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset, Numbers
-from trainer.data.feed import InitialModel
+from trainer.data.feed import Batch
+from trainer.data.runner import Runner
 from trainer.errors import ConfigError
 from trainer.system import console, files, hosts
 
@@ -44,9 +46,9 @@ class ModelColumn:
         ['soft']
     """
 
-    read: Callable[[Any, Tree], Any]
+    read: Callable[[Tree, Tree], jax.Array]
     shape: Sequence[int] = ()
-    model: Any = None
+    model: object = None
 
     def _identity(self, name: str) -> tuple[str, ...] | None:
         """What the saved values depend on, apart from the examples and the weights. None if only a trial can tell."""
@@ -55,8 +57,9 @@ class ModelColumn:
     def _progress(self, name: str, count: int) -> str:
         return f"Computing {name} for {count:,} examples."
 
-    def _compute(self, name: str, model: InitialModel, microbatch: Tree) -> np.ndarray:
-        values, expected = model.replaced_by(self.model).apply(self.read, microbatch), microbatch[name].shape
+    def _compute(self, name: str, model: Runner, microbatch: Tree) -> np.ndarray:
+        values = model.replaced_by(self.model).apply(microbatch, _Reading(self.read))
+        expected = microbatch[name].shape
         if np.shape(values) != expected or not isinstance(values, np.ndarray):
             found = f"shape {values.shape}" if isinstance(values, np.ndarray) else f"a {type(values).__name__}"
             raise ConfigError(
@@ -66,36 +69,46 @@ class ModelColumn:
         return values
 
 
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    """A column's `read` as a function of the context. Equal ones are compiled once."""
+
+    read: Callable[[Tree, Tree], jax.Array]
+
+    def __call__(self, context: Context) -> jax.Array:
+        return self.read(context.preds, context.batch)
+
+
 Columns = Mapping[str, ModelColumn]
 
 
-def wanted(columns: Columns, model: InitialModel) -> dict[str, ModelColumn]:
+def wanted(columns: Columns, model: Runner) -> dict[str, ModelColumn]:
     """The columns whose key is read by a loss, a metric or a summary."""
     return {name: column for name, column in columns.items() if f"batch.{name}" in model.wanted_keys}
 
 
-def fill_batch(arrays: Tree, columns: Columns, model: InitialModel) -> None:
-    """Computes the columns of a batch on the host, in place."""
-    for microbatch in each_microbatch(arrays):
+def filled(batch: Batch, columns: Columns, model: Runner, state: object) -> Batch:
+    """Computes the columns of a batch in place. It waits for `state` only because the main thread runs models."""
+    for microbatch in each_microbatch(batch.arrays):
         for name, column in columns.items():
             microbatch[name][...] = column._compute(name, model, microbatch)
+    return batch
 
 
-def with_columns(dataset: Dataset, columns: Columns, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
+def with_columns(dataset: Dataset, columns: Columns, blocks: Sequence[Numbers], model: Runner) -> Dataset:
     """Adds the columns to a data set. Their values are NaN, except for the examples in `blocks`."""
     if not columns:
         return dataset
     count = len(dataset.examples)
     added = {name: np.full((count, *column.shape), np.nan, np.float32) for name, column in columns.items()}
     dataset = dataclasses.replace(dataset, columns={**dataset.columns, **added})
-    for name, column in columns.items() if blocks else ():
-        _fill_column(dataset, name, column, blocks, model)
+    if blocks:
+        for name, column in columns.items():
+            _fill_column(dataset, name, column, blocks, model)
     return dataset
 
 
-def _fill_column(
-    dataset: Dataset, name: str, column: ModelColumn, blocks: Sequence[Numbers], model: InitialModel
-) -> None:
+def _fill_column(dataset: Dataset, name: str, column: ModelColumn, blocks: Sequence[Numbers], model: Runner) -> None:
     values = dataset.columns[name]
     collate, identity = dataset.collator(model.shards), column._identity(name)
     if identity is None:  # A user's `read` is known by what it gives for the first examples.
@@ -141,8 +154,9 @@ class _SavedScores:
 
     def load_into(self, scores: np.ndarray) -> np.ndarray:
         known = np.zeros(len(scores), bool)
-        folder = self._folder
-        for file in [folder / name for name in files.names_in(folder) if name.endswith(".npz")] if folder else ():
+        if self._folder is None:
+            return known
+        for file in [self._folder / name for name in files.names_in(self._folder) if name.endswith(".npz")]:
             try:
                 contents = files.read(file)
             except FileNotFoundError:  # Another process has just set it aside.

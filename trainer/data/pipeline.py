@@ -15,10 +15,11 @@ from trainer.core.subclassing import Subclassable
 from trainer.core.trees import Tree
 from trainer.data.augmenting import with_transforms
 from trainer.data.dataset import Collate, Dataset, Numbers, TrainingData
-from trainer.data.feed import Feed, InitialModel
+from trainer.data.feed import Feed
 from trainer.data.model_columns import ModelColumn, wanted, with_columns
-from trainer.data.prediction import Predictor, TrainedModel
+from trainer.data.prediction import Predictor
 from trainer.data.predictors import array_predictor
+from trainer.data.runner import Runner
 from trainer.data.transforms import Transform, Transforms
 from trainer.errors import ConfigError, DataError
 from trainer.system import devices
@@ -87,14 +88,14 @@ class Pipeline(Subclassable):
         """
         return train
 
-    def prepare(self, dataset: Dataset, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
+    def prepare(self, dataset: Dataset, blocks: Sequence[Numbers], model: Runner) -> Dataset:
         """Adds columns that need the model, at least for the examples in `blocks`, this launch's batches.
 
         It is first called with no blocks, to learn the shapes.
         """
         return with_columns(dataset, self.columns_to_compute(dataset, model), blocks, model)
 
-    def columns_to_compute(self, dataset: Dataset, model: InitialModel) -> Mapping[str, ModelColumn]:
+    def columns_to_compute(self, dataset: Dataset, model: Runner) -> Mapping[str, ModelColumn]:
         """Returns the model columns that the examples lack and that a loss, metric or summary reads."""
         return wanted(self.model_columns, model)
 
@@ -116,7 +117,7 @@ class Pipeline(Subclassable):
         changes: dict[str, Any] = {"transforms": transforms.without_random()} if transforms else {}
         return dataclasses.replace(self, shuffle=False, weights=None, **changes)
 
-    def predictor(self, model: TrainedModel) -> Predictor:
+    def predictor(self, model: Runner) -> Predictor:
         """Says how `Trainer.predict` encodes an unlabelled row and reads the output. By default rows hold arrays.
 
         Args:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,9 +18,11 @@ from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.example import Example, Tally
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.layouts.stacked import as_arrays
-from trainer.data.prediction import Prediction, Predictor, TrainedModel
+from trainer.data.prediction import Prediction, Predictor
 from trainer.data.readers import Record
-from trainer.errors import ConfigError, DataError, suggest
+from trainer.data.runner import Runner
+from trainer.errors import DataError, UserError, suggest
+from trainer.sampling.settings import SamplingSettings
 from trainer.system import console
 from trainer.tokens.layout import sequence_layout
 
@@ -27,7 +30,7 @@ _WHOLE_RECORD = "the input"  # The column of a bare value that is itself the rec
 _PROMPTS_AT_ONCE = 512
 
 
-def run_stacked(model: TrainedModel, rows: Sequence[Tree], size: int, key: str = "preds") -> list[Tree]:
+def run_stacked(model: Runner, rows: Sequence[Tree], size: int, key: str = "preds") -> list[Tree]:
     """Returns the value at `key` for each row. A short batch is padded to `size`, so that it is not compiled anew."""
     padded = [*rows, *[rows[-1]] * (size - len(rows))]
     preds = model.apply(jax.tree.map(lambda *leaves: np.stack(leaves), *padded), key)
@@ -36,7 +39,7 @@ def run_stacked(model: TrainedModel, rows: Sequence[Tree], size: int, key: str =
 
 
 def array_predictor(
-    model: TrainedModel, size: int, transform: Callable[[Any, str], Any] = lambda values, _: values, like: Any = None
+    model: Runner, size: int, transform: Callable[[Any, str], Any] = lambda values, _: values, like: Any = None
 ) -> Predictor:
     """Predicts for records of arrays. The predictions are the model's own `preds`, stacked over all rows.
 
@@ -64,7 +67,9 @@ def array_predictor(
             kept = needed or (trained_on if isinstance(trained_on, Mapping) else values)
             values = {name: values[name] for name in kept if name in values}
         arrays = as_arrays(_converted(values, trained_on, same_shape=True), "the input")
-        first_shapes[1:] = [shapes := jax.tree.map(np.shape, arrays)]
+        shapes = jax.tree.map(np.shape, arrays)
+        if not first_shapes:
+            first_shapes.append(shapes)
         if shapes != first_shapes[0]:
             raise DataError(f"its shapes are {shapes}, and those of the first row are {first_shapes[0]}.")
         return arrays
@@ -126,7 +131,7 @@ class Output:
 
 
 def packed_predictor(
-    model: TrainedModel,
+    model: Runner,
     make_batcher: Callable[[Example], Batcher],
     encode: Callable[[Record, Tally], Iterable[Example]],
     read: Callable[[Sequence[Output]], Prediction],
@@ -137,7 +142,8 @@ def packed_predictor(
 
     def outputs_of(examples: Sequence[Example]) -> Iterator[Output]:
         numbered = [example.with_values(example_ids=np.int32(number)) for number, example in enumerate(examples)]
-        batchers[:] = batchers or [make_batcher(numbered[0])]
+        if not batchers:
+            batchers.append(make_batcher(numbered[0]))
         outputs = {}
         for microbatch in each_microbatch(batchers[0](numbered).arrays):
             preds = model.apply(microbatch)
@@ -147,36 +153,46 @@ def packed_predictor(
         return (outputs[number] for number in range(len(examples)))
 
     def run(rows: Sequence[list[Example]]) -> list[Prediction]:
-        examples = [example for own in rows for example in own]
+        examples = [example for row in rows for example in row]
         starts = range(0, len(examples), batch_size)
         outputs = (output for start in starts for output in outputs_of(examples[start : start + batch_size]))
-        return [read([next(outputs) for _ in own]) for own in rows]
+        return [read([next(outputs) for _ in row]) for row in rows]
 
     return Predictor(encode=lambda record, tally: list(encode(record, tally)), run=run, batch_size=batch_size)
 
 
 def generating_predictor(
-    model: TrainedModel, tokenizer: Tokenizer, prompt_ids: Callable[[Record, Tally], Sequence[int]]
+    model: Runner, tokenizer: Tokenizer, prompt_ids: Callable[[Record, Tally], Sequence[int]]
 ) -> Predictor:
     """Has a language model continue each row's prompt."""
-    row = sequence_layout([0, 0]) | {"segment_ids": np.ones(2, np.int32)}
-    generate = model.generator(tokenizer, {name: np.tile(x, (model.shards, 1)) for name, x in row.items()})
-    if generate is None:
-        raise ConfigError(f"predict can generate text only with a language model, and the model is a {model.name}.")
+    options = dict(model.sampling_options)
+    seed = options.pop("seed", 0)
+    sampler = model.sampler(tokenizer, SamplingSettings(**options))
+    row_numbers = itertools.count()  # Each prompt has random draws of its own.
 
     def encode(record: Record, tally: Tally) -> Sequence[int]:
         if not len(ids := prompt_ids(record, tally)):
             raise DataError("the prompt is empty.")
-        generate.check(ids)
+        try:
+            sampler.check([ids])
+        except UserError as error:
+            raise DataError(str(error)) from None
         return ids
 
     def run(prompts: Sequence[Sequence[int]]) -> list[Prediction]:
-        answers = generate(prompts)
-        if cut := sum(not ended for _, ended in answers):
+        numbers = [next(row_numbers) for _ in prompts]
+        answers = sampler(language_model_params(model), prompts, seed=seed, numbers=numbers)
+        if cut := sum(not answer.ended for answer in answers):
             console.say(f"{cut:,} of {len(answers):,} answers were cut at max_new_tokens.")
-        return [{"text": text, "ended": ended} for text, ended in answers]
+        return [{"text": answer.text, "ended": answer.ended} for answer in answers]
 
-    return Predictor(encode=encode, run=run, batch_size=_PROMPTS_AT_ONCE, column="prompt")
+    return Predictor(encode=encode, run=run, batch_size=_PROMPTS_AT_ONCE, column="prompt", generates=True)
+
+
+def language_model_params(model: Runner) -> Tree:
+    """The weights to sample from. A microbatch of two tokens in each row is enough to find their shapes."""
+    row = sequence_layout([0, 0]) | {"segment_ids": np.ones(2, np.int32)}
+    return model.params({name: np.tile(column, (model.shards, 1)) for name, column in row.items()})
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

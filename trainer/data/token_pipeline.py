@@ -17,10 +17,11 @@ from trainer.data.example import Example, Tally
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.layouts.packing import Packer
 from trainer.data.layouts.rows import Arrays, PackedRows, Rows
-from trainer.data.prediction import Prediction, Predictor, TrainedModel
+from trainer.data.prediction import Prediction, Predictor
 from trainer.data.predictors import Output, packed_predictor
 from trainer.data.readers import Record
 from trainer.data.record_pipeline import RecordPipeline
+from trainer.data.runner import Runner
 from trainer.data.sources import Source
 from trainer.data.streams.cursors import opener, rewindable
 from trainer.data.streams.records import RecordStream, start_of
@@ -179,7 +180,7 @@ class TokenPipeline(RecordPipeline):
         batcher = self.batcher(fetch(numbers[0]), dataset.sizes[numbers], shards, dataset.every_example())
         return lambda indexes: batcher([fetch(index) for index in indexes])
 
-    def predictor(self, model: TrainedModel) -> Predictor:
+    def predictor(self, model: Runner) -> Predictor:
         """Packs the examples from `encode_input`, runs the model, and gives the outputs to `read_prediction`."""
         if type(self).read_prediction is TokenPipeline.read_prediction:
             raise ConfigError(f"{type(self).__name__} can't predict: it has no `read_prediction` method.")

@@ -19,20 +19,20 @@ from trainer.data.tasks.chat_pipeline import ChatPipeline, reads_chats
 from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError, TrainingError, blaming, check_at_least_one
+from trainer.generation.scorer import RewardFunction, Scorer, TrainerState, is_number
 from trainer.generation.turns import last_text, sampled_turn, stand_in_turn
-from trainer.metrics.rewards import RewardFunction, Scorer, TrainerState, is_number
 from trainer.models.decoder.model import as_decoder
-from trainer.sampling.settings import SamplingSettings, settings_of
+from trainer.sampling.settings import SamplingSettings
 from trainer.summaries.base import TextValue
 from trainer.system import console, hosts
-from trainer.train.computing import resolve_precision
 from trainer.train.evaluator import BaseEvaluator, Evaluation
+from trainer.train.runner import StepRunner
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
 __all__ = ["GenerationEvaluator"]
 
-_LENGTH_NAMES = ("completions/mean_length", "completions/clipped_ratio")
+_MEAN_LENGTH, _CLIPPED_RATIO = "completions/mean_length", "completions/clipped_ratio"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,11 +126,12 @@ class GenerationEvaluator(SamplingSettings, BaseEvaluator):
         def compute(key: str, function: RewardFunction) -> dict[str, float]:
             field = f"evals.{name}.metrics.{key}"
             values = _values(scorer, field, f"metrics/{key}", scorer.call(field, function))
-            logged, scorer.logged = scorer.logged, {}
-            return values | {f"metrics/{key}": float(np.mean(each)) for key, each in logged.items()}
+            return values | {f"metrics/{logged}": mean for logged, mean in scorer.take_logged().items()}
 
-        results = (hosts.on_first(functools.partial(compute, *item)) for item in self.metrics.items())
-        return {key: value for values in results for key, value in values.items()}
+        values: dict[str, float] = {}
+        for key, function in self.metrics.items():
+            values |= hosts.on_first(functools.partial(compute, key, function))
+        return values
 
 
 class _Generation:
@@ -139,17 +140,18 @@ class _Generation:
     ) -> None:
         self._name, self._evaluator, self._total_steps = name, evaluator, total_steps
         self._rows: list[Prompt] = []
-        settings = settings_of(evaluator) | {"batch_size": evaluator.batch_size}
+        self._model = StepRunner(trainstep)
         with blaming(f"evals.{name}"):
-            model, self._tokenizer = as_decoder(trainstep.model), tokenizer_of(evaluator.train_ds)
-            self._sampler = model.sampler(self._tokenizer, precision=resolve_precision(trainstep.precision), **settings)
+            as_decoder(trainstep.model)
+            self._tokenizer = tokenizer_of(evaluator.train_ds)
+            self._sampler = self._model.sampler(self._tokenizer, evaluator, evaluator.batch_size)
 
     def check(self, state_shapes: TrainState, dataset: Dataset) -> Collection[str]:
         rows = self._repeated(self._prompts(dataset))
         turns = [stand_in_turn(self._tokenizer, row, last_text(row.reference or "An answer.")) for row in rows]
         scorer = Scorer(rows, turns, TrainerState(0, self._total_steps()), self._evaluator.timeout)
         try:
-            return [*self._evaluator.score(self._name, scorer, trial=True), *_LENGTH_NAMES]
+            return [*self._evaluator.score(self._name, scorer, trial=True), _MEAN_LENGTH, _CLIPPED_RATIO]
         except TrainingError as error:
             raise ConfigError(
                 f"{error}\nThis was a trial before training, with stand-ins for the completions."
@@ -167,14 +169,18 @@ class _Generation:
             params, ids = state.for_inference.all_params, [prompt.ids for prompt in prompts]
             answers = self._sampler(params, ids, n=n, seed=evaluator.seed, on_progress=on_progress)
         turns = [
-            sampled_turn(self._tokenizer, self._sampler, row, each) for row, each in zip(rows, answers, strict=True)
+            sampled_turn(self._tokenizer, self._sampler, row, answer) for row, answer in zip(rows, answers, strict=True)
         ]
-        scorer = Scorer(rows, turns, TrainerState(int(state.step), self._total_steps()), evaluator.timeout)
+        scorer = Scorer(
+            rows, turns, TrainerState(int(state.step), self._total_steps()), evaluator.timeout, model=self._model
+        )
         values: dict[str, Any] = evaluator.score(self._name, scorer, trial=False)
-        lengths = (np.mean([len(each.ids) for each in answers]), np.mean([not each.ended for each in answers]))
-        values |= dict(zip(_LENGTH_NAMES, map(float, lengths), strict=True))
+        values[_MEAN_LENGTH] = float(np.mean([len(answer.ids) for answer in answers]))
+        values[_CLIPPED_RATIO] = float(np.mean([not answer.ended for answer in answers]))
         shown = [_describe(rows[i], turns[i].text, scorer, i) for i in range(0, len(rows), n)[: evaluator.num_logged]]
-        return values | ({"summaries/answers": TextValue(shown)} if shown else {})
+        if shown:
+            values["summaries/answers"] = TextValue(shown)
+        return values
 
     def _prompts(self, dataset: Dataset) -> list[Prompt]:
         """Reads and checks the prompts, the first time that it is called."""

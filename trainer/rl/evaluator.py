@@ -7,7 +7,7 @@ from trainer.core.from_root import from_root
 from trainer.core.marks import MayChange
 from trainer.errors import ConfigError
 from trainer.generation.evaluator import GenerationEvaluator
-from trainer.metrics.rewards import Scorer
+from trainer.generation.scorer import Scorer
 from trainer.rl.pipeline import Rollouts
 
 __all__ = ["RewardEvaluator"]
@@ -43,5 +43,4 @@ class RewardEvaluator(GenerationEvaluator):
         rewards = self.train_ds._weighted_rewards
         # The feed gives the rewards their trial, so here it only has to name the values.
         values = rewards.metrics(rewards.missing(scorer)) if trial else rewards.score(scorer)[1]
-        scorer.logged.clear()
         return {f"metrics/{key}": value for key, value in values.items()} | super().score(name, scorer, trial=trial)

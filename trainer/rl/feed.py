@@ -4,33 +4,33 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
-import jax
 import numpy as np
 
-from trainer.core.context import Context
 from trainer.core.marks import MayChange
-from trainer.core.microbatches import Microbatches, each_microbatch
+from trainer.core.microbatches import each_microbatch
 from trainer.data.dataset import Dataset, IndexedFeed
-from trainer.data.feed import Batch, CurrentModel, Feed, Launch, Position
+from trainer.data.feed import Batch, Feed, Launch, PendingBatch, Position
+from trainer.data.runner import Runner
 from trainer.data.tasks.prompts import Prompt, Prompts
 from trainer.errors import ConfigError, TrainingError, check_at_least_one
+from trainer.generation.scorer import ColumnPath, Scorer, TrainerState, Turn, columns_of
 from trainer.generation.turns import sampled_turn, stand_in_turn
 from trainer.losses.policy import PolicyLoss
-from trainer.metrics.rewards import ColumnPath, Scorer, TrainerState, Turn, columns_of
 from trainer.models.decoder.model import as_decoder
 from trainer.rl.groups import GroupBatcher, Rollout
 from trainer.rl.idle import Signal, why_idle
 from trainer.rl.scoring import Rewards, length_metrics
 from trainer.sampling.sampler import Completion
-from trainer.sampling.settings import SamplingSettings, settings_of
+from trainer.sampling.settings import SamplingSettings
 from trainer.system import files, hosts
 from trainer.train.state import TrainState
 
 _CONSUMED = "examples_consumed"
 _OLD, _REFERENCE = "old_log_probs", "reference_token_log_probs"
+_KEYS = {_OLD: "preds.scores.log_prob", _REFERENCE: "frozen_preds.reference.scores.log_prob"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,11 +75,8 @@ class _Round(TypedDict):
     metrics: dict[str, float]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Pending(Batch):
-    """Stands in for a batch that can be made only once the weights are known."""
-
-    make: Callable[[TrainState], Batch]
+_Line = dict[str, object]
+"""What `rollouts.jsonl` says of one completion."""
 
 
 class RolloutFeed(Feed):
@@ -89,18 +86,14 @@ class RolloutFeed(Feed):
         prompts = IndexedFeed(dataset)
         self.batch_size, self.fingerprint = prompts.batch_size, prompts.fingerprint
         self.length = len(dataset) * settings.num_iterations
-        self._arguments = dataset, settings, rewards
+        self._rounds = functools.partial(_Rounds, dataset, settings, rewards)
 
-    def batches(self, launch: Launch) -> Iterator[Batch]:
-        rounds = _Rounds(*self._arguments, launch)
-        nothing = Microbatches(stacks=(), sample={})
-        return itertools.repeat(_Pending(nothing, make=rounds.next_batch) if launch.updates else rounds.stand_in())
+    def batches(self, launch: Launch) -> Iterator[Batch | PendingBatch]:
+        rounds = self._rounds(launch)
+        return itertools.repeat(rounds.next_batch if launch.updates else rounds.stand_in())
 
     def check(self, launch: Launch) -> None:
-        _Rounds(*self._arguments, launch).check()
-
-    def before_update(self, batch: Batch, state: TrainState, launch: Launch) -> Batch:
-        return batch.make(state) if isinstance(batch, _Pending) else batch
+        self._rounds(launch).check()
 
     def check_learned(self, position: Position) -> None:
         _signal_at(position).check()
@@ -110,18 +103,18 @@ class _Rounds:
     """The rounds of one launch."""
 
     def __init__(self, dataset: Dataset[Prompts], settings: RoundSettings, rewards: Rewards, launch: Launch) -> None:
-        self._dataset, self._settings, self._rewards, self._model = dataset, settings, rewards, launch.current
-        self._position, self._total_steps = launch.position, launch.total_steps
-        self._loss, pipeline = _policy_loss(launch.current), dataset.pipeline
-        self._sampler = as_decoder(self._model.module).sampler(
-            pipeline.loaded_tokenizer,
-            precision=self._model.precision,
-            batch_size=settings.sampling_batch_size,
-            **settings_of(settings),
-        )
+        self._dataset, self._settings, self._rewards = dataset, settings, rewards
+        self._model, self._position, self._total_steps = launch.model, launch.position, launch.total_steps
+        self._loss = _policy_loss(self._model)
+        as_decoder(self._model.module)
+        pipeline = dataset.pipeline
+        self._sampler = self._model.sampler(pipeline.loaded_tokenizer, settings, settings.sampling_batch_size)
         # The log-probabilities that the step needs, apart from those that it computes itself.
-        self._scored = [_OLD] * (settings.num_iterations > 1)
-        self._scored += [_REFERENCE] * (self._loss.beta > 0 and not self._loss.has_kl_in_reward)
+        self._scored: list[str] = []
+        if settings.num_iterations > 1:
+            self._scored.append(_OLD)
+        if self._loss.beta > 0 and not self._loss.has_kl_in_reward:
+            self._scored.append(_REFERENCE)
         assert dataset.sizes is not None
         sizes = dataset.sizes[dataset.numbers]
         self._batcher = GroupBatcher(
@@ -139,8 +132,9 @@ class _Rounds:
 
     def stand_in(self) -> Batch:
         """A batch of the real shapes, in which every completion is as long as it can be."""
-        prompts, settings = [prompt.ids for prompt in self._prompts(0)], self._settings
-        ids, groups = [0] * settings.max_new_tokens, np.repeat(range(len(prompts)), settings.num_generations)
+        prompts = [prompt.ids for prompt in self._prompts(0)]
+        ids = [0] * self._settings.max_new_tokens
+        groups = np.repeat(range(len(prompts)), self._settings.num_generations)
         return self._batcher(prompts, [Rollout(group=group, ids=ids, columns={}) for group in groups])
 
     def check(self) -> None:
@@ -157,49 +151,62 @@ class _Rounds:
             ) from error
 
     def next_batch(self, state: TrainState) -> Batch:
-        position, iterations = dict(self._position), self._settings.num_iterations
-        lines: list[dict[str, object]] = []
-        signal, notes = _signal_at(position), []
-        if position.get("identity") != self._identity or position["updates"] >= iterations:
-            start = position.get(_CONSUMED, 0)
-            new, lines, cause = self._sample(state, start)
+        """The next update on the round that is in use, or else the first on a new one."""
+        position, iterations = self._position, self._settings.num_iterations
+        consumed, signal = position.get(_CONSUMED, 0), _signal_at(position)
+        current: _Round
+        if position.get("identity") == self._identity and position["updates"] < iterations:
+            current, updates = position["round"], position["updates"] + 1
+            lines: list[_Line] = []
+            notes = []
+        else:
+            current, lines, cause = self._sample(state, consumed)
+            consumed, updates = consumed + self._dataset.pipeline.batch_size, 1
             signal = signal.after_round(cause)
             notes = signal.notes()
-            end = start + self._dataset.pipeline.batch_size
-            position = {_CONSUMED: end, "identity": self._identity, "round": new, "updates": 0}
-        position["updates"] += 1
-        now: _Round = position["round"]
-        kept = position if position["updates"] < iterations else {_CONSUMED: position[_CONSUMED]}
-        self._position = kept | {"signal": dataclasses.asdict(signal)}
-        batch = self._batcher(now["prompts"], now["rollouts"], now["skipped_tokens"], now["skipped_completions"])
-        return dataclasses.replace(batch, resume_at=self._position, metrics=now["metrics"], rollouts=lines, notes=notes)
+        self._position = {_CONSUMED: consumed, "signal": dataclasses.asdict(signal)}
+        if updates < iterations:
+            self._position |= {"identity": self._identity, "round": current, "updates": updates}
+        skipped = current["skipped_tokens"], current["skipped_completions"]
+        batch = self._batcher(current["prompts"], current["rollouts"], *skipped)
+        return dataclasses.replace(
+            batch, resume_at=self._position, metrics=current["metrics"], rollouts=lines, notes=notes
+        )
 
-    def _sample(self, state: TrainState, start: int) -> tuple[_Round, list[dict[str, object]], str | None]:
+    def _sample(self, state: TrainState, start: int) -> tuple[_Round, list[_Line], str | None]:
         """The round that starts at the run's `start`th prompt, its lines for `rollouts.jsonl`, and `why_idle`."""
-        prompts, size = self._prompts(start), self._settings.num_generations
-        ids, numbers = [prompt.ids for prompt in prompts], [(start + i) % 2**32 for i in range(len(prompts))]
-        completions = self._sampler(state.all_params, ids, n=size, seed=self._dataset.pipeline.seed, numbers=numbers)
-        rows, tokenizer = self._repeated(prompts), self._dataset.pipeline.loaded_tokenizer
-        turns = [sampled_turn(tokenizer, self._sampler, row, each) for row, each in zip(rows, completions, strict=True)]
+        pipeline, prompts = self._dataset.pipeline, self._prompts(start)
+        ids = [prompt.ids for prompt in prompts]
+        numbers = [(start + offset) % 2**32 for offset in range(len(prompts))]
+        completions = self._sampler(
+            state.all_params, ids, n=self._settings.num_generations, seed=pipeline.seed, numbers=numbers
+        )
+        rows = self._repeated(prompts)
+        turns = [
+            sampled_turn(pipeline.loaded_tokenizer, self._sampler, row, completion)
+            for row, completion in zip(rows, completions, strict=True)
+        ]
         scorer = self._scorer(rows, turns, int(state.step))
         rewards, metrics = self._rewards.score(scorer)
-        new, advantages = self._round(state, ids, completions, rewards)
+        new, advantages = self._round(self._model.at(state), ids, completions, rewards)
         new["metrics"] |= metrics
-        descriptions = self._rewards.describe(rewards, scorer)
-        lines = [
+        ended = np.array([completion.ended for completion in completions])
+        return new, self._lines(scorer, rewards, advantages), self._why_idle(rewards, ended)
+
+    def _lines(self, scorer: Scorer, rewards: np.ndarray, advantages: Sequence[float]) -> list[_Line]:
+        described = self._rewards.describe(rewards, scorer)
+        return [
             {
-                "prompt": self._sampler.text(ids[index // size]),
-                "completion": turns[index].text,
-                **described,
-                "advantage": advantages[index],
-                "truncated": not completion.ended,
-                "prompt_ids": ids[index // size],
-                "completion_ids": completion.ids,
+                "prompt": self._sampler.text(row.ids),
+                "completion": turn.text,
+                **description,
+                "advantage": advantage,
+                "truncated": turn.is_cut,
+                "prompt_ids": row.ids,
+                "completion_ids": turn.ids,
             }
-            for index, (completion, described) in enumerate(zip(completions, descriptions, strict=True))
+            for row, turn, description, advantage in zip(scorer.rows, scorer.turns, described, advantages, strict=True)
         ]
-        ended = np.array([each.ended for each in completions])
-        return new, lines, self._why_idle(rewards, ended)
 
     def _why_idle(self, rewards: np.ndarray, ended: np.ndarray) -> str | None:
         settings = self._settings
@@ -210,24 +217,26 @@ class _Rounds:
         return why_idle(self._rewards.totals(rewards), advantages.ravel(), ended, counted)
 
     def _round(
-        self, state: TrainState, prompts: list[list[int]], completions: Sequence[Completion], rewards: np.ndarray
+        self, model: Runner, prompts: list[list[int]], completions: Sequence[Completion], rewards: np.ndarray
     ) -> tuple[_Round, list[float]]:
         """Computes every completion's advantage, and keeps the completions that the loss has a gradient for."""
-        loss, shape = self._loss, (len(prompts), self._settings.num_generations)
-        lengths, ended = [len(each.ids) for each in completions], [each.ended for each in completions]
-        metrics = length_metrics(lengths, ended)
+        loss, group_size = self._loss, self._settings.num_generations
+        lengths = [len(completion.ids) for completion in completions]
+        metrics = length_metrics(lengths, [completion.ended for completion in completions])
         counted = {
-            index: Rollout(group=index // shape[1], ids=each.ids, columns={})
-            for index, each in enumerate(completions)
-            if each.ended or not self._settings.mask_truncated_completions
+            index: Rollout(group=index // group_size, ids=completion.ids, columns={})
+            for index, completion in enumerate(completions)
+            if completion.ended or not self._settings.mask_truncated_completions
         }
-        tokens, kl = sum(lengths[index] for index in counted), np.zeros(len(completions))
+        tokens = sum(lengths[index] for index in counted)
+        kl = np.zeros(len(completions))
         if loss.has_kl_in_reward:
-            self._add_log_probs(state, prompts, list(counted.values()), [_OLD, _REFERENCE])
+            self._add_log_probs(model, prompts, list(counted.values()), [_OLD, _REFERENCE])
             for index, rollout in counted.items():
                 kl[index] = np.subtract(rollout["columns"][_OLD], rollout["columns"].pop(_REFERENCE)).sum()
             metrics["kl"] = float(kl.sum() / max(1, tokens))
-        values, own_metrics = loss.advantages(rewards.reshape(*shape, -1), self._rewards.weights, kl.reshape(shape))
+        shape = len(prompts), group_size
+        values, loss_metrics = loss.advantages(rewards.reshape(*shape, -1), self._rewards.weights, kl.reshape(shape))
         advantages = values.ravel().tolist()
         for index, rollout in counted.items():
             rollout["columns"]["advantages"] = advantages[index]
@@ -235,22 +244,25 @@ class _Rounds:
         keeps_all = _REFERENCE in self._scored or len(self._model.losses) > 1
         kept = [rollout for index, rollout in counted.items() if keeps_all or advantages[index]]
         if self._scored and not loss.has_kl_in_reward:
-            self._add_log_probs(state, prompts, kept, self._scored)
-        return _Round(
+            self._add_log_probs(model, prompts, kept, self._scored)
+        metrics |= loss_metrics
+        metrics["completions/skipped_ratio"] = 1 - len(kept) / len(completions)
+        new = _Round(
             prompts=prompts,
             rollouts=kept,
             skipped_tokens=tokens - sum(len(rollout["ids"]) for rollout in kept),
             skipped_completions=len(completions) - len(kept),
-            metrics={**metrics, **own_metrics, "completions/skipped_ratio": 1 - len(kept) / len(completions)},
-        ), advantages
+            metrics=metrics,
+        )
+        return new, advantages
 
     def _add_log_probs(
-        self, state: TrainState, prompts: list[list[int]], rollouts: Sequence[Rollout], names: Sequence[str]
+        self, model: Runner, prompts: list[list[int]], rollouts: Sequence[Rollout], names: Sequence[str]
     ) -> None:
         for microbatch in each_microbatch(self._batcher(prompts, rollouts).arrays):
             owners = microbatch["rollout_ids"] - 1
             for name in names:
-                log_probs = self._model.apply(_READERS[name], state, microbatch)
+                log_probs = model.apply(microbatch, _KEYS[name])
                 for index in np.unique(owners[owners >= 0]):
                     rollouts[index]["columns"][name] = log_probs[owners == index].tolist()
 
@@ -262,17 +274,11 @@ class _Rounds:
 
     def _scorer(self, rows: Sequence[Prompt], turns: Sequence[Turn], step: int) -> Scorer:
         state = TrainerState(step, self._total_steps)
-        return Scorer(rows, turns, state, self._settings.reward_timeout, self._all_columns)
+        return Scorer(rows, turns, state, self._settings.reward_timeout, self._all_columns, self._model)
 
     @functools.cached_property
     def _all_columns(self) -> list[ColumnPath]:
         return columns_of(Prompt.of(self._dataset.examples[number]).columns for number in self._dataset.numbers)
-
-
-_READERS: dict[str, Callable[[Context], jax.Array]] = {
-    _OLD: lambda context: context.preds.scores.log_prob,
-    _REFERENCE: lambda context: context.frozen_preds["reference"].scores.log_prob,
-}
 
 
 def _signal_at(position: Position) -> Signal:
@@ -280,7 +286,7 @@ def _signal_at(position: Position) -> Signal:
     return Signal(**position["signal"]) if "signal" in position else Signal(was_seen=_CONSUMED in position)
 
 
-def _policy_loss(model: CurrentModel) -> PolicyLoss:
+def _policy_loss(model: Runner) -> PolicyLoss:
     found = [loss for loss in model.losses.values() if isinstance(loss, PolicyLoss)]
     if len(found) != 1:
         raise ConfigError(f"Rollouts needs one GRPO or RLOO among train_losses, and there are {len(found)}.")

@@ -5,7 +5,7 @@ import fractions
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from trainer.core.marks import MayChange
 from trainer.data.chat.rows import Row, has_answer, with_empty_answer
 from trainer.data.dataset import Dataset, IndexedFeed
 from trainer.data.example import Example, Tally
-from trainer.data.feed import Batch, Feed, Launch
+from trainer.data.feed import Batch, Feed, Launch, PendingBatch
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.readers import Record
 from trainer.data.tasks.sft import SFT
@@ -22,7 +22,7 @@ from trainer.errors import ConfigError, check_at_least_one
 from trainer.models.decoder.model import as_decoder
 from trainer.rl.scoring import length_metrics
 from trainer.sampling.sampler import Sampler
-from trainer.sampling.settings import SamplingSettings, settings_of
+from trainer.sampling.settings import SamplingSettings
 from trainer.tokens.layout import sequence_layout
 from trainer.tokens.scores import IGNORE_INDEX
 from trainer.train.state import TrainState
@@ -64,8 +64,8 @@ class OnPolicy(SamplingSettings, SFT):
         if not 0 <= self.sampled_share <= 1:
             raise ConfigError(f"sampled_share must be from 0 to 1, not {self.sampled_share}.")
         check_at_least_one(self, "sampling_batch_size")
-        for name in ("num_workers", "model_columns") if self.sampled_share else ():
-            if getattr(self, name):
+        for name in ("num_workers", "model_columns"):
+            if self.sampled_share and getattr(self, name):
                 raise ConfigError(f"{name} needs sampled_share=0, since samples are made just before their update.")
 
     @property
@@ -85,40 +85,31 @@ class OnPolicy(SamplingSettings, SFT):
         return super()._encoder_key(), self.keeps_prompts, self.sampled_share == 1
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Pending(Batch):
-    """The data's own batch, which stands in until the weights are known."""
-
-    sample: Callable[[TrainState], Batch]
-
-
 class _OnPolicyFeed(IndexedFeed):
     """Has the order and the position of an `IndexedFeed`. Samples depend only on those, the seed and the weights."""
 
     _dataset: Dataset[OnPolicy]
 
-    def batches(self, launch: Launch) -> Iterator[Batch]:
-        dataset, size, first = self._dataset, self.batch_size, launch.position.get(_CONSUMED, 0)
-        batcher, sampler, updates = self._batcher(launch), self._sampler(launch), dataset.updates(first)
-        share = fractions.Fraction(dataset.pipeline.sampled_share).limit_denominator()
+    def batches(self, launch: Launch) -> Iterator[Batch | PendingBatch]:
+        dataset, size = self._dataset, self.batch_size
+        batcher, sampler = self._batcher(launch), self._sampler(launch)
+        first = launch.position.get(_CONSUMED, 0)
+        updates = dataset.updates(first)
         for count, start in enumerate(itertools.count(first, size)):
             examples = [self._example(index) for index in updates[count]]
-            lengths = [each.size - len(_prompt(each)) for each in examples]
-            metrics = length_metrics(lengths, [True] * size) | {"completions/sampled_ratio": 0.0}
-            batch = dataclasses.replace(batcher(examples), resume_at={_CONSUMED: start + size}, metrics=metrics)
-            if math.floor((start // size + 1) * share) > math.floor(start // size * share):
-                batch = _Pending(
-                    **vars(batch), sample=functools.partial(self._sample, sampler, batcher, examples, start)
-                )
-            yield batch
+            if launch.updates and self._is_sampled(start // size):
+                yield functools.partial(self._sample, sampler, batcher, examples, start)
+            else:
+                lengths = [example.size - len(_prompt(example)) for example in examples]
+                metrics = length_metrics(lengths, [True] * size) | {"completions/sampled_ratio": 0.0}
+                yield dataclasses.replace(batcher(examples), resume_at={_CONSUMED: start + size}, metrics=metrics)
 
     def check(self, launch: Launch) -> None:
         self._sampler(launch).check([_prompt(self._dataset.examples[number]) for number in self._dataset.numbers])
 
-    def before_update(self, batch: Batch, state: TrainState, launch: Launch) -> Batch:
-        if not isinstance(batch, _Pending):
-            return batch
-        return dataclasses.replace(batch.sample(state), resume_at=batch.resume_at)
+    def _is_sampled(self, update: int) -> bool:
+        share = fractions.Fraction(self._dataset.pipeline.sampled_share).limit_denominator()
+        return math.floor((update + 1) * share) > math.floor(update * share)
 
     def _sample(
         self, sampler: Sampler, batcher: Batcher, examples: Sequence[Example], start: int, state: TrainState
@@ -139,7 +130,8 @@ class _OnPolicyFeed(IndexedFeed):
             ended.append(completion.ended and ids == written)
             lines.append({**texts, "truncated": not ended[-1], "prompt_ids": prompt, "completion_ids": ids})
         metrics = length_metrics(lengths, ended) | {"completions/sampled_ratio": 1.0}
-        return dataclasses.replace(batcher(sampled), metrics=metrics, rollouts=lines)
+        resume_at = {_CONSUMED: start + len(examples)}
+        return dataclasses.replace(batcher(sampled), resume_at=resume_at, metrics=metrics, rollouts=lines)
 
     def _example(self, index: int) -> Example:
         return self._dataset.examples[index].with_values(example_ids=np.int32(index % len(self._dataset.examples)))
@@ -153,11 +145,9 @@ class _OnPolicyFeed(IndexedFeed):
         return pipeline.batcher(self._example(dataset.numbers[0]), sizes, launch.model.shards, dataset.every_example())
 
     def _sampler(self, launch: Launch) -> Sampler:
-        pipeline, model = self._dataset.pipeline, launch.current
-        settings = settings_of(pipeline)
-        return as_decoder(model.module).sampler(
-            pipeline.loaded_tokenizer, precision=model.precision, batch_size=pipeline.sampling_batch_size, **settings
-        )
+        as_decoder(launch.model.module)
+        pipeline = self._dataset.pipeline
+        return launch.model.sampler(pipeline.loaded_tokenizer, pipeline, pipeline.sampling_batch_size)
 
 
 def _prompt(example: Example) -> list[int]:

@@ -14,7 +14,7 @@ from trainer.data.feed import Feed
 from trainer.data.readers import Record
 from trainer.data.tasks.prompts import Prompts
 from trainer.errors import ConfigError, suggest
-from trainer.metrics.rewards import RewardFunction, column_value
+from trainer.generation.scorer import RewardFunction, column_value
 from trainer.rl.feed import RolloutFeed, RoundSettings
 from trainer.rl.reward_model import ModelReward
 from trainer.rl.rewards import check_solution, math_accuracy

@@ -1,29 +1,35 @@
 """A pretrained reward model as a reward function."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from trainer.core import trees
+from trainer.core.context import Context
 from trainer.data.chat.columns import Columns
 from trainer.data.chat.messages import is_assistant
 from trainer.data.chat.prompts import encode_answered
 from trainer.data.chat.tokenizer import Tokenizer
-from trainer.data.chat.tool_calls import calls_of
+from trainer.data.chat.tool_calls import Message, calls_of
 from trainer.data.example import Tally
 from trainer.data.readers import Record
+from trainer.data.runner import Runner
 from trainer.errors import ConfigError
 from trainer.hf import hub
 from trainer.models.decoder.reward import RewardModel
 from trainer.system import devices
-from trainer.tokens.batch import TokenBatch, plain_batch
-from trainer.train.computing import Precision, resolve_precision
+from trainer.train.computing import Precision
+from trainer.train.runner import StepRunner
+from trainer.train.sharding import AXES, ShardingStrategy
 
 __all__ = ["ModelReward"]
+
+Text = str | Sequence[Message]
 
 _LEAST_WIDTH = 32
 
@@ -33,7 +39,8 @@ class ModelReward:
     """Rewards a completion with a decoder's score of the prompt and the completion together.
 
     The model uses its own tokenizer and chat template. It gets the tokens that `trainer.data.Preference` would give
-    it in training. It is loaded whole onto one device when it is first called.
+    it in training, and is loaded when it is first called. Among `train_ds.rewards` it is a frozen model, sharded over
+    the run's mesh like any other. Anywhere else only one host may call it, so it is held whole on one device.
 
     Attributes:
         pretrained: The hub name or folder of a sequence classifier with one label, such as an export of
@@ -47,7 +54,7 @@ class ModelReward:
     pretrained: str
     precision: Precision | None = None
 
-    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float]:
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
         """Returns the score of each completion.
 
         Args:
@@ -65,15 +72,15 @@ class ModelReward:
         widths = np.array([1 << (max(_LEAST_WIDTH, len(ids)) - 1).bit_length() for ids in texts])
         scores = np.zeros(len(texts))
         for width in np.unique(widths):
-            waiting, rows = np.flatnonzero(widths == width), max(1, devices.current().row_tokens // width)
-            for chosen in np.split(waiting, range(rows, len(waiting), rows)):
-                ids = np.full((rows, width), -1, np.int32)
-                for row, index in enumerate(chosen):
-                    ids[row, : len(texts[index])] = texts[index]
-                scores[chosen] = np.asarray(self._score(ids))[: len(chosen)]
+            waiting = np.flatnonzero(widths == width)
+            rows = self._runner.shards * max(1, devices.current().row_tokens // width)
+            for start in range(0, len(waiting), rows):
+                chosen = waiting[start : start + rows]
+                microbatch = _microbatch([texts[index] for index in chosen], rows, width)
+                scores[chosen] = self._runner.apply(microbatch, _rewards)[: len(chosen)]
         return scores.tolist()
 
-    def check(self, prompts: Sequence[Any]) -> None:
+    def check(self, prompts: Sequence[Text]) -> None:
         """Raises unless the model has a reward head and can read these prompts. It loads no weights.
 
         Args:
@@ -85,7 +92,13 @@ class ModelReward:
         for prompt in prompts:
             self._encode(prompt, "" if isinstance(prompt, str) else [{"role": "assistant", "content": ""}], {})
 
-    def _encode(self, prompt: Any, completion: Any, columns: dict[str, Any]) -> list[int]:
+    def _beside(self, model: Runner) -> Self:
+        """A copy that is sharded over the mesh of `model`. Every host has to call it."""
+        sharded = copy.copy(self)
+        vars(sharded)["_runner"] = model.beside(self._model, self.precision)
+        return sharded
+
+    def _encode(self, prompt: Text, completion: Text, columns: dict[str, Any]) -> list[int]:
         if not isinstance(prompt, str) and is_assistant(prompt[-1]) and not calls_of(prompt[-1]):
             prompt = prompt[:-1]  # It is the start of the answer, which the completion includes.
         variables = Columns(Record(columns), Tally()).variables
@@ -103,23 +116,27 @@ class ModelReward:
         return self._model.config.get_text_config().pad_token_id
 
     @functools.cached_property
-    def _score(self) -> Callable[[np.ndarray], jax.Array]:
-        model, dtype = self._model, resolve_precision(self.precision)
-        shapes = jax.eval_shape(
-            lambda: trees.cast_floats(model.init(jax.random.key(0), _batch(np.zeros((1, 1), int))), dtype)
-        )
-        params = model.initial_weights().transform({"params": shapes["params"]})["params"]
-
-        def score(params: trees.Tree, ids: jax.Array) -> jax.Array:
-            with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
-                output: Any = model.apply({"params": params}, _batch(ids))
-            return output.rewards[:, 0, 0]
-
-        return functools.partial(jax.jit(score), params)
+    def _runner(self) -> Runner:
+        return StepRunner.of_frozen(self._model, _OneDevice(), self.precision)
 
 
-def _batch(ids: Any) -> TokenBatch:
-    """One text in each row, with -1 for padding. To the model it is a pair whose completions are empty."""
-    batch = plain_batch(ids.clip(0), ids >= 0)
-    batch["example_mask"] = ids[:, :1] >= 0
-    return batch
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _OneDevice(ShardingStrategy):
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(np.reshape(jax.local_devices()[:1], [1] * len(AXES)), AXES)
+
+
+def _microbatch(texts: Sequence[Sequence[int]], rows: int, width: int) -> dict[str, np.ndarray]:
+    """One text in each row. To the model it is the prompt of a pair whose completions are empty."""
+    names = ("input_ids", "positions", "segment_ids", "branch_ids")
+    batch = {name: np.zeros((rows, width), np.int32) for name in names}
+    for row, ids in enumerate(texts):
+        batch["input_ids"][row, : len(ids)] = ids
+        batch["positions"][row, : len(ids)] = range(len(ids))
+        batch["segment_ids"][row, : len(ids)] = 1
+    return batch | {"example_mask": batch["segment_ids"][:, :1] > 0}
+
+
+def _rewards(context: Context) -> jax.Array:
+    return context.preds.rewards[:, 0, 0]

@@ -202,7 +202,7 @@ class Sampler(SamplingSettings):
         slots, prompt_rows = _round_up(slots, shards), _round_up(prompt_rows, shards)
         return Program(
             model=self.model,
-            settings=SamplingSettings(**settings_of(self) | {"stop": ()}),  # The host looks for stop strings.
+            settings=dataclasses.replace(SamplingSettings(**settings_of(self)), stop=()),  # The host looks for those.
             end_ids=tuple(map(int, self.end_ids)),
             dtype=self.precision or _widest_float(params),
             mesh=mesh,

@@ -14,7 +14,7 @@ from trainer.checkpoints.storage import can_retry_saves
 from trainer.core.context import FROZEN
 from trainer.core.microbatches import each_microbatch
 from trainer.core.trees import Tree
-from trainer.data.feed import Batch, Launch, as_saved
+from trainer.data.feed import Batch, Launch, PendingBatch, as_saved
 from trainer.errors import ConfigError, Interrupted, TrainingError, suggest
 from trainer.runs import export
 from trainer.runs.claim import take_over
@@ -24,7 +24,6 @@ from trainer.runs.migrations import upgraded_note
 from trainer.system import console, files, hosts
 from trainer.train.auxiliaries import AuxiliariesState
 from trainer.train.callbacks import Profile
-from trainer.train.current_model import StepModel
 from trainer.train.interval import Interval
 from trainer.train.plan import Plan
 from trainer.train.prefetch import Placed, prefetched
@@ -149,10 +148,7 @@ class Run:
         }
         cache = RunDirectory(trainer.shared_cache) if trainer.shared_cache else self._directory
         model = self._plan.initial_model(self._state, self._weight_digests, cache.model_columns if cache else None)
-        current = StepModel(self._plan.trainstep)
-        self._launch = Launch(
-            position=self._position, updates=len(steps), total_steps=total, model=model, current=current
-        )
+        self._launch = Launch(position=self._position, updates=len(steps), total_steps=total, model=model)
         self._batches = iter(self._feed.batches(self._launch) if steps else ())
         self._evaluation_data = self._plan.evaluation_data(coming, model)
         model.unload()
@@ -217,9 +213,10 @@ class Run:
             self._write("train", interval.close(examples))
         return news or logs
 
-    def _next_batch(self, batches: Iterator[Placed]) -> Placed:
+    def _next_batch(self, batches: Iterator[Placed | PendingBatch]) -> Placed:
         try:
-            waiting, flops = next(batches)
+            ready = next(batches)
+            waiting, flops = self._receive(ready(self._state)) if callable(ready) else ready
             batch = self._feed.before_update(waiting, self._state, self._launch)
         except Exception:  # The feed may run any code, such as a download that fails.
             if jax.process_count() == 1:  # Saving needs every host, and the others may not have met this error.
@@ -228,7 +225,7 @@ class Run:
         return (batch, flops) if batch.arrays is waiting.arrays else self._place(batch)
 
     def _receive(self, batch: Batch) -> Placed:
-        """Runs ahead of training, on the thread that makes the batches."""
+        """Runs ahead of training, on the thread that makes the batches, unless the batch needs the state."""
         if self._feed.length is None:  # Nobody has seen all of its data.
             for microbatch in each_microbatch(batch.arrays):
                 for part in self._plan.trainstep.bound_model.parts:

@@ -25,10 +25,9 @@ from trainer.system import console, devices
 from trainer.train import coupling
 from trainer.train.auxiliaries import PER_MICROBATCH, AuxiliariesState
 from trainer.train.computing import compiler_options, computing, resolve_precision
-from trainer.train.current_model import StepModel
 from trainer.train.evaluator import Evaluation, ForwardPasses
-from trainer.train.initial_model import InitialWeights
 from trainer.train.initialize import placed_shapes
+from trainer.train.runner import StepRunner
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep, frozen_models_of
 
@@ -95,18 +94,19 @@ class Plan:
 
     def first_batches(self, count: int) -> list[Batch]:
         """On the host, and without the values of the columns that need the model."""
-        if not (batches := list(itertools.islice(self.trainer.datasets.feed.batches(self._dry_launch()), count))):
+        batches = []
+        for batch in itertools.islice(self.trainer.datasets.feed.batches(self._dry_launch()), count):
+            if not isinstance(batch, Batch):
+                when = "While launch.updates is 0, train_ds" if callable(batch) else "train_ds"
+                raise ConfigError(f"{when} must give each batch as a trainer.data.Batch, not a {type(batch).__name__}.")
+            batches.append(batch)
+        if not batches:
             raise DataError("train_ds gives no batch.")
-        if not isinstance(batches[0], Batch):
-            raise ConfigError(
-                f"train_ds must give each batch as a trainer.data.Batch, not a {type(batches[0]).__name__}."
-            )
         return batches
 
     def _dry_launch(self) -> Launch:
         step = self._given_step  # Binding it takes a batch, which this launch is to give.
-        model = InitialWeights(trainstep=step, elem_spec=lambda: self.batch_shapes, wanted_keys=self._wanted_keys)
-        return Launch(position={}, updates=0, model=model, current=StepModel(step))
+        return Launch(position={}, updates=0, model=StepRunner(step, wanted_keys=self._wanted_keys))
 
     @functools.cached_property
     def _wanted_keys(self) -> frozenset[str]:
@@ -223,18 +223,14 @@ class Plan:
 
     def initial_model(
         self, state: TrainState | None, digests: dict[str, str], folder: epath.Path | None = None
-    ) -> InitialWeights:
+    ) -> StepRunner:
         """The model before its first update. If `state` is from then, the weights need not be loaded again."""
-        return InitialWeights(
-            trainstep=self.trainstep,
-            elem_spec=lambda: self.batch_shapes,
-            wanted_keys=self._wanted_keys,
-            folder=folder,
-            loaded=None if state is None or state.step else state,
-            digests=digests,
-        )
+        initial = None
+        if state is not None and not state.step:
+            initial = state.replace(opt_state=None, ema=None, frozen_models={})
+        return StepRunner(self.trainstep, state=initial, wanted_keys=self._wanted_keys, folder=folder, digests=digests)
 
-    def evaluation_data(self, names: Collection[str], model: InitialWeights) -> dict[str, Dataset]:
+    def evaluation_data(self, names: Collection[str], model: StepRunner) -> dict[str, Dataset]:
         """Each evaluator's data with its model columns, whose values are computed only for those in `names`."""
         return {
             name: dataset.pipeline.prepare(dataset, dataset.once() if name in names else [], model)

@@ -9,7 +9,7 @@ import grain
 import jax
 
 from trainer.core.trees import Tree
-from trainer.data.feed import Batch
+from trainer.data.feed import Batch, PendingBatch
 from trainer.errors import DataError
 
 _ONE_THREAD = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
@@ -21,8 +21,8 @@ Placed = tuple[Batch, float]
 
 @contextlib.contextmanager
 def prefetched(
-    batches: Iterator[Batch], count: int, shapes: Tree, place: Callable[[Batch], Placed]
-) -> Iterator[Iterator[Placed]]:
+    batches: Iterator[Batch | PendingBatch], count: int, shapes: Tree, place: Callable[[Batch], Placed]
+) -> Iterator[Iterator[Placed | PendingBatch]]:
     """The first `count` batches. An error in making one is raised when its turn comes, and no sooner."""
     # Small batches come several at a time: handing one over takes longer than a small model's step.
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
@@ -34,7 +34,7 @@ def prefetched(
             for index in range(first, min(count, first + together)):
                 if (batch := next(batches, None)) is None:
                     raise DataError(f"train_ds ended after {index:,} batches, and {count:,} were needed.")
-                group.made.append(place(batch))
+                group.made.append(batch if callable(batch) else place(batch))
         except Exception as error:
             group.error = error
         return group
@@ -46,10 +46,10 @@ def prefetched(
 
 @dataclasses.dataclass
 class _Group:
-    made: list[Placed] = dataclasses.field(default_factory=list)
+    made: list[Placed | PendingBatch] = dataclasses.field(default_factory=list)
     error: Exception | None = None
 
-    def __iter__(self) -> Iterator[Placed]:
+    def __iter__(self) -> Iterator[Placed | PendingBatch]:
         yield from self.made
         if self.error is not None:
             raise self.error

@@ -26,6 +26,7 @@ from trainer.system import console, files
 from trainer.train.initialize import placed_shapes
 from trainer.train.predicting import Predicting
 from trainer.train.results import Results, Step
+from trainer.train.runner import StepRunner
 from trainer.train.sharding import ShardingStrategy, sharding_for_inference
 from trainer.train.trainer import Trainer, build_trainer
 
@@ -94,12 +95,17 @@ class SavedRun:
 
     def predictions(self, inputs: Inputs, step: int, sampling: Mapping[str, Any]) -> Iterator[Any]:
         """Gives what `Trainer.predict` does, one row at a time."""
+        return self._predicting.start(inputs, step, None, sampling)[1]
+
+    def runner(self, step: int) -> StepRunner:
+        """Runs the model after `step` updates, on the devices that are here."""
+        return self._predicting.runner(step)
+
+    @functools.cached_property
+    def _predicting(self) -> Predicting:
         trainer, fields = self.trainer, [override.partition("=")[0] for override in self.overrides]
         keep = [field.removeprefix("train_ds.") for field in fields if field.startswith("train_ds.")]
-        predicting = Predicting(
-            trainer.trainstep, trainer.train_ds, Results(self.directory, trainer.checkpointer), keep
-        )
-        return predicting.start(inputs, step, None, sampling)[1]
+        return Predicting(trainer.trainstep, trainer.train_ds, Results(self.directory, trainer.checkpointer), keep)
 
     def params(self, step: int) -> Tree:
         """All weights after `step` updates, averaged if the run averaged them, and spread over the devices."""

@@ -239,7 +239,7 @@ def test_a_stream_goes_on_from_the_position_that_an_earlier_release_saved(tmp_pa
 
     def batches(position, count):
         model = types.SimpleNamespace(shards=1, wanted_keys=frozenset())
-        return list(data.feed.batches(Launch(position=position, updates=count, model=model, current=None)))
+        return list(data.feed.batches(Launch(position=position, updates=count, model=model)))
 
     stored = {
         "data": "b56b3c4aa6299162c5192cf5",

@@ -14,7 +14,7 @@ from trainer.core.trees import Tree
 from trainer.data import model_columns
 from trainer.data.dataset import Dataset, source_at
 from trainer.data.example import Example, Tally, group_number
-from trainer.data.feed import Batch, Feed, Launch, Position
+from trainer.data.feed import Batch, Feed, Launch, PendingBatch, Position
 from trainer.data.hashing import contents_digest
 from trainer.data.layouts.stacked import records_digest
 from trainer.data.sources import Files
@@ -89,14 +89,6 @@ class DataStream(abc.ABC):
         return (batch.arrays for batch in StreamFeed(self).read(self.batch_maker(shards, {}), {}, None))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Unfilled(Batch):
-    """A batch whose model columns are still to be computed, in its arrays `on_host`."""
-
-    on_host: Tree = None
-    columns: model_columns.Columns = dataclasses.field(default_factory=dict)
-
-
 class StreamFeed(Feed):
     """The feed of a stream. Its position is the number of examples used, and a `Place` in each source."""
 
@@ -122,7 +114,7 @@ class StreamFeed(Feed):
         draws = contents_digest([self._start.examples[index] for index in self._start.once()[0]])
         return files.digest(rows_name, self._start.selection, draws, self.batch_size)
 
-    def batches(self, launch: Launch) -> Iterator[Batch]:
+    def batches(self, launch: Launch) -> Iterator[Batch | PendingBatch]:
         columns = self._pipeline.columns_to_compute(self._start, launch.model)
         blanks = {name: np.zeros(column.shape, np.float32) for name, column in columns.items()}
         make = self._stream.batch_maker(launch.model.shards, blanks)
@@ -135,17 +127,9 @@ class StreamFeed(Feed):
         elif position and not all(can_seek(source.rows) for source in self._sources):
             console.say("The stream can't seek, so the rows that were trained on are read again and skipped.")
         batches = self.read(make, position, launch.updates)
-        return (
-            (_Unfilled(**vars(batch), on_host=batch.arrays, columns=columns) for batch in batches)
-            if columns
-            else batches
-        )
-
-    def before_update(self, batch: Batch, state: Any, launch: Launch) -> Batch:
-        if not isinstance(batch, _Unfilled):
-            return batch
-        model_columns.fill_batch(batch.on_host, batch.columns, launch.model)
-        return dataclasses.replace(batch, arrays=batch.on_host)
+        if not columns:
+            return batches
+        return (functools.partial(model_columns.filled, batch, columns, launch.model) for batch in batches)
 
     def read(self, make: MakeBatch, position: Position, updates: int | None) -> Iterator[Batch]:
         """Gives so many batches from `position` on. Their notes say what was dropped or cut."""

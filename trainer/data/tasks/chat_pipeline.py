@@ -20,9 +20,10 @@ from trainer.data.encoding import Encode, Encoder
 from trainer.data.example import Example, Tally
 from trainer.data.images.prompts import PromptImages
 from trainer.data.layouts.batcher import Batcher
-from trainer.data.prediction import Predictor, TrainedModel
+from trainer.data.prediction import Predictor
 from trainer.data.predictors import generating_predictor
 from trainer.data.readers import Record
+from trainer.data.runner import Runner
 from trainer.data.tasks.chat_encoder import ChatEncoder
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError
@@ -126,7 +127,7 @@ class ChatPipeline(TokenPipeline):
         if self.images:
             self.images.tiling.save(folder)
 
-    def predictor(self, model: TrainedModel) -> Predictor:
+    def predictor(self, model: Runner) -> Predictor:
         """Has the model answer each row's prompt."""
 
         def prompt(record: Record, tally: Tally) -> Sequence[int]:

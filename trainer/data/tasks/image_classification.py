@@ -18,10 +18,11 @@ from trainer.data.images.class_folders import class_records
 from trainer.data.images.reading import image_paths, image_references, read_image
 from trainer.data.labels import LabelSet, choose_labels, class_name, label_text, marks_for_no_label
 from trainer.data.layouts.stacked import as_arrays, in_microbatches, stack
-from trainer.data.prediction import Prediction, Predictor, TrainedModel
+from trainer.data.prediction import Prediction, Predictor
 from trainer.data.predictors import best_label, run_stacked
 from trainer.data.readers import Record
 from trainer.data.record_pipeline import RecordPipeline
+from trainer.data.runner import Runner
 from trainer.data.sources import Files
 from trainer.data.transforms import Transforms
 from trainer.errors import DataError, check_at_least_one
@@ -115,7 +116,7 @@ class ImageClassification(RecordPipeline):
     def collator(self, dataset: Dataset, shards: int) -> Collate:
         return in_microbatches(functools.partial(stack, dataset.examples), self.microbatch_size, dataset.columns)
 
-    def predictor(self, model: TrainedModel) -> Predictor:
+    def predictor(self, model: Runner) -> Predictor:
         size = self.microbatch_size or self.batch_size
 
         def encode(record: Record, tally: Tally) -> tuple[Any, Prediction]:

@@ -11,9 +11,10 @@ from trainer.data.chat.pretokenized import read_sequence
 from trainer.data.chat.prompts import encode_prompt
 from trainer.data.chat.splitting import stream_with_eos
 from trainer.data.example import Example, Tally
-from trainer.data.prediction import Predictor, TrainedModel
+from trainer.data.prediction import Predictor
 from trainer.data.predictors import generating_predictor
 from trainer.data.readers import Record
+from trainer.data.runner import Runner
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.tokens.layout import sequence_layout
 
@@ -48,7 +49,7 @@ class Text(TokenPipeline):
                 tally.count("windows were dropped: no token to train on")
             window = [window[-1], *itertools.islice(tokens, self.max_length - 1)]
 
-    def predictor(self, model: TrainedModel) -> Predictor:
+    def predictor(self, model: Runner) -> Predictor:
         def prompt_ids(record: Record, tally: Tally) -> list[int]:
             record = self._transformed(record)
             return encode_prompt(self.loaded_tokenizer, record.text("prompt" if record.has("prompt") else "text"))

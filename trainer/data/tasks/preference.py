@@ -17,11 +17,11 @@ from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.chat.truncation import TruncationMode, check_truncation_mode
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
-from trainer.data.feed import InitialModel
 from trainer.data.model_columns import ModelColumn, wanted
-from trainer.data.prediction import Prediction, Predictor, TrainedModel
+from trainer.data.prediction import Prediction, Predictor
 from trainer.data.predictors import Output
 from trainer.data.readers import Record
+from trainer.data.runner import Runner
 from trainer.data.tasks.chat_encoder import EMPTIED, ChatEncoder
 from trainer.data.tasks.chat_pipeline import ChatPipeline
 from trainer.data.token_pipeline import TokenPipeline
@@ -159,7 +159,7 @@ class Preference(ChatPipeline):
             extra_columns=self._extra_names,
         )
 
-    def columns_to_compute(self, dataset: Dataset, model: InitialModel) -> Mapping[str, ModelColumn]:
+    def columns_to_compute(self, dataset: Dataset, model: Runner) -> Mapping[str, ModelColumn]:
         check_reference(self.reference_model, self)
         columns = dict(self.model_columns)
         if _REFERENCE not in dataset.examples[0].values:
@@ -175,7 +175,7 @@ class Preference(ChatPipeline):
     def largest_size(self) -> int:
         return 2 * self.max_length  # The limit is on the prompt with one of the two completions.
 
-    def predictor(self, model: TrainedModel) -> Predictor:
+    def predictor(self, model: Runner) -> Predictor:
         """A reward model scores each row's completions. Any other model answers the row's prompt."""
         if _REWARDS not in model.wanted_keys:
             return super().predictor(model)

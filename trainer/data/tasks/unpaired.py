@@ -12,9 +12,10 @@ from trainer.data.chat.pretokenized import is_pretokenized
 from trainer.data.chat.rows import Row, read_pair
 from trainer.data.dataset import Computed, Dataset, Numbers, Order
 from trainer.data.example import Example, Tally
-from trainer.data.feed import Feed, InitialModel
+from trainer.data.feed import Feed
 from trainer.data.model_columns import ModelColumn, wanted
 from trainer.data.readers import Record
+from trainer.data.runner import Runner
 from trainer.data.tasks.preference import check_reference
 from trainer.data.tasks.sft import LABEL_COLUMNS, SFT
 from trainer.errors import ConfigError, DataError
@@ -93,7 +94,7 @@ class Unpaired(SFT):
             )
         return super().feed(train)
 
-    def prepare(self, dataset: Dataset, blocks: Sequence[Numbers], model: InitialModel) -> Dataset:
+    def prepare(self, dataset: Dataset, blocks: Sequence[Numbers], model: Runner) -> Dataset:
         assert dataset.sizes is not None
         partners = np.full(len(dataset.examples), _NO_PARTNER, np.int32)
         if "batch.partner_ids" in model.wanted_keys:
@@ -108,7 +109,7 @@ class Unpaired(SFT):
         )
         return super().prepare(paired, blocks, model)
 
-    def columns_to_compute(self, dataset: Dataset, model: InitialModel) -> Mapping[str, ModelColumn]:
+    def columns_to_compute(self, dataset: Dataset, model: Runner) -> Mapping[str, ModelColumn]:
         check_reference(self.reference_model, self)
         scores = ModelColumn(read=completion_log_probs, shape=(2,), model=self.reference_model)
         return wanted({"reference_log_probs": scores, **self.model_columns}, model)

@@ -7,7 +7,7 @@ import pytest
 
 from trainer.data.tasks.prompts import Prompt
 from trainer.errors import ConfigError, TrainingError
-from trainer.metrics.rewards import Scorer, TrainerState, Turn, columns_of
+from trainer.generation.scorer import Scorer, TrainerState, Turn, columns_of
 
 CHAT = [{"role": "user", "content": "b"}]
 ROWS = [
@@ -82,7 +82,7 @@ def test_async_partial_and_array_functions_work():
         (
             lambda completions: completions[1].strip(),
             TrainingError,
-            r"(?s)mine raised Att.*test_rewards.*\['content'\]",
+            r"(?s)mine raised Att.*\['content'\].*test_scoring.py.*completions\[1\].strip",
         ),
         (lambda answer: [1 / len(str(each)[:-1]) for each in answer], TrainingError, "line 1, with the completion 'x'"),
         (lambda answer: [1 / (len(answer) - 2)], TrainingError, "line 1, line 2; no single completion"),

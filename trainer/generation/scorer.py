@@ -8,13 +8,16 @@ import inspect
 import math
 import numbers
 import reprlib
+import textwrap
 import threading
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from trainer.data.runner import Runner
+from trainer.data.tasks.prompts import Prompt
 from trainer.errors import ConfigError, TrainingError, suggest
 from trainer.system.time_limit import TimeIsUp, time_limit
 
@@ -26,19 +29,6 @@ RewardFunction = Callable[..., Any]
 
 ColumnPath = tuple[str, ...]
 """The name of a column, followed by that of a key if the column holds dictionaries."""
-
-
-class PromptRow(Protocol):
-    """A prompt with the rest of its row, such as a `trainer.data.Prompt`."""
-
-    @property
-    def prompt(self) -> object: ...
-    @property
-    def reference(self) -> object: ...
-    @property
-    def columns(self) -> Mapping[str, object]: ...
-    @property
-    def place(self) -> str: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +64,7 @@ class Scorer:
     - `prompts`, `completions` and `references`: strings, or lists of messages where the prompt is a chat;
     - `completion_ids`, `completion_is_cut` and every other column of the data: lists with an entry for each completion;
     - `trainer_state`, a `TrainerState`;
-    - `log_metric(name, value)` and `log_extra(column, values)`, which fill `logged` and `extra_columns`.
+    - `log_metric(name, value)` and `log_extra(column, values)`, for `take_logged` and `extra_columns`.
 
     A keyword that a function names may also stand for a column as `_column_path` finds it.
 
@@ -84,18 +74,21 @@ class Scorer:
         state: How far the run has come.
         timeout: The seconds that a function may take.
         all_columns: `columns_of` the whole data, if `rows` are only a part of it. A row that lacks one has `None`.
+        model: The run's model, on whose mesh a reward model is put.
     """
 
     def __init__(
         self,
-        rows: Sequence[PromptRow],
+        rows: Sequence[Prompt],
         turns: Sequence[Turn],
         state: TrainerState,
         timeout: float | None = None,
         all_columns: Collection[ColumnPath] = (),
+        model: Runner | None = None,
     ) -> None:
-        self.rows, self.turns, self._timeout = rows, turns, timeout
-        self.logged: dict[str, list[float]] = {}
+        self.rows, self.turns, self.model = rows, turns, model
+        self._timeout = timeout
+        self._logged: dict[str, list[float]] = {}
         self.extra_columns: dict[str, list[object]] = {}
         self._columns = list(dict.fromkeys([*all_columns, *columns_of(row.columns for row in rows)]))
         self._data: dict[str, object] = {
@@ -108,7 +101,7 @@ class Scorer:
             "trainer_state": state,
         }
         self._loggers = {
-            "log_metric": lambda name, value: self.logged.setdefault(name, []).append(float(value)),
+            "log_metric": lambda name, value: self._logged.setdefault(name, []).append(float(value)),
             "log_extra": lambda column, values: self.extra_columns.setdefault(column, []).extend(values),
         }
 
@@ -118,17 +111,19 @@ class Scorer:
         try:
             return self._result(function, inputs, slice(None))
         except (Exception, TimeIsUp) as error:
-            frames = [each for each in traceback.extract_tb(error.__traceback__) if each.name != "interrupt"]
-            own_file = getattr(getattr(function, "__code__", None), "co_filename", None)
-            frame = next((frame for frame in frames[::-1] if frame.filename == own_file), frames[-1])
             if isinstance(error, TimeIsUp):
                 what = f"did not return within {self._timeout:g} seconds"
             else:
                 what = f"raised {type(error).__name__}: {error}"
-            raise TrainingError(
-                f"{name} {what}\n  in {frame.filename}, line {frame.lineno}\n"
-                f"  {self._culprit(function, inputs, error)}{self._hint(error)}"
-            ) from error
+            where = textwrap.indent(traceback.format_exc().rstrip(), "  ")
+            culprit = self._culprit(function, inputs, error)
+            raise TrainingError(f"{name} {what}\n  {culprit}{self._hint(error)}\n{where}") from error
+
+    def take_logged(self) -> dict[str, float]:
+        """The mean of what the functions gave `log_metric` under each name, since this was last called."""
+        means = {name: float(np.mean(values)) for name, values in self._logged.items()}
+        self._logged.clear()
+        return means
 
     def each(self, name: str, result: object) -> np.ndarray:
         """Checks that a function's result has a value for each completion, and returns them with NaN for `None`."""
@@ -172,7 +167,10 @@ class Scorer:
 
     def _result(self, function: RewardFunction, inputs: Mapping[str, object], part: slice) -> object:
         # Each function gets a copy, so one that changes its lists can't change another's score.
-        keywords = {key: copy.deepcopy(each[part]) if isinstance(each, list) else each for key, each in inputs.items()}
+        keywords = dict(inputs)
+        for key, column in inputs.items():
+            if isinstance(column, list):
+                keywords[key] = copy.deepcopy(column[part])
         with time_limit(self._timeout):
             result = function(**keywords)
             if inspect.iscoroutine(result):
@@ -188,10 +186,10 @@ class Scorer:
         for index, row in enumerate(self.rows):
             try:
                 self._result(function, inputs, slice(index, index + 1))
-            except (Exception, TimeIsUp) as own:
-                if repr(own) == repr(error):
+            except (Exception, TimeIsUp) as alone:
+                if repr(alone) == repr(error):
                     return f"for the data's {row.place}, with the completion {self.turns[index].text[:200]!r}"
-                if isinstance(own, TimeIsUp):
+                if isinstance(alone, TimeIsUp):
                     break
         return f"for {self._places}; no single completion does this"
 
