@@ -34,7 +34,7 @@ def test_what_is_not_implemented_is_named(changes, message, tmp_path):
 
 def test_layers_that_reuse_keys_have_no_cache(tmp_path):
     cache = empty_cache(model_with(tmp_path).architecture, 3, 7, "float32")
-    assert {kind: own.keys.shape for kind, own in cache.items()} == {
+    assert {kind: held.keys.shape for kind, held in cache.items()} == {
         "local": (2, 3, 2, 7, 4),
         "global": (1, 3, 2, 7, 8),
     }

@@ -44,7 +44,7 @@ class LazyArray(struct.PyTreeNode):
         raise NotImplementedError
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         """The type that the parameter would have as a plain array."""
         raise NotImplementedError
 
@@ -90,7 +90,7 @@ class Quantized(LazyArray):
         return (*leading, 2 * columns if self.format == "nf4" else columns)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.scales.dtype
 
     def values(self) -> Any:
@@ -117,11 +117,11 @@ def parameters_in(tree: Any) -> list[Any]:
 
 
 def count_parameters(tree: Any) -> int:
-    return sum(each.size for each in parameters_in(tree))
+    return sum(leaf.size for leaf in parameters_in(tree))
 
 
 def quantized_in(tree: Any) -> list[Quantized]:
-    return [each for each in parameters_in(tree) if isinstance(each, Quantized)]
+    return [leaf for leaf in parameters_in(tree) if isinstance(leaf, Quantized)]
 
 
 def regrouped(tree: Any) -> Any:
@@ -139,7 +139,8 @@ def _to_int8(weights: Any) -> tuple[Any, Any]:
 
 
 def _to_nf4(weights: Any) -> tuple[Any, Any]:
-    xp, (*leading, rows, columns) = weights.__array_namespace__(), weights.shape
+    xp = weights.__array_namespace__()
+    *leading, rows, columns = weights.shape
     magnitudes = xp.pad(abs(weights).reshape(-1, rows * columns), ((0, 0), (0, -rows * columns % BLOCK)))
     largest = magnitudes.reshape(len(magnitudes), -1, BLOCK).max(-1)
     # A block may run on into the next row. Its scale is then repeated for shorter groups, which rows do hold whole.

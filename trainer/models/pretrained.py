@@ -5,7 +5,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import flax.linen as nn
 import jax
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 __all__ = ["Pretrained"]
+
+HfConfig: TypeAlias = "PreTrainedConfig"  # transformers is slow to import.
 
 _LORA_FIELDS = ("lora_rank", "lora_alpha", "lora_targets", "frozen_dtype")
 _NOT_SETTINGS = ("_name_or_path", "transformers_version")
@@ -129,7 +131,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         return self.source_config()
 
     @property
-    def config(self) -> "PreTrainedConfig":
+    def config(self) -> HfConfig:
         """The checkpoint's transformers config, with room for the added tokens. It is shared, so don't change it."""
         source = self.source_config()
         if (kind := source.get("model_type")) not in self.model_types():
@@ -349,7 +351,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             return {}
         return {path: Weight(leaf) for path, leaf in params.items() if is_adapter(path) or self._in_full(path)}
 
-    def _parsed(self, config: Mapping[str, Any]) -> "PreTrainedConfig":
+    def _parsed(self, config: Mapping[str, Any]) -> HfConfig:
         try:
             return _parse_config(json.dumps(config))
         except Exception as error:  # transformers validates with exception classes of several libraries.
@@ -436,7 +438,7 @@ def _any_layer(names: WeightNames, name: str) -> str:
 
 
 @functools.lru_cache(maxsize=32)
-def _parse_config(text: str) -> "PreTrainedConfig":
+def _parse_config(text: str) -> HfConfig:
     import transformers
 
     def decoded(value: dict[str, Any]) -> Any:

@@ -28,7 +28,7 @@ class CausalModel(Protocol):
         """Raises if the model can't continue one of the prompts by so many tokens."""
 
     def empty_cache(self, rows: int, places: int, dtype: str) -> Tree:
-        """A cache, or a dictionary with one for each kind of layer. Its arrays are `[layers, rows, heads, ...]`."""
+        """A dictionary with a cache for each kind of layer. Its arrays are `[layers, rows, heads, ...]`."""
 
     def apply(self, variables: Tree, *args: Any, method: str) -> Any: ...
 
@@ -159,7 +159,7 @@ class Program:
 
 def _map_kinds(function: Callable[..., Tree], *caches: Tree) -> Tree:
     """Applies a function to the cache of each kind of layer."""
-    return jax.tree.map(function, *caches, is_leaf=lambda node: not isinstance(node, dict))
+    return {kind: function(*(cache[kind] for cache in caches)) for kind in sorted(caches[0])}
 
 
 def row_axes(mesh: Mesh | None) -> tuple[str, ...]:

@@ -3,8 +3,10 @@
 import dataclasses
 from typing import Any, Self
 
-from trainer.core.trees import Tree
+import flax.linen as nn
+
 from trainer.models.decoder.mixers import Mixer
+from trainer.models.layers.basic import LayerNorm, RMSNorm
 from trainer.models.layers.rope import Rope
 
 
@@ -116,8 +118,12 @@ class Architecture:
     @property
     def projected_heads(self) -> dict[str, int]:
         """The projections from a layer's input into attention's heads, and the number of heads of each."""
-        own = () if self.keys_from else ("k_proj",) if self.values_from_keys else ("k_proj", "v_proj")
-        return {"q_proj": self.heads * (1 + self.gated_attention)} | dict.fromkeys(own, self.key_heads)
+        heads = {"q_proj": 2 * self.heads if self.gated_attention else self.heads}
+        if not self.keys_from:
+            heads["k_proj"] = self.key_heads
+            if not self.values_from_keys:
+                heads["v_proj"] = self.key_heads
+        return heads
 
     @property
     def projected_width(self) -> int:
@@ -138,7 +144,7 @@ class Architecture:
     def layer_numbers(self) -> dict[str, tuple[int, ...]]:
         """The layers of each kind."""
         order = self.order
-        return {name: tuple(n for n, each in enumerate(order) if each == name) for name in dict.fromkeys(order)}
+        return {name: tuple(n for n, kind in enumerate(order) if kind == name) for name in dict.fromkeys(order)}
 
     @property
     def mixture(self) -> Mixture | None:
@@ -149,6 +155,10 @@ class Architecture:
     def active_mlp_width(self) -> int:
         """The inner sizes of the MLP and of the experts that a token passes through in one layer, summed."""
         return self.mlp_width + (self.experts.top_k * self.experts.width if self.experts else 0)
+
+    @property
+    def mlp_matrices(self) -> int:
+        return 3 if self.gated_mlp else 2
 
     def by_kind(self) -> dict[str, "Architecture"]:
         """For each kind, the architecture of a decoder that has only those layers. This is what a layer reads."""
@@ -165,12 +175,8 @@ class Architecture:
             for name, numbers in self.layer_numbers.items()
         }
 
-
-def with_only_kind(architecture: Architecture, tree: Tree) -> dict[str, Tree]:
-    """Parameters and caches are held by kind only if there are several. This puts them by kind in either case."""
-    return tree if architecture.order[0] else {"": tree}
-
-
-def without_only_kind(by_kind: dict[str, Tree]) -> Tree:
-    """The inverse of `with_only_kind`."""
-    return by_kind.get("", by_kind)
+    def norm(self, name: str) -> nn.Module:
+        """Adds a norm of this architecture's type to the calling module."""
+        if self.layer_norm:
+            return LayerNorm(self.epsilon, name=name)
+        return RMSNorm(self.epsilon, self.norm_offset, name=name)

@@ -1,27 +1,28 @@
 """The key-value cache of a decoder, and attention from one new token in each row to what the cache holds.
 
-A model with several kinds of layer has a cache for each kind, by name. A kind without attention has a `State`, with
-the same methods as a `Cache`. A kind that uses another's keys and values has no cache.
+Each kind of layer has its own, and a kind that uses another's keys and values has none. A kind without attention has a
+`State`, with the same methods as a `Cache`.
 
 Shapes: L layers, R rows of S places, P prompts of W places, N rows that share a prompt, K key heads, G query heads for
 each of those, D head size.
 """
 
-from typing import Any, NamedTuple, Self
+import dataclasses
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from trainer.core.trees import Tree
-from trainer.models.decoder.architecture import Architecture, without_only_kind
+from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.states import State
-from trainer.models.kernels.plain_attention import MASKED, product
+from trainer.models.kernels import Heads, Sinks
+from trainer.models.kernels.plain_attention import MASKED
+from trainer.models.kernels.products import product
 from trainer.models.kernels.soft_cap import capped
 from trainer.system import devices
-
-__all__ = ["Cache"]
+from trainer.tokens.mask import Tokens
 
 
 class Cache(NamedTuple):
@@ -44,7 +45,8 @@ class Cache(NamedTuple):
         # With an index for every axis but the last, the compiler writes in place and keeps the cache's layout.
         layers, _, heads, _ = jnp.indices(new.keys.shape[:-1], sparse=True)
         index = (layers, rows[:, None], heads, places[:, None])
-        keys, values = (old.at[index].set(x, mode="drop") for old, x in zip(self[:2], new[:2], strict=True))
+        keys = self.keys.at[index].set(new.keys, mode="drop")
+        values = self.values.at[index].set(new.values, mode="drop")
         return self._replace(keys=keys, values=values)
 
     def started(self, prompts: "Cache", starts: jax.Array, sources: jax.Array) -> Self:
@@ -56,13 +58,39 @@ class Cache(NamedTuple):
         return self._replace(prompts=prompts, readers=readers)
 
 
-class CacheView(NamedTuple):
-    """What one layer knows of its kind's cache. `rows` and `places` say where each of the batch's tokens will go."""
+Caches = dict[str, Cache | State]
+"""The cache of each kind of layer."""
 
-    cache: Any
-    layer: jax.Array
+
+def empty_cache(architecture: Architecture, rows: int, places: int, dtype: DTypeLike) -> Caches:
+    caches: Caches = {}
+    for kind, arch in architecture.by_kind().items():
+        if arch.mixer:
+            caches[kind] = State.empty(arch.mixer, arch.depth, rows, dtype)
+        elif not arch.keys_from:
+            shape = (arch.depth, rows, arch.key_heads, places, arch.head_size)
+            caches[kind] = Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+    return caches
+
+
+def precision_of(cache: Caches) -> jnp.dtype:
+    """The narrowest type in a cache is the one to compute in. A running state may be held in a wider one."""
+    floats = (leaf.dtype for leaf in jax.tree.leaves(cache) if jnp.issubdtype(leaf.dtype, jnp.floating))
+    return min(floats, key=lambda dtype: dtype.itemsize)
+
+
+Stored = TypeVar("Stored", Cache, State)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CacheView(Generic[Stored]):
+    """What a layer knows of its kind's cache."""
+
+    cache: Stored
+    layer: jax.Array | int
     """The layer's index among those of its kind."""
     rows: jax.Array
+    """Like `places`, it says where each of the batch's tokens will go."""
     places: jax.Array
     positions: jax.Array
 
@@ -71,24 +99,23 @@ class CacheView(NamedTuple):
         """Whether the batch is the next token of each row. Otherwise it holds prompts, and the cache is not read."""
         return self.positions.shape[1] == 1
 
+    def of_layer(self, layer: jax.Array | int) -> "CacheView[Stored]":
+        return dataclasses.replace(self, layer=layer)
 
-def empty_cache(architecture: Architecture, rows: int, places: int, dtype: DTypeLike) -> Tree:
-    kinds = {kind: arch for kind, arch in architecture.by_kind().items() if not arch.keys_from}
-    return without_only_kind({kind: _empty(arch, rows, places, dtype) for kind, arch in kinds.items()})
-
-
-def _empty(arch: Architecture, rows: int, places: int, dtype: DTypeLike) -> Cache | State:
-    """The cache of one kind of layer."""
-    if arch.mixer:
-        return State.empty(arch.mixer, arch.depth, rows, dtype)
-    shape = (arch.depth, rows, arch.key_heads, places, arch.head_size)
-    return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+    def written(self, new: Stored) -> Stored:
+        """Returns the cache with what all its layers made of the batch."""
+        return self.cache.written(new, self.rows, self.places)
 
 
-def precision_of(cache: Tree) -> jnp.dtype:
-    """The narrowest type in a cache is the one to compute in. A running state may be held in a wider one."""
-    floats = (leaf.dtype for leaf in jax.tree.leaves(cache) if jnp.issubdtype(leaf.dtype, jnp.floating))
-    return min(floats, key=lambda dtype: dtype.itemsize)
+def views_of(caches: Caches, tokens: Tokens, slot: jax.Array | int | None) -> dict[str, CacheView]:
+    """The view of each kind's first layer. `slot` is as in `DecoderStack`."""
+    if slot is None:
+        rows = jnp.where(tokens.segment > 0, tokens.segment - 1, jnp.iinfo(jnp.int32).max)  # Padding is left out.
+        places = tokens.position
+    else:
+        rows = jnp.arange(len(tokens.place))[:, None]
+        places = jnp.reshape(slot, (-1, 1)) + tokens.place
+    return {kind: CacheView(cache, 0, rows, places, tokens.position) for kind, cache in caches.items()}
 
 
 class _Softmax(NamedTuple):
@@ -101,18 +128,18 @@ class _Softmax(NamedTuple):
 
 
 def attend_to_cache(
-    cached: CacheView, window: jax.Array, query: jax.Array, new: Cache, sinks: jax.Array | None, cap: float | None
-) -> jax.Array:
+    cached: CacheView[Cache], window: jax.Array, query: Heads, new: Cache, sinks: Sinks | None, cap: float | None
+) -> Heads:
     """One scaled query in each row, [R, 1, K * G, D], attends to its own token, its row and the row's prompt.
 
     `new` holds the token's own key and value [R, K, 1, D], which the cache does not have yet.
     """
-    cache, layer, _, place, position = cached
+    cache, layer, place, position = cached.cache, cached.layer, cached.places, cached.positions
     query, new = jax.tree.map(_beside_weights, (query, new))
     grouped = query.reshape(len(query), 1, new.keys.shape[1], -1, query.shape[-1])
     peak = capped(product("rnkgd,rknd->rnkg", grouped, new.keys), cap)
-    own_value = jnp.broadcast_to(new.values[:, None], grouped.shape).astype(jnp.float32)
-    state = _Softmax(grouped, peak, jnp.ones_like(peak), own_value)
+    new_value = jnp.broadcast_to(new.values[:, None], grouped.shape).astype(jnp.float32)
+    state = _Softmax(grouped, peak, jnp.ones_like(peak), new_value)
     visible = jnp.minimum(position, window - 1)
     state = _add_keys(state, cache, layer, place - visible, place, cap)
 
@@ -134,7 +161,7 @@ def _beside_weights(x: jax.Array) -> jax.Array:
 
 
 def _add_keys(
-    state: _Softmax, cache: Cache, layer: jax.Array, first: jax.Array, end: jax.Array, cap: float | None
+    state: _Softmax, cache: Cache, layer: jax.Array | int, first: jax.Array, end: jax.Array, cap: float | None
 ) -> _Softmax:
     """Adds the places from `first` up to `end` [R, N]. It reads them in blocks, and only the blocks that are in use."""
     _, rows, heads, length, head_size = cache.keys.shape
@@ -143,7 +170,8 @@ def _add_keys(
     def add_block(block: jax.Array | int, state: _Softmax) -> _Softmax:
         start = jnp.minimum(block * size, length - size)  # The last block may overlap the one before.
         keys, values = (
-            jax.lax.dynamic_slice(x, (layer, 0, 0, start, 0), (1, rows, heads, size, head_size))[0] for x in cache[:2]
+            jax.lax.dynamic_slice(x, (layer, 0, 0, start, 0), (1, rows, heads, size, head_size))[0]
+            for x in (cache.keys, cache.values)
         )
         places = start + jnp.arange(size)
         allowed = (places >= jnp.maximum(first, block * size)[..., None]) & (places < end[..., None])
@@ -155,4 +183,6 @@ def _add_keys(
         total = kept * state.total + weights.sum(-1)
         return _Softmax(state.query, peak, total, kept[..., None] * state.weighted_values + added)
 
-    return add_block(0, state) if size == length else jax.lax.fori_loop(0, -(-end.max() // size), add_block, state)
+    if size == length:
+        return add_block(0, state)
+    return jax.lax.fori_loop(0, -(-end.max() // size), add_block, state)

@@ -5,21 +5,22 @@ Whatever the checkpoint's layout, the parameters have Mixtral's names: `w1` is t
 """
 
 import functools
-from typing import Any
+from collections.abc import Mapping
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from trainer.core import trees
-from trainer.core.quantized import LazyArray, is_lazy
-from trainer.core.trees import Tree
+from trainer.core.quantized import LazyArray, is_lazy, values_of
 from trainer.models.decoder import remat
 from trainer.models.decoder.architecture import Mixture
 from trainer.models.kernels import choice
-from trainer.models.layers.basic import activation, parameter
+from trainer.models.layers.basic import Hidden, activation, parameter
+from trainer.models.layers.weights import Held, Params
 from trainer.system import placement
 
 _TILE_SIZES = (128, 64, 32, 16)
@@ -36,7 +37,7 @@ class _InStack(LazyArray):
         return self.stack.shape[1:]
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> jnp.dtype:
         return self.stack.dtype
 
     def values(self) -> jax.Array:
@@ -48,14 +49,20 @@ class _InStack(LazyArray):
         return self.stack.reshape(-1, *self.shape[1:]), all_sizes.ravel()
 
 
-def with_experts_in_place(weights: Tree, stacks: Tree, layer: jax.Array) -> Tree:
+def with_experts_in_place(weights: Params, stacks: Params, layer: jax.Array) -> Params:
     """Points a layer's experts to their stacks, for sampling. A slice would copy them all for every token."""
 
-    def replace(path: jax.tree_util.KeyPath, own: Any, stack: Any) -> Any:
+    def replace(path: jax.tree_util.KeyPath, weight: Held, stack: jax.Array) -> Held:
         is_matrix = trees.matches(trees.path_name(path), ["*experts.w[123]"])
-        return _InStack(stack, layer) if is_matrix and not is_lazy(own) else own
+        return _InStack(stack, layer) if is_matrix and not is_lazy(weight) else weight
 
     return jax.tree.map_with_path(replace, weights, stacks, is_leaf=is_lazy)
+
+
+def experts_kernel(mixture: Mixture, width: int, dtype: DTypeLike) -> str:
+    """Chooses the grouped product for one device's share of the experts' inner size."""
+    shares = placement.size_of(placement.dividing(("tp",), mixture.width))
+    return choice.grouped_product(dtype, width, mixture.width // shares)
 
 
 class Experts(nn.Module):
@@ -63,21 +70,20 @@ class Experts(nn.Module):
     activation: str
 
     @nn.compact
-    def __call__(self, x: jax.Array, choices: jax.Array, shares: jax.Array) -> jax.Array:
+    def __call__(self, x: Hidden, choices: jax.Array, shares: jax.Array) -> Hidden:
         """Applies each token's chosen experts [R, W, k] to it, and sums their outputs with these shares [R, W, k]."""
         count, inner, width = self.mixture.count, self.mixture.width, x.shape[-1]
-        axes = placement.dividing(("tp",), inner)
-        whole, tp = PartitionSpec(), axes or None
+        whole, tp = PartitionSpec(), placement.dividing(("tp",), inner) or None
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("w1", "w3"), (count, inner, width))
         shapes["w2"] = (count, width, inner)
         splits = {"w1": PartitionSpec(None, tp), "w3": PartitionSpec(None, tp), "w2": PartitionSpec(None, None, tp)}
         if self.mixture.biased:
             shapes |= dict.fromkeys(("b1", "b3"), (count, inner))
             splits |= dict.fromkeys(("b1", "b3"), PartitionSpec(None, tp))
-        weights: dict[str, Any] = {name: parameter(self, name, shape).astype(x.dtype) for name, shape in shapes.items()}
+        weights: dict[str, jax.Array | _InStack]
+        weights = {name: parameter(self, name, shape).astype(x.dtype) for name, shape in shapes.items()}
 
-        own_inner = inner // placement.size_of(axes)
-        kernel = "loops" if self.is_initializing() else choice.grouped_product(x.dtype, width, own_inner)
+        kernel = "loops" if self.is_initializing() else experts_kernel(self.mixture, width, x.dtype)
         if kernel != "ragged" and not placement.open_axes():  # On a GPU, `ragged` would run every layer's experts.
             weights |= {name: held for name, held in self.variables["params"].items() if isinstance(held, _InStack)}
         mlps = functools.partial(self._mlps, kernel)
@@ -88,7 +94,9 @@ class Experts(nn.Module):
         return (outputs * shares[..., None]).sum(-2).astype(x.dtype)
 
     @nn.nowrap
-    def _mlps(self, kernel: str, x: jax.Array, choices: jax.Array, weights: dict[str, Any]) -> jax.Array:
+    def _mlps(
+        self, kernel: str, x: Hidden, choices: jax.Array, weights: Mapping[str, jax.Array | _InStack]
+    ) -> jax.Array:
         """Returns one device's part of each chosen expert's output, [1, R, W, k, D]."""
         count = self.mixture.count
         # A tile is at most half of an expert's fair share, so that padding adds a quarter on average.
@@ -99,14 +107,15 @@ class Experts(nn.Module):
         rows = jnp.zeros((most_rows, x.shape[-1]), x.dtype).at[slots].set(x[..., None, :], unique_indices=True)
 
         def project(rows: jax.Array, name: str) -> jax.Array:
-            own = weights[name]
-            groups = own.as_groups(sizes) if isinstance(own, _InStack) else (own, sizes)
+            matrices = weights[name]
+            groups = matrices.as_groups(sizes) if isinstance(matrices, _InStack) else (matrices, sizes)
             return choice.grouped_function(kernel)(rows, *groups, tile)
 
         gate, up = checkpoint_name(project(rows, "w1"), remat.GATE), checkpoint_name(project(rows, "w3"), remat.UP)
         if self.mixture.biased:
             owners = (jnp.arange(most_rows)[:, None] >= sizes.cumsum()).sum(-1)
-            gate, up = gate + _rows_of(weights["b1"], owners), up + _rows_of(weights["b3"], owners)
+            gate += _rows_of(values_of(weights["b1"]), owners)
+            up += _rows_of(values_of(weights["b3"]), owners)
         return project(self._gated(gate, up), "w2").at[slots].get(unique_indices=True)[None]
 
     @nn.nowrap

@@ -11,33 +11,32 @@ from jax.ad_checkpoint import checkpoint_name
 from trainer.models.decoder import remat
 from trainer.models.decoder.architecture import Architecture, Mixture
 from trainer.models.decoder.experts import Experts
-from trainer.models.decoder.norms import norm
-from trainer.models.layers import Linear, activation, parameter
+from trainer.models.layers.basic import Hidden, Linear, activation, parameter
 
 
-def feed_forward(arch: Architecture, x: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+def feed_forward(arch: Architecture, x: Hidden, residual: Hidden) -> tuple[Hidden, jax.Array | None]:
     """Adds its modules to the calling layer. `x` is `residual` after its norm.
 
-    Returns the output [R, W, D] and, with experts, the router's float32 logits [R, W, E].
+    Returns the output and, with experts, the router's float32 logits [R, W, E].
     """
     if (mixture := arch.experts) is None:
         return Mlp(arch, name="mlp")(x), None
     if not mixture.beside_mlp:
         return MixtureOfExperts(arch, mixture, name=mixture.name)(x)
-    logits, *routing = ScaledRouter(mixture, arch.epsilon, name="router")(residual)
-    own_input = norm(arch, "pre_feedforward_layernorm_2")(residual)
-    mixed = Experts(mixture, arch.activation, name="experts")(own_input, *routing)
-    dense = norm(arch, "post_feedforward_layernorm_1")(Mlp(arch, name="mlp")(x))
-    return dense + norm(arch, "post_feedforward_layernorm_2")(mixed), logits
+    logits, choices, shares = ScaledRouter(mixture, arch.epsilon, name="router")(residual)
+    normed = arch.norm("pre_feedforward_layernorm_2")(residual)
+    mixed = Experts(mixture, arch.activation, name="experts")(normed, choices, shares)
+    dense = arch.norm("post_feedforward_layernorm_1")(Mlp(arch, name="mlp")(x))
+    return dense + arch.norm("post_feedforward_layernorm_2")(mixed), logits
 
 
 class Mlp(nn.Module):
     architecture: Architecture
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Hidden) -> Hidden:
         arch, activate = self.architecture, activation(self.architecture.activation)
-        gate: jax.Array | None
+        gate: Hidden | None
         if arch.fused_gate:
             gate, up = jnp.split(Linear(2 * arch.mlp_width, arch.mlp_bias, name="gate_up_proj")(x), 2, axis=-1)
         else:
@@ -55,7 +54,7 @@ class MixtureOfExperts(nn.Module):
     mixture: Mixture
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, x: Hidden) -> tuple[Hidden, jax.Array]:
         arch, mixture = self.architecture, self.mixture
         logits = _scores(self, "gate", mixture.count, x)
         if mixture.biased:
@@ -74,9 +73,10 @@ class ScaledRouter(nn.Module):
     epsilon: float
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def __call__(self, x: Hidden) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns the logits, the choices and their shares."""
-        x, count, width = x.astype(jnp.float32), self.mixture.count, x.shape[-1]
+        count, width = self.mixture.count, x.shape[-1]
+        x = x.astype(jnp.float32)
         x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon) * width**-0.5
         logits = _scores(self, "proj", count, x * parameter(self, "scale", (width,), nn.initializers.ones))
         choices, shares = _choose(self.mixture, logits)
@@ -84,7 +84,7 @@ class ScaledRouter(nn.Module):
         return logits, choices, shares * factors[choices]
 
 
-def _scores(module: nn.Module, name: str, count: int, x: jax.Array) -> jax.Array:
+def _scores(module: nn.Module, name: str, count: int, x: Hidden) -> jax.Array:
     """A product in float32. It is not a `Linear`, so that its matrix gets no adapter and is never quantized."""
     matrix = parameter(module, name, (count, x.shape[-1]))
     return jnp.einsum("rwd,ed->rwe", x.astype(jnp.float32), matrix.astype(jnp.float32))

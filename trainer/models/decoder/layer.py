@@ -1,35 +1,29 @@
 """One layer of a decoder. It sees only the tokens that its own device has."""
 
+from typing import NamedTuple
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from trainer.core.trees import Tree
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.cache import Cache, CacheView
 from trainer.models.decoder.feed_forward import feed_forward
-from trainer.models.decoder.layer_inputs import gated_input
-from trainer.models.decoder.norms import norm
 from trainer.models.decoder.recurrent import Lineage, mixer
 from trainer.models.decoder.self_attention import SelfAttention, View
-from trainer.models.layers import parameter
+from trainer.models.decoder.states import State
+from trainer.models.layers.basic import Hidden, Linear, activation, parameter
 from trainer.system import devices
 from trainer.system.placement import Axes
 
 
-def _row_major(x: jax.Array) -> jax.Array:
-    return with_layout_constraint(x, Layout(major_to_minor=(0, 1, 2))) if devices.current().pins_layout else x
+class LayerOutput(NamedTuple):
+    """What a layer gives beside the hidden states."""
 
-
-def _block_input(arch: Architecture, norm_name: str, x: jax.Array) -> jax.Array:
-    return norm(arch, norm_name)(_row_major(x)) if arch.norm_inputs else _row_major(x)
-
-
-def _block_output(arch: Architecture, norm_name: str, y: jax.Array) -> jax.Array:
-    y = norm(arch, norm_name)(y) if arch.norm_outputs else y
-    # In 16 bits, the scale itself would be rounded, the same way in every layer.
-    return y if arch.residual_scale == 1 else (y.astype(jnp.float32) * arch.residual_scale).astype(y.dtype)
+    router_logits: jax.Array | None
+    """[R, W, experts]"""
+    to_cache: Cache | State | None
 
 
 class Layer(nn.Module):
@@ -41,26 +35,59 @@ class Layer(nn.Module):
     @nn.compact
     def __call__(
         self,
-        x: jax.Array,
+        x: Hidden,
         view: View | Lineage,
         cached: CacheView | None,
-        own_input: jax.Array | None,
+        layer_input: Hidden | None,
         reused: Cache | None,
-    ) -> tuple[jax.Array, Tree]:
+    ) -> tuple[Hidden, LayerOutput]:
+        """`layer_input` is this layer's embedding of the tokens, and `reused` an earlier layer's keys and values."""
         arch = self.architecture
-        y = _block_input(arch, "input_layernorm", x)
-        if isinstance(view, Lineage):
-            y, new = mixer(arch, self.sequence_axes)(y, view, cached)
-        else:
-            y, new = SelfAttention(arch, self.kernel, self.sequence_axes, name="self_attn")(y, view, cached, reused)
-        x += _block_output(arch, "post_attention_layernorm", y)
 
-        y = _block_input(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm", x)
-        y, router_logits = feed_forward(arch, y, x)
-        x += _block_output(arch, "post_feedforward_layernorm", y)
+        normed = _entering(arch, "input_layernorm", x)
+        attended, to_cache = self._attend(normed, view, cached, reused)
+        x += _leaving(arch, "post_attention_layernorm", attended)
 
-        if own_input is not None:
-            x += gated_input(arch, x, own_input)
+        # Checkpoints with no norm after attention give its name to the norm before the MLP.
+        normed = _entering(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm", x)
+        transformed, router_logits = feed_forward(arch, normed, residual=x)
+        x += _leaving(arch, "post_feedforward_layernorm", transformed)
+
+        if layer_input is not None:
+            x += _gated_input(arch, x, layer_input)
         if arch.layer_scalar:
             x *= parameter(self, "layer_scalar", (1,), nn.initializers.ones).astype(x.dtype)
-        return x, (router_logits, new)
+        return x, LayerOutput(router_logits, to_cache)
+
+    @nn.nowrap
+    def _attend(
+        self, x: Hidden, view: View | Lineage, cached: CacheView | None, reused: Cache | None
+    ) -> tuple[Hidden, Cache | State | None]:
+        """Runs attention, or the mixer that this kind of layer has in its place."""
+        if isinstance(view, Lineage):
+            return mixer(self.architecture, self.sequence_axes)(x, view, cached)
+        attention = SelfAttention(self.architecture, self.kernel, self.sequence_axes, name="self_attn")
+        return attention(x, view, cached, reused)
+
+
+def _entering(arch: Architecture, norm_name: str, x: Hidden) -> Hidden:
+    """The input of attention or of the MLP: the hidden states, after a norm if the architecture has one there."""
+    if devices.current().pins_layout:
+        x = with_layout_constraint(x, Layout(major_to_minor=(0, 1, 2)))
+    return arch.norm(norm_name)(x) if arch.norm_inputs else x
+
+
+def _leaving(arch: Architecture, norm_name: str, y: Hidden) -> Hidden:
+    """What attention or the MLP adds to the hidden states: its output, after any norm and scale."""
+    if arch.norm_outputs:
+        y = arch.norm(norm_name)(y)
+    if arch.residual_scale != 1:  # In 16 bits, the scale itself would be rounded, the same way in every layer.
+        y = (y.astype(jnp.float32) * arch.residual_scale).astype(y.dtype)
+    return y
+
+
+def _gated_input(arch: Architecture, x: Hidden, layer_input: Hidden) -> Hidden:
+    """What a layer of Gemma 4 adds to the hidden states for its own embedding of the tokens."""
+    gate = activation(arch.activation)(Linear(arch.layer_input_width, use_bias=False, name="per_layer_input_gate")(x))
+    projected = Linear(arch.width, use_bias=False, name="per_layer_projection")(gate * layer_input)
+    return arch.norm("post_per_layer_input_norm")(projected)

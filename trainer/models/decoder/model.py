@@ -11,19 +11,19 @@ from flax import struct
 
 from trainer import losses
 from trainer.core.marks import MayChange
-from trainer.core.trees import Tree
 from trainer.errors import ConfigError, DataError, ModelError, suggest
 from trainer.hf import hub
 from trainer.hf.weight_names import WeightNames
 from trainer.losses.base import Loss
 from trainer.models.decoder import remat, work
-from trainer.models.decoder.cache import empty_cache
+from trainer.models.decoder.cache import Caches, empty_cache
+from trainer.models.decoder.experts import experts_kernel
 from trainer.models.decoder.families import FAMILIES, MULTIMODAL, Architecture, Family, architecture_of, family_of
 from trainer.models.decoder.families.multimodal import placeholder_ids
 from trainer.models.decoder.self_attention import attention_kernel
-from trainer.models.decoder.stack import SHARDING_RULES, DecoderStack
+from trainer.models.decoder.stack import SHARDING_RULES, DecoderStack, StackOutput
 from trainer.models.kernels import choice
-from trainer.models.layers.basic import Embed
+from trainer.models.layers.basic import Embed, Hidden, ShardingRule
 from trainer.models.layers.logits import LazyLogits
 from trainer.models.pretrained import Pretrained
 from trainer.sampling.prompt import TokenPrompt
@@ -99,8 +99,8 @@ class DecoderBase(Pretrained, kw_only=True):
 
     def check_tokens(self, spec: TokenSpec) -> None:
         spec.check_positions(self.max_positions, self.pretrained)
-        is_own = self.pretrained is not None and spec.tokenizer == self.pretrained
-        if spec.vocab_size > (size := self.architecture.vocab_size) and not is_own:
+        is_its_tokenizer = self.pretrained is not None and spec.tokenizer == self.pretrained
+        if spec.vocab_size > (size := self.architecture.vocab_size) and not is_its_tokenizer:
             raise ConfigError(f"The tokenizer has {spec.vocab_size} tokens, but the model's vocab_size is {size}.")
         super().check_tokens(spec)
         if (placeholders := self._placeholders()) and spec.pixels_per_token is not None:
@@ -113,8 +113,7 @@ class DecoderBase(Pretrained, kw_only=True):
 
     def check_microbatch(self, microbatch: TokenBatch) -> None:
         super().check_microbatch(microbatch)
-        if found := [token for token in self._placeholders() if token in microbatch.get("input_ids", ())]:
-            raise self._unfilled(f"the id {found[0]}")
+        self._refuse_placeholders(microbatch.get("input_ids", ()))
 
     def model_types(self) -> Sequence[str]:
         return [*FAMILIES, *MULTIMODAL]
@@ -125,7 +124,7 @@ class DecoderBase(Pretrained, kw_only=True):
         weight = self.aux_loss_scale * mixture.balancing
         return {"load_balancing": losses.LoadBalancing(top_k=mixture.top_k, weight=weight)}
 
-    def sharding_rules(self) -> Sequence[tuple[str, Any]]:
+    def sharding_rules(self) -> Sequence[ShardingRule]:
         return SHARDING_RULES
 
     def has_independent_rows(self) -> bool:
@@ -141,14 +140,13 @@ class DecoderBase(Pretrained, kw_only=True):
         """Names the kernels that one kind of layer uses."""
         kernels = [] if arch.mixer else [f"{attention_kernel(arch, self.attention, dtype)} attention"]
         if arch.experts:
-            inner = arch.experts.width // placement.size_of(placement.dividing(("tp",), arch.experts.width))
-            kernels.append(f"{choice.grouped_product(dtype, arch.width, inner)} grouped product")
+            kernels.append(f"{experts_kernel(arch.experts, arch.width, dtype)} grouped product")
         return kernels
 
     def weight_names(self) -> WeightNames:
         names, arch = self.family.names, self.architecture
         # A checkpoint may hold projections for layers that use another's keys and values.
-        reusing = [n for kind, own in arch.by_kind().items() if own.keys_from for n in arch.layer_numbers[kind]]
+        reusing = [n for name, kind in arch.by_kind().items() if kind.keys_from for n in arch.layer_numbers[name]]
         carried = (*names.carried, *(f"layers.{number}.self_attn.[kv]_*" for number in sorted(reusing)))
         return dataclasses.replace(names, kinds=arch.layer_numbers, carried=carried)
 
@@ -163,6 +161,11 @@ class DecoderBase(Pretrained, kw_only=True):
         """The tokens that stand for inputs which this model doesn't read, such as images."""
         return placeholder_ids(self.config) if self.config.model_type in MULTIMODAL else []
 
+    def _refuse_placeholders(self, ids: Sequence[int] | jax.Array) -> None:
+        for token in self._placeholders():
+            if token in ids:
+                raise self._unfilled(f"the id {token}")
+
     def _unfilled(self, token: str) -> DataError:
         return DataError(
             f"The data holds {token}, which stands for an image, a video or a sound, but {type(self).__name__} "
@@ -174,7 +177,7 @@ class DecoderBase(Pretrained, kw_only=True):
 class LanguageModel(DecoderBase, kw_only=True):
     """A decoder that predicts tokens. A subclass has `cached_logits`, through which it is sampled."""
 
-    def empty_cache(self, rows: int, places: int, dtype: str) -> Tree:
+    def empty_cache(self, rows: int, places: int, dtype: str) -> Caches:
         """Returns the cache that `cached_logits` takes, for `rows` sequences of up to `places` tokens."""
         return empty_cache(self.architecture, rows, places, dtype)
 
@@ -197,8 +200,7 @@ class LanguageModel(DecoderBase, kw_only=True):
 
     def check_prompt(self, prompt: TokenPrompt) -> None:
         """Raises a `DataError` if a token of the prompt stands for an input that the model would not get."""
-        if found := [token for token in self._placeholders() if token in prompt.ids]:
-            raise self._unfilled(f"the id {found[0]}")
+        self._refuse_placeholders(prompt.ids)
 
     @nn.nowrap
     def sampler(self, tokenizer: Detokenizer | None = None, **settings: Any) -> Sampler:
@@ -215,6 +217,18 @@ class LanguageModel(DecoderBase, kw_only=True):
         ends = [*named, *tokenizer.turn_end_ids, tokenizer.eos_id] if tokenizer else named
         settings.setdefault("end_ids", sorted({end for end in ends if end is not None}))
         return Sampler(model=self, tokenizer=tokenizer, **settings)
+
+    def output_table(self) -> jax.Array:
+        """Returns the table `[vocabulary, D]` that turns hidden states into logits."""
+        raise NotImplementedError
+
+    def _logits(self, hidden: Hidden) -> LazyLogits:
+        arch = self.architecture
+        return LazyLogits(hidden * arch.logit_scale, self.output_table(), arch.logit_cap, self.padding_rows)
+
+    def _next_logits(self, output: StackOutput) -> tuple[jax.Array, Caches]:
+        assert output.cache is not None
+        return self._logits(output.hidden[:, -1]).compute(), output.cache
 
 
 class Decoder(LanguageModel, kw_only=True):
@@ -262,7 +276,8 @@ class Decoder(LanguageModel, kw_only=True):
         self.model = DecoderStack(arch, self.remat, self.unroll, self.attention)
         self.lm_head = None if arch.tied_embeddings else Embed(arch.vocab_size, arch.width)
         if self.pretrained and self.is_initializing():
-            self._table()  # The head is loaded and exported even if a wrapping module reads only the hidden states.
+            # The head is loaded and exported even if a wrapping module reads only the hidden states.
+            self.output_table()
 
     def __call__(self, batch: TokenBatch, train: bool = False) -> DecoderOutput:
         """Scores the labels of a packed batch in the causal layout. Dropout is always off."""
@@ -283,32 +298,25 @@ class Decoder(LanguageModel, kw_only=True):
         self.check_length(input_ids.shape[1])
         return self._logits(self.model(plain_batch(input_ids, attention_mask)).hidden).compute()
 
-    def cached_logits(self, batch: TokenBatch, cache: Tree, slot: jax.Array | int | None) -> tuple[jax.Array, Tree]:
+    def cached_logits(self, batch: TokenBatch, cache: Caches, slot: jax.Array | int | None) -> tuple[jax.Array, Caches]:
         """One step of sampling: stores the tokens in the cache, and computes the logits after the last of them.
 
         Args:
             batch: Either whole prompts, or the next token of each of the R rows.
-            cache: The keys and values so far, `[layers, R, key heads, slots, head size]`. It sets the precision.
-                With several kinds of layer, it is a dictionary that has a cache for each kind.
+            cache: The keys and values so far, from `empty_cache`. It sets the precision.
             slot: Where in the cache the first token goes: one number, or one for each row. With None, the prompts are
                 packed, and the one with segment id `i` goes to row `i - 1`.
 
         Returns:
             Float32 logits `[R, vocabulary]`, and the cache with the new tokens.
         """
-        output = self.model(batch, cache=cache, slot=slot)
-        return self._logits(output.hidden[:, -1]).compute(), output.cache
+        return self._next_logits(self.model(batch, cache=cache, slot=slot))
 
     def training_flops(self, microbatch: TokenBatch) -> float:
-        return work.training_flops(
-            self.architecture, microbatch, trains_weights=not self.is_frozen("model.norm.weight")
-        )
+        trains_weights = not self.is_frozen("model.norm.weight")
+        return work.training_flops(self.architecture, microbatch, trains_weights=trains_weights)
 
-    def _logits(self, hidden: jax.Array) -> LazyLogits:
-        arch = self.architecture
-        return LazyLogits(hidden * arch.logit_scale, self._table(), arch.logit_cap, self.padding_rows)
-
-    def _table(self) -> jax.Array:
+    def output_table(self) -> jax.Array:
         return (self.lm_head or self.model.embed_tokens).weight
 
     def weight_names(self) -> WeightNames:

@@ -17,7 +17,7 @@ from trainer.models.decoder.cache import CacheView
 from trainer.models.decoder.mixers import DeltaNet, ShortConv
 from trainer.models.decoder.states import State
 from trainer.models.kernels import delta_rule
-from trainer.models.layers import Linear, RMSNorm, activation, parameter
+from trainer.models.layers.basic import Hidden, Linear, RMSNorm, activation, parameter
 from trainer.system import placement
 from trainer.system.placement import Axes
 from trainer.tokens import ancestry
@@ -36,7 +36,8 @@ class Lineage(NamedTuple):
 
     @classmethod
     def of(cls, mask: CausalMask, taps: int) -> Self:
-        parents, rows, line = ancestry.parents(mask.keys), jnp.arange(len(mask.keys.place)), [mask.queries.place]
+        parents, rows = ancestry.parents(mask.keys), jnp.arange(len(mask.keys.place))
+        line = [mask.queries.place]
         while len(line) < taps:
             line.insert(0, ancestry.at_places(parents, rows[:, None], line[0], ancestry.NOBODY))
         return cls(mask.keys, jnp.stack(line, -1))
@@ -57,7 +58,7 @@ class CausalConv(nn.Module):
     sequence_axes: Axes
 
     @nn.compact
-    def __call__(self, x: jax.Array, lineage: Lineage, cached: CacheView | None) -> tuple[jax.Array, jax.Array | None]:
+    def __call__(self, x: Hidden, lineage: Lineage, cached: CacheView[State] | None) -> tuple[Hidden, jax.Array | None]:
         """Maps [R, W, C] to the same. With a cache, it also returns each of its rows' last inputs, [P, C, T - 1]."""
         weight = parameter(self, "weight", (x.shape[-1], 1, lineage.line.shape[-1]))[:, 0].astype(jnp.float32)
         recent = None
@@ -67,11 +68,12 @@ class CausalConv(nn.Module):
         else:
             # In float32, since a prompt's last tokens get the sum of a gradient from every completion.
             whole, rows = placement.whole_rows(x, self.sequence_axes).astype(jnp.float32), jnp.arange(len(x))[:, None]
-            inputs = [*(ancestry.at_places(whole, rows, own) for own in jnp.unstack(lineage.line, axis=-1)[:-1]), x]
+            *ancestors, _ = jnp.unstack(lineage.line, axis=-1)
+            inputs = [*(ancestry.at_places(whole, rows, places) for places in ancestors), x]
             if cached is not None:
                 row, place = _ends(lineage, cached)
                 recent = ancestry.at_places(x, row[:, None], lineage.line[row, place, 1:]).swapaxes(1, 2)
-        y = jnp.asarray(sum(weight[:, tap] * each for tap, each in enumerate(inputs)))
+        y = jnp.asarray(sum(weight[:, tap] * values for tap, values in enumerate(inputs)))
         if self.use_bias:
             y += parameter(self, "bias", x.shape[-1:], nn.initializers.zeros)
         return y.astype(x.dtype), recent
@@ -83,7 +85,7 @@ class GatedConv(nn.Module):
     sequence_axes: Axes
 
     @nn.compact
-    def __call__(self, x: jax.Array, lineage: Lineage, cached: CacheView | None) -> tuple[jax.Array, State | None]:
+    def __call__(self, x: Hidden, lineage: Lineage, cached: CacheView[State] | None) -> tuple[Hidden, State | None]:
         sizes = self.sizes
         projected = checkpoint_name(Linear(sizes.projected, sizes.bias, name="in_proj")(x), remat.HEADS)
         in_gate, out_gate, y = jnp.split(projected, 3, axis=-1)
@@ -98,14 +100,15 @@ class GatedDeltaNet(nn.Module):
     sequence_axes: Axes
 
     @nn.compact
-    def __call__(self, x: jax.Array, lineage: Lineage, cached: CacheView | None) -> tuple[jax.Array, State | None]:
+    def __call__(self, x: Hidden, lineage: Lineage, cached: CacheView[State] | None) -> tuple[Hidden, State | None]:
         arch = self.architecture
-        y, gate, rate, interval = (checkpoint_name(each, remat.HEADS) for each in self._project(x))
+        y, gate, rate, interval = (checkpoint_name(part, remat.HEADS) for part in self._project(x))
         y, recent = CausalConv(False, self.sequence_axes, name="conv1d")(y, lineage, cached)
         inputs = self._inputs(activation(arch.activation)(y), rate.astype(jnp.float32), interval.astype(jnp.float32))
         if cached is None:
             y, memory = delta_rule.on_devices(inputs, lineage.tokens, self.sequence_axes), None
         elif cached.is_decoding:
+            assert cached.cache.memory is not None
             y, memory = delta_rule.step(jax.tree.map(lambda x: x[:, 0], inputs), cached.cache.memory[cached.layer])
         else:
             y, memory = delta_rule.over_rows(inputs, lineage.tokens, _ends(lineage, cached))
@@ -114,7 +117,7 @@ class GatedDeltaNet(nn.Module):
         return checkpoint_name(mixed, remat.MIXED), _updated(lineage, cached, recent, memory)
 
     @nn.nowrap
-    def _project(self, x: jax.Array) -> list[jax.Array]:
+    def _project(self, x: Hidden) -> list[jax.Array]:
         """Returns the queries, keys and values as one array, the output's gate, and each head's rate and interval."""
         sizes = self.sizes
         if not sizes.fused:
@@ -151,7 +154,7 @@ class GatedDeltaNet(nn.Module):
         )
 
 
-def _ends(lineage: Lineage, cached: CacheView) -> tuple[jax.Array, jax.Array]:
+def _ends(lineage: Lineage, cached: CacheView[State]) -> tuple[jax.Array, jax.Array]:
     """For each row of the cache, the row and the place in the batch of its prompt's last token, or `NOBODY`."""
     is_real = lineage.tokens.segment != 0
     numbers = jnp.where(is_real, jnp.arange(is_real.size).reshape(is_real.shape), ancestry.NOBODY)
@@ -162,7 +165,7 @@ def _ends(lineage: Lineage, cached: CacheView) -> tuple[jax.Array, jax.Array]:
 
 
 def _updated(
-    lineage: Lineage, cached: CacheView | None, recent: jax.Array | None, memory: jax.Array | None
+    lineage: Lineage, cached: CacheView[State] | None, recent: jax.Array | None, memory: jax.Array | None
 ) -> State | None:
     """The layer's state in every row of the cache. Rows that have no token in the batch keep what they had."""
     if cached is None or recent is None:
@@ -171,4 +174,4 @@ def _updated(
     if cached.is_decoding:
         return new
     has_prompt = _ends(lineage, cached)[1] != ancestry.NOBODY
-    return jax.tree.map(lambda own, old: jax.vmap(jnp.where)(has_prompt, own, old[cached.layer]), new, cached.cache)
+    return jax.tree.map(lambda ours, old: jax.vmap(jnp.where)(has_prompt, ours, old[cached.layer]), new, cached.cache)

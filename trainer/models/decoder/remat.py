@@ -29,7 +29,8 @@ def kept(
     room = _room(architecture, tokens, row_width, itemsize) / (tokens * itemsize) - inputs
     names = []
     for name, width in widths.items():
-        if (room := room - width) < 0:
+        room -= width
+        if room < 0:
             break
         names.append(name)
     return tuple(names)
@@ -39,10 +40,10 @@ def describe(architecture: Architecture, names: tuple[str, ...]) -> str:
     widths = _all_widths(architecture)
     if len(names) == len(widths):
         return "no rematerialization"
+    if not names:
+        return "full rematerialization"
     share = sum(widths[name] for name in names) / sum(widths.values())
-    return (
-        f"layers keep {share:.0%} of their products and compute the rest again" if names else "full rematerialization"
-    )
+    return f"layers keep {share:.0%} of their products and compute the rest again"
 
 
 def _all_widths(architecture: Architecture) -> dict[str, int]:
@@ -55,24 +56,30 @@ def _all_widths(architecture: Architecture) -> dict[str, int]:
 
 def _input_width(arch: Architecture) -> int:
     """Returns the size of what one layer always keeps for one token."""
-    return arch.width + arch.layer_input_width + 2 * arch.key_heads * arch.head_size * bool(arch.keys_from)
+    reused_keys = 2 * arch.key_heads * arch.head_size if arch.keys_from else 0
+    return arch.width + arch.layer_input_width + reused_keys
 
 
 def _widths(arch: Architecture) -> dict[str, int]:
     """Returns the size of each value for one token in one layer. The most expensive to recompute come first."""
-    outputs = (arch.experts.top_k + bool(arch.mlp_width)) if arch.experts else int(arch.norm_outputs)
+    if arch.experts:
+        outputs = arch.experts.top_k
+        if arch.mlp_width:
+            outputs += 1
+    else:
+        outputs = 1 if arch.norm_outputs else 0
     return {
         ATTENDED: 0 if arch.mixer else arch.mixed_width,
         DOWN: outputs * arch.width,
         HEADS: arch.projected_width,
         MIXED: arch.width,
         UP: arch.active_mlp_width,
-        GATE: arch.active_mlp_width * arch.gated_mlp,
+        GATE: arch.active_mlp_width if arch.gated_mlp else 0,
     }
 
 
 def _layer_weights(arch: Architecture) -> int:
-    mlp = (2 + arch.gated_mlp) * (arch.mlp_width + (arch.experts.count * arch.experts.width if arch.experts else 0))
+    mlp = arch.mlp_matrices * (arch.mlp_width + (arch.experts.count * arch.experts.width if arch.experts else 0))
     attention = arch.projected_width + arch.mixed_width
     return arch.width * (attention + mlp + 2 * arch.layer_input_width)
 
@@ -83,7 +90,8 @@ def _room(arch: Architecture, tokens: int, row_width: int, itemsize: int) -> flo
     # LoRA is chosen to save memory, so by default it doesn't spend much memory on speed.
     limit = _MODEST_BYTES if here.spare_bytes is None or here.frozen_share > _MOSTLY_FROZEN else math.inf
     kinds = arch.by_kind().values()
-    weights, values = [_layer_weights(kind) for kind in kinds], max(sum(_widths(kind).values()) for kind in kinds)
+    weights = [_layer_weights(kind) for kind in kinds]
+    values = max(sum(_widths(kind).values()) for kind in kinds)
     # This layer's whole weights and the next of each kind, with their gradients, and this layer's in float32 too; a
     # layer's values and their gradients.
     layer = (max(weights) + sum(weights)) * 2 * itemsize + 4 * max(weights) + 4 * tokens * values * itemsize

@@ -32,9 +32,9 @@ class State(NamedTuple):
     def started(self, prompts: Self, starts: jax.Array, sources: jax.Array) -> Self:
         """Gives each row that `starts` a copy of the row `sources` [R] of the prompts, or zeros if there is none."""
 
-        def start(own: jax.Array, shared: jax.Array) -> jax.Array:
+        def start(old: jax.Array, shared: jax.Array) -> jax.Array:
             copies = shared.at[:, sources].get(mode="fill", fill_value=0)
-            return jnp.where(starts.reshape(-1, *[1] * (own.ndim - 2)), copies, own)
+            return jnp.where(starts.reshape(-1, *[1] * (old.ndim - 2)), copies, old)
 
         return jax.tree.map(start, self, prompts)
 

@@ -21,7 +21,7 @@ def training_flops(architecture: Architecture, microbatch: TokenBatch, *, trains
 def _weights_used(arch: Architecture) -> int:
     """The weights that one layer multiplies a token with."""
     attention = arch.projected_width + arch.mixed_width
-    mlp = (2 + arch.gated_mlp) * arch.active_mlp_width
+    mlp = arch.mlp_matrices * arch.active_mlp_width
     return arch.width * (attention + mlp + 3 * arch.layer_input_width)
 
 

@@ -13,6 +13,7 @@ from trainer.models.encoder.modernbert import ModernBertShape, ModernBertStack, 
 from trainer.models.encoder.stack import EncoderShape, EncoderStack
 from trainer.models.layers import Linear
 from trainer.models.layers.rope import Rope
+from trainer.models.pretrained import HfConfig
 
 __all__ = ["ENCODER_FAMILIES", "SEQUENCES", "SPANS", "TOKENS", "EncoderFamily"]
 
@@ -24,7 +25,7 @@ SEQUENCES, TOKENS, SPANS = "ForSequenceClassification", "ForTokenClassification"
 class EncoderFamily:
     class_prefix: str
     base_prefix: str
-    shape: Callable[[Any], EncoderShape]
+    shape: Callable[[HfConfig], EncoderShape]
     stack: Callable[..., nn.Module] = EncoderStack
     pooler: Callable[[Any, jax.Array], jax.Array]
     """The hidden layer of a head, as a function of the shape and the encoder's output."""
@@ -44,7 +45,7 @@ def _refuse(settings: Mapping[str, Any], **implemented: Any) -> None:
             raise ModelError(f"The model's config sets {name}={settings[name]!r}, which is not implemented.")
 
 
-def _shared(config: Any) -> dict[str, Any]:
+def _shared(config: HfConfig) -> dict[str, Any]:
     _refuse(vars(config), is_causal=False)
     return {
         "vocab_size": config.vocab_size,
@@ -56,7 +57,7 @@ def _shared(config: Any) -> dict[str, Any]:
     }
 
 
-def _bert(config: Any) -> EncoderShape:
+def _bert(config: HfConfig) -> EncoderShape:
     _refuse(vars(config), position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
     head_dropout = config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout
     return EncoderShape(
@@ -74,7 +75,7 @@ def _bert(config: Any) -> EncoderShape:
     )
 
 
-def _distilbert(config: Any) -> EncoderShape:
+def _distilbert(config: HfConfig) -> EncoderShape:
     # `sinusoidal_pos_embds` says only how the table of positions was first filled. The checkpoint holds it either way.
     return EncoderShape(
         **_shared(config),
@@ -91,14 +92,14 @@ def _distilbert(config: Any) -> EncoderShape:
     )
 
 
-def _roberta(config: Any) -> EncoderShape:
+def _roberta(config: HfConfig) -> EncoderShape:
     if config.pad_token_id is None:
         raise ModelError("The model's config sets pad_token_id=None, but its positions are counted from that id.")
     shape = _bert(config)
     return dataclasses.replace(shape, positions_follow_padding=True, pooler_input_dropout=shape.pooled_dropout)
 
 
-def _modernbert(config: Any) -> EncoderShape:
+def _modernbert(config: HfConfig) -> EncoderShape:
     head_size = config.hidden_size // config.num_attention_heads
     _refuse(vars(config), head_dim=head_size)
 

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core.marks import MayChange
@@ -18,7 +17,7 @@ from trainer.hf import hub
 from trainer.hf.weight_names import WeightNames
 from trainer.models.encoder.families import ENCODER_FAMILIES, SEQUENCES, SPANS, TOKENS, EncoderFamily
 from trainer.models.encoder.stack import EncoderShape
-from trainer.models.layers.basic import Linear
+from trainer.models.layers.basic import Hidden, Linear, ShardingRule, linear_rules
 from trainer.models.pretrained import Pretrained
 from trainer.system import console, files
 from trainer.tokens.batch import TokenBatch, slot_mask
@@ -27,9 +26,8 @@ from trainer.tokens.spec import TokenSpec
 __all__ = ["SequenceClassifier", "SpanPredictor", "TokenClassifier"]
 
 _PADDING_LOGIT = -1e4
-_SHARDING_RULES = (
-    *((f"*.{name}.weight", PartitionSpec("tp", "fsdp")) for name in ("query", "key", "value", "qkv", "up")),
-    *((f"*.{name}.weight", PartitionSpec("fsdp", "tp")) for name in ("attention_output", "down")),
+_SHARDING_RULES = linear_rules(
+    split_outputs=("query", "key", "value", "qkv", "up"), split_inputs=("attention_output", "down")
 )
 
 
@@ -82,7 +80,7 @@ class _Encoder(Pretrained, kw_only=True):
         in_base = {**family.layers(self.config.num_hidden_layers), **family.outside_layers}
         # A head's hidden layer suits any labels, but its output layer is read only if the whole head is kept.
         kept = list(head.values())[: None if self.keeps_head else -1]
-        dropped = {name for each in family.heads.values() for name in each.values()}.difference(kept)
+        dropped = {name for modules in family.heads.values() for name in modules.values()}.difference(kept)
         return WeightNames(
             stacked=("layer",),
             renames={
@@ -111,7 +109,7 @@ class _Encoder(Pretrained, kw_only=True):
         spec.check_positions(self.shape.max_length, self.pretrained)
         super().check_tokens(spec)
 
-    def sharding_rules(self) -> Sequence[tuple[str, Any]]:
+    def sharding_rules(self) -> Sequence[ShardingRule]:
         return _SHARDING_RULES
 
     @property
@@ -119,7 +117,7 @@ class _Encoder(Pretrained, kw_only=True):
         return self.family.heads[self.task]
 
     @nn.nowrap
-    def _encode(self, batch: TokenBatch, train: bool) -> jax.Array:
+    def _encode(self, batch: TokenBatch, train: bool) -> Hidden:
         return self.family.stack(self.shape, self.remat, name="base")(batch, train)
 
     @nn.nowrap
@@ -256,6 +254,6 @@ class SpanPredictor(_Encoder, kw_only=True):
         logits = Linear(2, name="qa_outputs")(features)
         in_slot, steps = slot_mask(batch), jnp.arange(logits.shape[1])
         places = jnp.minimum(in_slot.argmax(-1)[..., None] + steps, len(steps) - 1)
-        own = jax.vmap(lambda row, row_places: row[row_places])(logits, places)
-        own = jnp.where((steps < in_slot.sum(-1, keepdims=True))[..., None], own, _PADDING_LOGIT)
-        return {"start_logits": own[..., 0], "end_logits": own[..., 1]}
+        by_slot = jax.vmap(lambda row, row_places: row[row_places])(logits, places)
+        by_slot = jnp.where((steps < in_slot.sum(-1, keepdims=True))[..., None], by_slot, _PADDING_LOGIT)
+        return {"start_logits": by_slot[..., 0], "end_logits": by_slot[..., 1]}

@@ -1,13 +1,15 @@
 """The body of ModernBERT over packed rows: rotary positions, local and global layers, norms first, and a gated MLP."""
 
 import dataclasses
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from trainer.models.encoder.stack import EncoderShape
-from trainer.models.layers import Embed, LayerNorm, Linear, activation, dense_attention, stacked
+from trainer.models.encoder.stack import EncoderLayer, EncoderShape
+from trainer.models.layers import Embed, LayerNorm, Linear, activation, stacked
+from trainer.models.layers.basic import Hidden
 from trainer.models.layers.rope import Rope, rotate
 from trainer.tokens.batch import TokenBatch
 
@@ -34,34 +36,33 @@ class ModernBertShape(EncoderShape):
         return LayerNorm(self.epsilon, use_bias=self.norm_bias, name=name)
 
 
-class _Layer(nn.Module):
+class _Carry(NamedTuple):
+    hidden: Hidden
+    layer: jax.Array
+    """The number of the next layer."""
+
+
+class _ModernBertLayer(EncoderLayer):
     shape: ModernBertShape
-    train: bool
     has_attention_norm: bool = True
 
     @nn.compact
-    def __call__(
-        self, carry: tuple[jax.Array, jax.Array], masks: jax.Array, tables: jax.Array
-    ) -> tuple[tuple[jax.Array, jax.Array], None]:
-        """`carry` has the hidden states and this layer's number. `masks` and `tables` are global first, then local."""
-        shape, (x, number) = self.shape, carry
-        kind = jnp.array(shape.is_local, jnp.int32)[number]
-
-        def drop(values: jax.Array, rate: float) -> jax.Array:
-            return nn.Dropout(rate, deterministic=not self.train)(values)
+    def __call__(self, carry: _Carry, masks: jax.Array, tables: jax.Array) -> tuple[_Carry, None]:
+        """`masks` and the rotary `tables` have the global one first, and then the local one."""
+        shape, x = self.shape, carry.hidden
+        kind = jnp.array(shape.is_local, jnp.int32)[carry.layer]
 
         normed = shape.norm("attention_norm")(x) if self.has_attention_norm else x
         fused = Linear(3 * shape.width, shape.attention_bias, name="qkv")(normed)
         query, key, value = jnp.split(fused.reshape(*x.shape[:2], 3 * shape.heads, -1), 3, axis=2)
         query, key = rotate(query, tables[kind]), rotate(key, tables[kind])
-        dropout = nn.Dropout(shape.attention_dropout, deterministic=not self.train)
-        mixed = dense_attention(query, key, value, masks[kind], scale=query.shape[-1] ** -0.5, dropout=dropout)
-        attended = Linear(shape.width, shape.attention_bias, name="attention_output")(mixed.reshape(x.shape))
-        x += drop(attended, shape.attention_output_dropout)
+        x += self.attend(query, key, value, masks[kind], use_bias=shape.attention_bias)
 
-        gate, up = jnp.split(Linear(2 * shape.mlp_width, shape.mlp_bias, name="up")(shape.norm("mlp_norm")(x)), 2, -1)
-        inner = drop(activation(shape.activation)(gate) * up, shape.mlp_dropout)
-        return (x + Linear(shape.width, shape.mlp_bias, name="down")(inner), number + 1), None
+        normed = shape.norm("mlp_norm")(x)
+        gate, up = jnp.split(Linear(2 * shape.mlp_width, shape.mlp_bias, name="up")(normed), 2, -1)
+        inner = self.dropout(shape.mlp_dropout)(activation(shape.activation)(gate) * up)
+        x += Linear(shape.width, shape.mlp_bias, name="down")(inner)
+        return _Carry(x, carry.layer + 1), None
 
 
 class ModernBertStack(nn.Module):
@@ -71,7 +72,7 @@ class ModernBertStack(nn.Module):
     remat: bool = False
 
     @nn.compact
-    def __call__(self, batch: TokenBatch, train: bool) -> jax.Array:
+    def __call__(self, batch: TokenBatch, train: bool) -> Hidden:
         shape, segments, positions = self.shape, batch["segment_ids"], batch["positions"]
         together = segments[:, :, None] == segments[:, None]
         masks = jnp.stack([together, together & (abs(positions[:, :, None] - positions[:, None]) <= shape.reach)])
@@ -79,12 +80,13 @@ class ModernBertStack(nn.Module):
         x = Embed(shape.vocab_size, shape.width, shape.padding_id, name="word_embeddings")(batch["input_ids"])
         x = nn.Dropout(shape.dropout, deterministic=not train)(shape.norm("embeddings_norm")(x))
         # The first layer lacks a norm, so it can't be stacked with the others.
-        first = (nn.remat(_Layer) if self.remat else _Layer)(shape, train, has_attention_norm=False, name="first_layer")
-        carry, _ = first((x, jnp.int32(0)), masks, tables)
+        layer = nn.remat(_ModernBertLayer) if self.remat else _ModernBertLayer
+        first = layer(shape, train, has_attention_norm=False, name="first_layer")
+        carry, _ = first(_Carry(x, jnp.int32(0)), masks, tables)
         if shape.depth > 1:
-            others = stacked(_Layer, shape.depth - 1, remat=self.remat)(shape, train, name="layer")
+            others = stacked(_ModernBertLayer, shape.depth - 1, remat=self.remat)(shape, train, name="layer")
             carry, _ = others(carry, masks, tables)
-        return shape.norm("final_norm")(carry[0])
+        return shape.norm("final_norm")(carry.hidden)
 
 
 def prediction_head(shape: ModernBertShape, x: jax.Array) -> jax.Array:

@@ -6,7 +6,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from trainer.models.kernels import Heads
 from trainer.models.layers import Embed, LayerNorm, Linear, activation, dense_attention, stacked
+from trainer.models.layers.basic import Hidden
 from trainer.tokens.batch import TokenBatch
 
 __all__ = ["EncoderShape", "EncoderStack"]
@@ -44,27 +46,38 @@ class EncoderShape:
         return self.max_positions - ((self.padding_id or 0) + 1 if self.positions_follow_padding else 0)
 
 
-class _Layer(nn.Module):
+class EncoderLayer(nn.Module):
+    """What the layers of all families have in common. Flax numbers the dropouts, so their order decides their keys."""
+
     shape: EncoderShape
     train: bool
 
-    @nn.compact
-    def __call__(self, x: jax.Array, allowed: jax.Array) -> tuple[jax.Array, None]:
+    @nn.nowrap
+    def dropout(self, rate: float) -> nn.Dropout:
+        return nn.Dropout(rate, deterministic=not self.train)
+
+    @nn.nowrap
+    def attend(self, query: Heads, key: Heads, value: Heads, allowed: jax.Array, *, use_bias: bool = True) -> Hidden:
         shape = self.shape
+        dropout = self.dropout(shape.attention_dropout)
+        mixed = dense_attention(query, key, value, allowed, scale=query.shape[-1] ** -0.5, dropout=dropout)
+        attended = Linear(shape.width, use_bias, name="attention_output")(mixed.reshape(*query.shape[:2], -1))
+        return self.dropout(shape.attention_output_dropout)(attended)
 
-        def drop(values: jax.Array, rate: float) -> jax.Array:
-            return nn.Dropout(rate, deterministic=not self.train)(values)
 
+class _BertLayer(EncoderLayer):
+    @nn.compact
+    def __call__(self, x: Hidden, allowed: jax.Array) -> tuple[Hidden, None]:
+        shape = self.shape
         query, key, value = (
             Linear(shape.width, name=name)(x).reshape(*x.shape[:2], shape.heads, -1)
             for name in ("query", "key", "value")
         )
-        dropout = nn.Dropout(shape.attention_dropout, deterministic=not self.train)
-        mixed = dense_attention(query, key, value, allowed, scale=query.shape[-1] ** -0.5, dropout=dropout)
-        attended = Linear(shape.width, name="attention_output")(mixed.reshape(x.shape))
-        x = LayerNorm(shape.epsilon, name="attention_norm")(x + drop(attended, shape.attention_output_dropout))
+        x += self.attend(query, key, value, allowed)
+        x = LayerNorm(shape.epsilon, name="attention_norm")(x)
+
         inner = activation(shape.activation)(Linear(shape.mlp_width, name="up")(x))
-        x += drop(Linear(shape.width, name="down")(inner), shape.dropout)
+        x += self.dropout(shape.dropout)(Linear(shape.width, name="down")(inner))
         return LayerNorm(shape.epsilon, name="output_norm")(x), None
 
 
@@ -75,7 +88,7 @@ class EncoderStack(nn.Module):
     remat: bool = False
 
     @nn.compact
-    def __call__(self, batch: TokenBatch, train: bool) -> jax.Array:
+    def __call__(self, batch: TokenBatch, train: bool) -> Hidden:
         shape, segments = self.shape, batch["segment_ids"]
         x = Embed(shape.vocab_size, shape.width, shape.padding_id, name="word_embeddings")(batch["input_ids"])
         padding = shape.padding_id if shape.positions_follow_padding else None
@@ -85,7 +98,7 @@ class EncoderStack(nn.Module):
             types = batch["token_type_ids"] if shape.token_types > 1 else jnp.zeros_like(positions)
             x += Embed(shape.token_types, shape.width, name="token_type_embeddings")(types)
         x = nn.Dropout(shape.dropout, deterministic=not train)(LayerNorm(shape.epsilon, name="embeddings_norm")(x))
-        layers = stacked(_Layer, shape.depth, remat=self.remat)(shape, train, name="layer")
+        layers = stacked(_BertLayer, shape.depth, remat=self.remat)(shape, train, name="layer")
         return layers(x, segments[:, :, None] == segments[:, None])[0]
 
 

@@ -6,16 +6,41 @@ Shapes: R rows, W width, H query heads, K key heads, D head size, N blocks of B 
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from trainer.models.kernels.plain_attention import ATTENDED, FLOOR, MASKED, product
+from trainer.models.kernels import Heads, Sinks
+from trainer.models.kernels.plain_attention import ATTENDED, FLOOR, MASKED
+from trainer.models.kernels.products import product
 from trainer.models.kernels.sinks import sink_gradient, with_sinks
 from trainer.models.kernels.soft_cap import before_cap, capped
 from trainer.tokens.mask import CausalMask, Tokens, distance, in_blocks, visits
+
+Carry = TypeVar("Carry")
+_Two = tuple[jax.Array, jax.Array]
+_Three = tuple[jax.Array, jax.Array, jax.Array]
+
+
+class _Inputs(NamedTuple):
+    query: jax.Array
+    """[N, R, K, Q, D]"""
+    key: jax.Array
+    """[N, R, K, B, D], like `value`."""
+    value: jax.Array
+    sinks: jax.Array | None
+    """[1, 1, K, Q, 1]"""
+
+
+class _Saved(NamedTuple):
+    inputs: _Inputs
+    mask: CausalMask
+    window: jax.Array
+    output: jax.Array
+    logsumexp: jax.Array
 
 
 def prepare(mask: CausalMask, window: int) -> tuple[CausalMask, jax.Array]:
@@ -23,25 +48,33 @@ def prepare(mask: CausalMask, window: int) -> tuple[CausalMask, jax.Array]:
 
 
 def attend(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
+    query: Heads,
+    key: Heads,
+    value: Heads,
     prepared: tuple[CausalMask, jax.Array],
-    sinks: jax.Array | None = None,
+    sinks: Sinks | None = None,
     cap: float | None = None,
-) -> jax.Array:
+) -> Heads:
     mask, window = prepared
-    (rows, width, heads, depth), key_heads, size = query.shape, key.shape[2], mask.block_size
+    rows, width, heads, depth = query.shape
+    key_heads, size = key.shape[2], mask.block_size
     query, key, value = (
         in_blocks(x, size).swapaxes(2, 3).reshape(-1, rows, key_heads, size * x.shape[2] // key_heads, depth)
         for x in (query, key, value)
     )
-    sinks = None if sinks is None else jnp.repeat(sinks, size).reshape(1, 1, key_heads, -1, 1)
-    output = _attend(cap, query, key, value, sinks, mask, window).reshape(-1, rows, heads, size, depth)
+    if sinks is not None:
+        sinks = jnp.repeat(sinks, size).reshape(1, 1, key_heads, -1, 1)
+    output = _attend(cap, _Inputs(query, key, value, sinks), mask, window).reshape(-1, rows, heads, size, depth)
     return output.transpose(1, 0, 3, 2, 4).reshape(rows, -1, heads, depth)[:, :width]
 
 
-def fold_keys(mask: CausalMask, block: jax.Array, window: jax.Array, step: Any, carry: Any) -> Any:
+def fold_keys(
+    mask: CausalMask,
+    block: jax.Array,
+    window: jax.Array,
+    step: Callable[[jax.Array, jax.Array, Carry], Carry],
+    carry: Carry,
+) -> Carry:
     """Runs `step(key_block, allowed [R, 1, 1, B, B], carry)` for the key blocks that this query block sees."""
     size = mask.block_size
     order, count = visits(mask.nearest[:, block].min(0) < window)
@@ -50,43 +83,30 @@ def fold_keys(mask: CausalMask, block: jax.Array, window: jax.Array, step: Any, 
     def tokens_in(tokens: Tokens, block: jax.Array) -> Tokens:
         return Tokens(*(jax.lax.dynamic_slice_in_dim(x, block * size, size, 1) for x in tokens))
 
-    own = tokens_in(queries, block)
+    queries_here = tokens_in(queries, block)
 
-    def body(number: jax.Array, carry: Any) -> Any:
-        allowed = distance(own, tokens_in(keys, order[number])) < window
+    def body(number: jax.Array, carry: Carry) -> Carry:
+        allowed = distance(queries_here, tokens_in(keys, order[number])) < window
         return step(order[number], allowed[:, None, None], carry)
 
     return jax.lax.fori_loop(0, count, body, carry)
 
 
-def _take(tree: Any, block: jax.Array) -> Any:
-    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, block, keepdims=False), tree)
-
-
-def _scores(query: jax.Array, key: jax.Array, cap: float | None) -> jax.Array:
-    return capped(product("rkqd,rkbd->rkqb", query, key), cap)
-
-
-def _masked(scores: jax.Array, allowed: jax.Array) -> jax.Array:
-    by_head = scores.reshape(*scores.shape[:2], -1, *allowed.shape[-2:])
-    return jnp.where(allowed, by_head, MASKED).reshape(scores.shape)
-
-
 # The loops have run-time trip counts, which JAX can't differentiate in reverse.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(cap: float | None, *inputs: Any) -> jax.Array:
-    return _forward(cap, *inputs)[0]
+def _attend(cap: float | None, inputs: _Inputs, mask: CausalMask, window: jax.Array) -> jax.Array:
+    return _forward(cap, inputs, mask, window)[0]
 
 
-def _forward(cap: float | None, *inputs: Any) -> Any:
-    query, key, value, sinks, mask, window = inputs
+def _forward(cap: float | None, inputs: _Inputs, mask: CausalMask, window: jax.Array) -> tuple[jax.Array, _Saved]:
+    query, key, value, sinks = inputs
 
-    def query_block(inputs: Any) -> tuple[jax.Array, jax.Array]:
-        block, q = inputs
+    def query_block(numbered: _Two) -> _Two:
+        block, q = numbered
 
-        def step(key_block: jax.Array, allowed: jax.Array, carry: Any) -> Any:
+        def step(key_block: jax.Array, allowed: jax.Array, carry: _Three) -> _Three:
             peak, total, output = carry
-            k, v = _take((key, value), key_block)
+            k, v = _take(key, key_block), _take(value, key_block)
             scores = _masked(_scores(q, k, cap), allowed)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -100,21 +120,22 @@ def _forward(cap: float | None, *inputs: Any) -> Any:
         return (output / total).astype(q.dtype), peak + jnp.log(total)
 
     output, logsumexp = jax.lax.map(query_block, (jnp.arange(len(query)), query))
-    results = (output, logsumexp) if sinks is None else with_sinks(output, logsumexp, sinks)
-    output, logsumexp = (checkpoint_name(result, ATTENDED) for result in results)
-    return output, (*inputs, output, logsumexp)
+    if sinks is not None:
+        output, logsumexp = with_sinks(output, logsumexp, sinks)
+    output, logsumexp = checkpoint_name(output, ATTENDED), checkpoint_name(logsumexp, ATTENDED)
+    return output, _Saved(inputs, mask, window, output, logsumexp)
 
 
-def _backward(cap: float | None, saved: Any, d_output: jax.Array) -> Any:
-    query, key, value, sinks, mask, window, output, logsumexp = saved
-    mean_d_weight = (d_output.astype(jnp.float32) * output.astype(jnp.float32)).sum(-1, keepdims=True)
+def _backward(cap: float | None, saved: _Saved, d_output: jax.Array) -> tuple[_Inputs, None, None]:
+    query, key, value, sinks = saved.inputs
+    mean_d_weight = (d_output.astype(jnp.float32) * saved.output.astype(jnp.float32)).sum(-1, keepdims=True)
 
-    def query_block(d_key_value: Any, inputs: Any) -> Any:
-        block, q, d_out, normalizer, mean = inputs
+    def query_block(d_key_value: _Two, of_block: tuple[jax.Array, ...]) -> tuple[_Two, jax.Array]:
+        block, q, d_out, normalizer, mean = of_block
 
-        def step(key_block: jax.Array, allowed: jax.Array, carry: Any) -> Any:
+        def step(key_block: jax.Array, allowed: jax.Array, carry: _Three) -> _Three:
             d_q, d_key, d_value = carry
-            k, v = _take((key, value), key_block)
+            k, v = _take(key, key_block), _take(value, key_block)
             scores = _scores(q, k, cap)
             weights = jnp.exp(_masked(scores, allowed) - normalizer)
             d_scores = before_cap(weights * (product("rkqd,rkbd->rkqb", d_out, v) - mean), scores, cap).astype(q.dtype)
@@ -124,18 +145,32 @@ def _backward(cap: float | None, saved: Any, d_output: jax.Array) -> Any:
                 _add_at(d_value, key_block, product("rkqb,rkqd->rkbd", weights.astype(v.dtype), d_out)),
             )
 
-        d_q, d_key, d_value = fold_keys(mask, block, window, step, (jnp.zeros(q.shape, jnp.float32), *d_key_value))
+        start = (jnp.zeros(q.shape, jnp.float32), *d_key_value)
+        d_q, d_key, d_value = fold_keys(saved.mask, block, saved.window, step, start)
         return (d_key, d_value), d_q.astype(q.dtype)
 
     zeros = jnp.zeros(key.shape, jnp.float32)
-    inputs = (jnp.arange(len(query)), query, d_output, logsumexp, mean_d_weight)
-    (d_key, d_value), d_query = jax.lax.scan(query_block, (zeros, zeros), inputs)
-    d_sinks = None if sinks is None else sink_gradient(sinks, logsumexp, mean_d_weight)
-    return d_query, d_key.astype(key.dtype), d_value.astype(value.dtype), d_sinks, None, None
+    of_blocks = (jnp.arange(len(query)), query, d_output, saved.logsumexp, mean_d_weight)
+    (d_key, d_value), d_query = jax.lax.scan(query_block, (zeros, zeros), of_blocks)
+    d_sinks = None if sinks is None else sink_gradient(sinks, saved.logsumexp, mean_d_weight)
+    return _Inputs(d_query, d_key.astype(key.dtype), d_value.astype(value.dtype), d_sinks), None, None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _scores(query: jax.Array, key: jax.Array, cap: float | None) -> jax.Array:
+    return capped(product("rkqd,rkbd->rkqb", query, key), cap)
+
+
+def _masked(scores: jax.Array, allowed: jax.Array) -> jax.Array:
+    by_head = scores.reshape(*scores.shape[:2], -1, *allowed.shape[-2:])
+    return jnp.where(allowed, by_head, MASKED).reshape(scores.shape)
+
+
+def _take(blocks: jax.Array, block: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(blocks, block, keepdims=False)
 
 
 def _add_at(blocks: jax.Array, block: jax.Array, addend: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(blocks, _take(blocks, block) + addend, block, 0)
-
-
-_attend.defvjp(_forward, _backward)

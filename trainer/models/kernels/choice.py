@@ -5,18 +5,20 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Any
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
+from trainer.models.kernels import AttentionKernel
 from trainer.system import console, devices, hosts, placement
 from trainer.tokens.mask import CausalMask
 
-Kernel = Callable[..., jax.Array]
+GroupedProduct = Callable[[jax.Array, jax.Array, jax.Array, int], jax.Array]
+Fixed = TypeVar("Fixed")
 
 ATTENTION = ("blocks", "cudnn", "plain", "splash", "triton")
 _PLAIN_XLA = ("blocks", "plain", "loops")
@@ -25,16 +27,17 @@ _TRIAL_TILE = 128
 _TRIAL_SINK, _TRIAL_CAP = 4.0, 1.0  # A kernel that ignored these would be far off.
 
 
-def attention_module(name: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{name}_attention")  # On first use, since Pallas takes a while.
+def attention_module(name: str) -> AttentionKernel:
+    """Imports the kernel on first use, since Pallas takes a while."""
+    return cast(AttentionKernel, importlib.import_module(f"{__package__}.{name}_attention"))
 
 
-def grouped_function(name: str) -> Kernel:
+def grouped_function(name: str) -> GroupedProduct:
     return getattr(importlib.import_module(f"{__package__}.grouped_products"), name)
 
 
 def attention(
-    wanted: str | None, dtype: Any, head_size: int, group: int, sinks: bool = False, cap: bool = False
+    wanted: str | None, dtype: DTypeLike, head_size: int, group: int, sinks: bool = False, cap: bool = False
 ) -> str:
     """The name of the kernel for heads of this size, of which `group` share a key head, with sinks or a soft cap."""
     target = devices.current()
@@ -42,7 +45,7 @@ def attention(
     return _first_that_works(target, "attention", _usable(names), (jnp.dtype(dtype), head_size, group, sinks, cap))
 
 
-def grouped_product(dtype: Any, inputs: int, outputs: int) -> str:
+def grouped_product(dtype: DTypeLike, inputs: int, outputs: int) -> str:
     """The name of the kernel for weights [experts, outputs, inputs]."""
     target, sizes = devices.current(), (math.gcd(inputs, 256), math.gcd(outputs, 256))  # The same blocks divide these.
     return _first_that_works(target, "grouped product", _usable(target.grouped_kernels), (jnp.dtype(dtype), *sizes))
@@ -55,9 +58,9 @@ def _usable(names: Sequence[str]) -> tuple[str, ...]:
 
 
 @functools.cache
-def _first_that_works(target: devices.Target, job: str, names: tuple[str, ...], case: tuple[Any, ...]) -> str:
+def _first_that_works(target: devices.Target, job: str, names: tuple[str, ...], case: tuple[object, ...]) -> str:
     """The last name is trusted. So is plain XLA."""
-    trial = attention_trial if job == "attention" else grouped_trial
+    trial: Callable[..., float] = attention_trial if job == "attention" else grouped_trial
 
     def passes(name: str) -> bool:
         try:
@@ -76,7 +79,13 @@ def _first_that_works(target: devices.Target, job: str, names: tuple[str, ...], 
 
 
 def attention_trial(
-    target: devices.Target, name: str, dtype: Any, head_size: int, group: int, sinks: bool = False, cap: bool = False
+    target: devices.Target,
+    name: str,
+    dtype: DTypeLike,
+    head_size: int,
+    group: int,
+    sinks: bool = False,
+    cap: bool = False,
 ) -> float:
     """The kernel's error on a row of two pairs and padding, with a window."""
     width = max(128, 2 * target.row_multiple)  # At least two of any kernel's blocks.
@@ -86,50 +95,61 @@ def attention_trial(
     positions = places % example - (branches == 2) * (example // 3)
     tokens = (1 + places // example) * (places < 2 * example), branches, positions
     shapes: list[tuple[int, ...]] = [(1, width, heads, head_size) for heads in (2 * group, 2, 2)]
-    shapes += [(2 * group,)] * sinks
+    if sinks:
+        shapes.append((2 * group,))
 
-    def run(name: str, inputs: Any, tokens: Any) -> jax.Array:
+    def run(name: str, inputs: Sequence[jax.Array], tokens: Sequence[jax.Array]) -> jax.Array:
         module = attention_module(name)
-        prepared = module.prepare(CausalMask.create(*tokens), width // 5)
-        own_sinks = _TRIAL_SINK + inputs[3].astype(jnp.float32) if sinks else None
-        output = module.attend(*inputs[:3], prepared, own_sinks, _TRIAL_CAP if cap else None)
+        segments, branches, positions = tokens
+        prepared = module.prepare(CausalMask.create(segments, branches, positions), width // 5)
+        query, key, value = inputs[:3]
+        trial_sinks = _TRIAL_SINK + inputs[3].astype(jnp.float32) if sinks else None
+        output = module.attend(query, key, value, prepared, trial_sinks, _TRIAL_CAP if cap else None)
         return output[:, : 2 * example]
 
-    return _error(target, run, (name, "plain"), _draw(shapes, head_size**-0.25, dtype), tokens)
+    return _error(target, run, name, _draw(shapes, head_size**-0.25, dtype), tokens)
 
 
-def grouped_trial(target: devices.Target, name: str, dtype: Any, inputs: int, outputs: int) -> float:
+def grouped_trial(target: devices.Target, name: str, dtype: DTypeLike, inputs: int, outputs: int) -> float:
     """The kernel's error on groups of unequal size, one of them empty."""
     sizes = np.array([2, 0, 1], np.int32) * _TRIAL_TILE
     owners = np.repeat(np.arange(len(sizes)), sizes)
 
-    def run(name: str, inputs: Any, sizes: jax.Array) -> jax.Array:
+    def run(name: str, factors: Sequence[jax.Array], sizes: jax.Array) -> jax.Array:
+        rows, weights = factors
         if name == "plain":
-            return jnp.einsum("mi,eoi->meo", *inputs)[np.arange(len(owners)), owners]
-        return grouped_function(name)(*inputs, sizes, _TRIAL_TILE)
+            return jnp.einsum("mi,eoi->meo", rows, weights)[np.arange(len(owners)), owners]
+        return grouped_function(name)(rows, weights, sizes, _TRIAL_TILE)
 
     shapes = [(len(owners), inputs), (len(sizes), outputs, inputs)]
-    return _error(target, run, (name, "plain"), _draw(shapes, 0.3, dtype), sizes)
+    return _error(target, run, name, _draw(shapes, 0.3, dtype), sizes)
 
 
-def _draw(shapes: Sequence[tuple[int, ...]], scale: float, dtype: Any) -> list[np.ndarray]:
+def _draw(shapes: Sequence[tuple[int, ...]], scale: float, dtype: DTypeLike) -> list[np.ndarray]:
     random = np.random.default_rng(0)
     return [random.normal(0, scale, shape).astype(dtype) for shape in shapes]
 
 
-def _error(target: devices.Target, run: Any, names: tuple[str, str], inputs: Any, others: Any) -> float:
+def _error(
+    target: devices.Target,
+    run: Callable[[str, Sequence[jax.Array], Fixed], jax.Array],
+    name: str,
+    inputs: list[np.ndarray],
+    fixed: object,
+) -> float:
     """The largest relative error of the value and the gradients. On an absent device, compiling is the whole trial."""
 
-    def results(name: str, inputs: Any, others: Any) -> list[jax.Array]:
+    def results(name: str, inputs: Sequence[jax.Array], fixed: Fixed) -> list[jax.Array]:
         with jax.default_matmul_precision("highest" if inputs[0].dtype == jnp.float32 else None):
-            output, backward = jax.vjp(lambda *inputs: run(name, inputs, others), *inputs)
+            output, backward = jax.vjp(lambda *inputs: run(name, inputs, fixed), *inputs)
             return [output, *backward(jnp.sin(jnp.arange(output.size)).reshape(output.shape).astype(output.dtype))]
 
     mesh = Mesh([target.local_device], "device")
     jitted = jax.jit(results, static_argnums=0, in_shardings=NamedSharding(mesh, PartitionSpec()))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         if not target.present:
-            jitted.lower(names[0], inputs, others).compile()
+            jitted.lower(name, inputs, fixed).compile()
             return 0.0
-        ours, expected = ([np.asarray(x, np.float32) for x in jitted(name, inputs, others)] for name in names)
+        ours = [np.asarray(x, np.float32) for x in jitted(name, inputs, fixed)]
+        expected = [np.asarray(x, np.float32) for x in jitted("plain", inputs, fixed)]
     return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(ours, expected, strict=True)]))

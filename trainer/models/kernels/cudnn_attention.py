@@ -3,11 +3,12 @@
 JAX gives no name to its softmax's statistics, so they can't be kept, and the backward pass runs it forward again.
 """
 
-from typing import Any
+from typing import Literal
 
 import jax
 from flax import struct
 
+from trainer.models.kernels import Heads, Sinks
 from trainer.tokens.mask import CausalMask, pad_rows
 
 
@@ -22,14 +23,14 @@ def prepare(mask: CausalMask, window: int) -> Bias:
 
 
 def attend(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
+    query: Heads,
+    key: Heads,
+    value: Heads,
     bias: Bias,
-    sinks: jax.Array | None = None,
+    sinks: Sinks | None = None,
     cap: float | None = None,
-    library: Any = "cudnn",
-) -> jax.Array:
+    library: Literal["cudnn", "xla"] = "cudnn",
+) -> Heads:
     if sinks is not None or cap is not None:
         raise NotImplementedError("JAX's call to cuDNN has no attention sinks and no soft cap.")
     output = jax.nn.dot_product_attention(

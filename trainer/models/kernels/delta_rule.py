@@ -17,8 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from trainer.core.trees import Tree
-from trainer.models.kernels.plain_attention import product
+from trainer.models.kernels.products import product
 from trainer.system import placement
 from trainer.system.placement import Axes
 from trainer.tokens import ancestry
@@ -64,6 +63,16 @@ class _Terms(NamedTuple):
     written: jax.Array
     """[..., C, V]"""
 
+    def of_tokens(self, row: jax.Array, chunk: jax.Array, offset: jax.Array) -> "_Terms":
+        """Picks P tokens from terms [N, R, H, ...], which gives terms [P, H, ...] of one token each."""
+        return _Terms(
+            of_carried=self.of_carried[chunk, row, :, offset][:, :, None],
+            of_written=self.of_written[chunk, row, :, offset][:, :, None],
+            carried=self.carried[chunk, row],
+            key=self.key[chunk, row],
+            written=self.written[chunk, row],
+        )
+
     def memories(self) -> jax.Array:
         keys = (self.of_written[..., None] * self.key[..., None, :, :]).astype(self.key.dtype)
         kept = (self.of_carried[..., None, None] * self.carried[..., None, :, :, :]).sum(-3)
@@ -87,8 +96,12 @@ def on_devices(inputs: Inputs, tokens: Tokens, sequence_axes: Axes) -> jax.Array
             return over_rows(inputs, tokens)[0]
         heads = inputs.rate.shape[2]
         spare = -heads % placement.size_of(sequence_axes)
-        padded = (jnp.pad(x, [(0, spare * (axis == 2)) for axis in range(x.ndim)]) for x in inputs)
-        output, _ = over_rows(Inputs(*(jax.lax.all_to_all(x, sequence_axes, 2, 1, tiled=True) for x in padded)), tokens)
+
+        def traded(x: jax.Array) -> jax.Array:
+            padded = jnp.pad(x, [(0, spare if axis == 2 else 0) for axis in range(x.ndim)])
+            return jax.lax.all_to_all(padded, sequence_axes, 2, 1, tiled=True)
+
+        output, _ = over_rows(jax.tree.map(traded, inputs), tokens)
         return jax.lax.all_to_all(output, sequence_axes, 1, 2, tiled=True)[:, :, :heads]
 
     by_head = PartitionSpec(None, None, placement.dividing(("tp",), inputs.rate.shape[2]) or None)
@@ -119,9 +132,8 @@ def over_rows(
     else:
         _, output, terms = _run(empty, *chunks)
         if ends is not None:
-            row, (number, offset) = ends[0], jnp.divmod(ends[1], chunk)
-            weights = (x[number, row, :, offset][:, :, None] for x in terms[:2])
-            memories = _Terms(*weights, *(x[number, row] for x in terms[2:])).memories()[:, :, 0]
+            row, place = ends
+            memories = terms.of_tokens(row, *jnp.divmod(place, chunk)).memories()[:, :, 0]
     return output.transpose(1, 0, 3, 2, 4).reshape(rows, -1, *inputs.value.shape[2:])[:, :width], memories
 
 
@@ -151,8 +163,8 @@ def _run(carried: jax.Array, inputs: Inputs, links: _Links) -> tuple[jax.Array, 
     overlaps = rate[..., None] * of_written * product("...ik,...jk->...ij", key, key)
     solution = (_inverse(overlaps) * rate[..., None, :]).astype(value.dtype)
 
-    def one_chunk(carried: jax.Array, own: Tree) -> tuple[jax.Array, Tree]:
-        key, value, solution, of_carried, next_of_carried, next_of_written = own
+    def one_chunk(carried: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        key, value, solution, of_carried, next_of_carried, next_of_written = chunk
         errors = (value - _read(key, of_carried, carried)).astype(value.dtype)
         written = product("...ij,...jv->...iv", solution, errors).astype(value.dtype)
         return _Terms(next_of_carried, next_of_written, carried, key, written).memories(), (carried, written)
@@ -161,8 +173,8 @@ def _run(carried: jax.Array, inputs: Inputs, links: _Links) -> tuple[jax.Array, 
     next_of_carried, next_of_written = (
         (hands_on[..., None] * x[..., None, :, :]).sum(-2) for x in (of_carried, of_written)
     )
-    each_chunk = key, value, solution, of_carried, next_of_carried + unchanged, next_of_written
-    last, (carried, written) = jax.lax.scan(one_chunk, carried, each_chunk)
+    by_chunk: tuple[jax.Array, ...] = key, value, solution, of_carried, next_of_carried + unchanged, next_of_written
+    last, (carried, written) = jax.lax.scan(one_chunk, carried, by_chunk)
 
     scores = (of_written * product("...ik,...jk->...ij", query, key)).astype(value.dtype)
     output = _read(query, of_carried, carried) + product("...ij,...jv->...iv", scores, written)
@@ -176,10 +188,12 @@ def _inverse(lower: jax.Array) -> jax.Array:
     It joins the inverses of diagonal blocks in pairs. `solve_triangular` would call LAPACK, which can hang on a mesh.
     """
     row, column = np.indices(lower.shape[-2:])
-    inverse, size = np.eye(len(row), dtype=lower.dtype) - jnp.where((row > column) & (row ^ column == 1), lower, 0), 2
+    inverse = np.eye(len(row), dtype=lower.dtype) - jnp.where((row > column) & (row ^ column == 1), lower, 0)
+    size = 2
     while size < len(row):
         between = jnp.where((row > column) & ((row ^ column) // size == 1), lower, 0)
-        inverse, size = inverse - _sandwich(inverse, between), 2 * size
+        inverse -= _sandwich(inverse, between)
+        size *= 2
     return inverse
 
 

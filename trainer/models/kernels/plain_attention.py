@@ -3,13 +3,14 @@
 Shapes: R rows, Q queries and S keys in a row, K key heads, G query heads for each of those, D head size.
 """
 
-import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from trainer.models.kernels import Heads, Sinks
+from trainer.models.kernels.products import product
 from trainer.models.kernels.sinks import with_sinks
 from trainer.models.kernels.soft_cap import capped
 from trainer.tokens.mask import CausalMask, Tokens, distance, in_blocks
@@ -21,32 +22,30 @@ ATTENDED = "attended"
 MASKED, FLOOR = -1e30, -1e29
 _QUERIES_AT_ONCE = 512
 
-product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-
 
 def prepare(mask: CausalMask, window: int) -> tuple[Tokens, Tokens, jax.Array]:
     return mask.queries, mask.keys, jnp.asarray(window)
 
 
 def attend(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
+    query: Heads,
+    key: Heads,
+    value: Heads,
     prepared: tuple[Tokens, Tokens, jax.Array],
-    sinks: jax.Array | None = None,
+    sinks: Sinks | None = None,
     cap: float | None = None,
-) -> jax.Array:
+) -> Heads:
     queries, keys, window = prepared
 
     @jax.checkpoint  # Otherwise the backward pass would keep a score for every pair of tokens.
-    def attend_block(inputs: tuple[jax.Array, Tokens]) -> jax.Array:
-        return dense_attention(inputs[0], key, value, distance(inputs[1], keys) < window, sinks=sinks, cap=cap)
+    def attend_block(block: tuple[Heads, Tokens]) -> Heads:
+        heads, tokens = block
+        return dense_attention(heads, key, value, distance(tokens, keys) < window, sinks=sinks, cap=cap)
 
     size = min(query.shape[1], _QUERIES_AT_ONCE)
     output = jax.lax.map(attend_block, (in_blocks(query, size), queries.in_blocks(size)))
-    return checkpoint_name(
-        output.swapaxes(0, 1).reshape(len(query), -1, *query.shape[2:])[:, : query.shape[1]], ATTENDED
-    )
+    output = output.swapaxes(0, 1).reshape(len(query), -1, *query.shape[2:])
+    return checkpoint_name(output[:, : query.shape[1]], ATTENDED)
 
 
 def dense_attention(

@@ -1,12 +1,12 @@
 """JAX's splash attention for TPUs, given our mask as an array. It skips the blocks that are wholly masked."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
+from trainer.models.kernels import Heads, PreparedMask, Sinks
 from trainer.models.kernels.plain_attention import ATTENDED
 from trainer.system import devices
 from trainer.tokens.mask import CausalMask, pad_rows
@@ -15,7 +15,7 @@ _LANES = 128
 _LARGEST_BLOCK = 512
 
 
-def prepare(mask: CausalMask, window: int) -> Any:
+def prepare(mask: CausalMask, window: int) -> PreparedMask:
     """A kernel for each row, as one pytree."""
     allowed = mask.dense(window, _LANES)
     queries, keys = map(block_size, allowed.shape[1:])
@@ -30,14 +30,14 @@ def prepare(mask: CausalMask, window: int) -> Any:
 
 
 def attend(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    kernels: Any,
-    sinks: jax.Array | None = None,
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    kernels: PreparedMask,
+    sinks: Sinks | None = None,
     cap: float | None = None,
-) -> jax.Array:
-    def one_row(kernel: Any, *inputs: jax.Array) -> jax.Array:
+) -> Heads:
+    def one_row(kernel: PreparedMask, *inputs: jax.Array) -> jax.Array:
         # This flag has become an array, and JAX 0.12 branches on it.
         kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
         kernel.kwargs = kernel.kwargs | {"attn_logits_soft_cap": cap}

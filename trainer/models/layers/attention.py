@@ -2,13 +2,11 @@
 
 import functools
 import math
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from trainer.models.kernels import choice
+from trainer.models.kernels import Heads, PreparedMask, Sinks, choice
 from trainer.system import placement
 
 __all__ = ["attend"]
@@ -16,13 +14,13 @@ __all__ = ["attend"]
 
 def attend(
     kernel: str,
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    prepared: Any,
-    sinks: jax.Array | None = None,
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    mask: PreparedMask,
+    sinks: Sinks | None = None,
     cap: float | None = None,
-) -> jax.Array:
+) -> Heads:
     """Scaled queries [R, Q, H, D] attend to keys and values [R, S, K, D], under a mask that this kernel prepared.
 
     `sinks` [H] and the soft `cap` are as in `dense_attention`.
@@ -35,4 +33,4 @@ def attend(
     by_head = PartitionSpec(None, None, axes or None)
     specs = (by_head, by_head, by_head, PartitionSpec(), PartitionSpec(axes or None))
     local = functools.partial(choice.attention_module(kernel).attend, cap=cap)
-    return placement.per_device(local, placement.open_axes(), specs, by_head)(query, key, value, prepared, sinks)
+    return placement.per_device(local, placement.open_axes(), specs, by_head)(query, key, value, mask, sinks)

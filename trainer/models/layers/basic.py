@@ -4,17 +4,22 @@ Each computes in the dtype of its input, whatever the dtype of its weights, and 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Annotated
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from trainer.core.quantized import is_lazy, parameters_in, values_of
 from trainer.errors import ModelError, suggest
 from trainer.models.layers.weights import Held, Weight, weight_of
 
 __all__ = ["Embed", "LayerNorm", "Linear", "RMSNorm", "activation", "parameter"]
+
+Hidden = Annotated[jax.Array, "rows tokens features"]
+ShardingRule = tuple[str, PartitionSpec]
 
 _NORMAL = nn.initializers.normal(0.02)
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -99,6 +104,14 @@ class Linear(nn.Module):
         return y
 
 
+def linear_rules(*, split_outputs: Sequence[str], split_inputs: Sequence[str]) -> tuple[ShardingRule, ...]:
+    """Splits the named `Linear` layers along `tp`: first by their outputs, and then those that read such outputs."""
+    return (
+        *((f"*.{name}.weight", PartitionSpec("tp", "fsdp")) for name in split_outputs),
+        *((f"*.{name}.weight", PartitionSpec("fsdp", "tp")) for name in split_inputs),
+    )
+
+
 class Embed(nn.Module):
     """Looks up vectors in a table, which is available as `weight`, `[count, features]`. An id past its end gives NaN.
 
@@ -134,8 +147,8 @@ class Embed(nn.Module):
         root: nn.Module = self
         while isinstance(root.parent, nn.Module):
             root = root.parent
-        plain = (each for each in parameters_in(root.variables["params"]) if not is_lazy(each))
-        return jnp.result_type(self.weight, *{each.dtype for each in plain})
+        plain = (leaf for leaf in parameters_in(root.variables["params"]) if not is_lazy(leaf))
+        return jnp.result_type(self.weight, *{leaf.dtype for leaf in plain})
 
 
 class RMSNorm(nn.Module):

@@ -5,17 +5,19 @@ Shapes: R rows, W width, D hidden size, V vocabulary, N chunks of C positions.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.sharding import PartitionSpec
 
+from trainer.models.kernels.products import product
 from trainer.models.kernels.soft_cap import capped
-from trainer.models.layers.scoring import SCORING, project, score_labels
-from trainer.models.layers.vocabulary import with_table
-from trainer.system import devices, placement
+from trainer.models.layers.basic import Hidden
+from trainer.models.layers.scoring import SCORING, Gradients, project, rows_at, score_labels
+from trainer.models.layers.vocabulary import TokenSpecs, with_table
+from trainer.system import devices
 from trainer.system.placement import Shards
 from trainer.tokens.batch import TokenBatch
 from trainer.tokens.scores import TokenScores
@@ -23,8 +25,6 @@ from trainer.tokens.scores import TokenScores
 __all__ = ["LazyLogits"]
 
 Comparison = Callable[[jax.Array, jax.Array], jax.Array]
-
-_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class LazyLogits(struct.PyTreeNode):
@@ -76,37 +76,25 @@ class LazyLogits(struct.PyTreeNode):
         Returns:
             `[R, W]`, with 0 where a token is not counted.
         """
-        row_axes, sequence_axes = placement.current().token_axes(counted.shape, also=("tp",))
-        by_row, by_token = PartitionSpec(row_axes or None), PartitionSpec(row_axes or None, sequence_axes or None)
         places = jnp.broadcast_to(jnp.arange(counted.shape[1]), counted.shape)
         sources = jnp.where(counted, (places - lookback).clip(0), -1)
-
         cap, other_cap, shared = self.cap, other.cap, min(self.vocab_size, other.vocab_size)
 
-        def of_products(own: jax.Array, others: jax.Array) -> jax.Array:
-            return function(capped(own[:, :shared], cap), capped(others[:, :shared], other_cap))
+        def of_products(ours: jax.Array, theirs: jax.Array) -> jax.Array:
+            return function(capped(ours[:, :shared], cap), capped(theirs[:, :shared], other_cap))
 
-        def compare_own(shards: Shards, part: Any, other_table: Any, by_place: Any, sources: Any) -> jax.Array:
-            """A device compares at its own stretch of a row, wherever in the row the predicted tokens are."""
-            *hiddens, places = by_place
-            (rows, width), count = places.shape, places.size
-            sources -= places[:, :1]
-            # At the index `count`, which is past the end, zeros are read and what is written is dropped.
-            sources = jnp.where((sources >= 0) & (sources < width), sources + width * jnp.arange(rows)[:, None], count)
-            needed = jnp.zeros(count, bool).at[sources].set(True, mode="drop")
-            size = min(count, devices.current().score_chunk)
-            chunks = jnp.flatnonzero(needed, size=count + -count % size, fill_value=count).reshape(-1, size)
-            hidden, other_hidden = (each.reshape(count, -1) for each in hiddens)
-            fixed = _Fixed(other_hidden, other_table, chunks, (needed.sum() + size - 1) // size)
-            values = _compare(shards, of_products, part, hidden, fixed)
-            return values.at[sources].get(mode="fill", fill_value=0)[None]
-
-        specs = (PartitionSpec(), by_token, by_row), PartitionSpec(sequence_axes or None, row_axes or None)
-        run, other = with_table(compare_own, self.table.astype(self.hidden.dtype), *specs), jax.lax.stop_gradient(other)
-        return run(other.table, (self.hidden, other.hidden, places), sources).sum(0)
+        specs = TokenSpecs.of(counted.shape)
+        run = with_table(
+            functools.partial(_compare_stretch, of_products),
+            self.table.astype(self.hidden.dtype),
+            (PartitionSpec(), specs.by_token, specs.by_token, specs.by_token, specs.by_row),
+            specs.terms,
+        )
+        other = jax.lax.stop_gradient(other)
+        return run(other.table, self.hidden, other.hidden, places, sources).sum(0)
 
 
-class _Fixed(NamedTuple):
+class _Other(NamedTuple):
     """The other model's factors, the places `[N, C]` to compare at, and how many of the N chunks are in use."""
 
     hidden: jax.Array
@@ -114,47 +102,71 @@ class _Fixed(NamedTuple):
     places: jax.Array
     in_use: jax.Array
 
-    def rows(self, values: jax.Array, chunk: jax.Array) -> jax.Array:
-        return values.at[self.places[chunk]].get(mode="fill", fill_value=0)
-
     def logits(self, chunk: jax.Array) -> jax.Array:
-        return project(self.rows(self.hidden, chunk), self.table)
+        return project(rows_at(self.hidden, self.places[chunk]), self.table)
 
 
-# The loops have run-time trip counts, which JAX can't differentiate in reverse.
+def _compare_stretch(
+    function: Comparison,
+    shards: Shards,
+    part: jax.Array,
+    other_table: jax.Array,
+    hidden: Hidden,
+    other_hidden: Hidden,
+    places: jax.Array,
+    sources: jax.Array,
+) -> jax.Array:
+    """A device compares at its stretch of the rows, wherever in the rows the predicted tokens are."""
+    rows, width = places.shape
+    count = rows * width
+    sources -= places[:, :1]
+    # At the index `count`, which is past the end, zeros are read and what is written is dropped.
+    sources = jnp.where((sources >= 0) & (sources < width), sources + width * jnp.arange(rows)[:, None], count)
+    needed = jnp.zeros(count, bool).at[sources].set(True, mode="drop")
+    size = min(count, devices.current().score_chunk)
+    chunks = jnp.flatnonzero(needed, size=count + -count % size, fill_value=count).reshape(-1, size)
+    hidden = hidden.reshape(count, -1)
+    other = _Other(other_hidden.reshape(count, -1), other_table, chunks, (needed.sum() + size - 1) // size)
+    return rows_at(_compare(shards, function, part, hidden, other), sources)[None]
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _compare(shards: Shards, function: Comparison, part: jax.Array, hidden: jax.Array, fixed: _Fixed) -> jax.Array:
-    return _forward(shards, function, part, hidden, fixed)[0]
+def _compare(shards: Shards, function: Comparison, part: jax.Array, hidden: jax.Array, other: _Other) -> jax.Array:
+    return _compare_forward(shards, function, part, hidden, other)[0]
 
 
-def _forward(shards: Shards, function: Comparison, part: jax.Array, hidden: jax.Array, fixed: _Fixed) -> Any:
+def _compare_forward(
+    shards: Shards, function: Comparison, part: jax.Array, hidden: jax.Array, other: _Other
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array, _Other]]:
     table = shards.gather(part)
 
     def step(chunk: jax.Array, values: jax.Array) -> jax.Array:
-        compared = function(project(fixed.rows(hidden, chunk), table), fixed.logits(chunk))
-        return values.at[fixed.places[chunk]].set(compared, mode="drop")
+        compared = function(project(rows_at(hidden, other.places[chunk]), table), other.logits(chunk))
+        return values.at[other.places[chunk]].set(compared, mode="drop")
 
     with jax.named_scope(SCORING):
-        values = jax.lax.fori_loop(0, fixed.in_use, step, jnp.zeros(len(hidden), jnp.float32))
-    return values, (table, hidden, fixed)
+        values = jax.lax.fori_loop(0, other.in_use, step, jnp.zeros(len(hidden), jnp.float32))
+    return values, (table, hidden, other)
 
 
-def _backward(shards: Shards, function: Comparison, saved: Any, d_values: jax.Array) -> Any:
-    table, hidden, fixed = saved
+def _compare_backward(
+    shards: Shards, function: Comparison, saved: tuple[jax.Array, jax.Array, _Other], d_values: jax.Array
+) -> tuple[jax.Array, jax.Array, None]:
+    table, hidden, other = saved
 
-    def step(chunk: jax.Array, carry: Any) -> Any:
-        d_table, d_hidden = carry
-        inputs, other_logits = fixed.rows(hidden, chunk), fixed.logits(chunk)
+    def step(chunk: jax.Array, gradients: Gradients) -> Gradients:
+        d_table, d_hidden = gradients
+        inputs, other_logits = rows_at(hidden, other.places[chunk]), other.logits(chunk)
         _, pull_back = jax.vjp(lambda logits: function(logits, other_logits), project(inputs, table))
-        d_logits = pull_back(fixed.rows(d_values, chunk))[0].astype(table.dtype)
-        d_inputs = _product("tv,vd->td", d_logits, table).astype(hidden.dtype)
-        d_hidden = d_hidden.at[fixed.places[chunk]].set(d_inputs, mode="drop")
-        return d_table + _product("tv,td->vd", d_logits, inputs), d_hidden
+        d_logits = pull_back(rows_at(d_values, other.places[chunk]))[0].astype(table.dtype)
+        d_inputs = product("tv,vd->td", d_logits, table).astype(hidden.dtype)
+        d_hidden = d_hidden.at[other.places[chunk]].set(d_inputs, mode="drop")
+        return d_table + product("tv,td->vd", d_logits, inputs), d_hidden
 
     start = (jnp.zeros(table.shape, jnp.float32), jnp.zeros_like(hidden))
     with jax.named_scope(SCORING):
-        d_table, d_hidden = jax.lax.fori_loop(0, fixed.in_use, step, start)
+        d_table, d_hidden = jax.lax.fori_loop(0, other.in_use, step, start)
     return shards.scatter(d_table, table.dtype), d_hidden, None
 
 
-_compare.defvjp(_forward, _backward)
+_compare.defvjp(_compare_forward, _compare_backward)

@@ -7,9 +7,9 @@ The inputs and outputs of a program are nested in the same way, with a leading a
 
 import dataclasses
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,8 @@ import numpy as np
 
 from trainer.core.trees import Tree
 
-Program = tuple[Any, ...]
-Step = Callable[[str, Tree, Tree], tuple[Tree, Tree]]
-"""Maps a layer's kind, the carry and the layer's inputs to the carry and its outputs."""
+Carry = TypeVar("Carry")
+Program = tuple["Site | Program", ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,8 +38,19 @@ def program_for(kinds: Sequence[str]) -> Program:
     return _numbered(_shortest(tuple(kinds)), np.array(numbers, np.int32))
 
 
-def run(program: Program, step: Step, carry: Tree, inputs: Tree, *, unroll: int, reverse: bool = False) -> Any:
-    """Calls `step` for each layer, and returns the last carry and all outputs. Only innermost loops are unrolled."""
+def run(
+    program: Program,
+    step: Callable[[str, Carry, Tree], tuple[Carry, Tree]],
+    carry: Carry,
+    inputs: Tree,
+    *,
+    unroll: int,
+    reverse: bool = False,
+) -> tuple[Carry, Tree]:
+    """Calls `step(kind, carry, inputs)` for each layer, and returns the last carry and all outputs.
+
+    Only the innermost loops are unrolled.
+    """
     outputs = {}
     for index, part in sorted(enumerate(program), reverse=reverse):
         if isinstance(part, Site):
@@ -54,13 +64,15 @@ def run(program: Program, step: Step, carry: Tree, inputs: Tree, *, unroll: int,
 
 def by_kind(program: Program, outputs: Tree) -> dict[str, Tree]:
     """Stacks the outputs of each kind's layers along one axis, in the layers' order."""
-    pairs: list[tuple[Site, Tree]] = []
-    jax.tree.map(lambda site, own: pairs.append((site, own)), program, outputs)
-    stacks = {}
-    for kind in dict.fromkeys(site.kind for site, _ in pairs):
-        own_sites, own_outputs = zip(*(pair for pair in pairs if pair[0].kind == kind), strict=True)
-        stacks[kind] = jax.tree.map(functools.partial(_joined, own_sites), *own_outputs)
-    return stacks
+    sites: defaultdict[str, list[Site]] = defaultdict(list)
+    parts: defaultdict[str, list[Tree]] = defaultdict(list)
+
+    def note(site: Site, part: Tree) -> None:
+        sites[site.kind].append(site)
+        parts[site.kind].append(part)
+
+    jax.tree.map(note, program, outputs)
+    return {kind: jax.tree.map(functools.partial(_joined, sites[kind]), *parts[kind]) for kind in sites}
 
 
 def _joined(sites: Sequence[Site], *parts: jax.Array) -> jax.Array:
@@ -69,11 +81,15 @@ def _joined(sites: Sequence[Site], *parts: jax.Array) -> jax.Array:
     return jnp.concatenate(flat) if (np.diff(numbers) > 0).all() else jnp.concatenate(flat)[np.argsort(numbers)]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Pattern:
-    """Each part is a kind, or a pair of a number of trips and a pattern."""
+class _Loop(NamedTuple):
+    trips: int
+    body: "_Pattern"
 
-    parts: tuple[Any, ...]
+
+class _Pattern(NamedTuple):
+    """A program whose layers have no numbers yet. Each part is a kind or a loop."""
+
+    parts: tuple[str | _Loop, ...]
     sites: int
     layers: int
 
@@ -86,7 +102,7 @@ def _shortest(kinds: tuple[str, ...]) -> _Pattern:
     for period in range(1, count // 2 + 1):
         if kinds[:period] * (count // period) == kinds:
             body = _shortest(kinds[:period])
-            return _Pattern(((count // period, body),), body.sites, count)
+            return _Pattern((_Loop(count // period, body),), body.sites, count)
     halves = [(_shortest(kinds[:cut]), _shortest(kinds[cut:])) for cut in range(1, count)]
     first, second = min(halves, key=lambda pair: pair[0].sites + pair[1].sites)
     return _Pattern(first.parts + second.parts, first.sites + second.sites, count)
@@ -94,13 +110,13 @@ def _shortest(kinds: tuple[str, ...]) -> _Pattern:
 
 def _numbered(pattern: _Pattern, numbers: np.ndarray) -> Program:
     """`numbers` has an axis for each loop around the pattern, and a last one for the pattern's layers."""
-    program: list[Any] = []
+    program: list[Site | Program] = []
     for part in pattern.parts:
         if isinstance(part, str):
             program.append(Site(part, numbers[..., 0]))
             numbers = numbers[..., 1:]
         else:
             trips, body = part
-            own, numbers = np.split(numbers, [trips * body.layers], axis=-1)
-            program.append(_numbered(body, own.reshape(*own.shape[:-1], trips, body.layers)))
+            inside, numbers = np.split(numbers, [trips * body.layers], axis=-1)
+            program.append(_numbered(body, inside.reshape(*inside.shape[:-1], trips, body.layers)))
     return tuple(program)

@@ -35,8 +35,9 @@ class Lora:
             layer: LoraWeight.new_leaves(params[f"{layer}.weight"], self.rank, self.scale, jax.random.fold_in(key, n))
             for n, layer in enumerate(self._layers(params, names))
         }
-        for path in self.tables if self.token_ids else ():
-            added[path.removesuffix(".embedding")] = TableWithNewRows.new_leaves(params[path], self.token_ids)
+        if self.token_ids:
+            for path in self.tables:
+                added[path.removesuffix(".embedding")] = TableWithNewRows.new_leaves(params[path], self.token_ids)
         return {**params, **trees.flatten(added)}
 
     def _layers(self, params: Mapping[str, jax.Array], names: WeightNames) -> list[str]:

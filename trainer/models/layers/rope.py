@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.errors import ModelError
+from trainer.models.kernels import Heads
 from trainer.system import devices
 
 Settings = Mapping[str, Any]
@@ -59,7 +60,7 @@ class Rope:
 
     def table(self, positions: jax.Array, lengths: jax.Array | int = 0) -> jax.Array:
         """Returns the cosines and sines [2, R, W, 1, pairs] for positions [R, W], in sequences of these lengths."""
-        frequencies: Any = np.asarray(self.frequencies, np.float32)
+        frequencies: np.ndarray | jax.Array = np.asarray(self.frequencies, np.float32)
         if self.switch:
             is_long = jnp.asarray(lengths)[..., None, None] > self.switch
             frequencies = jnp.where(is_long, np.asarray(self.long_frequencies, np.float32), frequencies)
@@ -67,8 +68,8 @@ class Rope:
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.magnitude
 
 
-def rotate(x: jax.Array, table: jax.Array) -> jax.Array:
-    """Rotates the first 2P features of the heads [R, W, H, D] by a table of P pairs, pairing feature i with i + P."""
+def rotate(x: Heads, table: jax.Array) -> Heads:
+    """Rotates the first 2P features of each head by a table of P pairs, pairing feature i with i + P."""
     cos, sin = table
     if (size := 2 * cos.shape[-1]) < x.shape[-1]:
         return jnp.concatenate([rotate(x[..., :size], table), x[..., size:]], axis=-1)

@@ -9,19 +9,19 @@ pass. And with several kinds, it would copy each loop's share of the weights.
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Generic
 
 import flax.linen as nn
 import jax
 import jax.extend
 import jax.numpy as jnp
+import numpy as np
 
 from trainer.core.trees import Tree
 from trainer.models.layers import loops
+from trainer.models.layers.loops import Carry
 from trainer.system.placement import Shards
 
-# (x, a layer's whole weights, its entry of `per_layer`, `shared`) -> (x, its other outputs)
-Layer = Callable[[Tree, Tree, Tree, Tree], tuple[Tree, Tree]]
 ByKind = Mapping[str, Tree]
 
 
@@ -49,86 +49,121 @@ def stacked(
     )
 
 
-def scan_layers(
-    layers: Mapping[str, Layer],
-    order: Sequence[str],
-    x: Tree,
-    weights: ByKind,
-    shards: ByKind,
-    per_layer: ByKind,
-    shared: ByKind,
-    unroll: int,
-) -> tuple[Tree, ByKind]:
-    """Returns the last layer's `x`, and the other outputs, stacked by kind. Only `x` and `weights` get gradients.
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class LayerKind(Generic[Carry]):
+    """All that is known of one kind of layer before the program runs."""
 
-    `order` has the kind of each layer. `weights` holds this device's parts, stacked, and `shards` has a `Shards` for
-    each. `per_layer` holds NumPy arrays with an entry for each layer of the kind.
-    """
-    stack = _Stack(layers, loops.program_for(order), shards, per_layer, unroll)
-    if len(layers) == 1 and not stack.split_kinds():
-        ((kind, layer),) = layers.items()
-        inputs = (weights[kind], per_layer[kind])
-        x, outputs = jax.lax.scan(lambda x, own: layer(x, *own, shared[kind]), x, inputs, unroll=unroll)
-        return x, {kind: outputs}
-    traced = {
-        kind: _traced(layer, x, stack.gather(weights, kind, 0), stack.entries(kind, 0), shared[kind])
-        for kind, layer in layers.items()
-    }
-    x, outputs = _scan(dataclasses.replace(stack, layers=traced), x, weights, shared)
-    return x, loops.by_kind(stack.program, outputs)
+    layer: Callable[[Carry, Tree, Tree, Tree], tuple[Carry, Tree]]
+    """Maps the carry, one layer's whole weights, its entry of `per_layer` and `shared` to the carry and outputs."""
+    shards: Tree
+    """The `Shards` of each weight."""
+    per_layer: Tree
+    """NumPy arrays with an entry for each layer."""
 
+    @property
+    def is_split(self) -> bool:
+        return any(any(shards.split) for shards in jax.tree.leaves(self.shards))
 
-def _traced(function: Callable[..., Any], *inputs: Tree) -> Callable[..., Any]:
-    """Traces `function` now, because a custom VJP is traced later, outside the contexts of Flax and the step."""
-    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*inputs)
-    run = jax.extend.core.jaxpr_as_fun(jaxpr)
-    return lambda *inputs: jax.tree.unflatten(jax.tree.structure(shapes), run(*jax.tree.leaves(inputs)))
+    def entries(self, numbers: np.ndarray | int) -> Tree:
+        return jax.tree.map(lambda entries: entries[numbers], self.per_layer)
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Stack:
-    layers: Mapping[str, Layer]
-    program: loops.Program
-    shards: ByKind
-    per_layer: ByKind
-    unroll: int
-
-    def split_kinds(self) -> list[str]:
-        return [kind for kind, own in self.shards.items() if any(any(each.split) for each in jax.tree.leaves(own))]
-
-    def entries(self, kind: str, numbers: Any) -> Tree:
-        return jax.tree.map(lambda entries: entries[numbers], self.per_layer[kind])
-
-    def gather(self, weights: ByKind, kind: str, number: Any) -> Tree:
+    def gather(self, weights: Tree, number: jax.Array | int) -> Tree:
         """Gathers one layer's weights. A number past either end of the stack gives that end, which goes unused."""
 
         def whole(shards: Shards, parts: jax.Array) -> jax.Array:
             return shards.gather(jax.lax.dynamic_index_in_dim(parts, jnp.clip(number, 0, len(parts) - 1), 0, False))
 
-        return jax.tree.map(whole, self.shards[kind], weights[kind])
+        return jax.tree.map(whole, self.shards, weights)
 
-    def run(self, step: Callable[..., Any], x: Tree, weights: ByKind, *inputs: Tree, reverse: bool = False) -> Any:
-        """Calls `step(kind, x, whole weights, *its inputs)` for each layer. `inputs` are nested like the program."""
+    def scatter(self, gradients: Tree) -> Tree:
+        """Returns this device's part of the summed gradients of one layer. A weight of integers has none."""
 
-        def body(kind: str, carry: Any, inputs: Any) -> Any:
-            (x, ahead), (number, *own) = carry, inputs
-            if kind in ahead:
-                whole, ahead = ahead[kind], ahead | {kind: self.gather(weights, kind, number + (-1 if reverse else 1))}
+        def part(shards: Shards, gradient: jax.Array) -> jax.Array | None:
+            return None if gradient.dtype == jax.dtypes.float0 else shards.scatter(gradient, gradient.dtype)
+
+        return jax.tree.map(part, self.shards, gradients)
+
+    def traced(self, carry: Carry, weights: Tree, shared: Tree) -> "LayerKind[Carry]":
+        """Traces the layer now, because a custom VJP is traced later, outside the contexts of Flax and the step."""
+        trace = jax.make_jaxpr(self.layer, return_shape=True)
+        jaxpr, shapes = trace(carry, self.gather(weights, 0), self.entries(0), shared)
+        flat_layer = jax.extend.core.jaxpr_as_fun(jaxpr)
+
+        def layer(*inputs: Tree) -> tuple[Carry, Tree]:
+            return jax.tree.unflatten(jax.tree.structure(shapes), flat_layer(*jax.tree.leaves(inputs)))
+
+        return dataclasses.replace(self, layer=layer)
+
+
+def scan_layers(
+    kinds: Mapping[str, LayerKind[Carry]],
+    order: Sequence[str],
+    carry: Carry,
+    weights: ByKind,
+    shared: ByKind,
+    unroll: int,
+) -> tuple[Carry, ByKind]:
+    """Returns the last layer's carry, and the outputs, stacked by kind. Only `carry` and `weights` get gradients.
+
+    `order` has the kind of each layer. `weights` holds this device's parts, stacked.
+    """
+    name, first = next(iter(kinds.items()))
+    if len(kinds) == 1 and not first.is_split:
+
+        def body(carry: Carry, inputs: tuple[Tree, Tree]) -> tuple[Carry, Tree]:
+            return first.layer(carry, *inputs, shared[name])
+
+        carry, outputs = jax.lax.scan(body, carry, (weights[name], first.per_layer), unroll=unroll)
+        return carry, {name: outputs}
+    traced = {name: kind.traced(carry, weights[name], shared[name]) for name, kind in kinds.items()}
+    layers = _Layers(traced, loops.program_for(order), unroll)
+    carry, outputs = _scan(layers, carry, weights, shared)
+    return carry, loops.by_kind(layers.program, outputs)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Layers:
+    kinds: Mapping[str, LayerKind]
+    program: loops.Program
+    unroll: int
+
+    def entries(self) -> Tree:
+        """Each layer's entry of `per_layer`, nested like the program."""
+        return jax.tree.map(lambda site: self.kinds[site.kind].entries(site.numbers), self.program)
+
+    def run(
+        self,
+        step: Callable[..., tuple[Carry, Tree]],
+        carry: Carry,
+        weights: ByKind,
+        *inputs: Tree,
+        reverse: bool = False,
+    ) -> tuple[Carry, Tree]:
+        """Calls `step(kind, carry, whole weights, *inputs)` for each layer. `inputs` are nested like the program."""
+
+        def gather(name: str, number: jax.Array | int) -> Tree:
+            return self.kinds[name].gather(weights[name], number)
+
+        def body(name: str, state: tuple[Carry, ByKind], numbered: Tree) -> tuple[tuple[Carry, ByKind], Tree]:
+            carry, gathered = state
+            number, *layer_inputs = numbered
+            if name in gathered:
+                whole = gathered[name]
+                gathered = {**gathered, name: gather(name, number + (-1 if reverse else 1))}
             else:
-                whole = self.gather(weights, kind, number)
-            x, outputs = step(kind, x, whole, *own)
-            return (x, ahead), outputs
+                whole = gather(name, number)
+            carry, outputs = step(name, carry, whole, *layer_inputs)
+            return (carry, gathered), outputs
 
-        firsts = {kind: len(jax.tree.leaves(weights[kind])[0]) - 1 if reverse else 0 for kind in self.split_kinds()}
-        start = x, {kind: self.gather(weights, kind, number) for kind, number in firsts.items()}
-        numbered = jax.tree.map(lambda site, *own: (site.numbers, *own), self.program, *inputs)
-        (x, _), outputs = loops.run(self.program, body, start, numbered, unroll=self.unroll, reverse=reverse)
-        return x, outputs
-
-    def run_forward(self, step: Callable[..., Any], x: Tree, weights: ByKind) -> Any:
-        return self.run(
-            step, x, weights, jax.tree.map(lambda site: self.entries(site.kind, site.numbers), self.program)
-        )
+        gathered = {}
+        for name, kind in self.kinds.items():
+            if kind.is_split:
+                depth = len(jax.tree.leaves(weights[name])[0])
+                gathered[name] = gather(name, depth - 1 if reverse else 0)
+        start: tuple[Carry, ByKind] = carry, gathered
+        numbered = jax.tree.map(lambda site, *of_site: (site.numbers, *of_site), self.program, *inputs)
+        (carry, _), outputs = loops.run(self.program, body, start, numbered, unroll=self.unroll, reverse=reverse)
+        return carry, outputs
 
 
 @jax.tree_util.register_static
@@ -140,42 +175,46 @@ class _Input:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _scan(stack: _Stack, x: Tree, weights: ByKind, shared: ByKind) -> tuple[Tree, Tree]:
-    return stack.run_forward(lambda kind, x, whole, own: stack.layers[kind](x, whole, own, shared[kind]), x, weights)
+def _scan(layers: _Layers, carry: Carry, weights: ByKind, shared: ByKind) -> tuple[Carry, Tree]:
+    def step(name: str, carry: Carry, whole: Tree, entry: Tree) -> tuple[Carry, Tree]:
+        return layers.kinds[name].layer(carry, whole, entry, shared[name])
+
+    return layers.run(step, carry, weights, layers.entries())
 
 
-def _forward(stack: _Stack, x: Tree, weights: ByKind, shared: ByKind) -> Any:
-    def step(kind: str, x: Tree, whole: Tree, own: Tree) -> Any:
-        (x, outputs), backward = jax.vjp(lambda x, whole: stack.layers[kind](x, whole, own, shared[kind]), x, whole)
+def _forward(
+    layers: _Layers, carry: Carry, weights: ByKind, shared: ByKind
+) -> tuple[tuple[Carry, Tree], tuple[Tree, ByKind, ByKind]]:
+    def step(name: str, carry: Carry, whole: Tree, entry: Tree) -> tuple[Carry, Tree]:
+        layer = layers.kinds[name].layer
+        (carry, outputs), pull_back = jax.vjp(lambda x, w: layer(x, w, entry, shared[name]), carry, whole)
         inputs = {id(leaf): _Input(index) for index, leaf in enumerate(jax.tree.leaves((whole, shared)))}
-        return x, (outputs, jax.tree.map(lambda leaf: inputs.get(id(leaf), leaf), backward))
+        return carry, (outputs, jax.tree.map(lambda leaf: inputs.get(id(leaf), leaf), pull_back))
 
-    x, pairs = stack.run_forward(step, x, weights)
-    outputs = jax.tree.map(lambda site, pair: pair[0], stack.program, pairs)
-    backwards = jax.tree.map(lambda site, pair: pair[1], stack.program, pairs)
-    return (x, outputs), (backwards, weights, shared)
+    carry, pairs = layers.run(step, carry, weights, layers.entries())
+    outputs = jax.tree.map(lambda site, pair: pair[0], layers.program, pairs)
+    pull_backs = jax.tree.map(lambda site, pair: pair[1], layers.program, pairs)
+    return (carry, outputs), (pull_backs, weights, shared)
 
 
-def _backward(stack: _Stack, saved: Any, cotangents: Any) -> Any:
-    (backwards, weights, shared), (d_x, d_outputs) = saved, cotangents
+def _backward(
+    layers: _Layers, saved: tuple[Tree, ByKind, ByKind], cotangents: tuple[Carry, Tree]
+) -> tuple[Carry, ByKind, None]:
+    pull_backs, weights, shared = saved
+    d_carry, d_outputs = cotangents
 
-    def step(kind: str, d_x: Tree, whole: Tree, backward: Any, d_own_outputs: Tree) -> Any:
-        leaves = jax.tree.leaves((whole, shared))
-        backward = jax.tree.map(
-            lambda leaf: leaves[leaf.index] if isinstance(leaf, _Input) else leaf,
-            backward,
+    def step(name: str, d_carry: Carry, whole: Tree, pull_back: Tree, d_layer_outputs: Tree) -> tuple[Carry, Tree]:
+        inputs = jax.tree.leaves((whole, shared))
+        pull_back = jax.tree.map(
+            lambda leaf: inputs[leaf.index] if isinstance(leaf, _Input) else leaf,
+            pull_back,
             is_leaf=lambda leaf: isinstance(leaf, _Input),
         )
-        d_x, d_whole = backward((d_x, d_own_outputs))
-        return d_x, jax.tree.map(_scatter, stack.shards[kind], d_whole)
+        d_carry, d_whole = pull_back((d_carry, d_layer_outputs))
+        return d_carry, layers.kinds[name].scatter(d_whole)
 
-    d_x, d_weights = stack.run(step, d_x, weights, backwards, d_outputs, reverse=True)
-    return d_x, loops.by_kind(stack.program, d_weights), None
+    d_carry, d_weights = layers.run(step, d_carry, weights, pull_backs, d_outputs, reverse=True)
+    return d_carry, loops.by_kind(layers.program, d_weights), None
 
 
 _scan.defvjp(_forward, _backward)
-
-
-def _scatter(shards: Shards, gradient: jax.Array) -> jax.Array | None:
-    """A weight of integers has no gradient."""
-    return None if gradient.dtype == jax.dtypes.float0 else shards.scatter(gradient, gradient.dtype)

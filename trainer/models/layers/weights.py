@@ -17,6 +17,7 @@ from trainer.hf.weight_names import DOWN, ROW_IDS, ROWS, SCALE, UP, is_adapter
 from trainer.models.kernels.products import times_transposed
 
 Held = jax.Array | LazyArray
+Params = dict[str, "Params | Held"]
 
 
 class Weight(struct.PyTreeNode):
@@ -30,8 +31,9 @@ class Weight(struct.PyTreeNode):
         def multiply(x: jax.Array, base: Held) -> jax.Array:
             return _product(x, values_of(base), head_size)
 
-        # The backward pass dequantizes again. Otherwise it would keep the values of every layer.
-        return (jax.checkpoint(multiply, prevent_cse=False) if is_lazy(self.base) else multiply)(x, self.base)
+        if is_lazy(self.base):  # The backward pass dequantizes again, so it doesn't keep the values of every layer.
+            return jax.checkpoint(multiply, prevent_cse=False)(x, self.base)
+        return multiply(x, self.base)
 
     def table(self) -> jax.Array:
         """Returns the array whose rows are looked up and scored."""

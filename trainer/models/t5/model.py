@@ -12,7 +12,7 @@ from trainer.errors import ConfigError, ModelError
 from trainer.hf import base_model
 from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.model import DecoderOutput
-from trainer.models.layers.basic import Embed
+from trainer.models.layers.basic import Embed, ShardingRule, linear_rules
 from trainer.models.layers.scoring import score_labels
 from trainer.models.layers.weights import Weight
 from trainer.models.pretrained import Pretrained
@@ -34,8 +34,7 @@ _RENAMES = {
     r"\.mlp_norm\.": ".layer_norm.",
 }
 _SHARDING_RULES = (
-    *((f"*.{name}.weight", PartitionSpec("tp", "fsdp")) for name in ("q", "k", "v", "wi", "wi_0", "wi_1")),
-    *((f"*.{name}.weight", PartitionSpec("fsdp", "tp")) for name in ("o", "wo")),
+    *linear_rules(split_outputs=("q", "k", "v", "wi", "wi_0", "wi_1"), split_inputs=("o", "wo")),
     *((f"{name}.embedding", PartitionSpec("tp", "fsdp")) for name in ("shared", "lm_head")),
 )
 
@@ -94,7 +93,7 @@ class T5(Pretrained, kw_only=True):
     def export_config(self) -> dict[str, Any]:
         return self.source_config() | {"architectures": ["T5ForConditionalGeneration"]}
 
-    def sharding_rules(self) -> Sequence[tuple[str, Any]]:
+    def sharding_rules(self) -> Sequence[ShardingRule]:
         return _SHARDING_RULES
 
     def _adapter_in(self, params: Mapping[str, jax.Array]) -> dict[str, Weight]:
@@ -128,9 +127,9 @@ class T5(Pretrained, kw_only=True):
         if self.source_config().get("tie_word_embeddings") is False:
             return True
         # transformers 5 saves every T5 as tied, so for version 1.1 only the weights can tell.
-        return not self.config.scale_decoder_outputs and "lm_head.weight" in base_model.tensor_names(
-            str(self.pretrained)
-        )
+        if self.config.scale_decoder_outputs:
+            return False
+        return "lm_head.weight" in base_model.tensor_names(str(self.pretrained))
 
 
 def _previous(column: jax.Array) -> jax.Array:

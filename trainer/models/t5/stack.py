@@ -118,8 +118,10 @@ class T5Stack(nn.Module):
 def bucket_of(offsets: np.ndarray, buckets: int, max_distance: int, *, two_sided: bool) -> np.ndarray:
     """Maps offsets from query to key to buckets: one for each short distance, then logarithmically wider ones."""
     per_side = buckets // 2 if two_sided else buckets
-    distances, exact = np.abs(offsets) if two_sided else np.maximum(-offsets, 0), per_side // 2
+    exact = per_side // 2
+    distances = np.abs(offsets) if two_sided else np.maximum(-offsets, 0)
     # In float32, as the checkpoints were trained: rounding decides the distances on a border.
     growth = np.log(np.maximum(distances / exact, 1)).astype(np.float32) / np.float32(math.log(max_distance / exact))
     far = np.minimum(exact + (growth * np.float32(per_side - exact)).astype(int), per_side - 1)
-    return np.where(distances < exact, distances, far) + per_side * (two_sided & (offsets > 0))
+    on_a_side = np.where(distances < exact, distances, far)
+    return np.where(offsets > 0, on_a_side + per_side, on_a_side) if two_sided else on_a_side

@@ -6,10 +6,10 @@ The parameters of all of them lie under `vision_model`, `connector`, `text_model
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 from trainer.errors import ModelError
 from trainer.hf.weight_names import WeightNames
+from trainer.models.pretrained import HfConfig
 from trainer.models.vlm.vision_encoder import Connector, PoolingConnector
 
 _SIGLIP = {
@@ -26,7 +26,7 @@ class VisionFamily:
 
     text_type: str
     """The `model_type` of its decoder."""
-    connector: Callable[[Any], Connector | PoolingConnector]
+    connector: Callable[[HfConfig], Connector | PoolingConnector]
     """Makes the connector from the transformers config."""
     names: WeightNames
     scales_positions: bool = False
@@ -35,7 +35,7 @@ class VisionFamily:
     """Whether the tokens of an image attend to one another in both directions."""
 
 
-def _pooling_connector(config: Any) -> PoolingConnector:
+def _pooling_connector(config: HfConfig) -> PoolingConnector:
     vision, tokens = config.vision_config, config.mm_tokens_per_image
     patches, side = vision.image_size // vision.patch_size, math.isqrt(tokens)
     if vision.model_type != "siglip_vision_model":

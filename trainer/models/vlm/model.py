@@ -1,24 +1,21 @@
 """Vision-language models: an image encoder, a connector and a decoder."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 from trainer.core import trees
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, DataError, ModelError
 from trainer.hf import hub, peft
 from trainer.hf.weight_names import DOWN, WeightNames, is_adapter
-from trainer.models.decoder.cache import precision_of
-from trainer.models.decoder.families import FAMILIES, Architecture, Family, architecture_of
+from trainer.models.decoder.cache import Caches, precision_of
+from trainer.models.decoder.families import FAMILIES, Architecture, Family
 from trainer.models.decoder.model import DecoderOutput, LanguageModel
 from trainer.models.decoder.stack import DecoderStack
-from trainer.models.layers.basic import Embed
-from trainer.models.layers.logits import LazyLogits
+from trainer.models.layers.basic import Embed, Hidden, ShardingRule, linear_rules
 from trainer.models.vlm.families import VISION_FAMILIES, VisionFamily
 from trainer.models.vlm.vision_encoder import VisionArchitecture, VisionEncoder, map_tiles
 from trainer.sampling.prompt import TokenPrompt
@@ -29,11 +26,7 @@ __all__ = ["VisionLanguageModel"]
 
 _ENCODER = "vision_model"
 _EMBEDDING = "text_model.embed_tokens.embedding"
-_SHARDING_RULES = (
-    ("*.fc1.weight", PartitionSpec("tp", "fsdp")),
-    ("*.fc2.weight", PartitionSpec("fsdp", "tp")),
-    ("*.out_proj.weight", PartitionSpec("fsdp", "tp")),
-)
+_SHARDING_RULES = linear_rules(split_outputs=["fc1"], split_inputs=["fc2"])
 
 
 class VisionLanguageModel(LanguageModel, kw_only=True):
@@ -55,7 +48,7 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
         self.vision_model = VisionEncoder(self.vision_architecture, remat=self.remat)
         self.connector = self._vision_family.connector(self.config)
         self.text_model = DecoderStack(arch, self.remat, self.unroll, self.attention)
-        self.lm_head = None if self.config.tie_word_embeddings else Embed(arch.vocab_size, arch.width)
+        self.lm_head = None if arch.tied_embeddings else Embed(arch.vocab_size, arch.width)
 
     def __call__(self, batch: TokenBatch, train: bool = False) -> DecoderOutput:
         """Scores the labels of a packed batch. Dropout is always off."""
@@ -65,24 +58,19 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
         """Returns float32 logits `[R, W, vocabulary]` at every position of a packed batch."""
         return self._logits(self.hidden_states(batch)).compute()
 
-    def cached_logits(self, batch: TokenBatch, cache: Tree, slot: jax.Array | int | None) -> tuple[jax.Array, Tree]:
+    def cached_logits(self, batch: TokenBatch, cache: Caches, slot: jax.Array | int | None) -> tuple[jax.Array, Caches]:
         """One step of sampling, as in `Decoder`. A batch of prompts may have `tiles` and `feature_ids`."""
         words = self.text_model.embed(batch["input_ids"]).astype(precision_of(cache))
-        output = self.text_model(batch, self._with_images(batch, words), cache, slot)
-        return self._logits(output.hidden[:, -1]).compute(), output.cache
+        return self._next_logits(self.text_model(batch, self._with_images(batch, words), cache, slot))
 
     def hidden_states(self, batch: TokenBatch) -> jax.Array:
         """Returns the decoder's final hidden states, `[R, W, D]`."""
         return self.text_model(batch, self._with_images(batch, self.text_model.embed(batch["input_ids"]))).hidden
 
     def output_table(self) -> jax.Array:
-        """Returns the table `[vocabulary, D]` that turns hidden states into logits."""
         return (self.lm_head or self.text_model.embed_tokens).weight
 
-    def _logits(self, hidden: jax.Array) -> LazyLogits:
-        return LazyLogits(hidden, self.output_table(), padding=self.padding_rows)
-
-    def _with_images(self, batch: TokenBatch, words: jax.Array) -> jax.Array:
+    def _with_images(self, batch: TokenBatch, words: Hidden) -> Hidden:
         """Puts the features of the batch's images in place of their tokens' vectors."""
         if self.is_initializing():
             side = self.config.vision_config.image_size
@@ -102,7 +90,7 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
         paths = list(params)
 
         @jax.jit  # So that it is traced once, although the loop also asks for its shape.
-        def encode(params: Mapping[str, jax.Array], tiles: jax.Array) -> Tree:
+        def encode(params: dict[str, jax.Array], tiles: jax.Array) -> Tree:
             return encoder.apply({"params": jax.tree.unflatten(structure, map(params.get, paths))}, tiles)
 
         per_tile = (tiles.shape[2] // self._pixels_per_token) ** 2
@@ -128,7 +116,7 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
                 f"The decoder of {self.pretrained} is of type {kind!r}; only {family.text_type!r} is implemented."
             )
         two_way_id = config.image_token_id if family.two_way_images else None
-        return dataclasses.replace(architecture_of(config.text_config), two_way_id=two_way_id)
+        return dataclasses.replace(super().architecture, two_way_id=two_way_id)
 
     @property
     def _vision_family(self) -> VisionFamily:
@@ -137,6 +125,9 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
     @property
     def _pixels_per_token(self) -> int:
         return self.config.vision_config.patch_size * self._vision_family.connector(self.config).scale_factor
+
+    def _is_tied(self) -> bool:
+        return bool(self.config.tie_word_embeddings)
 
     def _placeholders(self) -> list[int]:
         return []
@@ -150,7 +141,7 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
             names,
             base_prefix="model.",
             unused=self.family.names.unused,
-            tied={"lm_head.weight": names.first_name(_EMBEDDING)} if self.config.tie_word_embeddings else {},
+            tied={"lm_head.weight": names.first_name(_EMBEDDING)} if self._is_tied() else {},
             token_tables=(_EMBEDDING, "lm_head.embedding"),
         )
 
@@ -183,5 +174,5 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
         if self.config.image_token_id in prompt.ids and prompt.tiles is None:
             raise DataError("A prompt holds the tokens of an image, but no pixels. Answer such rows with `predict`.")
 
-    def sharding_rules(self) -> Sequence[tuple[str, Any]]:
+    def sharding_rules(self) -> Sequence[ShardingRule]:
         return (*super().sharding_rules(), *_SHARDING_RULES)

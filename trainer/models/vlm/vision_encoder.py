@@ -7,19 +7,23 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.typing import DTypeLike
 
 from trainer.errors import ModelError
 from trainer.models.layers import Embed, LayerNorm, Linear, RMSNorm, activation, dense_attention, parameter, stacked
+from trainer.models.pretrained import HfConfig
 
 __all__ = ["Connector", "PoolingConnector", "VisionArchitecture", "VisionEncoder", "map_tiles", "position_ids"]
 
-Encode = Callable[[Mapping[str, jax.Array], jax.Array], jax.Array]
+Leaves = dict[str, jax.Array]
+Encode = Callable[[Leaves, jax.Array], jax.Array]
 
 _MOST_PATCHES_KEPT = 1024  # At 4,096, the attention weights of Gemma 3's encoder take 1 GB in each of 27 layers.
 
@@ -41,7 +45,7 @@ class VisionArchitecture:
     """A byte becomes `byte * pixel_scale - pixel_shift`, by channel."""
 
     @classmethod
-    def read(cls, config: Any, processor: Mapping[str, Any], *, scales_positions: bool = True) -> Self:
+    def read(cls, config: HfConfig, processor: Mapping[str, Any], *, scales_positions: bool = True) -> Self:
         """Reads transformers' vision config and the image processor's settings."""
         if config.num_channels != 3:
             raise ModelError(f"The model's config sets num_channels={config.num_channels}; only RGB is implemented.")
@@ -120,16 +124,19 @@ class _Layer(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> tuple[jax.Array, None]:
         arch = self.architecture
-        x += _Attention(arch.heads, name="self_attn")(LayerNorm(arch.epsilon, name="layer_norm1")(x))
-        inner = Linear(arch.mlp_width, name="fc1")(LayerNorm(arch.epsilon, name="layer_norm2")(x))
-        return x + Linear(arch.width, name="fc2")(activation(arch.activation)(inner)), None
+        normed = LayerNorm(arch.epsilon, name="layer_norm1")(x)
+        x += _Attention(arch.heads, name="self_attn")(normed)
+
+        normed = LayerNorm(arch.epsilon, name="layer_norm2")(x)
+        inner = activation(arch.activation)(Linear(arch.mlp_width, name="fc1")(normed))
+        return x + Linear(arch.width, name="fc2")(inner), None
 
 
 class VisionEncoder(nn.Module):
     """Turns tiles of bytes [B, S, S, 3] into a vector for each patch, [B, N, D]. The layers are one scanned module."""
 
     architecture: VisionArchitecture
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     remat: bool | None = None
     """Whether the backward pass recomputes each layer. By default it does for large tiles."""
 
@@ -186,7 +193,7 @@ class PoolingConnector(nn.Module):
 
 # The loop has a run-time trip count, which JAX can't differentiate in reverse.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def map_tiles(encode: Encode, params: Mapping[str, jax.Array], tiles: jax.Array, count: jax.Array) -> jax.Array:
+def map_tiles(encode: Encode, params: Leaves, tiles: jax.Array, count: jax.Array) -> jax.Array:
     """Returns [R, T, ...] with `encode(params, tiles[:, slot])` in the first `count` slots, and zeros in the rest.
 
     The backward pass encodes each slot again, so it holds the activations of one tile a row.
@@ -194,25 +201,36 @@ def map_tiles(encode: Encode, params: Mapping[str, jax.Array], tiles: jax.Array,
     return _encode_slots(encode, params, tiles, count)
 
 
-def _encode_slots(encode: Encode, params: Mapping[str, jax.Array], tiles: jax.Array, count: jax.Array) -> jax.Array:
+def _encode_slots(encode: Encode, params: Leaves, tiles: jax.Array, count: jax.Array) -> jax.Array:
     one = jax.eval_shape(encode, params, tiles[:, 0])
     blank = jnp.zeros((*tiles.shape[:2], *one.shape[1:]), one.dtype)
     return jax.lax.fori_loop(0, count, lambda slot, done: done.at[:, slot].set(encode(params, tiles[:, slot])), blank)
 
 
-def _forward(encode: Encode, params: Mapping[str, Any], tiles: Any, count: Any) -> Any:
+class _Saved(NamedTuple):
+    trained: Leaves
+    frozen: Leaves
+    tiles: jax.Array
+    slots_used: jax.Array
+
+
+def _forward(
+    encode: Encode, params: Mapping[str, CustomVJPPrimal], tiles: CustomVJPPrimal, count: CustomVJPPrimal
+) -> tuple[jax.Array, _Saved]:
     trained = {path: leaf.value for path, leaf in params.items() if leaf.perturbed}
     frozen = {path: leaf.value for path, leaf in params.items() if not leaf.perturbed}
-    inputs = (tiles.value, count.value)
-    return _encode_slots(encode, frozen | trained, *inputs), (trained, frozen, *inputs)
+    encoded = _encode_slots(encode, frozen | trained, tiles.value, count.value)
+    return encoded, _Saved(trained, frozen, tiles.value, count.value)
 
 
-def _backward(encode: Encode, saved: Any, cotangent: Any) -> Any:
+def _backward(
+    encode: Encode, saved: _Saved, cotangent: jax.Array | SymbolicZero
+) -> tuple[Mapping[str, jax.Array | None] | None, None, None]:
     trained, frozen, tiles, count = saved
-    if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
+    if isinstance(cotangent, SymbolicZero):
         return None, None, None
 
-    def add_slot(slot: jax.Array, total: Any) -> Any:
+    def add_slot(slot: jax.Array, total: Leaves) -> Leaves:
         _, pull_back = jax.vjp(lambda weights: encode(frozen | weights, tiles[:, slot]), trained)
         return jax.tree.map(jnp.add, total, pull_back(cotangent[:, slot])[0])
 

@@ -1,13 +1,13 @@
 """The decoder families: each translates its transformers config into the settings of one shared decoder."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from trainer.errors import ModelError
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.families import gemma, gemma4, gpt2, gpt_oss, granite, lfm2, llama, olmo, phi, qwen, qwen3_5
 from trainer.models.decoder.families.base import Family
 from trainer.models.decoder.families.multimodal import MULTIMODAL
+from trainer.models.pretrained import HfConfig
 
 FAMILIES: Mapping[str, Family] = {
     **llama.FAMILIES,
@@ -24,7 +24,7 @@ FAMILIES: Mapping[str, Family] = {
 }
 
 
-def family_of(config: Any) -> Family:
+def family_of(config: HfConfig) -> Family:
     """Returns the family of a transformers config, or of the text model in a multimodal one."""
     if multimodal := MULTIMODAL.get(config.model_type):
         return multimodal.around(family_of(config.text_config))
@@ -35,6 +35,6 @@ def family_of(config: Any) -> Family:
     return family
 
 
-def architecture_of(config: Any) -> Architecture:
+def architecture_of(config: HfConfig) -> Architecture:
     """Reads a transformers config, and refuses one that describes anything we would compute differently."""
     return family_of(config).architecture(config)

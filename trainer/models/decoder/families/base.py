@@ -11,6 +11,7 @@ from trainer.models.decoder.architecture import Architecture, Kind
 from trainer.models.decoder.mixers import Mixer
 from trainer.models.layers.basic import activation
 from trainer.models.layers.rope import Rope
+from trainer.models.pretrained import HfConfig
 from trainer.tokens.mask import NO_WINDOW
 
 TABLES = ("model.embed_tokens.embedding", "lm_head.embedding")
@@ -25,14 +26,14 @@ class Family:
     """The transformers class with the language-model head."""
     classifier: str | None
     """The transformers class with a head for whole sequences, if it has one."""
-    read: Callable[[Any], Architecture]
+    read: Callable[[HfConfig], Architecture]
     names: WeightNames = LLAMA_NAMES
     unimplemented: tuple[str, ...] = ()
     """Settings that would change the result if they were on."""
     may_vary: tuple[str, ...] = ()
     """The settings that `read` takes from `per_layer_config`."""
 
-    def architecture(self, config: Any) -> Architecture:
+    def architecture(self, config: HfConfig) -> Architecture:
         """Reads a config, and refuses by its name any setting that changes the arithmetic and isn't implemented."""
         if config.is_heterogeneous:
             skips = {"skip"} if any(layer.skip for layer in config.per_layer_config) else set()
@@ -49,18 +50,25 @@ class Family:
         return architecture
 
 
-def unimplemented(config: Any, setting: str) -> ModelError:
+def unimplemented(config: HfConfig, setting: str) -> ModelError:
     return ModelError(f"The model's config sets {setting}={getattr(config, setting)!r}, which is not implemented.")
 
 
-def llama_like(config: Any, *, windowed: bool = False, partial_rope: bool = False, **differences: Any) -> Architecture:
+def llama_like(
+    config: HfConfig, *, windowed: bool = False, partial_rope: bool = False, **differences: Any
+) -> Architecture:
+    """Reads the settings that have Llama's names. `differences` are fields of `Architecture`."""
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    kinds = ["full_attention"] * config.num_hidden_layers
+    layer_types = ["full_attention"] * config.num_hidden_layers
     if windowed:
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(kinds)
-    _check_layer_types(kinds, "sliding_attention")
-    rope, longest = config.rope_parameters, {"max_position_embeddings": config.max_position_embeddings}
-    ropes = {k: Rope.from_settings(rope.get(k, rope) | longest, head_size, partial=partial_rope) for k in set(kinds)}
+        layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    _check_layer_types(layer_types, "sliding_attention")
+    windows, ropes = {}, {}
+    for name in set(layer_types):
+        windows[name] = (config.sliding_window or NO_WINDOW) if name == "sliding_attention" else NO_WINDOW
+        settings = config.rope_parameters.get(name, config.rope_parameters)
+        longest = {"max_position_embeddings": config.max_position_embeddings}
+        ropes[name] = Rope.from_settings(settings | longest, head_size, partial=partial_rope)
     shared = {
         "vocab_size": config.vocab_size,
         "width": config.hidden_size,
@@ -68,8 +76,8 @@ def llama_like(config: Any, *, windowed: bool = False, partial_rope: bool = Fals
         "heads": config.num_attention_heads,
         "key_heads": config.num_key_value_heads,
         "head_size": head_size,
-        "windows": tuple((kind == "sliding_attention" and config.sliding_window) or NO_WINDOW for kind in kinds),
-        "ropes": tuple(ropes[kind] for kind in kinds),
+        "windows": tuple(windows[name] for name in layer_types),
+        "ropes": tuple(ropes[name] for name in layer_types),
         "activation": getattr(config, "hidden_act", None),
         "epsilon": getattr(config, "rms_norm_eps", None),
         "tied_embeddings": config.tie_word_embeddings,
@@ -99,7 +107,7 @@ def with_experts(names: WeightNames) -> WeightNames:
     )
 
 
-def hybrid_kinds(config: Any, layer_type: str, mixer: Mixer) -> tuple[Kind, ...]:
+def hybrid_kinds(config: HfConfig, layer_type: str, mixer: Mixer) -> tuple[Kind, ...]:
     """The kinds of a model whose layers of this type have a mixer, and whose other layers have attention."""
     _check_layer_types(config.layer_types, layer_type)
     return tuple(Kind.of(name, mixer=mixer if name == layer_type else None) for name in config.layer_types)
@@ -110,5 +118,5 @@ def _check_layer_types(layer_types: Sequence[str], implemented: str) -> None:
         raise ModelError(f"layer_types has {unknown.pop()!r}, which is not implemented.")
 
 
-def biases(config: Any) -> dict[str, Any]:
+def biases(config: HfConfig) -> dict[str, Any]:
     return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}

@@ -4,9 +4,10 @@ from typing import Any
 
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.families.base import Family, biases, llama_like
+from trainer.models.pretrained import HfConfig
 
 
-def _gemma(config: Any, **differences: Any) -> Architecture:
+def _gemma(config: HfConfig, **differences: Any) -> Architecture:
     return llama_like(
         config,
         windowed=True,
@@ -20,11 +21,11 @@ def _gemma(config: Any, **differences: Any) -> Architecture:
     )
 
 
-def _gemma2(config: Any) -> Architecture:
+def _gemma2(config: HfConfig) -> Architecture:
     return _gemma(config, attention_cap=config.attn_logit_softcapping, logit_cap=config.final_logit_softcapping)
 
 
-def _gemma3(config: Any) -> Architecture:
+def _gemma3(config: HfConfig) -> Architecture:
     return _gemma(config, norm_heads=True)
 
 

@@ -1,7 +1,6 @@
 """Gemma 4's text model. Local and global layers differ in shape, and the last layers may reuse keys and values."""
 
 import dataclasses
-from typing import Any
 
 from trainer.errors import ModelError
 from trainer.models.decoder.architecture import Architecture, Kind, Mixture
@@ -15,17 +14,18 @@ from trainer.models.decoder.families.base import (
     with_experts,
 )
 from trainer.models.layers.rope import Rope
+from trainer.models.pretrained import HfConfig
 
 _NAMES = dataclasses.replace(LLAMA_NAMES, token_tables=(*TABLES, "model.embed_tokens_per_layer.embedding"))
 _MAY_VARY = ("head_dim", "num_key_value_heads")
 
 
-def _unified(config: Any) -> Architecture:
+def _unified(config: HfConfig) -> Architecture:
     """What all sizes have in common. The 12B has nothing else."""
     if config.use_bidirectional_attention == "all":  # "vision" changes nothing for text.
         raise unimplemented(config, "use_bidirectional_attention")
     layers = {name: _config_of(config, name) for name in config.layer_types}
-    ropes = {name: Rope.from_settings(config.rope_parameters[name], own.head_dim) for name, own in layers.items()}
+    ropes = {name: Rope.from_settings(config.rope_parameters[name], layer.head_dim) for name, layer in layers.items()}
     return llama_like(
         layers[config.layer_types[0]],
         windowed=True,
@@ -43,14 +43,15 @@ def _unified(config: Any) -> Architecture:
     )
 
 
-def _gemma4(config: Any) -> Architecture:
+def _gemma4(config: HfConfig) -> Architecture:
     """E2B and E4B add per-layer embeddings, and 26B-A4B adds experts."""
-    common, input_width, experts = _unified(config), config.hidden_size_per_layer_input, None
+    common, input_width = _unified(config), config.hidden_size_per_layer_input
     if input_width and config.vocab_size_per_layer_input != config.vocab_size:
         raise ModelError(
             f"vocab_size_per_layer_input={config.vocab_size_per_layer_input} is not implemented. It must equal "
             f"vocab_size={config.vocab_size}."
         )
+    experts = None
     if config.enable_moe_block:
         count, top_k, width = config.num_experts, config.top_k_experts, config.moe_intermediate_size
         if not (count and top_k and width):
@@ -59,7 +60,7 @@ def _gemma4(config: Any) -> Architecture:
     return dataclasses.replace(common, layer_input_width=input_width, experts=experts)
 
 
-def _config_of(config: Any, layer_type: str) -> Any:
+def _config_of(config: HfConfig, layer_type: str) -> HfConfig:
     """Returns the config of the layers of one type. transformers turns `global_head_dim` into `per_layer_config`."""
     try:
         return config.per_layer_config[layer_type]
@@ -67,7 +68,7 @@ def _config_of(config: Any, layer_type: str) -> Any:
         raise ModelError(f"per_layer_config differs among the {layer_type} layers, which is not implemented.") from None
 
 
-def _kind(config: Any, number: int) -> Kind:
+def _kind(config: HfConfig, number: int) -> Kind:
     """`config` is that of the layer with this number."""
     layer_type, first_shared = config.layer_types[number], config.num_hidden_layers - config.num_kv_shared_layers
     name = "global" if layer_type == "full_attention" else "local"

@@ -1,10 +1,9 @@
 """GPT-2."""
 
-from typing import Any
-
 from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.families.base import TABLES, Family
+from trainer.models.pretrained import HfConfig
 from trainer.tokens.mask import NO_WINDOW
 
 _GPT2_NAMES = WeightNames(
@@ -27,7 +26,7 @@ _GPT2_NAMES = WeightNames(
 )
 
 
-def _gpt2(config: Any) -> Architecture:
+def _gpt2(config: HfConfig) -> Architecture:
     head_size = config.n_embd // config.n_head
     return Architecture(
         vocab_size=config.vocab_size,

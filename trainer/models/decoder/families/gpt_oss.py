@@ -1,11 +1,11 @@
 """gpt-oss."""
 
 import dataclasses
-from typing import Any
 
 from trainer.hf.checkpoint import Fused
 from trainer.models.decoder.architecture import Architecture, Mixture
 from trainer.models.decoder.families.base import LLAMA_NAMES, Family, biases, llama_like
+from trainer.models.pretrained import HfConfig
 
 _NAMES = dataclasses.replace(
     LLAMA_NAMES,
@@ -21,7 +21,7 @@ _NAMES = dataclasses.replace(
 )
 
 
-def _gpt_oss(config: Any) -> Architecture:
+def _gpt_oss(config: HfConfig) -> Architecture:
     experts = Mixture(
         count=config.num_local_experts,
         top_k=config.num_experts_per_tok,

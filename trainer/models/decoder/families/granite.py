@@ -5,6 +5,7 @@ from typing import Any
 
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.families.base import LLAMA_NAMES, Family, biases, llama_like
+from trainer.models.pretrained import HfConfig
 
 _GRANITE4_NAMES = dataclasses.replace(
     LLAMA_NAMES,
@@ -12,7 +13,7 @@ _GRANITE4_NAMES = dataclasses.replace(
 )
 
 
-def _granite(config: Any, **differences: Any) -> Architecture:
+def _granite(config: HfConfig, **differences: Any) -> Architecture:
     return llama_like(
         config,
         embedding_scale=config.embedding_multiplier,
@@ -24,7 +25,7 @@ def _granite(config: Any, **differences: Any) -> Architecture:
     )
 
 
-def _granite4(config: Any) -> Architecture:
+def _granite4(config: HfConfig) -> Architecture:
     """Only the dense models whose layers all attend. `layer_types` is read so that Mamba layers are refused."""
     arch = _granite(config, windowed=True, mlp_width=config.shared_intermediate_size, fused_gate=True)
     return arch if config.position_embedding_type == "rope" else dataclasses.replace(arch, ropes=())

@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from typing import Any
 
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.families.base import LLAMA_NAMES, Family, hybrid_kinds, llama_like
 from trainer.models.decoder.mixers import ShortConv
+from trainer.models.pretrained import HfConfig
 
 _LFM2_NAMES = dataclasses.replace(
     LLAMA_NAMES,
@@ -23,7 +23,7 @@ _LFM2_NAMES = dataclasses.replace(
 )
 
 
-def _mlp_width(config: Any) -> int:
+def _mlp_width(config: HfConfig) -> int:
     if not config.block_auto_adjust_ff_dim:
         return config.intermediate_size
     width = 2 * config.intermediate_size // 3
@@ -32,7 +32,7 @@ def _mlp_width(config: Any) -> int:
     return math.ceil(int(config.block_ffn_dim_multiplier * width) / config.block_multiple_of) * config.block_multiple_of
 
 
-def _lfm2(config: Any) -> Architecture:
+def _lfm2(config: HfConfig) -> Architecture:
     convolution = ShortConv(channels=config.hidden_size, taps=config.conv_L_cache, bias=config.conv_bias)
     return llama_like(
         config,

@@ -1,11 +1,11 @@
 """Llama and its close relatives."""
 
 import dataclasses
-from typing import Any
 
 from trainer.hf.checkpoint import Fused
 from trainer.models.decoder.architecture import Architecture, Mixture
 from trainer.models.decoder.families.base import LLAMA_NAMES, Family, biases, llama_like
+from trainer.models.pretrained import HfConfig
 
 _MIXTRAL_NAMES = dataclasses.replace(
     LLAMA_NAMES,
@@ -17,7 +17,7 @@ _MIXTRAL_NAMES = dataclasses.replace(
 )
 
 
-def _mixtral(config: Any) -> Architecture:
+def _mixtral(config: HfConfig) -> Architecture:
     experts = Mixture(
         count=config.num_local_experts,
         top_k=config.num_experts_per_tok,
@@ -28,14 +28,14 @@ def _mixtral(config: Any) -> Architecture:
     return llama_like(config, windowed=True, experts=experts, mlp_width=0)
 
 
-def _ministral3(config: Any) -> Architecture:
+def _ministral3(config: HfConfig) -> Architecture:
     rope = config.rope_parameters
     strength = rope.get("llama_4_scaling_beta")
     growth = (strength, rope["original_max_position_embeddings"]) if strength else None
     return llama_like(config, windowed=True, query_growth=growth)
 
 
-def _smollm3(config: Any) -> Architecture:
+def _smollm3(config: HfConfig) -> Architecture:
     plain = llama_like(config, windowed=True, mlp_bias=config.mlp_bias, **biases(config))
     # Despite its name, `no_rope_layers` has 1 for each layer that rotates.
     ropes = (rope if config.no_rope_layers[layer] else rope.stopped() for layer, rope in enumerate(plain.ropes))

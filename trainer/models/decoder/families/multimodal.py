@@ -1,9 +1,9 @@
 """Multimodal checkpoints. Each holds the text model of another family, beside weights that a decoder leaves alone."""
 
 import dataclasses
-from typing import Any
 
 from trainer.models.decoder.families.base import Family
+from trainer.models.pretrained import HfConfig
 
 # The prefix of the text model is `model.language_model.` or, in older checkpoints, `language_model.model.`.
 _WITHOUT_PREFIX = {r"^language_model\.lm_head\.": "lm_head.", r"^(model\.)?language_model\.(model\.)?": "model."}
@@ -33,7 +33,7 @@ class Multimodal:
         return dataclasses.replace(text, language_model=self.language_model, classifier=self.classifier, names=names)
 
 
-def placeholder_ids(config: Any) -> list[int]:
+def placeholder_ids(config: HfConfig) -> list[int]:
     """Returns the tokens that stand for an image, a video or a sound."""
     return [token for name in _PLACEHOLDERS if (token := getattr(config, name, None)) is not None]
 

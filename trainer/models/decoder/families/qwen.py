@@ -1,12 +1,11 @@
 """The Qwen models."""
 
-from typing import Any
-
 from trainer.models.decoder.architecture import Architecture, Kind, Mixture
 from trainer.models.decoder.families.base import LLAMA_NAMES, Family, biases, llama_like, with_experts
+from trainer.models.pretrained import HfConfig
 
 
-def _qwen3_moe(config: Any) -> Architecture:
+def _qwen3_moe(config: HfConfig) -> Architecture:
     experts = Mixture(
         count=config.num_experts,
         top_k=config.num_experts_per_tok,

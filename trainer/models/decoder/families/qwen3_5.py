@@ -7,9 +7,10 @@ from trainer.errors import ModelError
 from trainer.models.decoder.architecture import Architecture, Mixture
 from trainer.models.decoder.families.base import LLAMA_NAMES, Family, biases, hybrid_kinds, llama_like, with_experts
 from trainer.models.decoder.mixers import DeltaNet
+from trainer.models.pretrained import HfConfig
 
 
-def _hybrid(config: Any, *, fused: bool = False, **differences: Any) -> Architecture:
+def _hybrid(config: HfConfig, *, fused: bool = False, **differences: Any) -> Architecture:
     heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
     if heads % key_heads:
         raise ModelError(f"linear_num_value_heads={heads} must be a multiple of linear_num_key_heads={key_heads}.")
@@ -33,7 +34,7 @@ def _hybrid(config: Any, *, fused: bool = False, **differences: Any) -> Architec
     )
 
 
-def _with_experts(config: Any, *, shares_sum_to_one: bool = True, fused: bool = False) -> Architecture:
+def _with_experts(config: HfConfig, *, shares_sum_to_one: bool = True, fused: bool = False) -> Architecture:
     experts = Mixture(
         count=config.num_experts,
         top_k=config.num_experts_per_tok,
@@ -44,7 +45,7 @@ def _with_experts(config: Any, *, shares_sum_to_one: bool = True, fused: bool = 
     return _hybrid(config, fused=fused, experts=experts, mlp_width=config.shared_expert_intermediate_size)
 
 
-def _qwen3_next(config: Any) -> Architecture:
+def _qwen3_next(config: HfConfig) -> Architecture:
     if config.decoder_sparse_step != 1 or not config.num_experts:
         raise ModelError(
             f"With decoder_sparse_step={config.decoder_sparse_step} and num_experts={config.num_experts}, some layers "
