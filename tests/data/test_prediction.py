@@ -58,7 +58,7 @@ def test_several_labels_and_regression(bert, targets, fields, wanted):
 
 def test_tagging_gives_every_word_a_tag_however_long_the_sentence(bert):
     pipeline = trainer.data.Tagging(source=[{"tokens": ["a", "b", "c"], "tags": ["B-X", "I-X", "O"]}], **bert)
-    b, i = pipeline.pieces("b i")
+    b, i = pipeline.framing.pieces("b i")
     model = Scripted(
         lambda x: {"logits": np.stack([x["input_ids"] == b, x["input_ids"] == i, x["positions"] * 0 + 0.5], -1)}
     )
@@ -76,7 +76,7 @@ def test_an_answer_is_found_in_any_window_but_not_in_the_question(bert):
         own = np.zeros(in_slots(batch).shape)
         for row, slot in np.argwhere(batch["example_mask"]):
             ids = batch["input_ids"][row, in_slots(batch)[row, slot]]
-            own[row, slot, : len(ids)] = 20 * (ids == pipeline.pieces(letter)[0]) + (np.arange(len(ids)) == 0)
+            own[row, slot, : len(ids)] = 20 * (ids == pipeline.framing.pieces(letter)[0]) + (np.arange(len(ids)) == 0)
         return own
 
     model = Scripted(lambda batch: {"start_logits": logits(batch, "x"), "end_logits": logits(batch, "y")})

@@ -17,7 +17,7 @@ from tests.parity.test_chat_templates import (
     tokenizer_for,
 )
 from trainer.data import SFT, Preference, Prompts, Record, Tally, Unpaired
-from trainer.data.chat.prompts import encode_answered
+from trainer.data.tasks.chat_encoder import encode_answered
 from trainer.data.tasks.chat_pipeline import encode_question
 from trainer.errors import DataError
 from trainer.rl import OnPolicy, Rollouts

@@ -4,9 +4,9 @@ import argparse
 from typing import Any
 
 from trainer.cli.flags import Parser, step_or_best
-from trainer.data.chat.prompts import tokenizer_of
 from trainer.data.predictors import language_model_params
 from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
+from trainer.data.token_pipeline import tokenizer_of
 from trainer.models.decoder.model import as_decoder
 from trainer.sampling.settings import SamplingSettings
 from trainer.system import console, runtime

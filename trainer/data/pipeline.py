@@ -143,7 +143,10 @@ class Pipeline(Subclassable):
     def dataset(self) -> Dataset:
         """The loaded and transformed examples. Of a stream, these are only the first."""
         dataset = self.load()
-        return dataset if self._load_applies_transforms else with_transforms(dataset, Transforms.of(self.transforms))
+        if not self._load_applies_transforms:
+            dataset = with_transforms(dataset, Transforms.of(self.transforms))
+        vars(dataset.pipeline).setdefault("dataset", dataset)  # A fitted copy would otherwise load the same again.
+        return dataset
 
     def __iter__(self) -> Iterator[Tree]:
         """Gives batches without end, so that you can look at them in a notebook."""

@@ -33,16 +33,17 @@ from trainer.tokens.spec import TokenSpec
 
 __all__ = ["TokenPipeline"]
 
+_BRANCH_TITLES = ("", "\nchosen: ", "\nrejected: ")
 _LEAST_EXAMPLES_TO_PREDICT = 32  # A small training batch would leave most of each row empty.
 
 
 class _RowTokens:
     """A field that reads as the number given or, if none was given, as the number that suits the device."""
 
-    def __set__(self, pipeline: Any, value: int | None) -> None:
+    def __set__(self, pipeline: object, value: int | None) -> None:
         vars(pipeline)["microbatch_tokens"] = value
 
-    def __get__(self, pipeline: Any, owner: type | None = None) -> int | None:
+    def __get__(self, pipeline: object, owner: type | None = None) -> int | None:
         return None if pipeline is None else vars(pipeline)["microbatch_tokens"] or devices.current().row_tokens
 
 
@@ -222,7 +223,7 @@ class TokenPipeline(RecordPipeline):
         kinds = trained + 2 * example.tokens.get("branch_ids", 0)
         pieces = []
         for places in np.split(np.arange(len(ids)), np.flatnonzero(np.diff(kinds)) + 1):
-            text, side = self.decode(ids[places]), ("", "\nchosen: ", "\nrejected: ")[kinds[places[0]] // 2]
+            text, side = self.decode(ids[places]), _BRANCH_TITLES[kinds[places[0]] // 2]
             pieces.append(f"{side}⟦{text}⟧" if trained[places[0]] else text)
         return "".join(pieces)
 
@@ -254,7 +255,8 @@ class TokenPipeline(RecordPipeline):
         return [start_of(source, in_blocks=self._reads_in_blocks) for source in self._whole_sources]
 
     def _input_ids(self) -> Iterator[np.ndarray]:
-        return (ids for each in self.dataset.examples for name, ids in each.tokens.items() if "input_ids" in name)
+        for example in self.dataset.examples:
+            yield from (ids for name, ids in example.tokens.items() if "input_ids" in name)
 
     def _largest_token(self) -> tuple[int, str]:
         largest = max((int(ids.max()) for ids in self._input_ids()), default=0)
@@ -269,3 +271,9 @@ class TokenPipeline(RecordPipeline):
         return {
             name: value for name, value in self._own_fields().items() if name not in order
         }, self.loaded_tokenizer.fingerprint
+
+
+def tokenizer_of(pipeline: Any) -> Tokenizer:
+    if not hasattr(type(pipeline), "loaded_tokenizer"):
+        raise ConfigError(f"prompts need a tokenizer, and a {type(pipeline).__name__} pipeline has none.")
+    return pipeline.loaded_tokenizer

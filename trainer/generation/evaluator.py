@@ -10,14 +10,13 @@ import numpy as np
 
 from trainer.core.from_root import from_root, is_given
 from trainer.core.marks import MayChange
-from trainer.data.chat.prompts import tokenizer_of
 from trainer.data.dataset import Dataset, Indexable
 from trainer.data.example import Tally
 from trainer.data.held_out import HeldOut
 from trainer.data.pipeline import Pipeline
 from trainer.data.tasks.chat_pipeline import ChatPipeline, reads_chats
 from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like
-from trainer.data.token_pipeline import TokenPipeline
+from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
 from trainer.errors import ConfigError, DataError, TrainingError, blaming, check_at_least_one
 from trainer.generation.scorer import RewardFunction, Scorer, TrainerState, is_number
 from trainer.generation.turns import last_text, sampled_turn, stand_in_turn

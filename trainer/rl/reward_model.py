@@ -13,12 +13,12 @@ from jax.sharding import Mesh
 from trainer.core.context import Context
 from trainer.data.chat.columns import Columns
 from trainer.data.chat.messages import is_assistant
-from trainer.data.chat.prompts import encode_answered
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.chat.tool_calls import Message, calls_of
 from trainer.data.example import Tally
 from trainer.data.readers import Record
 from trainer.data.runner import Runner
+from trainer.data.tasks.chat_encoder import encode_answered
 from trainer.errors import ConfigError
 from trainer.hf import hub
 from trainer.models.decoder.reward import RewardModel

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from trainer.core.from_root import from_root
 from trainer.core.keys import Key
 from trainer.core.trees import Tree
-from trainer.data.chat.prompts import tokenizer_of
 from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
-from trainer.data.token_pipeline import TokenPipeline
+from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
 from trainer.models.decoder.model import as_decoder
 from trainer.models.protocol import AnyModel
 from trainer.sampling.sampler import Sampler

@@ -81,7 +81,9 @@ def _parts(message: Message, marker: str) -> Iterator[Mapping[str, Any]]:
             yield _IMAGE_PART
         elif kind == "text" and isinstance(part.get("text"), str):
             for number, text in enumerate(part["text"].replace(IMAGE_TOKEN, marker).split(marker)):
-                yield from [_IMAGE_PART] if number else []
-                yield from [{"type": "text", "text": text}] if text else []
+                if number:
+                    yield _IMAGE_PART
+                if text:
+                    yield {"type": "text", "text": text}
         else:
             raise DataError(f"a message has a part of type {kind!r}; it should be an 'image', or a 'text' with text.")

@@ -120,7 +120,7 @@ class PromptImages:
 
     def add_to(self, pack: Pack, examples: Iterable[Example] | None) -> Pack:
         """Wraps `pack` so that it adds the tiles. `examples` is None if they aren't known in advance."""
-        counts = [(each.size, sum(image["tiles"] for image in each.info["images"])) for each in examples or ()]
+        counts = [(example.size, sum(image["tiles"] for image in example.info["images"])) for example in examples or ()]
         return WithTiles(pack=pack, tiling=self.tiling, sizes_and_tiles=np.array(counts) if counts else None)
 
     @functools.cached_property

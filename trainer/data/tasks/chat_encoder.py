@@ -1,6 +1,7 @@
 """From a row to its tokens, in the one way that training, sampling, scoring and predicting share."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from trainer.data.chat import coverage, oddities
@@ -9,7 +10,7 @@ from trainer.data.chat.messages import is_trained
 from trainer.data.chat.pretokenized import is_pretokenized, read_prompt_and_answer
 from trainer.data.chat.rows import Placeholder, Row, read_prompt
 from trainer.data.chat.splitting import Split, placeholder_spans, render_prompt, split
-from trainer.data.chat.tokenizer import Tokenizer
+from trainer.data.chat.tokenizer import Message, Tokenizer
 from trainer.data.chat.truncation import Truncation, TruncationMode
 from trainer.data.example import Tally
 from trainer.data.images.prompts import PromptImages
@@ -36,12 +37,12 @@ class ChatEncoder:
     """
 
     tokenizer: Tokenizer
-    max_length: int
-    use_chat_template: bool
-    template_variables: Mapping[str, object]
-    special_tokens_as_text: bool | None
-    images: PromptImages | None
-    placeholders: Callable[[Row], Sequence[Placeholder]]
+    max_length: int = sys.maxsize
+    use_chat_template: bool = False
+    template_variables: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    special_tokens_as_text: bool | None = None
+    images: PromptImages | None = None
+    placeholders: Callable[[Row], Sequence[Placeholder]] = lambda row: ()
     truncation_mode: TruncationMode = "keep_end"
     assistant_turns_only: bool = True
 
@@ -146,3 +147,24 @@ class ChatEncoder:
 
     def _first_trained_message(self, row: Row) -> int:
         return len(row.prompt)
+
+
+def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The tokens of a plain string that a model continues."""
+    return ChatEncoder(tokenizer=tokenizer).prompt_ids(Row(prompt=text, completions=(), record=Record({})), Tally())
+
+
+def encode_answered(
+    tokenizer: Tokenizer,
+    prompt: str | Sequence[Message],
+    answer: str | Sequence[Message],
+    variables: Mapping[str, object],
+) -> list[int]:
+    """The tokens of a prompt and its answer, both strings or both chats, as a reward model is trained to read them.
+
+    They are those of `split_row`. Its checks are left out, because a sampled answer must be scored whatever it holds.
+    """
+    prompt, answer = (part if isinstance(part, str) else tuple(part) for part in (prompt, answer))
+    row = Row(prompt=prompt, completions=(answer,), record=Record({}), variables=variables)
+    tokens = split(tokenizer, ChatEncoder(tokenizer=tokenizer)._prepared(row, Tally()))
+    return tokens.prompt + tokens.completions[0]

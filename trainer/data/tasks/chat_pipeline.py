@@ -12,7 +12,6 @@ from etils import epath
 
 from trainer.data.chat.columns import NOT_TEMPLATE_VARIABLES, has_chat_columns, with_blank_system, without_chat_columns
 from trainer.data.chat.messages import text_as_chat
-from trainer.data.chat.prompts import encode_prompt, tokenizer_of
 from trainer.data.chat.rows import NO_PROMPT, Placeholder, Row
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.dataset import Dataset
@@ -24,8 +23,8 @@ from trainer.data.prediction import Predictor
 from trainer.data.predictors import generating_predictor
 from trainer.data.readers import Record
 from trainer.data.runner import Runner
-from trainer.data.tasks.chat_encoder import ChatEncoder
-from trainer.data.token_pipeline import TokenPipeline
+from trainer.data.tasks.chat_encoder import ChatEncoder, encode_prompt
+from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
 from trainer.errors import ConfigError, DataError
 from trainer.tokens.spec import TokenSpec
 

@@ -4,13 +4,12 @@ import ast
 import collections
 import contextlib
 import dataclasses
-import functools
 import json
 import math
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, cast, get_args
 
 import numpy as np
 
@@ -64,36 +63,37 @@ class Classification(LabelledPipeline):
     score_columns: Sequence[str] = ()
     multi_hot: bool | None = None
 
-    @functools.cached_property
+    @property
     def problem(self) -> ProblemType:
         """The kind of problem: `problem_type` if that is given, and otherwise what the data shows."""
-        if self.problem_type or self.score_columns:
-            return self.problem_type or "regression"
-        return max(self.survey(_problem_shown_by), key=get_args(ProblemType).index, default="regression")
+        return self.problem_type or cast(ProblemType, self.learned.problem_type)
 
     def fitted(self) -> Self:
-        if self.problem != "regression":
-            may_be_flags = self.multi_hot is None and self.problem == "multi_label_classification"
-            multi_hot = all(self.survey(_flags)) if may_be_flags else bool(self.multi_hot)
-            known = dataclasses.replace(self, problem_type=self.problem, multi_hot=multi_hot)
-            if self.labels is not None:
-                return known.with_labels((), _TASK)
-            column, class_names = next(self.survey(_target_and_class_names), ("label", ()))
-            counts = collections.Counter(label for labels in self.survey(known._names_in) for label in labels)
-            for mark in marks_for_no_label(counts, class_names):
-                del counts[mark]
-            if not self.problem_type and self.problem == "single_label_classification" and not class_names:
-                _check_labels_repeat(counts, column)
-            return known.with_labels(counts.elements(), _TASK, class_names)
-        names, head = tuple(self.score_columns or ["score"]), self.head_labels(_TASK) or ()
-        return dataclasses.replace(
-            self, problem_type=self.problem, labels=head if len(head) == len(names) == 1 else names
-        )
+        problem = self.problem_type
+        if problem is None:
+            shown = () if self.score_columns else self.survey(_problem_shown_by)
+            problem = max(shown, key=get_args(ProblemType).index, default="regression")
+        if problem == "regression":
+            names, head = tuple(self.score_columns or ["score"]), self.head_labels(_TASK) or ()
+            return dataclasses.replace(
+                self, problem_type=problem, labels=head if len(head) == len(names) == 1 else names
+            )
+        may_be_flags = self.multi_hot is None and problem == "multi_label_classification"
+        multi_hot = all(self.survey(_flags)) if may_be_flags else bool(self.multi_hot)
+        known = dataclasses.replace(self, problem_type=problem, multi_hot=multi_hot)
+        if self.labels is not None:
+            return known.with_labels((), _TASK)
+        column, class_names = next(self.survey(_target_and_class_names), ("label", ()))
+        counts = collections.Counter(label for labels in self.survey(known._names_in) for label in labels)
+        for mark in marks_for_no_label(counts, class_names):
+            del counts[mark]
+        if not self.problem_type and problem == "single_label_classification" and not class_names:
+            _check_labels_repeat(counts, column)
+        return known.with_labels(counts.elements(), _TASK, class_names)
 
     def load(self) -> Dataset:
         dataset = super().load()
-        note = self.learned._describe(example.values["labels"] for example in dataset.examples)
-        return dataclasses.replace(dataset, notes=(*dataset.notes, note))
+        return dataset.with_notes(self.learned._describe(example.values["labels"] for example in dataset.examples))
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         (example,) = self.encode_input(record, tally)
@@ -104,14 +104,14 @@ class Classification(LabelledPipeline):
     def encode_input(self, record: Record, tally: Tally) -> Iterable[Example]:
         columns = [first_column(record, _FIRST_TEXT) or "text", first_column(record, _SECOND_TEXT)]
         texts = [record.text(column) for column in columns if column]
-        pieces = [self.pieces(text) for text in texts]
+        pieces = [self.framing.pieces(text) for text in texts]
         if not all(pieces):
             tally.count("have an empty text")
-        if (excess := sum(map(len, pieces)) + self._frame_size(len(pieces)) - self.max_length) > 0:
+        if (excess := sum(map(len, pieces)) + self.framing.size(len(pieces)) - self.max_length) > 0:
             tally.count(f"truncated to max_length={self.max_length}")
             for _ in range(excess):
                 max(pieces, key=len).pop()
-        yield Example(tokens=self.frame(*pieces), group=texts[0])
+        yield Example(tokens=self.framing.frame(*pieces), group=texts[0])
 
     def read_prediction(self, outputs: Sequence[Output]) -> Prediction:
         logits = outputs[0].for_example("preds.logits").astype(np.float64)

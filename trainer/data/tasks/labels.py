@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 from trainer.core.from_root import from_root
 from trainer.core.marks import Location
 from trainer.data.labels import LabelSet, choose_labels
-from trainer.data.tasks.encoder_pipeline import EncoderPipeline
+from trainer.data.tasks.encoder_pipeline import ROW_TOKENS, Framing, check_max_length
+from trainer.data.token_pipeline import TokenPipeline
 from trainer.hf import hub
 from trainer.tokens.spec import TokenSpec
 
@@ -16,7 +17,7 @@ __all__ = ["LabelledPipeline"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LabelledPipeline(EncoderPipeline):
+class LabelledPipeline(TokenPipeline):
     """A pipeline whose model has one logit for each label.
 
     Attributes:
@@ -25,8 +26,21 @@ class LabelledPipeline(EncoderPipeline):
         checkpoint: The model whose head that is.
     """
 
+    grouped_by: ClassVar[str] = "text"
+
+    max_length: int = 512
+    microbatch_tokens: int = ROW_TOKENS
     labels: str | Sequence[str] | None = None
     checkpoint: Location[str | None] = from_root("model.pretrained", None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_max_length(self.max_length)
+
+    @functools.cached_property
+    def framing(self) -> Framing:
+        """The part that tokenizes texts and adds the special tokens around them."""
+        return Framing(self.loaded_tokenizer)
 
     @functools.cached_property
     def label_names(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Questions whose answers are spans of a context."""
 
 import dataclasses
+import functools
 import hashlib
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +15,8 @@ from trainer.data.prediction import Prediction
 from trainer.data.predictors import Output, softmax
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded
-from trainer.data.tasks.encoder_pipeline import EncoderPipeline
+from trainer.data.tasks.encoder_pipeline import ROW_TOKENS, Framing, check_max_length
+from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError
 
 __all__ = ["Questions"]
@@ -23,7 +25,7 @@ _MOST_ANSWER_TOKENS = 30
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Questions(EncoderPipeline):
+class Questions(TokenPipeline):
     """Reads `question`, `context`, and SQuAD's `answers` or one `answer`. With no answer, a question has none.
 
     A long context becomes several examples, its windows. One that lacks the first answer points at its first token.
@@ -35,12 +37,19 @@ class Questions(EncoderPipeline):
     grouped_by: ClassVar[str] = "context"
 
     max_length: int = 384
+    microbatch_tokens: int = ROW_TOKENS
     overlap: int = 128
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_max_length(self.max_length)
         if self.overlap < 0:
             raise ConfigError(f"overlap must be 0 or more, not {self.overlap}.")
+
+    @functools.cached_property
+    def framing(self) -> Framing:
+        """The part that tokenizes texts and adds the special tokens around them."""
+        return Framing(self.loaded_tokenizer)
 
     def load(self) -> Dataset:
         """The fingerprint leaves out which file a question is in, so a run goes on after its data has moved."""
@@ -66,9 +75,9 @@ class Questions(EncoderPipeline):
 
     def _windows(self, record: Record, tally: Tally, *, labelled: bool) -> Iterable[tuple[Example, int]]:
         """Each window of the context, and the character that it starts at."""
-        context, question = record.text("context"), self.pieces(record.text("question"))
+        context, question = record.text("context"), self.framing.pieces(record.text("question"))
         answers = _answers(record, context) if labelled else []
-        for_texts = self.max_length - self._frame_size(2)
+        for_texts = self.max_length - self.framing.size(2)
         if len(question) > (most := for_texts // 2):
             tally.count(f"have their question cut to half of max_length={self.max_length}")
             question = question[:most]
@@ -83,7 +92,7 @@ class Questions(EncoderPipeline):
         span = np.empty(0, int)
         for text, start in answers[:1]:
             span = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < start + len(text)))
-        room, skip = for_texts - len(question), len(question) + self._frame_size(2) - 1
+        room, skip = for_texts - len(question), len(question) + self.framing.size(2) - 1
         overlap = min(self.overlap, room // 2)
         starts = range(0, max(1, len(ids) - overlap), room - overlap)
         holds = [bool(len(span)) and first <= span[0] and span[-1] < first + room for first in starts]
@@ -96,7 +105,7 @@ class Questions(EncoderPipeline):
             start_at, end_at = span[[0, -1]] - first + skip if has_answer else (0, 0)
             places = {"start_positions": start_at, "end_positions": end_at, "context_span": (skip, skip + len(window))}
             example = Example(
-                tokens=self.frame(question, ids[first : first + room]),
+                tokens=self.framing.frame(question, ids[first : first + room]),
                 values={name: np.array(value, np.int32) for name, value in places.items()},
                 info={
                     "question": record.origin,
@@ -111,7 +120,8 @@ class Questions(EncoderPipeline):
     def show(self, example: Example) -> str:
         ids, start, end = (
             example.tokens["input_ids"],
-            *(example.values[f"{side}_positions"] for side in ("start", "end")),
+            example.values["start_positions"],
+            example.values["end_positions"],
         )
         return f"{self.decode(ids[:start])} ⟦{self.decode(ids[start : end + 1])}⟧ {self.decode(ids[end + 1 :])}".strip()
 

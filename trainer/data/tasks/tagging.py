@@ -40,7 +40,7 @@ class Tagging(LabelledPipeline):
         dataset = super().load()
         tags = (example.tokens["labels"] for example in dataset.examples)
         counts = self.label_set.counts(some[some != IGNORE_INDEX] for some in tags)
-        return dataclasses.replace(dataset, notes=(*dataset.notes, f"tagging with {counts}"))
+        return dataset.with_notes(f"tagging with {counts}")
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         words, tags, class_names = _words_and_tags(record)
@@ -73,13 +73,13 @@ class Tagging(LabelledPipeline):
     def export(self, folder: epath.Path) -> None:
         """Writes the tokenizer, set to put a space before each word as training did."""
         super().export(folder)
-        if self.pieces("a") != self.pieces(" a"):
+        if self.framing.pieces("a") != self.framing.pieces(" a"):
             add_prefix_space(pathlib.Path(folder))
 
     def _examples(self, words: list[str], tags: Sequence[int], tally: Tally) -> Iterable[Example]:
         # A byte-level tokenizer takes a word with no space before it for the rest of another word.
-        pieces = [self.pieces(f" {word}") if word.strip() else [] for word in words]
-        room = self.max_length - self._frame_size(1)
+        pieces = [self.framing.pieces(f" {word}") if word.strip() else [] for word in words]
+        room = self.max_length - self.framing.size(1)
         if not all(pieces):
             tally.count("have a word that the tokenizer drops, which becomes its unknown token")
         if sum(map(len, pieces)) > room:
@@ -103,7 +103,7 @@ class Tagging(LabelledPipeline):
         return " ".join(piece + tag for piece, tag in zip(pieces, tags, strict=True))
 
     def _example(self, ids: list[int], labels: list[int], words: list[str], info: dict[str, bool]) -> Example:
-        tokens = self.frame(ids) | {"labels": np.array([IGNORE_INDEX, *labels, IGNORE_INDEX], np.int32)}
+        tokens = self.framing.frame(ids) | {"labels": np.array([IGNORE_INDEX, *labels, IGNORE_INDEX], np.int32)}
         return Example(tokens=tokens, info=info, group=" ".join(words))
 
 

@@ -77,14 +77,16 @@ class Unpaired(SFT):
     def load(self) -> Dataset:
         dataset = super().load()
         examples = (dataset.examples[number] for number in dataset.numbers)
-        starts, desirable = np.array([(_completion_start(each), each.values["desirable"]) for each in examples]).T
+        starts, desirable = np.array(
+            [(_completion_start(example), example.values["desirable"]) for example in examples]
+        ).T
         good, bad = int(desirable.sum()), int(len(desirable) - desirable.sum())
         note = f"examples: {good:,} desirable and {bad:,} undesirable"
         if 0 < _MOST_IMBALANCE * min(good, bad) < max(good, bad):
             rare, weight = ("desirable", bad / good) if good < bad else ("undesirable", good / bad)
             note += f", which count the same if the loss's {rare}_weight is {weight:.3g} times the other weight"
         columns = {"prompt_length": starts.astype(np.int32)}
-        return dataclasses.replace(dataset, columns=columns, notes=(*dataset.notes, note))
+        return dataclasses.replace(dataset, columns=columns).with_notes(note)
 
     def feed(self, train: Dataset) -> Feed:
         if len(kinds := {bool(train.examples[number].values["desirable"]) for number in train.numbers}) < 2:
@@ -100,7 +102,8 @@ class Unpaired(SFT):
         if "batch.partner_ids" in model.wanted_keys:
             self._choose_partners(dataset, partners)
         starts = dataset.columns["prompt_length"]
-        borrowed = np.minimum((dataset.sizes - starts)[partners], self.max_length - starts) * (partners != _NO_PARTNER)
+        borrowed = np.minimum((dataset.sizes - starts)[partners], self.max_length - starts)
+        borrowed[partners == _NO_PARTNER] = 0
         paired = dataclasses.replace(
             dataset,
             examples=_with_partners(dataset.examples, partners, self.max_length),
@@ -124,7 +127,7 @@ class Unpaired(SFT):
     def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
         if is_pretokenized(record, "input_ids") or not is_pair(record):
             label = np.array(_read_label(record))
-            yield from (each.with_values(desirable=label) for each in super()._encode_text(record, tally))
+            yield from (example.with_values(desirable=label) for example in super()._encode_text(record, tally))
             return
         row = self.read_row(record, tally)
         for completion, is_chosen in zip(row.completions, (True, False), strict=True):

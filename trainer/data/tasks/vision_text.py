@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 from etils import epath
@@ -11,13 +11,14 @@ from PIL import Image
 
 from trainer.core.from_root import from_root
 from trainer.core.marks import Location
-from trainer.data.dataset import Collate, Computed, Dataset
+from trainer.data.dataset import Collate, Computed, Dataset, Indexable
 from trainer.data.example import Example, Tally
 from trainer.data.images.caption_folder import caption_records, read_caption
 from trainer.data.images.codebook import PatchCodebook
 from trainer.data.images.codes import pretokenized_example, vision_layout
 from trainer.data.images.reading import ImageReference, image_paths, image_references, read_image
 from trainer.data.readers import Record
+from trainer.data.sources import Files
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError
 from trainer.system import files
@@ -72,7 +73,7 @@ class VisionText(TokenPipeline):
         """The size of the vocabulary that a model needs for the text and image tokens."""
         return self.first_code_id + self.codebook_size
 
-    def open_path(self, path: str | Sequence[str]) -> Any:
+    def open_path(self, path: str | Sequence[str]) -> Files | Indexable:
         folders = [caption_records(each) for each in (path if isinstance(path, list | tuple) else [str(path)])]
         if not folders or not all(folders):
             return super().open_path(path)
