@@ -17,7 +17,7 @@ from trainer import ShardingStrategy
 from trainer.core import trees
 from trainer.hf import layerwise
 from trainer.models import Decoder
-from trainer.train.initialize import placed_shapes
+from trainer.train.sharding import placed_shapes
 
 
 def test_the_host_holds_a_few_layers_and_each_program_is_compiled_once(tmp_path, monkeypatch, caplog):

@@ -1,4 +1,8 @@
-"""Describes the devices that a step is compiled for. Every choice that depends on the devices is made from this."""
+"""Describes the devices that a step is compiled for. Every choice that depends on the devices is made from this.
+
+Like `jax.devices()`, for which it stands, `current()` holds for the whole process: pipelines, layers and kernels all
+read it, some on other threads. Only `planning_for` changes it, and only within its block.
+"""
 
 import contextlib
 import dataclasses
@@ -121,13 +125,15 @@ class Target:
             grouped_kernels=("ragged",),
         )
         if first.platform == "tpu":
-            options = _TPU_OPTIONS + _SPARSE_CORE_OPTIONS * (first.device_kind in _KINDS_WITH_SPARSE_CORES)
-            options += _OPTIONS_FROM_V5 * first.device_kind.startswith(("TPU v5", "TPU v6"))
-            kernels = ("splash", "plain")
+            options: Options = _TPU_OPTIONS
+            if first.device_kind in _KINDS_WITH_SPARSE_CORES:
+                options += _SPARSE_CORE_OPTIONS
+            if first.device_kind.startswith(("TPU v5", "TPU v6")):
+                options += _OPTIONS_FROM_V5
             return dataclasses.replace(
                 target,
                 precision="bfloat16",
-                attention_kernels=kernels,
+                attention_kernels=("splash", "plain"),
                 mask_bytes=3,
                 permutes_by_product=True,
                 pins_layout=True,
@@ -135,7 +141,7 @@ class Target:
             )
         target = dataclasses.replace(
             target,
-            compiler_options=_GPU_OPTIONS * (len(devices) > 1),
+            compiler_options=_GPU_OPTIONS if len(devices) > 1 else (),
             deterministic_options=(("xla_gpu_exclude_nondeterministic_ops", True),),
         )
         capability = str(getattr(first, "compute_capability", ""))
@@ -173,7 +179,7 @@ class Target:
         return None if precision == "float32" else next(known, None)
 
 
-_planned: list[Target] = []
+_planned: list[Target] = []  # The targets of the enclosing `planning_for` blocks, with the innermost last.
 
 
 def current() -> Target:

@@ -2,6 +2,9 @@
 
 By default the compiler chooses what to move between devices, and it often moves activations where moving weights would
 be cheaper. Inside `per_device`, data moves only where the code says so, and a kernel sees ordinary unsharded arrays.
+
+The layers that need this are called by a user's modules and steps, so it can't be an argument. Like JAX's own mesh, it
+is a context: `using` and `checking` hold for the code that is traced inside their block, on that thread.
 """
 
 import contextlib
@@ -9,12 +12,13 @@ import contextvars
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from trainer.core.trees import Tree
 
@@ -53,6 +57,7 @@ _checking = contextvars.ContextVar("checking", default=False)
 
 
 def current() -> Placement:
+    """Returns the placement of the enclosing step. Outside a step, nothing is split."""
     return _current.get(Placement())
 
 
@@ -68,6 +73,7 @@ def is_debugging() -> bool:
 
 @contextlib.contextmanager
 def checking() -> Iterator[None]:
+    """Tells the models that are applied inside that `checkify` is on."""
     token = _checking.set(True)
     try:
         yield
@@ -77,6 +83,7 @@ def checking() -> Iterator[None]:
 
 @contextlib.contextmanager
 def using(placement: Placement) -> Iterator[None]:
+    """Makes `placement` the current one."""
     token = _current.set(placement)
     try:
         yield
@@ -84,9 +91,11 @@ def using(placement: Placement) -> Iterator[None]:
         _current.reset(token)
 
 
-def axes_of(entry: Any) -> Axes:
+def axes_of(entry: str | Sequence[str] | None) -> Axes:
     """Returns the mesh axes in one entry of a `PartitionSpec`."""
-    return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
+    if entry is None:
+        return ()
+    return (entry,) if isinstance(entry, str) else tuple(entry)
 
 
 def open_axes() -> Axes:
@@ -152,7 +161,7 @@ class Shards:
         """Gathers the shards. If `part` has fewer dimensions than the weight, they are the weight's last ones."""
         return _gather(self, part) if any(self.split) else part
 
-    def scatter(self, gradient: jax.Array, dtype: Any) -> jax.Array:
+    def scatter(self, gradient: jax.Array, dtype: DTypeLike) -> jax.Array:
         """Returns this device's shard of the sum of all devices' gradients."""
         total = gradient.astype(jnp.float32) if any(self.split) else gradient
         for dimension, axes in self._splits(gradient.ndim):
@@ -192,7 +201,7 @@ _copies.defvjp(
 )
 
 
-def _narrowed(total: jax.Array, dtype: Any) -> jax.Array:
+def _narrowed(total: jax.Array, dtype: DTypeLike) -> jax.Array:
     if total.dtype != dtype == jnp.bfloat16:  # Given only a conversion, the TPU compiler would round before it adds.
         total = jax.lax.reduce_precision(total, exponent_bits=8, mantissa_bits=7)
     return total.astype(dtype)

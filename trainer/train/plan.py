@@ -19,17 +19,17 @@ from trainer.core.quantized import count_parameters, quantized_in
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
 from trainer.data.feed import Batch, Launch
-from trainer.errors import ConfigError, DataError, blaming, suggest
+from trainer.errors import ConfigError, DataError, suggest
 from trainer.models.binding import as_model
 from trainer.system import console, devices
 from trainer.train import coupling
 from trainer.train.auxiliaries import PER_MICROBATCH, AuxiliariesState
 from trainer.train.computing import compiler_options, computing, resolve_precision
 from trainer.train.evaluator import Evaluation, ForwardPasses
-from trainer.train.initialize import placed_shapes
 from trainer.train.runner import StepRunner
+from trainer.train.sharding import placed_shapes
 from trainer.train.state import TrainState
-from trainer.train.step import TrainStep, frozen_models_of
+from trainer.train.step import TrainStep
 
 if TYPE_CHECKING:
     from trainer.train.trainer import Trainer
@@ -144,11 +144,8 @@ class Plan:
         shapes = self.state_shapes
         for dataset in self.trainer.datasets.by_split.values():
             self.trainstep.bound_model.check_pipeline(dataset.pipeline)
-        for name, frozen in frozen_models_of(self.trainstep).items():
-            if frozen.model is not None and (train := self.trainer.datasets.by_split.get("train")):
-                with blaming(f"the frozen model {name!r}"):
-                    for part in self.trainstep._frozen_steps[name].bound_model.parts:
-                        part.module.check_as_frozen(train.pipeline)
+        if train := self.trainer.datasets.by_split.get("train"):
+            self.trainstep._frozen.check_pipeline(train.pipeline)
         self.trainer.datasets.feed.check(self._dry_launch())
         jax.eval_shape(self.step, shapes, self.batch_shapes)
         data = self.evaluation_data((), self.initial_model(None, {}))

@@ -17,10 +17,9 @@ from trainer.data.readers import FileFormat
 from trainer.errors import ConfigError, suggest
 from trainer.sampling.settings import SETTING_NAMES
 from trainer.system import files
-from trainer.train.initialize import placed_shapes
 from trainer.train.results import Results, Step
 from trainer.train.runner import StepRunner
-from trainer.train.sharding import sharding_for_inference
+from trainer.train.sharding import placed_shapes, sharding_for_inference
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep, frozen_models_of
 

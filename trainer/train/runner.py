@@ -24,10 +24,11 @@ from trainer.models.protocol import AnyModel
 from trainer.sampling.sampler import Detokenizer, Sampler
 from trainer.sampling.settings import SamplingSettings, settings_of
 from trainer.system import files
+from trainer.train.auxiliaries import Auxiliaries
 from trainer.train.computing import compiler_options, resolve_precision
 from trainer.train.sharding import ShardingStrategy
 from trainer.train.state import TrainState
-from trainer.train.step import TrainStep, frozen_step, initializer_of
+from trainer.train.step import TrainStep
 
 Read = str | Callable[[Context], Tree]
 
@@ -131,9 +132,7 @@ class StepRunner:
         for known, runner in self._others:
             if known == frozen:
                 return runner
-        step = frozen_step(self.trainstep, frozen)
-        if (microbatch := self.trainstep.bound_model.microbatch) is not None:
-            step = step.bind(microbatch)
+        step = _step_of(frozen, self.trainstep)
         label = frozen.model if isinstance(frozen.model, str) else f"a {type(step.model).__name__}"
         namesakes = [other for _, other in self._others if other.label.startswith(label)]
         label += " (another)" * len(namesakes)
@@ -163,6 +162,20 @@ class StepRunner:
         return self.state
 
 
+def _step_of(frozen: FrozenModel, beside: TrainStep) -> TrainStep:
+    """A step whose `init` and `forward` load and run a frozen model, on the mesh and in the precision of another."""
+    placed = beside._model.replaced_by(frozen)
+    return TrainStep(
+        model=placed.model.module,
+        aux=Auxiliaries(model=placed.model),
+        sharding=placed.sharding,
+        rng_streams=placed.rng_streams,
+        precision=placed.precision,
+        init_transform=placed.init_transform,
+        deterministic=beside.deterministic,
+    )
+
+
 def _forward(trainstep: TrainStep, state: TrainState, microbatch: Tree, key: Read) -> Tree:
     with _naming_missing_input():
         context = trainstep.forward(state, microbatch, train=False)
@@ -180,7 +193,7 @@ def _naming_missing_input() -> Iterator[None]:
 
 def _check_unchanged(trainstep: TrainStep, state: TrainState, label: str, digests: dict[str, str]) -> None:
     """Adds the hashes of these initial weights to `digests`, and raises if the run began with others."""
-    narrow = filter(initializer_of(trainstep).holds_narrow, trees.flatten(state.collections.get(FROZEN, {})))
+    narrow = filter(trainstep._model.holds_narrow, trees.flatten(state.collections.get(FROZEN, {})))
     digest = digest_of(trees.named_leaves((state.params, state.collections)), [f"1.{FROZEN}.{x}" for x in narrow])
     digests.setdefault(label, digest)
     compared = label

@@ -23,11 +23,10 @@ from trainer.models.hooks import INITIAL_WEIGHTS
 from trainer.runs.directory import RunDirectory
 from trainer.runs.record import changed
 from trainer.system import console, files
-from trainer.train.initialize import placed_shapes
 from trainer.train.predicting import Predicting
 from trainer.train.results import Results, Step
 from trainer.train.runner import StepRunner
-from trainer.train.sharding import ShardingStrategy, sharding_for_inference
+from trainer.train.sharding import ShardingStrategy, placed_shapes, sharding_for_inference
 from trainer.train.trainer import Trainer, build_trainer
 
 

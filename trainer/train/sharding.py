@@ -184,6 +184,13 @@ class ShardingStrategy:
         return math.prod(self.mesh.shape[axis] for axis in axes_of(entry))
 
 
+def placed_shapes(tree: Tree, sharding: ShardingStrategy) -> Tree:
+    """The shapes of a state or of variables, each with the sharding it should have."""
+    return jax.tree.map(
+        lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place), tree, sharding.of_state(tree)
+    )
+
+
 def sharding_for_inference(sharding: ShardingStrategy) -> ShardingStrategy:
     """Spreads the weights over the devices that are here, whichever mesh the run had."""
     return dataclasses.replace(sharding, dp=1, fsdp=jax.device_count(), tp=1, sp=1)

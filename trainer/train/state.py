@@ -61,11 +61,3 @@ class TrainState(struct.PyTreeNode):
     def variables(self) -> dict[str, Tree]:
         """All collections, as a linen module's `apply` and `Nnx.module` take them."""
         return {"params": self.all_params, **{name: tree for name, tree in self.collections.items() if name != FROZEN}}
-
-    def of_frozen_model(self, name: str, *, is_initial_model: bool) -> Self:
-        """Returns the state that a frozen model runs on. The initial model shares this one's frozen weights."""
-        weights = self.frozen_models[name]
-        collections = dict(weights["collections"])
-        if is_initial_model and FROZEN in self.collections:
-            collections[FROZEN] = self.collections[FROZEN]
-        return self.replace(params=weights["params"], collections=collections, frozen_models={})

@@ -13,20 +13,19 @@ from jax.typing import ArrayLike
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core import trees
 from trainer.core.context import FROZEN, Context
-from trainer.core.from_root import from_root, inherit
+from trainer.core.from_root import from_root
 from trainer.core.microbatches import sample_of
 from trainer.core.subclassing import Subclassable
 from trainer.core.trees import Tree
-from trainer.errors import blaming
-from trainer.models.binding import BoundModel, as_bound, bind
+from trainer.models.binding import BoundModel, as_bound
 from trainer.models.frozen import FrozenModel, with_those_of_losses
 from trainer.models.protocol import AnyModel
 from trainer.train import updates
 from trainer.train.accumulate import accumulate, accumulate_in_replicas
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
-from trainer.train.computing import Precision, StepResult, compile_update, computing, exact_products, resolve_precision
+from trainer.train.computing import Precision, StepResult, compile_update, exact_products
 from trainer.train.guard import GuardState, StaticLossScale, default_loss_scale
-from trainer.train.initialize import Initializer, check_trainable
+from trainer.train.placed_model import FrozenModels, PlacedModel, check_trainable
 from trainer.train.rng import RngStreams
 from trainer.train.sharding import ShardingStrategy
 from trainer.train.state import TrainState
@@ -97,20 +96,21 @@ class TrainStep(Subclassable):
             skip_optimizer: Leave out what only training needs: `opt_state`, `ema` and the frozen models.
         """
         step = self.bind(elem_spec, model_method=model_method)
-        params, collections = initializer_of(step).variables(skip_transforms=skip_transforms)
+        params, collections = step._model.variables(skip_transforms=skip_transforms)
+        if not skip_optimizer:
+            check_trainable(self.optimizer, params, collections)
 
+        @jax.jit
         def start(params: Tree) -> TrainState:
             opt_state = None if skip_optimizer else self.optimizer.init(params)
             ema = None if skip_optimizer or self.ema_decay is None else jax.tree.map(jnp.copy, params)
             state = TrainState(jnp.int32(0), {}, {}, opt_state, guard=GuardState.start(self._scaler.scale), ema=ema)
             return step.sharding.constrain_state(state)
 
+        state = start(params).replace(params=params, collections=collections)
         if skip_optimizer:
-            return jax.jit(start)(params).replace(params=params, collections=collections)
-        check_trainable(self.optimizer, params, collections)
-        state = jax.jit(start)(params).replace(params=params, collections=collections)
-        frozen = {name: _frozen_weights(step, name, state, skip_transforms) for name in frozen_models_of(step)}
-        return state.replace(frozen_models=frozen)
+            return state
+        return state.replace(frozen_models=step._frozen.initial_weights(state, skip_transforms=skip_transforms))
 
     def step(
         self,
@@ -232,20 +232,8 @@ class TrainStep(Subclassable):
             A context with `preds`, `interms`, `frozen_preds` and the updated `collections`.
         """
         batch = self.sharding.constrain_batch(batch)
-        with computing(self.sharding, self.precision, state):
-            context = self.bound_model.call(
-                Context(step=state.step, batch=batch, params=state.params, collections=state.collections),
-                train=train,
-                rngs=self.rng_streams.keys("train" if train else "eval", state.step, microbatch),
-                dtype=resolve_precision(self.precision),
-                keys=self.aux.wanted_keys,
-            )
-        frozen_preds = {}
-        for name in state.frozen_models or {}:
-            if step := self._frozen_steps.get(name):
-                frozen_state = state.of_frozen_model(name, is_initial_model=step is self)
-                frozen_preds[name] = step.forward(frozen_state, batch, train=False).preds
-        return context.replace(frozen_preds=frozen_preds)
+        context = self._model.call(state, batch, train=train, microbatch=microbatch, keys=self.aux.wanted_keys)
+        return context.replace(frozen_preds=self._frozen.predictions(state, batch, self.forward))
 
     def bind(self, elem_spec: Tree, *, model_method: str | None = None) -> Self:
         """Returns this step with its model bound to inputs, so that the hooks of its submodules count.
@@ -256,13 +244,11 @@ class TrainStep(Subclassable):
             elem_spec: A batch, or just its shapes.
             model_method: The method to initialize the model through, instead of `__call__`.
         """
-        model, microbatch = self.bound_model, sample_of(elem_spec)
-        if not model.is_bound_to(microbatch, model_method):
-            model = bind(self.model, microbatch, jax.eval_shape(lambda: self.rng_streams.keys("init")), model_method)
-        if self.aux.model is model and self.sharding.model is model:
+        placed = self._model.bound_to(sample_of(elem_spec), model_method)
+        if placed is self._model and self.aux.model is placed.model:
             return self
-        aux, sharding = dataclasses.replace(self.aux, model=model), dataclasses.replace(self.sharding, model=model)
-        return dataclasses.replace(self, aux=aux, sharding=sharding)
+        aux = dataclasses.replace(self.aux, model=placed.model)
+        return dataclasses.replace(self, aux=aux, sharding=placed.sharding)
 
     @property
     def bound_model(self) -> BoundModel:
@@ -289,51 +275,19 @@ class TrainStep(Subclassable):
         return compile_update(self._guarded_step, deterministic=self.deterministic)
 
     @functools.cached_property
-    def _frozen_steps(self) -> dict[str, "TrainStep"]:
-        """The step that loads and runs each frozen model, bound to the same inputs as this one."""
-        steps = {}
-        for name, frozen in frozen_models_of(self).items():
-            steps[name] = self
-            if not frozen.is_initial_model:
-                with blaming(f"the frozen model {name!r}"):
-                    steps[name] = dataclasses.replace(frozen_step(self, frozen), freeze=["*"])
-                    if self.bound_model.microbatch is not None:
-                        steps[name] = steps[name].bind(self.bound_model.microbatch)
-        return steps
+    def _model(self) -> PlacedModel:
+        return PlacedModel(
+            self.bound_model, self.sharding, self.rng_streams, self.precision, self.init_transform, self.freeze
+        )
+
+    @functools.cached_property
+    def _frozen(self) -> FrozenModels:
+        return FrozenModels(self._model, frozen_models_of(self))
 
     @property
     def _scaler(self) -> StaticLossScale:
-        return self.loss_scale or default_loss_scale(resolve_precision(self.precision))
-
-
-def initializer_of(step: TrainStep) -> Initializer:
-    dtype = resolve_precision(step.precision)
-    return Initializer(step.bound_model, step.rng_streams, step.sharding, step.init_transform, step.freeze, dtype)
+        return self.loss_scale or default_loss_scale(self._model.dtype)
 
 
 def frozen_models_of(step: TrainStep) -> dict[str, FrozenModel]:
     return with_those_of_losses(step.frozen_models, step.aux.losses.values())
-
-
-def frozen_step(step: TrainStep, frozen: FrozenModel) -> TrainStep:
-    """A step whose `init` and `forward` load and run `frozen`, on the mesh of `step` and in its precision."""
-    if frozen.is_initial_model:
-        return step
-    model = frozen.module(step.model)
-    shared = {name: getattr(step, name) for name in ("rng_streams", "precision", "deterministic")}
-    new = TrainStep(model=model, sharding=dataclasses.replace(step.sharding, model=model), **shared)
-    return dataclasses.replace(new, init_transform=inherit(frozen.init_transform or InitTransform(), new))
-
-
-def _frozen_weights(step: TrainStep, name: str, state: TrainState, skip_transforms: bool) -> Tree:
-    """A frozen model's variables, with its parameters in the type of the computation."""
-    dtype = resolve_precision(step.precision)
-    if (other := step._frozen_steps[name]) is step:  # It shares the weights that are frozen anyway.
-        collections = {key: tree for key, tree in state.collections.items() if key != FROZEN}
-        params, collections = jax.tree.map(jnp.copy, (trees.cast_floats(state.params, dtype), collections))
-    else:
-        with blaming(f"the frozen model {name!r}"):
-            _, collections = initializer_of(other).variables(skip_transforms=skip_transforms)
-        params = trees.cast_floats(collections.pop(FROZEN, {}), dtype)
-    weights = {"params": params, "collections": collections}
-    return jax.device_put(weights, step.sharding.of_state(weights))

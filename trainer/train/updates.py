@@ -15,7 +15,7 @@ from trainer.core.context import Context
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
 from trainer.train.guard import StaticLossScale
-from trainer.train.initialize import check_patterns
+from trainer.train.placed_model import check_patterns
 from trainer.train.state import TrainState
 
 
