@@ -17,7 +17,6 @@ from PIL import Image
 
 from tests.toy import write_rows
 from trainer.data import Example, PaddedPreference, Tally, Text, TokenPipeline
-from trainer.data.cache import example_store
 from trainer.data.readers import Record
 from trainer.errors import ConfigError, DataError, StorageError
 from trainer.system import devices, files
@@ -196,7 +195,7 @@ def test_a_failed_read_is_retried_then_reported_and_is_no_damage(cache, monkeypa
 
 
 def test_a_failed_write_is_retried_then_reported_and_leaves_nothing(cache, monkeypatch):
-    monkeypatch.setattr(example_store, "_BYTES_WRITTEN_AT_ONCE", 1)
+    monkeypatch.setattr("trainer.data.cache._BYTES_WRITTEN_AT_ONCE", 1)
     monkeypatch.setattr(np, "save", failing(np.save, errno.ENOSPC, 5))
     with pytest.raises(StorageError, match=r"TRAINER_CACHE.*the disk is full"):
         load("a")

@@ -4,22 +4,19 @@ from trainer.data.chat.rows import Placeholder, Row
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.feed import Batch, Feed, Launch
-from trainer.data.held_out import HeldOut
 from trainer.data.images.augmentations import RandomCrop, RandomFlip
 from trainer.data.images.codebook import PatchCodebook
-from trainer.data.in_memory import InMemory
+from trainer.data.in_memory import InMemory, Stream
 from trainer.data.model_columns import ModelColumn
-from trainer.data.pipeline import Pipeline
+from trainer.data.pipeline import HeldOut, Pipeline
 from trainer.data.prediction import Predictor
 from trainer.data.readers import FileFormat, Record
 from trainer.data.runner import Runner
-from trainer.data.samples import sample_path
-from trainer.data.stream import Stream
+from trainer.data.sources import sample_path
 from trainer.data.tasks.classification import Classification
 from trainer.data.tasks.image_classification import ImageClassification
-from trainer.data.tasks.padded_preference import PaddedPreference
 from trainer.data.tasks.plain_text import Text
-from trainer.data.tasks.preference import Preference
+from trainer.data.tasks.preference import PaddedPreference, Preference
 from trainer.data.tasks.prompts import Prompt, Prompts
 from trainer.data.tasks.questions import Questions
 from trainer.data.tasks.seq2seq_preference import Seq2SeqPreference

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainer.data.cache.example_store import ExampleStore
+from trainer.data.cache import ExampleStore
 from trainer.data.dataset import Augmented, Computed, Dataset
 from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from trainer.data.cache.entries import Entry, entry_of
+from trainer.data.cache import Entry, entry_of
 from trainer.data.example import Example, Tally
 from trainer.data.readers import Record
 from trainer.data.workers import map_in_workers

@@ -11,8 +11,7 @@ import numpy as np
 from trainer.core.marks import Location, MayChange, marked_fields
 from trainer.data import readers
 from trainer.data.augmenting import Reencoding
-from trainer.data.cache.entries import Entry
-from trainer.data.cache.example_store import ExampleStore, open_store, temporary_store
+from trainer.data.cache import Entry, ExampleStore, open_store, temporary_store
 from trainer.data.dataset import Augmented, Concatenation, Dataset, Indexable
 from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from trainer.config.loading import shipped_folder
 from trainer.data.dataset import Indexable
 from trainer.data.example import Tally
 from trainer.data.hashing import describe
@@ -124,3 +125,15 @@ def class_names_of(rows: object) -> Mapping[str, Sequence[str]]:
     """The names of the `ClassLabel` columns of a Hugging Face data set."""
     features: Any = getattr(rows, "features", None)
     return class_names(features.to_dict()) if type(features).__name__ == "Features" else {}
+
+
+def sample_path(name: str) -> str:
+    """Finds a built-in sample. A config that records this call is the same experiment wherever it is installed.
+
+    Args:
+        name: A file in `configs/samples`, such as `"reviews.csv"`.
+
+    Returns:
+        Its absolute path.
+    """
+    return str(shipped_folder() / "samples" / name)

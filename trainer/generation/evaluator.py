@@ -12,8 +12,7 @@ from trainer.core.from_root import from_root, is_given
 from trainer.core.marks import MayChange
 from trainer.data.dataset import Dataset, Indexable
 from trainer.data.example import Tally
-from trainer.data.held_out import HeldOut
-from trainer.data.pipeline import Pipeline
+from trainer.data.pipeline import HeldOut, Pipeline
 from trainer.data.tasks.chat_pipeline import ChatPipeline, reads_chats
 from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like
 from trainer.data.token_pipeline import TokenPipeline, tokenizer_of

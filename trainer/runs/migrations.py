@@ -169,7 +169,7 @@ _SIZES = ("vocab_size", "width", "depth", "heads", "key_heads", "mlp_width", "nu
 
 # A config could name a class by the module that then held it.
 _MOVED = re.compile(
-    r"trainer\.(?:(?P<package>data)\.(?:text|vision|vlm)\.\w+"
+    r"trainer\.(?:(?P<package>data)\.(?:(?:text|vision|vlm)\.\w+|held_out|samples|stream|tasks\.padded_preference)"
     r"|(?P<losses>losses)\.(?:containers|functions|padded_pairs|pair_losses|pairs|preference|task_functions|token_scores)"
     r"|(?P<metrics>metrics)\.everyday"
     r"|(?P<models>models)\.(?:decoder|encoder|t5|loading|reward|sampling|stack|vision_language|weight_names)"

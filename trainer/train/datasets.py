@@ -6,8 +6,7 @@ from typing import Any, Self
 
 from trainer.data.dataset import Dataset, TrainingData
 from trainer.data.feed import Feed
-from trainer.data.held_out import HeldOut
-from trainer.data.pipeline import Pipeline, learned_from
+from trainer.data.pipeline import HeldOut, Pipeline, learned_from
 from trainer.errors import ConfigError, blaming
 from trainer.runs.former_hashes import former_hashes
 from trainer.system import console

@@ -13,8 +13,7 @@ from trainer.core.microbatches import Microbatches, each_microbatch, sample_of
 from trainer.core.subclassing import Subclassable
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
-from trainer.data.held_out import HeldOut
-from trainer.data.pipeline import Pipeline
+from trainer.data.pipeline import HeldOut, Pipeline
 from trainer.errors import check_at_least_one
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric

@@ -19,9 +19,8 @@ from trainer.core.from_root import Copies, Deferred, inherit
 from trainer.core.marks import MayChange
 from trainer.data.dataset import Dataset
 from trainer.data.feed import Feed
-from trainer.data.held_out import HeldOut
 from trainer.data.inputs import Inputs
-from trainer.data.pipeline import Pipeline
+from trainer.data.pipeline import HeldOut, Pipeline
 from trainer.data.readers import FileFormat
 from trainer.errors import ConfigError, TrainingError, blaming, check_at_least_one
 from trainer.losses.base import Loss

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
-from trainer.data.chat import long_text
+from trainer.data.chat.tokenizer import encode_in_pieces
 
 WORDS = ["the", "then", "other", " ", " ", " ", "  ", "\n", "12345", "天气", "🙂", "é", ".", "</s>"]
 
@@ -15,8 +15,8 @@ def random_text(seed, words):
 
 @pytest.mark.parametrize("kind", ["bytes", "bytes after a space", "metaspace", "one word"])
 def test_pieces_give_the_ids_of_the_whole(monkeypatch, kind):
-    monkeypatch.setattr(long_text, "PIECE_SIZE", 400)
-    monkeypatch.setattr(long_text, "_MARGIN", 80)
+    monkeypatch.setattr("trainer.data.chat.tokenizer.PIECE_SIZE", 400)
+    monkeypatch.setattr("trainer.data.chat.tokenizer._MARGIN", 80)
     backend = tokenizers.Tokenizer(models.BPE())
     if kind == "one word":
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -36,7 +36,7 @@ def test_pieces_give_the_ids_of_the_whole(monkeypatch, kind):
 
     for seed in range(5):
         text = random_text(seed, 3000)
-        assert list(long_text.encode_in_pieces(encode, text)) == backend.encode(text).ids
+        assert list(encode_in_pieces(encode, text)) == backend.encode(text).ids
     assert max(sizes) == 400
 
 

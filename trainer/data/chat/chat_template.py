@@ -13,8 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer.data.chat import tool_calls
-from trainer.data.chat.messages import REASONING_FIELDS
-from trainer.data.chat.prefixes import shared_length
+from trainer.data.chat.messages import REASONING_FIELDS, shared_length
 from trainer.data.chat.tool_calls import Message, Rewrite
 from trainer.errors import ConfigError, DataError
 

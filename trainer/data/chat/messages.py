@@ -4,34 +4,13 @@ import ast
 import json
 import re
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from trainer.data.chat.tool_calls import Message, calls_of, read_calls
 from trainer.errors import DataError, suggest
-
-__all__ = [
-    "ASSISTANT_MARKER",
-    "MAX_MESSAGES",
-    "REASONING_FIELDS",
-    "WEIGHT_FIELDS",
-    "Chat",
-    "is_assistant",
-    "is_system",
-    "is_trained",
-    "looks_like_chat",
-    "map_strings",
-    "parse_json",
-    "parse_nested",
-    "read_chat",
-    "reasoning_of",
-    "strings_in",
-    "text_as_chat",
-    "text_of",
-    "weight_of",
-]
 
 Chat = tuple[Message, ...]
 
@@ -256,3 +235,9 @@ def _text_in(part: Mapping[str, Any], where: str) -> str:
     if not isinstance(text, str):
         raise DataError(f"{where} has a {part['type']} part with no 'text': {reprlib.repr(part)}.")
     return text
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Returns the length of the common prefix."""
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

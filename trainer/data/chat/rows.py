@@ -13,11 +13,11 @@ from trainer.data.chat.messages import (
     is_assistant,
     is_system,
     is_trained,
+    shared_length,
     strings_in,
     text_as_chat,
     text_of,
 )
-from trainer.data.chat.prefixes import shared_length
 from trainer.data.chat.tool_calls import Message, calls_of, without_null_arguments
 from trainer.data.example import Tally
 from trainer.data.readers import Record

@@ -8,13 +8,12 @@ import json
 import os
 import pathlib
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
 from trainer.data.chat.chat_template import TEMPLATE_DATE, ChatTemplate
-from trainer.data.chat.long_text import PIECE_SIZE, encode_in_pieces
 from trainer.data.chat.messages import strings_in
 from trainer.data.chat.tool_calls import Message, calls_of
 from trainer.errors import ConfigError, DataError
@@ -22,11 +21,13 @@ from trainer.export.tokenizer import copy_tokenizer, write_added_tokens, write_t
 from trainer.hf import hub
 from trainer.hf.added_tokens import add_to_tokenizer, checked_tokens, load_tokenizer
 
-__all__ = ["TEMPLATE_DATE", "Message", "Tokenizer"]
-
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _AS_TEXT = "\ufdd0\ufdd7"  # Put before a special token that is meant as text. Unicode keeps both free for such uses.
 _MARKED_AS_TEXT = re.compile(f"{_AS_TEXT}|{re.escape(json.dumps(_AS_TEXT)[1:-1])}")  # `tojson` may escape it.
+PIECE_SIZE = 100_000
+_MARGIN = 2_000  # The characters on either side of a seam that are tokenized only as its context.
+
+Offsets = Sequence[tuple[int, int]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -287,3 +288,40 @@ def _load(name: str | None, chat_template: str | None, add_tokens: tuple[str, ..
     return Tokenizer(
         hf=hf, name=name or "the byte tokenizer", folder=folder, new_template=new_template, new_tokens=new_tokens
     )
+
+
+def encode_in_pieces(encode: Callable[[str], Mapping[str, Any]], text: str) -> Iterator[int]:
+    """Yields the ids of the whole text. `encode` must return `input_ids` and `offset_mapping`.
+
+    A tokenizer takes over a hundred times a text's size in memory, so a long text is given to it in pieces.
+
+    The pieces overlap, and are joined at a point where a token ends in both. The result can differ from tokenizing the
+    whole text at once only within a word that is longer than the margin.
+    """
+    start = done = 0
+    while True:
+        encoded = encode(text[start : start + PIECE_SIZE])
+        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        first = _tokens_up_to(offsets, done - start) if done > start else 0
+        if done > start and (not first or offsets[first - 1][1] != done - start):
+            start = done  # No token ends at the seam now, so go on from there without context.
+            continue
+        last = _tokens_up_to(offsets, PIECE_SIZE - _MARGIN)
+        if start + PIECE_SIZE >= len(text) or last <= first:
+            yield from ids[first:]
+            start = done = start + PIECE_SIZE
+            if done >= len(text):
+                return
+            continue
+        yield from ids[first:last]
+        context = _tokens_up_to(offsets, offsets[last - 1][1] - _MARGIN)
+        start, done = start + offsets[(context or last) - 1][1], start + offsets[last - 1][1]
+
+
+def _tokens_up_to(offsets: Offsets, character: int) -> int:
+    """Counts the tokens that end by this character, stopping where no character is split between two tokens."""
+    for count in range(len(offsets) - 1, 0, -1):
+        (start, end), (next_start, next_end) = offsets[count - 1], offsets[count]
+        if start < end <= min(character, next_start) and end < next_end:
+            return count
+    return 0

@@ -3,8 +3,7 @@
 import dataclasses
 import itertools
 
-from trainer.data.chat.messages import Chat, is_assistant, is_system, is_trained, weight_of
-from trainer.data.chat.prefixes import shared_length
+from trainer.data.chat.messages import Chat, is_assistant, is_system, is_trained, shared_length, weight_of
 from trainer.data.chat.rows import Row
 from trainer.data.chat.splitting import Split, probe, prompt_frame, split
 from trainer.data.chat.tokenizer import Tokenizer

@@ -1,24 +1,30 @@
-"""The part of a chat pipeline that deals with the images of a prompt."""
+"""The images of a prompt: their markers in its text, and their pixels in the batch.
 
+| Array | Meaning |
+|---|---|
+| `tiles` | uint8 [R, T, S, S, 3]: the tiles of a row's distinct images, then empty slots |
+| `feature_ids` | int32 [R, W]: 0 for text, or k + 1 for the kth of the tokens that the row's tiles become |
+"""
+
+import base64
 import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from trainer.data.chat.rows import Placeholder, Row
-from trainer.data.chat.tokenizer import Tokenizer
+from trainer.data.chat.tokenizer import Message, Tokenizer
 from trainer.data.dataset import Dataset
 from trainer.data.encoding import Encode
 from trainer.data.example import Example, Tally
-from trainer.data.images.markers import images_in_parts, with_markers
-from trainer.data.images.pixels import WithTiles
 from trainer.data.images.reading import ImageReference, image_digest, image_paths, image_references, read_image
-from trainer.data.images.tiles import Size, Tiling
+from trainer.data.images.tiles import IMAGE_TOKEN, Size, Tiling
 from trainer.data.layouts.batcher import Pack
+from trainer.data.layouts.rows import Arrays, Rows
 from trainer.data.readers import Record
 from trainer.errors import ConfigError, DataError, ModelError
 from trainer.hf import hub
@@ -29,6 +35,9 @@ _PROCESSOR_TEMPLATE = "chat_template.json"
 
 ReadRow = Callable[[Record, Tally], Row]
 """Reads a record's messages, whose content parts may hold its images."""
+_IMAGE_PART = {"type": "image"}
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+_IMAGE_FIELDS = ("image", "image_url", "url", "path", "bytes")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -172,3 +181,121 @@ def _groups_by_image(dataset: Dataset) -> np.ndarray:
     for number, digest in firsts.items():
         groups[number] = int(root(digest)[:15], 16)
     return groups
+
+
+def images_in_parts(row: Row) -> list[Any]:
+    """The images that the prompt's content parts hold or name, in order. A bare marker gives none."""
+    contents = [message["content"] for message in row.messages if isinstance(message.get("content"), list)]
+    parts = [part for parts in contents for part in parts if isinstance(part, Mapping)]
+    images = [_image_in(part) for part in parts if part.get("type") in _IMAGE_TYPES]
+    return [image for image in images if image is not None]
+
+
+def with_markers(row: Row, images: int, marker: str = IMAGE_TOKEN) -> Row:
+    """A row marks an image by "<image>" or the model's own `marker` in text, or by a part of type "image".
+
+    A prompt that marks none gets all its images before its text.
+    """
+    for completion in row.completions:
+        answers = [{"content": completion}] if isinstance(completion, str) else completion
+        if any(_IMAGE_PART in _parts(answer, marker) for answer in answers):
+            raise DataError(f"a completion holds an image or {IMAGE_TOKEN!r}. Images belong in the prompt.")
+    if isinstance(row.prompt, str):
+        prompt = row.prompt.replace(IMAGE_TOKEN, marker)
+        return dataclasses.replace(row, prompt=marker * _missing(prompt.count(marker), images) + prompt)
+    contents = [list(_parts(message, marker)) for message in row.prompt]
+    if missing := _missing(sum(parts.count(_IMAGE_PART) for parts in contents), images):
+        roles = [message["role"] for message in row.prompt]
+        if "user" not in roles:
+            raise DataError("the row has an image, but no message by the user to put it in.")
+        contents[roles.index("user")][:0] = [_IMAGE_PART] * missing
+    messages = [
+        {**message, "content": parts} if _IMAGE_PART in parts else message
+        for message, parts in zip(row.prompt, contents, strict=True)
+    ]
+    return dataclasses.replace(row, prompt=tuple(messages))
+
+
+def _image_in(part: Mapping[str, Any]) -> Any:
+    image = next((part[field] for field in _IMAGE_FIELDS if part.get(field) is not None), None)
+    if isinstance(image, Mapping) and image.get("url"):
+        image = image["url"]
+    if not isinstance(image, str):
+        return image
+    if not image.startswith("data:"):
+        return image.removeprefix("file://") or None
+    try:
+        return base64.b64decode(image.partition(";base64,")[2])
+    except ValueError as error:
+        raise DataError(f"an image's data URL is not valid base64 ({error}).") from None
+
+
+def _missing(markers: int, images: int) -> int:
+    if markers not in (0, images):
+        raise DataError(f"the prompt marks {markers} image(s), but column 'image' or 'images' gives {images}.")
+    return images - markers
+
+
+def _parts(message: Message, marker: str) -> Iterator[Mapping[str, Any]]:
+    """A message's text and images in order, however they were written."""
+    content = message.get("content")
+    if not isinstance(content, list):
+        content = [{"type": "text", "text": content}] if isinstance(content, str) else []
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind in _IMAGE_TYPES:
+            yield _IMAGE_PART
+        elif kind == "text" and isinstance(part.get("text"), str):
+            for number, text in enumerate(part["text"].replace(IMAGE_TOKEN, marker).split(marker)):
+                if number:
+                    yield _IMAGE_PART
+                if text:
+                    yield {"type": "text", "text": text}
+        else:
+            raise DataError(f"a message has a part of type {kind!r}; it should be an 'image', or a 'text' with text.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class WithTiles:
+    """Wraps a layout's `pack`. An example's `info["images"]` has the `reference` and `digest` of each of its images.
+
+    Attributes:
+        pack: Lays out the tokens.
+        tiling: Cuts an image into tiles.
+        sizes_and_tiles: `[N, 2]`, the tokens and the tiles of every example, if they are known in advance.
+    """
+
+    pack: Pack
+    tiling: Tiling
+    sizes_and_tiles: np.ndarray | None
+
+    def __call__(self, rows: Rows, width: int, slots: int, like: Example) -> Arrays:
+        arrays = self.pack(rows, width, slots, like)
+        side, per_tile = self.tiling.tile_size, self.tiling.tokens_per_tile
+        tiles = np.zeros((len(rows), self._most_tiles(width, slots), side, side, 3), np.uint8)
+        feature_ids = np.zeros((len(rows), width), np.int32)
+        for row, examples in enumerate(rows):
+            known: dict[str, range] = {}
+            features, used = [], 0
+            for image in (image for example in examples for image in example.info["images"]):
+                if image["digest"] not in known:
+                    pixels = self._read(image["reference"], image["digest"])
+                    tiles[row, used : used + len(pixels)] = pixels
+                    known[image["digest"]] = range(used * per_tile + 1, (used + len(pixels)) * per_tile + 1)
+                    used += len(pixels)
+                features.append(known[image["digest"]])
+            is_image = (arrays["input_ids"][row] == self.tiling.image_token_id) & (arrays["segment_ids"][row] > 0)
+            feature_ids[row, is_image] = list(itertools.chain(*features))
+        return {**arrays, "tiles": tiles, "feature_ids": feature_ids}
+
+    def _read(self, reference: ImageReference, digest: str) -> np.ndarray:
+        if isinstance(reference, str) and image_digest(reference) != digest:
+            raise DataError(f"the image {reference} has changed since the run started.")
+        return self.tiling.tiles(read_image(reference))
+
+    def _most_tiles(self, width: int, slots: int) -> int:
+        """The most tiles that a row can need. Both its number of examples and its width set a limit."""
+        if self.sizes_and_tiles is None:
+            return max(1, width // self.tiling.tokens_per_tile)
+        sizes, counts = self.sizes_and_tiles[self.sizes_and_tiles[:, 0] <= width].T
+        return max(1, min(slots * counts.max(initial=0), (width * counts // sizes).max(initial=0)))

@@ -20,8 +20,7 @@ from trainer.data.prediction import Prediction
 from trainer.data.predictors import Output, best_label
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded, number_readings
-from trainer.data.tasks.encoder_pipeline import first_column
-from trainer.data.tasks.labels import LabelledPipeline
+from trainer.data.tasks.bert import LabelledPipeline, first_column
 from trainer.errors import DataError
 
 __all__ = ["Classification"]

@@ -14,7 +14,7 @@ from trainer.core.marks import Location, MayChange
 from trainer.data.augmenting import with_transforms
 from trainer.data.dataset import Collate, Computed, Dataset, Indexable
 from trainer.data.example import Example, Tally
-from trainer.data.images.class_folders import class_records
+from trainer.data.images.folders import class_records
 from trainer.data.images.reading import image_paths, image_references, read_image
 from trainer.data.labels import LabelSet, choose_labels, class_name, label_text, marks_for_no_label
 from trainer.data.layouts.stacked import as_arrays, in_microbatches, stack

@@ -15,7 +15,7 @@ from trainer.data.prediction import Prediction
 from trainer.data.predictors import Output, softmax
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded
-from trainer.data.tasks.encoder_pipeline import ROW_TOKENS, Framing, check_max_length
+from trainer.data.tasks.bert import ROW_TOKENS, Framing, check_max_length
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError
 

@@ -15,8 +15,7 @@ from trainer.data.labels import class_name, label_text
 from trainer.data.prediction import Prediction
 from trainer.data.predictors import Output
 from trainer.data.readers import Record
-from trainer.data.tasks.encoder_pipeline import first_column
-from trainer.data.tasks.labels import LabelledPipeline
+from trainer.data.tasks.bert import LabelledPipeline, first_column
 from trainer.errors import DataError
 from trainer.export.tokenizer import add_prefix_space
 from trainer.metrics.spans import entities

@@ -13,9 +13,8 @@ from trainer.core.from_root import from_root
 from trainer.core.marks import Location
 from trainer.data.dataset import Collate, Computed, Dataset, Indexable
 from trainer.data.example import Example, Tally
-from trainer.data.images.caption_folder import caption_records, read_caption
-from trainer.data.images.codebook import PatchCodebook
-from trainer.data.images.codes import pretokenized_example, vision_layout
+from trainer.data.images.codebook import PatchCodebook, pretokenized_example, vision_layout
+from trainer.data.images.folders import caption_records, read_caption
 from trainer.data.images.reading import ImageReference, image_paths, image_references, read_image
 from trainer.data.readers import Record
 from trainer.data.sources import Files

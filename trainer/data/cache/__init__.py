@@ -1,1 +1,0 @@
-"""Keeps tokenized examples on disk, so that runs share them."""
