@@ -6,6 +6,7 @@ import pytest
 from jax.experimental import checkify
 
 from tests.decoding import load, pack, random_pairs, shapes_of
+from tests.tiny import tiny_llama
 from trainer import config
 from trainer.core import trees
 from trainer.errors import ConfigError
@@ -117,3 +118,9 @@ def test_a_checkpoint_in_a_flag_replaces_the_size_in_a_config_but_not_in_another
     assert config.build(config.override(config.load("lm"), ["model.pretrained=any"]).model).depth is None
     with pytest.raises(ConfigError, match="depth sets the size of a new model"):
         config.build(config.override(config.load("lm"), ["model.depth=2", "model.pretrained=any"]).model)
+
+
+def test_moe_lm_balances_as_many_experts_as_a_checkpoint_chooses(tmp_path):
+    source = tiny_llama(tmp_path, model_type="mixtral", num_local_experts=4, num_experts_per_tok=3)
+    cfg = config.override(config.load("moe_lm"), [f"model.pretrained={source}", f"workdir={tmp_path / 'run'}"])
+    assert config.build(cfg).train_losses["load_balancing"].top_k == 3

@@ -45,6 +45,16 @@ def test_a_class_that_was_named_by_its_old_module_is_found(old, new):
     assert config.names.import_name(saved["callbacks"][0]["$name"]) is new
 
 
+@pytest.mark.parametrize(("flags", "kept"), [([], {"$ref": "model.top_k"}), (["model.pretrained=any"], 2)])
+def test_a_run_of_moe_lm_goes_on_balancing_as_it_did(flags, kept):
+    launch = config.override(config.load("moe_lm"), flags)
+    old = config.to_json(launch)
+    old["model"]["top_k"], old["train_losses"]["load_balancing"]["top_k"] = 2, {"$ref": "model.top_k"}
+    record = upgraded(stored("stream", model=old["model"], train_losses=old["train_losses"]))
+    for saved in (record["config"], config.to_json(with_kept_defaults(launch, record["kept_defaults"]))):
+        assert saved["train_losses"]["load_balancing"]["top_k"] == kept
+
+
 def test_an_old_default_is_kept_unless_the_launch_gives_another_value():
     record = upgraded(stored("stream"))
     flags = json.loads((RELEASE / "expected.json").read_text())["stream"]["flags"][1:]

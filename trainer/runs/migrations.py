@@ -187,6 +187,7 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
         return record
     saved = _renamed(secrets.hide(record["config"]))
     _drop_unused_schedules(saved)
+    balanced = _balanced_top_k(record["config"], saved)
     of_classes = [default for default in (*_OF_CLASSES, *_tile_size(record)) if default.concerns(saved)]
     for default in of_classes:
         owner, _, field = default.path.partition(".")
@@ -194,7 +195,7 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
             saved[owner].setdefault(field, default.was)
     kept = [
         {"path": default.path, "today": default.today, "kept": default.was}
-        for default in (*of_classes, *_OF_SHIPPED_CONFIGS)
+        for default in (*of_classes, *_OF_SHIPPED_CONFIGS, *balanced)
         if default.concerns(saved) and _value_at(saved, default.path) == default.was
     ]
     return record | {"config": saved, "kept_defaults": kept, "mended": _mended(saved, record.get("learned", {}))}
@@ -211,6 +212,16 @@ def _tile_size(record: Mapping[str, Any]) -> list[_ChangedDefault]:
         return []
     token_size = vision.get("patch_size", 16) * settings.get("scale_factor", 4)
     return [_ChangedDefault("train_ds.tile_size", was=max(256 // token_size, 1) * token_size)]
+
+
+def _balanced_top_k(original: Saved, saved: Saved) -> list[_ChangedDefault]:
+    """`moe_lm` balanced by `model.top_k`. Beside `pretrained` that field is gone, so its value goes into `saved`."""
+    path, was = "train_losses.load_balancing.top_k", {"$ref": "model.top_k"}
+    if _value_at(saved, path) != was:
+        return []
+    if _starts_from_pretrained(saved):
+        was = saved["train_losses"]["load_balancing"]["top_k"] = original["model"].get("top_k", 2)
+    return [_ChangedDefault(path, was=was, today={"$ref": "model.architecture.mixture.top_k"})]
 
 
 def _mended(saved: Saved, learned: Mapping[str, Any]) -> list[str]:
