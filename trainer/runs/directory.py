@@ -82,8 +82,9 @@ class RunDirectory:
     def is_finished(self) -> bool:
         return bool(self.read_record().get("finished"))
 
-    def mark_finished(self) -> None:
-        self.write_record(self.read_record() | {"finished": True})
+    def mark_finished(self, best_step: int | None = None) -> None:
+        """`best_step` is the run's result, if `checkpointer.best_metric` has chosen one."""
+        self.write_record(self.read_record() | {"finished": True, "best_step": best_step})
 
     def check_unused(self) -> None:
         """Raises if the folder has something under a name that a new run would write to."""

@@ -112,6 +112,21 @@ def series(rows: Iterable[Row], metric: str) -> dict[int, float]:
     return {row["step"]: row[name] for row in rows if row["split"] == split and row.get(name) is not None}
 
 
+def best_step_of(record: Mapping[str, Any]) -> int | None:
+    """The step that `checkpointer.best_metric` made a finished run's result."""
+    return record.get("best_step") if record.get("finished") else None
+
+
+def result_rows(rows: Iterable[Row], best_step: int | None) -> dict[str, Row]:
+    """The row of each split that describes the run's result: that of the best step, or without one the last."""
+    if best_step is not None:
+        # Training's row covers an interval, which need not end at that step.
+        rows = (
+            row for row in rows if row["step"] == best_step or (row["split"] == "train" and row["step"] < best_step)
+        )
+    return {row["split"]: row for row in rows}
+
+
 def read_history(directory: RunDirectory, *, texts: bool = False) -> list[Row]:
     """The rows that the run and its followers have logged, in order of step."""
     logs = (each.texts_file if texts else each.metrics_file for each in (directory, *directory.followers()))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -367,7 +368,7 @@ class Run:
             if self._best_step == 0:
                 console.say(f"That is no better than the model was before training ({values[0]:.4g}).")
         if self._directory:
-            hosts.on_first(self._directory.mark_finished)
+            hosts.on_first(functools.partial(self._directory.mark_finished, best))
             console.say(f"Results are in {files.shown(self._directory.path)}")
         if exported:
             console.say(f"The trained model is in {files.shown(exported)}")

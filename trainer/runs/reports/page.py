@@ -12,7 +12,7 @@ import numpy as np
 
 from trainer import config
 from trainer.runs.directory import RunDirectory
-from trainer.runs.history import Row, each_row, read_history
+from trainer.runs.history import Row, best_step_of, each_row, read_history, result_rows
 from trainer.system import console, files
 
 _TEXT_STEPS_SHOWN = 3
@@ -127,7 +127,9 @@ def _fields(run: RunRecords) -> dict[str, str]:
 
 def _results(run: RunRecords) -> dict[str, str]:
     results = {"updates": f"{max((row['step'] for row in run.rows), default=0):,} of {run.record['total_steps']:,}"}
-    for split, row in {row["split"]: row for row in run.rows}.items():
+    if (best_step := best_step_of(run.record)) is not None:
+        results["values at the best step"] = f"{best_step:,}"
+    for split, row in result_rows(run.rows, best_step).items():
         for name, value in row.items():
             if name == "losses/total" or (split != "train" and "/" in name):
                 results[f"{split}/{name}"] = "not finite" if value is None else f"{value:.4g}"

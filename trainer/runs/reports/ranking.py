@@ -11,13 +11,13 @@ from typing import Any, Self
 
 from trainer.errors import ConfigError, StorageError, suggest
 from trainer.runs.directory import RunDirectory
-from trainer.runs.history import read_rows
+from trainer.runs.history import best_step_of, read_rows, result_rows
 from trainer.system import console
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """One point. `values` are the last that each split logged, under names such as `eval/losses/total`."""
+    """One point. `values` are those of its best step or its last, under names such as `eval/losses/total`."""
 
     point: Mapping[str, str]
     directory: RunDirectory
@@ -26,12 +26,12 @@ class Outcome:
 
     @classmethod
     def read(cls, point: Mapping[str, str], directory: RunDirectory, *, failed: bool) -> Self:
-        last = {row["split"]: row for row in read_rows(directory.metrics_file)}
-        values = {f"{split}/{name}": value for split, row in last.items() for name, value in row.items() if "/" in name}
-        finished = False
+        record = {}
         with contextlib.suppress(ConfigError, StorageError):
-            finished = directory.is_finished()
-        status = "finished" if finished else "unfinished"
+            record = directory.read_record()
+        rows = result_rows(read_rows(directory.metrics_file), best_step_of(record))
+        values = {f"{split}/{name}": value for split, row in rows.items() for name, value in row.items() if "/" in name}
+        status = "finished" if record.get("finished") else "unfinished"
         return cls(point, directory, "failed" if failed else status, values)
 
 
@@ -49,7 +49,8 @@ class Ranking:
     def check_metric(self) -> None:
         names = [name for outcome in self._outcomes if outcome.status == "finished" for name in outcome.values]
         if names and self._metric not in names:
-            raise ConfigError(f"--metric: no point logged {self._metric!r}. {suggest(self._metric, set(names))}")
+            hint = suggest(self._metric, set(names))
+            raise ConfigError(f"--metric: no point logged {self._metric!r} at the step that is its result. {hint}")
 
     def table(self) -> str:
         columns = ["rank", *self._paths, self._metric, "std", "seeds", "status"]
