@@ -137,7 +137,7 @@ def test_an_export_that_fails_once_is_written_again(run):
             if errors:
                 raise errors.pop()
 
-    toy(run, model=Exporting(width=500)).train()
+    toy(run, model=Exporting(width=500)).train(allow_changes=True)
     assert not errors and (run / "export/weights").read_text() == "all"
 
 

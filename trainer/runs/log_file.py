@@ -1,5 +1,6 @@
 """A file that a run appends to."""
 
+import functools
 import io
 import os
 import re
@@ -46,12 +47,15 @@ class LogFile:
     def rewrite(self, change: Callable[[bytes], bytes]) -> None:
         """Replaces each line by what `change` makes of it. A part in which nothing changes is left alone."""
 
-        def rewrite_parts() -> None:
-            for part in self.parts():
-                if any(change(line) != line for line in lines_of(part)):
-                    _replace(part, map(change, lines_of(part)))
+        def differs(part: epath.Path) -> bool:
+            return any(change(line) != line for line in lines_of(part))
 
-        files.retry(rewrite_parts, f"write {self._path}")
+        def replace(part: epath.Path) -> None:
+            _replace(part, map(change, lines_of(part)))
+
+        for part in self.parts():
+            if files.retry(functools.partial(differs, part), f"read {part}"):
+                files.retry(functools.partial(replace, part), f"write {part}")
 
     def _numbers(self) -> list[int]:
         pattern = re.compile(re.escape(self._path.name) + r"(?:\.(\d{5}))?")
