@@ -78,7 +78,9 @@ def test_chunks_give_the_value_and_gradient_of_whole_logits(caps):
 
 @pytest.mark.end_to_end
 def test_the_config_learns_from_data_and_samples(overrides, tmp_path):
-    train_config("distill", whole := tmp_path / "whole", *overrides)
+    fields = ["train_losses.lm=trainer.losses.CausalLM(weight=0.01)", "log_metrics_every=1"]
+    train_config("distill", whole := tmp_path / "whole", *overrides, *fields)
+    assert [loss > 0 for loss in column(whole, "losses/lm")] == [True, False] * 3  # It doesn't imitate the samples.
     before, after = column(whole, "losses/total", "eval")
     assert after < before
     assert column(whole, "metrics/completions/sampled_ratio") == [0, 1] * 3

@@ -6,6 +6,7 @@ import pathlib
 
 import pytest
 
+import trainer
 from tests.system.test_hosts import finish, two_processes
 from tests.toy import as_flags, logged
 from trainer import __main__ as commands
@@ -130,3 +131,12 @@ def test_without_eval_ds_only_the_evaluator_with_its_own_prompts_is_left(tiny_mo
     write_files(pathlib.Path(), tiny_model)
     fields = [f"model.pretrained={tiny_model}", "train_ds.path=chats.jsonl", "eval_ds=None"]
     assert list(config.build(config.override(config.load("judged.py"), fields)).datasets.evals) == ["eval"]
+
+
+def test_prompts_of_its_own_get_the_transforms_that_predict_applies():
+    def polite(row):
+        return row | {"prompt": f"Please {row['prompt']}"}
+
+    train_ds = trainer.data.SFT(source=[], batch_size=1, transforms=[polite, lambda row, rng: row | {"prompt": "?"}])
+    evaluator = trainer.GenerationEvaluator(source=[{"prompt": "sing"}], train_ds=train_ds)
+    assert trainer.data.Prompt.of(evaluator.data().dataset.examples[0]).prompt == "Please sing"

@@ -47,6 +47,12 @@ def test_it_is_the_whole_turn_without_its_end(opened, sampled, seen):
     assert turn(HEADER + opened, sampled, prompt=HEADER + opened).text == seen
 
 
+@pytest.mark.parametrize("response_template", [None, RESPONSE_TEMPLATE])
+def test_a_thought_that_the_prompt_opens_has_the_format(response_template):
+    turns = [turn(HEADER + "<think>\n", text, CHAT, response_template) for text in ("Hm.</think>Yes<end>", "Hm<end>")]
+    assert trainer.rl.think_format([[each.message] for each in turns]) == [1, 0]
+
+
 def test_it_says_whether_it_was_cut():
     assert [turn(HEADER, sampled).is_cut for sampled in ("Yes", "Yes<end>")] == [True, False]
 

@@ -1,8 +1,12 @@
+import json
+
 import pytest
 
+from tests.toy import write_rows
 from trainer import rl
 from trainer.data import Prompt
 from trainer.errors import DataError
+from trainer.generation.scorer import Scorer, TrainerState, Turn
 
 WORKED = "She has 4 * 300 = <<4*300=1200>>1200 pins.\n#### 1,200"
 
@@ -42,6 +46,32 @@ def test_the_same_answer_in_another_spelling_is_right(completion, answer):
 )
 def test_another_answer_earns_nothing(completion, answer):
     assert rl.exact_match([completion], [answer]) == rl.word_f1([completion], [answer]) == [0]
+
+
+def rewarded(path, answers):
+    """What `exact_match` gives an answer to each of the first rows of a file, as `Rollouts` reads them."""
+    rollouts = rl.Rollouts(path=str(path), batch_size=1, max_length=4096, rewards={"exact": rl.exact_match})
+    rows = [Prompt.of(rollouts.dataset.examples[number]) for number in range(len(answers))]
+    scorer = Scorer(rows, [Turn([0], answer, None) for answer in answers], TrainerState(0, 1))
+    return scorer.call("exact", rl.exact_match)
+
+
+def test_the_answers_of_a_table_keep_their_signs_points_and_blanks(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,Answer\n1 - 9,-8\n5 / 2,2.5\n8 / 2,4.0\n2 + 2,\n")
+    assert rewarded(tmp_path / "a.csv", ["8", "25", "40", ""]) == [0, 0, 0, None]
+    assert rewarded(tmp_path / "a.csv", ["-8", "2.50", "4", "4"]) == [1, 1, 1, None]
+
+
+def test_an_answer_may_lie_inside_a_column(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "3 * 4", "reward_model": {"ground_truth": "12"}}] * 2)
+    assert rewarded(path, ["12", "13"]) == [1, 0]
+
+
+def test_gsm8k_is_rewarded_on_the_final_number_from_its_file_as_it_is(shared_data):
+    path = shared_data / "gsm8k" / "test.jsonl"
+    numbers = [json.loads(line)["answer"].rpartition("#### ")[2] for line in path.read_text().splitlines()]
+    assert set(rewarded(path, [f"3 and 4 make {number}." for number in numbers])) == {1}
+    assert set(rewarded(path, [f"{number}, or rather 0.123." for number in numbers])) == {0}
 
 
 def test_the_number_at_which_a_completion_is_cut_is_no_answer():

@@ -16,6 +16,7 @@ from trainer.data.pipeline import HeldOut, Pipeline
 from trainer.data.tasks.chat_pipeline import ChatPipeline, reads_chats
 from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like
 from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
+from trainer.data.transforms import Transforms
 from trainer.errors import ConfigError, DataError, TrainingError, blaming, check_at_least_one
 from trainer.generation.scorer import RewardFunction, Scorer, TrainerState, is_number
 from trainer.generation.turns import last_text, sampled_turn, stand_in_turn
@@ -46,7 +47,7 @@ class GenerationEvaluator(SamplingSettings, BaseEvaluator):
             among `prompts`, `completions`, `completion_ids`, `references` and the data's other columns. It returns a
             number or `None` for each completion, one number for the whole set, or a dictionary of either. Each is
             also called once before training, with the references in place of completions.
-        path: Files of prompts.
+        path: Files of prompts. As in `predict`, they get the training data's transforms, but no filter or random one.
         source: In place of `path`, a list of dictionaries, or any object with `__len__` and `__getitem__`.
         columns: For `path` or `source`, the data's name for each column. By default, as in the training data.
         use_chat_template: For `path` or `source`, whether a plain string is a user's message. By default it is one if
@@ -101,7 +102,8 @@ class GenerationEvaluator(SamplingSettings, BaseEvaluator):
         tokenizer_of(self.train_ds)
         if "use_chat_template" not in given:
             given["use_chat_template"] = reads_chats(self.train_ds)
-        return prompts_like(self.train_ds, transforms=(), path=self.path, source=self.source, **given)
+        maps = [step.given for step in Transforms.of(self.train_ds.transforms).steps if step.kind == "map"]
+        return prompts_like(self.train_ds, transforms=maps, path=self.path, source=self.source, **given)
 
     def on_files(self, paths: Sequence[str]) -> Self:
         return dataclasses.replace(self, ds=None, path=paths, source=None)
@@ -175,9 +177,8 @@ class _Generation:
         values: dict[str, Any] = evaluator.score(self._name, scorer, trial=False)
         values[_MEAN_LENGTH] = float(np.mean([len(answer.ids) for answer in answers]))
         values[_CLIPPED_RATIO] = float(np.mean([not answer.ended for answer in answers]))
-        shown = [_describe(rows[i], turns[i].text, scorer, i) for i in range(0, len(rows), n)[: evaluator.num_logged]]
-        if shown:
-            values["summaries/answers"] = TextValue(shown)
+        if shown := range(0, len(rows), n)[: evaluator.num_logged]:  # The first answer to each prompt.
+            values["summaries/answers"] = TextValue([_describe(scorer, index) for index in shown])
         return values
 
     def _prompts(self, dataset: Dataset) -> list[Prompt]:
@@ -209,7 +210,7 @@ class _Generation:
         return [prompt for prompt in prompts for _ in range(self._evaluator.num_generations)]
 
 
-def _values(scorer: Scorer, field: str, name: str, result: Any) -> dict[str, float]:
+def _values(scorer: Scorer, field: str, name: str, result: object) -> dict[str, float]:
     """The values to log for what a metric returned. Completions that it did not score are counted."""
     if isinstance(result, Mapping):
         parts = (_values(scorer, f"{field}[{key!r}]", f"{name}/{key}", part) for key, part in result.items())
@@ -218,12 +219,15 @@ def _values(scorer: Scorer, field: str, name: str, result: Any) -> dict[str, flo
         return {name: float(result)}
     scores = scorer.each(field, result)
     scored = scores[~np.isnan(scores)]
-    unscored = {f"{name}/unscored": float(len(scores) - len(scored))} if len(scored) < len(scores) else {}
-    return {name: float(scored.mean()) if len(scored) else math.nan, **unscored}
+    values = {name: float(scored.mean()) if len(scored) else math.nan}
+    if unscored := len(scores) - len(scored):
+        values[f"{name}/unscored"] = float(unscored)
+    return values
 
 
-def _describe(row: Prompt, answer: str, scorer: Scorer, index: int) -> str:
-    lines = [last_text(row.prompt), f"→ {answer}"]
+def _describe(scorer: Scorer, index: int) -> str:
+    row = scorer.rows[index]
+    lines = [last_text(row.prompt), f"→ {scorer.turns[index].text}"]
     if row.reference is not None:
         lines.append(f"reference: {last_text(row.reference)}")
     lines += [f"{name}: {values[index]}" for name, values in scorer.extra_columns.items() if index < len(values)]

@@ -54,7 +54,10 @@ class CausalLM(TokenLoss):
         if isinstance(output, TokenScores):
             self.refuse("shift_tokens", "the model's scores are already those of the next token")
             shifted = False
-        weighting = self.weigh(targets_of(output, labels, batch, config), batch, mask, shifted=shifted)
+        targets = targets_of(output, labels, batch, config)
+        if (is_sample := entry(batch, "is_sample")) is not None:  # Imitating its own samples only makes a model surer.
+            targets &= ~is_sample
+        weighting = self.weigh(targets, batch, mask, shifted=shifted)
         scores = scores_of(output, labels, weighting.counted, batch, config)
         if config.num_labels != scores.vocab_size:
             self.refuse("num_labels", f"the model's vocabulary has {scores.vocab_size} tokens")

@@ -37,7 +37,8 @@ class OnPolicy(SamplingSettings, SFT):
     """Reads data as `SFT` does, and makes a share of the updates from the model's own answers to the same prompts.
 
     Train on it with `trainer.losses.Distillation`. A sample replaces the last answer of its example, and is then the
-    example's only target. Evaluation always uses the data's completions.
+    example's only target. The column `is_sample` marks its tokens, and `CausalLM` leaves those out. Evaluation always
+    uses the data's completions.
 
     Attributes:
         sampled_share: The share of updates that train on samples, from 0 to 1. Those updates are evenly spaced. At 1,
@@ -115,7 +116,8 @@ class _OnPolicyFeed(IndexedFeed):
         self, sampler: Sampler, batcher: Batcher, examples: Sequence[Example], start: int, state: TrainState
     ) -> Batch:
         """The batch of samples for the examples, the first of which is the run's `start`th."""
-        pipeline, prompts = self._dataset.pipeline, [_prompt(example) for example in examples]
+        pipeline = self._dataset.pipeline
+        prompts = [_prompt(example) for example in examples]
         numbers = [(start + offset) % 2**32 for offset in range(len(prompts))]
         completions = sampler(state.all_params, prompts, seed=pipeline.seed, numbers=numbers)
         sampled, lines, lengths, ended = [], [], [], []
@@ -123,18 +125,21 @@ class _OnPolicyFeed(IndexedFeed):
             # The id of a padding row has no text, and a teacher with a smaller table has no vector for it.
             written = [token for token in completion.ids if token < pipeline.loaded_tokenizer.vocab_size]
             ids = written[: pipeline.max_length - len(prompt)]
-            tokens = sequence_layout(prompt + ids, [False] * len(prompt) + [True] * len(ids))
+            is_sample = [False] * len(prompt) + [True] * len(ids)
+            tokens = sequence_layout(prompt + ids, is_sample) | {"is_sample": np.array(is_sample)}
             sampled.append(dataclasses.replace(example, tokens=tokens))
-            texts = {"prompt": sampler.text(prompt), "completion": sampler.text(ids)}
             lengths.append(len(ids))
             ended.append(completion.ended and ids == written)
+            texts = {"prompt": sampler.text(prompt), "completion": sampler.text(ids)}
             lines.append({**texts, "truncated": not ended[-1], "prompt_ids": prompt, "completion_ids": ids})
         metrics = length_metrics(lengths, ended) | {"completions/sampled_ratio": 1.0}
         resume_at = {_CONSUMED: start + len(examples)}
         return dataclasses.replace(batcher(sampled), resume_at=resume_at, metrics=metrics, rollouts=lines)
 
     def _example(self, index: int) -> Example:
-        return self._dataset.examples[index].with_values(example_ids=np.int32(index % len(self._dataset.examples)))
+        example = self._dataset.examples[index]
+        example = dataclasses.replace(example, tokens={**example.tokens, "is_sample": np.zeros(example.size, bool)})
+        return example.with_values(example_ids=np.int32(index % len(self._dataset.examples)))
 
     def _batcher(self, launch: Launch) -> Batcher:
         """Its rows suit the data's examples, and also hold the shortest and the longest that sampling can make."""

@@ -31,6 +31,7 @@ class TokenBatch(TypedDict, total=False):
         labels: `[R, W]`. The token's own id or tag if it is trained on, and otherwise -100. Labels are not shifted.
         lookback: `[R, W]`. How many places before the token lies the hidden state that predicts it.
         temperature: `[R, W]`. Divides the logits that a decoder scores. With it, the scores include the entropy.
+        is_sample: `[R, W]`. In distillation, whether the model wrote the token itself. `CausalLM` leaves those out.
         token_type_ids: `[R, W]`. For an encoder, which of an example's two texts the token belongs to.
         context_span: `[R, E, 2]`. For a question, where its context starts and stops among the example's tokens.
         encoder_input_ids: `[R, W]`. For an encoder-decoder, the prompts.
@@ -49,6 +50,7 @@ class TokenBatch(TypedDict, total=False):
     labels: jax.Array
     lookback: jax.Array
     temperature: jax.Array
+    is_sample: jax.Array
     token_type_ids: jax.Array
     context_span: jax.Array
     encoder_input_ids: jax.Array
