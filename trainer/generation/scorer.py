@@ -12,7 +12,7 @@ import textwrap
 import threading
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsFloat, TypeGuard
 
 import numpy as np
 
@@ -206,7 +206,7 @@ class Scorer:
         return ""
 
 
-def is_number(value: object) -> bool:
+def is_number(value: object) -> TypeGuard[SupportsFloat]:
     """Whether this is one real number or truth value, of Python or of an array library."""
     return isinstance(value, numbers.Real) or (getattr(value, "ndim", None) == 0 and not isinstance(value, str | bytes))
 

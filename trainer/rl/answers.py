@@ -39,7 +39,10 @@ def marked_answer(text: str) -> str | None:
         return None
     boxed, depth = text.rpartition(_BOX)[2], 1
     for index, character in enumerate(boxed):
-        depth += (character == "{") - (character == "}")
+        if character == "{":
+            depth += 1
+        elif character == "}":
+            depth -= 1
         if depth == 0:
             return boxed[:index]
     return None
@@ -57,7 +60,8 @@ def words_to_compare(completion: str, answer: str, *, is_cut: bool) -> tuple[lis
     if their_mark is not None and _AMOUNT.fullmatch(theirs):
         numbers = _numbers_in(ours)
         is_clear = not is_cut if our_mark is None else len(numbers) == 1
-        return numbers[-1:] if is_clear else [], _numbers_in(theirs)
+        last_number = numbers[-1:] if is_clear else []
+        return last_number, _numbers_in(theirs)
     return _words(ours), _words(theirs)
 
 

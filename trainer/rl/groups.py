@@ -56,8 +56,8 @@ class GroupBatcher:
         columns: Mapping[str, float],
     ) -> None:
         multiple = min(devices.current().row_multiple, row_tokens)
-        self._row_tokens, self._max_new_tokens = row_tokens // multiple * multiple, max_new_tokens
-        self._columns, layout = columns, PackedRows()
+        self._row_tokens = row_tokens // multiple * multiple
+        self._max_new_tokens, self._columns = max_new_tokens, columns
         longest = int(prompt_sizes.max())
         whole_group = longest + group_size * max_new_tokens
         largest = min(whole_group, self._room(longest))
@@ -65,7 +65,8 @@ class GroupBatcher:
         # Lengths change as the model learns, so no widths can be fitted to them. One row holds a device's share of
         # the longest possible round, or as much of it as it may, and a narrower one takes what is left.
         wide = min(self._row_tokens, whole_group * math.ceil(groups / shards))
-        widths = (max(wide / 4, min(largest, wide / 2)), wide, max(wide, largest))
+        narrow = max(wide / 4, min(largest, wide / 2))
+        widths = (narrow, wide, max(wide, largest))
         packer = Packer(
             widths=tuple(sorted({math.ceil(width / multiple) * multiple for width in widths})),
             limit=self._row_tokens,
@@ -74,6 +75,7 @@ class GroupBatcher:
             smallest=int(prompt_sizes.min()) + 1,
             largest=largest,
         )
+        layout = PackedRows()
         self._blank = self._example([0], {0: Rollout(group=0, ids=[0], columns={})})
         self._batcher = Batcher(packer=packer, pack=layout.pack, token_mask=layout.token_mask, like=self._blank)
 
@@ -90,7 +92,8 @@ class GroupBatcher:
         """
         if not rollouts:
             arrays = self._batcher([self._blank]).arrays
-            return Batch(arrays.replace(stacks=tuple(each.replace(count=0 * each.count) for each in arrays.stacks)))
+            empty = tuple(stack.replace(count=np.zeros_like(stack.count)) for stack in arrays.stacks)
+            return Batch(arrays.replace(stacks=empty))
         groups: dict[int, dict[int, Rollout]] = {}
         for index, rollout in enumerate(rollouts):
             groups.setdefault(rollout["group"], {})[index] = rollout
@@ -120,7 +123,8 @@ class GroupBatcher:
     def _example(self, prompt: Sequence[int], piece: Mapping[int, Rollout]) -> Example:
         tokens = group_layout(prompt, [rollout["ids"] for rollout in piece.values()])
         branches = tokens["branch_ids"]
-        tokens["rollout_ids"] = np.array([-1, *piece], np.int32)[branches] + 1
+        id_of_branch = np.array([0, *(index + 1 for index in piece)], np.int32)
+        tokens["rollout_ids"] = id_of_branch[branches]
         for name, default in self._columns.items():
             tokens[name] = np.full(len(branches), default, np.float32)
             for branch, rollout in enumerate(piece.values(), 1):

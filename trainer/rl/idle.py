@@ -25,7 +25,9 @@ class Signal:
     cause: str | None = None
 
     def after_round(self, cause: str | None) -> "Signal":
-        return Signal(was_seen=True) if cause is None else Signal(self.was_seen, self.idle_rounds + 1, cause)
+        if cause is None:
+            return Signal(was_seen=True)
+        return Signal(self.was_seen, self.idle_rounds + 1, cause)
 
     def notes(self) -> list[str]:
         is_first = not self.was_seen and self.idle_rounds == _ROUNDS_BEFORE_FIRST_NOTE

@@ -52,7 +52,7 @@ class Rollouts(RoundSettings, Prompts):
     def __post_init__(self) -> None:
         Prompts.__post_init__(self)
         RoundSettings.__post_init__(self)
-        if not isinstance(self.rewards, Mapping) or not any(each is not None for each in self.rewards.values()):
+        if not isinstance(self.rewards, Mapping) or not any(reward is not None for reward in self.rewards.values()):
             raise ConfigError("rewards must be a dictionary with at least one reward function, by name.")
         if not isinstance(self.reward_weights, Mapping):
             raise ConfigError("reward_weights must be a dictionary of numbers, by the names in rewards.")
@@ -66,8 +66,10 @@ class Rollouts(RoundSettings, Prompts):
 
     @functools.cached_property
     def _weighted_rewards(self) -> Rewards:
-        given = {name: each for name, each in self.rewards.items() if each is not None}
-        functions = {name: ModelReward(each) if isinstance(each, str) else each for name, each in given.items()}
+        functions: dict[str, RewardFunction] = {}
+        for name, reward in self.rewards.items():
+            if reward is not None:
+                functions[name] = ModelReward(reward) if isinstance(reward, str) else reward
         return Rewards(functions, np.array([self.reward_weights.get(name, 1.0) for name in functions]))
 
     @property

@@ -90,7 +90,7 @@ def math_accuracy(completions: Completions, solution: Sequence[object]) -> list[
         1 or 0 for each completion, or `None` if its solution is missing or can't be read.
     """
     _check_math_is_installed()
-    pairs = [(_as_latex(right), _answer(each)) for right, each in zip(solution, completions, strict=True)]
+    pairs = [(_as_latex(right), _answer(completion)) for right, completion in zip(solution, completions, strict=True)]
     grades: list[float | None] = []
     # Only a process can be stopped in the middle of computing a huge power, so the grading is done in one.
     command = [sys.executable, "-P", grade_math.__file__, str(_SECONDS_TO_GRADE)]
@@ -105,7 +105,8 @@ def math_accuracy(completions: Completions, solution: Sequence[object]) -> list[
         grades += map(json.loads, done.stdout.splitlines())
         if len(grades) < len(pairs):
             if "Timeout (" not in done.stderr:
-                raise RuntimeError(f"math-verify failed: {done.stderr.strip().rpartition(chr(10))[2]}")
+                last_line = done.stderr.strip().rpartition("\n")[2]
+                raise RuntimeError(f"math-verify failed: {last_line}")
             console.say(f"An answer took over {_SECONDS_TO_GRADE} seconds to grade, so it counts as wrong.")
             grades.append(0.0)
     return grades
@@ -148,9 +149,11 @@ class RepetitionPenalty:
 
     def __call__(self, completion_ids: Sequence[Sequence[int]]) -> list[float]:
         """Returns the penalty, from -1 to 0, for the tokens of each completion."""
-        size = self.ngram_size
-        ngrams = ([tuple(ids[i : i + size]) for i in range(len(ids) - size + 1)] for ids in completion_ids)
-        return [len(set(each)) / len(each) - 1 if each else 0.0 for each in ngrams]
+        size, penalties = self.ngram_size, []
+        for ids in completion_ids:
+            ngrams = [tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)]
+            penalties.append(len(set(ngrams)) / len(ngrams) - 1 if ngrams else 0.0)
+        return penalties
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
