@@ -26,9 +26,9 @@ with epy.lazy_api_imports(globals()):
     from trainer.core.context import Context
     from trainer.core.keys import Key
     from trainer.core.microbatches import Microbatches
-    from trainer.generation.evaluator import GenerationEvaluator
     from trainer.models.frozen import FrozenModel
     from trainer.models.hooks import ModelHooks
+    from trainer.rl.evaluators import GenerationEvaluator
     from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
     from trainer.train.callbacks import Callback
     from trainer.train.evaluator import Evaluator

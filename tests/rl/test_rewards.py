@@ -6,7 +6,7 @@ from tests.toy import write_rows
 from trainer import rl
 from trainer.data import Prompt
 from trainer.errors import DataError
-from trainer.generation.scorer import Scorer, TrainerState, Turn
+from trainer.rl.scoring import Scorer, TrainerState, Turn
 
 WORKED = "She has 4 * 300 = <<4*300=1200>>1200 pins.\n#### 1,200"
 

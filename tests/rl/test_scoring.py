@@ -7,7 +7,7 @@ import pytest
 
 from trainer.data.tasks.prompts import Prompt
 from trainer.errors import ConfigError, TrainingError
-from trainer.generation.scorer import Scorer, TrainerState, Turn, columns_of
+from trainer.rl.scoring import Scorer, TrainerState, Turn, columns_of
 
 CHAT = [{"role": "user", "content": "b"}]
 ROWS = [

@@ -16,7 +16,7 @@ from tests.two_hosts import finish, two_processes
 from trainer.core.microbatches import each_microbatch
 from trainer.errors import ConfigError, TrainingError
 from trainer.rl.groups import GroupBatcher
-from trainer.rl.idle import why_idle
+from trainer.rl.rollouts import why_idle
 from trainer.runs.directory import RunDirectory
 from trainer.runs.reports.page import RunRecords, page
 

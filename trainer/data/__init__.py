@@ -9,7 +9,7 @@ from trainer.data.images.codebook import PatchCodebook
 from trainer.data.in_memory import InMemory, Stream
 from trainer.data.model_columns import ModelColumn
 from trainer.data.pipeline import HeldOut, Pipeline
-from trainer.data.prediction import Predictor
+from trainer.data.predictors import Predictor
 from trainer.data.readers import FileFormat, Record
 from trainer.data.runner import Runner
 from trainer.data.sources import sample_path

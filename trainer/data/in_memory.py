@@ -20,8 +20,7 @@ from trainer.data.feed import Batch
 from trainer.data.hashing import contents_digest
 from trainer.data.layouts.stacked import as_arrays, in_microbatches, records_digest, stack
 from trainer.data.pipeline import Pipeline
-from trainer.data.prediction import Predictor
-from trainer.data.predictors import array_predictor
+from trainer.data.predictors import Predictor, array_predictor
 from trainer.data.runner import Runner
 from trainer.data.streams.cursors import opener, rewindable
 from trainer.data.streams.feed import DataStream, MakeBatch, StreamSource

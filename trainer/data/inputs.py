@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 
 from trainer.data.example import Tally
-from trainer.data.prediction import Predictor
+from trainer.data.predictors import Predictor
 from trainer.data.readers import FileFormat, Record
 from trainer.data.readers.data_file import Bookmark, DataFile, PassedOver
 from trainer.data.readers.formats import rows_of

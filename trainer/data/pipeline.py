@@ -17,8 +17,7 @@ from trainer.data.augmenting import with_transforms
 from trainer.data.dataset import Collate, Dataset, Numbers, TrainingData, fields_of
 from trainer.data.feed import Feed
 from trainer.data.model_columns import ModelColumn, wanted, with_columns
-from trainer.data.prediction import Predictor
-from trainer.data.predictors import array_predictor
+from trainer.data.predictors import Predictor, array_predictor
 from trainer.data.runner import Runner
 from trainer.data.transforms import Transform, Transforms
 from trainer.errors import ConfigError, DataError, check_at_least_one

@@ -17,8 +17,7 @@ from trainer.data.example import Example, Tally
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.layouts.packing import Packer
 from trainer.data.layouts.rows import Arrays, PackedRows, Rows
-from trainer.data.prediction import Prediction, Predictor
-from trainer.data.predictors import Output, packed_predictor
+from trainer.data.predictors import Output, Prediction, Predictor, packed_predictor
 from trainer.data.readers import Record
 from trainer.data.record_pipeline import RecordPipeline
 from trainer.data.runner import Runner

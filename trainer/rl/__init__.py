@@ -1,8 +1,7 @@
-"""Reinforcement learning: pipelines that train a model on its own samples. The losses are in `trainer.losses`."""
+"""Reinforcement learning: training and judging a model by its own samples. The losses are in `trainer.losses`."""
 
-from trainer.rl.evaluator import RewardEvaluator
+from trainer.rl.evaluators import RewardEvaluator
 from trainer.rl.on_policy import OnPolicy
-from trainer.rl.pipeline import Rollouts
 from trainer.rl.reward_model import ModelReward
 from trainer.rl.rewards import (
     OverlongPenalty,
@@ -12,6 +11,7 @@ from trainer.rl.rewards import (
     think_format,
     word_f1,
 )
+from trainer.rl.rollouts import Rollouts
 
 __all__ = [
     "ModelReward",

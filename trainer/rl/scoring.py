@@ -1,20 +1,265 @@
-"""Calls all of a run's reward functions on a set of completions."""
+"""Calls the Python functions that score completions, and sums a run's rewards. They have the signature of TRL's."""
 
+import asyncio
+import copy
 import dataclasses
+import functools
+import inspect
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import numbers
+import reprlib
+import textwrap
+import threading
+import traceback
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, SupportsFloat, TypeGuard
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from trainer.data.runner import Runner
-from trainer.errors import TrainingError
-from trainer.generation.scorer import RewardFunction, Scorer
+from trainer.data.tasks.prompts import Prompt
+from trainer.errors import ConfigError, TrainingError, suggest
 from trainer.losses import advantages
 from trainer.rl.reward_model import ModelReward
 from trainer.system import hosts
+from trainer.system.time_limit import TimeIsUp, time_limit
+
+_PLACES_SHOWN = 4
+_ANSWER_NAMES = ("answer", "solution")
+
+RewardFunction = Callable[..., Any]
+"""Takes some of the keywords of `Scorer`, and returns a number or `None` for each completion. It may be `async`."""
+
+ColumnPath = tuple[str, ...]
+"""The name of a column, followed by that of a key if the column holds dictionaries."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """What the model said after a prompt.
+
+    Attributes:
+        ids: The sampled tokens.
+        text: The whole turn as text.
+        message: For a chat, the same as the assistant's message. It is `None` if the prompt is a string.
+        is_cut: Whether it reached `max_new_tokens` before it ended.
+    """
+
+    ids: list[int]
+    text: str
+    message: Mapping[str, object] | None
+    is_cut: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainerState:
+    """How far the run has come: `global_step` updates are done, of `max_steps`."""
+
+    global_step: int
+    max_steps: int
+
+
+class Scorer:
+    """A set of completions, ready to be scored by any number of functions.
+
+    A function gets those of these keywords that it names, or all of them if it takes `**kwargs`:
+
+    - `prompts`, `completions` and `references`: strings, or lists of messages where the prompt is a chat;
+    - `completion_ids`, `completion_is_cut` and every other column of the data: lists with an entry for each completion;
+    - `trainer_state`, a `TrainerState`;
+    - `log_metric(name, value)` and `log_extra(column, values)`, for `take_logged` and `extra_columns`.
+
+    A keyword that a function names may also stand for a column as `_column_path` finds it.
+
+    Args:
+        rows: The prompt of each completion. A prompt with several completions is repeated.
+        turns: The completions.
+        state: How far the run has come.
+        timeout: The seconds that a function may take.
+        all_columns: `columns_of` the whole data, if `rows` are only a part of it. A row that lacks one has `None`.
+        model: The run's model, on whose mesh a reward model is put.
+    """
+
+    def __init__(
+        self,
+        rows: Sequence[Prompt],
+        turns: Sequence[Turn],
+        state: TrainerState,
+        timeout: float | None = None,
+        all_columns: Collection[ColumnPath] = (),
+        model: Runner | None = None,
+    ) -> None:
+        self.rows, self.turns, self.model = rows, turns, model
+        self._timeout = timeout
+        self._logged: dict[str, list[float]] = {}
+        self.extra_columns: dict[str, list[object]] = {}
+        self._columns = list(dict.fromkeys([*all_columns, *columns_of(row.columns for row in rows)]))
+        self._data: dict[str, object] = {
+            "references": [row.reference for row in rows],
+            **{path[0]: self._column(path) for path in self._columns if len(path) == 1},
+            "prompts": [row.prompt for row in rows],
+            "completions": [turn.text if turn.message is None else [turn.message] for turn in turns],
+            "completion_ids": [turn.ids for turn in turns],
+            "completion_is_cut": [turn.is_cut for turn in turns],
+            "trainer_state": state,
+        }
+        self._loggers = {
+            "log_metric": lambda name, value: self._logged.setdefault(name, []).append(float(value)),
+            "log_extra": lambda column, values: self.extra_columns.setdefault(column, []).extend(values),
+        }
+
+    def call(self, name: str, function: RewardFunction) -> object:
+        """Returns whatever the function returns. `name` is its field in the config, for messages."""
+        inputs = self._inputs(name, function)
+        try:
+            return self._result(function, inputs, slice(None))
+        except (Exception, TimeIsUp) as error:
+            if isinstance(error, TimeIsUp):
+                what = f"did not return within {self._timeout:g} seconds"
+            else:
+                what = f"raised {type(error).__name__}: {error}"
+            where = textwrap.indent(traceback.format_exc().rstrip(), "  ")
+            culprit = self._culprit(function, inputs, error)
+            raise TrainingError(f"{name} {what}\n  {culprit}{self._hint(error)}\n{where}") from error
+
+    def take_logged(self) -> dict[str, float]:
+        """The mean of what the functions gave `log_metric` under each name, since this was last called."""
+        means = {name: float(np.mean(values)) for name, values in self._logged.items()}
+        self._logged.clear()
+        return means
+
+    def each(self, name: str, result: object) -> np.ndarray:
+        """Checks that a function's result has a value for each completion, and returns them with NaN for `None`."""
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple):
+            raise TrainingError(
+                f"{name} returned {reprlib.repr(result)}, not a list with a number for each completion."
+            )
+        if len(values) != len(self.rows):
+            raise TrainingError(
+                f"{name} returned {len(values)} values for {len(self.rows)} completions, of {self._places}."
+            )
+        for value, row in zip(values, self.rows, strict=True):
+            if value is not None and not is_number(value):
+                raise TrainingError(f"{name} returned {reprlib.repr(value)} for {row.place}, not a number or None.")
+        return np.array([math.nan if value is None else float(value) for value in values])
+
+    def _inputs(self, name: str, function: RewardFunction) -> dict[str, object]:
+        """The keywords that the function takes, with their values for all completions."""
+        if not callable(function):
+            raise ConfigError(f"{name} must be a function, not {reprlib.repr(function)}.")
+        offered = self._data | self._loggers
+        inputs: dict[str, object] = {}
+        for parameter in inspect.signature(function).parameters.values():
+            key = parameter.name
+            if parameter.kind == parameter.VAR_KEYWORD:
+                inputs |= offered
+            elif parameter.kind == parameter.VAR_POSITIONAL:
+                continue
+            elif key in offered:
+                inputs[key] = offered[key]
+            elif path := _column_path(key, self._columns, nested=parameter.default is parameter.empty):
+                inputs[key] = self._column(path)
+            elif parameter.default is parameter.empty:
+                raise ConfigError(f"{name} needs {key!r}, which is not a column of the data. {suggest(key, offered)}")
+        fixed = getattr(function, "keywords", {})  # Those of a `functools.partial` stay as they are.
+        return {key: value for key, value in inputs.items() if key not in fixed}
+
+    def _column(self, path: ColumnPath) -> list[object]:
+        return [_value_at(row.columns, path) for row in self.rows]
+
+    def _result(self, function: RewardFunction, inputs: Mapping[str, object], part: slice) -> object:
+        # Each function gets a copy, so one that changes its lists can't change another's score.
+        keywords = dict(inputs)
+        for key, column in inputs.items():
+            if isinstance(column, list):
+                keywords[key] = copy.deepcopy(column[part])
+        with time_limit(self._timeout):
+            result = function(**keywords)
+            if inspect.iscoroutine(result):
+                future = asyncio.run_coroutine_threadsafe(result, _event_loop())
+                try:
+                    return future.result()
+                finally:
+                    future.cancel()
+            return list(result) if inspect.isgenerator(result) else result
+
+    def _culprit(self, function: RewardFunction, inputs: Mapping[str, object], error: BaseException) -> str:
+        """Looks for a completion that makes the function fail in the same way on its own."""
+        for index, row in enumerate(self.rows):
+            try:
+                self._result(function, inputs, slice(index, index + 1))
+            except (Exception, TimeIsUp) as alone:
+                if repr(alone) == repr(error):
+                    return f"for the data's {row.place}, with the completion {self.turns[index].text[:200]!r}"
+                if isinstance(alone, TimeIsUp):
+                    break
+        return f"for {self._places}; no single completion does this"
+
+    @property
+    def _places(self) -> str:
+        places = list(dict.fromkeys(row.place for row in self.rows))
+        more = f" and {len(places) - _PLACES_SHOWN:,} more" if len(places) > _PLACES_SHOWN else ""
+        return f"the data's {', '.join(places[:_PLACES_SHOWN])}{more}"
+
+    def _hint(self, error: BaseException) -> str:
+        is_chat = any(not isinstance(row.prompt, str) for row in self.rows)
+        if is_chat and isinstance(error, AttributeError | TypeError) and "list" in str(error):
+            return "\n  For a chat, a completion is a list of one message. Its text is completion[0]['content']."
+        return ""
+
+
+def is_number(value: object) -> TypeGuard[SupportsFloat]:
+    """Whether this is one real number or truth value, of Python or of an array library."""
+    return isinstance(value, numbers.Real) or (getattr(value, "ndim", None) == 0 and not isinstance(value, str | bytes))
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all calls, since an `async` function may keep a client that is bound to it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def columns_of(rows: Iterable[Mapping[str, object]]) -> list[ColumnPath]:
+    """Every column that some row has, and every key of the columns that hold dictionaries."""
+    paths: dict[ColumnPath, None] = {}
+    for row in rows:
+        for name, value in row.items():
+            paths[name,] = None
+            if isinstance(value, Mapping):
+                paths |= dict.fromkeys((name, key) for key in value)
+    return list(paths)
+
+
+def column_value(row: Mapping[str, object], keyword: str) -> object:
+    """What a function that needs this keyword gets for one row."""
+    path = _column_path(keyword, columns_of([row]))
+    return None if path is None else _value_at(row, path)
+
+
+def _column_path(keyword: str, paths: Collection[ColumnPath], *, nested: bool = True) -> ColumnPath | None:
+    """The column that a keyword stands for: the one of that name in any case, or else a key inside a column."""
+    named = [path for path in paths if str(path[-1]).strip().casefold() == keyword.casefold()]
+    if (keyword,) in named:
+        return (keyword,)
+    found: list[ColumnPath] = [path for path in named if len(path) == 1]
+    if nested and not found:
+        # verl's layout has the right answer in `reward_model.ground_truth`, and may have a worked one in `extra_info`.
+        found = [path for path in paths if path[-1] == "ground_truth" and keyword in _ANSWER_NAMES] or named
+    if len(found) > 1:
+        names = [".".join(path) for path in found]
+        raise ConfigError(f"{keyword!r} could be any of {names}. Choose with columns={{{keyword!r}: ...}}.")
+    return found[0] if found else None
+
+
+def _value_at(value: object, path: ColumnPath) -> object:
+    for key in path:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,10 +1,8 @@
 """Summaries: histograms, images and text for TensorBoard."""
 
 from trainer.summaries.answers import Answers
+from trainer.summaries.arrays import FirstRows, Histogram, Images, PredictedImages, Text
 from trainer.summaries.base import HistogramValue, ImagesValue, Summary, TextValue
-from trainer.summaries.histogram import Histogram
-from trainer.summaries.image_tokens import PredictedImages
-from trainer.summaries.samples import FirstRows, Images, Text
 
 __all__ = [
     "Answers",

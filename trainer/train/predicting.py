@@ -11,8 +11,7 @@ from trainer.core.trees import Tree
 from trainer.data.feed import Feed
 from trainer.data.inputs import Inputs, predictions
 from trainer.data.pipeline import Pipeline
-from trainer.data.prediction import Predictor
-from trainer.data.predictors import array_predictor
+from trainer.data.predictors import Predictor, array_predictor
 from trainer.data.readers import FileFormat
 from trainer.errors import ConfigError, suggest
 from trainer.sampling.settings import SETTING_NAMES

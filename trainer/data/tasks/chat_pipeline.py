@@ -19,8 +19,7 @@ from trainer.data.encoding import Encode, Encoder
 from trainer.data.example import Example, Tally
 from trainer.data.images.prompts import PromptImages
 from trainer.data.layouts.batcher import Batcher
-from trainer.data.prediction import Predictor
-from trainer.data.predictors import generating_predictor
+from trainer.data.predictors import Predictor, generating_predictor
 from trainer.data.readers import Record
 from trainer.data.runner import Runner
 from trainer.data.tasks.chat_encoder import ChatEncoder, encode_prompt

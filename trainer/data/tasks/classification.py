@@ -16,8 +16,7 @@ import numpy as np
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.labels import class_name, label_text, marks_for_no_label
-from trainer.data.prediction import Prediction
-from trainer.data.predictors import Output, best_label
+from trainer.data.predictors import Output, Prediction, best_label
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded, number_readings
 from trainer.data.tasks.bert import LabelledPipeline, first_column

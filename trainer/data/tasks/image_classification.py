@@ -18,8 +18,7 @@ from trainer.data.images.folders import class_records
 from trainer.data.images.reading import image_paths, image_references, read_image
 from trainer.data.labels import LabelSet, choose_labels, class_name, label_text, marks_for_no_label
 from trainer.data.layouts.stacked import as_arrays, in_microbatches, stack
-from trainer.data.prediction import Prediction, Predictor
-from trainer.data.predictors import best_label, run_stacked
+from trainer.data.predictors import Prediction, Predictor, best_label, run_stacked
 from trainer.data.readers import Record
 from trainer.data.record_pipeline import RecordPipeline
 from trainer.data.runner import Runner

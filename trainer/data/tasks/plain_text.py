@@ -10,8 +10,7 @@ from trainer.data.chat.messages import looks_like_chat
 from trainer.data.chat.pretokenized import read_sequence
 from trainer.data.chat.splitting import stream_with_eos
 from trainer.data.example import Example, Tally
-from trainer.data.prediction import Predictor
-from trainer.data.predictors import generating_predictor
+from trainer.data.predictors import Predictor, generating_predictor
 from trainer.data.readers import Record
 from trainer.data.runner import Runner
 from trainer.data.tasks.chat_encoder import encode_prompt

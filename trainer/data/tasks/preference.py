@@ -19,8 +19,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.layouts.rows import SIDES, PaddedPairs
 from trainer.data.model_columns import ModelColumn, wanted
-from trainer.data.prediction import Prediction, Predictor
-from trainer.data.predictors import Output
+from trainer.data.predictors import Output, Prediction, Predictor
 from trainer.data.readers import Record
 from trainer.data.runner import Runner
 from trainer.data.tasks.chat_encoder import EMPTIED, ChatEncoder

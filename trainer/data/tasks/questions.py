@@ -11,8 +11,7 @@ import numpy as np
 
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
-from trainer.data.prediction import Prediction
-from trainer.data.predictors import Output, softmax
+from trainer.data.predictors import Output, Prediction, softmax
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded
 from trainer.data.tasks.bert import ROW_TOKENS, Framing, check_max_length

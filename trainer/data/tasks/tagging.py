@@ -12,8 +12,7 @@ from etils import epath
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
 from trainer.data.labels import class_name, label_text
-from trainer.data.prediction import Prediction
-from trainer.data.predictors import Output
+from trainer.data.predictors import Output, Prediction
 from trainer.data.readers import Record
 from trainer.data.tasks.bert import LabelledPipeline, first_column
 from trainer.errors import DataError

@@ -5,7 +5,7 @@ import pytest
 import trainer
 from tests.tiny import tiny_tokenizer
 from trainer.data.chat.tokenizer import Tokenizer
-from trainer.generation.turns import sampled_turn
+from trainer.rl.turns import sampled_turn
 
 HEADER = "<|im_start|>user\nIs <think> a tag?<|im_end|>\n<|im_start|>assistant\n"
 CHAT = [{"role": "user", "content": "Is <think> a tag?"}]

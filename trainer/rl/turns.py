@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.tasks.prompts import Prompt
-from trainer.generation.scorer import Turn
+from trainer.rl.scoring import Turn
 from trainer.sampling.sampler import Completion, Sampler
 
 _OPEN_THOUGHT = re.compile(r"(<[\w:]*think(ing)?>|\[THINK\]|<\|channel>thought)\s*\Z")

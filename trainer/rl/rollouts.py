@@ -1,36 +1,53 @@
-"""The feed of reinforcement learning. Before an update it samples a round, rewards it and computes the advantages."""
+"""The pipeline of reinforcement learning, and its feed, which samples a round, rewards it and computes advantages."""
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import TypedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import ClassVar, TypedDict
 
 import numpy as np
 
 from trainer.core.marks import MayChange
 from trainer.core.microbatches import each_microbatch
 from trainer.data.dataset import Dataset, IndexedFeed
+from trainer.data.example import Example, Tally
 from trainer.data.feed import Batch, Feed, Launch, PendingBatch, Position
+from trainer.data.readers import Record
 from trainer.data.runner import Runner
 from trainer.data.tasks.prompts import Prompt, Prompts
-from trainer.errors import ConfigError, TrainingError, check_at_least_one
-from trainer.generation.scorer import ColumnPath, Scorer, TrainerState, Turn, columns_of
-from trainer.generation.turns import sampled_turn, stand_in_turn
+from trainer.errors import ConfigError, TrainingError, check_at_least_one, suggest
 from trainer.losses.policy import PolicyLoss
 from trainer.models.decoder.model import as_decoder
 from trainer.rl.groups import GroupBatcher, Rollout
-from trainer.rl.idle import Signal, why_idle
-from trainer.rl.scoring import Rewards, length_metrics
+from trainer.rl.reward_model import ModelReward
+from trainer.rl.rewards import check_solution, math_accuracy
+from trainer.rl.scoring import (
+    ColumnPath,
+    RewardFunction,
+    Rewards,
+    Scorer,
+    TrainerState,
+    Turn,
+    column_value,
+    columns_of,
+    length_metrics,
+)
+from trainer.rl.turns import sampled_turn, stand_in_turn
 from trainer.sampling.sampler import Completion
 from trainer.sampling.settings import SamplingSettings
 from trainer.system import files, hosts
 from trainer.train.state import TrainState
 
+__all__ = ["Rollouts"]
+
 _CONSUMED = "examples_consumed"
 _OLD, _REFERENCE = "old_log_probs", "reference_token_log_probs"
 _KEYS = {_OLD: "preds.scores.log_prob", _REFERENCE: "frozen_preds.reference.scores.log_prob"}
+
+_ROUNDS_BEFORE_FIRST_NOTE = 3
+_ROUNDS_BETWEEN_NOTES = 25
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,6 +80,71 @@ class RoundSettings(SamplingSettings):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ConfigError(f"{name} must be above 0, not {value}.")
         SamplingSettings.__post_init__(self)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rollouts(RoundSettings, Prompts):
+    """Samples a group of completions for each prompt from the current weights, and rewards them.
+
+    `batch_size` counts prompts, and `max_length` limits a prompt alone. The completions of one batch of prompts are a
+    *round*. Train on it with `trainer.losses.GRPO` or `trainer.losses.RLOO`.
+
+    Attributes:
+        rewards: Functions by name, with the signature of TRL's reward functions. Each returns a number or `None` for
+            each completion. A string stands for the `ModelReward` of that hub name or folder, and `None` turns a
+            reward off.
+        reward_weights: The weights of some of the rewards, by name. The others have a weight of 1.
+
+    Example:
+        >>> def short(completion_ids, **columns):
+        ...     return [-len(ids) for ids in completion_ids]
+        >>> rollouts = trainer.rl.Rollouts(source=[{"prompt": "Hello"}], batch_size=4, rewards={"short": short})
+        >>> rollouts.num_generations
+        8
+    """
+
+    can_stream: ClassVar[bool] = False
+
+    rewards: Mapping[str, RewardFunction | str | None] = dataclasses.field(default_factory=dict)
+    reward_weights: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        Prompts.__post_init__(self)
+        RoundSettings.__post_init__(self)
+        if not isinstance(self.rewards, Mapping) or not any(reward is not None for reward in self.rewards.values()):
+            raise ConfigError("rewards must be a dictionary with at least one reward function, by name.")
+        if not isinstance(self.reward_weights, Mapping):
+            raise ConfigError("reward_weights must be a dictionary of numbers, by the names in rewards.")
+        for name, weight in self.reward_weights.items():
+            if name not in self.rewards:
+                raise ConfigError(f"reward_weights: there is no reward {name!r}. {suggest(name, self.rewards)}")
+            if not math.isfinite(weight):
+                raise ConfigError(f"reward_weights.{name} must be finite, not {weight}.")
+        if self.num_workers:
+            raise ConfigError("num_workers would do nothing, since the model itself makes these batches.")
+
+    @functools.cached_property
+    def _weighted_rewards(self) -> Rewards:
+        functions: dict[str, RewardFunction] = {}
+        for name, reward in self.rewards.items():
+            if reward is not None:
+                functions[name] = ModelReward(reward) if isinstance(reward, str) else reward
+        return Rewards(functions, np.array([self.reward_weights.get(name, 1.0) for name in functions]))
+
+    @property
+    def _grades_math(self) -> bool:
+        return math_accuracy in self.rewards.values()
+
+    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        if self._grades_math:
+            check_solution(column_value(record.values, "solution"))
+        return super().encode(record, tally)
+
+    def feed(self, train: Dataset) -> Feed:
+        return RolloutFeed(train, self, self._weighted_rewards)
+
+    def _encoder_key(self) -> object:
+        return super()._encoder_key(), self._grades_math
 
 
 class _Round(TypedDict):
@@ -281,13 +363,60 @@ class _Rounds:
         return columns_of(Prompt.of(self._dataset.examples[number]).columns for number in self._dataset.numbers)
 
 
-def _signal_at(position: Position) -> Signal:
-    # A stored position may say nothing of the rounds before it. Those are taken to have had a gradient.
-    return Signal(**position["signal"]) if "signal" in position else Signal(was_seen=_CONSUMED in position)
-
-
 def _policy_loss(model: Runner) -> PolicyLoss:
     found = [loss for loss in model.losses.values() if isinstance(loss, PolicyLoss)]
     if len(found) != 1:
         raise ConfigError(f"Rollouts needs one GRPO or RLOO among train_losses, and there are {len(found)}.")
     return found[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Signal:
+    """What the rounds so far gave. It is saved with the feed's position.
+
+    Attributes:
+        was_seen: Whether any round of the run had a gradient.
+        idle_rounds: How many of the latest rounds in a row had none.
+        cause: Why the last round had none.
+    """
+
+    was_seen: bool
+    idle_rounds: int = 0
+    cause: str | None = None
+
+    def after_round(self, cause: str | None) -> "Signal":
+        if cause is None:
+            return Signal(was_seen=True)
+        return Signal(self.was_seen, self.idle_rounds + 1, cause)
+
+    def notes(self) -> list[str]:
+        is_first = not self.was_seen and self.idle_rounds == _ROUNDS_BEFORE_FIRST_NOTE
+        if self.cause and (is_first or self.idle_rounds % _ROUNDS_BETWEEN_NOTES == 0):
+            return [f"the last {self.idle_rounds} rounds had no gradient. In the latest, {self.cause}"]
+        return []
+
+    def check(self) -> None:
+        if self.cause and not self.was_seen:
+            raise TrainingError(f"the model learned nothing, since no round had a gradient. In the last, {self.cause}")
+
+
+def _signal_at(position: Position) -> Signal:
+    # A stored position may say nothing of the rounds before it. Those are taken to have had a gradient.
+    return Signal(**position["signal"]) if "signal" in position else Signal(was_seen=_CONSUMED in position)
+
+
+def why_idle(rewards: np.ndarray, advantages: np.ndarray, ended: np.ndarray, counted: np.ndarray) -> str | None:
+    """Why a round has no gradient, or `None` if it has one. Each array has an entry for each completion."""
+    if advantages[counted].any():
+        return None
+    if advantages.any():
+        cause = "mask_truncated_completions left out every completion that had an advantage."
+    elif np.isnan(rewards).all():
+        cause = "every reward was None or NaN. Check that the rows have what the reward functions read."
+    elif np.nanmin(rewards) == np.nanmax(rewards):
+        cause = f"every reward was {np.nanmax(rewards):g}. rollouts.jsonl shows what the model wrote."
+    else:
+        cause = "all completions of a prompt had the same reward. Try a higher temperature or num_generations."
+    if cut := np.count_nonzero(~ended):
+        cause += f" {cut} of {len(ended)} completions were cut at train_ds.max_new_tokens."
+    return cause

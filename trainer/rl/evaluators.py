@@ -1,4 +1,4 @@
-"""Judges a language model by what it writes."""
+"""Judges a language model by what it writes: with metrics of the user's, or by the rewards that it is trained on."""
 
 import dataclasses
 import functools
@@ -18,9 +18,10 @@ from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like
 from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
 from trainer.data.transforms import Transforms
 from trainer.errors import ConfigError, DataError, TrainingError, blaming, check_at_least_one
-from trainer.generation.scorer import RewardFunction, Scorer, TrainerState, is_number
-from trainer.generation.turns import last_text, sampled_turn, stand_in_turn
 from trainer.models.decoder.model import as_decoder
+from trainer.rl.rollouts import Rollouts
+from trainer.rl.scoring import RewardFunction, Scorer, TrainerState, is_number
+from trainer.rl.turns import last_text, sampled_turn, stand_in_turn
 from trainer.sampling.settings import SamplingSettings
 from trainer.summaries.base import TextValue
 from trainer.system import console, hosts
@@ -29,7 +30,7 @@ from trainer.train.runner import StepRunner
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
-__all__ = ["GenerationEvaluator"]
+__all__ = ["GenerationEvaluator", "RewardEvaluator"]
 
 _MEAN_LENGTH, _CLIPPED_RATIO = "completions/mean_length", "completions/clipped_ratio"
 
@@ -232,3 +233,36 @@ def _describe(scorer: Scorer, index: int) -> str:
         lines.append(f"reference: {last_text(row.reference)}")
     lines += [f"{name}: {values[index]}" for name, values in scorer.extra_columns.items() if index < len(values)]
     return "\n".join(lines)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RewardEvaluator(GenerationEvaluator):
+    """A `GenerationEvaluator` that samples as training does, and logs the training rewards under the same names.
+
+    Its `SamplingSettings`, such as `max_new_tokens` and `temperature`, are by default those of `train_ds`.
+
+    Attributes:
+        batch_size: The most answers in progress at once. By default it is `train_ds.sampling_batch_size`.
+        timeout: The seconds that a function may take. By default it is `train_ds.reward_timeout`.
+
+    Example:
+        >>> evals = {"eval": trainer.rl.RewardEvaluator(every=20, at_start=True)}
+        >>> checkpointer = trainer.checkpoints.Checkpointer(best_metric="eval/metrics/reward", best_mode="max")
+    """
+
+    max_new_tokens: int = from_root("train_ds.max_new_tokens", 512)
+    stop: str | Sequence[str] = from_root("train_ds.stop", ())
+    temperature: float = from_root("train_ds.temperature", 1.0)
+    top_k: int | None = from_root("train_ds.top_k", None)
+    top_p: float = from_root("train_ds.top_p", 1.0)
+    min_p: float = from_root("train_ds.min_p", 0.0)
+    batch_size: MayChange[int | None] = from_root("train_ds.sampling_batch_size", None)
+    timeout: MayChange[float | None] = from_root("train_ds.reward_timeout", None)
+
+    def score(self, name: str, scorer: Scorer, *, trial: bool) -> dict[str, float]:
+        if not isinstance(self.train_ds, Rollouts):
+            raise ConfigError(f"evals.{name}: train_ds has no rewards. Use a GenerationEvaluator with metrics.")
+        rewards = self.train_ds._weighted_rewards
+        # The feed gives the rewards their trial, so here it only has to name the values.
+        values = rewards.metrics(rewards.missing(scorer)) if trial else rewards.score(scorer)[1]
+        return {f"metrics/{key}": value for key, value in values.items()} | super().score(name, scorer, trial=trial)
