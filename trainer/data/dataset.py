@@ -18,8 +18,6 @@ from trainer.data.workers import in_workers
 from trainer.errors import ConfigError, DataError
 from trainer.system import files
 
-__all__ = ["Dataset"]
-
 _ENDLESS = 2**60
 _SMALL_GROUP = 32
 _CONSUMED = "examples_consumed"
@@ -206,7 +204,7 @@ class Augmented(Dataset[P]):
             lap, number = divmod(index, len(examples))
             return draw(number, lap - 1) if lap > 0 else examples[number]
 
-        return cls(**fields_of(dataset) | {"examples": Computed(len(examples), example_at)})
+        return cls(**fields_of(dataset, examples=Computed(len(examples), example_at)))
 
     def every_example(self) -> None:
         return None
@@ -220,9 +218,9 @@ class Augmented(Dataset[P]):
         return files.digest(super()._run_fingerprint(), contents_digest(draws))
 
 
-def fields_of(dataset: Dataset) -> dict[str, Any]:
-    """The arguments that make the same table again, perhaps as one of another type."""
-    return {field.name: getattr(dataset, field.name) for field in dataclasses.fields(dataset) if field.init}
+def fields_of(dataset: Dataset, **changes: object) -> dict[str, Any]:
+    """The arguments that make the table again with these changes, perhaps as one of another type."""
+    return {field.name: getattr(dataset, field.name) for field in dataclasses.fields(dataset) if field.init} | changes
 
 
 def _groups_to_hold_out(drawn: np.ndarray, sizes: np.ndarray, count: int) -> list[int]:

@@ -10,8 +10,6 @@ import numpy as np
 
 from trainer.errors import DataError
 
-__all__ = ["Example", "Tally"]
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Example:

@@ -15,8 +15,6 @@ from etils import epath
 from trainer.data.example import Tally
 from trainer.errors import ConfigError, DataError, suggest
 
-__all__ = ["LabelSet", "choose_labels", "class_name", "label_text", "marks_for_no_label"]
-
 _LABELS_LISTED = 100
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(\.0*)?")
 _FULL_STOP = re.compile(r"(?<=\w\w)\.$")
@@ -138,7 +136,15 @@ def class_name(label: str, class_names: Sequence[str]) -> str:
     return class_names[int(label)] if label.isdecimal() and int(label) < len(class_names) else label
 
 
-def marks_for_no_label(labels: Collection[str], class_names: Sequence[str] = ()) -> set[str]:
+def count_labels(labels: Iterable[str], class_names: Sequence[str]) -> collections.Counter[str]:
+    """Counts the labels, apart from those that mean "no label"."""
+    counts = collections.Counter(labels)
+    for mark in _marks_for_no_label(counts, class_names):
+        del counts[mark]
+    return counts
+
+
+def _marks_for_no_label(labels: Collection[str], class_names: Sequence[str] = ()) -> set[str]:
     """Finds the labels that mean "no label". Some, such as -1, mean that only beside certain other labels."""
     if class_names:
         return _NO_CLASS_NUMBER & set(labels) - set(class_names)

@@ -224,7 +224,7 @@ class HeldOut:
         pipeline = self._for_evaluation(train.pipeline)
         by = pipeline.grouped_by
         note = f"held out from the training data, by {by}; set eval_ds.path to use a file, or eval_ds=None"
-        held: Dataset = Dataset(**fields_of(train) | {"pipeline": pipeline, "parts": (numbers,), "notes": (note,)})
+        held: Dataset = Dataset(**fields_of(train, pipeline=pipeline, parts=(numbers,), notes=(note,)))
         # The pipeline must not load its source again: that may be a mixture, or a stream without end.
         vars(pipeline)["dataset"] = held
         return train, held

@@ -25,6 +25,8 @@ from trainer.system import files
 
 T = TypeVar("T")
 
+_STREAMING_FIELDS = ("streaming", "shuffle_buffer", "shuffle_blocks")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecordPipeline(Pipeline):
@@ -164,12 +166,9 @@ class RecordPipeline(Pipeline):
         return dataclasses.replace(record, values=dict(self._transform_input(record.values, record.origin)))
 
     def _encoder_key(self) -> object:
-        """All that decides the examples of a record, apart from the code."""
-        return self._own_fields()
-
-    def _own_fields(self) -> dict[str, object]:
-        """The fields that a subclass has added, and that affect results. The others are the source's or the order's."""
-        left_out = {field.name for field in dataclasses.fields(RecordPipeline)} | marked_fields(type(self), MayChange)
+        """All that decides the examples of a record, apart from the code. By default, the fields of the subclass."""
+        of_the_source = {field.name for field in dataclasses.fields(RecordPipeline)}
+        left_out = {*of_the_source, *_STREAMING_FIELDS, *marked_fields(type(self), MayChange)}
         return {
             field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name not in left_out
         }

@@ -30,8 +30,6 @@ from trainer.system import devices
 from trainer.tokens.scores import IGNORE_INDEX
 from trainer.tokens.spec import TokenSpec
 
-__all__ = ["TokenPipeline"]
-
 _BRANCH_TITLES = ("", "\nchosen: ", "\nrejected: ")
 _LEAST_EXAMPLES_TO_PREDICT = 32  # A small training batch would leave most of each row empty.
 
@@ -266,10 +264,7 @@ class TokenPipeline(RecordPipeline):
         return next((self.loaded_tokenizer.decode([token]) for token in found), None)
 
     def _encoder_key(self) -> object:
-        order = ("streaming", "shuffle_buffer", "shuffle_blocks")
-        return {
-            name: value for name, value in self._own_fields().items() if name not in order
-        }, self.loaded_tokenizer.fingerprint
+        return super()._encoder_key(), self.loaded_tokenizer.fingerprint
 
 
 def tokenizer_of(pipeline: Any) -> Tokenizer:

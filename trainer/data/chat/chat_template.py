@@ -17,8 +17,6 @@ from trainer.data.chat.messages import REASONING_FIELDS, shared_length
 from trainer.data.chat.tool_calls import Message, Rewrite
 from trainer.errors import ConfigError, DataError
 
-__all__ = ["TEMPLATE_DATE", "ChatTemplate"]
-
 TEMPLATE_DATE = datetime.date(2025, 1, 1)
 """The date that a chat template gets in place of today's, so that every launch sees the same tokens."""
 

@@ -14,18 +14,6 @@ from trainer.data.readers import Record
 from trainer.data.readers.record import folded
 from trainer.errors import DataError
 
-__all__ = [
-    "COMPLETION_COLUMNS",
-    "NOT_TEMPLATE_VARIABLES",
-    "TEXT_COLUMNS",
-    "Columns",
-    "has_chat_columns",
-    "is_pair",
-    "with_blank_system",
-    "with_chosen_and_rejected",
-    "without_chat_columns",
-]
-
 COMPLETION_COLUMNS = ("completion", "response", "output")
 _CHAT_COLUMNS = ("messages", "conversations")
 _TEMPLATE_COLUMNS = ("tools", "functions", "chat_template_kwargs", "history")

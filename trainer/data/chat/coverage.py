@@ -15,8 +15,6 @@ from trainer.data.chat.rows import Row
 from trainer.data.chat.tool_calls import Message, parsed_arguments, with_calls, with_function
 from trainer.errors import DataError
 
-__all__ = ["LostPart", "lost_parts"]
-
 _MARK = re.compile(r"Qzq([0-9]{1,9})([AZ])")  # Letters and digits pass through every kind of escaping.
 _TAG = re.compile(r"(</?think>|</?tool_response>)")  # Templates take messages apart at these.
 _LINKS = ("role", "tool_call_id", *WEIGHT_FIELDS)

@@ -12,8 +12,6 @@ from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.chat.tool_calls import Message, calls_of
 from trainer.data.example import Tally
 
-__all__ = ["count_odd_turns", "count_unknown_characters", "is_empty", "with_typed_tokens"]
-
 # A user's message is where a data set marks an image or a sound, and a model that can't read one says so.
 _MEDIA_MARKER = re.compile("image|img|vision|audio|video", re.IGNORECASE)
 

@@ -12,8 +12,6 @@ from trainer.data.readers import Record
 from trainer.errors import DataError
 from trainer.tokens.scores import IGNORE_INDEX
 
-__all__ = ["integers", "is_pretokenized", "read_pair_ids", "read_prompt_and_answer", "read_sequence"]
-
 _TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 

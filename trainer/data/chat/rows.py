@@ -24,19 +24,6 @@ from trainer.data.readers import Record
 from trainer.data.readers.record import folded
 from trainer.errors import DataError, suggest
 
-__all__ = [
-    "NO_PROMPT",
-    "Placeholder",
-    "Row",
-    "has_answer",
-    "read_demonstration",
-    "read_pair",
-    "read_prompt",
-    "shared_length",
-    "with_answer_continued",
-    "with_empty_answer",
-]
-
 NO_PROMPT = "have no 'prompt' column, other columns of text, and no start that chosen and rejected share"
 
 _PROMPT_LIKE_COLUMNS = ("question", "query", "problem", "input", "inputs", "context")

@@ -11,17 +11,6 @@ from trainer.data.chat.rows import Row, shared_length
 from trainer.data.chat.tokenizer import Message, Tokenizer
 from trainer.errors import ConfigError, DataError
 
-__all__ = [
-    "Split",
-    "encode_with_eos",
-    "placeholder_spans",
-    "probe",
-    "prompt_frame",
-    "render_prompt",
-    "split",
-    "stream_with_eos",
-]
-
 # Private-use characters: put in a message's place, they show which text is the template's own.
 _PROBES = ("\ue000", "\U000f0000")
 

@@ -9,25 +9,6 @@ from typing import Any
 
 from trainer.errors import DataError
 
-__all__ = [
-    "Rewrite",
-    "arguments_as_objects",
-    "arguments_as_text",
-    "calls_of",
-    "parsed_arguments",
-    "read_calls",
-    "read_tools",
-    "with_calls",
-    "with_empty_content",
-    "with_function",
-    "with_ids",
-    "with_nine_character_ids",
-    "with_result_names",
-    "without_empty_content",
-    "without_null_arguments",
-    "wrapped",
-]
-
 Message = Mapping[str, Any]
 Rewrite = Callable[[Sequence[Message]], list[Message]]
 

@@ -11,8 +11,6 @@ from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.example import Tally
 from trainer.errors import ConfigError, suggest
 
-__all__ = ["Cut", "Truncation", "TruncationMode", "check_truncation_mode"]
-
 TruncationMode = Literal["keep_end", "keep_start", "drop"]
 
 _T = TypeVar("_T")

@@ -9,8 +9,6 @@ from trainer.data.chat.splitting import Split, probe, prompt_frame, split
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.errors import DataError
 
-__all__ = ["check_start", "completion_masks", "earlier_answers", "ending_at", "excerpt", "has_context"]
-
 _SHORT_CHAT = 8  # For a chat of up to this many messages, an excerpt would save no time.
 
 

@@ -9,8 +9,6 @@ import numpy as np
 
 from trainer.errors import ConfigError, check_at_least_one
 
-__all__ = ["RandomCrop", "RandomFlip"]
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RandomCrop(grain.transforms.RandomMap):

@@ -1,7 +1,7 @@
 """Reads a folder of images as records: images beside their captions, or a subfolder for each class."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from etils import epath
 
@@ -74,3 +74,11 @@ def class_records(path: str | os.PathLike[str]) -> list[Record | PassedOver] | N
         else PassedOver(files.shown(file), "files passed over as not images")
         for file in found
     ]
+
+
+def records_in_folders(
+    path: str | Sequence[str], read: Callable[[str], Sequence[Record | PassedOver] | None]
+) -> list[Record | PassedOver]:
+    """What `read` finds in a folder or in each of several. It is empty unless all of them are folders of its kind."""
+    folders = [read(folder) for folder in ([path] if isinstance(path, str | os.PathLike) else path)]
+    return [record for records in folders for record in records or ()] if all(folders) else []

@@ -17,8 +17,6 @@ from trainer.data.readers import Record
 from trainer.errors import DataError
 from trainer.system import files
 
-__all__ = ["MAX_PIXELS", "ImageReference", "image_digest", "image_paths", "image_references", "read_image"]
-
 ImageReference = str | bytes
 """An image file's absolute path, or its contents."""
 
@@ -44,21 +42,22 @@ def image_references(record: Record, folder: epath.PathLike | None = None) -> li
 
 
 def image_paths(record: Record, folder: epath.PathLike | None = None) -> list[str]:
-    """Lists the files among a record's images, for a pipeline's `linked_files`.
-
-    Args:
-        record: A row, as for `image_references`.
-        folder: What paths are relative to.
-    """
+    """The files among a record's images."""
     return [reference for reference in image_references(record, folder) if isinstance(reference, str)]
 
 
-def read_image(reference: ImageReference) -> Image.Image:
-    """Decodes an image, turns it upright and converts it to RGB. Transparent parts become white.
+def only_image(record: Record, folder: epath.PathLike | None) -> ImageReference:
+    """The image of a record that must have exactly one."""
+    references = image_references(record, folder)
+    if not references:
+        record.get("image")  # Its error lists the row's columns.
+    if len(references) != 1:
+        raise DataError(f"a row should have one image, not {len(references)}.")
+    return references[0]
 
-    Args:
-        reference: The file's absolute path, or its contents.
-    """
+
+def read_image(reference: ImageReference) -> Image.Image:
+    """Decodes an image, turns it upright and converts it to RGB. Transparent parts become white."""
     name, contents = _name(reference), _contents(reference)
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -76,11 +75,7 @@ def read_image(reference: ImageReference) -> Image.Image:
 
 
 def image_digest(reference: ImageReference) -> str:
-    """Hashes an image file's contents, so every copy of it gets the same result.
-
-    Args:
-        reference: The file's absolute path, or its contents.
-    """
+    """Hashes an image file's contents, so every copy of it gets the same result."""
     return hashlib.sha256(_contents(reference)).hexdigest()[:24]
 
 

@@ -15,8 +15,6 @@ from trainer.errors import ConfigError, ModelError
 from trainer.export.configs import copy_files
 from trainer.hf import hub
 
-__all__ = ["IMAGE_TOKEN", "Tiling"]
-
 IMAGE_TOKEN = "<image>"
 """Marks an image in a row's text, whichever model reads it."""
 

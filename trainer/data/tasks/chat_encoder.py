@@ -24,22 +24,13 @@ EMPTIED = "dropped: the chat template shows nothing of one of their answers"
 class ChatEncoder:
     """Holds every setting that decides a row's tokens, so it is also their key in the cache.
 
-    Attributes:
-        tokenizer: It has the chat template too.
-        max_length: The most tokens in a prompt plus one completion.
-        use_chat_template: Whether plain strings go through the chat template.
-        template_variables: Variables for the chat template. A row's own override them.
-        special_tokens_as_text: Whether special tokens that are typed in a message are spelled out.
-        images: Reads the images of a prompt, if prompts may have any.
-        placeholders: Gives what is expanded in a row's rendered prompt.
-        truncation_mode: What happens to a row that is longer than `max_length`.
-        assistant_turns_only: Whether the tool and user turns inside a completion are context only.
+    The settings are a pipeline's fields of the same names. `placeholders` is its method, which a user may replace.
     """
 
     tokenizer: Tokenizer
     max_length: int = sys.maxsize
     use_chat_template: bool = False
-    template_variables: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    chat_template_kwargs: Mapping[str, object] = dataclasses.field(default_factory=dict)
     special_tokens_as_text: bool | None = None
     images: PromptImages | None = None
     placeholders: Callable[[Row], Sequence[Placeholder]] = lambda row: ()
@@ -105,7 +96,7 @@ class ChatEncoder:
     def _prepared(self, row: Row, tally: Tally) -> Row:
         """The row with all template variables, its placeholders, and its typed tokens marked as text."""
         if not isinstance(row.prompt, str):
-            row = dataclasses.replace(row, variables={**self.template_variables, **row.variables})
+            row = dataclasses.replace(row, variables={**self.chat_template_kwargs, **row.variables})
         if self.images:
             row = self.images.mark(row)
         row = dataclasses.replace(row, placeholders=tuple(self.placeholders(row)))

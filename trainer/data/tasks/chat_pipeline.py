@@ -27,8 +27,6 @@ from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
 from trainer.errors import ConfigError, DataError
 from trainer.tokens.spec import TokenSpec
 
-__all__ = ["ChatPipeline"]
-
 _ROWS_LOOKED_AT = 100
 _EXAMPLES_SEARCHED = 2_000
 
@@ -156,7 +154,7 @@ class ChatPipeline(TokenPipeline):
             "tokenizer": self.loaded_tokenizer,
             "max_length": self.max_length,
             "use_chat_template": self.use_chat_template,
-            "template_variables": self.chat_template_kwargs or {},
+            "chat_template_kwargs": self.chat_template_kwargs or {},
             "special_tokens_as_text": self.special_tokens_as_text,
             "images": self.images,
             "placeholders": self.placeholders,

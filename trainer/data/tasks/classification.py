@@ -15,14 +15,12 @@ import numpy as np
 
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
-from trainer.data.labels import class_name, label_text, marks_for_no_label
+from trainer.data.labels import class_name, count_labels, label_text
 from trainer.data.predictors import Output, Prediction, best_label
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded, number_readings
 from trainer.data.tasks.bert import LabelledPipeline, first_column
 from trainer.errors import DataError
-
-__all__ = ["Classification"]
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 
@@ -82,9 +80,7 @@ class Classification(LabelledPipeline):
         if self.labels is not None:
             return known.with_labels((), _TASK)
         column, class_names = next(self.survey(_target_and_class_names), ("label", ()))
-        counts = collections.Counter(label for labels in self.survey(known._names_in) for label in labels)
-        for mark in marks_for_no_label(counts, class_names):
-            del counts[mark]
+        counts = count_labels((label for labels in self.survey(known._names_in) for label in labels), class_names)
         if not self.problem_type and problem == "single_label_classification" and not class_names:
             _check_labels_repeat(counts, column)
         return known.with_labels(counts.elements(), _TASK, class_names)

@@ -1,9 +1,7 @@
 """Images with one label each."""
 
-import collections
 import dataclasses
 import functools
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
@@ -14,9 +12,9 @@ from trainer.core.marks import Location, MayChange
 from trainer.data.augmenting import with_transforms
 from trainer.data.dataset import Collate, Computed, Dataset, Indexable
 from trainer.data.example import Example, Tally
-from trainer.data.images.folders import class_records
-from trainer.data.images.reading import image_paths, image_references, read_image
-from trainer.data.labels import LabelSet, choose_labels, class_name, label_text, marks_for_no_label
+from trainer.data.images.folders import class_records, records_in_folders
+from trainer.data.images.reading import image_paths, only_image, read_image
+from trainer.data.labels import LabelSet, choose_labels, class_name, count_labels, label_text
 from trainer.data.layouts.stacked import as_arrays, in_microbatches, stack
 from trainer.data.predictors import Prediction, Predictor, best_label, run_stacked
 from trainer.data.readers import Record
@@ -26,8 +24,6 @@ from trainer.data.sources import Files
 from trainer.data.transforms import Transforms
 from trainer.errors import DataError, check_at_least_one
 from trainer.system import files
-
-__all__ = ["ImageClassification"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,10 +65,7 @@ class ImageClassification(RecordPipeline):
         return tuple(self.learned.labels or ())
 
     def open_path(self, path: str | Sequence[str]) -> Files | Indexable:
-        folders = [class_records(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
-        if not folders or not all(folders):
-            return super().open_path(path)
-        return [record for records in folders for record in records or ()]
+        return records_in_folders(path, class_records) or super().open_path(path)
 
     def linked_files(self, record: Record) -> Iterable[str]:
         return image_paths(_with_image_column(record), self.image_folder)
@@ -81,19 +74,12 @@ class ImageClassification(RecordPipeline):
         if self.labels is not None:
             return dataclasses.replace(self, labels=choose_labels(self.labels, (), ()))
         _, class_names = next(self.survey(_label_of), ("", ()))
-        counts = collections.Counter(class_name(label, names) for label, names in self.survey(_label_of))
-        for mark in marks_for_no_label(counts, class_names):
-            del counts[mark]
+        counts = count_labels((class_name(label, names) for label, names in self.survey(_label_of)), class_names)
         return dataclasses.replace(self, labels=choose_labels(None, counts.elements(), class_names))
 
     def pixels(self, record: Record, tally: Tally) -> np.ndarray:
         """Decodes and scales a row's image to uint8 `[S, S, 3]`. The row needs no label."""
-        references = image_references(_with_image_column(record), self.image_folder)
-        if not references:
-            record.get("image")  # Its error lists the row's columns.
-        if len(references) != 1:
-            raise DataError(f"a row should have one image, not {len(references)}.")
-        image = read_image(references[0])
+        image = read_image(only_image(_with_image_column(record), self.image_folder))
         if image.width != image.height:
             tally.count("are not square, so they lose their sides or their top and bottom")
         return np.asarray(ImageOps.fit(image, (self.image_size, self.image_size), Image.Resampling.BILINEAR))

@@ -17,8 +17,6 @@ from trainer.data.tasks.chat_encoder import encode_prompt
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.tokens.layout import sequence_layout
 
-__all__ = ["Text"]
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Text(TokenPipeline):

@@ -50,11 +50,7 @@ class _ReferenceScores(ModelColumn):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PairEncoder(ChatEncoder):
-    """Tokenizes a row with a chosen and a rejected completion.
-
-    Attributes:
-        extra_columns: The numeric columns that are carried into the batch.
-    """
+    """Tokenizes a row with a chosen and a rejected completion."""
 
     extra_columns: Sequence[str]
 

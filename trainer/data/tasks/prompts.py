@@ -21,8 +21,6 @@ from trainer.data.tasks.chat_encoder import ChatEncoder
 from trainer.data.tasks.chat_pipeline import ChatPipeline, in_one_form
 from trainer.data.token_pipeline import TokenPipeline
 
-__all__ = ["Prompt", "Prompts"]
-
 _QUESTION_COLUMNS = ("question", "problem")
 _NOT_INHERITED = ("path", "source", "weights", "shuffle", "streaming", "model_columns")
 

@@ -18,8 +18,6 @@ from trainer.data.tasks.bert import ROW_TOKENS, Framing, check_max_length
 from trainer.data.token_pipeline import TokenPipeline
 from trainer.errors import ConfigError, DataError
 
-__all__ = ["Questions"]
-
 _MOST_ANSWER_TOKENS = 30
 
 

@@ -24,8 +24,6 @@ from trainer.data.layouts.rows import EncoderDecoderRows
 from trainer.data.tasks.preference import PairEncoder, Preference
 from trainer.errors import DataError
 
-__all__ = ["Seq2SeqPreference"]
-
 
 class _Seq2SeqEncoder(PairEncoder):
     """Tokenizes the prompt and each completion on its own."""

@@ -19,8 +19,6 @@ from trainer.data.tasks.chat_pipeline import ChatPipeline
 from trainer.errors import DataError
 from trainer.tokens.layout import sequence_layout
 
-__all__ = ["SFT"]
-
 LABEL_COLUMNS = ("label", "kto_tag")
 """Where a row says whether its answer is desirable."""
 
@@ -113,11 +111,7 @@ class SFT(ChatPipeline):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DemonstrationEncoder(ChatEncoder):
-    """Finds the targets among the tokens of a row with one completion.
-
-    Attributes:
-        last_turn_only: Whether the earlier answers of a whole chat are context only.
-    """
+    """Finds the targets among the tokens of a row with one completion."""
 
     last_turn_only: bool
 

@@ -20,8 +20,6 @@ from trainer.export.tokenizer import add_prefix_space
 from trainer.metrics.spans import entities
 from trainer.tokens.scores import IGNORE_INDEX
 
-__all__ = ["Tagging"]
-
 _WORD_OR_MARK = re.compile(r"[^\s!-/:-@\[-`{-~]+(?:[-'.,][^\s!-/:-@\[-`{-~]+)*|\S")
 
 

@@ -24,8 +24,6 @@ from trainer.system import files
 from trainer.tokens.layout import pair_layout, sequence_layout
 from trainer.tokens.scores import IGNORE_INDEX
 
-__all__ = ["Unpaired"]
-
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _NO_PARTNER = -1
 _MOST_IMBALANCE = 4 / 3  # The authors of KTO advise weights that keep the two kinds within this ratio.

@@ -10,8 +10,6 @@ from trainer.data.images.prompts import PromptImages
 from trainer.data.tasks.preference import Preference
 from trainer.data.tasks.sft import SFT
 
-__all__ = ["VisionPreference", "VisionSFT"]
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VisionSFT(SFT):

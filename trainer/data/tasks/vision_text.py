@@ -14,15 +14,13 @@ from trainer.core.marks import Location
 from trainer.data.dataset import Collate, Computed, Dataset, Indexable
 from trainer.data.example import Example, Tally
 from trainer.data.images.codebook import PatchCodebook, pretokenized_example, vision_layout
-from trainer.data.images.folders import caption_records, read_caption
-from trainer.data.images.reading import ImageReference, image_paths, image_references, read_image
+from trainer.data.images.folders import caption_records, read_caption, records_in_folders
+from trainer.data.images.reading import ImageReference, image_paths, only_image, read_image
 from trainer.data.readers import Record
 from trainer.data.sources import Files
 from trainer.data.token_pipeline import TokenPipeline
-from trainer.errors import ConfigError, DataError
+from trainer.errors import ConfigError
 from trainer.system import files
-
-__all__ = ["VisionText"]
 
 _MOST_IMAGES_FITTED_ON = 2048
 
@@ -73,10 +71,7 @@ class VisionText(TokenPipeline):
         return self.first_code_id + self.codebook_size
 
     def open_path(self, path: str | Sequence[str]) -> Files | Indexable:
-        folders = [caption_records(each) for each in (path if isinstance(path, list | tuple) else [str(path)])]
-        if not folders or not all(folders):
-            return super().open_path(path)
-        return [record for records in folders for record in records or ()]
+        return records_in_folders(path, caption_records) or super().open_path(path)
 
     def linked_files(self, record: Record) -> Iterable[str]:
         captions = [record.text("caption_file")] if record.has("caption_file") else []
@@ -142,12 +137,7 @@ class VisionText(TokenPipeline):
 
     def _captioned_example(self, record: Record, tally: Tally) -> Example | None:
         """Keeps the pixels and leaves the image's tokens blank, as the codebook is fitted only after the split."""
-        references = image_references(*self._image_column(record))
-        if not references:
-            record.get("image")  # Its error names the columns that there are.
-        if len(references) != 1:
-            raise DataError(f"a row should have one image, not {len(references)}.")
-        pixels, tokenizer = self._read_pixels(references[0]), self.loaded_tokenizer
+        pixels, tokenizer = self._read_pixels(only_image(*self._image_column(record))), self.loaded_tokenizer
         if tokenizer.eos_id is None:
             raise ConfigError(f"The tokenizer of {tokenizer.name} has no EOS token to end a caption with.")
         text = tokenizer.encode(_caption(record), add_special_tokens=False)
