@@ -58,7 +58,11 @@ class BaseEvaluator(Subclassable):
 
     def is_due(self, step: int, last_step: int) -> bool:
         """Whether it runs after `step` updates, in a run of `last_step`."""
-        return step == last_step or (self.at_start if step == 0 else bool(self.every and step % self.every == 0))
+        if step == last_step:
+            return True
+        if step == 0:
+            return self.at_start
+        return self.every is not None and step % self.every == 0
 
     def data(self) -> Pipeline | HeldOut | None:
         """Returns the data to load for this evaluator, which is `ds` unless a subclass has other ways to name it."""
@@ -117,9 +121,8 @@ class ForwardPasses:
     def __init__(self, name: str, trainstep: TrainStep) -> None:
         self.name, self.aux = name, trainstep.aux
         self._trainstep = trainstep
-        self._observe = jax.jit(
-            self._microbatch_states, compiler_options=compiler_options(deterministic=trainstep.deterministic)
-        )
+        options = compiler_options(deterministic=trainstep.deterministic)
+        self._observe = jax.jit(self._microbatch_states, compiler_options=options)
         self._observe_weights = jax.jit(self._weight_states)
 
     def check(self, state_shapes: TrainState, dataset: Dataset) -> None:
@@ -139,13 +142,16 @@ class ForwardPasses:
     def run(self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]) -> dict[str, Any]:
         sharding, state = self._trainstep.sharding, state.for_inference
         collate, blocks = dataset.collator(sharding.batch_shards), dataset.once()
-        merged, running, count = AuxiliariesState(), self._observe_weights(state), 0
+        merged, running = AuxiliariesState(), self._observe_weights(state)
+        number = 0
         for block in console.track(blocks, f"Evaluating {self.name}, batch", len(blocks)):
             between_batches()
             for microbatch in each_microbatch(collate(block).arrays):
                 # The device works on this microbatch while the host merges the one before.
-                finished, running = running, self._observe(state, sharding.put_batch(microbatch), np.int32(count))
-                merged, count = merged.merge(jax.device_get(finished)), count + 1
+                finished = running
+                running = self._observe(state, sharding.put_batch(microbatch), np.int32(number))
+                merged = merged.merge(jax.device_get(finished))
+                number += 1
         values = merged.merge(jax.device_get(running)).compute(dataset.examples)
         return values | self.aux.host_summaries(state.weights)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from flax import serialization
 
 from trainer.core.states import MeanOrNan
@@ -77,7 +78,7 @@ class Interval:
         for name, schedule in trainer.schedules.items():
             # The optimizer's own count leaves out the updates that were skipped.
             applied = max(0, self.latest_step - 1 - int(guard.skipped))
-            values[f"schedules/{name}"] = float(schedule(applied) if callable(schedule) else schedule)
+            values[f"schedules/{name}"] = value_at(schedule, applied)
         values["metrics/skipped_updates"] = int(guard.skipped)
         if guard.loss_scale != 1:
             values["metrics/loss_scale"] = float(guard.loss_scale)
@@ -126,6 +127,11 @@ class Interval:
             )
         outcome = "is skipped" if trainer.trainstep.skip_nonfinite else "is applied, as skip_nonfinite is off"
         console.say(f"step {step}: the loss or its gradient is not finite ({found}). The update {outcome}.")
+
+
+def value_at(schedule: optax.ScalarOrSchedule, updates: int) -> float:
+    """The value of an entry of `Trainer.schedules` once the optimizer has made so many updates."""
+    return float(schedule(updates) if callable(schedule) else schedule)
 
 
 def _with_metrics(aux: AuxiliariesState, metrics: Mapping[str, float]) -> AuxiliariesState:

@@ -6,10 +6,11 @@ import functools
 import gc
 import itertools
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
+import numpy as np
 from etils import epath
 from jax.experimental import checkify
 
@@ -21,10 +22,12 @@ from trainer.data.dataset import Dataset
 from trainer.data.feed import Batch, Launch
 from trainer.errors import ConfigError, DataError, suggest
 from trainer.models.binding import as_model
+from trainer.runs import claim, export
+from trainer.runs.directory import RunDirectory
 from trainer.system import console, devices
 from trainer.train import coupling
-from trainer.train.auxiliaries import PER_MICROBATCH, AuxiliariesState
-from trainer.train.computing import compiler_options, computing, resolve_precision
+from trainer.train.auxiliaries import PER_MICROBATCH
+from trainer.train.computing import StepResult, compiler_options, computing, resolve_precision
 from trainer.train.evaluator import Evaluation, ForwardPasses
 from trainer.train.runner import StepRunner
 from trainer.train.sharding import placed_shapes
@@ -45,9 +48,26 @@ _CHECKS = {
 
 
 class Plan:
+    """A trainer with its data loaded, its mesh chosen and its step bound. Each fact is worked out when it is needed."""
+
     def __init__(self, trainer: "Trainer", trainstep: TrainStep) -> None:
         self.trainer = trainer
+        self.feed = trainer.datasets.feed
         self._given_step = trainstep
+
+    @classmethod
+    def fitting(cls, trainer: "Trainer") -> Self:
+        """Unless the mesh is given, the plan with the least `fsdp` whose state fits in a device's memory."""
+        plan, given = cls(trainer, trainer.trainstep), trainer.trainstep.sharding
+        if given.dp is not None or given.fsdp is not None or (replicas := given.mesh.shape["dp"]) == 1:
+            return plan
+        shapes, room = plan.state_shapes, _MOST_MEMORY_FOR_STATE * devices.current().memory_bytes
+        held = (shapes, {"gradients": shapes.params, "their sum": shapes.params})
+        for fsdp in (size for size in range(1, replicas + 1) if replicas % size == 0):
+            sharding = dataclasses.replace(plan.trainstep.sharding, fsdp=fsdp)
+            if sharding.bytes_per_device(held) <= room:
+                break
+        return plan if fsdp == 1 else cls(trainer, dataclasses.replace(plan.trainstep, sharding=sharding))
 
     @functools.cached_property
     def trainstep(self) -> TrainStep:
@@ -62,40 +82,29 @@ class Plan:
             for name in trainer.datasets.evals
         }
 
-    @classmethod
-    def fitting(cls, trainer: "Trainer") -> Self:
-        """Unless the mesh is given, the plan with the least `fsdp` whose state fits in a device's memory."""
-        plan, sharding = cls(trainer, trainer.trainstep), trainer.trainstep.sharding
-        if sharding.dp is not None or sharding.fsdp is not None or (left := sharding.mesh.shape["dp"]) == 1:
-            return plan
-        shapes, room = plan.state_shapes, _MOST_MEMORY_FOR_STATE * devices.current().memory_bytes
-        sharding = plan.trainstep.sharding  # It has the rules of the submodules too.
-        held = (shapes, {"gradients": shapes.params, "their sum": shapes.params})
-        for fsdp in (size for size in range(1, left + 1) if left % size == 0):
-            sharding = dataclasses.replace(sharding, fsdp=fsdp)
-            if sharding.bytes_per_device(held) <= room:
-                break
-        return plan if fsdp == 1 else cls(trainer, dataclasses.replace(plan.trainstep, sharding=sharding))
-
     @functools.cached_property
     def peak_flops(self) -> float | None:
         """Of all devices together."""
-        each = self.trainer.peak_flops or devices.current().peak_flops(resolve_precision(self.trainstep.precision))
-        return each and each * devices.current().count
+        target = devices.current()
+        per_device = self.trainer.peak_flops or target.peak_flops(resolve_precision(self.trainstep.precision))
+        return None if per_device is None else per_device * target.count
 
     @functools.cached_property
-    def _step_options(self) -> dict[str, Any]:
-        checks: set[Any] = set()
+    def _checkify_errors(self) -> frozenset[type]:
+        errors: set[type] = set()
         for category in self.trainer.checkify_error_categories:
-            if isinstance(category, str) and category not in _CHECKS:
+            if not isinstance(category, str):
+                errors.add(category)
+            elif category in _CHECKS:
+                errors |= _CHECKS[category]
+            else:
                 raise ConfigError(f"checkify_error_categories: there is no {category!r}. {suggest(category, _CHECKS)}")
-            checks |= _CHECKS[category] if isinstance(category, str) else {category}
-        return {"return_losses": True, "return_metrics": True, "checkify_error_categories": frozenset(checks)}
+        return frozenset(errors)
 
     def first_batches(self, count: int) -> list[Batch]:
         """On the host, and without the values of the columns that need the model."""
         batches = []
-        for batch in itertools.islice(self.trainer.datasets.feed.batches(self._dry_launch()), count):
+        for batch in itertools.islice(self.feed.batches(self._dry_launch()), count):
             if not isinstance(batch, Batch):
                 when = "While launch.updates is 0, train_ds" if callable(batch) else "train_ds"
                 raise ConfigError(f"{when} must give each batch as a trainer.data.Batch, not a {type(batch).__name__}.")
@@ -119,7 +128,7 @@ class Plan:
     def batch_shapes(self) -> Tree:
         sharding, batch = self._given_step.sharding, self.first_batches(1)[0].arrays
 
-        def shape(leaf: Any, place: Any) -> jax.ShapeDtypeStruct:
+        def shape(leaf: np.ndarray, place: jax.NamedSharding) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), sharding=place)
 
         return jax.tree.map(shape, batch, sharding.of_batch(batch))
@@ -129,14 +138,20 @@ class Plan:
         init = functools.partial(self.trainstep.init, self.batch_shapes, skip_transforms=True)
         return placed_shapes(jax.eval_shape(init), self.trainstep.sharding)
 
-    def step(self, state: TrainState, batch: Tree, *, summaries: bool = False) -> tuple[TrainState, AuxiliariesState]:
-        return self.trainstep.step(state, batch, **self._step_options, return_summaries=summaries)
+    def step(self, state: TrainState, batch: Tree, *, summaries: bool = False) -> StepResult:
+        return self.trainstep.step(
+            state,
+            batch,
+            return_losses=True,
+            return_metrics=True,
+            return_summaries=summaries,
+            checkify_error_categories=self._checkify_errors,
+        )
 
     def compile(self) -> jax.stages.Compiled:
         """The program that `step` runs."""
-        step = jax.jit(
-            self.step, donate_argnums=0, compiler_options=compiler_options(deterministic=self.trainstep.deterministic)
-        )
+        options = compiler_options(deterministic=self.trainstep.deterministic)
+        step = jax.jit(self.step, donate_argnums=0, compiler_options=options)
         return step.lower(self.state_shapes, self.batch_shapes).compile()
 
     def check(self) -> None:
@@ -146,18 +161,26 @@ class Plan:
             self.trainstep.bound_model.check_pipeline(dataset.pipeline)
         if train := self.trainer.datasets.by_split.get("train"):
             self.trainstep._frozen.check_pipeline(train.pipeline)
-        self.trainer.datasets.feed.check(self._dry_launch())
+        self.feed.check(self._dry_launch())
         jax.eval_shape(self.step, shapes, self.batch_shapes)
         data = self.evaluation_data((), self.initial_model(None, {}))
         logged = {name: self.evaluations[name].check(shapes, dataset) for name, dataset in data.items()}
-        best = self.trainer.checkpointer.best_metric
-        if best is not None and (name := best.partition("/")[0]) not in self.evaluations:
+        if (best_metric := self.trainer.checkpointer.best_metric) is None:
+            return
+        name = best_metric.partition("/")[0]
+        if name not in self.evaluations:
             hint = suggest(name, self.evaluations)
             raise ConfigError(f"checkpointer.best_metric starts with an evaluator's name, not {name!r}. {hint}")
-        if best is not None and not self.trainer.evals[name].every:
+        if not self.trainer.evals[name].every:
             raise ConfigError(f"checkpointer.best_metric needs evaluations to choose from: set evals.{name}.every.")
-        if best is not None and (names := logged[name]) and (value := best.partition("/")[2]) not in names:
-            raise ConfigError(f"checkpointer.best_metric: {name} has no {value!r}. {suggest(value, names)}")
+        if names := logged[name]:
+            self.check_best_metric_is_among(name, names)
+
+    def check_best_metric_is_among(self, evaluator: str, logged: Collection[str]) -> None:
+        """Raises if `best_metric` names this evaluator, and none of the values that it logs."""
+        split, _, value = (self.trainer.checkpointer.best_metric or "").partition("/")
+        if split == evaluator and value not in logged:
+            raise ConfigError(f"checkpointer.best_metric: {evaluator} has no {value!r}. {suggest(value, logged)}")
 
     def check_coupling(self, state: TrainState) -> None:
         """Raises if a loss of the user's would change with the way that this launch splits its examples."""
@@ -192,7 +215,8 @@ class Plan:
         return jax.eval_shape(read, self.state_shapes, self.batch_shapes)
 
     def describe(self) -> None:
-        shapes, mesh = self.state_shapes, self.trainstep.sharding.mesh
+        step, shapes = self.trainstep, self.state_shapes
+        mesh, precision = step.sharding.mesh, resolve_precision(step.precision)
         trained, every = count_parameters(shapes.params), count_parameters(shapes.all_params)
         share = "" if trained == every else f", {trained:,} of them trained"
         if quantized := quantized_in(shapes.all_params):
@@ -200,15 +224,21 @@ class Plan:
         layout = "".join(f" {axis}={size}" for axis, size in mesh.shape.items() if size > 1)
         console.say(
             f"{every:,} parameters{share}; {self.trainer.total_steps:,} updates of {self.trainer.train_ds.batch_size} "
-            f"in {resolve_precision(self.trainstep.precision)} on {mesh.size} × {mesh.devices.flat[0].device_kind}"
-            + layout
+            f"in {precision} on {mesh.size} × {mesh.devices.flat[0].device_kind}{layout}"
         )
-        with computing(self.trainstep.sharding, self.trainstep.precision, shapes):
-            precision = resolve_precision(self.trainstep.precision)
-            if choices := self.trainstep.bound_model.cost.describe_choices(sample_of(self.batch_shapes), precision):
+        with computing(step.sharding, precision, shapes):
+            if choices := step.bound_model.cost.describe_choices(sample_of(self.batch_shapes), precision):
                 console.say("; ".join(choices))
         if "batch_stats" in shapes.collections and isinstance(self.batch_shapes, Microbatches):
             console.say("Batch statistics are computed for each microbatch, so the results depend on its size.")
+
+    def take_over(self, directory: RunDirectory, record: Mapping[str, Any], *, step: int, finished: bool) -> None:
+        """Writes the record of a launch that goes on from `step`, and keeps what its export will need."""
+        datasets = self.trainer.datasets
+        claim.take_over(directory, record, step=step, finished=finished, former_hashes=datasets.former_hashes)
+        if step < self.trainer.total_steps:
+            train = datasets.by_split.get("train")
+            export.prepare_export(self.trainstep.bound_model, train.pipeline if train else None, directory)
 
     def init_state(self) -> TrainState:
         state = self.trainstep.init(self.batch_shapes)
