@@ -39,9 +39,9 @@ ABOUT_THE_PROMPT = re.compile("ignores|typed")
 class Model:
     """Stands in for a trained model, to see what `predict` would give it."""
 
-    shards, wanted_keys = 1, frozenset()
+    shards, wanted_keys, sampling_options = 1, frozenset(), {}
 
-    def generator(self, tokenizer, microbatch):
+    def sampler(self, tokenizer, settings):
         return types.SimpleNamespace(check=len)
 
 
