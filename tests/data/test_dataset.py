@@ -10,6 +10,7 @@ from etils import epath
 from trainer import Context
 from trainer.data import HeldOut, InMemory, ModelColumn, Preference
 from trainer.errors import DataError
+from trainer.runs.migrations import _former_hashes
 from trainer.train.datasets import Datasets
 
 
@@ -88,8 +89,10 @@ def test_an_edit_anywhere_in_a_list_is_noticed(transforms):
         ).dataset
 
     assert load(None).fingerprint == load(None).fingerprint != load(301).fingerprint
-    before, after = (Datasets.load(load(edited).pipeline, None).former_hashes() for edited in (None, 301))
-    assert before and before.keys() == after.keys()  # An earlier release saw only a sample.
+    # An earlier release saw only a sample.
+    before, after = (Datasets.load(load(edited).pipeline, None) for edited in (None, 301))
+    before, after = (_former_hashes(data.feed, data.by_split) for data in (before, after))
+    assert before and before.keys() == after.keys()
 
 
 def test_a_saved_model_column_is_reused_only_while_read_gives_the_same(tmp_path):

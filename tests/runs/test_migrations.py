@@ -5,14 +5,18 @@ import json
 import pytest
 
 import trainer
-from tests.toy import ROOT
+from tests.tiny_bert import tiny_bert
+from tests.toy import ROOT, write_rows
 from trainer import config
+from trainer.data import HeldOut, Questions, TokenPipeline
 from trainer.errors import ConfigError
 from trainer.runs.claim import claim, take_over
 from trainer.runs.directory import RunDirectory
 from trainer.runs.migrations import upgraded, with_kept_defaults
 from trainer.runs.record import defining_fields
+from trainer.train.datasets import Datasets
 
+QUESTIONS = [{"context": f"a b {n}", "question": "q", "answer": "b"} for n in range(3)]
 RELEASE = ROOT / "tests/fixtures/release-0.2.0"
 
 
@@ -106,3 +110,23 @@ def test_a_run_on_smolvlm_keeps_its_smaller_images(settings, kept):
     record = stored("qlora", model=model, train_ds={"$call": "trainer.data.VisionSFT", "batch_size": 1})
     record["model"]["settings in config.json"] = json.dumps(settings)
     assert upgraded(record)["config"]["train_ds"].get("tile_size") == kept
+
+
+def test_questions_are_known_after_a_move_and_by_the_hash_that_named_their_file(tmp_path, monkeypatch):
+    bert = tiny_bert(tmp_path)
+
+    def load(name, rows=QUESTIONS):
+        pipeline, held_out = Questions(path=write_rows(tmp_path / name, rows), tokenizer=bert, batch_size=2), HeldOut()
+        return Datasets.load(pipeline, held_out).with_evaluators({"eval": held_out})
+
+    def hashes(record):
+        return record["data"], record["evaluation_data"]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Questions, "load", TokenPipeline.load)
+        released = load("a.jsonl").record | {"why_data_may_differ": ""}
+    today = load("a.jsonl")
+    assert hashes(released) != hashes(today.with_todays_hashes(released)) == hashes(today.record)
+    edited = load("a.jsonl", [row | {"answer": "a"} for row in QUESTIONS])
+    assert hashes(load("moved.jsonl").record) == hashes(today.record) != hashes(edited.record)
+    assert edited.with_todays_hashes(released)["data"] != edited.fingerprint

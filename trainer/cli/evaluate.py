@@ -92,10 +92,10 @@ def _trainer(saved: SavedRun, paths: list[str]) -> Trainer:
         trainer = dataclasses.replace(
             trainer, evals={"eval": evaluator}, checkpointer=Checkpointer(), early_stopping_patience=None
         )
-    datasets, trained_on = trainer.datasets, saved.record["data"]
+    datasets = trainer.datasets
     if not datasets.evals:
         raise ConfigError(f"{saved.directory} had no evaluation data. Name a file: python -m trainer eval RUN FILE")
-    if datasets.fingerprint != trained_on and trained_on not in datasets.former_hashes():
+    if datasets.fingerprint != datasets.with_todays_hashes(saved.record)["data"]:
         train = datasets.by_split.get("train")
         if train and any(dataset.fingerprint == train.fingerprint for dataset in datasets.evals.values()):
             raise ConfigError("the training data has changed, so the run's held-out rows are not known. Name a FILE.")

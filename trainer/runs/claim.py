@@ -10,14 +10,11 @@ from trainer.errors import ConfigError
 from trainer.runs.directory import DamagedRecord, RunDirectory
 from trainer.runs.history import set_split_aside
 from trainer.runs.migrations import with_kept_defaults
-from trainer.runs.record import changed, differences, with_todays_hashes
+from trainer.runs.record import changed, differences
 from trainer.system import console, files
 
 _MOST_DIFFERENCES_SHOWN = 8
 _IDENTITY = ("config", "settings", "total_steps", "data", "model", "modules", "module_files", "versions", "mended")
-
-FormerHashes = Callable[[], Mapping[str, str]]
-"""Gives today's hashes of the data by those of earlier releases. It is slow, so it is asked only if they differ."""
 
 
 @contextlib.contextmanager
@@ -27,7 +24,7 @@ def claim(
     *,
     fresh: bool,
     allow_changes: bool,
-    former_hashes: FormerHashes = dict,
+    with_todays_hashes: Callable[[dict[str, Any]], dict[str, Any]] = dict,
 ) -> Iterator[None]:
     """Locks the directory, and makes sure that it holds the experiment in `record` or none."""
     with directory.locked(f"workdir: another launch is training in {directory} right now."):
@@ -39,7 +36,11 @@ def claim(
             console.say(f"The old run is now {directory.move_aside()}.")
         else:
             with contextlib.suppress(DamagedRecord) if allow_changes else contextlib.nullcontext():
-                _compare(directory, record, allow_changes, former_hashes)
+                stored = directory.read_record()
+                old = with_todays_hashes(stored)
+                _compare(directory, old, record, allow_changes)
+                if old != stored:
+                    directory.write_record(old)
         yield
 
 
@@ -57,13 +58,11 @@ def as_begun(cfg: config.Node, directory: RunDirectory) -> config.Node:
     return begun
 
 
-def take_over(
-    directory: RunDirectory, record: Mapping[str, Any], *, step: int, finished: bool, former_hashes: FormerHashes = dict
-) -> None:
+def take_over(directory: RunDirectory, record: Mapping[str, Any], *, step: int, finished: bool) -> None:
     """Writes the record of a launch that goes on from `step`. Results on other evaluation data are renamed."""
     file = directory.record_file
     try:
-        old = _earlier_record(directory, record, former_hashes) if files.exists(file) else {}
+        old = directory.read_record() if files.exists(file) else {}
     except DamagedRecord:
         old, copy = {}, files.free_name(file, "damaged")
         files.write_atomically(copy, files.read(file))
@@ -104,26 +103,14 @@ def _continuing(old: Mapping[str, Any], new: Mapping[str, Any], step: int, finis
     return record
 
 
-def _earlier_record(directory: RunDirectory, record: Mapping[str, Any], former_hashes: FormerHashes) -> dict[str, Any]:
-    old = directory.read_record()
-    hashes = old.get("evaluation_data", {})
-    if old["data"] == record["data"] and all(
-        hashes.get(name, new) == new for name, new in record["evaluation_data"].items()
-    ):
-        return old
-    return with_todays_hashes(old, former_hashes())
-
-
-def _compare(
-    directory: RunDirectory, record: Mapping[str, Any], allow_changes: bool, former_hashes: FormerHashes
-) -> None:
-    old, steps = _earlier_record(directory, record, former_hashes), steps_in(directory.checkpoints)
+def _compare(directory: RunDirectory, old: Mapping[str, Any], new: Mapping[str, Any], allow_changes: bool) -> None:
+    steps = steps_in(directory.checkpoints)
     if not steps:
         if old.get("finished"):
             raise ConfigError(f"{directory} holds a finished run without its checkpoints. --fresh moves it aside.")
         return
-    changes = differences(old, record)
-    if steps[-1] < record["total_steps"]:
+    changes = differences(old, new)
+    if steps[-1] < new["total_steps"]:
         changes += old.get("mended", [])
     if changes and not allow_changes:
         raise ConfigError(

@@ -24,6 +24,9 @@ from trainer.config.overrides import schedules_in_use
 from trainer.config.serializing import decode, decode_config
 from trainer.core import secrets, trees
 from trainer.core.keys import parse_path
+from trainer.data import Dataset, Feed, InMemory, Questions
+from trainer.data.streams.feed import StreamFeed
+from trainer.errors import DataError
 
 FORMAT_VERSION = 2
 
@@ -88,6 +91,45 @@ def _value_at(saved: Saved, path: str) -> Any:
     for parent in parents:
         owner = owner.get(str(parent)) if isinstance(owner, dict) else None
     return owner.get(str(field), _UNSET) if isinstance(owner, dict) else None
+
+
+# Format 1 hashed some data in other ways. Unlike the rest of a migration, this part needs the data itself.
+
+
+def with_todays_hashes(record: dict[str, Any], feed: Feed, by_split: Mapping[str, Dataset]) -> dict[str, Any]:
+    """Returns a record in which data that is still the same has the hash that it has today."""
+    if "why_data_may_differ" not in record:
+        return record
+    hashes = _former_hashes(feed, by_split)
+    evaluation_data = {name: hashes.get(old, old) for name, old in record.get("evaluation_data", {}).items()}
+    return record | {"data": hashes.get(record["data"], record["data"]), "evaluation_data": evaluation_data}
+
+
+def _former_hashes(feed: Feed, by_split: Mapping[str, Dataset]) -> dict[str, str]:
+    """Today's hashes of a run's data, by the ones that an earlier release would have recorded."""
+    hashes: dict[str, str] = {}
+    fingerprints: dict[str, str] = {}
+    for split, dataset in by_split.items():
+        if dataset.fingerprint not in fingerprints:  # A held-out share has that of the training data, which is first.
+            fingerprints[dataset.fingerprint] = _former_fingerprint(dataset)
+        former = dataclasses.replace(dataset, fingerprint=fingerprints[dataset.fingerprint])
+        if split != "train":
+            hashes[former.selection] = dataset.selection
+        elif isinstance(feed, StreamFeed):  # A stream was known by the sizes of its files, and not by their contents.
+            hashes |= {feed.fingerprint_with(name): feed.fingerprint for name in feed.rows_names}
+        elif former.fingerprint != dataset.fingerprint:
+            hashes[former.pipeline.feed(former).fingerprint] = feed.fingerprint
+    return hashes
+
+
+def _former_fingerprint(dataset: Dataset) -> str:
+    pipeline = dataset.pipeline
+    with contextlib.suppress(DataError):  # An iterator can't be read again.
+        if isinstance(pipeline, Questions):  # The hash covered the name of each question's file.
+            return super(Questions, pipeline).load().fingerprint
+        if isinstance(pipeline, InMemory):  # It covered only a sample of a long list.
+            return pipeline._table_of(pipeline._open_all()).fingerprint
+    return dataset.fingerprint
 
 
 # Release 0.1.0 left no listing in its export, so its files are told from the user's by their names.

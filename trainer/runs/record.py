@@ -48,13 +48,9 @@ def describe(
         "module_files": modules,
         "versions": {"python": sys.version.split()[0], **{name: _version(name) for name in _LIBRARIES}},
         "git_commit": _git_commit(),
+        "kept_defaults": [],
+        "earlier": [],
     }
-
-
-def with_todays_hashes(old: Mapping[str, Any], former_hashes: Mapping[str, str]) -> dict[str, Any]:
-    """An earlier launch's record, with the hashes that its data has today."""
-    evals = {name: former_hashes.get(digest, digest) for name, digest in old.get("evaluation_data", {}).items()}
-    return {**old, "data": former_hashes.get(old["data"], old["data"]), "evaluation_data": evals}
 
 
 def defining_fields(saved_config: Mapping[str, Any]) -> dict[str, Any]:

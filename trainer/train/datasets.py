@@ -8,7 +8,7 @@ from trainer.data.dataset import Dataset, TrainingData
 from trainer.data.feed import Feed
 from trainer.data.pipeline import HeldOut, Pipeline, learned_from
 from trainer.errors import ConfigError, blaming
-from trainer.runs.former_hashes import former_hashes
+from trainer.runs import migrations
 from trainer.system import console
 
 EvalData = Pipeline | HeldOut | None
@@ -76,9 +76,9 @@ class Datasets:
         """A hash of what is trained on, in what order."""
         return self.feed.fingerprint
 
-    def former_hashes(self) -> dict[str, str]:
-        """Today's hashes of the data, by those that earlier releases recorded. It may read the data again."""
-        return former_hashes(self.feed, self.by_split)
+    def with_todays_hashes(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Finishes the upgrade of a record that an earlier release wrote for this data."""
+        return migrations.with_todays_hashes(record, self.feed, self.by_split)
 
     @property
     def record(self) -> dict[str, Any]:

@@ -235,7 +235,7 @@ class Plan:
     def take_over(self, directory: RunDirectory, record: Mapping[str, Any], *, step: int, finished: bool) -> None:
         """Writes the record of a launch that goes on from `step`, and keeps what its export will need."""
         datasets = self.trainer.datasets
-        claim.take_over(directory, record, step=step, finished=finished, former_hashes=datasets.former_hashes)
+        claim.take_over(directory, record, step=step, finished=finished)
         if step < self.trainer.total_steps:
             train = datasets.by_split.get("train")
             export.prepare_export(self.trainstep.bound_model, train.pipeline if train else None, directory)

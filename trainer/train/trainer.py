@@ -189,8 +189,8 @@ class Trainer:
             return self._train_in_memory()
         trainer, config = (self, config) if fresh else _rebuilt_for(directory, self, config)
         record = trainer._checked_record(config)
-        former_hashes = trainer.datasets.former_hashes
-        claimed = claim(directory, record, fresh=fresh, allow_changes=allow_changes, former_hashes=former_hashes)
+        upgrade = trainer.datasets.with_todays_hashes
+        claimed = claim(directory, record, fresh=fresh, allow_changes=allow_changes, with_todays_hashes=upgrade)
         with _explaining_exhaustion(), hosts.entered_on_first(claimed):
             return Run(trainer._plan, directory, record).train()
 

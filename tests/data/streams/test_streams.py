@@ -245,5 +245,5 @@ def test_a_stream_goes_on_from_the_position_that_an_earlier_release_saved(tmp_pa
         "data": "b56b3c4aa6299162c5192cf5",
         "position": {"rows": "1bf68bbb5324feb54555ab68", "examples": 20, "places": [[[0, 14, [0, None, 14], 5], 1]]},
     }
-    assert data.former_hashes()[stored["data"]] == data.fingerprint
+    assert data.with_todays_hashes(stored | {"why_data_may_differ": ""})["data"] == data.fingerprint
     assert_same([b.arrays for b in batches(stored["position"], 3)], [b.arrays for b in batches({}, 8)[5:]])
