@@ -51,39 +51,7 @@ _ROUNDS_BETWEEN_NOTES = 25
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RoundSettings(SamplingSettings):
-    """How a round is sampled and used.
-
-    Attributes:
-        num_generations: The number of completions of each prompt, at least 2.
-        temperature: Divides the logits, both for sampling and in the loss. The filters apply only to sampling.
-        num_iterations: The number of updates that are made from each round.
-        mask_truncated_completions: Whether completions that were cut are left out of the loss. Their rewards still
-            count in their groups.
-        sampling_batch_size: The most completions in progress at once. It changes only speed and memory.
-        reward_timeout: The seconds that one reward function may take for a round, or `None` for no limit.
-    """
-
-    num_generations: int = 8
-    max_new_tokens: int = 512
-    temperature: float = 1.0
-    num_iterations: int = 1
-    mask_truncated_completions: bool = False
-    sampling_batch_size: MayChange[int | None] = None
-    reward_timeout: MayChange[float | None] = 600.0
-
-    def __post_init__(self) -> None:
-        check_at_least_one(self, "num_iterations", "sampling_batch_size")
-        if self.num_generations < 2:
-            raise ConfigError(f"num_generations must be at least 2 to compare them, not {self.num_generations}.")
-        for name in ("temperature", "reward_timeout"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise ConfigError(f"{name} must be above 0, not {value}.")
-        SamplingSettings.__post_init__(self)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Rollouts(RoundSettings, Prompts):
+class Rollouts(SamplingSettings, Prompts):
     """Samples a group of completions for each prompt from the current weights, and rewards them.
 
     `batch_size` counts prompts, and `max_length` limits a prompt alone. The completions of one batch of prompts are a
@@ -94,6 +62,13 @@ class Rollouts(RoundSettings, Prompts):
             each completion. A string stands for the `ModelReward` of that hub name or folder, and `None` turns a
             reward off.
         reward_weights: The weights of some of the rewards, by name. The others have a weight of 1.
+        num_generations: The number of completions of each prompt, at least 2.
+        temperature: Divides the logits, both for sampling and in the loss. The filters apply only to sampling.
+        num_iterations: The number of updates that are made from each round.
+        mask_truncated_completions: Whether completions that were cut are left out of the loss. Their rewards still
+            count in their groups.
+        sampling_batch_size: The most completions in progress at once. It changes only speed and memory.
+        reward_timeout: The seconds that one reward function may take for a round, or `None` for no limit.
 
     Example:
         >>> def short(completion_ids, **columns):
@@ -107,10 +82,23 @@ class Rollouts(RoundSettings, Prompts):
 
     rewards: Mapping[str, RewardFunction | str | None] = dataclasses.field(default_factory=dict)
     reward_weights: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    num_generations: int = 8
+    max_new_tokens: int = 512
+    temperature: float = 1.0
+    num_iterations: int = 1
+    mask_truncated_completions: bool = False
+    sampling_batch_size: MayChange[int | None] = None
+    reward_timeout: MayChange[float | None] = 600.0
 
     def __post_init__(self) -> None:
         Prompts.__post_init__(self)
-        RoundSettings.__post_init__(self)
+        check_at_least_one(self, "num_iterations", "sampling_batch_size")
+        if self.num_generations < 2:
+            raise ConfigError(f"num_generations must be at least 2 to compare them, not {self.num_generations}.")
+        for name in ("temperature", "reward_timeout"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ConfigError(f"{name} must be above 0, not {value}.")
+        SamplingSettings.__post_init__(self)
         if not isinstance(self.rewards, Mapping) or not any(reward is not None for reward in self.rewards.values()):
             raise ConfigError("rewards must be a dictionary with at least one reward function, by name.")
         if not isinstance(self.reward_weights, Mapping):
@@ -141,7 +129,7 @@ class Rollouts(RoundSettings, Prompts):
         return super().encode(record, tally)
 
     def feed(self, train: Dataset) -> Feed:
-        return RolloutFeed(train, self, self._weighted_rewards)
+        return RolloutFeed(train)
 
     def _encoder_key(self) -> object:
         return super()._encoder_key(), self._grades_math
@@ -157,25 +145,21 @@ class _Round(TypedDict):
     metrics: dict[str, float]
 
 
-_Line = dict[str, object]
-"""What `rollouts.jsonl` says of one completion."""
-
-
 class RolloutFeed(Feed):
     """Takes the prompts in the order of an `IndexedFeed`. An epoch has `num_iterations` updates for each round."""
 
-    def __init__(self, dataset: Dataset, settings: RoundSettings, rewards: Rewards) -> None:
+    def __init__(self, dataset: Dataset[Rollouts]) -> None:
         prompts = IndexedFeed(dataset)
         self.batch_size, self.fingerprint = prompts.batch_size, prompts.fingerprint
-        self.length = len(dataset) * settings.num_iterations
-        self._rounds = functools.partial(_Rounds, dataset, settings, rewards)
+        self.length = len(dataset) * dataset.pipeline.num_iterations
+        self._dataset = dataset
 
     def batches(self, launch: Launch) -> Iterator[Batch | PendingBatch]:
-        rounds = self._rounds(launch)
+        rounds = _Rounds(self._dataset, launch)
         return itertools.repeat(rounds.next_batch if launch.updates else rounds.stand_in())
 
     def check(self, launch: Launch) -> None:
-        self._rounds(launch).check()
+        _Rounds(self._dataset, launch).check()
 
     def check_learned(self, position: Position) -> None:
         _signal_at(position).check()
@@ -184,16 +168,16 @@ class RolloutFeed(Feed):
 class _Rounds:
     """The rounds of one launch."""
 
-    def __init__(self, dataset: Dataset[Prompts], settings: RoundSettings, rewards: Rewards, launch: Launch) -> None:
-        self._dataset, self._settings, self._rewards = dataset, settings, rewards
+    def __init__(self, dataset: Dataset[Rollouts], launch: Launch) -> None:
+        pipeline = self._pipeline = dataset.pipeline
+        self._dataset, self._rewards = dataset, pipeline._weighted_rewards
         self._model, self._position, self._total_steps = launch.model, launch.position, launch.total_steps
         self._loss = _policy_loss(self._model)
         as_decoder(self._model.module)
-        pipeline = dataset.pipeline
-        self._sampler = self._model.sampler(pipeline.loaded_tokenizer, settings, settings.sampling_batch_size)
+        self._sampler = self._model.sampler(pipeline.loaded_tokenizer, pipeline, pipeline.sampling_batch_size)
         # The log-probabilities that the step needs, apart from those that it computes itself.
         self._scored: list[str] = []
-        if settings.num_iterations > 1:
+        if pipeline.num_iterations > 1:
             self._scored.append(_OLD)
         if self._loss.beta > 0 and not self._loss.has_kl_in_reward:
             self._scored.append(_REFERENCE)
@@ -202,28 +186,27 @@ class _Rounds:
         self._batcher = GroupBatcher(
             np.append(sizes, [1, pipeline.max_length]) if dataset.every_example() is None else sizes,
             groups=pipeline.batch_size,
-            group_size=settings.num_generations,
-            max_new_tokens=settings.max_new_tokens,
+            group_size=pipeline.num_generations,
+            max_new_tokens=pipeline.max_new_tokens,
             row_tokens=pipeline.microbatch_tokens,
             shards=launch.model.shards,
-            columns={"temperature": settings.temperature, "advantages": 0, **dict.fromkeys(self._scored, 0)},
+            columns={"temperature": pipeline.temperature, "advantages": 0, **dict.fromkeys(self._scored, 0)},
         )
         # With --allow_changes, a round that was saved for other settings is not used again.
-        shape = pipeline.batch_size, settings.num_generations, settings.max_new_tokens, settings.temperature
+        shape = pipeline.batch_size, pipeline.num_generations, pipeline.max_new_tokens, pipeline.temperature
         self._identity = files.digest(dataset.selection, shape, self._scored)
 
     def stand_in(self) -> Batch:
         """A batch of the real shapes, in which every completion is as long as it can be."""
         prompts = [prompt.ids for prompt in self._prompts(0)]
-        ids = [0] * self._settings.max_new_tokens
-        groups = np.repeat(range(len(prompts)), self._settings.num_generations)
+        ids = [0] * self._pipeline.max_new_tokens
+        groups = np.repeat(range(len(prompts)), self._pipeline.num_generations)
         return self._batcher(prompts, [Rollout(group=group, ids=ids, columns={}) for group in groups])
 
     def check(self) -> None:
         dataset = self._dataset
         self._sampler.check([dataset.examples[number].tokens["input_ids"] for number in dataset.numbers])
-        prompts, text = self._prompts(0), "An answer."
-        rows = self._repeated(prompts)
+        rows, text = self._repeated(self._prompts(0)), "An answer."
         scorer = self._scorer(rows, [stand_in_turn(dataset.pipeline.loaded_tokenizer, row, text) for row in rows], 0)
         try:
             hosts.on_first(lambda: self._rewards.check(scorer))
@@ -234,16 +217,16 @@ class _Rounds:
 
     def next_batch(self, state: TrainState) -> Batch:
         """The next update on the round that is in use, or else the first on a new one."""
-        position, iterations = self._position, self._settings.num_iterations
+        position, iterations = self._position, self._pipeline.num_iterations
         consumed, signal = position.get(_CONSUMED, 0), _signal_at(position)
         current: _Round
         if position.get("identity") == self._identity and position["updates"] < iterations:
             current, updates = position["round"], position["updates"] + 1
-            lines: list[_Line] = []
+            lines: list[dict[str, object]] = []
             notes = []
         else:
             current, lines, cause = self._sample(state, consumed)
-            consumed, updates = consumed + self._dataset.pipeline.batch_size, 1
+            consumed, updates = consumed + self._pipeline.batch_size, 1
             signal = signal.after_round(cause)
             notes = signal.notes()
         self._position = {_CONSUMED: consumed, "signal": dataclasses.asdict(signal)}
@@ -255,13 +238,13 @@ class _Rounds:
             batch, resume_at=self._position, metrics=current["metrics"], rollouts=lines, notes=notes
         )
 
-    def _sample(self, state: TrainState, start: int) -> tuple[_Round, list[_Line], str | None]:
+    def _sample(self, state: TrainState, start: int) -> tuple[_Round, list[dict[str, object]], str | None]:
         """The round that starts at the run's `start`th prompt, its lines for `rollouts.jsonl`, and `why_idle`."""
-        pipeline, prompts = self._dataset.pipeline, self._prompts(start)
+        pipeline, prompts = self._pipeline, self._prompts(start)
         ids = [prompt.ids for prompt in prompts]
         numbers = [(start + offset) % 2**32 for offset in range(len(prompts))]
         completions = self._sampler(
-            state.all_params, ids, n=self._settings.num_generations, seed=pipeline.seed, numbers=numbers
+            state.all_params, ids, n=self._pipeline.num_generations, seed=pipeline.seed, numbers=numbers
         )
         rows = self._repeated(prompts)
         turns = [
@@ -275,7 +258,7 @@ class _Rounds:
         ended = np.array([completion.ended for completion in completions])
         return new, self._lines(scorer, rewards, advantages), self._why_idle(rewards, ended)
 
-    def _lines(self, scorer: Scorer, rewards: np.ndarray, advantages: Sequence[float]) -> list[_Line]:
+    def _lines(self, scorer: Scorer, rewards: np.ndarray, advantages: Sequence[float]) -> list[dict[str, object]]:
         described = self._rewards.describe(rewards, scorer)
         return [
             {
@@ -291,24 +274,24 @@ class _Rounds:
         ]
 
     def _why_idle(self, rewards: np.ndarray, ended: np.ndarray) -> str | None:
-        settings = self._settings
-        groups = rewards.reshape(-1, settings.num_generations, rewards.shape[-1])
+        pipeline = self._pipeline
+        groups = rewards.reshape(-1, pipeline.num_generations, rewards.shape[-1])
         # The KL divergence is left out, since it only holds the model where it started.
         advantages, _ = self._loss.advantages(groups, self._rewards.weights, np.zeros(groups.shape[:2]))
-        counted = ended if settings.mask_truncated_completions else np.ones_like(ended)
+        counted = ended if pipeline.mask_truncated_completions else np.ones_like(ended)
         return why_idle(self._rewards.totals(rewards), advantages.ravel(), ended, counted)
 
     def _round(
         self, model: Runner, prompts: list[list[int]], completions: Sequence[Completion], rewards: np.ndarray
     ) -> tuple[_Round, list[float]]:
         """Computes every completion's advantage, and keeps the completions that the loss has a gradient for."""
-        loss, group_size = self._loss, self._settings.num_generations
+        loss, group_size = self._loss, self._pipeline.num_generations
         lengths = [len(completion.ids) for completion in completions]
         metrics = length_metrics(lengths, [completion.ended for completion in completions])
         counted = {
             index: Rollout(group=index // group_size, ids=completion.ids, columns={})
             for index, completion in enumerate(completions)
-            if completion.ended or not self._settings.mask_truncated_completions
+            if completion.ended or not self._pipeline.mask_truncated_completions
         }
         tokens = sum(lengths[index] for index in counted)
         kl = np.zeros(len(completions))
@@ -352,11 +335,11 @@ class _Rounds:
         return [Prompt.of(self._dataset.examples[index]) for index in self._dataset.updates(start)[0]]
 
     def _repeated(self, prompts: Sequence[Prompt]) -> list[Prompt]:
-        return [prompt for prompt in prompts for _ in range(self._settings.num_generations)]
+        return [prompt for prompt in prompts for _ in range(self._pipeline.num_generations)]
 
     def _scorer(self, rows: Sequence[Prompt], turns: Sequence[Turn], step: int) -> Scorer:
         state = TrainerState(step, self._total_steps)
-        return Scorer(rows, turns, state, self._settings.reward_timeout, self._all_columns, self._model)
+        return Scorer(rows, turns, state, self._pipeline.reward_timeout, self._all_columns, self._model)
 
     @functools.cached_property
     def _all_columns(self) -> list[ColumnPath]:

@@ -296,10 +296,11 @@ class Rewards:
         return np.full((len(scorer.rows), len(self.functions)), np.nan, np.float32)
 
     def metrics(self, rewards: np.ndarray) -> dict[str, float]:
-        mean, deviation = _mean_and_deviation(self.totals(rewards))
-        metrics = {"reward": mean, "reward_std": deviation}
+        totals = self.totals(rewards)
+        metrics = {"reward": advantages.mean(totals).item(), "reward_std": advantages.deviation(totals).item()}
         for name, column in zip(self.functions, rewards.T, strict=True):
-            metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_deviation(column)
+            metrics[f"rewards/{name}/mean"] = advantages.mean(column).item()
+            metrics[f"rewards/{name}/std"] = advantages.deviation(column).item()
         metrics["frac_unrewarded"] = float(np.isnan(rewards).all(1).mean())
         return metrics
 
@@ -353,10 +354,6 @@ def length_metrics(lengths: Sequence[int], ended: Sequence[bool]) -> dict[str, f
         metrics[f"completions/min_{kind}"] = float(min(values))
         metrics[f"completions/max_{kind}"] = float(max(values))
     return metrics
-
-
-def _mean_and_deviation(values: np.ndarray) -> tuple[float, float]:
-    return advantages.mean(values).item(), advantages.deviation(values).item()
 
 
 def _or_none(value: float) -> float | None:
