@@ -79,6 +79,17 @@ class _Terms(NamedTuple):
         return kept + product("...ijk,...jv->...ikv", keys, self.written)
 
 
+class _Chunk(NamedTuple):
+    """What the loop over chunks reads of one. The last two are the terms of the memories that it hands on."""
+
+    key: jax.Array
+    value: jax.Array
+    solution: jax.Array
+    of_carried: jax.Array
+    next_of_carried: jax.Array
+    next_of_written: jax.Array
+
+
 def step(inputs: Inputs, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Takes one token [R, H, ...] and its parent's memory [R, H, K, V]. Returns its output [R, H, V] and memory."""
     query, key = inputs.query[..., None], inputs.key[..., None]
@@ -163,18 +174,19 @@ def _run(carried: jax.Array, inputs: Inputs, links: _Links) -> tuple[jax.Array, 
     overlaps = rate[..., None] * of_written * product("...ik,...jk->...ij", key, key)
     solution = (_inverse(overlaps) * rate[..., None, :]).astype(value.dtype)
 
-    def one_chunk(carried: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-        key, value, solution, of_carried, next_of_carried, next_of_written = chunk
-        errors = (value - _read(key, of_carried, carried)).astype(value.dtype)
-        written = product("...ij,...jv->...iv", solution, errors).astype(value.dtype)
-        return _Terms(next_of_carried, next_of_written, carried, key, written).memories(), (carried, written)
+    def one_chunk(carried: jax.Array, chunk: _Chunk) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        errors = (chunk.value - _read(chunk.key, chunk.of_carried, carried)).astype(value.dtype)
+        written = product("...ij,...jv->...iv", chunk.solution, errors).astype(value.dtype)
+        handed_on = _Terms(chunk.next_of_carried, chunk.next_of_written, carried, chunk.key, written)
+        return handed_on.memories(), (carried, written)
 
     unchanged = ~hands_on.any(-1, keepdims=True) * jnp.eye(2)
     next_of_carried, next_of_written = (
         (hands_on[..., None] * x[..., None, :, :]).sum(-2) for x in (of_carried, of_written)
     )
-    by_chunk: tuple[jax.Array, ...] = key, value, solution, of_carried, next_of_carried + unchanged, next_of_written
-    last, (carried, written) = jax.lax.scan(one_chunk, carried, by_chunk)
+    chunks = _Chunk(key, value, solution, of_carried, next_of_carried + unchanged, next_of_written)
+    last, by_chunk = jax.lax.scan(one_chunk, carried, chunks)
+    carried, written = by_chunk
 
     scores = (of_written * product("...ik,...jk->...ij", query, key)).astype(value.dtype)
     output = _read(query, of_carried, carried) + product("...ij,...jv->...iv", scores, written)
