@@ -18,7 +18,7 @@ import numpy as np
 from trainer import config
 from trainer.core.microbatches import each_microbatch
 from trainer.models.kernels import choice
-from trainer.models.layers.scoring import SCORING
+from trainer.models.layers.vocabulary import SCORING
 from trainer.planning import chips, program
 from trainer.system import console, devices, placement
 from trainer.tokens.mask import NO_WINDOW, Tokens, distance

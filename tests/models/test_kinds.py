@@ -13,7 +13,7 @@ from tests.toy import assert_close
 from trainer.core import trees
 from trainer.models import Decoder
 from trainer.models.decoder.architecture import Kind
-from trainer.models.layers import loops
+from trainer.models.layers import scan
 
 ORDER = "aabaabb"
 
@@ -40,11 +40,11 @@ def by_tensor(model, params):
     [("a" * 80, 1), ("aaab" * 16, 2), ("aaaab" * 3 + "ccccd" * 4, 4), ("aabaabaababababa", 5), ("abac" * 3, 4)],
 )
 def test_few_layers_are_written_out_and_all_run_in_order(order, sites):
-    program = loops.program_for(order)
+    program = scan.program_for(order)
     assert len(jax.tree.leaves(program)) == sites
     numbers = jax.tree.map(lambda site: site.numbers, program)
-    _, outputs = loops.run(program, lambda kind, done, number: (done + 1, (number, done)), 0, numbers, unroll=2)
-    for kind, (own, among_all) in loops.by_kind(program, outputs).items():
+    _, outputs = scan.run_program(program, lambda kind, done, number: (done + 1, (number, done)), 0, numbers, unroll=2)
+    for kind, (own, among_all) in scan.by_kind(program, outputs).items():
         assert own.tolist() == list(range(order.count(kind)))
         assert among_all.tolist() == [n for n, each in enumerate(order) if each == kind]
 

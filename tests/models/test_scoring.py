@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.models.layers.scoring import score_labels
+from trainer.models.layers.vocabulary import score_labels
 from trainer.tokens.scores import TokenScores
 
 SHAPE, VOCAB = (2, 13), 11

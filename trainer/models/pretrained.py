@@ -25,9 +25,7 @@ from trainer.hf.checkpoint import STORED_AS, is_fp8
 from trainer.hf.loading import FromPretrained
 from trainer.hf.weight_names import DOWN, ROWS, WeightNames, is_adapter, is_trained_adapter
 from trainer.models.hooks import INITIAL_WEIGHTS, ModelHooks
-from trainer.models.layers.lora import Lora
-from trainer.models.layers.quantizing import quantize
-from trainer.models.layers.weights import Weight, weights_in
+from trainer.models.layers.weights import Lora, Weight, quantize, weights_in
 from trainer.system import console, files
 from trainer.tokens.spec import TokenSpec, spec_of
 

@@ -18,9 +18,8 @@ from jax.typing import DTypeLike
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.states import State
 from trainer.models.kernels import Heads, Sinks
+from trainer.models.kernels.arithmetic import capped, product
 from trainer.models.kernels.plain_attention import MASKED
-from trainer.models.kernels.products import product
-from trainer.models.kernels.soft_cap import capped
 from trainer.system import devices
 from trainer.tokens.mask import Tokens
 

@@ -24,7 +24,7 @@ from trainer.models.decoder.self_attention import attention_kernel
 from trainer.models.decoder.stack import SHARDING_RULES, DecoderStack, StackOutput
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import Embed, Hidden, ShardingRule
-from trainer.models.layers.logits import LazyLogits
+from trainer.models.layers.vocabulary import LazyLogits
 from trainer.models.pretrained import Pretrained
 from trainer.sampling.prompt import TokenPrompt
 from trainer.sampling.sampler import Detokenizer, Sampler

@@ -14,10 +14,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from trainer.models.kernels import Heads, Sinks
+from trainer.models.kernels.arithmetic import before_cap, capped, product, sink_gradient, with_sinks
 from trainer.models.kernels.plain_attention import ATTENDED, FLOOR, MASKED
-from trainer.models.kernels.products import product
-from trainer.models.kernels.sinks import sink_gradient, with_sinks
-from trainer.models.kernels.soft_cap import before_cap, capped
 from trainer.tokens.mask import CausalMask, Tokens, distance, in_blocks, visits
 
 Carry = TypeVar("Carry")

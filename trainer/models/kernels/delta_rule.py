@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from trainer.models.kernels.products import product
+from trainer.models.kernels.arithmetic import product
 from trainer.system import placement
 from trainer.system.placement import Axes
 from trainer.tokens import ancestry

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pallas_triton
 
-from trainer.models.kernels.products import dot
+from trainer.models.kernels.arithmetic import dot
 from trainer.system import devices
 
 

@@ -10,9 +10,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from trainer.models.kernels import Heads, Sinks
-from trainer.models.kernels.products import product
-from trainer.models.kernels.sinks import with_sinks
-from trainer.models.kernels.soft_cap import capped
+from trainer.models.kernels.arithmetic import capped, product, with_sinks
 from trainer.tokens.mask import CausalMask, Tokens, distance, in_blocks
 
 ATTENDED = "attended"

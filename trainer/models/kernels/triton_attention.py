@@ -20,10 +20,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from trainer.models.kernels import Heads, Sinks
+from trainer.models.kernels.arithmetic import before_cap, capped, dot, sink_gradient, with_sinks
 from trainer.models.kernels.plain_attention import ATTENDED, FLOOR, MASKED
-from trainer.models.kernels.products import dot
-from trainer.models.kernels.sinks import sink_gradient, with_sinks
-from trainer.models.kernels.soft_cap import before_cap, capped
 from trainer.system import devices
 from trainer.tokens.mask import CausalMask, Tokens, distance, pad_rows, visits
 

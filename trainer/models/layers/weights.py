@@ -1,20 +1,23 @@
-"""The kinds of weight that a layer can have. Each kind knows how to compute with itself, and how to merge itself.
+"""The kinds of weight that a layer can have, and which layers LoRA and quantization give them to.
 
-In the parameter tree, a weight is an array named `weight` or `embedding`, and the leaves that lie beside it in the
-same module decide its kind. To add a kind, subclass `Weight` and recognize its leaves in `weight_of`.
-The array itself may be quantized, under any kind.
+Each kind knows how to compute with itself, and how to merge itself. In the parameter tree, a weight is an array named
+`weight` or `embedding`, and the leaves that lie beside it in the same module decide its kind. To add a kind, subclass
+`Weight` and recognize its leaves in `weight_of`. The array itself may be quantized, under any kind.
 """
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from trainer.core.quantized import LazyArray, is_lazy, values_of
-from trainer.hf.weight_names import DOWN, ROW_IDS, ROWS, SCALE, UP, is_adapter
-from trainer.models.kernels.products import times_transposed
+from trainer.core import trees
+from trainer.core.quantized import LazyArray, Quantized, is_lazy, values_of
+from trainer.errors import ConfigError, suggest
+from trainer.hf.weight_names import DOWN, ROW_IDS, ROWS, SCALE, UP, WeightNames, is_adapter
+from trainer.models.kernels.arithmetic import times_transposed
 
 Held = jax.Array | LazyArray
 Params = dict[str, "Params | Held"]
@@ -120,3 +123,78 @@ def _product(x: jax.Array, weight: jax.Array, head_size: int | None = None) -> j
     # This is one matrix product, because the CPU compiler has faster kernels for that and for its gradients.
     weight = weight if head_size is None else weight.reshape(-1, head_size, weight.shape[-1])
     return times_transposed(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lora:
+    """What LoRA trains in a model.
+
+    Attributes:
+        rank: The rank of each linear layer's update.
+        scale: The factor of that update.
+        targets: The ends of the layers' names, or shell-style patterns. None means every linear layer but the heads.
+        token_ids: The tokens whose vectors are trained.
+        tables: The paths of the tables in which those vectors are trained.
+    """
+
+    rank: int
+    scale: float
+    targets: Sequence[str] | None
+    token_ids: tuple[int, ...]
+    tables: Sequence[str]
+
+    def add_to(self, params: Mapping[str, jax.Array], names: WeightNames, key: jax.Array) -> dict[str, jax.Array]:
+        """Returns the flat parameters with new adapters, which change nothing until they are trained."""
+        added = {
+            layer: LoraWeight.new_leaves(params[f"{layer}.weight"], self.rank, self.scale, jax.random.fold_in(key, n))
+            for n, layer in enumerate(self._layers(params, names))
+        }
+        if self.token_ids:
+            for path in self.tables:
+                added[path.removesuffix(".embedding")] = TableWithNewRows.new_leaves(params[path], self.token_ids)
+        return {**params, **trees.flatten(added)}
+
+    def _layers(self, params: Mapping[str, jax.Array], names: WeightNames) -> list[str]:
+        linear = {
+            path.removesuffix(".weight"): names.first_name(path).removesuffix(".weight")
+            for path, leaf in sorted(params.items())
+            if path.endswith(".weight") and leaf.ndim == names.stacked_axes(path) + 2 and not names.is_head(path)
+        }
+        if self.targets is None:
+            return [layer for layer in linear if not trees.matches(layer, names.no_lora)]
+        chosen: set[str] = set()
+        for target in self.targets:
+            patterns = [target, f"*.{target}"]
+            found = {layer for layer, name in linear.items() if any(trees.matches(n, patterns) for n in (layer, name))}
+            if not found:
+                choices = sorted({name.rpartition(".")[2] for name in linear.values()})
+                raise ConfigError(
+                    f"model.lora_targets: no linear layer is named {target!r}. {suggest(target, choices)}"
+                )
+            chosen |= found
+        return sorted(chosen)
+
+
+_COLUMN_MULTIPLE = 8  # With other widths, the scales would take as much memory as NF4 saves.
+
+
+def quantize(
+    params: Mapping[str, jax.Array], format: str, names: WeightNames, is_trained: Callable[[str], bool]
+) -> dict[str, Held]:
+    """Returns the flat parameters with the matrices of linear layers and of experts quantized.
+
+    As in bitsandbytes, token tables, routers, convolutions, norms and biases stay as they are.
+    """
+
+    def is_chosen(path: str, leaf: jax.Array) -> bool:
+        *modules, name = path.split(".")
+        is_matrix = leaf.ndim - names.stacked_axes(path) == 2 and (name == "weight" or "experts" in modules)
+        return is_matrix and leaf.shape[-1] % _COLUMN_MULTIPLE == 0 and not (is_adapter(path) or is_trained(path))
+
+    chosen = {path: Quantized.of(leaf, format) for path, leaf in params.items() if is_chosen(path, leaf)}
+    if not chosen:
+        raise ConfigError(
+            "model.quantize finds nothing to quantize. It applies to experts and to trainer.models.layers.Linear "
+            f"layers that are no head, and whose number of inputs is a multiple of {_COLUMN_MULTIPLE}."
+        )
+    return {**params, **chosen}

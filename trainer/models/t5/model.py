@@ -13,7 +13,7 @@ from trainer.hf import base_model
 from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.model import DecoderOutput
 from trainer.models.layers.basic import Embed, ShardingRule, linear_rules
-from trainer.models.layers.scoring import score_labels
+from trainer.models.layers.vocabulary import score_labels
 from trainer.models.layers.weights import Weight
 from trainer.models.pretrained import Pretrained
 from trainer.models.t5.stack import T5Shape, T5Stack, Visible
