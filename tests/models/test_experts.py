@@ -9,7 +9,7 @@ from tests.decoding import load, pack
 from trainer.models import Decoder
 from trainer.models.decoder.architecture import Mixture
 from trainer.models.decoder.cache import empty_cache
-from trainer.models.decoder.experts import Experts
+from trainer.models.decoder.feed_forward import Experts
 from trainer.system import devices
 
 EXPERTS, TOKENS, WIDTH, INNER = 8, 160, 32, 48

@@ -1,17 +1,31 @@
 """The half of a layer that works on each token alone: an MLP, a mixture of experts, or both.
 
+Experts never drop a token, so none affects another's result. Whatever the checkpoint's layout, their parameters have
+Mixtral's names: `w1` is the gate's projection, `w3` goes up and `w2` goes down.
+
 Shapes: R rows of W tokens, D width, E experts, k choices per token.
 """
+
+import functools
+from collections.abc import Mapping
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
-from trainer.models.decoder import remat
+from trainer.core import trees
+from trainer.core.quantized import LazyArray, is_lazy, values_of
+from trainer.models.decoder import costs
 from trainer.models.decoder.architecture import Architecture, Mixture
-from trainer.models.decoder.experts import Experts
+from trainer.models.kernels import choice
 from trainer.models.layers.basic import Hidden, Linear, activation, parameter
+from trainer.models.layers.weights import Held, Params
+from trainer.system import placement
+
+_TILE_SIZES = (128, 64, 32, 16)
 
 
 def feed_forward(arch: Architecture, x: Hidden, residual: Hidden) -> tuple[Hidden, jax.Array | None]:
@@ -42,9 +56,9 @@ class Mlp(nn.Module):
         else:
             up = Linear(arch.mlp_width, arch.mlp_bias, name="up_proj")(x)
             gate = Linear(arch.mlp_width, arch.mlp_bias, name="gate_proj")(x) if arch.gated_mlp else None
-        up = checkpoint_name(up, remat.UP)
-        inner = activate(up) if gate is None else up * activate(checkpoint_name(gate, remat.GATE))
-        return checkpoint_name(Linear(arch.width, arch.mlp_bias, name="down_proj")(inner), remat.DOWN)
+        up = checkpoint_name(up, costs.UP)
+        inner = activate(up) if gate is None else up * activate(checkpoint_name(gate, costs.GATE))
+        return checkpoint_name(Linear(arch.width, arch.mlp_bias, name="down_proj")(inner), costs.DOWN)
 
 
 class MixtureOfExperts(nn.Module):
@@ -96,3 +110,118 @@ def _choose(mixture: Mixture, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     if mixture.shares_sum_to_one:
         return choices, jax.nn.softmax(top_logits)
     return choices, jnp.exp(top_logits - jax.nn.logsumexp(logits, -1, keepdims=True))
+
+
+def experts_kernel(mixture: Mixture, width: int, dtype: DTypeLike) -> str:
+    """Chooses the grouped product for one device's share of the experts' inner size."""
+    shares = placement.size_of(placement.dividing(("tp",), mixture.width))
+    return choice.grouped_product(dtype, width, mixture.width // shares)
+
+
+class Experts(nn.Module):
+    mixture: Mixture
+    activation: str
+
+    @nn.compact
+    def __call__(self, x: Hidden, choices: jax.Array, shares: jax.Array) -> Hidden:
+        """Applies each token's chosen experts [R, W, k] to it, and sums their outputs with these shares [R, W, k]."""
+        count, inner, width = self.mixture.count, self.mixture.width, x.shape[-1]
+        whole, tp = PartitionSpec(), placement.dividing(("tp",), inner) or None
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("w1", "w3"), (count, inner, width))
+        shapes["w2"] = (count, width, inner)
+        splits = {"w1": PartitionSpec(None, tp), "w3": PartitionSpec(None, tp), "w2": PartitionSpec(None, None, tp)}
+        if self.mixture.biased:
+            shapes |= dict.fromkeys(("b1", "b3"), (count, inner))
+            splits |= dict.fromkeys(("b1", "b3"), PartitionSpec(None, tp))
+        weights: dict[str, jax.Array | _InStack]
+        weights = {name: parameter(self, name, shape).astype(x.dtype) for name, shape in shapes.items()}
+
+        kernel = "loops" if self.is_initializing() else experts_kernel(self.mixture, width, x.dtype)
+        if kernel != "ragged" and not placement.open_axes():  # On a GPU, `ragged` would run every layer's experts.
+            weights |= {name: held for name, held in self.variables["params"].items() if isinstance(held, _InStack)}
+        mlps = functools.partial(self._mlps, kernel)
+        run = placement.per_device(mlps, placement.open_axes(), (whole, whole, splits), PartitionSpec(tp))
+        outputs = checkpoint_name(run(x, choices, weights).sum(0), costs.DOWN)
+        if self.mixture.biased:
+            outputs += _rows_of(parameter(self, "b2", (count, width)).astype(x.dtype), choices)
+        return (outputs * shares[..., None]).sum(-2).astype(x.dtype)
+
+    @nn.nowrap
+    def _mlps(
+        self, kernel: str, x: Hidden, choices: jax.Array, weights: Mapping[str, "jax.Array | _InStack"]
+    ) -> jax.Array:
+        """Returns one device's part of each chosen expert's output, [1, R, W, k, D]."""
+        count = self.mixture.count
+        # A tile is at most half of an expert's fair share, so that padding adds a quarter on average.
+        fitting = (size for size in _TILE_SIZES if size <= choices.size // (2 * count))
+        tile = 1 if kernel == "ragged" else next(fitting, _TILE_SIZES[-1])
+        slots, sizes = _grouped(choices, count, tile)
+        most_rows = (choices.size + min(count, choices.size) * (tile - 1)) // tile * tile
+        rows = jnp.zeros((most_rows, x.shape[-1]), x.dtype).at[slots].set(x[..., None, :], unique_indices=True)
+
+        def project(rows: jax.Array, name: str) -> jax.Array:
+            matrices = weights[name]
+            groups = matrices.as_groups(sizes) if isinstance(matrices, _InStack) else (matrices, sizes)
+            return choice.grouped_function(kernel)(rows, *groups, tile)
+
+        gate, up = checkpoint_name(project(rows, "w1"), costs.GATE), checkpoint_name(project(rows, "w3"), costs.UP)
+        if self.mixture.biased:
+            owners = (jnp.arange(most_rows)[:, None] >= sizes.cumsum()).sum(-1)
+            gate += _rows_of(values_of(weights["b1"]), owners)
+            up += _rows_of(values_of(weights["b3"]), owners)
+        return project(self._gated(gate, up), "w2").at[slots].get(unique_indices=True)[None]
+
+    @nn.nowrap
+    def _gated(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        if self.mixture.clamped_swiglu is None:
+            return activation(self.activation)(gate) * up
+        gain, limit = self.mixture.clamped_swiglu
+        gate = gate.clip(max=limit)
+        return gate * jax.nn.sigmoid(gain * gate) * (up.clip(-limit, limit) + 1)
+
+
+def _grouped(choices: jax.Array, count: int, tile: int) -> tuple[jax.Array, jax.Array]:
+    """Groups the choices by expert, padded to whole tiles. Returns the row of each choice, and the groups' sizes."""
+    assigned = choices.ravel()
+    seen = jax.nn.one_hot(assigned, count, dtype=jnp.int32).cumsum(0)
+    sizes = seen[-1] + -seen[-1] % tile
+    slots = (sizes.cumsum() - sizes)[assigned] + seen[jnp.arange(len(assigned)), assigned] - 1
+    return slots.reshape(choices.shape), sizes
+
+
+def _rows_of(biases: jax.Array, experts: jax.Array) -> jax.Array:
+    """Looks up biases with a product. The gradient of indexing would add up thousands of terms in 16 bits."""
+    return jax.nn.one_hot(experts, len(biases), dtype=biases.dtype) @ biases
+
+
+class _InStack(LazyArray):
+    """One layer's experts, as the stack [layers, E, ...] of all layers and the layer's number."""
+
+    stack: jax.Array
+    layer: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack.shape[1:]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.stack.dtype
+
+    def values(self) -> jax.Array:
+        return self.stack[self.layer]
+
+    def as_groups(self, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the experts of all layers, and the sizes of their groups, which are empty in the other layers."""
+        all_sizes = jnp.zeros(self.stack.shape[:2], sizes.dtype).at[self.layer].set(sizes)
+        return self.stack.reshape(-1, *self.shape[1:]), all_sizes.ravel()
+
+
+def with_experts_in_place(weights: Params, stacks: Params, layer: jax.Array) -> Params:
+    """Points a layer's experts to their stacks, for sampling. A slice would copy them all for every token."""
+
+    def replace(path: jax.tree_util.KeyPath, weight: Held, stack: jax.Array) -> Held:
+        is_matrix = trees.matches(trees.path_name(path), ["*experts.w[123]"])
+        return _InStack(stack, layer) if is_matrix and not is_lazy(weight) else weight
+
+    return jax.tree.map_with_path(replace, weights, stacks, is_leaf=is_lazy)

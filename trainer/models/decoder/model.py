@@ -15,12 +15,12 @@ from trainer.errors import ConfigError, DataError, ModelError, suggest
 from trainer.hf import hub
 from trainer.hf.weight_names import WeightNames
 from trainer.losses.base import Loss
-from trainer.models.decoder import remat, work
+from trainer.models.decoder import costs
 from trainer.models.decoder.cache import Caches, empty_cache
-from trainer.models.decoder.experts import experts_kernel
 from trainer.models.decoder.families import FAMILIES, MULTIMODAL, Architecture, Family, architecture_of, family_of
 from trainer.models.decoder.families.multimodal import placeholder_ids
-from trainer.models.decoder.self_attention import attention_kernel
+from trainer.models.decoder.feed_forward import experts_kernel
+from trainer.models.decoder.layer import attention_kernel
 from trainer.models.decoder.stack import SHARDING_RULES, DecoderStack, StackOutput
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import Embed, Hidden, ShardingRule
@@ -134,7 +134,7 @@ class DecoderBase(Pretrained, kw_only=True):
         arch, shape = self.architecture, microbatch["segment_ids"].shape
         tokens = math.prod(shape) // math.prod(map(placement.size_of, placement.current().token_axes(shape)))
         kernels = dict.fromkeys(kernel for kind in arch.by_kind().values() for kernel in self._kernels(kind, dtype))
-        return [*kernels, remat.describe(arch, remat.kept(arch, self.remat, tokens, dtype, shape[1]))]
+        return [*kernels, costs.describe(arch, costs.kept(arch, self.remat, tokens, dtype, shape[1]))]
 
     def _kernels(self, arch: Architecture, dtype: str) -> list[str]:
         """Names the kernels that one kind of layer uses."""
@@ -314,7 +314,7 @@ class Decoder(LanguageModel, kw_only=True):
 
     def training_flops(self, microbatch: TokenBatch) -> float:
         trains_weights = not self.is_frozen("model.norm.weight")
-        return work.training_flops(self.architecture, microbatch, trains_weights=trains_weights)
+        return costs.training_flops(self.architecture, microbatch, trains_weights=trains_weights)
 
     def output_table(self) -> jax.Array:
         return (self.lm_head or self.model.embed_tokens).weight

@@ -11,11 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from trainer.models.decoder import remat
-from trainer.models.decoder.architecture import Architecture
-from trainer.models.decoder.cache import CacheView
-from trainer.models.decoder.mixers import DeltaNet, ShortConv
-from trainer.models.decoder.states import State
+from trainer.models.decoder import costs
+from trainer.models.decoder.architecture import Architecture, DeltaNet, ShortConv
+from trainer.models.decoder.cache import CacheView, State
 from trainer.models.kernels import delta_rule
 from trainer.models.layers.basic import Hidden, Linear, RMSNorm, activation, parameter
 from trainer.system import placement
@@ -87,11 +85,11 @@ class GatedConv(nn.Module):
     @nn.compact
     def __call__(self, x: Hidden, lineage: Lineage, cached: CacheView[State] | None) -> tuple[Hidden, State | None]:
         sizes = self.sizes
-        projected = checkpoint_name(Linear(sizes.projected, sizes.bias, name="in_proj")(x), remat.HEADS)
+        projected = checkpoint_name(Linear(sizes.projected, sizes.bias, name="in_proj")(x), costs.HEADS)
         in_gate, out_gate, y = jnp.split(projected, 3, axis=-1)
         y, recent = CausalConv(sizes.bias, self.sequence_axes, name="conv")(in_gate * y, lineage, cached)
         mixed = Linear(self.architecture.width, sizes.bias, name="out_proj")(out_gate * y)
-        return checkpoint_name(mixed, remat.MIXED), _updated(lineage, cached, recent, None)
+        return checkpoint_name(mixed, costs.MIXED), _updated(lineage, cached, recent, None)
 
 
 class GatedDeltaNet(nn.Module):
@@ -102,7 +100,7 @@ class GatedDeltaNet(nn.Module):
     @nn.compact
     def __call__(self, x: Hidden, lineage: Lineage, cached: CacheView[State] | None) -> tuple[Hidden, State | None]:
         arch = self.architecture
-        y, gate, rate, interval = (checkpoint_name(part, remat.HEADS) for part in self._project(x))
+        y, gate, rate, interval = (checkpoint_name(part, costs.HEADS) for part in self._project(x))
         y, recent = CausalConv(False, self.sequence_axes, name="conv1d")(y, lineage, cached)
         inputs = self._inputs(activation(arch.activation)(y), rate.astype(jnp.float32), interval.astype(jnp.float32))
         if cached is None:
@@ -114,7 +112,7 @@ class GatedDeltaNet(nn.Module):
             y, memory = delta_rule.over_rows(inputs, lineage.tokens, _ends(lineage, cached))
         y = RMSNorm(arch.epsilon, name="norm")(y).reshape(gate.shape) * jax.nn.silu(gate)
         mixed = Linear(arch.width, False, name="out_proj")(y)
-        return checkpoint_name(mixed, remat.MIXED), _updated(lineage, cached, recent, memory)
+        return checkpoint_name(mixed, costs.MIXED), _updated(lineage, cached, recent, memory)
 
     @nn.nowrap
     def _project(self, x: Hidden) -> list[jax.Array]:

@@ -18,13 +18,12 @@ from jax.sharding import PartitionSpec
 
 from trainer.core import trees
 from trainer.core.trees import Tree
-from trainer.models.decoder import remat
+from trainer.models.decoder import costs
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.cache import Cache, Caches, CacheView, precision_of, views_of
-from trainer.models.decoder.experts import with_experts_in_place
-from trainer.models.decoder.layer import Layer, LayerOutput
+from trainer.models.decoder.feed_forward import with_experts_in_place
+from trainer.models.decoder.layer import Layer, LayerOutput, View, attention_kernel
 from trainer.models.decoder.recurrent import Lineage
-from trainer.models.decoder.self_attention import View, attention_kernel
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import Embed, Hidden, Linear, linear_rules
 from trainer.models.layers.rope import Rope
@@ -244,7 +243,7 @@ class _LayerLoop:
         mask = CausalMask.between(tokens, whole_rows).replace(looks_ahead=architecture.two_way_id is not None)
         weights = jax.tree.map(Shards.own, self.shards, spread_weights)
 
-        kept = remat.kept(architecture, self.remat, tokens.place.size, x.dtype, whole_rows.place.shape[1])
+        kept = costs.kept(architecture, self.remat, tokens.place.size, x.dtype, whole_rows.place.shape[1])
         policy = jax.checkpoint_policies.save_only_these_names(*kept)
         unroll = min(self.unroll, architecture.depth)
         # A loop prevents CSE by itself, so the barrier is needed only if some layers may lie outside one.

@@ -7,8 +7,7 @@ from typing import Any
 from trainer.errors import ModelError
 from trainer.hf.checkpoint import Fused
 from trainer.hf.weight_names import WeightNames
-from trainer.models.decoder.architecture import Architecture, Kind
-from trainer.models.decoder.mixers import Mixer
+from trainer.models.decoder.architecture import Architecture, Kind, Mixer
 from trainer.models.layers.basic import activation
 from trainer.models.layers.rope import Rope
 from trainer.models.pretrained import HfConfig

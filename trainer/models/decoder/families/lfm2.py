@@ -3,9 +3,8 @@
 import dataclasses
 import math
 
-from trainer.models.decoder.architecture import Architecture
+from trainer.models.decoder.architecture import Architecture, ShortConv
 from trainer.models.decoder.families.base import LLAMA_NAMES, Family, hybrid_kinds, llama_like
-from trainer.models.decoder.mixers import ShortConv
 from trainer.models.pretrained import HfConfig
 
 _LFM2_NAMES = dataclasses.replace(

@@ -4,9 +4,8 @@ import dataclasses
 from typing import Any
 
 from trainer.errors import ModelError
-from trainer.models.decoder.architecture import Architecture, Mixture
+from trainer.models.decoder.architecture import Architecture, DeltaNet, Mixture
 from trainer.models.decoder.families.base import LLAMA_NAMES, Family, biases, hybrid_kinds, llama_like, with_experts
-from trainer.models.decoder.mixers import DeltaNet
 from trainer.models.pretrained import HfConfig
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.decoding import load, pack, random_pairs
 from tests.toy import ROOT, assert_close
 from trainer.models import Decoder
-from trainer.models.decoder import remat
+from trainer.models.decoder import costs
 from trainer.system import devices, placement
 
 EVERYTHING = ("attended", "heads", "mixed", "up", "gate")
@@ -19,7 +19,7 @@ def kept_by_8b(spare_gb, setting=None, frozen_share=0.0):
     here = placement.Placement(spare_bytes=spare_gb and spare_gb * 1e9, frozen_share=frozen_share)
     with pytest.MonkeyPatch.context() as patch, placement.using(here):
         patch.setattr(devices, "current", lambda: gpu)
-        return remat.kept(
+        return costs.kept(
             Decoder(pretrained=str(ROOT / "experiments/plans/8b")).architecture, setting, 4096, "bfloat16", 4096
         )
 
