@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.families.gemma4 import SMALL
+from tests.families.gemma import SMALL
 from trainer.errors import ModelError
 from trainer.models import Decoder
 from trainer.models.decoder.cache import empty_cache

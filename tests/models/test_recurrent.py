@@ -11,8 +11,8 @@ import pytest
 import trainer
 from tests.decoding import logits_of, pack, shapes_of
 from tests.families.base import VOCAB
-from tests.families.lfm2 import LFM2
-from tests.families.qwen3_5 import NEXT, QWEN3_5
+from tests.families.llama import LFM2
+from tests.families.qwen import NEXT, QWEN3_5
 from tests.scoring import use_devices
 from trainer.core import trees
 from trainer.errors import ModelError

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.families.gemma4 import SMALL
+from tests.families.gemma import SMALL
 from tests.tiny import tiny_tokenizer
 from tests.toy import train_config, write_pairs
 from trainer.hf.checkpoint import list_tensors

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.decoding import load, logits_of
-from tests.families.qwen3_5 import QWEN3_5
+from tests.families.qwen import QWEN3_5
 from tests.parity.decoders import IDS, make, reload, their_logits
 from tests.tiny import tiny_tokenizer
 from tests.toy import tiny_dpo, train_config

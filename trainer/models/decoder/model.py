@@ -17,8 +17,15 @@ from trainer.hf.weight_names import WeightNames
 from trainer.losses.base import Loss
 from trainer.models.decoder import costs
 from trainer.models.decoder.cache import Caches, empty_cache
-from trainer.models.decoder.families import FAMILIES, MULTIMODAL, Architecture, Family, architecture_of, family_of
-from trainer.models.decoder.families.multimodal import placeholder_ids
+from trainer.models.decoder.families import (
+    FAMILIES,
+    MULTIMODAL,
+    Architecture,
+    Family,
+    architecture_of,
+    family_of,
+    placeholder_ids,
+)
 from trainer.models.decoder.feed_forward import experts_kernel
 from trainer.models.decoder.layer import attention_kernel
 from trainer.models.decoder.stack import SHARDING_RULES, DecoderStack, StackOutput
