@@ -10,7 +10,7 @@ from trainer.models.encoder.heads import SequenceClassifier, SpanPredictor, Toke
 from trainer.models.layers.vocabulary import LazyLogits
 from trainer.models.nnx import Nnx
 from trainer.models.pretrained import Pretrained
-from trainer.models.t5.model import T5
+from trainer.models.t5 import T5
 from trainer.models.vlm.model import VisionLanguageModel
 from trainer.sampling.sampler import Completion, Sampler, generate
 from trainer.sampling.settings import SamplingSettings

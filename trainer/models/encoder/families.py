@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from trainer.errors import ModelError
-from trainer.models.encoder.modernbert import ModernBertShape, ModernBertStack, prediction_head
-from trainer.models.encoder.stack import EncoderShape, EncoderStack
+from trainer.models.encoder.stack import EncoderShape, EncoderStack, ModernBertShape, ModernBertStack, prediction_head
 from trainer.models.layers import Linear
 from trainer.models.layers.rope import Rope
 from trainer.models.pretrained import HfConfig
