@@ -20,7 +20,7 @@ def main():
 
     def recording_decode(self, *inputs):
         calls.append(decode.lower(self, *inputs) if not calls else None)
-        caches = [inputs[1].keys, inputs[2].keys]
+        caches = [inputs[1][""].keys, inputs[2][""].keys]
         found["cache_shares"] = [cache.addressable_shards[0].data.size / cache.size for cache in caches]
         return decode(self, *inputs)
 

@@ -65,7 +65,7 @@ def test_prompts_are_computed_once_slots_are_refilled_and_nothing_is_compiled_ag
     def counting_decode(program, params, prompts, cache, slots, *others):
         new_cache, new_slots = decode(program, params, prompts, cache, slots, *others)
         steps.append((new_slots.count - slots.count).max())
-        assert cache.keys.is_deleted()
+        assert cache[""].keys.is_deleted()
         return new_cache, new_slots
 
     monkeypatch.setattr(Program, "prefill", counting_prefill)
