@@ -27,8 +27,6 @@ from trainer.models.pretrained import Pretrained
 from trainer.system import console
 from trainer.tokens.batch import TokenBatch, same_example
 
-__all__ = ["T5"]
-
 _RENAMES = {
     r"\.position_bias\.": ".block.0.layer.0.SelfAttention.relative_attention_bias.",
     r"\.self_attention\.": ".layer.0.SelfAttention.",

@@ -40,8 +40,6 @@ from trainer.tokens.batch import TokenBatch, plain_batch
 from trainer.tokens.scores import TokenScores
 from trainer.tokens.spec import TokenSpec
 
-__all__ = ["Decoder", "DecoderOutput"]
-
 _NEW_MODEL_SIZES = {"vocab_size": 384, "width": 128, "depth": 4, "heads": 4, "top_k": 2}
 _SIZE_FIELDS = (*_NEW_MODEL_SIZES, "key_heads", "mlp_width", "num_experts")
 
@@ -94,18 +92,13 @@ class DecoderBase(Pretrained, kw_only=True):
         """The sizes and settings that decide what the decoder computes."""
         return dataclasses.replace(architecture_of(self.config.get_text_config()), tied_embeddings=self._is_tied())
 
-    @property
-    def max_positions(self) -> int | None:
-        """The longest sequence that the model can compute, if its positions are learned."""
-        return self.architecture.max_positions
-
     def check_length(self, length: int) -> None:
         """Raises a `ModelError` if the model has too few positions for a sequence of this length."""
-        if (limit := self.max_positions) is not None and length > limit:
+        if (limit := self.architecture.max_positions) is not None and length > limit:
             raise ModelError(f"{self.pretrained} has only {limit} positions, too few for {length} tokens.")
 
     def check_tokens(self, spec: TokenSpec) -> None:
-        spec.check_positions(self.max_positions, self.pretrained)
+        spec.check_positions(self.architecture.max_positions, self.pretrained)
         is_its_tokenizer = self.pretrained is not None and spec.tokenizer == self.pretrained
         if spec.vocab_size > (size := self.architecture.vocab_size) and not is_its_tokenizer:
             raise ConfigError(f"The tokenizer has {spec.vocab_size} tokens, but the model's vocab_size is {size}.")

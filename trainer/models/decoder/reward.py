@@ -15,8 +15,6 @@ from trainer.models.decoder.stack import DecoderStack
 from trainer.models.layers.basic import Linear
 from trainer.tokens.batch import TokenBatch, completion_mask
 
-__all__ = ["RewardModel", "RewardOutput"]
-
 
 class RewardOutput(struct.PyTreeNode):
     """What a `RewardModel` returns for R rows of W tokens, with E example slots in each row.

@@ -14,8 +14,6 @@ from trainer.models.layers import Linear
 from trainer.models.layers.rope import Rope
 from trainer.models.pretrained import HfConfig
 
-__all__ = ["ENCODER_FAMILIES", "SEQUENCES", "SPANS", "TOKENS", "EncoderFamily"]
-
 # The ends of the names of transformers' classes for each head.
 SEQUENCES, TOKENS, SPANS = "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"
 

@@ -23,8 +23,6 @@ from trainer.system import console, files
 from trainer.tokens.batch import TokenBatch, slot_mask
 from trainer.tokens.spec import TokenSpec
 
-__all__ = ["SequenceClassifier", "SpanPredictor", "TokenClassifier"]
-
 _PADDING_LOGIT = -1e4
 _SHARDING_RULES = linear_rules(
     split_outputs=("query", "key", "value", "qkv", "up"), split_inputs=("attention_output", "down")

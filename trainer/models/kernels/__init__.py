@@ -1,6 +1,6 @@
 """The ways of computing attention, the grouped product and the delta rule. `choice` finds a device's best."""
 
-from typing import Annotated, Protocol
+from typing import Annotated, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 
@@ -13,6 +13,8 @@ Sinks = Annotated[jax.Array, "heads"]
 PreparedMask = Tree
 """The arrays that one kernel needs of a mask. Only that kernel can read them."""
 
+Mask = TypeVar("Mask")
+
 
 class AttentionKernel(Protocol):
     """What each of the modules `*_attention` has."""
@@ -24,3 +26,21 @@ class AttentionKernel(Protocol):
         self, query: Heads, key: Heads, value: Heads, mask: PreparedMask, /, sinks: Sinks | None, cap: float | None
     ) -> Heads:
         """Takes scaled queries, float32 sinks and a soft cap for the scores. At padding the result is only finite."""
+
+
+class Inputs(NamedTuple):
+    """The arrays that a hand-written backward pass gives gradients to, each in its kernel's arrangement."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    sinks: jax.Array | None
+
+
+class Saved(NamedTuple, Generic[Mask]):
+    """What such a pass needs of the forward pass."""
+
+    inputs: Inputs
+    mask: Mask
+    output: jax.Array
+    logsumexp: jax.Array

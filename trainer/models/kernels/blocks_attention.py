@@ -3,45 +3,29 @@
 Its loops have run-time trip counts, and a GPU would wait for the host at each iteration.
 
 Shapes: R rows, W width, H query heads, K key heads, D head size, N blocks of B tokens, Q = B * H / K queries a block.
+The loops take queries [N, R, K, Q, D], keys and values [N, R, K, B, D], and sinks [1, 1, K, Q, 1].
 """
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from trainer.models.kernels import Heads, Sinks
+from trainer.models.kernels import Heads, Inputs, Saved, Sinks
 from trainer.models.kernels.arithmetic import before_cap, capped, product, sink_gradient, with_sinks
 from trainer.models.kernels.plain_attention import ATTENDED, FLOOR, MASKED
 from trainer.tokens.mask import CausalMask, Tokens, distance, in_blocks, visits
 
 Carry = TypeVar("Carry")
+_Prepared = tuple[CausalMask, jax.Array]  # The mask and the window.
 _Two = tuple[jax.Array, jax.Array]
 _Three = tuple[jax.Array, jax.Array, jax.Array]
 
 
-class _Inputs(NamedTuple):
-    query: jax.Array
-    """[N, R, K, Q, D]"""
-    key: jax.Array
-    """[N, R, K, B, D], like `value`."""
-    value: jax.Array
-    sinks: jax.Array | None
-    """[1, 1, K, Q, 1]"""
-
-
-class _Saved(NamedTuple):
-    inputs: _Inputs
-    mask: CausalMask
-    window: jax.Array
-    output: jax.Array
-    logsumexp: jax.Array
-
-
-def prepare(mask: CausalMask, window: int) -> tuple[CausalMask, jax.Array]:
+def prepare(mask: CausalMask, window: int) -> _Prepared:
     return mask, jnp.asarray(window)
 
 
@@ -49,20 +33,19 @@ def attend(
     query: Heads,
     key: Heads,
     value: Heads,
-    prepared: tuple[CausalMask, jax.Array],
+    prepared: _Prepared,
     sinks: Sinks | None = None,
     cap: float | None = None,
 ) -> Heads:
-    mask, window = prepared
     rows, width, heads, depth = query.shape
-    key_heads, size = key.shape[2], mask.block_size
+    key_heads, size = key.shape[2], prepared[0].block_size
     query, key, value = (
         in_blocks(x, size).swapaxes(2, 3).reshape(-1, rows, key_heads, size * x.shape[2] // key_heads, depth)
         for x in (query, key, value)
     )
     if sinks is not None:
         sinks = jnp.repeat(sinks, size).reshape(1, 1, key_heads, -1, 1)
-    output = _attend(cap, _Inputs(query, key, value, sinks), mask, window).reshape(-1, rows, heads, size, depth)
+    output = _attend(cap, Inputs(query, key, value, sinks), prepared).reshape(-1, rows, heads, size, depth)
     return output.transpose(1, 0, 3, 2, 4).reshape(rows, -1, heads, depth)[:, :width]
 
 
@@ -92,12 +75,13 @@ def fold_keys(
 
 # The loops have run-time trip counts, which JAX can't differentiate in reverse.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(cap: float | None, inputs: _Inputs, mask: CausalMask, window: jax.Array) -> jax.Array:
-    return _forward(cap, inputs, mask, window)[0]
+def _attend(cap: float | None, inputs: Inputs, prepared: _Prepared) -> jax.Array:
+    return _forward(cap, inputs, prepared)[0]
 
 
-def _forward(cap: float | None, inputs: _Inputs, mask: CausalMask, window: jax.Array) -> tuple[jax.Array, _Saved]:
+def _forward(cap: float | None, inputs: Inputs, prepared: _Prepared) -> tuple[jax.Array, Saved[_Prepared]]:
     query, key, value, sinks = inputs
+    mask, window = prepared
 
     def query_block(numbered: _Two) -> _Two:
         block, q = numbered
@@ -121,11 +105,12 @@ def _forward(cap: float | None, inputs: _Inputs, mask: CausalMask, window: jax.A
     if sinks is not None:
         output, logsumexp = with_sinks(output, logsumexp, sinks)
     output, logsumexp = checkpoint_name(output, ATTENDED), checkpoint_name(logsumexp, ATTENDED)
-    return output, _Saved(inputs, mask, window, output, logsumexp)
+    return output, Saved(inputs, prepared, output, logsumexp)
 
 
-def _backward(cap: float | None, saved: _Saved, d_output: jax.Array) -> tuple[_Inputs, None, None]:
+def _backward(cap: float | None, saved: Saved[_Prepared], d_output: jax.Array) -> tuple[Inputs, None]:
     query, key, value, sinks = saved.inputs
+    mask, window = saved.mask
     mean_d_weight = (d_output.astype(jnp.float32) * saved.output.astype(jnp.float32)).sum(-1, keepdims=True)
 
     def query_block(d_key_value: _Two, of_block: tuple[jax.Array, ...]) -> tuple[_Two, jax.Array]:
@@ -144,14 +129,14 @@ def _backward(cap: float | None, saved: _Saved, d_output: jax.Array) -> tuple[_I
             )
 
         start = (jnp.zeros(q.shape, jnp.float32), *d_key_value)
-        d_q, d_key, d_value = fold_keys(saved.mask, block, saved.window, step, start)
+        d_q, d_key, d_value = fold_keys(mask, block, window, step, start)
         return (d_key, d_value), d_q.astype(q.dtype)
 
     zeros = jnp.zeros(key.shape, jnp.float32)
     of_blocks = (jnp.arange(len(query)), query, d_output, saved.logsumexp, mean_d_weight)
     (d_key, d_value), d_query = jax.lax.scan(query_block, (zeros, zeros), of_blocks)
     d_sinks = None if sinks is None else sink_gradient(sinks, saved.logsumexp, mean_d_weight)
-    return _Inputs(d_query, d_key.astype(key.dtype), d_value.astype(value.dtype), d_sinks), None, None
+    return Inputs(d_query, d_key.astype(key.dtype), d_value.astype(value.dtype), d_sinks), None
 
 
 _attend.defvjp(_forward, _backward)

@@ -5,6 +5,7 @@ adds to what another program writes, so the results repeat bit for bit. Each pro
 visits the blocks that this block meets.
 
 Shapes: R rows, W tokens in a row, K key heads, G query heads for each of those, D head size, N blocks of B tokens.
+The kernels take queries [R, W, K, G, D], keys and values [R, W, K, 1, D], and sinks [1, 1, K, G].
 """
 
 import functools
@@ -19,7 +20,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from trainer.models.kernels import Heads, Sinks
+from trainer.models.kernels import Heads, Inputs, Saved, Sinks
 from trainer.models.kernels.arithmetic import before_cap, capped, dot, sink_gradient, with_sinks
 from trainer.models.kernels.plain_attention import ATTENDED, FLOOR, MASKED
 from trainer.system import devices
@@ -56,23 +57,6 @@ class Walks(NamedTuple):
     of_keys: Walk
 
 
-class _Inputs(NamedTuple):
-    query: jax.Array
-    """[R, W, K, G, D]"""
-    key: jax.Array
-    """[R, W, K, 1, D], like `value`."""
-    value: jax.Array
-    sinks: jax.Array | None
-    """[1, 1, K, G]"""
-
-
-class _Saved(NamedTuple):
-    inputs: _Inputs
-    walks: Walks
-    output: jax.Array
-    logsumexp: jax.Array
-
-
 def prepare(mask: CausalMask, window: int) -> Walks:
     size, needed, limit = mask.block_size, mask.nearest < window, jnp.full(1, window, jnp.int32)
     queries, keys = mask.queries.padded(size), mask.keys.padded(size)
@@ -98,16 +82,16 @@ def attend(
 
     if sinks is not None:
         sinks = sinks.reshape(1, 1, key_heads, -1)
-    output = _attend(cap, _Inputs(arranged(query), arranged(key), arranged(value), sinks), walks)
+    output = _attend(cap, Inputs(arranged(query), arranged(key), arranged(value), sinks), walks)
     return output.reshape(rows, -1, heads, padded_depth)[:, :width, :, :depth]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(cap: float | None, inputs: _Inputs, walks: Walks) -> jax.Array:
+def _attend(cap: float | None, inputs: Inputs, walks: Walks) -> jax.Array:
     return _forward(cap, inputs, walks)[0]
 
 
-def _forward(cap: float | None, inputs: _Inputs, walks: Walks) -> tuple[jax.Array, _Saved]:
+def _forward(cap: float | None, inputs: Inputs, walks: Walks) -> tuple[jax.Array, Saved[Walks]]:
     query, key, value, sinks = inputs
     per_query = jax.ShapeDtypeStruct(query.shape[:-1], jnp.float32)
     output, logsumexp = _launch(_output_kernel, cap, walks.of_queries, [query], [key, value], like=[query, per_query])
@@ -115,17 +99,17 @@ def _forward(cap: float | None, inputs: _Inputs, walks: Walks) -> tuple[jax.Arra
         output, logsumexp = with_sinks(output, logsumexp[..., None], sinks[..., None])
         logsumexp = logsumexp[..., 0]
     output, logsumexp = checkpoint_name(output, ATTENDED), checkpoint_name(logsumexp, ATTENDED)
-    return output, _Saved(inputs, walks, output, logsumexp)
+    return output, Saved(inputs, walks, output, logsumexp)
 
 
-def _backward(cap: float | None, saved: _Saved, d_output: jax.Array) -> tuple[_Inputs, None]:
+def _backward(cap: float | None, saved: Saved[Walks], d_output: jax.Array) -> tuple[Inputs, None]:
     query, key, value, sinks = saved.inputs
     mean_d_weight = (d_output.astype(jnp.float32) * saved.output.astype(jnp.float32)).sum(-1)
     per_query, per_key = [query, d_output, saved.logsumexp, mean_d_weight], [key, value]
-    (d_query,) = _launch(_query_gradient_kernel, cap, saved.walks.of_queries, per_query, per_key, like=[query])
-    d_key, d_value = _launch(_key_gradient_kernel, cap, saved.walks.of_keys, per_key, per_query, like=per_key)
+    (d_query,) = _launch(_query_gradient_kernel, cap, saved.mask.of_queries, per_query, per_key, like=[query])
+    d_key, d_value = _launch(_key_gradient_kernel, cap, saved.mask.of_keys, per_key, per_query, like=per_key)
     d_sinks = None if sinks is None else sink_gradient(sinks, saved.logsumexp, mean_d_weight)
-    return _Inputs(d_query, d_key, d_value, d_sinks), None
+    return Inputs(d_query, d_key, d_value, d_sinks), None
 
 
 _attend.defvjp(_forward, _backward)
@@ -199,8 +183,8 @@ def _output_kernel(cap: float | None, walk: Walk, held: _Refs, visited: _Refs, *
 
 
 def _query_gradient_kernel(cap: float | None, walk: Walk, held: _Refs, visited: _Refs, out: jax.Ref) -> None:
-    q, d_out, logsumexp, mean = (ref[...] for ref in held)
     queries, window = _read(walk.held, ...), walk.window[0]
+    q, d_out, logsumexp, mean = (ref[...] for ref in held)
 
     def step(number: jax.Array, d_q: jax.Array) -> jax.Array:
         block = _block(walk.order[number], len(q))
@@ -216,8 +200,8 @@ def _query_gradient_kernel(cap: float | None, walk: Walk, held: _Refs, visited: 
 
 def _key_gradient_kernel(cap: float | None, walk: Walk, held: _Refs, visited: _Refs, *out: jax.Ref) -> None:
     """Its scores have the keys first, so that no product takes a computed matrix transposed."""
-    k, v = (ref[...] for ref in held)
     keys, window, group = _read(walk.held, ...), walk.window[0], visited[0].shape[1]
+    k, v = (ref[...] for ref in held)
 
     def step(number: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         d_k, d_v = carry

@@ -16,8 +16,6 @@ from trainer.core.quantized import is_lazy, parameters_in, values_of
 from trainer.errors import ModelError, suggest
 from trainer.models.layers.weights import Held, Weight, weight_of
 
-__all__ = ["Embed", "LayerNorm", "Linear", "RMSNorm", "activation", "parameter"]
-
 Hidden = Annotated[jax.Array, "rows tokens features"]
 ShardingRule = tuple[str, PartitionSpec]
 

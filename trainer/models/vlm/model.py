@@ -22,8 +22,6 @@ from trainer.sampling.prompt import TokenPrompt
 from trainer.tokens.batch import TokenBatch
 from trainer.tokens.spec import TokenSpec
 
-__all__ = ["VisionLanguageModel"]
-
 _ENCODER = "vision_model"
 _EMBEDDING = "text_model.embed_tokens.embedding"
 _SHARDING_RULES = linear_rules(split_outputs=["fc1"], split_inputs=["fc2"])

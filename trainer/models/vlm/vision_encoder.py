@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -20,9 +20,8 @@ from trainer.errors import ModelError
 from trainer.models.layers import Embed, LayerNorm, Linear, RMSNorm, activation, dense_attention, parameter, stacked
 from trainer.models.pretrained import HfConfig
 
-__all__ = ["Connector", "PoolingConnector", "VisionArchitecture", "VisionEncoder", "map_tiles", "position_ids"]
-
 Leaves = dict[str, jax.Array]
+_Saved = tuple[Leaves, Leaves, jax.Array, jax.Array]
 Encode = Callable[[Leaves, jax.Array], jax.Array]
 
 _MOST_PATCHES_KEPT = 1024  # At 4,096, the attention weights of Gemma 3's encoder take 1 GB in each of 27 layers.
@@ -45,7 +44,7 @@ class VisionArchitecture:
     """A byte becomes `byte * pixel_scale - pixel_shift`, by channel."""
 
     @classmethod
-    def read(cls, config: HfConfig, processor: Mapping[str, Any], *, scales_positions: bool = True) -> Self:
+    def read(cls, config: HfConfig, processor: Mapping[str, Any], *, scales_positions: bool) -> Self:
         """Reads transformers' vision config and the image processor's settings."""
         if config.num_channels != 3:
             raise ModelError(f"The model's config sets num_channels={config.num_channels}; only RGB is implemented.")
@@ -207,20 +206,13 @@ def _encode_slots(encode: Encode, params: Leaves, tiles: jax.Array, count: jax.A
     return jax.lax.fori_loop(0, count, lambda slot, done: done.at[:, slot].set(encode(params, tiles[:, slot])), blank)
 
 
-class _Saved(NamedTuple):
-    trained: Leaves
-    frozen: Leaves
-    tiles: jax.Array
-    slots_used: jax.Array
-
-
 def _forward(
     encode: Encode, params: Mapping[str, CustomVJPPrimal], tiles: CustomVJPPrimal, count: CustomVJPPrimal
 ) -> tuple[jax.Array, _Saved]:
     trained = {path: leaf.value for path, leaf in params.items() if leaf.perturbed}
     frozen = {path: leaf.value for path, leaf in params.items() if not leaf.perturbed}
     encoded = _encode_slots(encode, frozen | trained, tiles.value, count.value)
-    return encoded, _Saved(trained, frozen, tiles.value, count.value)
+    return encoded, (trained, frozen, tiles.value, count.value)
 
 
 def _backward(

@@ -21,12 +21,11 @@ _PLACEHOLDERS = ("boi_token_id", "image_token_id", "video_token_id", "audio_toke
 class Multimodal:
     """One `model_type` with another family's model under `text_config`, and weights that a decoder leaves alone."""
 
-    language_model: str
-    """The transformers class with the language-model head."""
-    classifier: str | None
-    """The transformers class with a head for whole sequences, if it has one."""
+    class_prefix: str
+    """The start of the names of transformers' classes."""
     carried: tuple[str, ...]
     """The modules other than the text model, which an export copies."""
+    has_classifier: bool = False
 
     def around(self, text: Family) -> Family:
         """Returns the text model's family, with the names that its classes and tensors have in this checkpoint."""
@@ -37,7 +36,9 @@ class Multimodal:
             carried=(*text.names.carried, *self.carried),
             keeps_spelling=True,
         )
-        return dataclasses.replace(text, language_model=self.language_model, classifier=self.classifier, names=names)
+        language_model = f"{self.class_prefix}ForConditionalGeneration"
+        classifier = f"{self.class_prefix}ForSequenceClassification" if self.has_classifier else None
+        return dataclasses.replace(text, language_model=language_model, classifier=classifier, names=names)
 
 
 def placeholder_ids(config: HfConfig) -> list[int]:
@@ -45,18 +46,13 @@ def placeholder_ids(config: HfConfig) -> list[int]:
     return [token for name in _PLACEHOLDERS if (token := getattr(config, name, None)) is not None]
 
 
-def _named(prefix: str, *carried: str, has_classifier: bool = False) -> Multimodal:
-    classifier = f"{prefix}ForSequenceClassification" if has_classifier else None
-    return Multimodal(f"{prefix}ForConditionalGeneration", classifier, carried)
-
-
 MULTIMODAL = {
-    "gemma3": _named("Gemma3", "vision_tower", "multi_modal_projector", has_classifier=True),
-    "gemma4": _named("Gemma4", "vision_tower", "embed_vision", "audio_tower", "embed_audio"),
-    "gemma4_unified": _named("Gemma4Unified", "vision_embedder", "embed_vision", "embed_audio"),
-    "mistral3": _named("Mistral3", "vision_tower", "multi_modal_projector"),
-    "qwen3_5": _named("Qwen3_5", "visual", has_classifier=True),
-    "qwen3_5_moe": _named("Qwen3_5Moe", "visual"),
+    "gemma3": Multimodal("Gemma3", ("vision_tower", "multi_modal_projector"), has_classifier=True),
+    "gemma4": Multimodal("Gemma4", ("vision_tower", "embed_vision", "audio_tower", "embed_audio")),
+    "gemma4_unified": Multimodal("Gemma4Unified", ("vision_embedder", "embed_vision", "embed_audio")),
+    "mistral3": Multimodal("Mistral3", ("vision_tower", "multi_modal_projector")),
+    "qwen3_5": Multimodal("Qwen3_5", ("visual",), has_classifier=True),
+    "qwen3_5_moe": Multimodal("Qwen3_5Moe", ("visual",)),
 }
 
 
