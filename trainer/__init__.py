@@ -32,10 +32,9 @@ with epy.lazy_api_imports(globals()):
     from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
     from trainer.train.callbacks import Callback
     from trainer.train.evaluator import Evaluator
-    from trainer.train.guard import DynamicLossScale, StaticLossScale
     from trainer.train.rng import RngStream, RngStreams
     from trainer.train.sharding import ShardingStrategy
-    from trainer.train.state import TrainState
+    from trainer.train.state import DynamicLossScale, StaticLossScale, TrainState
     from trainer.train.step import TrainStep
     from trainer.train.trainer import Trainer
 

@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import math
+import signal
+import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self, SupportsInt
 
 import jax
 from etils import epath
@@ -13,7 +15,7 @@ from etils import epath
 from trainer.checkpoints.storage import can_retry_saves
 from trainer.core.microbatches import each_microbatch
 from trainer.data.feed import Batch, Launch, PendingBatch, as_saved
-from trainer.errors import ConfigError, Interrupted, TrainingError
+from trainer.errors import ConfigError, Interrupted, TrainingError, stop_signals
 from trainer.runs import export
 from trainer.runs.directory import RunDirectory
 from trainer.runs.history import History, read_rows
@@ -24,7 +26,6 @@ from trainer.train.interval import Interval, value_at
 from trainer.train.plan import Plan
 from trainer.train.prefetch import Placed, prefetched
 from trainer.train.saves import Saves
-from trainer.train.stopping import StopRequest
 from trainer.writers.base import ShowsStatus, Writer
 
 
@@ -337,3 +338,33 @@ def _opened(writer: Writer, directory: RunDirectory | None, step: int) -> Iterat
         raise
     finally:
         writer.close()
+
+
+class StopRequest:
+    """While active, it notes the first signal. A second Ctrl-C interrupts at once; a scheduler may repeat SIGTERM."""
+
+    def __init__(self) -> None:
+        self.signal_number: int | None = None
+        self._agreed: SupportsInt = 0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in stop_signals()}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def raise_if_requested(self) -> None:
+        """Every process raises at the same call, whichever of them got the signal."""
+        earlier, self._agreed = self._agreed, hosts.highest(self.signal_number or 0)
+        # The devices' answer is read one call later, so that waiting for it leaves them no idle time.
+        if number := int(self._agreed if isinstance(self._agreed, int) else earlier):
+            raise Interrupted(number)
+
+    def _note(self, number: int, frame: object) -> None:
+        if self.signal_number == number == signal.SIGINT:
+            raise Interrupted(number, forced=True)
+        self.signal_number = number

@@ -1,17 +1,101 @@
-"""What a step reads and writes."""
+"""What a step reads and writes: the weights, and the loss scale with its record of updates that were not finite."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
 from trainer.core import trees
 from trainer.core.context import FROZEN, Context
 from trainer.core.trees import Tree
-from trainer.train.guard import GuardState
+from trainer.errors import ConfigError
 
-__all__ = ["Context", "TrainState"]
+__all__ = ["Context", "DynamicLossScale", "StaticLossScale", "TrainState"]
+
+
+class GuardState(struct.PyTreeNode):
+    """The current loss scale, and counts of the updates that were finite, skipped and not finite."""
+
+    loss_scale: jax.Array
+    finite_in_a_row: jax.Array
+    skipped: jax.Array
+    nonfinite_in_a_row: jax.Array
+
+    @classmethod
+    def start(cls, loss_scale: float = 1.0) -> Self:
+        return cls(jnp.float32(loss_scale), jnp.int32(0), jnp.int32(0), jnp.int32(0))
+
+    def after(self, finite: jax.Array, skipped: jax.Array, scaler: "StaticLossScale") -> Self:
+        finite_in_a_row = jnp.where(finite, self.finite_in_a_row + 1, 0)
+        return self.replace(
+            loss_scale=scaler.next_scale(self.loss_scale, finite_in_a_row),
+            finite_in_a_row=finite_in_a_row,
+            skipped=self.skipped + skipped,
+            nonfinite_in_a_row=jnp.where(finite, 0, self.nonfinite_in_a_row + 1),
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StaticLossScale:
+    """Multiplies the loss by `scale` and divides the gradients by it, so that float16 keeps the small ones.
+
+    Attributes:
+        scale: A positive factor. A power of two changes no digits.
+
+    Example:
+        >>> trainer.TrainStep(precision="float16", loss_scale=trainer.StaticLossScale(scale=1024)).loss_scale.scale
+        1024
+    """
+
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.scale < float("inf"):
+            raise ConfigError(f"scale must be positive, not {self.scale}.")
+
+    def current(self, saved: jax.Array) -> jax.Array | float:
+        """Returns the scale of this update, given the one `saved` in the train state."""
+        return self.scale
+
+    def next_scale(self, scale: jax.Array, finite_in_a_row: jax.Array) -> jax.Array:
+        """Returns the scale of the next update.
+
+        Args:
+            scale: The scale of this update.
+            finite_in_a_row: The number of updates since the last overflow. It is 0 if this one overflowed.
+        """
+        return jnp.float32(self.scale)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DynamicLossScale(StaticLossScale):
+    """A loss scale that halves after an overflow, and doubles after many updates without one.
+
+    Attributes:
+        scale: The scale of the first update.
+        growth_interval: The number of finite updates in a row after which the scale doubles.
+
+    Example:
+        >>> float(trainer.DynamicLossScale().next_scale(scale=1024.0, finite_in_a_row=0))
+        512.0
+    """
+
+    scale: float = 2.0**15
+    growth_interval: int = 2000
+
+    def current(self, saved: jax.Array) -> jax.Array:
+        return saved
+
+    def next_scale(self, scale: jax.Array, finite_in_a_row: jax.Array) -> jax.Array:
+        grown = jnp.where(finite_in_a_row % self.growth_interval == 0, scale * 2, scale)
+        return jnp.clip(jnp.where(finite_in_a_row == 0, scale / 2, grown), 2.0**-14, 2.0**32)
+
+
+def default_loss_scale(dtype: str) -> StaticLossScale:
+    return DynamicLossScale() if dtype == "float16" else StaticLossScale()
 
 
 class TrainState(struct.PyTreeNode):

@@ -24,11 +24,10 @@ from trainer.train import updates
 from trainer.train.accumulate import accumulate, accumulate_in_replicas
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
 from trainer.train.computing import Precision, StepResult, compile_update, exact_products
-from trainer.train.guard import GuardState, StaticLossScale, default_loss_scale
 from trainer.train.placed_model import FrozenModels, PlacedModel, check_trainable
 from trainer.train.rng import RngStreams
 from trainer.train.sharding import ShardingStrategy
-from trainer.train.state import TrainState
+from trainer.train.state import GuardState, StaticLossScale, TrainState, default_loss_scale
 
 __all__ = ["TrainStep"]
 

@@ -38,14 +38,13 @@ from trainer.train.callbacks import Callback
 from trainer.train.computing import Precision, StepResult
 from trainer.train.datasets import Datasets
 from trainer.train.evaluator import BaseEvaluator, Evaluator
-from trainer.train.guard import StaticLossScale
 from trainer.train.loop import Run
 from trainer.train.plan import Plan, check_schedules_are_used
 from trainer.train.predicting import Predicting
 from trainer.train.results import Results, Step
 from trainer.train.rng import RngStreams
 from trainer.train.sharding import ShardingStrategy
-from trainer.train.state import TrainState
+from trainer.train.state import StaticLossScale, TrainState
 from trainer.train.step import TrainStep
 from trainer.writers import TensorBoard, Writer
 

@@ -14,9 +14,8 @@ from trainer.core import trees
 from trainer.core.context import Context
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError
-from trainer.train.guard import StaticLossScale
 from trainer.train.placed_model import check_patterns
-from trainer.train.state import TrainState
+from trainer.train.state import StaticLossScale, TrainState
 
 
 def guarded(
