@@ -16,8 +16,8 @@ from tests.tiny import tiny_llama, tiny_tokenizer
 from tests.toy import as_flags, assert_close, assert_same, column, logged, run, train_config, write_rows
 from trainer import config
 from trainer.errors import ConfigError, DataError
+from trainer.models.frozen import with_those_of_losses
 from trainer.system import devices
-from trainer.train.step import frozen_models_of
 
 ROWS = [
     {"messages": [{"role": "user", "content": f"{n} is" + " it" * (n % 4)}, {"role": "assistant", "content": answer}]}
@@ -156,7 +156,7 @@ def test_mistakes_are_named():
         _ = trainer.rl.OnPolicy(source=[{"prompt": "a"}], batch_size=1, sampled_share=0.5).dataset
     losses = {name: trainer.losses.Distillation(teacher=name) for name in "ab"}
     with pytest.raises(ConfigError, match="different frozen models under the name 'teacher'"):
-        frozen_models_of(trainer.TrainStep(aux=trainer.Auxiliaries(losses=losses)))
+        with_those_of_losses({}, losses.values())
 
 
 @pytest.mark.slow

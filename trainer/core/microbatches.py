@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import struct
 
-from trainer.core.trees import Tree
+from trainer.core.trees import Arrays, Tree
 
 __all__ = ["Microbatches"]
 
@@ -49,6 +49,10 @@ class Microbatches(struct.PyTreeNode):
 
     stacks: tuple[Stack, ...]
     sample: Tree
+
+
+Update = Microbatches | Arrays
+"""All examples of one update."""
 
 
 def sample_of(batch: Tree) -> Tree:

@@ -11,6 +11,10 @@ from flax import traverse_util
 from trainer.core.quantized import is_lazy
 
 Tree = Any
+Params = dict[str, Any]
+"""Weights in nested dictionaries, whose keys make up a parameter's dotted path."""
+Arrays = Any
+"""A batch in one piece: a tree of arrays, usually a dictionary of columns with the shape `[rows, ...]`."""
 
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:

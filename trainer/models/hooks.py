@@ -11,7 +11,7 @@ import jax
 from etils import epath
 
 from trainer.checkpoints.init_transform import InitTransform
-from trainer.core.trees import Tree
+from trainer.core.trees import Arrays, Params
 from trainer.losses.base import Loss
 
 __all__ = ["ModelHooks"]
@@ -22,7 +22,7 @@ INITIAL_WEIGHTS = "initial weights"
 class WeightHooks:
     """Which weights a model starts with, which of them are trained, and how they are held."""
 
-    def extend_params(self, params: Tree, key: jax.Array) -> Tree:
+    def extend_params(self, params: Params, key: jax.Array) -> Params:
         """Returns the freshly initialized `params` with more added, such as adapters. It runs under `jit`."""
         return params
 
@@ -42,7 +42,7 @@ class WeightHooks:
         """Returns whether the 16-bit type `dtype` holds the initial values of this parameter exactly."""
         return False
 
-    def sharding_rules(self) -> Sequence[tuple[str, Any]]:
+    def sharding_rules(self) -> Sequence[tuple[str, jax.P]]:
         """Returns pairs of a path pattern and a `PartitionSpec` over a parameter's last axes. The first match wins."""
         return ()
 
@@ -54,7 +54,7 @@ class ExportHooks:
         """Returns whether `export` writes anything. By default it does if a subclass overrides it."""
         return type(self).export is not ExportHooks.export
 
-    def export(self, params: Tree, folder: epath.Path, *, dtype: str | None = None) -> None:
+    def export(self, params: Params, folder: epath.Path, *, dtype: str | None = None) -> None:
         """Writes the model in its own format. Every process calls it.
 
         Args:
@@ -66,7 +66,7 @@ class ExportHooks:
     def keep_for_export(self, folder: epath.Path) -> None:
         """Copies the files that `export` reads from outside the run into a local folder, which the run keeps."""
 
-    def export_bytes(self, shapes: Tree) -> int:
+    def export_bytes(self, shapes: Params) -> int:
         """Returns the extra memory that `export` needs on each device for parameters of these shapes, or 0."""
         return 0
 
@@ -81,11 +81,11 @@ class CostHooks:
         """
         return False
 
-    def describe_choices(self, microbatch: Tree, dtype: str) -> Sequence[str]:
+    def describe_choices(self, microbatch: Arrays, dtype: str) -> Sequence[str]:
         """Returns, for the log, what the model chooses for microbatches of these shapes, such as a kernel."""
         return ()
 
-    def training_flops(self, microbatch: Tree) -> float:
+    def training_flops(self, microbatch: Arrays) -> float:
         """Returns the FLOPs that training needs for a microbatch of NumPy arrays, or 0 if that is unknown."""
         return 0
 
@@ -123,5 +123,5 @@ class ModelHooks(WeightHooks, ExportHooks, CostHooks):
         """Like `check_pipeline`, which it calls by default, but for a model that is run and never trained."""
         self.check_pipeline(pipeline)
 
-    def check_microbatch(self, microbatch: Tree) -> None:
+    def check_microbatch(self, microbatch: Arrays) -> None:
         """Raises a `DataError` if the model can't take a microbatch of a stream, whose data was not checked in full."""

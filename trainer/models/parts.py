@@ -16,7 +16,7 @@ from etils import epath
 
 from trainer.checkpoints.init_transform import Chain, InitTransform
 from trainer.core.keys import format_path, keys_of, parse_path
-from trainer.core.trees import Tree
+from trainer.core.trees import Params, Tree
 from trainer.errors import ConfigError
 from trainer.export.parts import write_parts
 from trainer.losses.base import Loss
@@ -149,7 +149,7 @@ class WeightsOfParts(WeightHooks):
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
 
-    def extend_params(self, params: Tree, key: jax.Array) -> Tree:
+    def extend_params(self, params: Params, key: jax.Array) -> Params:
         for part in reversed(self._parts):
             part_key = jax.random.fold_in(key, zlib.crc32(part.name.encode())) if part.path else key
             params = part.put(params, part.module.extend_params(part.take(params), part_key))
@@ -175,7 +175,7 @@ class WeightsOfParts(WeightHooks):
     def is_exact_in(self, path: str, dtype: str) -> bool:
         return any(module.is_exact_in(inner_path, dtype) for module, inner_path in self._holders(path))
 
-    def sharding_rules(self) -> Sequence[tuple[str, Any]]:
+    def sharding_rules(self) -> Sequence[tuple[str, jax.P]]:
         rules = []
         for part in self._parts:
             prefixes = [f"{part.name}.", f"{part.name}.*."] if part.path else [""]  # A rule matches at any depth.

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import flax.linen as nn
 import jax
 
-from trainer.core.trees import Tree
+from trainer.core.trees import Params, Tree
 
-Variables = dict[str, Tree]
+Variables = dict[str, Params]
 """Nested dictionaries of arrays by collection, such as `{"params": ..., "batch_stats": ...}`."""
 Rngs = Mapping[str, jax.Array]
 """A random key for each stream."""

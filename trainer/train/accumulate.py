@@ -14,21 +14,26 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, subjaxprs
 from jax.sharding import PartitionSpec
 
-from trainer.core.microbatches import Microbatches, Stack
+from trainer.core.microbatches import Microbatches, Stack, Update
 from trainer.core.states import State
-from trainer.core.trees import Tree
+from trainer.core.trees import Arrays, Params, Tree
+from trainer.models.protocol import Variables
 from trainer.system import placement
 
 # The names that the two passes over a stack have in a compiled program, before the stack's number.
 COUPLING, GRADIENTS = "coupling_of_stack_", "gradients_of_stack_"
 
-# (params, carry, microbatch, its number) -> (loss states, other states, carry)
-Run = Callable[[Tree, Tree, Tree, jax.Array], tuple[Tree, Tree, Tree]]
+LossStates = dict[str, State]
+Outcome = tuple[LossStates, Tree, Variables]
+"""The states that the objective reads, any other states, and the variables that are carried to the next microbatch."""
+Run = Callable[[Params, Variables, Arrays, jax.Array], Outcome]
+"""Takes the parameters, the carried variables, a microbatch and its number."""
+Objective = Callable[[LossStates], jax.Array]
 
 
 def accumulate(
-    run: Run, objective: Callable[[Tree], jax.Array], params: Tree, carry: Tree, batch: Tree
-) -> tuple[Tree, Tree, Tree, Tree]:
+    run: Run, objective: Objective, params: Params, carry: Variables, batch: Update
+) -> tuple[Params, LossStates, Tree, Variables]:
     """The gradient of `objective(merged loss states)`, then what `run` would give for the batch in one piece."""
     if not isinstance(batch, Microbatches):
 
@@ -45,7 +50,8 @@ def accumulate(
     traced = [jax.make_jaxpr(run, return_shape=True)(params, carry, stack.at_index(0), firsts[0]) for stack in stacks]
     programs, shapes = zip(*traced, strict=True)
     # For each stack, the states of its microbatches along a leading axis.
-    losses, others = ([_empty(shape[kind], s) for shape, s in zip(shapes, stacks, strict=True)] for kind in (0, 1))
+    losses = [_empty(outcome[0], stack) for outcome, stack in zip(shapes, stacks, strict=True)]
+    others = [_empty(outcome[1], stack) for outcome, stack in zip(shapes, stacks, strict=True)]
 
     def note_coupling(which: int, index: jax.Array, losses: list[Tree]) -> list[Tree]:
         states = run(params, carry, _microbatch(stacks[which], index), firsts[which] + index)[0]
@@ -81,8 +87,8 @@ def accumulate(
 
 
 def accumulate_in_replicas(
-    run: Run, objective: Callable[[Tree], jax.Array], params: Tree, carry: Tree, batch: Microbatches
-) -> tuple[Tree, Tree, Tree, Tree]:
+    run: Run, objective: Objective, params: Params, carry: Variables, batch: Microbatches
+) -> tuple[Params, LossStates, Tree, Variables]:
     """`accumulate`, with each replica along `dp` adding up the gradient of its own rows. Those are summed once."""
     replicas = placement.size_of(("dp",))
 
@@ -96,7 +102,8 @@ def accumulate_in_replicas(
         grads, *rest = accumulate(run_together, lambda states: objective(states) / replicas, params, carry, own)
         return jax.lax.psum(grads, "dp"), *rest
 
-    whole, stacks = PartitionSpec(), (Stack(PartitionSpec(None, "dp"), PartitionSpec()),) * len(batch.stacks)  # type: ignore[arg-type]
+    whole = PartitionSpec()
+    stacks = tuple(Stack(PartitionSpec(None, "dp"), whole) for _ in batch.stacks)  # type: ignore[arg-type]
     separately = placement.per_device(in_replica, ["dp"], (whole, whole, stacks, PartitionSpec("dp")), whole)
     return separately(params, carry, batch.stacks, jnp.arange(replicas))
 

@@ -28,6 +28,9 @@ TRIALS = 4
 _DRAWS = 8  # Of the random keys, to tell a real difference from the noise of a model such as a GAN.
 _ROUNDING, _ROUNDING_IN_16_BITS = 1e-4, 2e-2
 
+_Observed = tuple[dict[str, State], bool]
+"""The state of each loss, and whether the model computes in a 16-bit type of its own."""
+
 
 def refuse_coupled_losses(trainstep: TrainStep, state: TrainState, batches: Iterable[Tree], remedy: str) -> None:
     """Raises for a loss that depends on how the examples in `batches` are split. Our own losses are not tried."""
@@ -65,52 +68,52 @@ class _Trial:
     def __init__(self, trainstep: TrainStep, losses: Mapping[str, Loss], state: TrainState) -> None:
         self._trainstep = dataclasses.replace(trainstep, precision="float32")
         self._losses, self._state = losses, state.replace(opt_state=None)
-        self._rounding = _ROUNDING
-        self._states = jax.jit(
-            self._loss_states, compiler_options=compiler_options(deterministic=trainstep.deterministic)
-        )
+        options = compiler_options(deterministic=trainstep.deterministic)
+        self._states = jax.jit(self._loss_states, compiler_options=options)
 
     def differences(self, first: Tree, second: Tree) -> dict[str, tuple[float, float]]:
         """The values together and apart of each loss for which they differ by more than rounding and chance."""
         values = functools.cache(lambda draw: self._values(first, second, draw))
         found = {}
         for name in self._losses:
-            together, apart, size = values(0)[name]
-            if abs(together - apart) > (rounding := self._rounding * size + 1e-6):
+            together, apart, rounding = values(0)[name]
+            if abs(together - apart) > rounding:
                 gaps = [values(draw)[name][0] - values(draw)[name][1] for draw in range(_DRAWS)]
                 if abs(np.mean(gaps)) > rounding + 4 * np.std(gaps):
                     found[name] = together, apart
         return found
 
     def _values(self, first: Tree, second: Tree, draw: int) -> dict[str, tuple[float, float, float]]:
-        """Each loss together and apart, and the size of the numbers that were rounded on the way."""
-        both = jax.tree.map(lambda *rows: np.concatenate(rows), first, second)
-        put = self._trainstep.sharding.put_batch
-        whole, one, other = (
-            jax.device_get(self._states(self._state, put(microbatch), np.int32(3 * draw + number)))
-            for number, microbatch in enumerate((both, first, second))
-        )
+        """Each loss together and apart, and how far rounding can have moved them."""
+
+        def run(microbatch: Tree, number: int) -> _Observed:
+            placed = self._trainstep.sharding.put_batch(microbatch)
+            return jax.device_get(self._states(self._state, placed, np.int32(3 * draw + number)))
+
+        whole, is_16_bit = run(jax.tree.map(lambda *rows: np.concatenate(rows), first, second), 0)
+        one, other = run(first, 1)[0], run(second, 2)[0]
+        rounding = _ROUNDING_IN_16_BITS if is_16_bit else _ROUNDING
         values = {}
         for name in self._losses:
             states = whole[name], one[name].merge(other[name]), one[name], other[name]
             together, apart, *pieces = (float(state.compute()) for state in states)
-            values[name] = together, apart, max(map(abs, [together, *pieces]))
+            values[name] = together, apart, rounding * max(map(abs, [together, *pieces])) + 1e-6
         return values
 
-    def _loss_states(self, state: TrainState, microbatch: Tree, number: jax.Array) -> dict[str, State]:
+    def _loss_states(self, state: TrainState, microbatch: Tree, number: jax.Array) -> _Observed:
         state = state.replace(params=jax.tree.map(_without_zeros, state.params))
         try:
             return self._observe(state, microbatch, number, train=False)  # Dropout and batch statistics are off.
         except ConfigError:  # The model gives what the losses read only in training.
             return self._observe(state, microbatch, number, train=True)
 
-    def _observe(self, state: TrainState, microbatch: Tree, number: jax.Array, *, train: bool) -> dict[str, State]:
-        context = self._trainstep.forward(state, microbatch, train=train, microbatch=number)
-        if any(jnp.result_type(leaf) in (jnp.bfloat16, jnp.float16) for leaf in jax.tree.leaves(context.preds)):
-            self._rounding = _ROUNDING_IN_16_BITS  # The model has a type of its own.
-        with computing(self._trainstep.sharding, self._trainstep.precision, state):
+    def _observe(self, state: TrainState, microbatch: Tree, number: jax.Array, *, train: bool) -> _Observed:
+        step = self._trainstep
+        context = step.forward(state, microbatch, train=train, microbatch=number)
+        is_16_bit = any(jnp.result_type(leaf) in (jnp.bfloat16, jnp.float16) for leaf in jax.tree.leaves(context.preds))
+        with computing(step.sharding, step.precision, state):
             states = {name: loss.get_state(**gather(context, loss.keys(), name)) for name, loss in self._losses.items()}
-        return jax.lax.with_sharding_constraint(states, self._trainstep.sharding.replicated)
+        return jax.lax.with_sharding_constraint(states, step.sharding.replicated), is_16_bit
 
 
 def _without_zeros(weights: jax.Array) -> jax.Array:

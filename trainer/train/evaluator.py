@@ -24,7 +24,7 @@ from trainer.train import coupling
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState, needs_update
 from trainer.train.computing import compiler_options, computing
 from trainer.train.state import TrainState
-from trainer.train.step import TrainStep, frozen_models_of
+from trainer.train.step import TrainStep
 
 __all__ = ["Evaluator"]
 
@@ -105,7 +105,7 @@ class Evaluator(BaseEvaluator):
 
     def start(self, name: str, trainstep: TrainStep, total_steps: Callable[[], int]) -> Evaluation:
         aux = self.auxiliaries(name, trainstep.bound_model)
-        return ForwardPasses(name, dataclasses.replace(trainstep, aux=aux, frozen_models=frozen_models_of(trainstep)))
+        return ForwardPasses(name, dataclasses.replace(trainstep, aux=aux, frozen_models=trainstep._frozen.models))
 
     def auxiliaries(self, name: str, model: BoundModel) -> Auxiliaries:
         """Returns what it computes, with the model's own losses."""

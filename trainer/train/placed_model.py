@@ -16,7 +16,7 @@ from trainer.core import trees
 from trainer.core.context import FROZEN, Context
 from trainer.core.from_root import inherit
 from trainer.core.quantized import quantized_in
-from trainer.core.trees import Tree
+from trainer.core.trees import Arrays, Params, Tree
 from trainer.errors import ConfigError, blaming, suggest
 from trainer.models.binding import BoundModel, as_bound, bind
 from trainer.models.frozen import FrozenModel
@@ -42,7 +42,7 @@ class PlacedModel:
     def dtype(self) -> Precision:
         return resolve_precision(self.precision)
 
-    def bound_to(self, microbatch: Tree, method: str | None = None) -> Self:
+    def bound_to(self, microbatch: Arrays, method: str | None = None) -> Self:
         """With the model bound to these inputs, and with the sharding rules of all its parts."""
         model = self.model
         if not model.is_bound_to(microbatch, method):
@@ -60,7 +60,7 @@ class PlacedModel:
         return other if self.model.microbatch is None else other.bound_to(self.model.microbatch)
 
     def call(
-        self, state: TrainState, batch: Tree, *, train: bool, microbatch: ArrayLike = 0, keys: Iterable[str] = ()
+        self, state: TrainState, batch: Arrays, *, train: bool, microbatch: ArrayLike = 0, keys: Iterable[str] = ()
     ) -> Context:
         """Runs the model on one microbatch. `keys` will be read from the result."""
         context = Context(step=state.step, batch=batch, params=state.params, collections=state.collections)
@@ -68,7 +68,7 @@ class PlacedModel:
             rngs = self.rng_streams.keys("train" if train else "eval", state.step, microbatch)
             return self.model.call(context, train=train, rngs=rngs, dtype=self.dtype, keys=keys)
 
-    def variables(self, *, skip_transforms: bool) -> tuple[Tree, Variables]:
+    def variables(self, *, skip_transforms: bool) -> tuple[Params, Variables]:
         """The parameters to train, and the collections, which have the other parameters among them.
 
         Each is made directly in its shards, and only if no transform will overwrite it.
@@ -128,7 +128,7 @@ class FrozenModels:
             weights[name] = jax.device_put(variables, self.trained.sharding.of_state(variables))
         return weights
 
-    def predictions(self, state: TrainState, batch: Tree, forward: Callable[..., Context]) -> dict[str, Tree]:
+    def predictions(self, state: TrainState, batch: Arrays, forward: Callable[..., Context]) -> dict[str, Tree]:
         """The `preds` of each model with weights in `state`. The initial model runs through the step's `forward`."""
         preds = {}
         for name in self.models:
@@ -198,7 +198,7 @@ def _materialize(create: Callable[[], Variables], shapes: Variables, transform: 
     return jax.tree.map_with_path(place, shapes)
 
 
-def check_trainable(optimizer: object, params: Tree, collections: Variables) -> None:
+def check_trainable(optimizer: object, params: Params, collections: Variables) -> None:
     """Raises unless the optimizer can train `params`."""
     if not hasattr(optimizer, "init"):
         kind = type(optimizer).__name__
@@ -209,7 +209,7 @@ def check_trainable(optimizer: object, params: Tree, collections: Variables) -> 
         raise ConfigError("model.quantize needs model.lora_rank, because quantized weights can't be trained.")
 
 
-def check_patterns(field: str, patterns: Sequence[str], params: Tree) -> None:
+def check_patterns(field: str, patterns: Sequence[str], params: Params) -> None:
     """Raises for a pattern that matches no parameter."""
     paths = list(trees.flatten(params))
     for pattern in patterns:

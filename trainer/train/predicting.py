@@ -20,7 +20,7 @@ from trainer.train.results import Results, Step
 from trainer.train.runner import StepRunner
 from trainer.train.sharding import placed_shapes, sharding_for_inference
 from trainer.train.state import TrainState
-from trainer.train.step import TrainStep, frozen_models_of
+from trainer.train.step import TrainStep
 
 _SAMPLING_OPTIONS = (*SETTING_NAMES, "seed")
 
@@ -34,7 +34,7 @@ class Predicting:
         """`keep` names the fields of `train_ds` that stay as they are, whatever the run learned for them."""
         self._keep = keep
         wanted_keys = trainstep.aux.wanted_keys
-        if frozen_models_of(trainstep):  # They may read inputs that only the training data has, such as the labels.
+        if trainstep._frozen.models:  # They may read inputs that only the training data has, such as the labels.
             losses = {name: loss for name, loss in trainstep.aux.losses.items() if not loss.frozen_models()}
             aux = dataclasses.replace(trainstep.aux, losses=losses)
             trainstep = dataclasses.replace(trainstep, aux=aux, frozen_models={})

@@ -3,9 +3,10 @@
 import dataclasses
 import zlib
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import jax
+from jax.typing import ArrayLike
 
 from trainer.core.from_root import from_root
 
@@ -60,7 +61,7 @@ class RngStreams:
     _: dataclasses.KW_ONLY
     seed: int = from_root("seed", 0)
 
-    def keys(self, mode: Mode, step: Any = 0, microbatch: Any = 0) -> dict[str, jax.Array]:
+    def keys(self, mode: Mode, step: ArrayLike = 0, microbatch: ArrayLike = 0) -> dict[str, jax.Array]:
         """Returns the key of each stream that is on in this mode, by name.
 
         Args:

@@ -6,11 +6,12 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 
 from trainer.core import trees
 from trainer.core.context import FROZEN, Context
-from trainer.core.trees import Tree
+from trainer.core.trees import Params, Tree
 from trainer.errors import ConfigError
 
 __all__ = ["Context", "DynamicLossScale", "StaticLossScale", "TrainState"]
@@ -94,10 +95,6 @@ class DynamicLossScale(StaticLossScale):
         return jnp.clip(jnp.where(finite_in_a_row == 0, scale / 2, grown), 2.0**-14, 2.0**32)
 
 
-def default_loss_scale(dtype: str) -> StaticLossScale:
-    return DynamicLossScale() if dtype == "float16" else StaticLossScale()
-
-
 class TrainState(struct.PyTreeNode):
     """Everything that lasts from one update to the next. All of it is sharded and checkpointed.
 
@@ -118,12 +115,12 @@ class TrainState(struct.PyTreeNode):
     """
 
     step: jax.Array
-    params: Tree
-    collections: Mapping[str, Tree]
-    opt_state: Tree
+    params: Params
+    collections: Mapping[str, Params]
+    opt_state: optax.OptState | None
     extra: Tree = None
     guard: GuardState = struct.field(default_factory=GuardState.start)
-    ema: Tree = None
+    ema: Params | None = None
     frozen_models: Mapping[str, Tree] = struct.field(default_factory=dict)
 
     @property
@@ -132,7 +129,7 @@ class TrainState(struct.PyTreeNode):
         return self if self.ema is None else self.replace(params=self.ema)
 
     @property
-    def all_params(self) -> Tree:
+    def all_params(self) -> Params:
         """The trained and the frozen weights in one tree, as the model takes them."""
         return trees.merge(self.collections.get(FROZEN, {}), self.params)
 
@@ -142,6 +139,6 @@ class TrainState(struct.PyTreeNode):
         return Context(step=self.step, params=self.params, collections=self.collections)
 
     @property
-    def variables(self) -> dict[str, Tree]:
+    def variables(self) -> dict[str, Params]:
         """All collections, as a linen module's `apply` and `Nnx.module` take them."""
         return {"params": self.all_params, **{name: tree for name, tree in self.collections.items() if name != FROZEN}}

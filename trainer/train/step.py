@@ -14,20 +14,20 @@ from trainer.checkpoints.init_transform import InitTransform
 from trainer.core import trees
 from trainer.core.context import FROZEN, Context
 from trainer.core.from_root import from_root
-from trainer.core.microbatches import sample_of
+from trainer.core.microbatches import Update, sample_of
 from trainer.core.subclassing import Subclassable
-from trainer.core.trees import Tree
+from trainer.core.trees import Arrays, Params
 from trainer.models.binding import BoundModel, as_bound
 from trainer.models.frozen import FrozenModel, with_those_of_losses
-from trainer.models.protocol import AnyModel
+from trainer.models.protocol import AnyModel, Variables
 from trainer.train import updates
-from trainer.train.accumulate import accumulate, accumulate_in_replicas
+from trainer.train.accumulate import LossStates, Outcome, accumulate, accumulate_in_replicas
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
 from trainer.train.computing import Precision, StepResult, compile_update, exact_products
 from trainer.train.placed_model import FrozenModels, PlacedModel, check_trainable
 from trainer.train.rng import RngStreams
 from trainer.train.sharding import ShardingStrategy
-from trainer.train.state import GuardState, StaticLossScale, TrainState, default_loss_scale
+from trainer.train.state import DynamicLossScale, GuardState, StaticLossScale, TrainState
 
 __all__ = ["TrainStep"]
 
@@ -80,7 +80,7 @@ class TrainStep(Subclassable):
 
     def init(
         self,
-        elem_spec: Tree,
+        elem_spec: Update,
         *,
         model_method: str | None = None,
         skip_transforms: bool = False,
@@ -100,7 +100,7 @@ class TrainStep(Subclassable):
             check_trainable(self.optimizer, params, collections)
 
         @jax.jit
-        def start(params: Tree) -> TrainState:
+        def start(params: Params) -> TrainState:
             opt_state = None if skip_optimizer else self.optimizer.init(params)
             ema = None if skip_optimizer or self.ema_decay is None else jax.tree.map(jnp.copy, params)
             state = TrainState(jnp.int32(0), {}, {}, opt_state, guard=GuardState.start(self._scaler.scale), ema=ema)
@@ -114,7 +114,7 @@ class TrainStep(Subclassable):
     def step(
         self,
         state: TrainState,
-        batch: Tree,
+        batch: Update,
         *,
         return_losses: bool = False,
         return_metrics: bool = False,
@@ -137,12 +137,12 @@ class TrainStep(Subclassable):
         wanted = (return_losses, return_metrics, return_summaries)
         return self._compiled_step(state, batch, wanted, frozenset(checkify_error_categories))
 
-    def _step(self, state: TrainState, batch: Tree) -> tuple[TrainState, Context]:
+    def _step(self, state: TrainState, batch: Update) -> tuple[TrainState, Context]:
         """Makes one update from all of its examples. Returns the new state, and the context to log."""
         return self.apply_gradients(state, self.compute_gradients(state, batch))
 
     def compute_gradients(
-        self, state: TrainState, batch: Tree, *, losses: Sequence[str] | None = None, wrt: Sequence[str] | None = None
+        self, state: TrainState, batch: Update, *, losses: Sequence[str] | None = None, wrt: Sequence[str] | None = None
     ) -> Context:
         """Computes the gradient of a whole update at `state.params`, one microbatch at a time.
 
@@ -162,10 +162,10 @@ class TrainStep(Subclassable):
         trained, others = updates.split_params(state, wrt)
         scale = self._scaler.current(state.guard.loss_scale)
 
-        def with_others(trained: Tree, others: Tree) -> Tree:
+        def with_others(trained: Params, others: Params) -> Params:
             return trees.merge(others, trained) if others else trained
 
-        def run(trained: Tree, mutable: Tree, microbatch: Tree, number: jax.Array) -> tuple[Tree, Tree, Tree]:
+        def run(trained: Params, mutable: Variables, microbatch: Arrays, number: jax.Array) -> Outcome:
             now = state.replace(params=with_others(trained, others), collections={**state.collections, **mutable})
             seen = step.aux.observe(step.forward(now, microbatch, train=True, microbatch=number))
             only_logged = dict(seen.loss_states)
@@ -173,7 +173,7 @@ class TrainStep(Subclassable):
             updated = {name: seen.collections[name] for name in mutable}
             return minimized, (only_logged, seen.metric_states, seen.summary_states), updated
 
-        def scaled_loss(minimized: Tree) -> jax.Array:
+        def scaled_loss(minimized: LossStates) -> jax.Array:
             return step.aux.total(minimized, state.step) * scale
 
         mutable = {name: tree for name, tree in state.collections.items() if name != FROZEN}
@@ -218,7 +218,7 @@ class TrainStep(Subclassable):
         )
         return state, context.replace(updates=changes, opt_state=opt_state)
 
-    def forward(self, state: TrainState, batch: Tree, *, train: bool, microbatch: ArrayLike = 0) -> Context:
+    def forward(self, state: TrainState, batch: Arrays, *, train: bool, microbatch: ArrayLike = 0) -> Context:
         """Runs the model on one microbatch. Training, evaluation and reference scoring all come through here.
 
         Args:
@@ -234,7 +234,7 @@ class TrainStep(Subclassable):
         context = self._model.call(state, batch, train=train, microbatch=microbatch, keys=self.aux.wanted_keys)
         return context.replace(frozen_preds=self._frozen.predictions(state, batch, self.forward))
 
-    def bind(self, elem_spec: Tree, *, model_method: str | None = None) -> Self:
+    def bind(self, elem_spec: Update, *, model_method: str | None = None) -> Self:
         """Returns this step with its model bound to inputs, so that the hooks of its submodules count.
 
         The `Trainer` binds its step once. One that is not bound binds itself in `init`, `step` and `compute_gradients`.
@@ -255,10 +255,12 @@ class TrainStep(Subclassable):
         model = self.aux.model
         return model if isinstance(model, BoundModel) and model.module is self.model else as_bound(self.model)
 
-    def _bound(self, batch: Tree) -> Self:
+    def _bound(self, batch: Update) -> Self:
         return self.bind(batch) if self.bound_model.microbatch is None else self
 
-    def _guarded_step(self, state: TrainState, batch: Tree, losses: bool, metrics: bool, summaries: bool) -> StepResult:
+    def _guarded_step(
+        self, state: TrainState, batch: Update, losses: bool, metrics: bool, summaries: bool
+    ) -> StepResult:
         step = self._bound(batch)
         with exact_products(self.precision):
             updated, context = step._step(state, batch)
@@ -281,12 +283,8 @@ class TrainStep(Subclassable):
 
     @functools.cached_property
     def _frozen(self) -> FrozenModels:
-        return FrozenModels(self._model, frozen_models_of(self))
+        return FrozenModels(self._model, with_those_of_losses(self.frozen_models, self.aux.losses.values()))
 
     @property
     def _scaler(self) -> StaticLossScale:
-        return self.loss_scale or default_loss_scale(self._model.dtype)
-
-
-def frozen_models_of(step: TrainStep) -> dict[str, FrozenModel]:
-    return with_those_of_losses(step.frozen_models, step.aux.losses.values())
+        return self.loss_scale or (DynamicLossScale() if self._model.dtype == "float16" else StaticLossScale())

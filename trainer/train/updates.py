@@ -12,7 +12,7 @@ import optax
 
 from trainer.core import trees
 from trainer.core.context import Context
-from trainer.core.trees import Tree
+from trainer.core.trees import Params, Tree
 from trainer.errors import ConfigError
 from trainer.train.placed_model import check_patterns
 from trainer.train.state import StaticLossScale, TrainState
@@ -30,13 +30,13 @@ def guarded(
     return after.replace(step=before.step + 1, guard=before.guard.after(finite, ~finite & skip_nonfinite, scaler))
 
 
-def moving_average(before: TrainState, params: Tree, decay: float) -> Tree:
+def moving_average(before: TrainState, params: Params, decay: float) -> Tree:
     """`before.ema` with `params` added. The initial weights are left out, or a short run's average would be those."""
     rate = (1 - decay) / (1 - decay ** (before.step - before.guard.skipped + 1))
     return optax.incremental_update(params, before.ema, rate)
 
 
-def split_params(state: TrainState, wrt: Sequence[str] | None) -> tuple[Tree, Tree]:
+def split_params(state: TrainState, wrt: Sequence[str] | None) -> tuple[Params, Params]:
     """The trained parameters that the patterns in `wrt` match, and the rest."""
     if wrt is None:
         return state.params, {}
