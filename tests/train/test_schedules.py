@@ -12,12 +12,18 @@ from trainer.train.plan import check_schedules_are_used
 RATE = trainer.schedules.WarmupDecay(peak=0.1, total_steps=10)
 
 
+class Doubled:
+    def __call__(self, step):
+        return 2 * RATE(step)
+
+
 @pytest.mark.parametrize(
     "user",
     [
         {"optimizer": optax.chain(optax.clip(1), trainer.optim.partition({"*": optax.adamw(RATE)}))},
         {"optimizer": optax.inject_hyperparams(optax.sgd)(RATE)},
         {"optimizer": optax.sgd(lambda step: 2 * RATE(step))},
+        {"optimizer": optax.sgd(Doubled())},
         {"train_losses": {"fit": fit_loss(weight=RATE)}},
     ],
 )

@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import gc
 import itertools
+import pathlib
+import sys
 import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -14,6 +16,7 @@ import numpy as np
 from etils import epath
 from jax.experimental import checkify
 
+from trainer.config.names import is_users_path
 from trainer.core.keys import lookup, parse_path
 from trainer.core.microbatches import Microbatches, sample_of
 from trainer.core.quantized import count_parameters, quantized_in
@@ -278,7 +281,10 @@ def check_schedules_are_used(trainer: "Trainer") -> None:
 
 
 def _everything_in(parts: list[object]) -> Iterator[object]:
-    """Yields the nearest objects first. An optimizer keeps its arguments only in closures, which this looks into."""
+    """Yields the nearest objects first. An optimizer keeps its arguments only in closures, which this looks into.
+
+    It stops at the classes and the module-level names of libraries, which lead to nearly every object in the process.
+    """
     waiting, seen = collections.deque(parts), set()
     while waiting:
         if id(holder := waiting.popleft()) in seen or isinstance(holder, types.ModuleType):
@@ -286,7 +292,19 @@ def _everything_in(parts: list[object]) -> Iterator[object]:
         seen.add(id(holder))
         yield holder
         if isinstance(holder, types.FunctionType):  # Of its module's names, it holds only those that it mentions.
-            waiting.extend(holder.__globals__.get(name) for name in holder.__code__.co_names)
-            waiting.extend(held for held in gc.get_referents(holder) if held is not holder.__globals__)
-        else:
+            mentioned = [holder.__globals__.get(name) for name in holder.__code__.co_names]
+            if _is_library(holder.__globals__.get("__name__", "")):
+                yield from mentioned
+            else:
+                waiting.extend(mentioned)
+            waiting.extend([holder.__closure__, holder.__defaults__, holder.__kwdefaults__, holder.__dict__])
+        elif not (isinstance(holder, type) and _is_library(holder.__module__)):
             waiting.extend(gc.get_referents(holder))
+
+
+@functools.cache
+def _is_library(module: str) -> bool:
+    if module.partition(".")[0] in ("trainer", *sys.builtin_module_names):
+        return True
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file is not None and not is_users_path(pathlib.Path(file))
