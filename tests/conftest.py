@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import os
 import pathlib
@@ -6,12 +5,16 @@ import pathlib
 import jax
 import pytest
 
-from trainer.system import runtime  # Importing trainer sets XLA flags, which must happen before JAX starts.
+import trainer  # noqa: F401  It sets XLA flags, which must happen before JAX starts.
 
 SHARED_DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 def pytest_collection_finish():
+    collect_garbage_rarely()
+
+
+def collect_garbage_rarely():
     """Tracing makes many objects, and the collector would search the imported modules again and again."""
     gc.freeze()
     gc.set_threshold(100_000)
@@ -67,12 +70,16 @@ def private_cache(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         own = tmp_path_factory.getbasetemp()
         (cache := (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache").mkdir(exist_ok=True)
-        with contextlib.suppress(FileExistsError):  # Another worker was first.
-            (cache / "programs").symlink_to(pytestconfig.cache.mkdir("programs"))
         patch.setenv("TRAINER_CACHE", str(cache))
-        patch.setenv("JAX_COMPILATION_CACHE_MAX_SIZE", "-1")  # With a limit, JAX lists the cache for every new entry.
-        runtime.enable_compilation_cache()  # Many tests compile the same tiny programs.
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # Many tests compile the same tiny programs, and so do the processes that they start.
+        settings = {
+            "jax_compilation_cache_dir": str(pytestconfig.cache.mkdir("programs")),
+            "jax_compilation_cache_max_size": -1,  # With a limit, JAX lists the cache for every new entry.
+            "jax_persistent_cache_min_compile_time_secs": 0,
+        }
+        for name, value in settings.items():
+            jax.config.update(name, value)
+            patch.setenv(name.upper(), str(value))
         yield
 
 

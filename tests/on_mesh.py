@@ -1,12 +1,6 @@
-"""Compares a decoder's gradients on a mesh with those on one device, in a process that has several.
-
-The argument is JSON: [CHANGES TO THE MODEL'S CONFIG, FIELDS OF THE MODEL, FIELDS OF THE SHARDING, PRECISION].
-It prints, as JSON, the largest relative error, and the compiled program's collectives and text.
-"""
+"""Compares a decoder's gradients on a mesh with those on one device, in a process that has several."""
 
 import dataclasses
-import json
-import sys
 import tempfile
 
 import jax
@@ -47,7 +41,11 @@ def gradients(model, layout, precision, batch):
     return trees.flatten(jax.device_get(compiled(*inputs))), compiled.as_text()
 
 
-def main(changes, fields, layout, precision):
+def compare(changes, fields, layout, precision):
+    """Returns the largest relative error, and the compiled program's collectives and text.
+
+    `changes` are to the model's config.json, `fields` are the model's, and `layout` has those of the sharding.
+    """
     with tempfile.TemporaryDirectory() as folder:
         model, batch = trainer.models.Decoder(pretrained=tiny_llama(folder, **changes), **fields), update(rows=4)
         with devices.planning_for(dataclasses.replace(devices.current(), devices=(jax.devices()[0],))):
@@ -59,8 +57,4 @@ def main(changes, fields, layout, precision):
         for operation, loops in program.walk(program.read(text))
         for collective in operation.collectives
     ]
-    print(json.dumps({"error": float(np.max(errors)), "collectives": collectives, "text": text}))
-
-
-if __name__ == "__main__":
-    main(*json.loads(sys.argv[1]))
+    return {"error": float(np.max(errors)), "collectives": collectives, "text": text}

@@ -1,7 +1,7 @@
-"""Samples with LoRA on one device and on a mesh of four, and prints as JSON what a test should compare."""
+"""Samples with LoRA on one device and on a mesh of four, and returns what a test should compare."""
 
-import json
 import tempfile
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from trainer.sampling.slots import Program
 WIDTH = 256
 
 
-def main():
+def sample_on_a_mesh():
     found, decode, calls = {}, Program.decode, []
 
     def recording_decode(self, *inputs):
@@ -34,13 +34,9 @@ def main():
         sampler = model.sampler(temperature=2.0, top_k=50, max_new_tokens=6, end_ids=range(60), batch_size=4)
         found["alone"] = [each.ids for each in sampler(params, prompts, n=2)]
         params = jax.device_put(params, trainer.ShardingStrategy(fsdp=2, tp=2, model=model).of_state(params))
-        Program.decode = recording_decode
-        found["on_mesh"] = [each.ids for each in sampler(params, prompts, n=2)]
+        with mock.patch.object(Program, "decode", recording_decode):
+            found["on_mesh"] = [each.ids for each in sampler(params, prompts, n=2)]
     operations = program.walk(program.read(calls[0].compile().as_text()))
     found["largest_collective"] = max(each.whole_bytes for operation, _ in operations for each in operation.collectives)
     found["smallest_weight"] = 4 * WIDTH * WIDTH // 2 // 2  # One layer's keys, after the split along `tp`.
-    print(json.dumps(found))
-
-
-if __name__ == "__main__":
-    main()
+    return found

@@ -1,7 +1,5 @@
 """8-bit AdamW, against optax's AdamW on the same gradients."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,8 @@ import pytest
 from jax.sharding import PartitionSpec
 
 import trainer
-from tests.toy import ROOT, assert_close, assert_same, column, logged, run, tiny_dpo, train_config
+from tests.on_devices import on_devices, train_on_devices
+from tests.toy import ROOT, assert_close, assert_same, column, logged, tiny_dpo, train_config
 from trainer import optim
 from trainer.config.names import public_name
 from trainer.errors import ConfigError
@@ -130,7 +129,7 @@ def test_from_a_flag_it_learns_and_resumes_bit_for_bit(tmp_path):
 
 
 def test_on_a_mesh_only_scales_move_and_the_state_is_that_of_one_device():
-    run(module="tests.test_adamw_8bit", JAX_NUM_CPU_DEVICES="6")
+    on_devices(6, compare_a_mesh_with_one_device)
 
 
 def compare_a_mesh_with_one_device():
@@ -158,18 +157,7 @@ def compare_a_mesh_with_one_device():
 def test_a_decoder_has_the_same_losses_with_its_state_split_over_devices(tiny_model, tmp_path):
     fields = [*tiny_dpo(tiny_model, tmp_path), "optimizer=trainer.optim.adamw_8bit(1e-3)", "num_train_steps=4"]
     train_config("dpo", tmp_path / "one", *fields)
-    split = [
-        "dpo",
-        str(tmp_path / "four"),
-        *fields,
-        "sharding.fsdp=2",
-        "sharding.tp=2",
-        "sharding.min_size_to_shard=64",
-    ]
-    run(json.dumps([split]), module="tests.on_devices", JAX_NUM_CPU_DEVICES="4")
+    layout = ["sharding.fsdp=2", "sharding.tp=2", "sharding.min_size_to_shard=64"]
+    share = train_on_devices(4, "dpo", tmp_path / "four", *fields, *layout)
     assert_close(*(column(tmp_path / name, "losses/total") for name in ("four", "one")), rtol=1e-4)
-    assert float((tmp_path / "four/share").read_text()) < 0.3
-
-
-if __name__ == "__main__":
-    compare_a_mesh_with_one_device()
+    assert share < 0.3

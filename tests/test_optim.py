@@ -1,13 +1,12 @@
 """Optimizers by parameter pattern, against optax's own on the same numbers."""
 
-import json
-
 import jax
 import numpy as np
 import optax
 import pytest
 
 import trainer
+from tests.on_devices import train_on_devices
 from tests.tiny_bert import tiny_bert
 from tests.toy import (
     ROOT,
@@ -17,7 +16,6 @@ from tests.toy import (
     column,
     logged,
     make_trainer,
-    run,
     tiny_dpo,
     train_config,
 )
@@ -142,7 +140,7 @@ def test_muon_gives_the_same_losses_with_its_state_split_over_devices(tiny_model
     muon = "optimizer=trainer.optim.muon(1e-2, weight_decay={'*': 0.1, '*norm': 0})"
     fields = [*tiny_dpo(tiny_model, tmp_path), muon, "num_train_steps=3", "sharding.min_size_to_shard=64"]
     train_config("dpo", tmp_path / "one", *fields)
-    split = ["dpo", str(tmp_path / "four"), *fields, "sharding.fsdp=2", "sharding.tp=2"]
-    run(json.dumps([split]), module="tests.on_devices", JAX_NUM_CPU_DEVICES="4")
+    layout = ["sharding.fsdp=2", "sharding.tp=2"]
+    share = train_on_devices(4, "dpo", tmp_path / "four", *fields, *layout)
     assert_close(*(column(tmp_path / name, "losses/total") for name in ("four", "one")), rtol=1e-4)
-    assert float((tmp_path / "four/share").read_text()) < 0.3
+    assert share < 0.3

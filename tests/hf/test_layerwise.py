@@ -1,8 +1,6 @@
 """Loading and export hold one tensor of a stack at a time, and give the same bytes on any mesh."""
 
-import json
 import logging
-import sys
 import tracemalloc
 
 import jax
@@ -11,8 +9,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tests.decoding import load, shapes_of
+from tests.on_devices import on_devices
 from tests.tiny import tiny_llama
-from tests.toy import ROOT, assert_same, run
+from tests.toy import ROOT, assert_same
 from trainer import ShardingStrategy
 from trainer.core import trees
 from trainer.hf import layerwise
@@ -44,8 +43,8 @@ def test_the_host_holds_a_few_layers_and_each_program_is_compiled_once(tmp_path,
 @pytest.fixture(scope="module")
 def on_eight_devices(tmp_path_factory):
     folder = tmp_path_factory.mktemp("meshes")
-    output = run(folder, module="tests.hf.test_layerwise", JAX_NUM_CPU_DEVICES="8")
-    return folder, json.loads(output.splitlines()[-1])
+    on_devices(8, export_on_meshes, folder)
+    return folder, on_devices(8, measure_programs)
 
 
 def test_every_mesh_gives_the_same_bytes(on_eight_devices):
@@ -95,8 +94,3 @@ def measure_programs():
         found["writing"].append(extra / (4 * tensor.size))
     model = Decoder(pretrained=str(ROOT / "experiments/plans/70b"))
     return found | {"70b": model.export_bytes(placed_shapes(shapes_of(model), ShardingStrategy(fsdp=8, model=model)))}
-
-
-if __name__ == "__main__":
-    export_on_meshes(sys.argv[1])
-    print(json.dumps(measure_programs()))

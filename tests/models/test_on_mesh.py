@@ -1,12 +1,11 @@
 """A decoder's gradients on meshes of four virtual devices, and what moves between them."""
 
-import json
 import re
 
 import pytest
 
-from tests.on_mesh import WIDTH
-from tests.toy import run
+from tests.on_devices import on_devices
+from tests.on_mesh import WIDTH, compare
 
 pytestmark = pytest.mark.end_to_end
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
@@ -20,8 +19,7 @@ WINDOWS = {
 
 
 def on_mesh(changes, fields, layout, precision="float32"):
-    case = json.dumps([changes, fields, layout, precision])
-    return json.loads(run(case, module="tests.on_mesh", JAX_NUM_CPU_DEVICES="4").splitlines()[-1])
+    return on_devices(4, compare, changes, fields, layout, precision)
 
 
 def test_dp_sums_gradients_once_and_fsdp_keeps_no_whole_weights():

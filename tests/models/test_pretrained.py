@@ -1,15 +1,15 @@
 import json
 import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tests.decoding import load, logits_of, shapes_of
+from tests.on_devices import on_devices
 from tests.tiny import name_base, tiny_llama
 from trainer.core import trees
 from trainer.data import Text
@@ -164,26 +164,19 @@ def test_a_lora_mistake_is_named(fields, message, source):
         first_params(Decoder(pretrained=str(source), **fields))
 
 
-_ON_A_MESH = """
-import sys, jax, numpy as np, trainer
-from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-from tests.decoding import load, shapes_of
-from trainer.core import trees
-from trainer.models import Decoder
-jax.config.update("jax_num_cpu_devices", 4)
-mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("fsdp", "tp"))
-model = Decoder(pretrained=sys.argv[1])
-shapes = {
-    path: leaf.update(sharding=NamedSharding(mesh, P(*["fsdp", None, "tp"][-leaf.ndim:])))
-    for path, leaf in trees.flatten(shapes_of(model)).items()
-}
-sharded = model.initial_weights().transform({"params": trees.unflatten(shapes)})["params"]
-assert all(leaf.sharding == shapes[path].sharding for path, leaf in trees.flatten(sharded).items())
-jax.tree.map(np.testing.assert_array_equal, sharded, load(model))
-"""
+def load_on_a_mesh(folder):
+    mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("fsdp", "tp"))
+    model = Decoder(pretrained=str(folder))
+    shapes = {
+        path: leaf.update(sharding=NamedSharding(mesh, PartitionSpec(*["fsdp", None, "tp"][-leaf.ndim :])))
+        for path, leaf in trees.flatten(shapes_of(model)).items()
+    }
+    sharded = model.initial_weights().transform({"params": trees.unflatten(shapes)})["params"]
+    assert all(leaf.sharding == shapes[path].sharding for path, leaf in trees.flatten(sharded).items())
+    jax.tree.map(np.testing.assert_array_equal, sharded, load(model))
 
 
 def test_each_device_reads_its_own_part(source, tmp_path):
     model = Decoder(pretrained=str(source))
     model.export(trees.unflatten(first_params(model)), tmp_path / "half", dtype="bfloat16")
-    subprocess.run([sys.executable, "-c", _ON_A_MESH, tmp_path / "half"], check=True)
+    on_devices(4, load_on_a_mesh, tmp_path / "half")

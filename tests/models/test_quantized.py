@@ -1,6 +1,5 @@
 """`model.quantize`. A quantized model must be the plain model of its dequantized weights, in less memory."""
 
-import json
 import re
 import shutil
 
@@ -14,10 +13,11 @@ import trainer
 from tests import rl_runs
 from tests.decoding import load, pack, random_pairs
 from tests.models.test_kinds import ORDER, InKinds
+from tests.on_devices import train_on_devices
 from tests.tiny import tiny_llama, tiny_tokenizer
 from tests.tiny_bert import tiny_bert
 from tests.tiny_vlm import tiny_vlm
-from tests.toy import ROOT, as_flags, assert_close, assert_same, column, logged, run, tiny_dpo, train_config
+from tests.toy import ROOT, as_flags, assert_close, assert_same, column, logged, tiny_dpo, train_config
 from tests.two_hosts import finish, two_processes
 from trainer.cli import export
 from trainer.core import trees
@@ -179,8 +179,7 @@ def test_a_run_on_a_mesh_is_the_run_on_one_device(format, tmp_path):
     base = tiny_llama(tmp_path / "base", hidden_size=128, intermediate_size=256)
     fields = [*tiny_dpo(base, tmp_path), f"model.quantize={format}", "num_train_steps=3", "eval_ds=None"]
     train_config("qlora", tmp_path / "one", *fields)
-    mesh = [["qlora", str(tmp_path / "mesh"), *fields, "sharding.fsdp=2", "sharding.tp=2"]]
-    run(json.dumps(mesh), module="tests.on_devices", JAX_NUM_CPU_DEVICES="4")
+    train_on_devices(4, "qlora", tmp_path / "mesh", *fields, "sharding.fsdp=2", "sharding.tp=2")
     assert_close(column(tmp_path / "mesh", "losses/total"), column(tmp_path / "one", "losses/total"))
     assert tensors(tmp_path / "mesh/export").keys() == tensors(base).keys()
 

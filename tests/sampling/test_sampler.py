@@ -1,14 +1,14 @@
 """The sampler. Its parity with transformers is in `tests/parity/test_decoder.py`."""
 
 import dataclasses
-import json
 
 import jax
 import numpy as np
 import pytest
 
 from tests.decoding import load, logits_of
-from tests.toy import run
+from tests.on_devices import on_devices
+from tests.sampling_on_mesh import sample_on_a_mesh
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.errors import ConfigError, DataError, TrainingError
 from trainer.models import Decoder, Sampler, generate
@@ -135,7 +135,7 @@ def test_wrong_inputs_and_broken_weights_are_reported(params):
 
 @pytest.mark.end_to_end
 def test_on_a_mesh_the_samples_are_the_same_and_neither_weights_nor_cache_move():
-    found = json.loads(run(module="tests.sampling_on_mesh", JAX_NUM_CPU_DEVICES="4").splitlines()[-1])
+    found = on_devices(4, sample_on_a_mesh)
     assert found["on_mesh"] == found["alone"] and found["alone"][::2] != found["alone"][1::2]
     assert found["cache_shares"] == [0.25, 0.25]
     assert 0 < found["largest_collective"] < found["smallest_weight"]

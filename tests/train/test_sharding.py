@@ -1,10 +1,10 @@
 """A mesh changes speed and memory only."""
 
-import json
 import shutil
 
 import pytest
 
+from tests.on_devices import train_on_devices
 from tests.tiny import tiny_llama
 from tests.tiny_bert import tiny_bert
 from tests.tiny_encoders import tiny_encoder
@@ -24,21 +24,23 @@ def losses(workdir):
 
 
 def assert_same_as_on_one_device(name, fields, layouts, devices, folder):
+    """Returns, for each layout, the share of the state that one device holds."""
     train_config(name, folder / "one", *fields)
-    runs = [[str(name), str(folder / str(n)), *fields, *layout] for n, layout in enumerate(layouts)]
-    run(json.dumps(runs), module="tests.on_devices", JAX_NUM_CPU_DEVICES=str(devices))
-    for n in range(len(layouts)):
+    shares = []
+    for n, layout in enumerate(layouts):
+        shares.append(train_on_devices(devices, name, folder / str(n), *fields, *layout))
         assert_close(losses(folder / str(n)), losses(folder / "one"), rtol=1e-4, atol=0)
+    return shares
 
 
 def assert_dpo_is_the_same(layouts, folder):
     model = tiny_llama(folder / "model", hidden_size=64)
-    assert_same_as_on_one_device("dpo", [*tiny_dpo(model, folder), "num_train_steps=3"], layouts, 4, folder)
+    return assert_same_as_on_one_device("dpo", [*tiny_dpo(model, folder), "num_train_steps=3"], layouts, 4, folder)
 
 
 def test_dpo_on_each_axis_and_fsdp_holds_a_quarter(tmp_path):
-    assert_dpo_is_the_same([["sharding.fsdp=4"], [], ["sharding.tp=2", "sharding.sp=2"]], tmp_path)
-    assert 0.25 < float((tmp_path / "0/share").read_text()) < 0.26 and (tmp_path / "1/share").read_text() == "1.0"
+    fsdp, dp, _ = assert_dpo_is_the_same([["sharding.fsdp=4"], [], ["sharding.tp=2", "sharding.sp=2"]], tmp_path)
+    assert 0.25 < fsdp < 0.26 and dp == 1
 
 
 @pytest.mark.slow
@@ -77,8 +79,8 @@ def test_other_encoders_on_three_axes(name, family, rank, tmp_path):
 
 def test_any_module_is_split_by_size(tmp_path):
     fields = ["model.width=32768", "optimizer.learning_rate=1e-5", "num_train_steps=3"]
-    assert_same_as_on_one_device(ROOT / "tests/toy_config.py", fields, [["sharding.fsdp=4"]], 4, tmp_path)
-    assert float((tmp_path / "0/share").read_text()) < 0.26
+    (share,) = assert_same_as_on_one_device(ROOT / "tests/toy_config.py", fields, [["sharding.fsdp=4"]], 4, tmp_path)
+    assert share < 0.26
 
 
 def test_a_plan_from_a_config_json_alone_takes_the_least_fsdp_that_fits(tiny_model, tmp_path):
@@ -94,8 +96,7 @@ def test_an_nnx_module_is_split_by_size_and_by_rule(tmp_path):
     fields = ["model.width=256", "optimizer.learning_rate=1e-4", "num_train_steps=2", "eval_ds=None"]
     rules = "sharding.rules=[('adapter.lora_a', ('tp', None)), ('adapter.lora_b', ('tp',))]"
     layouts = [["sharding.fsdp=2", "sharding.min_size_to_shard=256"], ["sharding.tp=2", rules]]
-    assert_same_as_on_one_device(ROOT / "tests/nnx_config.py", fields, layouts, 2, tmp_path)
-    by_size, by_rule = (float((tmp_path / f"{n}/share").read_text()) for n in range(2))
+    by_size, by_rule = assert_same_as_on_one_device(ROOT / "tests/nnx_config.py", fields, layouts, 2, tmp_path)
     assert by_size < 0.51 and 0.8 < by_rule < 0.85  # The adapter is more than a third of the state.
 
 
@@ -103,7 +104,7 @@ def test_an_nnx_module_is_split_by_size_and_by_rule(tmp_path):
 def test_a_decoder_inside_a_module_keeps_its_rules(tiny_model, tmp_path):
     fields = [f"model.lm.pretrained={tiny_model}", *tiny_dpo(tiny_model, tmp_path)[1:], "num_train_steps=2"]
     layouts = [["sharding.tp=2"], ["sharding.fsdp=2"], []]
-    assert_same_as_on_one_device(ROOT / "tests/wrapping_config.py", fields, layouts, 2, tmp_path)
-    assert float((tmp_path / "0/share").read_text()) < 0.55  # Only a rule splits a weight along `tp`.
+    tp, _, _ = assert_same_as_on_one_device(ROOT / "tests/wrapping_config.py", fields, layouts, 2, tmp_path)
+    assert tp < 0.55  # Only a rule splits a weight along `tp`.
     assert commands.main(["export", str(tmp_path / "one"), str(tmp_path / "out")]) == 0
     assert (tmp_path / "out/lm/model.safetensors").exists()
