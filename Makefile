@@ -1,18 +1,21 @@
-# Every target does its own set-up. `make run ARGS=...` passes flags on, and so do test, bench and chaos.
-.PHONY: install run test quick lint docs parity parity-quick oldest slow bench bench-small plans gpu-check chaos pins
+# Every target does its own set-up. `make run ARGS=...` passes flags on, and so do test, integration, bench and chaos.
+.PHONY: install run test quick integration lint docs parity parity-quick oldest slow bench bench-small plans gpu-check chaos pins
 
 BIN := .venv/bin
 PARITY := .venv-parity/bin
 SETUP := pyproject.toml $(wildcard requirements/*.txt)
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
-QUICK := -m "not slow and not end_to_end" --ignore=tests/parity
+QUICK := -m "not slow and not integration and not end_to_end" --ignore=tests/parity
 OLDEST := checkpoints config core data/readers data/streams models/kernels models/test_nnx.py system/test_runtime.py \
 	test_optim.py train/test_accumulate.py train/test_loop.py train/test_step.py writers
 
 # With tiny models most of the time is compilation, and these halve it.
 FAST_COMPILE := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1
-test quick parity parity-quick oldest: export XLA_FLAGS += $(FAST_COMPILE)
-test quick parity parity-quick oldest: export JAX_TRACEBACK_IN_LOCATIONS_LIMIT := 0
+TESTS := test quick integration parity parity-quick oldest
+$(TESTS): export XLA_FLAGS += $(FAST_COMPILE)
+$(TESTS): export JAX_TRACEBACK_IN_LOCATIONS_LIMIT := 0
+# The tests launch many processes, and each would compile the package's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 install: .venv/installed
 
@@ -48,8 +51,11 @@ install: .venv/installed
 run: .venv/bare
 	$(BIN)/python -m trainer.main --cfg=configs/first_run.py $(ARGS)
 
-test: install $(if $(filter Linux,$(shell uname)),.venv/plan-gpu)
-	$(BIN)/python $(PYTEST) --ignore=tests/parity $(ARGS)
+test: install
+	$(BIN)/python $(PYTEST) -m "not slow and not integration" --ignore=tests/parity $(ARGS)
+
+integration: install $(if $(filter Linux,$(shell uname)),.venv/plan-gpu)
+	$(BIN)/python $(PYTEST) -m "integration and not slow" --ignore=tests/parity $(ARGS)
 
 quick: install
 	$(BIN)/python $(PYTEST) $(QUICK)

@@ -100,7 +100,7 @@ def run_command(words):
             pytest.fail(f"no test runs {words}")
 
 
-@pytest.mark.end_to_end
+@pytest.mark.integration
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
 def test_the_blocks_run(page, newcomers_folder):
     names = {"trainer": trainer, "jax": jax, "optax": optax, "dataclasses": dataclasses, "__name__": __name__}

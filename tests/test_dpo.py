@@ -184,6 +184,7 @@ def test_a_moving_reference_is_the_fixed_one_at_rate_0_and_the_policy_at_rate_1(
     assert_close(column(tmp_path / "1.0", "losses/dpo"), [math.log(2)] * 6)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "count"),
     [

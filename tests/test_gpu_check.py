@@ -15,7 +15,7 @@ def check_gpu(*flags):
     return result.stdout
 
 
-@pytest.mark.end_to_end
+@pytest.mark.integration
 def test_every_stage_runs_on_a_cpu():
     output = check_gpu()
     assert "triton attention, heads of 16: agrees" in output and "triton grouped product: agrees" in output

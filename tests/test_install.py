@@ -10,7 +10,7 @@ import pytest
 
 from tests.toy import ROOT, as_flags
 
-pytestmark = pytest.mark.end_to_end
+pytestmark = pytest.mark.integration
 
 
 def call(*command, cwd, **environment):

@@ -32,7 +32,7 @@ def run_notebook(folder, monkeypatch, replacements):
     return [label for label, _ in predictions], [float(probability) for _, probability in predictions]
 
 
-@pytest.mark.end_to_end
+@pytest.mark.integration
 def test_it_learns_the_labels_of_the_users_own_file(tmp_path, monkeypatch):
     texts = {
         "sales": "Do you sell this in {}?",

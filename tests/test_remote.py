@@ -27,7 +27,7 @@ def with_a_bucket(script, folder):
     return result.stdout
 
 
-@pytest.mark.end_to_end
+@pytest.mark.integration
 def test_a_run_in_a_bucket_from_a_model_there_resumes_prunes_and_exports_as_on_disk(tiny_model, tmp_path):
     fields = [*tiny_dpo(tiny_model, tmp_path), "num_train_steps=4", "checkpointer.save_interval_steps=1"]
     train_config("dpo", tmp_path / "local", *fields)
@@ -63,6 +63,6 @@ print(next(steps))
 """
 
 
-@pytest.mark.end_to_end
+@pytest.mark.integration
 def test_a_follower_sees_what_another_process_saves_in_a_bucket(tmp_path):
     assert with_a_bucket(shlex.join([sys.executable, "-c", _WATCH]), tmp_path).split() == ["1", "2"]

@@ -56,6 +56,7 @@ def test_a_closed_pipe_costs_nothing(tmp_path):
         assert (process.stderr.read(), process.wait(), saved_steps(tmp_path)) == ("", 0, [10])
 
 
+@pytest.mark.integration
 def test_kills_a_hangup_and_failing_storage_end_in_the_weights_and_logs_of_an_unbroken_run():
     output = run("--faults=5", module="experiments.chaos.break_often", PYTHONPATH=f"{ROOT}:{ROOT}/experiments/chaos")
     assert output.startswith("5 faults") and "are those of an unbroken run" in output
@@ -89,6 +90,7 @@ def test_running_out_of_memory_names_the_fields_to_lower(tmp_path):
     assert process.returncode == 1 and "Lower train_ds.microbatch_tokens" in errors and "Traceback" not in errors
 
 
+@pytest.mark.integration
 def test_a_full_disk_ends_the_run_with_the_last_checkpoint_intact(tmp_path):
     (disk := tmp_path / "disk").mkdir()
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]

@@ -152,6 +152,7 @@ def test_a_cached_model_that_the_hub_refuses_is_used_as_it_is_and_says_so(tmp_pa
     assert "can't be fetched: the hub can't be asked for its weights" in whole
 
 
+@pytest.mark.integration
 def test_offline_a_cached_model_works_and_another_is_called_unreachable(hub_model):
     name = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     hub.model_folder(name)

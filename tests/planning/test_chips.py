@@ -49,7 +49,7 @@ def assert_weights_come_whole_and_gradients_leave_in_float32(operations):
     assert {operation.phase for operation in gathers} == {"start"}  # They run in the background.
 
 
-@pytest.mark.end_to_end
+@pytest.mark.integration
 def test_on_gpus_a_layer_has_kernels_and_no_run_time_loop_and_dp_sums_once(tmp_path):
     output, text, operations = compiled_for("h100", tmp_path, EXPERTS, "sharding.fsdp=2", "deterministic=True")
     assert "in bfloat16 on 4 × NVIDIA H100 80GB HBM3 dp=2 fsdp=2" in output

@@ -97,7 +97,7 @@ def test_microbatches_come_first_and_the_pasted_flag_gives_the_figure_that_was_p
     assert larger.endswith("does not fit.\n") and compilations == 1
 
 
-@pytest.mark.end_to_end
+@pytest.mark.integration
 def test_on_a_gpu_a_state_that_is_too_large_gets_8_bit_adam_from_one_compilation(tmp_path):
     needs_compiler("l4")
     flags = [wide_config(tmp_path, rows=1), "--check", "--chip=l4", "--device_gb=0.002"]
