@@ -58,7 +58,7 @@ def _pool(function: Callable[[T], U], num_workers: int) -> Iterator[concurrent.f
     """Starts processes that each get `function` once, since it may hold all the data."""
     try:
         pickled = cloudpickle.dumps(function)
-    except (pickle.PicklingError, TypeError) as error:
+    except Exception as error:  # An object may refuse with any error: a lock between processes gives a RuntimeError.
         raise ConfigError(
             f"num_workers sends the data and transforms to other processes, and that failed: {error}"
         ) from None

@@ -3,6 +3,7 @@
 import collections
 import re
 import reprlib
+import statistics
 from collections.abc import Iterator, Sequence
 
 from trainer.data.readers import limits
@@ -56,12 +57,11 @@ def _columns(file: DataFile, sample: list[list[str]]) -> Sequence[str | None]:
         return file.format.names
     if sample and all(len(row) == 1 for row in sample):  # Sentences that are yet to be tagged.
         return ["tokens"]
-    width = collections.Counter(len(row) for row in sample if len(row) > 1).most_common(1)
-    between = width[0][0] - 2 if width else 0
-    if between and _are_numbered(sample):
-        example = list(_CONLL_U) if between + 2 == len(_CONLL_U) else ["id", "tokens", "...", "tags"]
+    width = statistics.mode([len(row) for row in sample if len(row) > 1] or [2])
+    if width > 2 and _are_numbered(sample):
+        example = list(_CONLL_U) if width == len(_CONLL_U) else ["id", "tokens", "...", "tags"]
         raise DataError(f"{file.name}: the first column numbers the tokens. Name the columns: format.names={example}.")
-    return ["tokens", *[None] * between, "tags"]
+    return ["tokens", *[None] * (width - 2), "tags"]
 
 
 def _are_numbered(rows: Sequence[list[str]]) -> bool:

@@ -19,8 +19,6 @@ from trainer.data.readers.hub_files import display_name
 from trainer.data.readers.record import Record
 from trainer.errors import ConfigError, DataError
 
-__all__ = ["FileFormat"]
-
 T = TypeVar("T")
 
 SAMPLE_LINES = 200

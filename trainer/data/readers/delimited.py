@@ -37,7 +37,13 @@ class Layout:
         )
 
 
-def find_layout(file: DataFile, usual_delimiter: str) -> tuple[Layout, Header]:
+def _layout_of(file: DataFile) -> tuple[Layout, Header]:
+    # The csv module has one limit for the whole process, by default less than a long document.
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_RECORD_SIZE))
+    return file.once("layout", lambda: _find_layout(file))
+
+
+def _find_layout(file: DataFile) -> tuple[Layout, Header]:
     sample = file.sample()
     delimiter, first_line = file.format.delimiter, 1
     if sample and (hint := _EXCEL_HINT.fullmatch(sample[0])):
@@ -45,6 +51,7 @@ def find_layout(file: DataFile, usual_delimiter: str) -> tuple[Layout, Header]:
         first_line = 2
         sample[0] = "\n"
     quoting = file.format.quoting is not False
+    usual_delimiter = "\t" if file.format.kind == "tsv" else ","
     delimiter = delimiter or _find_delimiter(file, sample, quoting) or usual_delimiter
     layout = Layout(delimiter=delimiter, quoting=quoting)
     rows = _rows(sample, layout)
@@ -84,8 +91,8 @@ def _find_delimiter(file: DataFile, sample: list[str], quoting: bool) -> str | N
     return best[0] if best else None
 
 
-def read_delimited(file: DataFile, *, usual_delimiter: str) -> Rows:
-    layout, header = _layout_of(file, usual_delimiter)
+def read_delimited(file: DataFile) -> Rows:
+    layout, header = _layout_of(file)
     advice = f" Put quotes around a cell that holds {layout.delimiter!r}."
     if file.start:
         header = dataclasses.replace(header, titles=())
@@ -94,11 +101,11 @@ def read_delimited(file: DataFile, *, usual_delimiter: str) -> Rows:
             yield _with_readings(row, file, layout, header) if isinstance(row, Record) else row
 
 
-def cut_delimited(file: DataFile, size: int, *, usual_delimiter: str) -> list[list[int]]:
+def cut_delimited(file: DataFile, size: int) -> list[list[int]]:
     """Only splitting the rows can tell the end of one from a line break in a cell."""
     cuts, length = [], 0
     with file.open_text() as text:
-        for row in _split_rows(file, text, *_layout_of(file, usual_delimiter)):
+        for row in _split_rows(file, text, *_layout_of(file)):
             if not isinstance(row, TableRow):
                 continue
             length += sum(map(len, row.cells))
@@ -106,12 +113,6 @@ def cut_delimited(file: DataFile, size: int, *, usual_delimiter: str) -> list[li
                 cuts.append([row.next_line, text.tell()])
                 length = 0
     return cuts
-
-
-def _layout_of(file: DataFile, usual_delimiter: str) -> tuple[Layout, Header]:
-    # The csv module has one limit for the whole process, by default less than a long document.
-    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_RECORD_SIZE))
-    return file.once("layout", lambda: find_layout(file, usual_delimiter))
 
 
 def _with_readings(record: Record, file: DataFile, layout: Layout, header: Header) -> Record:

@@ -15,8 +15,6 @@ from trainer.data.readers.formats import kind_by_extension
 from trainer.data.readers.hub_files import HubAddress, HubConfig
 from trainer.errors import DataError, suggest
 
-__all__ = ["find_files"]
-
 _WILDCARD = re.compile(r"[*?[]")
 _NOT_DATA = re.compile(
     r"(^|/)(readme([-_]\w\w)?|licen[cs]e|notice|citation|changelog)(\.(md|txt|rst|cff))?$"
@@ -70,7 +68,7 @@ def _find(path: str) -> list[epath.Path]:
             names = [name for name in _walk(folder, pattern) if not _NOT_DATA.search(name)]
             if names:
                 return [folder / name for name in sorted(names)]
-        nearest = suggest(pattern[0], sorted(each.name for each in folder.iterdir() if not HIDDEN.search(each.name)))
+        nearest = suggest(pattern[0], sorted(entry.name for entry in folder.iterdir() if not HIDDEN.search(entry.name)))
         raise DataError(f"No data file matches {path}: there is no {'/'.join(pattern)!r} in {folder}. {nearest}")
     except StopIteration:
         raise DataError(f"{path} doesn't exist.") from None
@@ -122,17 +120,18 @@ def _of_one_config(root: str, names: list[str], configs: Sequence[HubConfig]) ->
         if len({rest for _, rest in in_folders}) < len(in_folders):
             raise _choose_one(root, "folders that may be configs", {top: [top] for top, _ in in_folders})
         return names
-    config = configs[0] if len(configs) == 1 else next((each for each in configs if each.is_default), None)
-    if config is None:
-        raise _choose_one(root, "several configs and no default", {each.name: each.globs for each in configs})
-    if len(config.splits) > 1:
-        raise _choose_one(root, "different splits", config.splits)
-    others = {name for name in data if not any(_matches(name.split("/"), each.split("/")) for each in config.globs)}
+    defaults = [config for config in configs if config.is_default or len(configs) == 1]
+    if not defaults:
+        raise _choose_one(root, "several configs and no default", {config.name: config.globs for config in configs})
+    if len(defaults[0].splits) > 1:
+        raise _choose_one(root, "different splits", defaults[0].splits)
+    patterns = [pattern.split("/") for pattern in defaults[0].globs]
+    others = {name for name in data if not any(_matches(name.split("/"), pattern) for pattern in patterns)}
     return [name for name in names if name not in others]
 
 
 def _choose_one(root: str, what: str, choices: Mapping[str, Sequence[str]]) -> DataError:
-    lines = [f"{name}: {', '.join(posixpath.join(root, each) for each in globs)}" for name, globs in choices.items()]
+    lines = [f"{name}: {', '.join(posixpath.join(root, path) for path in globs)}" for name, globs in choices.items()]
     more = [f"and {len(lines) - _MOST_FILES_LISTED} more"] if len(lines) > _MOST_FILES_LISTED else []
     return DataError("\n  ".join([f"{root} has {what}. Give the path of one:", *lines[:_MOST_FILES_LISTED], *more]))
 

@@ -1,6 +1,6 @@
 """The table of file formats, and `read`, which chooses a file's reader from it."""
 
-import functools
+import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -9,16 +9,7 @@ from etils import epath
 
 from trainer.data.readers.columnar import cut_parquet, read_arrow, read_parquet
 from trainer.data.readers.conll import cut_conll, looks_like_conll, read_conll
-from trainer.data.readers.data_file import (
-    Bookmark,
-    DataFile,
-    FileFormat,
-    PassedOver,
-    Rows,
-    is_packed,
-    unpacked,
-    unpacked_name,
-)
+from trainer.data.readers.data_file import DataFile, FileFormat, PassedOver, Rows, is_packed, unpacked, unpacked_name
 from trainer.data.readers.delimited import cut_delimited, read_delimited
 from trainer.data.readers.json_rows import cut_json, read_json
 from trainer.data.readers.plain_text import cut_text, read_text
@@ -26,8 +17,6 @@ from trainer.data.readers.record import Record
 from trainer.data.readers.spreadsheet import read_spreadsheet
 from trainer.errors import ConfigError, DataError, UserError, suggest
 from trainer.system import files
-
-__all__ = ["read"]
 
 
 class _Kind(NamedTuple):
@@ -38,18 +27,10 @@ class _Kind(NamedTuple):
     cut: Callable[[DataFile, int], list[Any]] | None = None
 
 
-def _delimited(extensions: tuple[str, ...], usual_delimiter: str) -> _Kind:
-    return _Kind(
-        extensions,
-        functools.partial(read_delimited, usual_delimiter=usual_delimiter),
-        functools.partial(cut_delimited, usual_delimiter=usual_delimiter),
-    )
-
-
 _KINDS = {
     "json": _Kind(("json", "jsonl", "ndjson"), read_json, cut_json),
-    "csv": _delimited(("csv",), ","),
-    "tsv": _delimited(("tsv", "tab"), "\t"),
+    "csv": _Kind(("csv",), read_delimited, cut_delimited),
+    "tsv": _Kind(("tsv", "tab"), read_delimited, cut_delimited),
     "spreadsheet": _Kind(("xlsx", "xlsm", "xlsb", "xls", "ods"), read_spreadsheet),
     "parquet": _Kind(("parquet", "pq"), read_parquet, cut_parquet),
     "arrow": _Kind(("arrow", "arrows", "feather", "ipc"), read_arrow),
@@ -89,22 +70,20 @@ def read(
     for row in rows_of(DataFile(path=epath.Path(file), format=format)):
         if isinstance(row, Record):
             yield row
-        elif isinstance(row, PassedOver):
-            if on_passed_over:
-                on_passed_over(row)
-        elif isinstance(row, Bookmark):
-            continue
-        elif on_bad_row:
+        elif isinstance(row, PassedOver) and on_passed_over:
+            on_passed_over(row)
+        elif isinstance(row, DataError):
+            if on_bad_row is None:
+                raise row
             on_bad_row(row)
-        else:
-            raise row
 
 
 def rows_of(file: DataFile) -> Rows:
     """All that the file's reader yields, from `file.start` on. Whatever goes wrong is raised as a `DataError`."""
     progress = ""
     try:
-        for row in _KINDS[_kind_of(file)].read(file):
+        kind, file = _with_kind(file)
+        for row in kind.read(file):
             if isinstance(row, Record):
                 progress = row.origin
             yield row
@@ -118,11 +97,11 @@ def rows_of(file: DataFile) -> Rows:
 def cuts_in(file: DataFile, size: int) -> list[Any]:
     """Places between rows, about `size` bytes apart, that serve as a `start` or a `stop`. Not every file has any."""
     try:
-        kind = _kind_of(file)
-        needs_download = files.is_remote(file.path) and kind != "parquet"  # Only Parquet lists its own.
-        if (cut := _KINDS[kind].cut) is None or needs_download or is_packed(file.path):
+        kind, file = _with_kind(file)
+        needs_download = files.is_remote(file.path) and file.format.kind != "parquet"  # Only Parquet lists its own.
+        if kind.cut is None or needs_download or is_packed(file.path):
             return []
-        return cut(file, size)
+        return kind.cut(file, size)
     except (UserError, MemoryError):
         raise
     except Exception as error:
@@ -138,12 +117,13 @@ def kind_by_extension(name: str) -> str | None:
     return _KIND_OF_EXTENSION.get(os.path.splitext(unpacked_name(name.lower()))[1][1:])
 
 
-def _kind_of(file: DataFile) -> str:
+def _with_kind(file: DataFile) -> tuple[_Kind, DataFile]:
+    """The file's kind, and the file with that kind's name in its `format`."""
     kind = file.format.kind or file.once("kind", lambda: _guess_kind(file))
     kind = _KIND_OF_EXTENSION.get(kind, kind)  # Any extension can stand for its kind.
     if kind not in _KINDS:
         raise ConfigError(f"format.kind={kind!r} is unknown. {suggest(kind, _KINDS)}")
-    return kind
+    return _KINDS[kind], dataclasses.replace(file, format=dataclasses.replace(file.format, kind=kind))
 
 
 def _guess_kind(file: DataFile) -> str:

@@ -31,15 +31,14 @@ class HubConfig:
         splits: dict[str, list[str]] = {}
         for item in _listed(entry.get("data_files") or "**"):
             split, globs = (item["split"], item["path"]) if isinstance(item, dict) else ("train", item)
-            for each in _listed(globs):
-                splits.setdefault(split, []).append(
-                    posixpath.normpath(posixpath.join(entry.get("data_dir") or "", each))
-                )
+            for pattern in _listed(globs):
+                path = posixpath.join(entry.get("data_dir") or "", pattern)
+                splits.setdefault(split, []).append(posixpath.normpath(path))
         return cls(str(entry["config_name"]), bool(entry.get("default")) or entry["config_name"] == "default", splits)
 
     @property
     def globs(self) -> list[str]:
-        return [each for globs in self.splits.values() for each in globs]
+        return [pattern for globs in self.splits.values() for pattern in globs]
 
 
 def _listed(value: Any) -> list[Any]:

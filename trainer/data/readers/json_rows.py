@@ -133,8 +133,8 @@ def _line_at(text: str, place: int) -> int:
 def _rows_in(file: DataFile, where: str, value: Any) -> Rows:
     if not isinstance(value, dict):
         yield file.error(where, f'a row must be an object such as {{"text": ...}}, not {reprlib.repr(value)}.')
-    elif is_squad(value):
-        yield from read_squad(file, value)
+    elif _is_squad(value):
+        yield from _read_squad(file, value)
     else:
         yield file.record(where, value)
 
@@ -186,12 +186,12 @@ def _explain(error: Exception) -> str:
     return f"{error}."
 
 
-def is_squad(document: dict[str, Any]) -> bool:
+def _is_squad(document: dict[str, Any]) -> bool:
     articles = document.get("data")
-    return isinstance(articles, list) and any(isinstance(each, dict) and "paragraphs" in each for each in articles)
+    return isinstance(articles, list) and any(isinstance(item, dict) and "paragraphs" in item for item in articles)
 
 
-def read_squad(file: DataFile, document: dict[str, Any]) -> Rows:
+def _read_squad(file: DataFile, document: dict[str, Any]) -> Rows:
     for a, article in enumerate(document["data"], start=1):
         for p, paragraph in enumerate(_list(file, f"article {a}", article, "paragraphs"), start=1):
             for q, question in enumerate(_list(file, f"article {a}, paragraph {p}", paragraph, "qas"), start=1):

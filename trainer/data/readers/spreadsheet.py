@@ -45,10 +45,10 @@ def _errors_in(stream: IO[bytes], sheet: str) -> dict[tuple[int, int], str]:
     if not zipfile.is_zipfile(stream) or "xl/workbook.xml" not in (archive := zipfile.ZipFile(stream)).namelist():
         return {}
     sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind(".//{*}sheet")
-    attributes = next(each.attrib for each in sheets if each.get("name") == sheet)
+    attributes = next(element.attrib for element in sheets if element.get("name") == sheet)
     link = next(value for name, value in attributes.items() if name.endswith("}id"))
     links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-    target = next(each.attrib["Target"] for each in links if each.get("Id") == link)
+    target = next(element.attrib["Target"] for element in links if element.get("Id") == link)
     errors = {}
     for _, element in ElementTree.iterparse(archive.open(posixpath.join("/xl", target).removeprefix("/"))):
         if element.get("t") == "e" and (place := re.fullmatch(r"([A-Z]+)(\d+)", element.get("r", ""))):
