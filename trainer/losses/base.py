@@ -18,8 +18,6 @@ from trainer.core.states import Average, State, expand_mask
 from trainer.core.subclassing import Subclassable
 from trainer.errors import ConfigError, suggest
 
-__all__ = ["Loss", "column", "entry", "spread", "zero_unless"]
-
 Columns = Mapping[str, jax.Array]
 """A microbatch."""
 

@@ -11,14 +11,13 @@ from trainer.errors import ConfigError
 from trainer.losses.base import Loss, spread, zero_unless
 from trainer.losses.cross_entropy import (
     LossConfig,
+    Weighting,
     binary_cross_entropy,
     check_smoothing,
     cross_entropy,
-    weighting_for,
+    factor_of,
 )
 from trainer.tokens.scores import IGNORE_INDEX
-
-__all__ = ["L1", "L2", "SigmoidCrossEntropy", "SoftmaxCrossEntropy"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,7 +82,7 @@ class SoftmaxCrossEntropy(Loss):
 
     def get_state(self, logits: jax.Array, labels: jax.Array, mask: jax.Array | None = None) -> State:
         config = LossConfig(reduction="mean", label_smoothing=self.label_smoothing)
-        weighting = weighting_for(config, labels != IGNORE_INDEX, weights=spread(mask, labels.shape))
+        weighting = Weighting.of(labels != IGNORE_INDEX, factor_of(config), weights=spread(mask, labels.shape))
         return cross_entropy(config, logits, labels, weighting)["loss"]
 
 

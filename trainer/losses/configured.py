@@ -11,17 +11,7 @@ from trainer.core.keys import Key
 from trainer.core.states import State
 from trainer.errors import ConfigError
 from trainer.losses.base import Columns, Loss, entry, spread
-from trainer.losses.cross_entropy import (
-    Factor,
-    LossConfig,
-    Weighting,
-    factor_of,
-    number_sequences,
-    parse_factor,
-    weighting_for,
-)
-
-__all__ = ["ConfiguredLoss", "TokenLoss"]
+from trainer.losses.cross_entropy import Factor, LossConfig, Weighting, factor_of, number_sequences, parse_factor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,12 +78,13 @@ class TokenLoss(ConfiguredLoss):
         length = self.max_length
         if rows.sequences is None:
             length = counted.shape[-1] - 1 if shifted else counted.shape[-1]
-        if length is None and factor_of(self.config) is Factor.NUM_TOTAL_TARGET_TOKENS:
+        factor = factor_of(self.config)
+        if length is None and factor is Factor.NUM_TOTAL_TARGET_TOKENS:
             self.refuse("loss_normalizing_factor", "on a packed batch it needs this loss's max_length")
         weights = spread(mask, counted.shape)
-        return weighting_for(
-            self.config,
+        return Weighting.of(
             counted & rows.real & (weights != 0),
+            factor,
             weights=weights,
             sequences=rows.sequences,
             num_positions=rows.num_examples * (length or 0),

@@ -20,9 +20,6 @@ from trainer.errors import ConfigError
 from trainer.losses.base import Serializable, check_choice, check_not_negative
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
-__all__ = ["LossConfig", "SpecialLossNormalizingFactor", "Weighting", "cross_entropy"]
-
-
 REDUCTIONS = ("mean", "sum", "none")
 _PROBLEM_TYPES = ("regression", "single_label_classification", "multi_label_classification")
 _ALIASES = {"num_labels": "num_classification_labels", "problem_type": "classification_problem_type"}
@@ -60,6 +57,11 @@ def factor_named(name: str) -> Factor:
 
 def parse_factor(factor: Divisor | str) -> Divisor:
     return factor_named(factor) if isinstance(factor, str) else factor
+
+
+def check_smoothing(label_smoothing: float) -> None:
+    if not 0 <= label_smoothing <= 1:
+        raise ConfigError(f"label_smoothing must be between 0 and 1, not {label_smoothing}.")
 
 
 @jax.tree_util.register_static
@@ -137,6 +139,16 @@ class LossConfig(Serializable):
         return cls.from_dict(values)
 
 
+DEFAULTS = LossConfig()
+
+
+def factor_of(config: LossConfig) -> Divisor:
+    """The factor in force: a `reduction` takes the place of `loss_normalizing_factor`."""
+    if config.reduction is None:
+        return parse_factor(config.loss_normalizing_factor)
+    return Factor.NUM_REAL_TARGET_TOKENS if config.reduction == "mean" else None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Weighting:
     """What each position weighs in a loss, and what the weighted sum is divided by.
@@ -146,14 +158,12 @@ class Weighting:
         shares: What each position's loss is multiplied by: `weights`, unless each sequence is averaged first.
         divisors: The divisors that add up over microbatches, such as a count of tokens.
         constant: A divisor that is the same for any number of microbatches.
-        keeps_positions: Leaves each position's part of the loss unsummed.
     """
 
     weights: jax.Array
     shares: jax.Array
     divisors: tuple[jax.Array, ...] = ()
     constant: float | jax.Array = 1.0
-    keeps_positions: bool = False
 
     @classmethod
     def of(
@@ -195,12 +205,11 @@ class Weighting:
     def counted(self) -> jax.Array:
         return self.weights != 0
 
-    def reduce(self, values: jax.Array) -> Average:
+    def reduce(self, values: jax.Array, config: LossConfig = DEFAULTS) -> Average:
         parts = jnp.where(self.counted, values, 0) * self.shares
-        return Average(divide(parts if self.keeps_positions else parts.sum(), self.constant), self.divisors)
-
-    def weight_sum(self) -> Average:
-        return Average(self.weights.sum())
+        total = parts if config.reduction == "none" else parts.sum()
+        divisors = (*self.divisors, self.weights.sum()) if config.divide_weight_sum else self.divisors
+        return Average(divide(total, self.constant), divisors)
 
 
 def number_sequences(segment_ids: jax.Array, positions: jax.Array | None = None) -> jax.Array:
@@ -218,29 +227,6 @@ def _average_per_sequence(weights: jax.Array, sequences: jax.Array | None) -> tu
         totals = sum_row(weights, sequences)
         at_position = jnp.take_along_axis(totals, sequences, axis=-1)
     return divide(weights, at_position), (totals != 0).sum(dtype=jnp.float32)
-
-
-def factor_of(config: LossConfig) -> Divisor:
-    """The factor in force: a `reduction` takes the place of `loss_normalizing_factor`."""
-    if config.reduction is None:
-        return parse_factor(config.loss_normalizing_factor)
-    return Factor.NUM_REAL_TARGET_TOKENS if config.reduction == "mean" else None
-
-
-def weighting_for(
-    config: LossConfig,
-    counted: jax.Array,
-    *,
-    weights: ArrayLike | None = None,
-    sequences: jax.Array | None = None,
-    num_positions: jax.Array | None = None,
-) -> Weighting:
-    """`Weighting.of` under a config's factor, `reduction` and `divide_weight_sum`."""
-    weighting = Weighting.of(
-        counted, factor_of(config), weights=weights, sequences=sequences, num_positions=num_positions
-    )
-    divisors = (*weighting.divisors, weighting.weights.sum()) if config.divide_weight_sum else weighting.divisors
-    return dataclasses.replace(weighting, divisors=divisors, keeps_positions=config.reduction == "none")
 
 
 def cross_entropy(
@@ -265,10 +251,10 @@ def cross_entropy(
         losses = _smoothed_like_t5x(scores, smoothing, scores.vocab_size if num_classes is None else num_classes)
     z_losses = config.z_loss * scores.logsumexp**2 if config.z_loss else jnp.zeros_like(losses)
     return {
-        "loss": weighting.reduce(losses + z_losses),
+        "loss": weighting.reduce(losses + z_losses, config),
         "accuracy": Average.of(scores.argmax == labels, weighting.weights),
-        "z_loss": weighting.reduce(z_losses),
-        "weight_sum": weighting.weight_sum(),
+        "z_loss": weighting.reduce(z_losses, config),
+        "weight_sum": Average(weighting.weights.sum()),
     }
 
 
@@ -285,11 +271,6 @@ def mean_over_examples(
     loss = weighting.reduce(-scores.log_prob)
     correct = weighting.reduce(scores.argmax == labels)
     return Average(loss.total, count), Average(correct.total, count)
-
-
-def check_smoothing(label_smoothing: float) -> None:
-    if not 0 <= label_smoothing <= 1:
-        raise ConfigError(f"label_smoothing must be between 0 and 1, not {label_smoothing}.")
 
 
 def check_labels(logits: jax.Array, labels: jax.Array) -> None:

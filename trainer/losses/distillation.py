@@ -14,8 +14,6 @@ from trainer.errors import ConfigError
 from trainer.losses.base import Columns, Loss, check_positive, column, entry, spread
 from trainer.tokens.scores import IGNORE_INDEX
 
-__all__ = ["Distillation"]
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Distillation(Loss):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from trainer.core.keys import Key
-from trainer.core.states import State, divide
+from trainer.core.states import Average, State, divide
 from trainer.errors import ConfigError
 from trainer.losses.base import Columns, SumOfParts, spread, zero_unless
 from trainer.losses.configured import ConfiguredLoss, TokenLoss
@@ -17,11 +17,9 @@ from trainer.losses.cross_entropy import (
     binary_cross_entropy,
     check_labels,
     cross_entropy,
+    factor_of,
     score_labels,
-    weighting_for,
 )
-
-__all__ = ["QuestionAnswering", "SequenceClassification", "TokenClassification"]
 
 # A span logit this low marks padding, which label smoothing must not treat as a class.
 _PADDING_LOGIT = -9e3
@@ -127,7 +125,7 @@ def classify_sequences(
         losses = (logits - labels) ** 2
     else:
         losses = binary_cross_entropy(logits, labels, config.label_smoothing)
-    return {"loss": weighting.reduce(losses), "weight_sum": weighting.weight_sum()}
+    return {"loss": weighting.reduce(losses, config), "weight_sum": Average(weighting.weights.sum())}
 
 
 def find_spans(
@@ -136,7 +134,7 @@ def find_spans(
     start_positions: jax.Array,
     end_positions: jax.Array,
     config: LossConfig,
-    mask: Any = None,
+    mask: jax.Array | None = None,
 ) -> dict[str, State]:
     start = _find_position(start_logits, start_positions, mask, config)
     end = _find_position(end_logits, end_positions, mask, config)
@@ -163,7 +161,8 @@ def _find_position(
 
 def _weigh_examples(counted: jax.Array, mask: jax.Array | None, config: LossConfig) -> Weighting:
     weights = spread(mask, counted.shape)
-    return weighting_for(config, counted & (weights != 0), weights=weights, num_positions=(weights != 0).sum())
+    is_real = weights != 0
+    return Weighting.of(counted & is_real, factor_of(config), weights=weights, num_positions=is_real.sum())
 
 
 def _infer_problem(logits: jax.Array, labels: jax.Array) -> str:

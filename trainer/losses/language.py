@@ -12,6 +12,7 @@ from trainer.errors import ConfigError
 from trainer.losses.base import Columns, Loss, SumOfParts, entry, is_array, spread
 from trainer.losses.configured import ExamplesInRows, TokenLoss
 from trainer.losses.cross_entropy import (
+    DEFAULTS,
     LossConfig,
     cross_entropy,
     for_shifted_labels,
@@ -22,10 +23,6 @@ from trainer.losses.cross_entropy import (
     score_next_tokens,
 )
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
-
-__all__ = ["CausalLM", "VisionCausalLM"]
-
-_DEFAULTS = LossConfig()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,7 +46,8 @@ class CausalLM(TokenLoss):
     def _states(
         self, preds: object, labels: jax.Array, batch: Columns, mask: jax.Array | None = None
     ) -> dict[str, State]:
-        output, config = scores_or_logits(preds), self.config
+        config = self.config
+        output = scores_or_logits(preds)
         shifted = config.shift_tokens
         if isinstance(output, TokenScores):
             self.refuse("shift_tokens", "the model's scores are already those of the next token")
@@ -79,7 +77,7 @@ def scores_or_logits(preds: object) -> TokenScores | jax.Array:
 
 
 def targets_of(
-    output: TokenScores | jax.Array, labels: jax.Array, batch: Columns, config: LossConfig = _DEFAULTS
+    output: TokenScores | jax.Array, labels: jax.Array, batch: Columns, config: LossConfig = DEFAULTS
 ) -> jax.Array:
     """Which labels a model's scores or logits can be judged on."""
     counted = jnp.asarray(labels) != config.ignore_index
@@ -97,7 +95,7 @@ def scores_of(
     labels: jax.Array,
     counted: jax.Array,
     batch: Columns,
-    config: LossConfig = _DEFAULTS,
+    config: LossConfig = DEFAULTS,
 ) -> TokenScores:
     """A model's scores, or its logits turned into scores that line up with the labels."""
     if isinstance(output, TokenScores):
@@ -136,7 +134,8 @@ class VisionCausalLM(Loss):
 def vision_and_text_states(
     preds: object, labels: jax.Array, vision_mask: jax.Array, batch: Columns, mask: jax.Array | None = None
 ) -> dict[str, State]:
-    output, rows = scores_or_logits(preds), ExamplesInRows.of(batch, labels.shape)
+    output = scores_or_logits(preds)
+    rows = ExamplesInRows.of(batch, labels.shape)
     counted = targets_of(output, labels, batch) & rows.real & (spread(mask, labels.shape) != 0)
     scores = scores_of(output, labels, counted, batch)
     is_vision = jnp.asarray(vision_mask) != 0

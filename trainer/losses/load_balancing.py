@@ -13,8 +13,6 @@ from trainer.core.states import State, divide
 from trainer.errors import ConfigError
 from trainer.losses.base import Loss, zero_unless
 
-__all__ = ["LoadBalancing"]
-
 RouterLogits = jax.Array | Sequence[jax.Array]
 """One array `[layers, ..., experts]`, or an array for each layer."""
 

@@ -16,8 +16,6 @@ from trainer.core.states import Average, State
 from trainer.errors import ConfigError
 from trainer.losses.base import Loss, Serializable, entry, is_array
 
-__all__ = ["FunctionLoss", "LossMetrics", "ModelLoss"]
-
 
 class LossMetrics(Serializable, struct.PyTreeNode):
     """A loss and its by-products. `ModelLoss` and `FunctionLoss` log every field that is not `None`.

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -17,9 +17,8 @@ from trainer.losses import advantages
 from trainer.losses.base import Columns, Loss, check_choice, check_not_negative
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
-__all__ = ["GRPO", "RLOO", "PolicyLoss"]
-
 Advantages = tuple[np.ndarray, dict[str, float]]
+Mean = Callable[[jax.Array], Average]
 
 _CLIPPED = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo")
 _CHOICES = {
@@ -152,10 +151,9 @@ class PolicyLoss(Loss):
         capped = ratios if cap is None else jnp.minimum(ratios, cap)
         return -jnp.minimum(capped * tokens.advantages, ratios.clip(*self._bounds) * tokens.advantages)
 
-    def _clip_metrics(self, ratios: jax.Array, tokens: SampledTokens, *, by_completion: bool) -> dict[str, State]:
+    def _clip_metrics(self, ratios: jax.Array, tokens: SampledTokens, mean: Mean) -> dict[str, State]:
         low = (ratios < self._bounds[0]) & (tokens.advantages < 0)
         high = (ratios > self._bounds[1]) & (tokens.advantages > 0)
-        mean = tokens.completion_mean if by_completion else tokens.token_mean
         shares = {"low_mean": mean(low), "high_mean": mean(high), "region_mean": mean(low | high)}
         return {f"clip_ratio/{name}": share for name, share in shares.items()}
 
@@ -219,7 +217,8 @@ class GRPO(PolicyLoss):
             # A reward that is the only one in its group has no deviation, and counts as average.
             standardized = np.where(np.isnan(rewards), np.nan, np.nan_to_num(advantages.standardized(rewards, axis=1)))
             totals = advantages.total(standardized, weights)
-            values, spread = advantages.standardized(totals), advantages.deviation(totals)
+            values = advantages.standardized(totals)
+            spread = advantages.deviation(totals)
         else:
             totals = advantages.total(rewards, weights)
             values = totals - advantages.mean(totals, axis=1)
@@ -230,7 +229,9 @@ class GRPO(PolicyLoss):
 
     def get_state(self, scores: TokenScores, batch: Columns, mask: jax.Array | None = None) -> State:
         tokens = SampledTokens.of(scores, batch, mask)
-        losses = self._policy_term(tokens) + (self.beta * self._kl(tokens) if self.beta else 0)
+        losses = self._policy_term(tokens)
+        if self.beta:
+            losses += self.beta * self._kl(tokens)
         match self.loss_type:
             case "grpo" | "sapo":
                 return tokens.completion_mean(losses)
@@ -242,14 +243,14 @@ class GRPO(PolicyLoss):
 
     def get_metrics(self, scores: TokenScores, batch: Columns, mask: jax.Array | None = None) -> dict[str, State]:
         tokens = SampledTokens.of(scores, batch, mask)
-        ratios, metrics = self._ratios(tokens), _entropy(scores, tokens)
-        by_completion = self.importance_sampling_level == "sequence"
+        ratios = self._ratios(tokens)
+        mean = tokens.completion_mean if self.importance_sampling_level == "sequence" else tokens.token_mean
+        metrics = _entropy(scores, tokens)
         if self.beta:
             metrics["kl"] = tokens.token_mean(self._kl(tokens))
         if self.loss_type in _CLIPPED:
-            metrics |= self._clip_metrics(ratios.clip(max=self.delta), tokens, by_completion=by_completion)
+            metrics |= self._clip_metrics(ratios.clip(max=self.delta), tokens, mean)
         elif self.loss_type == "cispo":
-            mean = tokens.completion_mean if by_completion else tokens.token_mean
             metrics["cispo_clip_ratio"] = mean((ratios > self._cispo_cap) & (tokens.advantages > 0))
         return metrics
 
@@ -272,7 +273,8 @@ class GRPO(PolicyLoss):
 
     def _kl(self, tokens: SampledTokens) -> jax.Array:
         gaps = jnp.where(tokens.counted, tokens.batch["reference_token_log_probs"] - tokens.log_probs, 0)
-        return (jnp.expm1(gaps) - gaps) * (jnp.exp(tokens.log_ratios) if self.use_bias_correction_kl else 1)
+        kl = jnp.expm1(gaps) - gaps
+        return kl * jnp.exp(tokens.log_ratios) if self.use_bias_correction_kl else kl
 
     @property
     def _cispo_cap(self) -> float:
@@ -326,7 +328,7 @@ class RLOO(PolicyLoss):
 
     def get_metrics(self, scores: TokenScores, batch: Columns, mask: jax.Array | None = None) -> dict[str, State]:
         tokens = SampledTokens.of(scores, batch, mask)
-        return _entropy(scores, tokens) | self._clip_metrics(self._ratios(tokens), tokens, by_completion=True)
+        return _entropy(scores, tokens) | self._clip_metrics(self._ratios(tokens), tokens, tokens.completion_mean)
 
     def _ratios(self, tokens: SampledTokens) -> jax.Array:
         return jnp.exp(tokens.completion_sums(tokens.log_ratios))

@@ -8,8 +8,6 @@ from trainer.core.keys import keys_of
 from trainer.core.states import State
 from trainer.core.subclassing import Subclassable
 
-__all__ = ["Metric"]
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Metric(Subclassable):

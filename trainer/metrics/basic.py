@@ -15,8 +15,6 @@ from trainer.errors import ConfigError, suggest
 from trainer.metrics.base import Metric
 from trainer.tokens.scores import IGNORE_INDEX
 
-__all__ = ["Accuracy", "Mean", "MicroF1", "Pearson", "TreeNorm", "for_problem"]
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mean(Metric):
@@ -82,17 +80,15 @@ class TreeNorm(Metric):
 
     def get_state(self, tree: optax.Params) -> Average:
         tree = trees.cast_floats(tree, jnp.float32)
-        return _LeafNorms.of_tree(tree) if self.per_leaf else Average.of(optax.tree.norm(tree))
-
-
-class _LeafNorms(Average):
-    @classmethod
-    def of_tree(cls, tree: optax.Params) -> Average:
+        if not self.per_leaf:
+            return Average.of(optax.tree.norm(tree))
         norms = {name: optax.tree.norm(leaf) for name, leaf in trees.named_leaves(tree).items()}
         together = jnp.stack(list(norms.values()))
         total: Any = {**norms, "max": together.max(), "mean": together.mean()}
-        return cls(total=total, count=jnp.float32(1))
+        return _LeafNorms(total=total, count=jnp.float32(1))
 
+
+class _LeafNorms(Average):
     def compute(self) -> Any:
         return jax.tree.map(lambda total: Average(total, self.count).compute(), self.total)
 

@@ -18,8 +18,6 @@ from trainer.metrics.base import Metric
 from trainer.tokens.batch import TokenBatch
 from trainer.tokens.scores import IGNORE_INDEX
 
-__all__ = ["AnswerMatch", "EntityF1"]
-
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 

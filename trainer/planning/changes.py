@@ -22,6 +22,9 @@ _ADAM_FIELDS = {"learning_rate", "rate_factors", "weight_decay", "b1", "b2", "ep
 
 REMAT = "remat"
 
+Fields = Mapping[str, object]
+"""A config's values, by their dotted paths."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Change:
@@ -54,7 +57,7 @@ def ladder(cfg: config.Node, plan: Plan) -> list[Rung]:
     return rungs + [(change,) for change in (*_frozen_weights(fields, plan), *_shorter_rows(fields, plan))]
 
 
-def _microbatches(fields: Mapping[str, Any], plan: Plan) -> Iterator[Change]:
+def _microbatches(fields: Fields, plan: Plan) -> Iterator[Change]:
     data: Any = plan.trainer.train_ds
     if (field := "train_ds.microbatch_tokens") in fields:
         target = devices.current()
@@ -70,7 +73,7 @@ def _microbatches(fields: Mapping[str, Any], plan: Plan) -> Iterator[Change]:
         yield Change(kind="microbatches", name=name, overrides=(f"{field}={smaller}",), effect=effect)
 
 
-def _remat(fields: Mapping[str, Any]) -> Iterator[Change]:
+def _remat(fields: Fields) -> Iterator[Change]:
     if overrides := tuple(f"{model}.remat=True" for model in _models_with("remat", fields, (None, False))):
         yield Change(kind=REMAT, name="full rematerialization", overrides=overrides, effect=_ONLY_SPEED)
 
@@ -119,33 +122,37 @@ def _adam_8bit(cfg: config.Node) -> Iterator[Change]:
         yield Change(kind="optimizer", name="8-bit Adam", overrides=tuple(overrides), effect=effect)
 
 
-def _frozen_weights(fields: Mapping[str, Any], plan: Plan) -> Iterator[Change]:
+def _frozen_weights(fields: Fields, plan: Plan) -> Iterator[Change]:
     """LoRA, and then ever fewer bits for the weights that it freezes."""
     lora: tuple[Change, ...] = ()
-
-    def setting(field: str, value: object, name: str, effect: str, was: tuple[Any, ...] = (None,)) -> list[Change]:
-        models = [model for model in _models_with(field, fields, was) if fields.get(f"{model}.pretrained")]
-        overrides = tuple(f"{model}.{field}={value}" for model in models)
-        return [Change(kind=field, name=name, overrides=overrides, effect=effect, needs=lora)] if overrides else []
-
-    if not any(map(is_adapter, trees.named_leaves(plan.state_shapes.params))):
+    has_adapters = any(map(is_adapter, trees.named_leaves(plan.state_shapes.params)))
+    if not has_adapters and (overrides := _set_if_pretrained(fields, "lora_rank", _LORA_RANK, (None,))):
         effect = f"Only adapters of rank {_LORA_RANK} are trained. They usually need a higher learning rate."
-        lora = tuple(setting("lora_rank", _LORA_RANK, "LoRA", effect))
+        lora = (Change(kind="lora_rank", name="LoRA", overrides=overrides, effect=effect),)
         yield from lora
-    rounded = "The frozen weights are rounded to {} bits."
-    yield from setting("frozen_dtype", "bfloat16", "frozen weights in bfloat16", rounded.format(16), (None, "float32"))
-    yield from setting("quantize", "int8", "frozen weights in int8", rounded.format(8))
-    yield from setting("quantize", "nf4", "frozen weights in NF4", rounded.format(4), (None, "int8"))
+    for field, value, replaced, name, bits in (
+        ("frozen_dtype", "bfloat16", (None, "float32"), "bfloat16", 16),
+        ("quantize", "int8", (None,), "int8", 8),
+        ("quantize", "nf4", (None, "int8"), "NF4", 4),
+    ):
+        if overrides := _set_if_pretrained(fields, field, value, replaced):
+            effect = f"The frozen weights are rounded to {bits} bits."
+            yield Change(kind=field, name=f"frozen weights in {name}", overrides=overrides, effect=effect, needs=lora)
 
 
-def _shorter_rows(fields: Mapping[str, Any], plan: Plan) -> Iterator[Change]:
+def _set_if_pretrained(fields: Fields, field: str, value: object, replaced: tuple[object, ...]) -> tuple[str, ...]:
+    models = _models_with(field, fields, replaced)
+    return tuple(f"{model}.{field}={value}" for model in models if fields.get(f"{model}.pretrained"))
+
+
+def _shorter_rows(fields: Fields, plan: Plan) -> Iterator[Change]:
     if (field := "train_ds.max_length") in fields and (length := getattr(plan.trainer.train_ds, "max_length", None)):
         for shorter in _powers_of_two_below(min(length, _longest_example(plan)), 2)[:_MOST_HALVINGS_OF_LENGTH]:
             name, effect = f"sequences of {shorter:,} tokens", "Longer examples are cut or dropped."
             yield Change(kind="length", name=name, overrides=(f"{field}={shorter}",), effect=effect)
 
 
-def _models_with(field: str, fields: Mapping[str, Any], values: tuple[Any, ...]) -> list[str]:
+def _models_with(field: str, fields: Fields, values: tuple[object, ...]) -> list[str]:
     """The paths of the model, and of the models inside it, that have this field with one of these values."""
     paths = (path for path, value in fields.items() if path.endswith(f".{field}") and value in values)
     return [path.removesuffix(f".{field}") for path in paths if path.startswith("model.")]

@@ -10,8 +10,6 @@ from typing import TypedDict
 import jax
 import jax.numpy as jnp
 
-__all__ = ["CHOSEN", "PROMPT", "REJECTED", "TokenBatch", "completion_mask", "plain_batch", "same_example", "slot_mask"]
-
 PROMPT, CHOSEN, REJECTED = 0, 1, 2
 
 
@@ -61,15 +59,7 @@ class TokenBatch(TypedDict, total=False):
 
 
 def plain_batch(input_ids: jax.Array, attention_mask: jax.Array | None = None) -> TokenBatch:
-    """Makes a decoder's input from one sequence in each row.
-
-    Args:
-        input_ids: The tokens, `[R, W]`.
-        attention_mask: `[R, W]`, with 0 for padding. Positions count only the other tokens.
-
-    Returns:
-        A batch with `input_ids`, `segment_ids`, `branch_ids` and `positions`.
-    """
+    """Makes a decoder's input from one sequence in each row, `[R, W]`. Positions don't count the padding."""
     present = (jnp.ones(input_ids.shape) if attention_mask is None else attention_mask != 0).astype(jnp.int32)
     return {
         "input_ids": input_ids,
@@ -80,27 +70,12 @@ def plain_batch(input_ids: jax.Array, attention_mask: jax.Array | None = None) -
 
 
 def slot_mask(batch: TokenBatch) -> jax.Array:
-    """Marks the tokens of the example in each slot.
-
-    Args:
-        batch: A batch with `segment_ids` `[R, W]` and `example_mask` `[R, E]`.
-
-    Returns:
-        Booleans `[R, E, W]`.
-    """
+    """Marks the tokens of the example in each slot: `[R, E, W]`."""
     return batch["segment_ids"][..., None, :] == jnp.arange(1, batch["example_mask"].shape[-1] + 1)[:, None]
 
 
 def completion_mask(batch: TokenBatch, *, with_prompt: bool = False) -> jax.Array:
-    """Marks the tokens of the chosen and of the rejected completion of the pair in each slot.
-
-    Args:
-        batch: A batch with `segment_ids` and `branch_ids` `[R, W]`, and `example_mask` `[R, E]`.
-        with_prompt: Whether the pair's prompt counts as a part of both completions.
-
-    Returns:
-        Booleans `[R, E, 2, W]`.
-    """
+    """Marks the tokens of the chosen and of the rejected completion of the pair in each slot: `[R, E, 2, W]`."""
     branches = batch["branch_ids"][..., None, None, :]
     in_branch = branches == jnp.array([[CHOSEN], [REJECTED]])
     if with_prompt:
@@ -109,13 +84,5 @@ def completion_mask(batch: TokenBatch, *, with_prompt: bool = False) -> jax.Arra
 
 
 def same_example(queries: jax.Array, keys: jax.Array) -> jax.Array:
-    """Marks the pairs of tokens that belong to one example. Padding belongs to none.
-
-    Args:
-        queries: Segment ids `[R, Q]`.
-        keys: Segment ids `[R, K]`.
-
-    Returns:
-        Booleans `[R, Q, K]`.
-    """
+    """Given segment ids `[R, Q]` and `[R, K]`, marks the pairs in one example: `[R, Q, K]`. Padding is in none."""
     return (queries[:, :, None] == keys[:, None]) & (keys[:, None] != 0)

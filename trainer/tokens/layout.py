@@ -11,8 +11,6 @@ import numpy as np
 from trainer.tokens.batch import PROMPT
 from trainer.tokens.scores import IGNORE_INDEX
 
-__all__ = ["group_layout", "pair_layout", "sequence_layout"]
-
 
 def sequence_layout(ids: Sequence[int], is_target: Sequence[bool] | bool = True) -> dict[str, np.ndarray]:
     """One sequence, with the loss on the tokens that `is_target` marks."""

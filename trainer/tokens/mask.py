@@ -11,8 +11,6 @@ from flax import struct
 
 from trainer.tokens.batch import PROMPT
 
-__all__ = ["NO_WINDOW", "CausalMask", "Tokens"]
-
 NO_WINDOW = 2**30
 _BLOCK_SIZE = 64  # Small enough to skip most of what is masked, and to stay in a CPU's cache or a GPU's registers.
 

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-__all__ = ["IGNORE_INDEX", "TokenScores"]
-
 IGNORE_INDEX = -100
 """The label of a position that does not count in a loss."""
 

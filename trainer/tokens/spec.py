@@ -2,11 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, runtime_checkable
 
 from trainer.errors import ConfigError
-
-__all__ = ["HasTokenSpec", "TokenSpec", "spec_of"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,14 +42,6 @@ class TokenSpec:
             raise ConfigError(f"max_length={self.max_length} is more than the {limit} positions of {model}.")
 
 
-@runtime_checkable
-class HasTokenSpec(Protocol):
-    """A pipeline that makes token batches."""
-
-    def token_spec(self) -> TokenSpec:
-        """Describes the pipeline's batches."""
-
-
 def spec_of(pipeline: object) -> TokenSpec:
-    """Returns the pipeline's spec, or the default one if it offers none."""
-    return pipeline.token_spec() if isinstance(pipeline, HasTokenSpec) else TokenSpec()
+    """Returns the pipeline's `token_spec()`, or the default one if it has no such method."""
+    return pipeline.token_spec() if hasattr(pipeline, "token_spec") else TokenSpec()

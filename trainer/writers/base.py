@@ -5,8 +5,6 @@ from typing import Any, Protocol, runtime_checkable
 
 from etils import epath
 
-__all__ = ["Writer"]
-
 
 @runtime_checkable
 class Writer(Protocol):

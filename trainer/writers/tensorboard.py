@@ -15,8 +15,6 @@ from trainer.runs.log_file import LogFile
 from trainer.summaries.base import HistogramValue, ImagesValue, TextValue
 from trainer.writers.base import Writer
 
-__all__ = ["TensorBoard"]
-
 
 class TensorBoard(Writer):
     """Writes numbers, histograms, images and text to `WORKDIR/tensorboard`. It is the trainer's default writer.

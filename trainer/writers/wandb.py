@@ -15,8 +15,6 @@ from trainer.summaries.base import HistogramValue, ImagesValue, TextValue
 from trainer.system import files
 from trainer.writers.base import Writer
 
-__all__ = ["WandB"]
-
 
 class WandB(Writer):
     """Logs to Weights & Biases. A resumed run continues the same W&B run. It needs the `wandb` package.

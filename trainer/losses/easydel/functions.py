@@ -18,25 +18,14 @@ from trainer.losses.cross_entropy import (
     check_smoothing,
     cross_entropy,
     factor_named,
+    factor_of,
     mean_over_examples,
     number_sequences,
     parse_factor,
     score_labels,
-    weighting_for,
 )
 from trainer.losses.model_loss import LossMetrics
 from trainer.tokens.scores import IGNORE_INDEX
-
-__all__ = [
-    "compute_weighted_cross_entropy",
-    "compute_weighted_cross_entropy_and_accuracy",
-    "convert_special_loss_normalizing_factor_to_enum",
-    "cross_entropy_loss_and_accuracy",
-    "dynamic_cross_entropy_loss",
-    "get_loss_normalizing_factor_and_weights",
-    "onehot",
-    "sigmoid_cross_entropy_with_logits",
-]
 
 
 def onehot(labels: jax.Array, num_classes: int, on_value: float = 1.0, off_value: float = 0.0) -> jax.Array:
@@ -105,7 +94,7 @@ def dynamic_cross_entropy_loss(
     """
     check_choice("reduction", reduction, REDUCTIONS)
     config = LossConfig(reduction=reduction, label_smoothing=label_smoothing)
-    weighting = weighting_for(config, jnp.asarray(targets) != ignore_index, weights=weight)
+    weighting = Weighting.of(jnp.asarray(targets) != ignore_index, factor_of(config), weights=weight)
     result = computed(cross_entropy(config, logits, targets, weighting))
     return result.loss, result.weight_sum
 

@@ -14,11 +14,8 @@ from trainer.losses.base import check_choice
 from trainer.losses.cross_entropy import has_predecessor, score_labels, score_next_tokens
 from trainer.tokens.scores import IGNORE_INDEX
 
-__all__ = ["concatenated_inputs", "get_batch_log_probs"]
-
 Array = np.ndarray | jax.Array
 
-_SIDES = ("chosen", "rejected")
 _TRUNCATION_MODES = ("keep_end", "keep_start")
 
 
@@ -85,25 +82,32 @@ def concatenated_inputs(
         return xp.asarray(batch[name])
 
     fills = {"input_ids": padding_value, "attention_mask": 0, "labels": label_pad_token_id}
-    main = "labels" if is_encoder_decoder else "input_ids"
-    others = [] if is_encoder_decoder else [name for name in fills if any(f"{s}_{name}" in batch for s in _SIDES)]
-    sides = [{name: read(f"{side}_{name}") for name in (main, *others)} for side in _SIDES]
-    if len(sides[0][main]) != len(sides[1][main]):
-        raise ConfigError(f"there are {len(sides[0][main])} chosen rows and {len(sides[1][main])} rejected ones.")
-    length = fixed_max_length or max(side[main].shape[-1] for side in sides)
+    if is_encoder_decoder:
+        names = ["labels"]
+    else:
+        optional = ("attention_mask", "labels")
+        names = ["input_ids", *(name for name in optional if f"chosen_{name}" in batch or f"rejected_{name}" in batch)]
+    main = names[0]
+    chosen = {name: read(f"chosen_{name}") for name in names}
+    rejected = {name: read(f"rejected_{name}") for name in names}
+    if len(chosen[main]) != len(rejected[main]):
+        raise ConfigError(f"there are {len(chosen[main])} chosen rows and {len(rejected[main])} rejected ones.")
+    length = fixed_max_length or max(chosen[main].shape[-1], rejected[main].shape[-1])
 
-    fitted = []
-    for name, side in zip(_SIDES, sides, strict=True):
-        if len({values.shape for values in side.values()}) > 1:
-            raise ConfigError(f"the {name}_* columns differ in shape: { ({k: v.shape for k, v in side.items()}) }.")
-        real = side["attention_mask"] != 0 if "attention_mask" in side else side[main] != fills[main]
+    parts: dict[str, list[Array]] = {name: [] for name in names}
+    for side, columns in (("chosen", chosen), ("rejected", rejected)):
+        shapes = {name: values.shape for name, values in columns.items()}
+        if len(set(shapes.values())) > 1:
+            raise ConfigError(f"the {side}_* columns differ in shape: {shapes}.")
+        real = columns["attention_mask"] != 0 if "attention_mask" in columns else columns[main] != fills[main]
         places = _first_kept(real, length, truncation_mode, xp)[..., None] + xp.arange(length)
-        fitted.append({column: _take(values, places, fills[column], xp) for column, values in side.items()})
-    result = {f"concatenated_{name}": xp.concatenate([side[name] for side in fitted]) for name in fitted[0]}
+        for name, values in columns.items():
+            padded = xp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, length)], constant_values=fills[name])
+            parts[name].append(xp.take_along_axis(padded, places, axis=-1))
     if is_encoder_decoder:
         for name in ("input_ids", "attention_mask"):
-            result[f"concatenated_{name}"] = xp.concatenate([read(f"prompt_{name}")] * 2)
-    return result
+            parts[name] = [read(f"prompt_{name}")] * 2
+    return {f"concatenated_{name}": xp.concatenate(both) for name, both in parts.items()}
 
 
 def _first_kept(real: Array, length: int, truncation_mode: str, xp: ModuleType) -> Array:
@@ -113,8 +117,3 @@ def _first_kept(real: Array, length: int, truncation_mode: str, xp: ModuleType) 
         return xp.zeros(real.shape[:-1], "int32")
     first, end = real.argmax(-1), width - real[..., ::-1].argmax(-1)
     return first if truncation_mode == "keep_start" else xp.maximum(first, end - length)
-
-
-def _take(values: Array, places: Array, fill: int, xp: ModuleType) -> Array:
-    padded = xp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, places.shape[-1])], constant_values=fill)
-    return xp.take_along_axis(padded, places, axis=-1)

@@ -15,29 +15,20 @@ from trainer.core.states import State
 from trainer.errors import ConfigError
 from trainer.losses.base import Columns, column, spread
 from trainer.losses.cross_entropy import (
+    DEFAULTS,
     LossConfig,
+    Weighting,
     check_labels,
     cross_entropy,
+    factor_of,
     for_shifted_labels,
     has_predecessor,
-    weighting_for,
 )
 from trainer.losses.easydel.functions import computed, t5x_segments
 from trainer.losses.heads import check_num_labels, classify_sequences, find_spans
 from trainer.losses.language import vision_and_text_states
 from trainer.losses.load_balancing import RouterLogits, Routing, stack_layers
 from trainer.losses.model_loss import LossMetrics
-
-__all__ = [
-    "ForCausalLMLoss",
-    "ForQuestionAnsweringLoss",
-    "ForSequenceClassificationLoss",
-    "ForTokenClassification",
-    "VisionLossMetrics",
-    "auxiliary_load_balancing_loss_func",
-    "fixed_cross_entropy",
-    "vision_causal_lm_loss",
-]
 
 _T5X_COLUMNS = ("decoder_loss_weights", "decoder_segment_ids", "decoder_positions")
 _TOKEN_AXES = ("batch_axis", "sequence_axis", "hidden_state_axis")
@@ -66,15 +57,14 @@ def fixed_cross_entropy(
     Returns:
         The `loss`, `z_loss`, `weight_sum` and `accuracy`.
     """
-    config = config or LossConfig()
+    config = config or DEFAULTS
     batch = batch or {}
     target = jnp.asarray(target)
     real, sequences = t5x_segments(batch)
     counted = (target != config.ignore_index) & (spread(attention_mask, target.shape) != 0) & real
-    weighting = weighting_for(config, counted, weights=batch.get("decoder_loss_weights"), sequences=sequences)
+    weighting = Weighting.of(counted, factor_of(config), weights=batch.get("decoder_loss_weights"), sequences=sequences)
     if num_items_in_batch is not None:
-        divisors = (weighting.weights.sum(),) if config.divide_weight_sum else ()
-        weighting = dataclasses.replace(weighting, divisors=divisors, constant=num_items_in_batch)
+        weighting = dataclasses.replace(weighting, divisors=(), constant=num_items_in_batch)
     return computed(cross_entropy(config, source, target, weighting))
 
 
@@ -108,7 +98,8 @@ def ForCausalLMLoss(
         >>> round(float(result.loss), 3), float(result.weight_sum)
         (0.693, 2.0)
     """
-    config, batch = config or LossConfig(), batch or {}
+    config = config or DEFAULTS
+    batch = batch or {}
     logits, labels = _constrain(logits, paxis, _TOKEN_AXES), _constrain(labels, paxis, _TOKEN_AXES)
     if config.shift_tokens:
         check_labels(logits, labels)
@@ -146,7 +137,7 @@ def ForTokenClassification(
         The `loss`, `z_loss`, `weight_sum` and `accuracy`.
     """
     logits, labels = _constrain(logits, paxis, _TOKEN_AXES[:2]), _constrain(labels, paxis, _TOKEN_AXES)
-    check_num_labels(logits, config or LossConfig())
+    check_num_labels(logits, config or DEFAULTS)
     return fixed_cross_entropy(logits, labels, config=config, batch=batch, **kwargs)
 
 
@@ -178,7 +169,7 @@ def ForSequenceClassificationLoss(
     if attention_mask is not None:
         is_real = (jnp.asarray(attention_mask) != 0).reshape(len(attention_mask), -1).any(-1)
         mask = is_real if mask is None else is_real * mask
-    return _per_example(classify_sequences(logits, labels, mask, config or LossConfig()))
+    return _per_example(classify_sequences(logits, labels, mask, config or DEFAULTS))
 
 
 def ForQuestionAnsweringLoss(
@@ -207,8 +198,8 @@ def ForQuestionAnsweringLoss(
         The `loss`, `z_loss`, `weight_sum` and `accuracy`.
     """
     start_logits, end_logits = (_constrain(logits, paxis, _TOKEN_AXES) for logits in (start_logits, end_logits))
-    config, mask = config or LossConfig(), _example_weights(batch)
-    return _per_example(find_spans(start_logits, end_logits, start_positions, end_positions, config, mask))
+    mask = _example_weights(batch)
+    return _per_example(find_spans(start_logits, end_logits, start_positions, end_positions, config or DEFAULTS, mask))
 
 
 class VisionLossMetrics(struct.PyTreeNode):
@@ -252,7 +243,7 @@ def vision_causal_lm_loss(
 
 
 def auxiliary_load_balancing_loss_func(
-    gate_logits: RouterLogits | None, num_experts: int, top_k: int, attention_mask: Any = None
+    gate_logits: RouterLogits | None, num_experts: int, top_k: int, attention_mask: jax.Array | None = None
 ) -> jax.Array:
     """Computes the loss of `LoadBalancing` over the tokens of all layers.
 

@@ -16,8 +16,6 @@ from trainer.losses.base import Columns, Loss, SumOfParts, check_choice, check_p
 from trainer.losses.preference.pair_losses import PAIR_LOSSES, PairLoss
 from trainer.losses.preference.pairs import Pairs
 
-__all__ = ["DPO", "BradleyTerry"]
-
 _OPTIONS = {option: name for name, rule in PAIR_LOSSES.items() for option in rule.options}
 
 

@@ -13,8 +13,6 @@ from trainer.core.states import Average, Collected, MeanOrNan, State
 from trainer.losses.base import Columns, Loss, check_choice, check_not_negative, check_positive
 from trainer.losses.preference.pairs import Pairs
 
-__all__ = ["KTO"]
-
 LossType = Literal["kto", "apo_zero_unpaired"]
 
 
@@ -92,7 +90,7 @@ class KTO(Loss):
         desirable: jax.Array,
         reference: jax.Array,
         partners: jax.Array | int = -1,
-        mask: Any = None,
+        mask: jax.Array | None = None,
     ) -> tuple[Pairs, jax.Array, jax.Array]:
         """Pairs of each example's own completion and its mismatched one, the labels, and the latter's weights."""
         pairs = Pairs.from_batch(preds, batch, reference=reference, mask=mask)

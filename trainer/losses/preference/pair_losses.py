@@ -12,8 +12,6 @@ from jax.nn import log_sigmoid, sigmoid
 
 from trainer.losses.preference.pairs import Completions, Pairs
 
-__all__ = ["PAIR_LOSSES", "PairLoss", "pair_loss"]
-
 # Keeps the odds of a completion with probability 1, such as an empty one, finite.
 _HIGHEST_LOG_PROB = -1e-7
 

@@ -15,8 +15,6 @@ from trainer.losses.language import scores_of, scores_or_logits, targets_of
 from trainer.tokens.batch import TokenBatch, completion_mask
 from trainer.tokens.scores import IGNORE_INDEX, TokenScores
 
-__all__ = ["Completions", "Pairs", "completion_log_probs"]
-
 _EXTRAS = "extras/"
 
 
