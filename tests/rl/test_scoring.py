@@ -7,7 +7,8 @@ import pytest
 
 from trainer.data.tasks.prompts import Prompt
 from trainer.errors import ConfigError, TrainingError
-from trainer.rl.scoring import Scorer, TrainerState, Turn, columns_of
+from trainer.rl.scoring import Scorer, TrainerState, columns_of
+from trainer.rl.turns import Turn
 
 CHAT = [{"role": "user", "content": "b"}]
 ROWS = [
@@ -17,8 +18,8 @@ ROWS = [
 
 
 def scores(function, timeout=None):
-    turns = [Turn([3], "x", None), Turn([4, 5], "y", {"role": "assistant", "content": "y"})]
-    scorer = Scorer(ROWS, turns, TrainerState(global_step=7, max_steps=9), timeout)
+    turns = [Turn(ROWS[0], [3], "x"), Turn(ROWS[1], [4, 5], "y")]
+    scorer = Scorer(turns, TrainerState(global_step=7, max_steps=9), timeout)
     return scorer.each("mine", scorer.call("mine", function))
 
 
@@ -42,7 +43,7 @@ def test_a_function_gets_the_keywords_of_trl_in_copies_of_its_own():
 def given(function, columns, elsewhere=()):
     """What a function returns for one row, of data that also has the rows `elsewhere`."""
     row = Prompt(ids=[1], prompt="a", reference=None, columns=columns, place="line 1")
-    return Scorer([row], [Turn([3], "x", None)], TrainerState(0, 1), None, columns_of(elsewhere)).call("f", function)
+    return Scorer([Turn(row, [3], "x")], TrainerState(0, 1), None, columns_of(elsewhere)).call("f", function)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Reinforcement learning as a user runs it. `tests/parity/test_rl.py` compares the arithmetic with TRL's."""
 
+import dataclasses
 import json
 import re
 import time
@@ -19,6 +20,7 @@ from trainer.rl.groups import GroupBatcher
 from trainer.rl.rollouts import why_idle
 from trainer.runs.directory import RunDirectory
 from trainer.runs.reports.page import RunRecords, page
+from trainer.sampling.settings import settings_of
 
 TWICE = {"num_iterations": 2}
 WITH_KL = trainer.losses.GRPO(beta=0.1)
@@ -130,6 +132,29 @@ def test_a_gradient_before_a_resume_counts(policy, tmp_path):
         make_run(policy, tmp_path, data=data, num_train_steps=2, stop_after_steps=1).train()
     assert [norm > 0 for norm in column(tmp_path, "metrics/grad_norm")] == [True, False]
     assert RunDirectory(tmp_path).is_finished()
+
+
+def test_the_evaluator_follows_every_sampling_setting_of_training(policy):
+    settings = {"max_new_tokens": 3, "temperature": 0.5, "top_k": 7, "top_p": 0.9, "min_p": 0.1, "stop": ["."]}
+    assert settings.keys() == {field.name for field in dataclasses.fields(trainer.models.SamplingSettings)}
+    evals = {"same": trainer.rl.RewardEvaluator(), "greedy": trainer.rl.RewardEvaluator(temperature=0)}
+    built = make_run(policy, None, data=settings, evals=evals)
+    assert settings_of(built.evals["same"]) == settings
+    assert settings_of(built.evals["greedy"]) == settings | {"temperature": 0}
+
+
+def test_what_a_reward_logs_is_kept_with_the_metrics_and_the_rollouts(policy, tmp_path):
+    def logging(completion_ids, log_metric, log_extra):
+        log_metric("count", len(completion_ids))
+        log_extra("first", [np.int32(ids[0]) for ids in completion_ids])
+        log_extra("unknown", np.full(len(completion_ids), np.nan))
+        return [ids[0] if index else None for index, ids in enumerate(completion_ids)]
+
+    make_run(policy, tmp_path, data={"rewards": {"logging": logging}, "reward_weights": {}}, num_train_steps=1).train()
+    lines = rollouts(tmp_path)
+    assert column(tmp_path, "metrics/count") == [PROMPTS * GROUP]
+    assert (lines[0]["reward"], lines[0]["rewards"]) == (None, {"logging": None})
+    assert all(line["extra"] == {"first": line["completion_ids"][0], "unknown": None} for line in lines)
 
 
 def test_checking_calls_each_reward_once_and_loads_no_weights(tmp_path):

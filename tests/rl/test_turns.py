@@ -5,7 +5,7 @@ import pytest
 import trainer
 from tests.tiny import tiny_tokenizer
 from trainer.data.chat.tokenizer import Tokenizer
-from trainer.rl.turns import sampled_turn
+from trainer.rl.turns import turn_of
 
 HEADER = "<|im_start|>user\nIs <think> a tag?<|im_end|>\n<|im_start|>assistant\n"
 CHAT = [{"role": "user", "content": "Is <think> a tag?"}]
@@ -30,7 +30,7 @@ def turn(prompt_text, sampled, prompt=CHAT, response_template=None, **settings):
     sampler = trainer.models.Sampler(model=trainer.models.Decoder(), tokenizer=tokenizer, end_ids=ends, **settings)
     row = trainer.data.Prompt(ids=hf.encode(prompt_text), prompt=prompt, reference=None, columns={}, place="line 1")
     ids = hf.encode(sampled)
-    return sampled_turn(tokenizer, sampler, row, trainer.models.Completion(ids, "", ended=ids[-1] in ends))
+    return turn_of(tokenizer, sampler, row, trainer.models.Completion(ids, "", ended=ids[-1] in ends))
 
 
 @pytest.mark.parametrize(
@@ -43,14 +43,14 @@ def turn(prompt_text, sampled, prompt=CHAT, response_template=None, **settings):
     ],
 )
 def test_it_is_the_whole_turn_without_its_end(opened, sampled, seen):
-    assert turn(HEADER + opened, sampled).message == {"role": "assistant", "content": seen}
-    assert turn(HEADER + opened, sampled, prompt=HEADER + opened).text == seen
+    assert turn(HEADER + opened, sampled).completion == [{"role": "assistant", "content": seen}]
+    assert turn(HEADER + opened, sampled, prompt=HEADER + opened).completion == seen
 
 
 @pytest.mark.parametrize("response_template", [None, RESPONSE_TEMPLATE])
 def test_a_thought_that_the_prompt_opens_has_the_format(response_template):
     turns = [turn(HEADER + "<think>\n", text, CHAT, response_template) for text in ("Hm.</think>Yes<end>", "Hm<end>")]
-    assert trainer.rl.think_format([[each.message] for each in turns]) == [1, 0]
+    assert trainer.rl.think_format([each.completion for each in turns]) == [1, 0]
 
 
 def test_it_says_whether_it_was_cut():
@@ -72,4 +72,5 @@ def test_an_answer_that_the_prompt_starts_is_part_of_the_turn():
     ],
 )
 def test_a_response_template_parses_the_turn(prompt_text, sampled, fields):
-    assert turn(prompt_text, sampled, response_template=RESPONSE_TEMPLATE).message == {"role": "assistant", **fields}
+    (message,) = turn(prompt_text, sampled, response_template=RESPONSE_TEMPLATE).completion
+    assert message == {"role": "assistant", **fields}

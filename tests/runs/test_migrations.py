@@ -81,6 +81,21 @@ def test_what_was_ignored_and_what_was_secret_are_dropped():
     assert "hush" not in json.dumps(record)
 
 
+@pytest.mark.parametrize(
+    ("train_ds", "loss", "is_mended"),
+    [
+        ({"$call": "trainer.rl.OnPolicy", "sampled_share": 0.5}, "CausalLM", True),
+        ({"$call": "trainer.rl.OnPolicy"}, "CausalLM", True),
+        ({"$call": "trainer.rl.OnPolicy", "sampled_share": 0.0}, "CausalLM", False),
+        ({"$call": "trainer.rl.OnPolicy", "sampled_share": 0.5}, "Distillation", False),
+        ({"$call": "trainer.data.SFT"}, "CausalLM", False),
+    ],
+)
+def test_a_run_whose_causal_loss_trained_on_samples_is_mended(train_ds, loss, is_mended):
+    record = upgraded(stored("stream", train_ds=train_ds, train_losses={"lm": {"$call": f"trainer.losses.{loss}"}}))
+    assert record["mended"] == (["CausalLM no longer trains on the model's own samples"] if is_mended else [])
+
+
 def test_a_run_with_a_mended_reward_says_so_once_and_goes_on_when_allowed(tmp_path, capsys):
     old = stored("grpo")
     old["config"]["train_ds"]["rewards"] = {"exact": {"$name": "trainer.rl.exact_match"}}

@@ -1,7 +1,14 @@
+import dataclasses
+import json
+
 import jax
 import numpy as np
+import optax
+import pytest
 
+import trainer
 from trainer import summaries
+from trainer.errors import DataError
 
 
 def test_a_histogram_merged_from_parts_is_numpys_of_the_whole():
@@ -27,3 +34,28 @@ def test_text_joins_rows_of_any_length_and_skips_masked_ones():
     short = summary.get_state(np.array([list(b"ab"), list(b"cd")]), np.array([[1, 0], [0, 0]]))
     merged = jax.device_get(short).merge(jax.device_get(summary.get_state(np.array([list("né".encode())]))))
     assert summary.compute(merged, ()).texts == ["a", "né"]
+
+
+def test_answers_among_the_train_summaries_come_from_the_weights_after_the_update(tmp_path):
+    answers = summaries.Answers(prompts=["x", "yz"], max_new_tokens=5)
+    run = trainer.Trainer(
+        workdir=tmp_path,
+        model=trainer.models.Decoder(width=16, depth=1, heads=2),
+        train_ds=trainer.data.Text(source=[{"text": "xyz" * 5}], batch_size=1, microbatch_tokens=32),
+        train_losses={"lm": trainer.losses.CausalLM()},
+        train_summaries={"answers": answers},
+        optimizer=optax.adam(0.05),
+        num_train_steps=2,
+        log_summaries_every=1,
+        writers=[],
+    )
+    with pytest.raises(DataError, match=r"train_summaries\.answers: Prompt 1 must have"):
+        dataclasses.replace(run, train_summaries={"answers": summaries.Answers(prompts=[""])}).check()
+
+    state, _ = run.train()
+    tokenizer = run.train_ds.loaded_tokenizer
+    sampler = run.model.sampler(tokenizer, max_new_tokens=5)
+    wanted = sampler(state.all_params, [tokenizer.encode(prompt) for prompt in answers.prompts])
+    first, last = map(json.loads, (tmp_path / "texts.jsonl").read_text().splitlines())
+    assert (first["step"], last["step"], last["split"]) == (1, 2, "train")
+    assert first["texts"] != last["texts"] == [f"x\n→ {wanted[0].text}", f"yz\n→ {wanted[1].text}"]

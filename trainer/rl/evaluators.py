@@ -13,15 +13,16 @@ from trainer.core.marks import MayChange
 from trainer.data.dataset import Dataset, Indexable
 from trainer.data.example import Tally
 from trainer.data.pipeline import HeldOut, Pipeline
+from trainer.data.runner import Runner
 from trainer.data.tasks.chat_pipeline import ChatPipeline, reads_chats
 from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like
 from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
 from trainer.data.transforms import Transforms
-from trainer.errors import ConfigError, DataError, TrainingError, blaming, check_at_least_one
+from trainer.errors import ConfigError, DataError, blaming, check_at_least_one
 from trainer.models.decoder.model import as_decoder
 from trainer.rl.rollouts import Rollouts
-from trainer.rl.scoring import RewardFunction, Scorer, TrainerState, is_number
-from trainer.rl.turns import last_text, sampled_turn, stand_in_turn
+from trainer.rl.scoring import RewardFunction, Scorer, TrainerState, as_trial, is_number
+from trainer.rl.turns import Turn, last_text, sample_turns, stand_in_turns
 from trainer.sampling.settings import SamplingSettings
 from trainer.summaries.base import TextValue
 from trainer.system import console, hosts
@@ -112,17 +113,8 @@ class GenerationEvaluator(SamplingSettings, BaseEvaluator):
     def start(self, name: str, trainstep: TrainStep, total_steps: Callable[[], int]) -> Evaluation:
         return _Generation(name, self, trainstep, total_steps)
 
-    def score(self, name: str, scorer: Scorer, *, trial: bool) -> dict[str, float]:
-        """Calls the metrics. Only the first host does, so all hosts agree on the best step even if one is random.
-
-        Args:
-            name: This evaluator's name in `evals`.
-            scorer: The answers, with their prompts.
-            trial: Whether this is the call before training, in which only the names of the values matter.
-
-        Returns:
-            The values to log, by name.
-        """
+    def _score(self, name: str, scorer: Scorer, model: Runner, *, trial: bool) -> dict[str, float]:
+        """Calls the metrics. Only the first host does, so all hosts agree on the best step even if one is random."""
 
         def compute(key: str, function: RewardFunction) -> dict[str, float]:
             field = f"evals.{name}.metrics.{key}"
@@ -148,39 +140,35 @@ class _Generation:
             self._sampler = self._model.sampler(self._tokenizer, evaluator, evaluator.batch_size)
 
     def check(self, state_shapes: TrainState, dataset: Dataset) -> Collection[str]:
-        rows = self._repeated(self._prompts(dataset))
-        turns = [stand_in_turn(self._tokenizer, row, last_text(row.reference or "An answer.")) for row in rows]
-        scorer = Scorer(rows, turns, TrainerState(0, self._total_steps()), self._evaluator.timeout)
-        try:
-            return [*self._evaluator.score(self._name, scorer, trial=True), _MEAN_LENGTH, _CLIPPED_RATIO]
-        except TrainingError as error:
-            raise ConfigError(
-                f"{error}\nThis was a trial before training, with stand-ins for the completions."
-            ) from error
+        evaluator, turns = self._evaluator, []
+        for row in self._prompts(dataset):
+            text = last_text(row.reference or "An answer.")
+            turns += stand_in_turns(self._tokenizer, row, evaluator.num_generations, text)
+        with as_trial("stand-ins for the completions"):
+            values = evaluator._score(self._name, self._scorer(turns, step=0), self._model, trial=True)
+        return [*values, _MEAN_LENGTH, _CLIPPED_RATIO]
 
     def run(self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]) -> dict[str, Any]:
-        evaluator, prompts = self._evaluator, self._prompts(dataset)
-        rows, n = self._repeated(prompts), evaluator.num_generations
-        with console.Progress(f"Evaluating {self._name}, answer", len(rows)) as progress:
+        evaluator, rows = self._evaluator, self._prompts(dataset)
+        params, n = state.for_inference.all_params, evaluator.num_generations
+        with console.Progress(f"Evaluating {self._name}, answer", n * len(rows)) as progress:
 
             def on_progress(done: int) -> None:
                 between_batches()
                 progress.update(done)
 
-            params, ids = state.for_inference.all_params, [prompt.ids for prompt in prompts]
-            answers = self._sampler(params, ids, n=n, seed=evaluator.seed, on_progress=on_progress)
-        turns = [
-            sampled_turn(self._tokenizer, self._sampler, row, answer) for row, answer in zip(rows, answers, strict=True)
-        ]
-        scorer = Scorer(
-            rows, turns, TrainerState(int(state.step), self._total_steps()), evaluator.timeout, model=self._model
-        )
-        values: dict[str, Any] = evaluator.score(self._name, scorer, trial=False)
-        values[_MEAN_LENGTH] = float(np.mean([len(answer.ids) for answer in answers]))
-        values[_CLIPPED_RATIO] = float(np.mean([not answer.ended for answer in answers]))
-        if shown := range(0, len(rows), n)[: evaluator.num_logged]:  # The first answer to each prompt.
+            options = {"seed": evaluator.seed, "on_progress": on_progress}
+            turns = sample_turns(self._tokenizer, self._sampler, params, rows, n, **options)
+        scorer = self._scorer(turns, int(state.step))
+        values: dict[str, Any] = evaluator._score(self._name, scorer, self._model, trial=False)
+        values[_MEAN_LENGTH] = float(np.mean([len(turn.ids) for turn in turns]))
+        values[_CLIPPED_RATIO] = float(np.mean([turn.is_cut for turn in turns]))
+        if shown := range(0, len(turns), n)[: evaluator.num_logged]:  # The first answer to each prompt.
             values["summaries/answers"] = TextValue([_describe(scorer, index) for index in shown])
         return values
+
+    def _scorer(self, turns: Sequence[Turn], step: int) -> Scorer:
+        return Scorer(turns, TrainerState(step, self._total_steps()), self._evaluator.timeout)
 
     def _prompts(self, dataset: Dataset) -> list[Prompt]:
         """Reads and checks the prompts, the first time that it is called."""
@@ -206,9 +194,6 @@ class _Generation:
         dropped = [line for line in tally.lines() if "dropped" in line]  # The rest was shown with the data.
         console.say("\n  ".join([f"{self._name}: {len(rows):,} prompts to answer", *dropped]))
         return rows
-
-    def _repeated(self, prompts: list[Prompt]) -> list[Prompt]:
-        return [prompt for prompt in prompts for _ in range(self._evaluator.num_generations)]
 
 
 def _values(scorer: Scorer, field: str, name: str, result: object) -> dict[str, float]:
@@ -259,10 +244,11 @@ class RewardEvaluator(GenerationEvaluator):
     batch_size: MayChange[int | None] = from_root("train_ds.sampling_batch_size", None)
     timeout: MayChange[float | None] = from_root("train_ds.reward_timeout", None)
 
-    def score(self, name: str, scorer: Scorer, *, trial: bool) -> dict[str, float]:
+    def _score(self, name: str, scorer: Scorer, model: Runner, *, trial: bool) -> dict[str, float]:
         if not isinstance(self.train_ds, Rollouts):
             raise ConfigError(f"evals.{name}: train_ds has no rewards. Use a GenerationEvaluator with metrics.")
         rewards = self.train_ds._weighted_rewards
         # The feed gives the rewards their trial, so here it only has to name the values.
-        values = rewards.metrics(rewards.missing(scorer)) if trial else rewards.score(scorer)[1]
-        return {f"metrics/{key}": value for key, value in values.items()} | super().score(name, scorer, trial=trial)
+        values = rewards.metrics(rewards.missing(scorer)) if trial else rewards.score(scorer, model)[1]
+        of_rewards = {f"metrics/{key}": value for key, value in values.items()}
+        return of_rewards | super()._score(name, scorer, model, trial=trial)

@@ -118,7 +118,7 @@ class _OnPolicyFeed(IndexedFeed):
         """The batch of samples for the examples, the first of which is the run's `start`th."""
         pipeline = self._dataset.pipeline
         prompts = [_prompt(example) for example in examples]
-        numbers = [(start + offset) % 2**32 for offset in range(len(prompts))]
+        numbers = range(start, start + len(prompts))
         completions = sampler(state.all_params, prompts, seed=pipeline.seed, numbers=numbers)
         sampled, lines, lengths, ended = [], [], [], []
         for example, prompt, completion in zip(examples, prompts, completions, strict=True):

@@ -1,10 +1,9 @@
 """A pretrained reward model as a reward function."""
 
-import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -62,6 +61,11 @@ class ModelReward:
             completions: The whole answers, in the same form.
             **columns: The data's other columns. The chat template gets `tools` and `chat_template_kwargs` from them.
         """
+        return self._scores(self._on_one_device, prompts, completions, **columns)
+
+    def _scores(
+        self, runner: Runner, /, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any
+    ) -> list[float]:
         lists = {name: column for name, column in columns.items() if isinstance(column, list)}
         texts = [
             self._encode(prompt, completion, {name: column[number] for name, column in lists.items()})
@@ -73,11 +77,11 @@ class ModelReward:
         scores = np.zeros(len(texts))
         for width in np.unique(widths):
             waiting = np.flatnonzero(widths == width)
-            rows = self._runner.shards * max(1, devices.current().row_tokens // width)
+            rows = runner.shards * max(1, devices.current().row_tokens // width)
             for start in range(0, len(waiting), rows):
                 chosen = waiting[start : start + rows]
                 microbatch = _microbatch([texts[index] for index in chosen], rows, width)
-                scores[chosen] = self._runner.apply(microbatch, _rewards)[: len(chosen)]
+                scores[chosen] = runner.apply(microbatch, _rewards)[: len(chosen)]
         return scores.tolist()
 
     def check(self, prompts: Sequence[Text]) -> None:
@@ -92,11 +96,9 @@ class ModelReward:
         for prompt in prompts:
             self._encode(prompt, "" if isinstance(prompt, str) else [{"role": "assistant", "content": ""}], {})
 
-    def _beside(self, model: Runner) -> Self:
-        """A copy that is sharded over the mesh of `model`. Every host has to call it."""
-        sharded = copy.copy(self)
-        vars(sharded)["_runner"] = model.beside(self._model, self.precision)
-        return sharded
+    def _beside(self, model: Runner) -> Callable[..., list[float]]:
+        """The same reward function, sharded over the mesh of `model`. Every host has to call it."""
+        return functools.partial(self._scores, model.beside(self._model, self.precision))
 
     def _encode(self, prompt: Text, completion: Text, columns: dict[str, Any]) -> list[int]:
         if not isinstance(prompt, str) and is_assistant(prompt[-1]) and not calls_of(prompt[-1]):
@@ -116,7 +118,7 @@ class ModelReward:
         return self._model.config.get_text_config().pad_token_id
 
     @functools.cached_property
-    def _runner(self) -> Runner:
+    def _on_one_device(self) -> Runner:
         return StepRunner.of_frozen(self._model, _OneDevice(), self.precision)
 
 

@@ -19,6 +19,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from trainer.errors import ConfigError, DataError, check_at_least_one
 from trainer.rl import grade_math
+from trainer.rl.turns import THOUGHT_START, last_text
 from trainer.system import console
 
 __all__ = ["OverlongPenalty", "RepetitionPenalty", "exact_match", "math_accuracy", "think_format", "word_f1"]
@@ -32,7 +33,7 @@ _SCIENTIFIC = re.compile(r"\A(-?\d+\.?\d*)e([+-]?\d+)\Z")
 _LATEX_WORDS = re.compile(r"\\(text\w*|mbox|mathrm)\{[^{}]*\}|\\[A-Za-z]+")
 _PROSE = re.compile(r"[^\W\d]{3}\s+[^\W\d]{2}|[^\W\d]{2}\s+[^\W\d]{3}")
 
-_THOUGHT_START = re.compile(r"\s*(<[\w:]*think(ing)?>|\[THINK\]|<\|channel>thought)")
+_THOUGHT_START = re.compile(rf"\s*{THOUGHT_START}")
 _THOUGHT_END = re.compile(r"</[\w:]*think(?:ing)?>|\[/THINK\]|<channel\|>")
 _BOX = r"\boxed{"
 
@@ -243,7 +244,10 @@ def _text_of(answer: object) -> str:
 
 
 def _answer(completion: Completion) -> str:
-    return after_thought(completion if isinstance(completion, str) else completion[-1]["content"])
+    """What follows the model's thought. If the thought never ends, that is nothing."""
+    text = last_text(completion)
+    *thoughts, answer = _THOUGHT_END.split(text)
+    return "" if not thoughts and _THOUGHT_START.match(text) else answer
 
 
 def _has_one_thought(completion: Completion) -> bool:
@@ -272,12 +276,6 @@ def _best_scores(
         pairs = (words_to_compare(_answer(completion), choice, is_cut=is_cut) for choice in choices)
         scores.append(max((score(ours, theirs) for ours, theirs in pairs if theirs), default=None))
     return scores
-
-
-def after_thought(text: str) -> str:
-    """What follows the model's thought. If the thought never ends, that is nothing."""
-    *thoughts, answer = _THOUGHT_END.split(text)
-    return "" if not thoughts and _THOUGHT_START.match(text) else answer
 
 
 def marked_answer(text: str) -> str | None:

@@ -21,7 +21,6 @@ from trainer.errors import ConfigError, TrainingError, check_at_least_one, sugge
 from trainer.losses.policy import PolicyLoss
 from trainer.models.decoder.model import as_decoder
 from trainer.rl.groups import GroupBatcher, Rollout
-from trainer.rl.reward_model import ModelReward
 from trainer.rl.rewards import check_solution, math_accuracy
 from trainer.rl.scoring import (
     ColumnPath,
@@ -29,13 +28,12 @@ from trainer.rl.scoring import (
     Rewards,
     Scorer,
     TrainerState,
-    Turn,
+    as_trial,
     column_value,
     columns_of,
     length_metrics,
 )
-from trainer.rl.turns import sampled_turn, stand_in_turn
-from trainer.sampling.sampler import Completion
+from trainer.rl.turns import Turn, sample_turns, stand_in_turns
 from trainer.sampling.settings import SamplingSettings
 from trainer.system import files, hosts
 from trainer.train.state import TrainState
@@ -113,11 +111,7 @@ class Rollouts(SamplingSettings, Prompts):
 
     @functools.cached_property
     def _weighted_rewards(self) -> Rewards:
-        functions: dict[str, RewardFunction] = {}
-        for name, reward in self.rewards.items():
-            if reward is not None:
-                functions[name] = ModelReward(reward) if isinstance(reward, str) else reward
-        return Rewards(functions, np.array([self.reward_weights.get(name, 1.0) for name in functions]))
+        return Rewards(self.rewards, self.reward_weights)
 
     @property
     def _grades_math(self) -> bool:
@@ -204,16 +198,13 @@ class _Rounds:
         return self._batcher(prompts, [Rollout(group=group, ids=ids, columns={}) for group in groups])
 
     def check(self) -> None:
-        dataset = self._dataset
+        dataset, pipeline, text = self._dataset, self._pipeline, "An answer."
         self._sampler.check([dataset.examples[number].tokens["input_ids"] for number in dataset.numbers])
-        rows, text = self._repeated(self._prompts(0)), "An answer."
-        scorer = self._scorer(rows, [stand_in_turn(dataset.pipeline.loaded_tokenizer, row, text) for row in rows], 0)
-        try:
-            hosts.on_first(lambda: self._rewards.check(scorer))
-        except TrainingError as error:
-            raise ConfigError(
-                f"{error}\nThis was a trial before training, with {text!r} as each completion."
-            ) from error
+        turns = []
+        for row in self._prompts(0):
+            turns += stand_in_turns(pipeline.loaded_tokenizer, row, pipeline.num_generations, text)
+        with as_trial(f"{text!r} as each completion"):
+            hosts.on_first(lambda: self._rewards.check(self._scorer(turns, step=0)))
 
     def next_batch(self, state: TrainState) -> Batch:
         """The next update on the round that is in use, or else the first on a new one."""
@@ -241,60 +232,60 @@ class _Rounds:
     def _sample(self, state: TrainState, start: int) -> tuple[_Round, list[dict[str, object]], str | None]:
         """The round that starts at the run's `start`th prompt, its lines for `rollouts.jsonl`, and `why_idle`."""
         pipeline, prompts = self._pipeline, self._prompts(start)
-        ids = [prompt.ids for prompt in prompts]
-        numbers = [(start + offset) % 2**32 for offset in range(len(prompts))]
-        completions = self._sampler(
-            state.all_params, ids, n=self._pipeline.num_generations, seed=pipeline.seed, numbers=numbers
+        tokenizer, n = pipeline.loaded_tokenizer, pipeline.num_generations
+        numbers = range(start, start + len(prompts))
+        turns = sample_turns(
+            tokenizer, self._sampler, state.all_params, prompts, n, seed=pipeline.seed, numbers=numbers
         )
-        rows = self._repeated(prompts)
-        turns = [
-            sampled_turn(pipeline.loaded_tokenizer, self._sampler, row, completion)
-            for row, completion in zip(rows, completions, strict=True)
-        ]
-        scorer = self._scorer(rows, turns, int(state.step))
-        rewards, metrics = self._rewards.score(scorer)
-        new, advantages = self._round(self._model.at(state), ids, completions, rewards)
+        scorer = self._scorer(turns, int(state.step))
+        rewards, metrics = self._rewards.score(scorer, self._model)
+        new, advantages = self._round(self._model.at(state), [prompt.ids for prompt in prompts], turns, rewards)
         new["metrics"] |= metrics
-        ended = np.array([completion.ended for completion in completions])
-        return new, self._lines(scorer, rewards, advantages), self._why_idle(rewards, ended)
+        return new, self._lines(scorer, rewards, advantages), self._why_idle(turns, rewards)
 
     def _lines(self, scorer: Scorer, rewards: np.ndarray, advantages: Sequence[float]) -> list[dict[str, object]]:
-        described = self._rewards.describe(rewards, scorer)
-        return [
-            {
-                "prompt": self._sampler.text(row.ids),
+        totals = self._rewards.totals(rewards)
+        extra = {name: column for name, column in scorer.extra_columns.items() if len(column) == len(rewards)}
+        lines = []
+        for index, turn in enumerate(scorer.turns):
+            line = {
+                "prompt": self._sampler.text(turn.row.ids),
                 "completion": turn.text,
-                **description,
-                "advantage": advantage,
+                "reward": _as_json(totals[index]),
+                "rewards": dict(zip(self._rewards.functions, map(_as_json, rewards[index]), strict=True)),
+                "advantage": advantages[index],
                 "truncated": turn.is_cut,
-                "prompt_ids": row.ids,
+                "prompt_ids": turn.row.ids,
                 "completion_ids": turn.ids,
             }
-            for row, turn, description, advantage in zip(scorer.rows, scorer.turns, described, advantages, strict=True)
-        ]
+            if extra:
+                line["extra"] = {name: _as_json(column[index]) for name, column in extra.items()}
+            lines.append(line)
+        return lines
 
-    def _why_idle(self, rewards: np.ndarray, ended: np.ndarray) -> str | None:
+    def _why_idle(self, turns: Sequence[Turn], rewards: np.ndarray) -> str | None:
         pipeline = self._pipeline
         groups = rewards.reshape(-1, pipeline.num_generations, rewards.shape[-1])
         # The KL divergence is left out, since it only holds the model where it started.
         advantages, _ = self._loss.advantages(groups, self._rewards.weights, np.zeros(groups.shape[:2]))
+        ended = np.array([not turn.is_cut for turn in turns])
         counted = ended if pipeline.mask_truncated_completions else np.ones_like(ended)
         return why_idle(self._rewards.totals(rewards), advantages.ravel(), ended, counted)
 
     def _round(
-        self, model: Runner, prompts: list[list[int]], completions: Sequence[Completion], rewards: np.ndarray
+        self, model: Runner, prompts: list[list[int]], turns: Sequence[Turn], rewards: np.ndarray
     ) -> tuple[_Round, list[float]]:
         """Computes every completion's advantage, and keeps the completions that the loss has a gradient for."""
         loss, group_size = self._loss, self._pipeline.num_generations
-        lengths = [len(completion.ids) for completion in completions]
-        metrics = length_metrics(lengths, [completion.ended for completion in completions])
+        lengths = [len(turn.ids) for turn in turns]
+        metrics = length_metrics(lengths, ended=[not turn.is_cut for turn in turns])
         counted = {
-            index: Rollout(group=index // group_size, ids=completion.ids, columns={})
-            for index, completion in enumerate(completions)
-            if completion.ended or not self._pipeline.mask_truncated_completions
+            index: Rollout(group=index // group_size, ids=turn.ids, columns={})
+            for index, turn in enumerate(turns)
+            if not (turn.is_cut and self._pipeline.mask_truncated_completions)
         }
         tokens = sum(lengths[index] for index in counted)
-        kl = np.zeros(len(completions))
+        kl = np.zeros(len(turns))
         if loss.has_kl_in_reward:
             self._add_log_probs(model, prompts, list(counted.values()), [_OLD, _REFERENCE])
             for index, rollout in counted.items():
@@ -311,12 +302,12 @@ class _Rounds:
         if self._scored and not loss.has_kl_in_reward:
             self._add_log_probs(model, prompts, kept, self._scored)
         metrics |= loss_metrics
-        metrics["completions/skipped_ratio"] = 1 - len(kept) / len(completions)
+        metrics["completions/skipped_ratio"] = 1 - len(kept) / len(turns)
         new = _Round(
             prompts=prompts,
             rollouts=kept,
             skipped_tokens=tokens - sum(len(rollout["ids"]) for rollout in kept),
-            skipped_completions=len(completions) - len(kept),
+            skipped_completions=len(turns) - len(kept),
             metrics=metrics,
         )
         return new, advantages
@@ -334,16 +325,19 @@ class _Rounds:
     def _prompts(self, start: int) -> list[Prompt]:
         return [Prompt.of(self._dataset.examples[index]) for index in self._dataset.updates(start)[0]]
 
-    def _repeated(self, prompts: Sequence[Prompt]) -> list[Prompt]:
-        return [prompt for prompt in prompts for _ in range(self._pipeline.num_generations)]
-
-    def _scorer(self, rows: Sequence[Prompt], turns: Sequence[Turn], step: int) -> Scorer:
-        state = TrainerState(step, self._total_steps)
-        return Scorer(rows, turns, state, self._pipeline.reward_timeout, self._all_columns, self._model)
+    def _scorer(self, turns: Sequence[Turn], step: int) -> Scorer:
+        return Scorer(turns, TrainerState(step, self._total_steps), self._pipeline.reward_timeout, self._all_columns)
 
     @functools.cached_property
     def _all_columns(self) -> list[ColumnPath]:
         return columns_of(Prompt.of(self._dataset.examples[number]).columns for number in self._dataset.numbers)
+
+
+def _as_json(value: object) -> object:
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else str(value)
 
 
 def _policy_loss(model: Runner) -> PolicyLoss:

@@ -1,6 +1,7 @@
 """Calls the Python functions that score completions, and sums a run's rewards. They have the signature of TRL's."""
 
 import asyncio
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -11,7 +12,7 @@ import reprlib
 import textwrap
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsFloat, TypeGuard
 
 import jax
@@ -19,10 +20,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from trainer.data.runner import Runner
-from trainer.data.tasks.prompts import Prompt
 from trainer.errors import ConfigError, TrainingError, suggest
 from trainer.losses import advantages
 from trainer.rl.reward_model import ModelReward
+from trainer.rl.turns import Turn
 from trainer.system import hosts
 from trainer.system.time_limit import TimeIsUp, time_limit
 
@@ -34,23 +35,6 @@ RewardFunction = Callable[..., Any]
 
 ColumnPath = tuple[str, ...]
 """The name of a column, followed by that of a key if the column holds dictionaries."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Turn:
-    """What the model said after a prompt.
-
-    Attributes:
-        ids: The sampled tokens.
-        text: The whole turn as text.
-        message: For a chat, the same as the assistant's message. It is `None` if the prompt is a string.
-        is_cut: Whether it reached `max_new_tokens` before it ended.
-    """
-
-    ids: list[int]
-    text: str
-    message: Mapping[str, object] | None
-    is_cut: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,24 +58,21 @@ class Scorer:
     A keyword that a function names may also stand for a column as `_column_path` finds it.
 
     Args:
-        rows: The prompt of each completion. A prompt with several completions is repeated.
         turns: The completions.
         state: How far the run has come.
         timeout: The seconds that a function may take.
-        all_columns: `columns_of` the whole data, if `rows` are only a part of it. A row that lacks one has `None`.
-        model: The run's model, on whose mesh a reward model is put.
+        all_columns: `columns_of` the whole data, if these rows are only a part of it. A row that lacks one has `None`.
     """
 
     def __init__(
         self,
-        rows: Sequence[Prompt],
         turns: Sequence[Turn],
         state: TrainerState,
         timeout: float | None = None,
         all_columns: Collection[ColumnPath] = (),
-        model: Runner | None = None,
     ) -> None:
-        self.rows, self.turns, self.model = rows, turns, model
+        self.turns = turns
+        self.rows = rows = [turn.row for turn in turns]
         self._timeout = timeout
         self._logged: dict[str, list[float]] = {}
         self.extra_columns: dict[str, list[object]] = {}
@@ -100,7 +81,7 @@ class Scorer:
             "references": [row.reference for row in rows],
             **{path[0]: self._column(path) for path in self._columns if len(path) == 1},
             "prompts": [row.prompt for row in rows],
-            "completions": [turn.text if turn.message is None else [turn.message] for turn in turns],
+            "completions": [turn.completion for turn in turns],
             "completion_ids": [turn.ids for turn in turns],
             "completion_is_cut": [turn.is_cut for turn in turns],
             "trainer_state": state,
@@ -211,6 +192,15 @@ class Scorer:
         return ""
 
 
+@contextlib.contextmanager
+def as_trial(stand_ins: str) -> Iterator[None]:
+    """A function that fails before training is a mistake in the config."""
+    try:
+        yield
+    except TrainingError as error:
+        raise ConfigError(f"{error}\nThis was a trial before training, with {stand_ins}.") from error
+
+
 def is_number(value: object) -> TypeGuard[SupportsFloat]:
     """Whether this is one real number or truth value, of Python or of an array library."""
     return isinstance(value, numbers.Real) or (getattr(value, "ndim", None) == 0 and not isinstance(value, str | bytes))
@@ -262,28 +252,33 @@ def _value_at(value: object, path: ColumnPath) -> object:
     return value
 
 
-@dataclasses.dataclass(frozen=True)
 class Rewards:
-    """A run's reward functions by name, with their weights `[K]`."""
+    """A run's K reward functions by name, with their weights `[K]`, from the fields of `Rollouts`."""
 
-    functions: Mapping[str, RewardFunction]
-    weights: np.ndarray
-    _sharded: dict[str, ModelReward] = dataclasses.field(default_factory=dict)
+    def __init__(self, rewards: Mapping[str, RewardFunction | str | None], weights: Mapping[str, float]) -> None:
+        self.functions: dict[str, RewardFunction] = {}
+        for name, reward in rewards.items():
+            if reward is not None:
+                self.functions[name] = ModelReward(reward) if isinstance(reward, str) else reward
+        self.weights = np.array([weights.get(name, 1.0) for name in self.functions])
+        self._on_mesh: dict[str, RewardFunction] = {}  # Training and evaluation share a reward model's weights.
 
-    def score(self, scorer: Scorer) -> tuple[np.ndarray, dict[str, float]]:
+    def score(self, scorer: Scorer, model: Runner) -> tuple[np.ndarray, dict[str, float]]:
         """Returns each function's value for each of the N completions, `[N, K]`, and the metrics to log.
 
         Only the first host calls the functions, so the hosts agree even if a function is random. All of them run a
-        reward model together.
+        reward model together, on the mesh of `model`.
         """
-        values, models = self.missing(scorer), self._reward_models(scorer.model)
-        for index, name in enumerate(self.functions):
-            if name in models:
-                values[:, index] = _call(scorer, name, models[name])
+        values = self.missing(scorer)
+        for index, (name, function) in enumerate(self.functions.items()):
+            if isinstance(function, ModelReward):
+                if name not in self._on_mesh:
+                    self._on_mesh[name] = function._beside(model)
+                values[:, index] = _call(scorer, name, self._on_mesh[name])
 
         def call_the_others() -> dict[str, float]:
             for index, (name, function) in enumerate(self.functions.items()):
-                if name not in models:
+                if name not in self._on_mesh:
                     values[:, index] = _call(scorer, name, function)
             return scorer.take_logged()
 
@@ -315,25 +310,6 @@ class Rewards:
             else:
                 _call(scorer, name, function)
 
-    def describe(self, rewards: np.ndarray, scorer: Scorer) -> list[dict[str, Any]]:
-        """What `rollouts.jsonl` says of each completion's rewards."""
-        extra = {name: column for name, column in scorer.extra_columns.items() if len(column) == len(rewards)}
-        lines = []
-        for index, total in enumerate(self.totals(rewards)):
-            by_name = dict(zip(self.functions, map(_or_none, rewards[index]), strict=True))
-            line: dict[str, Any] = {"reward": _or_none(total), "rewards": by_name}
-            if extra:
-                line["extra"] = {name: _plain(column[index]) for name, column in extra.items()}
-            lines.append(line)
-        return lines
-
-    def _reward_models(self, model: Runner | None) -> dict[str, ModelReward]:
-        """The reward models on the mesh of `model`. Training and evaluation share one copy of their weights."""
-        for name, function in self.functions.items():
-            if isinstance(function, ModelReward) and model is not None and name not in self._sharded:
-                self._sharded[name] = function._beside(model)
-        return self._sharded
-
 
 def _call(scorer: Scorer, name: str, function: RewardFunction) -> np.ndarray:
     field = f"train_ds.rewards.{name}"
@@ -354,14 +330,3 @@ def length_metrics(lengths: Sequence[int], ended: Sequence[bool]) -> dict[str, f
         metrics[f"completions/min_{kind}"] = float(min(values))
         metrics[f"completions/max_{kind}"] = float(max(values))
     return metrics
-
-
-def _or_none(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None
-
-
-def _plain(value: object) -> object:
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, float):
-        return _or_none(value)
-    return value if isinstance(value, str | int | None) else str(value)

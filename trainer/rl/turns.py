@@ -1,34 +1,67 @@
 """The model's whole turn, as rewards and metrics see it."""
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from trainer.core.trees import Tree
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.tasks.prompts import Prompt
-from trainer.rl.scoring import Turn
 from trainer.sampling.sampler import Completion, Sampler
 
-_OPEN_THOUGHT = re.compile(r"(<[\w:]*think(ing)?>|\[THINK\]|<\|channel>thought)\s*\Z")
+THOUGHT_START = r"(<[\w:]*think(ing)?>|\[THINK\]|<\|channel>thought)"
+_OPEN_THOUGHT = re.compile(rf"{THOUGHT_START}\s*\Z")
 
 
-def sampled_turn(tokenizer: Tokenizer, sampler: Sampler, prompt: Prompt, completion: Completion) -> Turn:
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """What the model said after a prompt.
+
+    Attributes:
+        row: The prompt, with the rest of its row.
+        ids: The sampled tokens.
+        text: The whole turn as text.
+        parsed: The turn as a message, if the tokenizer's `response_template` could read it.
+        is_cut: Whether it reached `max_new_tokens` before it ended.
+    """
+
+    row: Prompt
+    ids: list[int]
+    text: str
+    parsed: Mapping[str, object] | None = None
+    is_cut: bool = False
+
+    @property
+    def completion(self) -> str | list[Mapping[str, object]]:
+        """The turn in the form of its prompt: a string, or for a chat a list of one message."""
+        if isinstance(self.row.prompt, str):
+            return self.text
+        return [self.parsed or {"role": "assistant", "content": self.text}]
+
+
+def sample_turns(
+    tokenizer: Tokenizer, sampler: Sampler, params: Tree, rows: Sequence[Prompt], n: int, **options: Any
+) -> list[Turn]:
+    """`n` turns for the first row, then `n` for the second, and so on. `options` are those of calling the sampler."""
+    completions = sampler(params, [row.ids for row in rows], n=n, **options)
+    return [turn_of(tokenizer, sampler, rows[index // n], sampled) for index, sampled in enumerate(completions)]
+
+
+def turn_of(tokenizer: Tokenizer, sampler: Sampler, row: Prompt, completion: Completion) -> Turn:
     """What the prompt opened, and all that was sampled up to what ended it.
 
     Special tokens stay in the text. They are trained like any other, and some templates mark a thought with them.
     """
-    before = sampler.text(prompt.ids, skip_special_tokens=False)
+    before = sampler.text(row.ids, skip_special_tokens=False)
     sampled = sampler.answer_text(completion.ids, skip_special_tokens=False)
-    text = _opening(prompt, before) + sampled
-    message = None
-    if not isinstance(prompt.prompt, str):
-        message = _parsed(tokenizer, prompt, before, sampled) or {"role": "assistant", "content": text}
-    return Turn(completion.ids, text, message, is_cut=not completion.ended)
+    parsed = _parsed(tokenizer, row, before, sampled)
+    return Turn(row, completion.ids, _opening(row, before) + sampled, parsed, is_cut=not completion.ended)
 
 
-def stand_in_turn(tokenizer: Tokenizer, prompt: Prompt, text: str) -> Turn:
-    """A turn for the trial before training."""
-    message = None if isinstance(prompt.prompt, str) else {"role": "assistant", "content": text}
-    return Turn(tokenizer.encode(text, add_special_tokens=False), text, message)
+def stand_in_turns(tokenizer: Tokenizer, row: Prompt, n: int, text: str) -> list[Turn]:
+    """A row's `n` turns in the trial before training."""
+    return [Turn(row, tokenizer.encode(text, add_special_tokens=False), text) for _ in range(n)]
 
 
 def last_text(text_or_chat: str | Sequence[Mapping]) -> str:
@@ -51,7 +84,7 @@ def _opening(prompt: Prompt, text: str) -> str:
 
 def _parsed(tokenizer: Tokenizer, prompt: Prompt, before: str, sampled: str) -> dict[str, object] | None:
     """The message as the tokenizer's `response_template` reads it, if there is one that can."""
-    if not _describes(tokenizer.hf.response_template, before):
+    if isinstance(prompt.prompt, str) or not _describes(tokenizer.hf.response_template, before):
         return None
     tools = prompt.columns.get("tools")  # Their schemas give the arguments of a call their types.
     try:

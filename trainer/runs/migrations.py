@@ -273,13 +273,17 @@ def _mended(saved: Saved, learned: Mapping[str, Any]) -> list[str]:
     has_reward_model = "trainer.rl.ModelReward" in names or any(isinstance(reward, str) for reward in rewards)
     if has_reward_model and not learned.get("use_chat_template"):
         mended.append("a reward model now gets plain text with the first and last tokens that it was trained with")
-    if _value_at(saved, "train_ds.sampled_share") not in (None, _UNSET, 0) and "CausalLM" in str(
-        saved.get("train_losses")
-    ):
+    if _trains_on_samples(saved) and "CausalLM" in str(saved.get("train_losses")):
         mended.append("CausalLM no longer trains on the model's own samples")
     if _value_at(saved, "model.add_tokens") not in (None, _UNSET, []):
         mended.append("if add_tokens grew the token table, its padding rows no longer take any probability")
     return mended
+
+
+def _trains_on_samples(saved: Saved) -> bool:
+    if (share := _value_at(saved, "train_ds.sampled_share")) is _UNSET:
+        return _value_at(saved, 'train_ds["$call"]') == "trainer.rl.OnPolicy"  # Its default share is 1.
+    return bool(share)
 
 
 def _is_hashed_list(value: Any) -> bool:

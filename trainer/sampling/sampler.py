@@ -118,7 +118,7 @@ class Sampler(SamplingSettings):
             prompts: The token ids of each prompt.
             n: The size of each prompt's group of completions.
             seed: The seed of the random draws.
-            numbers: A number from 0 to 2**32 - 1 for each prompt. By default it is the prompt's index in the list.
+            numbers: A number for each prompt, of which 32 bits count. By default it is the prompt's index in the list.
             on_progress: Called every few tokens with the number of finished completions.
 
         Returns:
@@ -129,8 +129,8 @@ class Sampler(SamplingSettings):
         if n < 1:
             raise ConfigError(f"n must be at least 1, not {n}.")
         numbers = range(len(prompts)) if numbers is None else numbers
-        if len(numbers) != len(prompts) or not all(0 <= number < 2**32 for number in numbers):
-            raise ConfigError(f"numbers must hold a number from 0 to 2**32 - 1 for each of the {len(prompts)} prompts.")
+        if len(numbers) != len(prompts):
+            raise ConfigError(f"numbers must hold a number for each of the {len(prompts)} prompts.")
         self.check(prompts)
         params = jax.tree.map(jnp.asarray, params)
         scheduler = _Scheduler(self._program(params, prompts, n), params, prompts, n, seed, numbers)
@@ -317,7 +317,7 @@ class _Scheduler:
         slots.running[slot] = True
         slots.prompt_row[slot] = job.row
         slots.prompt_length[slot] = len(prompt) - 1
-        slots.identity[slot] = self._numbers[job.prompt], job.index
+        slots.identity[slot] = int(self._numbers[job.prompt]) % 2**32, job.index
 
     def _free_rows(self) -> list[int]:
         in_use = {job.row for job in (*self._waiting, *self.jobs.values())}

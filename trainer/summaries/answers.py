@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from trainer.core.from_root import from_root
 from trainer.core.keys import Key
 from trainer.core.trees import Tree
+from trainer.data.runner import Runner
 from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
 from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
 from trainer.models.decoder.model import as_decoder
-from trainer.models.protocol import AnyModel
 from trainer.sampling.sampler import Sampler
-from trainer.sampling.settings import SamplingSettings, settings_of
+from trainer.sampling.settings import SamplingSettings
 from trainer.summaries.base import HostSummary, TextValue
 
 __all__ = ["Answers"]
@@ -26,7 +26,6 @@ class Answers(SamplingSettings, HostSummary):
         plain: Continues each prompt as it is. Otherwise it is a user's message, if the training data holds chats.
         seed: The seed of the random draws, which are the same at every step.
         params: The key of the weights to sample from.
-        model: The model. By default it is the trainer's.
         train_ds: The pipeline whose tokenizer is used. By default it is the trainer's.
 
     Example:
@@ -39,22 +38,23 @@ class Answers(SamplingSettings, HostSummary):
     max_new_tokens: int = 64
     seed: int = 0
     params: Key = "all_params"
-    model: AnyModel = from_root("model")
     train_ds: TokenPipeline = from_root("train_ds")
 
-    def check(self) -> None:
+    def check(self, model: Runner) -> None:
         if self.prompts:
-            self._sampler().check(self._prompt_ids())
+            self._sampler(model).check(self._prompt_ids())
 
-    def on_host(self, params: Tree) -> TextValue | None:
+    def on_host(self, model: Runner, params: Tree) -> TextValue | None:
         if not self.prompts:
             return None
-        answers = self._sampler()(params, self._prompt_ids(), seed=self.seed)
+        answers = self._sampler(model)(params, self._prompt_ids(), seed=self.seed)
         return TextValue([f"{prompt}\n→ {answer.text}" for prompt, answer in zip(self.prompts, answers, strict=True)])
 
     def _prompt_ids(self) -> list[Sequence[int]]:
         as_chat = not self.plain and reads_chats(self.train_ds)
         return [encode_question(self.train_ds, prompt, as_chat=as_chat) for prompt in self.prompts]
 
-    def _sampler(self) -> Sampler:
-        return as_decoder(self.model).sampler(tokenizer_of(self.train_ds), **settings_of(self))
+    def _sampler(self, model: Runner) -> Sampler:
+        """It computes in the type of the weights, and not in that of the step."""
+        as_decoder(model.module)
+        return dataclasses.replace(model.sampler(tokenizer_of(self.train_ds), self), precision=None)

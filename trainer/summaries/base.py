@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainer.core.states import Sums
+from trainer.data.runner import Runner
 from trainer.metrics.base import Metric
 
 __all__ = ["HistogramValue", "ImagesValue", "Summary", "TextValue"]
@@ -24,15 +25,14 @@ class Summary(Metric):
 class HostSummary(Summary):
     """A summary of the weights that needs the host, as sampling does. The compiled programs hold no state for it."""
 
-    def check(self) -> None:
+    def check(self, model: Runner) -> None:
         """Raises the errors that can be found with no weights."""
 
-    def on_host(self, *args: Any, **inputs: Any) -> "TextValue | None":
+    def on_host(self, model: Runner, *args: Any, **inputs: Any) -> "TextValue | None":
         """Returns the value to log, if any, given the arrays at every key. It is called between updates."""
         raise NotImplementedError
 
     def get_state(self, **inputs: Any) -> Sums:
-        self.check()  # Every launch traces this before it loads any weights.
         return Sums({})
 
     def compute(self, state: Sums, examples: Sequence[Any]) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from trainer.core.from_root import from_root
 from trainer.core.keys import gather, parse_path
 from trainer.core.microbatches import Microbatches
 from trainer.core.states import Average, State
-from trainer.errors import ConfigError, UserError, suggest
+from trainer.data.runner import Runner
+from trainer.errors import ConfigError, blaming, suggest
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
 from trainer.models.binding import BoundModel, as_bound
@@ -130,12 +131,19 @@ class Auxiliaries:
             source=self,
         )
 
-    def host_summaries(self, weights: Context) -> dict[str, TextValue]:
+    def check_host_summaries(self, model: Runner) -> None:
+        """Raises the errors of the summaries that are computed outside `jit`, as far as that needs no weights."""
+        for name, summary in self.summaries.items():
+            if isinstance(summary, HostSummary):
+                with blaming(f"{self.field_prefix}summaries.{name}"):
+                    summary.check(model)
+
+    def host_summaries(self, model: Runner, weights: Context) -> dict[str, TextValue]:
         """Returns the summaries that are computed outside `jit`, such as `Answers`, from a context of `weights`."""
         values = {}
         for name, summary in self.summaries.items():
             field = f"summaries.{name}"
-            if isinstance(summary, HostSummary) and (value := self._call(summary, "on_host", weights, field)):
+            if isinstance(summary, HostSummary) and (value := self._call(summary, "on_host", weights, field, model)):
                 values[f"summaries/{name}"] = value
         return values
 
@@ -155,12 +163,10 @@ class Auxiliaries:
                 states[name] = self._call(item, "get_state", context, f"{group}.{name}")
         return context.replace(metric_states=filled["metrics"], summary_states=filled["summaries"])
 
-    def _call(self, item: Any, method: str, context: Context, field: str) -> Any:
+    def _call(self, item: Any, method: str, context: Context, field: str, *args: object) -> Any:
         inputs = gather(context, item.keys(), self.field_prefix + field)
-        try:
-            return getattr(item, method)(**inputs)
-        except UserError as error:
-            raise type(error)(f"{self.field_prefix}{field}: {error}") from None
+        with blaming(self.field_prefix + field):
+            return getattr(item, method)(*args, **inputs)
 
 
 def _of_one_update(state: State) -> State:

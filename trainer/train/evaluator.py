@@ -23,6 +23,7 @@ from trainer.system import console
 from trainer.train import coupling
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState, needs_update
 from trainer.train.computing import compiler_options, computing
+from trainer.train.runner import StepRunner
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
@@ -129,6 +130,7 @@ class ForwardPasses:
         batch = dataset.collator(self._trainstep.sharding.batch_shards)(dataset.once()[0])
         jax.eval_shape(self._microbatch_states, state_shapes, sample_of(batch.arrays), np.int32(0))
         jax.eval_shape(self._observe_weights, state_shapes)
+        self.aux.check_host_summaries(StepRunner(self._trainstep))
 
     def check_coupling(self, state: TrainState, dataset: Dataset, update_size: int) -> None:
         """A loss that couples examples means something only on all of them, or on whole batches like training's."""
@@ -153,7 +155,7 @@ class ForwardPasses:
                 merged = merged.merge(jax.device_get(finished))
                 number += 1
         values = merged.merge(jax.device_get(running)).compute(dataset.examples)
-        return values | self.aux.host_summaries(state.weights)
+        return values | self.aux.host_summaries(StepRunner(self._trainstep), state.weights)
 
     def _microbatch_states(self, state: TrainState, microbatch: Tree, number: jax.Array) -> AuxiliariesState:
         context = self._trainstep.forward(state, microbatch, train=False, microbatch=number)

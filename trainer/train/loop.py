@@ -190,7 +190,7 @@ class Run:
             callback.on_step(self._step, self.state, aux)
         if summarizes:
             summaries = aux.replace(loss_states={}, metric_states={}).compute(examples)
-            self._write("train", summaries | aux.source.host_summaries(self.state.weights))
+            self._write("train", summaries | aux.source.host_summaries(self._launch.model, self.state.weights))
         if logs:
             self._write("train", self._interval.close(examples))
         return has_news or logs

@@ -166,6 +166,7 @@ class Plan:
             self.trainstep._frozen.check_pipeline(train.pipeline)
         self.feed.check(self._dry_launch())
         jax.eval_shape(self.step, shapes, self.batch_shapes)
+        self.trainstep.aux.check_host_summaries(StepRunner(self.trainstep))
         data = self.evaluation_data((), self.initial_model(None, {}))
         logged = {name: self.evaluations[name].check(shapes, dataset) for name, dataset in data.items()}
         if (best_metric := self.trainer.checkpointer.best_metric) is None:
