@@ -67,7 +67,7 @@ def test_a_batch_may_be_a_function_of_the_state_that_runs_the_model(tmp_path):
 
         def taught(self, batch, launch, state):
             targets = launch.model.at(state).apply(batch.arrays, "preds.y")
-            assert_same(launch.current.apply(lambda context: context.preds["y"], state, batch.arrays), targets)
+            assert_same(launch.model.at(state).apply(batch.arrays, lambda context: context.preds["y"]), targets)
             seen.append(np.allclose(launch.model.apply(batch.arrays)["y"], targets))
             return dataclasses.replace(batch, arrays={**batch.arrays, "y": targets + 1})
 

@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from trainer.core.context import Context
 from trainer.core.trees import Tree
 from trainer.data.runner import Runner
 from trainer.errors import DataError
@@ -67,19 +66,6 @@ class Launch:
     updates: int
     model: Runner
     total_steps: int = 1
-
-    @property
-    def current(self) -> "_AtAnyState":
-        """`current.apply(read, state, microbatch)` is `model.at(state).apply(microbatch, read)`."""
-        return _AtAnyState(self.model)
-
-
-@dataclasses.dataclass(frozen=True)
-class _AtAnyState:
-    model: Runner
-
-    def apply(self, read: Callable[[Context], Tree], state: Any, microbatch: Tree) -> Tree:
-        return self.model.at(state).apply(microbatch, read)
 
 
 @runtime_checkable

@@ -73,9 +73,6 @@ class TokenPipeline(RecordPipeline):
     layout: ClassVar[PackedRows] = PackedRows()
     """How examples are arranged in the arrays of a microbatch."""
 
-    can_stream: ClassVar[bool] = True
-    """Whether `streaming` is allowed. A stream calls neither `collator` nor `prepare`, which take a whole table."""
-
     tokenizer: Location[str | None] = from_root("model.pretrained", None)
     add_tokens: Sequence[str] = from_root("model.add_tokens", ())
     chat_template: str | None = None
@@ -93,8 +90,9 @@ class TokenPipeline(RecordPipeline):
                 raise ConfigError(f"{name} must be at least {least}, not {value}.")
         if self.streaming:
             check_at_least_one(self, "shuffle_buffer")
-            if not self.can_stream:
-                raise ConfigError(f"{type(self).__name__} can't stream, since it needs all of its examples at once.")
+            for name in ("collator", "prepare", "feed"):  # A stream would pass over an override without a word.
+                if getattr(type(self), name) is not getattr(TokenPipeline, name):
+                    raise ConfigError(f"{type(self).__name__} can't stream, since its `{name}` needs all the examples.")
             object.__setattr__(self, "source", rewindable(self.source, FIRST_ROWS, is_mixture=self.weights is not None))
 
     def sources(self) -> list[Source]:

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
 
 import numpy as np
 
@@ -52,8 +51,6 @@ class OnPolicy(SamplingSettings, SFT):
         >>> len(pipeline.dataset)
         1
     """
-
-    can_stream: ClassVar[bool] = False
 
     sampled_share: float = 1.0
     temperature: float = 1.0

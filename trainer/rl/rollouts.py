@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import ClassVar, TypedDict
+from typing import TypedDict
 
 import numpy as np
 
@@ -75,8 +75,6 @@ class Rollouts(SamplingSettings, Prompts):
         >>> rollouts.num_generations
         8
     """
-
-    can_stream: ClassVar[bool] = False
 
     rewards: Mapping[str, RewardFunction | str | None] = dataclasses.field(default_factory=dict)
     reward_weights: Mapping[str, float] = dataclasses.field(default_factory=dict)

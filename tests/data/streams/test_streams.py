@@ -137,6 +137,13 @@ def test_text_is_read_only_as_far_as_it_is_needed_and_later_faults_are_reported(
         next(batches)
 
 
+@pytest.mark.parametrize("method", ["collator", "prepare", "feed"])
+def test_a_subclass_whose_override_a_stream_would_skip_is_refused(method):
+    mine = type("Mine", (data.SFT,), {method: lambda self, *arguments: None})
+    with pytest.raises(ConfigError, match=f"Mine can't stream, since its `{method}`"):
+        mine(source=[], batch_size=1, streaming=True)
+
+
 @pytest.mark.end_to_end
 def test_dpo_on_a_stream_equals_dpo_on_the_table_and_resumes(tiny_model, tmp_path, capsys):
     fields = [*tiny_dpo(tiny_model, tmp_path), "train_ds.shuffle=False", "num_train_steps=6", "log_metrics_every=1"]

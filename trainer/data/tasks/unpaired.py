@@ -3,7 +3,7 @@
 import dataclasses
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
@@ -50,8 +50,6 @@ class Unpaired(SFT):
         >>> [bool(example.values["desirable"]) for example in pipeline.dataset.examples]
         [True, False]
     """
-
-    can_stream: ClassVar[bool] = False
 
     last_turn_only: bool = True
     reference_model: str | object | None = None

@@ -42,7 +42,6 @@ class VisionText(TokenPipeline):
     """
 
     grouped_by: ClassVar[str] = "image"
-    can_stream: ClassVar[bool] = False
 
     image_folder: Location[str | None] = None
     image_size: int = 32
