@@ -139,7 +139,7 @@ def test_text_is_read_only_as_far_as_it_is_needed_and_later_faults_are_reported(
 
 @pytest.mark.parametrize("method", ["collator", "prepare", "feed"])
 def test_a_subclass_whose_override_a_stream_would_skip_is_refused(method):
-    mine = type("Mine", (data.SFT,), {method: lambda self, *arguments: None})
+    mine = type("Mine", (trainer.data.SFT,), {method: lambda self, *arguments: None})
     with pytest.raises(ConfigError, match=f"Mine can't stream, since its `{method}`"):
         mine(source=[], batch_size=1, streaming=True)
 
