@@ -8,6 +8,7 @@ import pytest
 
 import trainer
 from trainer import summaries
+from trainer.data.tasks.chat_encoder import encode_prompt
 from trainer.errors import DataError
 
 
@@ -55,7 +56,7 @@ def test_answers_among_the_train_summaries_come_from_the_weights_after_the_updat
     state, _ = run.train()
     tokenizer = run.train_ds.loaded_tokenizer
     sampler = run.model.sampler(tokenizer, max_new_tokens=5)
-    wanted = sampler(state.all_params, [tokenizer.encode(prompt) for prompt in answers.prompts])
+    wanted = sampler(state.all_params, [encode_prompt(tokenizer, prompt) for prompt in answers.prompts])
     first, last = map(json.loads, (tmp_path / "texts.jsonl").read_text().splitlines())
     assert (first["step"], last["step"], last["split"]) == (1, 2, "train")
     assert first["texts"] != last["texts"] == [f"x\n→ {wanted[0].text}", f"yz\n→ {wanted[1].text}"]

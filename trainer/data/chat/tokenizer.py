@@ -61,7 +61,8 @@ class Tokenizer:
         """
         name = None if name_or_folder is None else os.fspath(name_or_folder)
         template = None if chat_template is None else _template_text(chat_template)
-        return _load(name, template, checked_tokens(add_tokens, "add_tokens"))
+        folder = None if name is None else hub.tokenizer_folder(name).absolute()  # A name may come to mean another.
+        return _load(name, folder, template, checked_tokens(add_tokens, "add_tokens"))
 
     @property
     def bos_id(self) -> int | None:
@@ -270,16 +271,18 @@ def _template_text(text_or_path: str) -> str:
 
 
 @functools.cache
-def _load(name: str | None, chat_template: str | None, add_tokens: tuple[str, ...]) -> Tokenizer:
+def _load(
+    name: str | None, folder: pathlib.Path | None, chat_template: str | None, add_tokens: tuple[str, ...]
+) -> Tokenizer:
     import transformers
 
     if name is None:
         if add_tokens:
             raise ConfigError("add_tokens needs a tokenizer to add them to. Set model.pretrained, or `tokenizer`.")
         eos = transformers.AddedToken("</s>", lstrip=False, rstrip=False, special=True)
-        folder, hf = None, transformers.ByT5Tokenizer(eos_token=eos, extra_ids=0, split_special_tokens=True)
+        hf = transformers.ByT5Tokenizer(eos_token=eos, extra_ids=0, split_special_tokens=True)
     else:
-        folder, hf = hub.tokenizer_folder(name), load_tokenizer(name)
+        hf = load_tokenizer(name)
     ids = add_to_tokenizer(hf, add_tokens, str(name)) if add_tokens else ()
     new_template = None if chat_template == hf.chat_template else chat_template
     if new_template is not None:
