@@ -14,6 +14,9 @@ from examples import NEW_TOKENS, write_examples
 
 HERE = pathlib.Path(__file__).resolve().parent
 RATE = 5e-6
+TASKS = {"dolly": "sft", "banking77": "sft", "gsm8k": "sft", "grpo": "grpo"}  # The other cases are DPO.
+BATCHES = {"banking77": 32, "system": 16}
+MAX_LENGTHS = {"long": 4096, "banking77": 1024, "system": 1024, "gsm8k": 1024}
 # What our launcher gives itself. TRL gets it too, except at its defaults.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # torch.compile then compiles one layer and not all thirty.
@@ -30,14 +33,15 @@ class Case:
     trl_python: str
     rows: pathlib.Path
     updates: int
-    batch: int = 8
+    batch: int = 0
+    """The rows in an update. By default it is the usual number for the case."""
     saves: bool = True
     """Whether a run ends with a checkpoint and an export."""
     runs: dict = dataclasses.field(default_factory=dict, init=False)
 
     def __post_init__(self):
-        self.task = {"dolly": "sft", "grpo": "grpo"}.get(self.name, "dpo")
-        self.max_length = 4096 if self.name == "long" else 512
+        self.task, self.max_length = TASKS.get(self.name, "dpo"), MAX_LENGTHS.get(self.name, 512)
+        self.batch = self.batch or BATCHES.get(self.name, 8)
         count = self.updates * (1 if self.task == "grpo" else self.batch)  # GRPO's update is one prompt's completions.
         self.tokens = write_examples(self.name, self.data, self.model, count, self.max_length, self.rows)
 

@@ -6,10 +6,12 @@ import json
 import pathlib
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 
 from case import HERE, Case, describe
+from examples import FILES
 
 MICROBATCH = "per_device_train_batch_size"
 SECONDS_TO_COMPILE = 600
@@ -69,7 +71,7 @@ def report(case):
     ours = case.runs["ours, float32"][0]
     work = ""
     if "tokens" in ours:
-        work = f": {ours['tokens']:,} tokens, {1 - ours['tokens'] / ours['positions']:.1%} padding"
+        work = f": {ours['tokens']:,} tokens, {ours['computed']:,} computed, {1 - ours['computed'] / ours['positions']:.1%} padding"
     rate = max(run["matmul_rate"] for name, runs in case.runs.items() if name.startswith("ours") for run in runs)
     print(f"\n{case.name}, {case.task.upper()}, on {ours['device']}{work}.")
     print(f"Float32 products reach {rate / 1e9:.0f} GFLOP/s.\n")
@@ -103,13 +105,24 @@ def compare(case, best, repeats, with_defaults):
     report(case)
 
 
+def count_long_chats(flags):
+    """TRL ships Qwen3's template, which rewrites a chat's earlier answers."""
+    find = "import importlib.resources as r; print(r.files('trl') / 'chat_templates' / 'qwen3.jinja')"
+    template = subprocess.check_output([flags.trl_python, "-c", find], text=True).strip()
+    subprocess.run(
+        [sys.executable, HERE / "long_chats.py", flags.data / FILES["tau"], flags.model, template], check=True
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl_python", required=True, help="a Python that has TRL")
     parser.add_argument("--data", type=pathlib.Path, default=HERE.parents[2] / "shared" / "data")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
-        "--cases", default="hh,ultrafeedback,dolly,grpo" + (",long" if shutil.which("nvidia-smi") else "")
+        "--cases",
+        default="banking77,system,gsm8k,tau,hh,ultrafeedback,dolly,grpo"
+        + (",long" if shutil.which("nvidia-smi") else ""),
     )
     parser.add_argument("--with_defaults", default="hh", help="the cases on which TRL's defaults run too")
     parser.add_argument("--updates", type=int, default=5)
@@ -121,6 +134,9 @@ def main():
         searches = flags.searches or pathlib.Path(folder, "searches.json")
         best = json.loads(searches.read_text()) if searches.exists() else {}
         for name in flags.cases.split(","):
+            if name == "tau":
+                count_long_chats(flags)
+                continue
             case = Case(name, flags.model, flags.data, flags.trl_python, pathlib.Path(folder, name), flags.updates)
             if name not in best:
                 sample = {"rows": pathlib.Path(folder, "sample"), "updates": 1, "batch": flags.search_batch}

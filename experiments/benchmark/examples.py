@@ -1,8 +1,10 @@
-"""Writes the rows that both trainers are given: a data set's first ones that fit, as plain strings."""
+"""Writes the rows that both trainers are given: a data set's first ones that fit."""
 
+import csv
 import gzip
 import json
 import pathlib
+import random
 
 import transformers
 
@@ -11,9 +13,14 @@ FILES = {
     "ultrafeedback": "ultrafeedback/train.jsonl",
     "dolly": "dolly/train.jsonl",
     "long": "tiny-shakespeare/train.txt",
+    "banking77": "banking77/train.csv",
+    "system": "llms-from-scratch-preference/train.json",
+    "gsm8k": "gsm8k/train.jsonl",
+    "tau": "tau-airline/train.jsonl.gz",
     "grpo": "tiny-shakespeare/train.txt",
 }
 PROMPT_TOKENS, NEW_TOKENS = 96, 48
+SYSTEM_TOKENS, WORKED_EXAMPLES = 500, 4
 
 
 def arbitrary_reward(completion_ids, **columns):
@@ -24,18 +31,62 @@ def arbitrary_reward(completion_ids, **columns):
 def write_examples(case: str, data: pathlib.Path, model: str, count: int, max_length: int, target: pathlib.Path):
     """Returns the number of tokens in the rows."""
     tokenizer, source = transformers.AutoTokenizer.from_pretrained(model), data / FILES[case]
-    text = (gzip.decompress(source.read_bytes()) if source.suffix == ".gz" else source.read_bytes()).decode()
-    rows = []
-    special = {"long": _long_pairs(text, tokenizer, max_length), "grpo": _passages(text, tokenizer)}
+    text, rows, tokens = _text_of(source), [], 0
+
+    def length(sequence):
+        written = sequence if isinstance(sequence, str) else tokenizer.apply_chat_template(sequence, tokenize=False)
+        return len(tokenizer.encode(written, verbose=False))
+
+    special = {
+        "long": _long_pairs(text, tokenizer, max_length),
+        "grpo": _passages(text, tokenizer),
+        "banking77": _intents(text),
+        "system": _pairs_under_a_policy(text, tokenizer, data),
+        "gsm8k": _after_worked_examples(text),
+    }
     for row in special.get(case) or _rows(case, text):
         prompt, *completions = row.values()
         # Rows that fit are used whole, since the two trainers truncate differently.
-        if all(len(tokenizer.encode(prompt + completion, verbose=False)) < max_length for completion in completions):
+        if all(length(prompt + completion) < max_length for completion in completions):
             rows.append(row)
+            tokens += length(sum(completions, prompt) if isinstance(prompt, list) else "".join(row.values()))
         if len(rows) == count:
             target.write_text("".join(json.dumps(row) + "\n" for row in rows))
-            return sum(len(tokenizer.encode("".join(row.values()), verbose=False)) for row in rows)
+            return tokens
     raise SystemExit(f"{source} has fewer than {count} rows of under {max_length} tokens.")
+
+
+def _text_of(file):
+    return (gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()).decode()
+
+
+def _said(role, text):
+    return [{"role": role, "content": text}]
+
+
+def _intents(text):
+    """The file is sorted by label, and neighbors often start alike, so its rows are shuffled."""
+    rows = list(csv.DictReader(text.splitlines(keepends=True)))
+    labels = ", ".join(dict.fromkeys(row["category"] for row in rows))
+    system = _said("system", f"Classify the customer's message. Answer with one of these intents: {labels}.")
+    for row in random.Random(0).sample(rows, len(rows)):
+        yield {"prompt": system + _said("user", row["text"]), "completion": _said("assistant", row["category"])}
+
+
+def _pairs_under_a_policy(text, tokenizer, data):
+    """The system message is the start of an airline's policy for its agents."""
+    policy = json.loads(_text_of(data / FILES["tau"]).partition("\n")[0])["messages"][0]["content"]
+    system = _said("system", tokenizer.decode(tokenizer.encode(policy)[:SYSTEM_TOKENS]).strip())
+    for row in json.loads(text):
+        prompt = system + _said("user", f"{row['instruction']} {row['input']}".strip())
+        yield {"prompt": prompt, **{side: _said("assistant", row[side]) for side in ("chosen", "rejected")}}
+
+
+def _after_worked_examples(text):
+    rows = list(map(json.loads, filter(None, text.split("\n"))))
+    worked = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows[:WORKED_EXAMPLES])
+    for row in rows[WORKED_EXAMPLES:]:
+        yield {"prompt": f"{worked}Question: {row['question']}\nAnswer:", "completion": f" {row['answer']}"}
 
 
 def _rows(case, text):

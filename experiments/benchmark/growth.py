@@ -17,6 +17,7 @@ from PIL import Image
 import trainer
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.layouts import packing
+from trainer.data.sharing import Sharing
 from trainer.errors import DataError
 from trainer.tokens.layout import pair_layout
 
@@ -144,6 +145,31 @@ def collate(folder):
         print(f"Collating {8 * shards:,} pairs for {shards} devices: {seconds:.3f} CPU s, {share:.1%} padding")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AfterSystemPrompts(trainer.data.TokenPipeline):
+    """Each pair has one of eight system prompts of 500 tokens, and about 300 tokens of its own."""
+
+    def encode(self, record, tally):
+        random = np.random.RandomState(record.get("number"))
+        question, *answers = (random.randint(0, 50, random.randint(20, 180)).tolist() for _ in range(3))
+        yield trainer.data.Example(tokens=pair_layout([random.randint(8)] * 500 + question, *answers))
+
+
+def trees(folder):
+    source = [{"number": number} for number in range(20_000)]
+    for shards in (26, 256):
+        dataset = AfterSystemPrompts(source=source, batch_size=8 * shards, microbatch_tokens=4096).dataset
+        dataset = dataclasses.replace(dataset, sharing=Sharing(obstacle=None))
+        fitting, collator = cpu_seconds(dataset.collator, shards), dataset.collator(shards)
+        updates = list(dataset.updates()[:9])
+        seconds = statistics.median(cpu_seconds(collator, numbers) for numbers in updates)
+        saving = statistics.mean(batch.tokens / batch.positions for batch in map(collator, updates))
+        print(
+            f"Trees of {8 * shards:,} pairs for {shards} devices: {seconds:.3f} CPU s, {saving:.2f} tokens a position"
+        )
+        print(f"Choosing their widths: {fitting:.2f} CPU s")
+
+
 def labels(folder):
     Tokenizer.load(BERT)  # Not timed: it imports transformers.
     for count in (1000, 10_000):
@@ -188,7 +214,7 @@ def refusal(folder):
 
 
 if __name__ == "__main__":
-    in_order = start, padding, depth, length, prepare, data, widths, collate, labels, images, cache, refusal
+    in_order = start, padding, depth, length, prepare, data, widths, collate, trees, labels, images, cache, refusal
     measures = {measure.__name__: measure for measure in in_order}
     for name in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as scratch:

@@ -72,11 +72,11 @@ def matmul_rate():
 
 
 def work_of(run, task):
-    dataset = run.datasets.train
-    batches = [dataset.collator(jax.device_count())(numbers) for numbers in dataset.updates()[: run.total_steps]]
+    batches = run._plan.first_batches(run.total_steps)
     pieces = [stack.at_index(n) for batch in batches for stack in batch.arrays.stacks for n in range(stack.count)]
     return {
         "tokens": sum(batch.tokens for batch in batches),
+        "computed": sum(batch.computed_tokens for batch in batches),
         "positions": sum(batch.positions for batch in batches),
         # The reference's forward pass is a third of a training pass.
         "flops": sum(map(run.model.training_flops, pieces)) * (4 / 3 if task == "dpo" else 1),

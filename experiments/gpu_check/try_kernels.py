@@ -16,11 +16,12 @@ def attention_milliseconds(name, width, head_size):
     """Forward and backward, on a row of five pairs, with 32 query heads and 8 key heads at full width."""
     places, example = np.arange(width)[None], width // 5
     branches = 3 * (places % example) // example
-    tokens = (1 + places // example, branches, places % example - (branches == 2) * (example // 3))
+    positions = places % example - (branches == 2) * (example // 3)
+    tokens = {"segment_ids": 1 + places // example, "branch_ids": branches, "positions": positions}
     module, key_heads = choice.attention_module(name), max(1, width // 512)
     shapes = [(1, width, heads, head_size) for heads in (4 * key_heads, key_heads, key_heads)]
     inputs = [jax.random.normal(jax.random.key(0), shape, jnp.bfloat16) / 3 for shape in shapes]
-    prepared = jax.jit(lambda *tokens: module.prepare(CausalMask.create(*tokens), NO_WINDOW))(*tokens)
+    prepared = jax.jit(lambda tokens: module.prepare(CausalMask.create(tokens), NO_WINDOW))(tokens)
     run = jax.jit(jax.value_and_grad(lambda inputs, prepared: module.attend(*inputs, prepared).astype("float32").sum()))
     return 1e3 * min(timeit.repeat(lambda: jax.block_until_ready(run(inputs, prepared)), number=1, repeat=5))
 

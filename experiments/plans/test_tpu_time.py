@@ -35,7 +35,7 @@ def test_a_gather_is_hidden_only_by_what_runs_after_it_has_its_operand():
 @given(row=st.lists(st.tuples(st.integers(1, 12), st.integers(0, 9), st.integers(0, 9)), max_size=3))
 def test_the_blocks_that_are_counted_are_those_of_the_mask(row):
     batch = pack([random_pairs(row, 9)], 93)
-    expected = CausalMask.create(batch["segment_ids"], batch["branch_ids"], batch["positions"], 8).nearest[0]
+    expected = CausalMask.create(batch, 8).nearest[0]
     np.testing.assert_array_equal(tpu_time.nearest_in_row(batch, 0, 8), np.where(np.eye(12), 0, expected))
 
 

@@ -71,14 +71,14 @@ RATES = {
 def nearest_in_row(microbatch, row, size):
     """Computes `CausalMask.nearest` cheaply, with 0 on the diagonal, which a kernel visits even for padding.
 
-    A block has a few runs of tokens of one example and branch. The nearest pair is a run's first and a run's last.
+    A block has a few runs of tokens whose subtrees end together. The nearest pair is a run's first and a run's last.
     """
-    segments, branches, positions = (microbatch[name][row] for name in ("segment_ids", "branch_ids", "positions"))
-    places = np.arange(len(segments))
-    starts = np.flatnonzero(np.diff([places // size, segments, branches], prepend=-1).any(0))
-    ends = np.append(starts[1:] - 1, -1)
-    firsts = Tokens(places[starts], segments[starts], branches[starts], positions[starts])
-    lasts = Tokens(places[ends], segments[ends], branches[ends], positions[ends])
+    tokens = Tokens(*(np.asarray(column[row]) for column in Tokens.of(microbatch)))
+    places = tokens.place
+    starts = np.flatnonzero(
+        np.diff([places // size, tokens.end], prepend=-1).any(0) | (np.diff(tokens.position, prepend=0) != 1)
+    )
+    firsts, lasts = (Tokens(*(column[at] for column in tokens)) for at in (starts, np.append(starts[1:] - 1, -1)))
     nearest = np.where(np.eye(math.ceil(len(places) / size)), 0, NO_WINDOW)
     np.minimum.at(nearest, np.ix_(starts // size, starts // size), np.asarray(distance(firsts, lasts)))
     return nearest

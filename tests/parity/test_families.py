@@ -15,9 +15,11 @@ import pytest
 from tests.decoding import load, logits_of, pack
 from tests.families import CASES
 from tests.families.base import VOCAB
+from tests.forests import numbered, tree_rows
 from tests.parity.decoders import EAGER, IDS, PAIRS, make, reload, their_logits, with_trained_adapters
 from tests.scoring import score_and_export, use_devices
 from trainer.models import Decoder, RewardModel
+from trainer.tokens.layout import pair_layout
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -29,10 +31,24 @@ def for_each_case(check):
     return pytest.mark.parametrize("name", [pytest.param(name, marks=marks[name]) for name in CASES])
 
 
-def their_scores(model):
+# They share the start of the longest prompt, to three depths. Phi-3's `longrope` keeps the shorter ones apart.
+FOREST = [
+    *PAIRS,
+    (IDS[0, :30].tolist(), [7, 8, 9], [7]),
+    ([*IDS[0, :11], 3], [4], [5, 6]),
+    ([*IDS[0, :11], 4], [4], [6]),
+]
+
+
+def as_trees(folder, width, **options):
+    switches = Decoder(pretrained=str(folder)).length_switches()
+    return tree_rows(numbered(pair_layout(*pair) for pair in FOREST), width, length_switches=switches, **options)
+
+
+def their_scores(model, batch):
     """Each completion on its own, unpacked."""
     logits, labels = [], []
-    for prompt, *completions in PAIRS:
+    for prompt, *completions in (FOREST[number] for number in batch["example_ids"][batch["example_mask"]]):
         for completion in completions:
             logits.append(model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1])
             labels += completion
@@ -40,9 +56,9 @@ def their_scores(model):
     return {"log_prob": logits.log_softmax(-1)[range(len(labels)), labels], "logsumexp": logits.logsumexp(-1)}
 
 
-def compare(name, theirs, scores, folder):
+def compare(name, theirs, batch, scores, folder):
     """Checks what `score_and_export` returned and wrote."""
-    expected = their_scores(theirs)
+    expected = their_scores(theirs, batch)
     for kind, values in expected.items():
         np.testing.assert_allclose(scores[kind], values.detach(), atol=2e-5, err_msg=kind)
     np.testing.assert_array_equal(their_logits(reload(folder / "weights", CASES[name].auto)), their_logits(theirs))
@@ -58,9 +74,11 @@ def compare(name, theirs, scores, folder):
 
 @for_each_case("scores")
 def test_packed_scores_gradients_and_export(name, tmp_path):
-    """The row is three attention blocks long, with a pair across their borders."""
+    """The row is a tree that is three attention blocks long, with pairs across their borders."""
     theirs = make(name, tmp_path / "source")
-    compare(name, theirs, score_and_export(tmp_path / "source", pack([PAIRS], 160), tmp_path), tmp_path)
+    batch = as_trees(tmp_path / "source", 190)
+    assert len(batch["uses"]) == 1 and batch["uses"].max() > 1
+    compare(name, theirs, batch, score_and_export(tmp_path / "source", batch, tmp_path), tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -73,11 +91,12 @@ def eight_devices():
 
 @for_each_case("mesh")
 def test_the_same_on_a_mesh(name, eight_devices, tmp_path):
-    """Under `sp`, the last pair's second completion is on another device than its prompt."""
+    """Under `sp`, the longest pair's second completion is on another device than its prompt."""
     theirs = make(name, tmp_path / "source")
-    batch = pack([PAIRS[:2], [], PAIRS[2:], []], 128)
+    batch = as_trees(tmp_path / "source", 128, shards=4)
+    assert batch["uses"].max() > 1
     scores = eight_devices.submit(score_and_export, tmp_path / "source", batch, tmp_path, **CASES[name].mesh)
-    compare(name, theirs, scores.result(), tmp_path)
+    compare(name, theirs, batch, scores.result(), tmp_path)
 
 
 @for_each_case("logits")

@@ -14,12 +14,14 @@ from trainer.core.trees import Tree
 from trainer.data.feed import Batch, Feed, Launch, PendingBatch
 from trainer.data.hashing import contents_digest
 from trainer.data.runner import Runner
+from trainer.data.sharing import Sharing
 from trainer.data.workers import in_workers
 from trainer.errors import ConfigError, DataError
 from trainer.system import files
 
 _ENDLESS = 2**60
 _SMALL_GROUP = 32
+_LEAST_TRIAL_UPDATES = 24
 _CONSUMED = "examples_consumed"
 _DRAWS_FINGERPRINTED = 32
 
@@ -80,6 +82,7 @@ class Dataset(Generic[P]):
         sizes: The tokens in each example, for pipelines that pack.
         columns: Values computed after loading, by example number.
         notes: What the user should know: rows dropped, truncated or skipped.
+        sharing: Whether its batches may be trees. A run sets it, once it knows what reads them.
     """
 
     pipeline: P
@@ -90,6 +93,7 @@ class Dataset(Generic[P]):
     sizes: np.ndarray | None = None
     columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    sharing: Sharing = Sharing()
     _collators: dict[int, Collate] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -143,6 +147,16 @@ class Dataset(Generic[P]):
         pipeline, size = self.pipeline, self.pipeline.batch_size
         order = Order(self.parts, pipeline.weights or (), pipeline.seed % 2**32 if pipeline.shuffle else None)
         return grain.MapDataset.range(position, _ENDLESS, size).map(lambda start: self.index(*order.take(start, size)))
+
+    def trial_updates(self, make: Callable[[int], object]) -> Sequence[Sequence[Any]]:
+        """Gives an epoch's updates, or more if it is short, with `make(number)` for each example as it is read."""
+        updates = self.updates()
+
+        def update(index: int) -> Computed:
+            numbers = updates[index] % len(self.examples)
+            return Computed(len(numbers), lambda place: make(numbers[place]))
+
+        return Computed(max(_LEAST_TRIAL_UPDATES, len(self) // self.pipeline.batch_size), update)
 
     def once(self) -> list[np.ndarray]:
         """Gives the indexes of one pass in batches, the last of which may be short. Every pass has the same draws."""
@@ -247,7 +261,8 @@ class IndexedFeed(Feed):
         self._dataset, self._num_workers = dataset, num_workers
 
     def batches(self, launch: Launch) -> Iterator[Batch | PendingBatch]:
-        dataset, size, start = self._dataset, self.batch_size, launch.position.get(_CONSUMED, 0)
+        dataset = dataclasses.replace(self._dataset, sharing=launch.model.sharing)
+        size, start = self.batch_size, launch.position.get(_CONSUMED, 0)
         # Columns are computed for the batches from the run's start, so that they don't depend on where it was stopped.
         count, offset = divmod(start + launch.updates * size, size)  # The batch size may have been changed.
         blocks = dataset.updates(offset)[:count] if launch.updates else []

@@ -3,12 +3,14 @@
 import collections
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from trainer.errors import DataError
+
+_PIECES = "$pieces"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,12 +31,39 @@ class Example:
 
     @property
     def size(self) -> int:
-        """The number of positions that it takes in a packed row."""
+        """The number of positions that it needs in a packed row. Of several `pieces`, the largest decides."""
+        if _PIECES in self.info:
+            return max(piece["size"] for piece in self.info[_PIECES])
         return max((len(column) for column in self.tokens.values()), default=0)
 
     def with_values(self, **values: Any) -> Self:
         """Returns a copy that also has these values."""
         return dataclasses.replace(self, values={**self.values, **values})
+
+    @classmethod
+    def joined(cls, pieces: Sequence[Self]) -> Self:
+        """Returns one example of several sequences, such as a chat as it stood at each turn. They are trained together.
+
+        Args:
+            pieces: They may differ in their `tokens` and `info`. All else is taken from the first.
+        """
+        first = pieces[0]
+        if len(pieces) == 1:
+            return first
+        tokens = {name: np.concatenate([piece.tokens[name] for piece in pieces]) for name in first.tokens}
+        listed = [{"size": piece.size, "info": dict(piece.info)} for piece in pieces]
+        return dataclasses.replace(first, tokens=tokens, info={**first.info, _PIECES: listed})
+
+    def pieces(self) -> list[Self]:
+        """Returns the examples that were `joined`, or else this one. Each gets a slot of its own in some row."""
+        if _PIECES not in self.info:
+            return [self]
+        pieces, start = [], 0
+        for piece in self.info[_PIECES]:
+            tokens = {name: column[start : start + piece["size"]] for name, column in self.tokens.items()}
+            pieces.append(dataclasses.replace(self, tokens=tokens, info=piece["info"]))
+            start += piece["size"]
+        return pieces
 
 
 @dataclasses.dataclass

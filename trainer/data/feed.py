@@ -29,12 +29,14 @@ class Batch:
 
     Attributes:
         arrays: What the step takes: a tree of arrays whose first axis is split over the devices, or `Microbatches`.
-        tokens: For a batch of sequences, how many real tokens it holds.
+        tokens: For a batch of sequences, how many real tokens its examples have.
         positions: For a batch of sequences, how many positions the model computes, padding included.
         resume_at: The feed's position once this batch has been used, as a dictionary of JSON data.
         notes: What the feed has dropped or cut since the batch before. Each is shown to the user.
         metrics: Numbers to log under `metrics/`, averaged over the logging interval.
         rollouts: What the feed sampled for this batch, as JSON data. Each becomes a line of the run's `rollouts.jsonl`.
+        computed_tokens: How many real tokens the model computes, if the examples share some. By default `tokens`.
+        distinct_tokens: How many it would compute if it repeated none, where that is known.
     """
 
     arrays: Tree
@@ -44,6 +46,8 @@ class Batch:
     notes: Sequence[str] = ()
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
     rollouts: Sequence[Mapping[str, Any]] = ()
+    computed_tokens: int | None = None
+    distinct_tokens: int | None = None
 
 
 PendingBatch = Callable[[Any], Batch]
@@ -72,7 +76,7 @@ class Launch:
 class Feed(Protocol):
     """Makes the batches of a run. Every pipeline gives one, and a feed of your own can be `train_ds` itself.
 
-    Every host makes the whole of each batch, and all batches have the shapes of the first.
+    Every host makes the whole of each batch, and each new shape of batch costs a compilation.
 
     Attributes:
         batch_size: Examples in one update, over all devices.

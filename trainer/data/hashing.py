@@ -12,7 +12,7 @@ import hashlib
 import importlib.metadata
 import os
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
@@ -54,9 +54,9 @@ def describe(value: object) -> str:
     raise NotDataError(type(value).__name__)
 
 
-def is_ours(cls: type) -> bool:
-    """Whether `package_digest` covers the code of this class."""
-    return cls.__module__.startswith("trainer.")
+def is_ours(code: type | Callable[..., object]) -> bool:
+    """Whether this class or function is of this package, whose code `package_digest` covers."""
+    return code.__module__.startswith("trainer.")
 
 
 @functools.cache

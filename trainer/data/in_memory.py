@@ -22,6 +22,7 @@ from trainer.data.layouts.stacked import as_arrays, in_microbatches, records_dig
 from trainer.data.pipeline import Pipeline
 from trainer.data.predictors import Predictor, array_predictor
 from trainer.data.runner import Runner
+from trainer.data.sharing import Sharing
 from trainer.data.streams.cursors import opener, rewindable
 from trainer.data.streams.feed import DataStream, MakeBatch, StreamSource
 from trainer.data.streams.windows import FIRST_ROWS, all_rows, first_rows
@@ -217,7 +218,7 @@ class _ArrayStream(DataStream):
         convert = functools.partial(_examples_of, Transforms.of(self.start.pipeline.transforms))
         return [StreamSource(rows, opener(rows), convert) for rows in self.data]
 
-    def batch_maker(self, shards: int, blanks: Mapping[str, np.ndarray]) -> MakeBatch:
+    def batch_maker(self, shards: int, blanks: Mapping[str, np.ndarray], sharing: Sharing) -> MakeBatch:
         pipeline = self.start.pipeline
         columns = {name: np.zeros((pipeline.batch_size, *blank.shape), blank.dtype) for name, blank in blanks.items()}
 

@@ -17,6 +17,7 @@ from trainer.data.dataset import Dataset, Numbers
 from trainer.data.feed import Batch
 from trainer.data.runner import Runner
 from trainer.errors import ConfigError
+from trainer.losses.preference.pairs import completion_log_probs
 from trainer.system import console, files, hosts
 
 __all__ = ["ModelColumn"]
@@ -49,6 +50,11 @@ class ModelColumn:
     read: Callable[[Tree, Tree], jax.Array]
     shape: Sequence[int] = ()
     model: object = None
+
+    @property
+    def takes_trees(self) -> bool:
+        """Whether `read` is right on rows that are trees. A subclass can say that it is."""
+        return self.read is completion_log_probs
 
     def _identity(self, name: str) -> tuple[str, ...] | None:
         """What the saved values depend on, apart from the examples and the weights. None if only a trial can tell."""

@@ -7,6 +7,7 @@ from etils import epath
 
 from trainer.core.context import Context
 from trainer.core.trees import Tree
+from trainer.data.sharing import Sharing
 from trainer.losses.base import Loss
 from trainer.sampling.sampler import Detokenizer, Sampler
 from trainer.sampling.settings import SamplingSettings
@@ -39,6 +40,10 @@ class Runner(Protocol):
     @property
     def shards(self) -> int:
         """How many devices a microbatch is split over."""
+
+    @property
+    def sharing(self) -> Sharing:
+        """Whether the microbatches that are made for it may be trees."""
 
     @property
     def sampling_options(self) -> Mapping[str, Any]:

@@ -14,6 +14,7 @@ from trainer.core.marks import Location, MayChange
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.dataset import Collate, Dataset, TrainingData
 from trainer.data.example import Example, Tally
+from trainer.data.hashing import is_ours
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.layouts.packing import Packer
 from trainer.data.layouts.rows import Arrays, PackedRows, Rows
@@ -21,6 +22,7 @@ from trainer.data.predictors import Output, Prediction, Predictor, packed_predic
 from trainer.data.readers import Record
 from trainer.data.record_pipeline import RecordPipeline
 from trainer.data.runner import Runner
+from trainer.data.sharing import Sharing
 from trainer.data.sources import Source
 from trainer.data.streams.cursors import opener, rewindable
 from trainer.data.streams.records import RecordStream, start_of
@@ -32,6 +34,11 @@ from trainer.tokens.spec import TokenSpec
 
 _BRANCH_TITLES = ("", "\nchosen: ", "\nrejected: ")
 _LEAST_EXAMPLES_TO_PREDICT = 32  # A small training batch would leave most of each row empty.
+_LAYOUT_METHODS = ("packer", "pack", "token_mask", "batcher", "collator", "feed")
+
+
+class _Default(int):
+    """A number that was not given. It stays known as such in a copy of its pipeline."""
 
 
 class _RowTokens:
@@ -41,7 +48,9 @@ class _RowTokens:
         vars(pipeline)["microbatch_tokens"] = value
 
     def __get__(self, pipeline: object, owner: type | None = None) -> int | None:
-        return None if pipeline is None else vars(pipeline)["microbatch_tokens"] or devices.current().row_tokens
+        if pipeline is None:
+            return None
+        return vars(pipeline)["microbatch_tokens"] or _Default(devices.current().row_tokens)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,7 +63,7 @@ class TokenPipeline(RecordPipeline):
         chat_template: A template, or a file holding one, to use in place of the tokenizer's.
         max_length: The most tokens in a sequence.
         microbatch_tokens: Tokens per device in one forward pass; by default what suits the device, 1,024 on a CPU.
-            A longer example gets a longer row.
+            A longer example gets a longer row. So, unless this is set, does a tree that would repeat a long prefix.
         streaming: Whether to read and tokenize the rows while training, and not beforehand. `source` can then be any
             iterable of rows. The run's length must be given as `num_train_steps`.
         shuffle_buffer: With `streaming`, the number of consecutive rows that are shuffled among themselves.
@@ -126,6 +135,17 @@ class TokenPipeline(RecordPipeline):
         """The most positions that an example can take in a row."""
         return self.max_length
 
+    @property
+    def takes_trees(self) -> bool:
+        """Whether its rows may be trees. They may unless a subclass has a hand in making the batches."""
+        return type(self.layout) is PackedRows and all(is_ours(getattr(type(self), name)) for name in _LAYOUT_METHODS)
+
+    @property
+    def spare_tokens(self) -> int:
+        """How much wider than `microbatch_tokens` a row may be, if that saves repeating a long prefix."""
+        is_set = self.microbatch_tokens and not isinstance(self.microbatch_tokens, _Default)
+        return 0 if is_set else devices.current().spare_row_tokens
+
     def token_spec(self) -> TokenSpec:
         """Describes the batches, so that a model can check that it can take them."""
         tokenizer = self.loaded_tokenizer
@@ -174,6 +194,7 @@ class TokenPipeline(RecordPipeline):
         assert dataset.sizes is not None
         numbers = dataset.numbers
         batcher = self.batcher(fetch(numbers[0]), dataset.sizes[numbers], shards, dataset.every_example())
+        batcher = batcher.suited_to(dataset.trial_updates(fetch), dataset.sharing, self.spare_tokens)
         return lambda indexes: batcher([fetch(index) for index in indexes])
 
     def predictor(self, model: Runner) -> Predictor:
@@ -183,9 +204,11 @@ class TokenPipeline(RecordPipeline):
         pipeline = dataclasses.replace(self, batch_size=max(self.batch_size, _LEAST_EXAMPLES_TO_PREDICT))
         # The widths don't depend on the inputs, so that a second call compiles nothing again.
         sizes = np.geomspace(min(16, self.max_length), self.max_length, 8).astype(int)
+        # A user's `read_prediction` may look for the tokens that its example shares.
+        sharing = model.sharing if is_ours(type(self).read_prediction) else Sharing()
         return packed_predictor(
             model,
-            make_batcher=lambda like: pipeline.batcher(like, sizes, model.shards),
+            make_batcher=lambda like: pipeline.batcher(like, sizes, model.shards).with_sharing(sharing),
             encode=lambda record, tally: self.encode_input(self._transformed(record), tally),
             read=self.read_prediction,
             batch_size=pipeline.batch_size,
@@ -211,6 +234,8 @@ class TokenPipeline(RecordPipeline):
 
     def show(self, example: Example) -> str:
         """Returns the example's text, with the tokens that are trained on between ⟦ and ⟧."""
+        if len(branches := example.pieces()) > 1:
+            return f"{self.show(branches[0])}\n(and {len(branches) - 1} more branches, for the chat's earlier turns)"
         ids = example.tokens.get("input_ids")
         if ids is None:
             return ""

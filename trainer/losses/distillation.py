@@ -38,6 +38,8 @@ class Distillation(Loss):
         0.1438
     """
 
+    takes_trees = True
+
     teacher: str | object
     beta: float = 0.5
     temperature: float = 1.0

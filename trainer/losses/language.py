@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from trainer.core.keys import Key
 from trainer.core.states import State
 from trainer.errors import ConfigError
-from trainer.losses.base import Columns, Loss, SumOfParts, entry, is_array, spread
+from trainer.losses.base import Columns, Loss, SumOfParts, column, entry, is_array, spread
 from trainer.losses.configured import ExamplesInRows, TokenLoss
 from trainer.losses.cross_entropy import (
     DEFAULTS,
@@ -37,6 +37,8 @@ class CausalLM(TokenLoss):
     Example:
         >>> train_losses = {"lm": trainer.losses.CausalLM()}
     """
+
+    takes_trees = True
 
     preds: Key = "preds"
 
@@ -86,7 +88,10 @@ def targets_of(
             raise ConfigError(f"the model's scores have shape {output.log_prob.shape}, the labels {counted.shape}.")
         return counted & (labels != IGNORE_INDEX)
     if config.shift_tokens:
-        return counted & has_predecessor(counted.shape, ExamplesInRows.of(batch, counted.shape).sequences)
+        follows = has_predecessor(counted.shape, ExamplesInRows.of(batch, counted.shape).sequences)
+        if entry(batch, "reach") is not None:  # In a tree, an example's first own token may follow another's.
+            follows |= column(batch, "lookback") > 1
+        return counted & follows
     return counted
 
 
@@ -117,6 +122,8 @@ class VisionCausalLM(Loss):
         vision_mask: The key of an array that is nonzero at the labels that are image tokens.
         batch: The key of the batch, which says where the examples are, as in `CausalLM`.
     """
+
+    takes_trees = True
 
     preds: Key = "preds"
     labels: Key = "batch.labels"

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from trainer.core.keys import Key
 from trainer.core.states import State, divide
 from trainer.errors import ConfigError
-from trainer.losses.base import Loss, zero_unless
+from trainer.losses.base import Loss, entry, zero_unless
 
 RouterLogits = jax.Array | Sequence[jax.Array]
 """One array `[layers, ..., experts]`, or an array for each layer."""
@@ -25,7 +25,7 @@ class Routing(State):
     num_tokens: jax.Array
 
     @classmethod
-    def of(cls, router_logits: RouterLogits, top_k: int, mask: jax.Array | None) -> Self:
+    def of(cls, router_logits: RouterLogits, top_k: int, mask: jax.Array | None, uses: jax.Array | None = None) -> Self:
         logits = stack_layers(router_logits)
         num_experts = logits.shape[-1]
         if not 1 <= top_k <= num_experts:
@@ -40,10 +40,11 @@ class Routing(State):
             raise ConfigError(f"a mask of shape {jnp.shape(mask)} does not fit router logits of shape {logits.shape}.")
         probabilities = jax.nn.softmax(zero_unless(real, logits.reshape(-1, len(real), num_experts)))
         is_chosen = jax.nn.one_hot(jax.lax.top_k(probabilities, top_k)[1], num_experts).sum(-2)
+        counts = real if uses is None else real * jnp.reshape(uses, real.shape)
         return cls(
-            routed=(is_chosen * real).sum(1),
-            probabilities=(probabilities * real).sum(1),
-            num_tokens=real.sum(dtype=jnp.float32),
+            routed=(is_chosen * counts).sum(1),
+            probabilities=(probabilities * counts).sum(1),
+            num_tokens=counts.sum(dtype=jnp.float32),
         )
 
     def compute(self) -> jax.Array:
@@ -80,16 +81,25 @@ class LoadBalancing(Loss):
         top_k: The number of experts that each token is sent to.
         router_logits: The key of an array `[layers, ..., experts]`, or of one array for each layer.
         mask: The key of an array that is nonzero at real tokens.
+        batch: The key of the batch. In a tree, a token counts once for each example that goes through it.
     """
 
     top_k: int
     router_logits: Key = "preds.router_logits"
     mask: Key | None = "batch.segment_ids"
+    batch: Key = "batch"
 
-    def get_state(self, router_logits: RouterLogits | None, mask: jax.Array | None = None) -> Routing:
+    @property
+    def takes_trees(self) -> bool:
+        """Another mask could differ between the examples that share a token."""
+        return self.mask == LoadBalancing.mask
+
+    def get_state(
+        self, router_logits: RouterLogits | None, mask: jax.Array | None = None, batch: object = None
+    ) -> Routing:
         if router_logits is None:
             raise ConfigError(f"LoadBalancing found nothing at {self.router_logits!r}. Does the model have experts?")
-        return Routing.of(router_logits, self.top_k, mask)
+        return Routing.of(router_logits, self.top_k, mask, entry(batch, "uses"))
 
     def get_metrics(self, **inputs: Any) -> dict[str, State]:
         routed = self.get_state(**inputs).routed

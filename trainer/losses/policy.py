@@ -188,6 +188,8 @@ class GRPO(PolicyLoss):
         [[1.155, -0.577, -0.577, 0.0]]
     """
 
+    takes_trees = True
+
     loss_type: str = "dapo"
     scale_rewards: str | bool = "group"
     multi_objective_aggregation: str = "sum_then_normalize"
@@ -297,6 +299,8 @@ class RLOO(PolicyLoss):
         >>> trainer.losses.RLOO().advantages(rewards, np.ones(1), kl=np.zeros((1, 4)))[0].round(3).tolist()
         [[1.0, -0.5, -0.5, 0.0]]
     """
+
+    takes_trees = True
 
     beta: float = 0.05
     normalize_advantages: bool = False

@@ -116,6 +116,13 @@ class ModelHooks(WeightHooks, ExportHooks, CostHooks):
         """Returns the losses that belong to the architecture. A loss of the same name in `train_losses` wins."""
         return {}
 
+    def length_switches(self) -> Sequence[int]:
+        """Returns the lengths beyond which it computes a sequence's first tokens differently, as `longrope` does.
+
+        In a tree, sequences on different sides of one share no tokens. Only the outermost module is asked.
+        """
+        return ()
+
     def check_pipeline(self, pipeline: Any) -> None:
         """Raises a `ConfigError` if the pipeline can give examples that the model can't take."""
 

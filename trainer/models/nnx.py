@@ -57,6 +57,11 @@ class Nnx:
         self.nnx_class, self.args = nnx_class, args
         self._check_args()
 
+    @property
+    def takes_trees(self) -> bool:
+        """Whether the module's class says that it can take rows that are trees."""
+        return bool(vars(self.nnx_class).get("takes_trees"))
+
     def input_keys(self) -> Mapping[str, str]:
         """Returns the path in the `Context` of each input, by the name of its argument in `__call__`."""
         defaults = {name: each.default for name, each in self._parameters.items() if each.default is not each.empty}

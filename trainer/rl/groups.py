@@ -6,11 +6,13 @@ from typing import TypedDict
 
 import numpy as np
 
+from trainer.data.dataset import Computed
 from trainer.data.example import Example
 from trainer.data.feed import Batch
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.layouts.packing import Packer
 from trainer.data.layouts.rows import PackedRows
+from trainer.data.sharing import Sharing
 from trainer.system import devices
 from trainer.tokens.layout import group_layout
 
@@ -32,7 +34,8 @@ class Rollout(TypedDict):
 class GroupBatcher:
     """Makes batches of one shape, whatever the lengths of the completions are.
 
-    A group that is too long for a row is split into pieces, each with its own copy of the prompt.
+    A group that is too long for a row is split into pieces, each with its own copy of the prompt unless they meet
+    in a tree.
 
     Args:
         prompt_sizes: The number of tokens in each prompt of the data.
@@ -57,7 +60,7 @@ class GroupBatcher:
     ) -> None:
         multiple = min(devices.current().row_multiple, row_tokens)
         self._row_tokens = row_tokens // multiple * multiple
-        self._max_new_tokens, self._columns = max_new_tokens, columns
+        self._group_size, self._max_new_tokens, self._columns = group_size, max_new_tokens, columns
         longest = int(prompt_sizes.max())
         whole_group = longest + group_size * max_new_tokens
         largest = min(whole_group, self._room(longest))
@@ -74,6 +77,8 @@ class GroupBatcher:
             batch_size=groups * math.ceil(group_size / fewest_in_a_piece),
             smallest=int(prompt_sizes.min()) + 1,
             largest=largest,
+            multiple=multiple,
+            most_widths=max(3, devices.current().most_row_widths),
         )
         layout = PackedRows()
         self._blank = self._example([0], {0: Rollout(group=0, ids=[0], columns={})})
@@ -94,16 +99,33 @@ class GroupBatcher:
             arrays = self._batcher([self._blank]).arrays
             empty = tuple(stack.replace(count=np.zeros_like(stack.count)) for stack in arrays.stacks)
             return Batch(arrays.replace(stacks=empty))
+        first, *rest = self._examples(prompts, rollouts)
+        skipped = {"skipped_tokens": np.int32(skipped_tokens), "skipped_completions": np.int32(skipped_completions)}
+        return self._batcher([first.with_values(**skipped), *rest])
+
+    def suit_to(self, rounds: Sequence[Sequence[Sequence[int]]], sharing: Sharing, spare_tokens: int) -> None:
+        """Makes its rows trees if the prompts of rounds like these have enough in common."""
+
+        def update(number: int) -> list[Example]:
+            # The lengths of the completions are not known, so the rounds have them from short to the longest.
+            prompts, most = rounds[number], math.ceil(self._max_new_tokens * (number + 1) / len(rounds))
+            lengths = np.random.RandomState(number).randint((most + 1) // 2, most + 1, (len(prompts), self._group_size))
+            rollouts = [
+                Rollout(group=group, ids=[0] * length, columns={}) for (group, _), length in np.ndenumerate(lengths)
+            ]
+            return self._examples(list(prompts), rollouts)
+
+        self._batcher = self._batcher.suited_to(Computed(len(rounds), update), sharing, spare_tokens)
+
+    def _examples(self, prompts: Sequence[Sequence[int]], rollouts: Sequence[Rollout]) -> list[Example]:
         groups: dict[int, dict[int, Rollout]] = {}
         for index, rollout in enumerate(rollouts):
             groups.setdefault(rollout["group"], {})[index] = rollout
-        first, *rest = (
+        return [
             self._example(prompts[group], piece)
             for group, members in groups.items()
             for piece in self._pieces(len(prompts[group]), members)
-        )
-        skipped = {"skipped_tokens": np.int32(skipped_tokens), "skipped_completions": np.int32(skipped_completions)}
-        return self._batcher([first.with_values(**skipped), *rest])
+        ]
 
     def _room(self, prompt_size: int) -> int:
         """The most tokens in a piece. A long prompt gets a longer row, so that its copies are at most half the work."""

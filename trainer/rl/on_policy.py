@@ -144,7 +144,10 @@ class _OnPolicyFeed(IndexedFeed):
         assert dataset.sizes is not None
         sizes = dataset.sizes[dataset.numbers]
         sizes = np.append(sizes, [2, min(pipeline.max_length, sizes.max() + pipeline.max_new_tokens)])
-        return pipeline.batcher(self._example(dataset.numbers[0]), sizes, launch.model.shards, dataset.every_example())
+        batcher = pipeline.batcher(
+            self._example(dataset.numbers[0]), sizes, launch.model.shards, dataset.every_example()
+        )
+        return batcher.suited_to(dataset.trial_updates(self._example), launch.model.sharing, pipeline.spare_tokens)
 
     def _sampler(self, launch: Launch) -> Sampler:
         as_decoder(launch.model.module)

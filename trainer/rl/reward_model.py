@@ -10,18 +10,24 @@ import numpy as np
 from jax.sharding import Mesh
 
 from trainer.core.context import Context
+from trainer.core.microbatches import each_microbatch
 from trainer.data.chat.columns import Columns
 from trainer.data.chat.messages import is_assistant
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.chat.tool_calls import Message, calls_of
-from trainer.data.example import Tally
+from trainer.data.example import Example, Tally
+from trainer.data.layouts.batcher import Batcher
+from trainer.data.layouts.packing import Packer
+from trainer.data.layouts.rows import PackedRows
 from trainer.data.readers import Record
 from trainer.data.runner import Runner
+from trainer.data.sharing import Sharing
 from trainer.data.tasks.chat_encoder import encode_answered
 from trainer.errors import ConfigError
 from trainer.hf import hub
 from trainer.models.decoder.reward import RewardModel
 from trainer.system import devices
+from trainer.tokens.layout import pair_layout
 from trainer.train.computing import Precision
 from trainer.train.runner import StepRunner
 from trainer.train.sharding import AXES, ShardingStrategy
@@ -72,16 +78,16 @@ class ModelReward:
             for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
         ]
         self._model.check_length(max(map(len, texts)))
-        # Widths are powers of two, so that few shapes are compiled.
-        widths = np.array([1 << (max(_LEAST_WIDTH, len(ids)) - 1).bit_length() for ids in texts])
+        # To the model, a text is the prompt of a pair whose completions are empty.
+        examples = [
+            Example(tokens=pair_layout(ids, [], []), values={"example_ids": np.array(number, np.int32)})
+            for number, ids in enumerate(texts)
+        ]
+        batcher = _batcher(examples, runner.shards).with_sharing(Sharing(None, tuple(self._model.length_switches())))
         scores = np.zeros(len(texts))
-        for width in np.unique(widths):
-            waiting = np.flatnonzero(widths == width)
-            rows = runner.shards * max(1, devices.current().row_tokens // width)
-            for start in range(0, len(waiting), rows):
-                chosen = waiting[start : start + rows]
-                microbatch = _microbatch([texts[index] for index in chosen], rows, width)
-                scores[chosen] = runner.apply(microbatch, _rewards)[: len(chosen)]
+        for microbatch in each_microbatch(batcher(examples).arrays):
+            is_real = microbatch["example_mask"]
+            scores[microbatch["example_ids"][is_real]] = runner.apply(microbatch, _rewards)[is_real]
         return scores.tolist()
 
     def check(self, prompts: Sequence[Text]) -> None:
@@ -129,16 +135,15 @@ class _OneDevice(ShardingStrategy):
         return Mesh(np.reshape(jax.local_devices()[:1], [1] * len(AXES)), AXES)
 
 
-def _microbatch(texts: Sequence[Sequence[int]], rows: int, width: int) -> dict[str, np.ndarray]:
-    """One text in each row. To the model it is the prompt of a pair whose completions are empty."""
-    names = ("input_ids", "positions", "segment_ids", "branch_ids")
-    batch = {name: np.zeros((rows, width), np.int32) for name in names}
-    for row, ids in enumerate(texts):
-        batch["input_ids"][row, : len(ids)] = ids
-        batch["positions"][row, : len(ids)] = range(len(ids))
-        batch["segment_ids"][row, : len(ids)] = 1
-    return batch | {"example_mask": batch["segment_ids"][:, :1] > 0}
+def _batcher(examples: Sequence[Example], shards: int) -> Batcher:
+    """Its widths and slots are powers of two, so that few shapes are compiled."""
+    limit, sizes = devices.current().row_tokens, [example.size for example in examples]
+    wanted = max(_LEAST_WIDTH, *sizes, min(limit, sum(sizes) // shards))
+    wide, count = (1 << (size - 1).bit_length() for size in (wanted, len(examples)))
+    packer = Packer(widths=(wide // 2, wide), limit=wide, shards=shards, batch_size=count, smallest=1, largest=wide)
+    layout = PackedRows()
+    return Batcher(packer=packer, pack=layout.pack, token_mask=layout.token_mask, like=examples[0])
 
 
 def _rewards(context: Context) -> jax.Array:
-    return context.preds.rewards[:, 0, 0]
+    return context.preds.rewards[..., 0]

@@ -184,6 +184,8 @@ class _Rounds:
             shards=launch.model.shards,
             columns={"temperature": pipeline.temperature, "advantages": 0, **dict.fromkeys(self._scored, 0)},
         )
+        rounds = dataset.trial_updates(lambda number: Prompt.of(dataset.examples[number]).ids)
+        self._batcher.suit_to(rounds, launch.model.sharing, pipeline.spare_tokens)
         # With --allow_changes, a round that was saved for other settings is not used again.
         shape = pipeline.batch_size, pipeline.num_generations, pipeline.max_new_tokens, pipeline.temperature
         self._identity = files.digest(dataset.selection, shape, self._scored)

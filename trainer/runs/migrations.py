@@ -183,6 +183,7 @@ def _has_rewards(saved: Saved) -> bool:
 _OF_CLASSES = (
     _ChangedDefault("train_ds.assistant_turns_only", was=False),
     _ChangedDefault("train_ds.special_tokens_as_text", was=False),
+    _ChangedDefault("train_ds.turns_as_examples", was=True),
     _ChangedDefault("train_ds.shuffle_blocks", was=False, concerns=_streams),
     _ChangedDefault("model.lora_dropout", was=0, concerns=_starts_from_pretrained),
     _ChangedDefault("model.lora_token_ids", was=[], concerns=_has_adapters),

@@ -79,6 +79,8 @@ class Target:
     precision: str = "float32"
     row_tokens: int = 1024
     """The number of tokens that each device takes in one forward pass."""
+    spare_row_tokens: int = 3072
+    """How many more a row may have, if it is a tree that would otherwise repeat a long prefix."""
     row_multiple: int = 32
     most_row_widths: int = 4
     """Each width saves some padding and costs a compilation."""
@@ -115,6 +117,7 @@ class Target:
         target = dataclasses.replace(
             target,
             row_tokens=4096 if is_large else 2048,
+            spare_row_tokens=2048 if is_large else 1024,
             row_multiple=512,
             most_row_widths=2,
             score_chunk=1024 if is_large else 512,

@@ -3,6 +3,9 @@
 A batch has R rows of W tokens. Each row holds up to E examples side by side, and the place of an example in its row
 is its *slot*. The tokens of a preference pair fall into three *branches*: the prompt and the two completions.
 A group of sampled completions has a branch for each of them.
+
+In a *tree*, the examples of a row also share the tokens that they start with. A shared token lies in the first example
+that has it, and the later ones hold only what follows. It is never a target.
 """
 
 from typing import TypedDict
@@ -28,6 +31,8 @@ class TokenBatch(TypedDict, total=False):
         branch_ids: `[R, W]`. `CHOSEN` or `REJECTED` in a pair's completions, 1 to G in a group's, and else `PROMPT`.
         labels: `[R, W]`. The token's own id or tag if it is trained on, and otherwise -100. Labels are not shifted.
         lookback: `[R, W]`. How many places before the token lies the hidden state that predicts it.
+        reach: `[R, W]`. In a tree, how many tokens of the row's later examples descend from the token.
+        uses: `[R, W]`. In a tree, how many examples go through the token.
         temperature: `[R, W]`. Divides the logits that a decoder scores. With it, the scores include the entropy.
         is_sample: `[R, W]`. In distillation, whether the model wrote the token itself. `CausalLM` leaves those out.
         token_type_ids: `[R, W]`. For an encoder, which of an example's two texts the token belongs to.
@@ -47,6 +52,8 @@ class TokenBatch(TypedDict, total=False):
     branch_ids: jax.Array
     labels: jax.Array
     lookback: jax.Array
+    reach: jax.Array
+    uses: jax.Array
     temperature: jax.Array
     is_sample: jax.Array
     token_type_ids: jax.Array
@@ -81,6 +88,12 @@ def completion_mask(batch: TokenBatch, *, with_prompt: bool = False) -> jax.Arra
     if with_prompt:
         in_branch |= branches == PROMPT
     return slot_mask(batch)[..., None, :] & in_branch
+
+
+def longest_sequences(stretch: TokenBatch, batch: TokenBatch) -> jax.Array:
+    """Returns, for each token in a stretch of the rows, the length of its example's longest sequence."""
+    in_example = same_example(stretch["segment_ids"], batch["segment_ids"])
+    return jnp.where(in_example, batch["positions"][:, None] + 1, 0).max(-1)
 
 
 def same_example(queries: jax.Array, keys: jax.Array) -> jax.Array:

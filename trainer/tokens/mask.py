@@ -1,5 +1,8 @@
 """The causal attention mask of a packed row.
 
+A row is a forest that is laid out depth first, so a token's descendants lie right after it. The place where they end is
+all that the mask needs: a key is seen by the queries from its own place up to there.
+
 Shapes: R rows, Q queries and K keys in a row, in N and M blocks.
 """
 
@@ -9,24 +12,34 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from trainer.tokens.batch import PROMPT
+from trainer.tokens.batch import PROMPT, TokenBatch
 
 NO_WINDOW = 2**30
 _BLOCK_SIZE = 64  # Small enough to skip most of what is masked, and to stay in a CPU's cache or a GPU's registers.
 
 
 class Tokens(NamedTuple):
-    """What the mask knows of each token. Padding has segment 0."""
+    """What the mask knows of each token."""
 
     place: jax.Array
-    segment: jax.Array
-    branch: jax.Array
+    end: jax.Array
+    """The place after its last descendant, or 0 for padding."""
     position: jax.Array
 
     @classmethod
-    def of(cls, segment_ids: jax.Array, branch_ids: jax.Array, positions: jax.Array) -> Self:
-        places = jnp.broadcast_to(jnp.arange(segment_ids.shape[1]), segment_ids.shape)
-        return cls(*(jnp.asarray(x, jnp.int32) for x in (places, segment_ids, branch_ids, positions)))
+    def of(cls, batch: TokenBatch) -> Self:
+        """A prompt's subtree is its example and whatever it has in `reach`. A completion's is the rest of itself."""
+        segments, branches = jnp.asarray(batch["segment_ids"]), jnp.asarray(batch["branch_ids"])
+        places = jnp.broadcast_to(jnp.arange(segments.shape[1], dtype=jnp.int32), segments.shape)
+        is_real = segments != 0
+        example_ends = _run_ends(segments, is_real, places)
+        branch_ends = jnp.minimum(example_ends, _run_ends(branches, is_real, places))
+        ends = jnp.where(branches == PROMPT, example_ends, branch_ends) + batch.get("reach", 0)
+        return cls(places, jnp.where(is_real, ends, 0), jnp.asarray(batch["positions"], jnp.int32))
+
+    @property
+    def is_real(self) -> jax.Array:
+        return self.end != 0
 
     def joined(self, is_joined: jax.Array) -> "Tokens":
         """Gives each run of marked tokens the place of its first, so that they all see one another."""
@@ -40,8 +53,17 @@ class Tokens(NamedTuple):
         return Tokens(*(in_blocks(x, size) for x in self))
 
 
+def _run_ends(values: jax.Array, is_real: jax.Array, places: jax.Array) -> jax.Array:
+    """Returns the place of the next real token that has another value, or the row's width."""
+    width = places.shape[1]
+    latest = jax.lax.cummax(jnp.where(is_real, places, 0), axis=1)
+    held = jnp.take_along_axis(values, latest, axis=1)  # Padding holds the value before it, so it breaks no run.
+    changes = jnp.where(held[:, 1:] != held[:, :-1], places[:, 1:], width)
+    return jax.lax.cummin(jnp.pad(changes, [(0, 0), (0, 1)], constant_values=width), axis=1, reverse=True)
+
+
 class CausalMask(struct.PyTreeNode):
-    """A token sees itself and the earlier tokens of its example that are in the prompt or in its own branch."""
+    """A token sees itself and its ancestors."""
 
     queries: Tokens
     """[R, Q]: the tokens of the rows, or this device's stretch of them."""
@@ -54,10 +76,8 @@ class CausalMask(struct.PyTreeNode):
     """Whether tokens may have been `joined`, so that the mask is not empty above its diagonal."""
 
     @classmethod
-    def create(
-        cls, segment_ids: jax.Array, branch_ids: jax.Array, positions: jax.Array, block_size: int | None = None
-    ) -> Self:
-        tokens = Tokens.of(segment_ids, branch_ids, positions)
+    def create(cls, batch: TokenBatch, block_size: int | None = None) -> Self:
+        tokens = Tokens.of(batch)
         return cls.between(tokens, tokens, block_size)
 
     @classmethod
@@ -67,16 +87,11 @@ class CausalMask(struct.PyTreeNode):
         nearest = jax.lax.map(lambda block: distance(block, key_blocks).min((2, 3)), queries.in_blocks(size))
         return cls(queries, keys, nearest.transpose(2, 0, 1), size)
 
-    def longest_sequences(self) -> jax.Array:
-        """Returns, for each query, the length of its example's prompt and longest completion together: [R, Q]."""
-        same_example = self.queries.segment[:, :, None] == self.keys.segment[:, None]
-        return jnp.where(same_example, self.keys.position[:, None] + 1, 0).max(-1)
-
     def dense(self, window: jax.Array | int, multiple: int = 1) -> jax.Array:
         """Returns the mask as booleans [R, Q, K], padded to a multiple. Padding sees itself, so softmax is defined."""
         queries, keys = self.queries.padded(multiple), self.keys.padded(multiple)
         is_own = queries.place[:, :, None] == jnp.arange(keys.place.shape[1])
-        return (distance(queries, keys) < window) | (is_own & (queries.segment == 0)[:, :, None])
+        return (distance(queries, keys) < window) | (is_own & ~queries.is_real[:, :, None])
 
 
 def distance(queries: Tokens, keys: Tokens, *, keys_first: bool = False) -> jax.Array:
@@ -84,8 +99,7 @@ def distance(queries: Tokens, keys: Tokens, *, keys_first: bool = False) -> jax.
     xp = queries.place.__array_namespace__()  # NumPy or JAX.
     q = Tokens(*(xp.expand_dims(x, -2 if keys_first else -1) for x in queries))
     k = Tokens(*(xp.expand_dims(x, -1 if keys_first else -2) for x in keys))
-    same_example = (q.segment == k.segment) & (q.segment != 0)
-    visible = same_example & (k.place <= q.place) & ((k.branch == PROMPT) | (k.branch == q.branch))
+    visible = (k.place <= q.place) & (q.place < k.end) & q.is_real
     return xp.where(visible, q.position - k.position, NO_WINDOW)
 
 

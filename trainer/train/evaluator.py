@@ -97,6 +97,8 @@ class Evaluator(BaseEvaluator):
         [100, 130]
     """
 
+    takes_trees = True
+
     losses: Mapping[str, Loss] = from_root("train_losses", {})
     metrics: Mapping[str, Metric] = from_root("train_metrics", {})
     summaries: Mapping[str, Summary] = dataclasses.field(default_factory=dict)

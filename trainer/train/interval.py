@@ -149,27 +149,30 @@ class Pace:
         self._peak_flops = peak_flops
         self.recent = ""
         self._since = time.monotonic()
-        self._running: list[tuple[int, int, int, float]] = []
+        self._running: list[tuple[int, int, int, int, float]] = []
         self.restart()
 
     def restart(self) -> None:
-        self._seconds = self._steps = self._examples = self._tokens = self._positions = self._flops = 0.0
+        self._seconds = self._steps = self._examples = self._flops = 0.0
+        self._tokens = self._computed = self._positions = 0
 
     def add(self, batch: Batch, examples: int, flops: float) -> None:
-        self._running.append((examples, batch.tokens, batch.positions, flops))
+        computed = batch.tokens if batch.computed_tokens is None else batch.computed_tokens
+        self._running.append((examples, batch.tokens, computed, batch.positions, flops))
 
     def mark(self, unfinished: int) -> None:
         """All updates added so far have finished, but for the last `unfinished`."""
         count = len(self._running) - unfinished
         done, self._running = self._running[:count], self._running[count:]
         if done:
-            examples, tokens, positions, flops = map(sum, zip(*done, strict=True))
+            examples, tokens, computed, positions, flops = map(sum, zip(*done, strict=True))
             seconds = time.monotonic() - self._since
             self._since += seconds
             self._seconds += seconds
             self._steps += len(done)
             self._examples += examples
             self._tokens += tokens
+            self._computed += computed
             self._positions += positions
             self._flops += flops
             self.recent = f"{(tokens or examples) / seconds:,.0f} {'tokens' if tokens else 'examples'}/s"
@@ -181,7 +184,8 @@ class Pace:
         values = {"step_seconds": self._seconds / self._steps, "examples_per_second": self._examples / self._seconds}
         if self._positions:
             values["tokens_per_second"] = self._tokens / self._seconds
-            values["padding_fraction"] = 1 - self._tokens / self._positions
+            values["computed_tokens"] = self._computed / self._steps
+            values["padding_fraction"] = 1 - self._computed / self._positions
         if self._flops and self._peak_flops:
             values["flops_utilization"] = self._flops / self._seconds / self._peak_flops
         return {f"perf/{name}": value for name, value in values.items()}

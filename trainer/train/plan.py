@@ -23,6 +23,7 @@ from trainer.core.quantized import count_parameters, quantized_in
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
 from trainer.data.feed import Batch, Launch
+from trainer.data.sharing import Sharing, takes_trees
 from trainer.errors import ConfigError, DataError, suggest
 from trainer.models.binding import as_model
 from trainer.runs import claim, export
@@ -34,6 +35,7 @@ from trainer.train.computing import StepResult, compiler_options, computing, res
 from trainer.train.evaluator import Evaluation, ForwardPasses
 from trainer.train.runner import StepRunner
 from trainer.train.sharding import placed_shapes
+from trainer.train.sharing import check_switches, describe_sharing, sharing_for
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
@@ -118,7 +120,23 @@ class Plan:
 
     def _dry_launch(self) -> Launch:
         step = self._given_step  # Binding it takes a batch, which this launch is to give.
-        return Launch(position={}, updates=0, model=StepRunner(step, wanted_keys=self._wanted_keys))
+        return Launch(
+            position={}, updates=0, model=StepRunner(step, wanted_keys=self._wanted_keys, sharing=self._sharing)
+        )
+
+    @functools.cached_property
+    def _sharing(self) -> Sharing:
+        """Whether the training batches may be trees."""
+        train, step = self.trainer.datasets.by_split.get("train"), self._given_step
+        model = StepRunner(step, wanted_keys=self._wanted_keys)
+        return sharing_for(model, "train_ds", train.pipeline if train else self.feed, train, step.aux)
+
+    def _evaluation_sharing(self, name: str, dataset: Dataset) -> Sharing:
+        evaluator, evaluation = self.trainer.evals[name], self.evaluations[name]
+        if not takes_trees(evaluator) or not isinstance(evaluation, ForwardPasses):
+            return Sharing(obstacle=f"evals.{name}")
+        model = StepRunner(self.trainstep, wanted_keys=self._wanted_keys)
+        return sharing_for(model, f"evals.{name}.ds", dataset.pipeline, dataset, evaluation.aux)
 
     @functools.cached_property
     def _wanted_keys(self) -> frozenset[str]:
@@ -127,14 +145,19 @@ class Plan:
         keys = dataclasses.replace(step.aux, model=step.bound_model).wanted_keys
         return keys.union(*(evals[name].wanted_keys(name, step.bound_model) for name in self.trainer.datasets.evals))
 
-    @functools.cached_property
+    @property
     def batch_shapes(self) -> Tree:
-        sharding, batch = self._given_step.sharding, self.first_batches(1)[0].arrays
+        return self._first_batch.arrays
+
+    @functools.cached_property
+    def _first_batch(self) -> Batch:
+        """With shapes in the place of its arrays."""
+        sharding, batch = self._given_step.sharding, self.first_batches(1)[0]
 
         def shape(leaf: np.ndarray, place: jax.NamedSharding) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), sharding=place)
 
-        return jax.tree.map(shape, batch, sharding.of_batch(batch))
+        return dataclasses.replace(batch, arrays=jax.tree.map(shape, batch.arrays, sharding.of_batch(batch.arrays)))
 
     @functools.cached_property
     def state_shapes(self) -> TrainState:
@@ -164,6 +187,7 @@ class Plan:
             self.trainstep.bound_model.check_pipeline(dataset.pipeline)
         if train := self.trainer.datasets.by_split.get("train"):
             self.trainstep._frozen.check_pipeline(train.pipeline)
+        check_switches(self.trainstep.bound_model, self._sharing)
         self.feed.check(self._dry_launch())
         jax.eval_shape(self.step, shapes, self.batch_shapes)
         self.trainstep.aux.check_host_summaries(StepRunner(self.trainstep))
@@ -233,6 +257,8 @@ class Plan:
         with computing(step.sharding, precision, shapes):
             if choices := step.bound_model.cost.describe_choices(sample_of(self.batch_shapes), precision):
                 console.say("; ".join(choices))
+        if self._first_batch.distinct_tokens is not None:
+            console.say(describe_sharing(self._first_batch, self._sharing))
         if "batch_stats" in shapes.collections and isinstance(self.batch_shapes, Microbatches):
             console.say("Batch statistics are computed for each microbatch, so the results depend on its size.")
 
@@ -259,14 +285,22 @@ class Plan:
         initial = None
         if state is not None and not state.step:
             initial = state.replace(opt_state=None, ema=None, frozen_models={})
-        return StepRunner(self.trainstep, state=initial, wanted_keys=self._wanted_keys, folder=folder, digests=digests)
+        return StepRunner(
+            self.trainstep,
+            state=initial,
+            wanted_keys=self._wanted_keys,
+            sharing=self._sharing,
+            folder=folder,
+            digests=digests,
+        )
 
     def evaluation_data(self, names: Collection[str], model: StepRunner) -> dict[str, Dataset]:
         """Each evaluator's data with its model columns, whose values are computed only for those in `names`."""
-        return {
-            name: dataset.pipeline.prepare(dataset, dataset.once() if name in names else [], model)
-            for name, dataset in self.trainer.datasets.evals.items()
-        }
+        data = {}
+        for name, dataset in self.trainer.datasets.evals.items():
+            shared = dataclasses.replace(dataset, sharing=self._evaluation_sharing(name, dataset))
+            data[name] = dataset.pipeline.prepare(shared, dataset.once() if name in names else [], model)
+        return data
 
 
 def check_schedules_are_used(trainer: "Trainer") -> None:

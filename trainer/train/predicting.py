@@ -19,6 +19,7 @@ from trainer.system import files
 from trainer.train.results import Results, Step
 from trainer.train.runner import StepRunner
 from trainer.train.sharding import placed_shapes, sharding_for_inference
+from trainer.train.sharing import sharing_for
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
@@ -39,7 +40,8 @@ class Predicting:
             aux = dataclasses.replace(trainstep.aux, losses=losses)
             trainstep = dataclasses.replace(trainstep, aux=aux, frozen_models={})
         trainstep = dataclasses.replace(trainstep, sharding=sharding_for_inference(trainstep.sharding))
-        self._runner = StepRunner(trainstep, wanted_keys=wanted_keys)
+        runner = StepRunner(trainstep, wanted_keys=wanted_keys)
+        self._runner = runner.with_fields(sharing=sharing_for(runner, "train_ds", train_ds))
         self._train_ds, self._results = train_ds, results
         self._pipeline: tuple[Mapping[str, Any], Pipeline] | None = None
         self._weights: tuple[object, TrainState] | None = None

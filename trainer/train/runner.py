@@ -16,6 +16,7 @@ from trainer.core import trees
 from trainer.core.context import FROZEN, Context
 from trainer.core.keys import lookup
 from trainer.core.trees import Tree
+from trainer.data.sharing import Sharing
 from trainer.errors import ConfigError, DataError
 from trainer.losses.base import Loss
 from trainer.models.binding import as_model
@@ -49,6 +50,7 @@ class StepRunner:
     load: Callable[[Tree], TrainState] | None = None
     state: TrainState | None = None
     wanted_keys: frozenset[str] = frozenset()
+    sharing: Sharing = Sharing()
     sampling_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     folder: epath.Path | None = None
     digests: dict[str, str] | None = None

@@ -64,6 +64,8 @@ class TrainStep(Subclassable):
         True
     """
 
+    takes_trees = True
+
     model: AnyModel = from_root("model")
     optimizer: optax.GradientTransformation = from_root("optimizer")
     rng_streams: RngStreams = from_root("rng_streams", RngStreams())

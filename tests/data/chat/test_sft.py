@@ -41,7 +41,7 @@ def test_a_turn_that_the_template_rewrites_is_trained_as_it_was_written(sft):
         "<s>[user]P</s>[assistant]«C</s>»[user]Q</s>[assistant]«hm(done)A</s>»",
     ]
     examples, lines = encode(pipeline, messages=messages)
-    assert "1 extra examples" in lines
+    assert "1 extra sequences" in lines
     assert examples[0].group == examples[1].group == encode(pipeline, messages=chat("P", "other"))[0][0].group
 
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.decoding import pack, random_pairs
+from tests.forests import ancestors_by_lookback, random_forest, tree_rows
 from trainer.models.kernels import blocks_attention, choice, triton_attention
 from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens
 
@@ -20,7 +21,7 @@ ROW = st.lists(PAIR | GROUP, max_size=3)
 
 
 def mask_of(batch, block_size=BLOCK):
-    return CausalMask.create(batch["segment_ids"], batch["branch_ids"], batch["positions"], block_size)
+    return CausalMask.create(batch, block_size)
 
 
 def allowed_by_rule(batch, window):
@@ -41,7 +42,7 @@ def attend(name, query, key, value, mask, window, *options):
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def ours_and_dense(name, first, inputs, cotangent, batch, window, allowed):
     """For the queries from `first` on, as a device that has the end of each row would compute them."""
-    tokens = Tokens.of(batch["segment_ids"], batch["branch_ids"], batch["positions"])
+    tokens = Tokens.of(batch)
     mask = CausalMask.between(Tokens(*(x[:, first:] for x in tokens)), tokens, BLOCK)
 
     def ours(query, key, value):
@@ -56,14 +57,21 @@ def ours_and_dense(name, first, inputs, cotangent, batch, window, allowed):
 
 
 @pytest.mark.parametrize(("name", "first"), [*((name, 0) for name in choice.ATTENTION), ("blocks", 19), ("cudnn", 19)])
-@settings(derandomize=True, max_examples=12, deadline=None)
-@given(rows=st.tuples(ROW, ROW), window=st.sampled_from([NO_WINDOW, 1, 3, 6]))
-def test_values_and_gradients_match_dense_attention(name, first, rows, window):
-    batch = pack([random_pairs(row, 9) for row in rows], WIDTH)
-    del batch["example_mask"]
+@settings(derandomize=True, max_examples=20, deadline=None)
+@given(rows=st.tuples(ROW, ROW), seed=st.integers(0, 99), window=st.sampled_from([NO_WINDOW, 1, 3, 6]))
+def test_values_and_gradients_match_dense_attention(name, first, rows, seed, window):
+    """Of whole examples if the seed is even, and otherwise of trees."""
+    if seed % 2:
+        batch = {name: column[:2] for name, column in tree_rows(random_forest(seed, 20), WIDTH, shards=2).items()}
+        back = batch["positions"][:, :, None] - batch["positions"][:, None]
+        allowed = ancestors_by_lookback(batch) & (back < window)
+    else:
+        batch = pack([random_pairs(row, 9) for row in rows], WIDTH) | {"reach": np.zeros((2, WIDTH), np.int32)}
+        allowed = allowed_by_rule(batch, window)
+    batch = {name: batch[name] for name in ("segment_ids", "branch_ids", "positions", "reach")}
     random = np.random.default_rng(0)
     *inputs, cotangent = (random.standard_normal((2, WIDTH, heads, 4), np.float32) for heads in (6, 2, 2, 6))
-    results = ours_and_dense(name, first, inputs, cotangent, batch, window, allowed_by_rule(batch, window))
+    results = ours_and_dense(name, first, inputs, cotangent, batch, window, allowed)
     for ours, expected in zip(*results, strict=True):
         np.testing.assert_allclose(ours, expected, atol=2e-5, equal_nan=False)
 
@@ -79,7 +87,7 @@ def test_joined_tokens_see_one_another_across_blocks_and_a_window_limits_only_lo
     *inputs, cotangent = (random.standard_normal((1, WIDTH, heads, 4), np.float32) for heads in (2, 1, 1, 2))
 
     def ours(*inputs):
-        tokens = Tokens.of(batch["segment_ids"], batch["branch_ids"], batch["positions"]).joined(is_joined)
+        tokens = Tokens.of(batch).joined(is_joined)
         return attend(name, *inputs, CausalMask.between(tokens, tokens, BLOCK).replace(looks_ahead=True), window)
 
     def results(function):

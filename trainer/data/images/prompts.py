@@ -23,7 +23,7 @@ from trainer.data.encoding import Encode
 from trainer.data.example import Example, Tally
 from trainer.data.images.reading import ImageReference, image_digest, image_paths, image_references, read_image
 from trainer.data.images.tiles import IMAGE_TOKEN, Size, Tiling
-from trainer.data.layouts.batcher import Pack
+from trainer.data.layouts.batcher import Batcher, Pack
 from trainer.data.layouts.rows import Arrays, Rows
 from trainer.data.readers import Record
 from trainer.errors import ConfigError, DataError, ModelError
@@ -127,10 +127,21 @@ class PromptImages:
         """Makes the fingerprint and the held-out groups take account of the images."""
         return dataclasses.replace(dataset, groups=_groups_by_image(dataset), fingerprint=self._fingerprint(dataset))
 
-    def add_to(self, pack: Pack, examples: Iterable[Example] | None) -> Pack:
-        """Wraps `pack` so that it adds the tiles. `examples` is None if they aren't known in advance."""
-        counts = [(example.size, sum(image["tiles"] for image in example.info["images"])) for example in examples or ()]
-        return WithTiles(pack=pack, tiling=self.tiling, sizes_and_tiles=np.array(counts) if counts else None)
+    def add_to(self, batcher: Batcher, examples: Iterable[Example] | None) -> Batcher:
+        """Makes the batcher add the tiles and tell images apart. `examples` is None if they aren't known in advance."""
+        pieces = (piece for example in examples or () for piece in example.pieces())
+        counts = [(piece.size, sum(image["tiles"] for image in piece.info["images"])) for piece in pieces]
+        pack = WithTiles(pack=batcher.pack, tiling=self.tiling, sizes_and_tiles=np.array(counts) if counts else None)
+        return dataclasses.replace(batcher, pack=pack, identify=self._identities)
+
+    def _identities(self, example: Example) -> np.ndarray:
+        """The example's ids, with a negative number from its image's hash in the place of each token of an image."""
+        ids, images = example.tokens["input_ids"].astype(np.int64), example.info["images"]
+        counts = [image["tiles"] * self.tiling.tokens_per_tile for image in images]
+        ids[ids == self.tiling.image_token_id] = np.repeat(
+            [-1 - int(image["digest"][:15], 16) for image in images], counts
+        )
+        return ids
 
     @functools.cached_property
     def _inspect(self) -> Callable[[ImageReference], tuple[Size, str]]:
@@ -272,20 +283,27 @@ class WithTiles:
     def __call__(self, rows: Rows, width: int, slots: int, like: Example) -> Arrays:
         arrays = self.pack(rows, width, slots, like)
         side, per_tile = self.tiling.tile_size, self.tiling.tokens_per_tile
-        tiles = np.zeros((len(rows), self._most_tiles(width, slots), side, side, 3), np.uint8)
+        tiles = np.zeros(
+            (len(rows), self._most_tiles(width, slots, is_tree="reach" in arrays), side, side, 3), np.uint8
+        )
         feature_ids = np.zeros((len(rows), width), np.int32)
         for row, examples in enumerate(rows):
             known: dict[str, range] = {}
-            features, used = [], 0
-            for image in (image for example in examples for image in example.info["images"]):
-                if image["digest"] not in known:
-                    pixels = self._read(image["reference"], image["digest"])
-                    tiles[row, used : used + len(pixels)] = pixels
-                    known[image["digest"]] = range(used * per_tile + 1, (used + len(pixels)) * per_tile + 1)
-                    used += len(pixels)
-                features.append(known[image["digest"]])
-            is_image = (arrays["input_ids"][row] == self.tiling.image_token_id) & (arrays["segment_ids"][row] > 0)
-            feature_ids[row, is_image] = list(itertools.chain(*features))
+            used = 0
+            for slot, example in enumerate(examples, 1):
+                features: list[int] = []
+                for image in example.info["images"]:
+                    if image["digest"] not in known:
+                        pixels = self._read(image["reference"], image["digest"])
+                        tiles[row, used : used + len(pixels)] = pixels
+                        known[image["digest"]] = range(used * per_tile + 1, (used + len(pixels)) * per_tile + 1)
+                        used += len(pixels)
+                    features += known[image["digest"]]
+                is_image = (arrays["input_ids"][row] == self.tiling.image_token_id) & (
+                    arrays["segment_ids"][row] == slot
+                )
+                # In a tree, the first ones may lie in an earlier example.
+                feature_ids[row, is_image] = features[len(features) - is_image.sum() :]
         return {**arrays, "tiles": tiles, "feature_ids": feature_ids}
 
     def _read(self, reference: ImageReference, digest: str) -> np.ndarray:
@@ -293,9 +311,10 @@ class WithTiles:
             raise DataError(f"the image {reference} has changed since the run started.")
         return self.tiling.tiles(read_image(reference))
 
-    def _most_tiles(self, width: int, slots: int) -> int:
+    def _most_tiles(self, width: int, slots: int, *, is_tree: bool) -> int:
         """The most tiles that a row can need. Both its number of examples and its width set a limit."""
         if self.sizes_and_tiles is None:
             return max(1, width // self.tiling.tokens_per_tile)
         sizes, counts = self.sizes_and_tiles[self.sizes_and_tiles[:, 0] <= width].T
-        return max(1, min(slots * counts.max(initial=0), (width * counts // sizes).max(initial=0)))
+        fitting = width // self.tiling.tokens_per_tile if is_tree else (width * counts // sizes).max(initial=0)
+        return max(1, min(slots * counts.max(initial=0), fitting))

@@ -5,12 +5,14 @@ chosen for the data set, and every update uses the combination of them that wast
 """
 
 import bisect
+import collections
 import dataclasses
 import functools
 import heapq
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -19,7 +21,7 @@ _LEAST_TOKENS_SAVED_IN_AN_EPOCH = 400
 _CANDIDATE_WIDTHS = 10
 _TRIAL_UPDATES = 24
 _TRIAL_EXAMPLES = 2048
-_TRIAL_SHARDS = 8
+TRIAL_SHARDS = 8
 # No search looks at more examples than this at once, which keeps planning linear in the size of an update.
 _SEARCHED_EXAMPLES = 32
 
@@ -39,6 +41,11 @@ class Packer:
     largest: int
     overhead: int = 48
     """Every microbatch reads all the weights and adds to all the gradients, which takes as long as these tokens."""
+    multiple: int = 32
+    """What every width is a multiple of."""
+    most_widths: int = 4
+    fewest_in_a_row: int = 1
+    """How many examples the usual row holds at least, if that is more than their sizes promise."""
 
     def slots(self, width: int) -> int:
         """The most examples that a row can hold."""
@@ -47,7 +54,31 @@ class Packer:
     def capacity(self, width: int) -> int:
         """The most microbatches of this width that an update can have."""
         # A row is closed only when no waiting example fits, so each but the last holds `width // largest` or more.
-        return math.ceil(self.batch_size / (self.shards * max(1, width // self.largest)))
+        return math.ceil(self.batch_size / (self.shards * max(self.fewest_in_a_row, width // self.largest)))
+
+    def with_shapes_for(self, plans: Sequence[Plan], pieces: float) -> Self:
+        """Has twice the room that some sample plans need, in which an example had up to so many `pieces` on average."""
+        filled = [[(width, len(row)) for width, rows in plan for row in rows if row] for plan in plans]
+        smallest = min(width // (2 * count) for rows in filled for width, count in rows)
+        packer = dataclasses.replace(self, smallest=min(self.smallest, max(1, smallest)))
+        if pieces == 1:  # No update has more than `batch_size` then.
+            return packer
+        fewest = min(sum(count for _, count in rows) // len(rows) for rows in filled)
+        return dataclasses.replace(packer, batch_size=math.ceil(2 * pieces * self.batch_size), fewest_in_a_row=fewest)
+
+    def with_room_for(self, plan: Plan) -> Self:
+        """Doubles the slots and the capacity until they hold the plan, so that few shapes are ever compiled."""
+        counts = collections.Counter(width for width, _ in plan)
+        if all(
+            counts[width] <= self.capacity(width) and max(map(len, rows)) <= self.slots(width) for width, rows in plan
+        ):
+            return self
+        doubled = dataclasses.replace(self, batch_size=2 * self.batch_size, smallest=max(1, self.smallest // 2))
+        return doubled.with_room_for(plan)
+
+    def round_up(self, size: float) -> int:
+        """The least width that holds `size`."""
+        return max(1, math.ceil(round(size) / self.multiple)) * self.multiple
 
     def plan(self, sizes: Sequence[int]) -> Plan:
         plan = self._plan(_Waiting(sizes, range(len(sizes))), look_ahead=True)
@@ -175,54 +206,71 @@ def fit(
     """
     overhead = 3 * multiple // 2  # A device that wants wide rows computes more tokens in the time it reads a weight.
     multiple = int(min(multiple, limit))
-    limit = int(limit) // multiple * multiple
-    smallest, largest = int(sizes.min()), int(sizes.max())
-    trial_shards = min(shards, _TRIAL_SHARDS)
-    updates = _sample_updates(sizes, batch_size, math.ceil(batch_size * trial_shards / shards))
+    trial = Packer(
+        widths=(),
+        limit=int(limit) // multiple * multiple,
+        shards=min(shards, TRIAL_SHARDS),
+        batch_size=batch_size,
+        smallest=int(sizes.min()),
+        largest=int(sizes.max()),
+        overhead=overhead,
+        multiple=multiple,
+        most_widths=most_widths,
+    )
+    updates = _sample_updates(sizes, batch_size, math.ceil(batch_size * trial.shards / shards))
 
-    def round_up(size: float) -> int:
-        return max(1, math.ceil(round(size) / multiple)) * multiple
+    def cost(packer: Packer) -> int:
+        return sum(packer.cost(packer.plan(update)) for update in updates)
 
-    useful = min(limit, round_up(max(largest, *(sum(update) / trial_shards for update in updates))))
+    least_saving = _LEAST_TOKENS_SAVED_IN_AN_EPOCH / sizes.sum()
+    best = with_best_widths(trial, cost, max(map(sum, updates)) / trial.shards, least_saving=least_saving)
+    return dataclasses.replace(best, shards=shards)
+
+
+def with_best_widths(
+    trial: Packer, cost_of: Callable[[Packer], int], need: float, *, also: Iterable[float] = (), least_saving: float = 0
+) -> Packer:
+    """Starts from the widths that can't be done without, and adds one at a time for as long as that saves enough.
+
+    Args:
+        trial: A packer with all other settings.
+        cost_of: Gives the cost of some sample updates with a packer.
+        need: The most tokens that one device has in such an update.
+        also: Further sizes to try as widths.
+        least_saving: The share of the cost that a further width must save, if that is more than usual.
+    """
+    round_up, limit, largest = trial.round_up, trial.limit, trial.largest
+    useful = min(limit, round_up(max(largest, need)))
     candidates = {round_up(width) for width in np.linspace(useful / 5, useful, _CANDIDATE_WIDTHS)}
     candidates |= {round_up(width) for width in np.geomspace(useful, max(useful, largest), 4)}
-    candidates |= {min(useful, round_up(largest * n)) for n in (1, 2, 3, 4)}
+    candidates |= {min(useful, round_up(size)) for size in (*also, *(largest * n for n in (1, 2, 3, 4)))}
 
-    def packer(widths: frozenset[int], shards: int) -> Packer:
-        return Packer(
-            widths=tuple(sorted(widths)),
-            limit=limit,
-            shards=shards,
-            batch_size=batch_size,
-            smallest=smallest,
-            largest=largest,
-            overhead=overhead,
-        )
+    def packer(widths: frozenset[int]) -> Packer:
+        return dataclasses.replace(trial, widths=tuple(sorted(widths)))
 
-    @functools.cache
-    def cost(widths: frozenset[int]) -> int:
-        trial = packer(widths, trial_shards)
-        return sum(trial.cost(trial.plan(update)) for update in updates)
-
+    cost = functools.cache(lambda widths: cost_of(packer(widths)))
     if largest <= limit:
         widths = min((frozenset([width]) for width in sorted(candidates) if width >= largest), key=cost)
-    elif smallest <= limit:
+    elif trial.smallest <= limit:
         widths = frozenset([limit, round_up(largest)])
     else:
         widths = frozenset([round_up(largest)])
-    while len(widths) < most_widths:
+    while len(widths) < trial.most_widths:
         more = min((widths | {width} for width in sorted(candidates)), key=cost)
-        saving = 1 - cost(more) / cost(widths)
-        if saving < _LEAST_SAVING_FOR_A_WIDTH or saving * sizes.sum() < _LEAST_TOKENS_SAVED_IN_AN_EPOCH:
+        if 1 - cost(more) / cost(widths) < max(least_saving, _LEAST_SAVING_FOR_A_WIDTH):
             break
         widths = more
-    return packer(widths, shards)
+    return packer(widths)
+
+
+def trial_updates(examples: int) -> int:
+    """How many updates of so many examples to try widths on."""
+    return max(1, min(_TRIAL_UPDATES, _TRIAL_EXAMPLES // examples))
 
 
 def _sample_updates(sizes: np.ndarray, batch_size: int, kept: int) -> list[list[int]]:
     """Random updates, each scaled down to `kept` examples with nearly the same mean and the same largest size."""
-    count = max(1, min(_TRIAL_UPDATES, _TRIAL_EXAMPLES // kept))
-    updates = np.sort(np.random.RandomState(0).choice(sizes, (count, batch_size)))
+    updates = np.sort(np.random.RandomState(0).choice(sizes, (trial_updates(kept), batch_size)))
     means = np.stack([similar.mean(1) for similar in np.array_split(updates, kept, axis=1)], axis=1)
     means[:, -1] = updates[:, -1]
     return np.ceil(means).astype(int).tolist()

@@ -17,6 +17,7 @@ from trainer.data.example import Example, Tally, group_number
 from trainer.data.feed import Batch, Feed, Launch, PendingBatch, Position
 from trainer.data.hashing import contents_digest
 from trainer.data.layouts.stacked import records_digest
+from trainer.data.sharing import Sharing
 from trainer.data.sources import Files
 from trainer.data.streams.blocks import files_digest
 from trainer.data.streams.cursors import Opener, can_seek, check_resumes
@@ -71,7 +72,7 @@ class DataStream(abc.ABC):
         """Opens the whole of each source."""
 
     @abc.abstractmethod
-    def batch_maker(self, shards: int, blanks: Mapping[str, np.ndarray]) -> MakeBatch:
+    def batch_maker(self, shards: int, blanks: Mapping[str, np.ndarray], sharing: Sharing) -> MakeBatch:
         """Makes the function from examples to a batch. It adds `blanks` to each example, for the model columns."""
 
     @property
@@ -86,7 +87,7 @@ class DataStream(abc.ABC):
         return StreamFeed(self)
 
     def arrays(self, shards: int) -> Iterator[Tree]:
-        return (batch.arrays for batch in StreamFeed(self).read(self.batch_maker(shards, {}), {}, None))
+        return (batch.arrays for batch in StreamFeed(self).read(self.batch_maker(shards, {}, Sharing()), {}, None))
 
 
 class StreamFeed(Feed):
@@ -117,7 +118,7 @@ class StreamFeed(Feed):
     def batches(self, launch: Launch) -> Iterator[Batch | PendingBatch]:
         columns = self._pipeline.columns_to_compute(self._start, launch.model)
         blanks = {name: np.zeros(column.shape, np.float32) for name, column in columns.items()}
-        make = self._stream.batch_maker(launch.model.shards, blanks)
+        make = self._stream.batch_maker(launch.model.shards, blanks, launch.model.sharing)
         if not launch.updates:
             updates = self._start.updates()
             return (make([self._start.examples[n] for n in updates[index]]) for index in itertools.count())

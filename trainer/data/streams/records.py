@@ -9,6 +9,7 @@ import numpy as np
 from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally
 from trainer.data.feed import Batch
+from trainer.data.sharing import Sharing
 from trainer.data.sources import Files, Source
 from trainer.data.streams.blocks import Blocks
 from trainer.data.streams.cursors import opener
@@ -59,12 +60,15 @@ class RecordStream(DataStream):
                 sources.append(StreamSource(whole.rows, opener(whole.rows, whole.format), convert))
         return sources
 
-    def batch_maker(self, shards: int, blanks: Mapping[str, np.ndarray]) -> MakeBatch:
+    def batch_maker(self, shards: int, blanks: Mapping[str, np.ndarray], sharing: Sharing) -> MakeBatch:
         start = self.start
         assert start.sizes is not None
         like = start.examples[start.numbers[0]]
         added = {**blanks, "example_ids": np.int32(0)}
         batcher = start.pipeline.batcher(like.with_values(**added), start.sizes[start.numbers], shards)
+        batcher = batcher.suited_to(
+            start.trial_updates(start.examples.__getitem__), sharing, start.pipeline.spare_tokens
+        )
 
         def make(examples: Sequence[Example]) -> Batch:
             for example in examples:

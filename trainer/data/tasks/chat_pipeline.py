@@ -106,7 +106,7 @@ class ChatPipeline(TokenPipeline):
 
     def batcher(self, like: Example, sizes: np.ndarray, shards: int, every: Iterable[Example] | None = None) -> Batcher:
         batcher = super().batcher(like, sizes, shards, every)
-        return dataclasses.replace(batcher, pack=self.images.add_to(batcher.pack, every)) if self.images else batcher
+        return self.images.add_to(batcher, every) if self.images else batcher
 
     def token_spec(self) -> TokenSpec:
         spec, tokenizer = super().token_spec(), self.loaded_tokenizer

@@ -41,6 +41,8 @@ _REFERENCE_COLUMNS = ("reference_chosen_log_probs", "reference_rejected_log_prob
 
 
 class _ReferenceScores(ModelColumn):
+    takes_trees = True
+
     def _identity(self, name: str) -> tuple[str, ...]:
         return ()  # `read` is ours, so the examples and the weights decide the scores.
 

@@ -13,6 +13,7 @@ from trainer.data.chat.rows import Row, read_demonstration
 from trainer.data.chat.splitting import Split, split
 from trainer.data.chat.truncation import TruncationMode, check_truncation_mode
 from trainer.data.example import Example, Tally
+from trainer.data.hashing import is_ours
 from trainer.data.readers import Record
 from trainer.data.tasks.chat_encoder import EMPTIED, ChatEncoder
 from trainer.data.tasks.chat_pipeline import ChatPipeline
@@ -36,14 +37,15 @@ class SFT(ChatPipeline):
     is the target. If adding a turn changes the messages before it, the error asks for a template with tags.
 
     Some templates show an answer differently once the chat goes on, for instance without its reasoning. Such an answer
-    becomes an example of its own, so that it is trained as the model would have to write it. The cost then grows with
-    the square of the part of the chat that fits `max_length`.
+    gets a branch of its own, with the chat as it stood then, so that it is trained as the model would have to write it.
+    The chat is still one example, and its branches share what they have in common.
 
     Attributes:
         truncation_mode: For a row that is too long, "keep_end" shortens the prompt from its start, whole turns first;
             "keep_start" cuts only the end; "drop" drops the row.
         assistant_turns_only: Leaves the tool and user turns inside a completion out of the loss.
         last_turn_only: Whether to train only the last assistant turn of a chat.
+        turns_as_examples: Whether each answer that gets a branch is an example of its own, and so is shuffled apart.
 
     Example:
         >>> pipeline = trainer.data.SFT(source=[{"prompt": "2 + 2 =", "completion": " 4"}], batch_size=1)
@@ -54,6 +56,7 @@ class SFT(ChatPipeline):
     truncation_mode: TruncationMode = "keep_end"
     assistant_turns_only: bool = True
     last_turn_only: bool = False
+    turns_as_examples: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,6 +86,19 @@ class SFT(ChatPipeline):
     def tokenize(self, row: Row, tally: Tally) -> Iterator[tuple[list[int], list[bool]]]:
         """For each of the row's examples, gives the ids, cut to `max_length`, and which of them are targets."""
         return ((ids, is_target) for ids, is_target, _ in self.chat_encoder.sequences(row, tally))
+
+    def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
+        examples = super().encode(record, tally)
+        return [Example.joined(pieces)] if self._joins_turns and (pieces := list(examples)) else examples
+
+    @property
+    def _joins_turns(self) -> bool:
+        """The examples of a user's own `tokenize` need not be turns, and a user's `encode` expects single sequences."""
+        has_own_examples = not is_ours(type(self).tokenize) or not is_ours(type(self).encode)
+        return not (self.turns_as_examples or self.keeps_prompts or has_own_examples)
+
+    def _encoder_key(self) -> object:
+        return super()._encoder_key(), self._joins_turns
 
     def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
         self._check_desirable(record)
@@ -141,7 +157,7 @@ class DemonstrationEncoder(ChatEncoder):
                 tally.count(f"dropped: no token to train on within {truncation.limit}")
             if rewritten is None:
                 return
-            tally.count("extra examples hold an assistant turn that the chat template rewrites later in the chat")
+            tally.count("extra sequences hold an assistant turn that the chat template rewrites later in the chat")
             row, tokens = rewritten
 
     def pretokenized(self, record: Record, tally: Tally) -> Iterator[Example]:

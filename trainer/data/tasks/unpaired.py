@@ -132,6 +132,10 @@ class Unpaired(SFT):
                 yield Example(tokens=sequence_layout(ids, is_target), values=values, group=row.group)
 
     @property
+    def _joins_turns(self) -> bool:
+        return False  # The loss takes each answer as an example.
+
+    @property
     def _block_size(self) -> int:
         return self.partner_block or max(2, self.batch_size)
 

@@ -41,6 +41,8 @@ class DPO(Loss):
         (True, False)
     """
 
+    takes_trees = True
+
     beta: float = 0.1
     loss_type: str | Callable[..., Any] = "sigmoid"
     label_smoothing: float = 0.0
@@ -183,6 +185,8 @@ class BradleyTerry(Loss):
         rewards: The key of the rewards `[..., 2]`, with the chosen one first.
         mask: The key of a weight for each pair.
     """
+
+    takes_trees = True
 
     rewards: Key = "preds.rewards"
     mask: Key | None = "batch.example_mask"

@@ -40,6 +40,8 @@ class KTO(Loss):
         >>> train_losses = {"kto": trainer.losses.KTO(beta=0.1, undesirable_weight=1.5)}
     """
 
+    takes_trees = True
+
     beta: float = 0.1
     loss_type: LossType = "kto"
     desirable_weight: float = 1.0

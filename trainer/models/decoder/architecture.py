@@ -224,6 +224,11 @@ class Architecture:
     def mlp_matrices(self) -> int:
         return 3 if self.gated_mlp else 2
 
+    @property
+    def length_switches(self) -> tuple[int, ...]:
+        """The lengths beyond which all tokens of a sequence get other rotary frequencies."""
+        return tuple(sorted({rope.switch for rope in self.ropes if rope.switch}))
+
     def by_kind(self) -> dict[str, "Architecture"]:
         """For each kind, the architecture of a decoder that has only those layers. This is what a layer reads."""
         if not self.kinds:

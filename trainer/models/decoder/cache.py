@@ -20,7 +20,7 @@ from trainer.models.kernels import Heads, Sinks
 from trainer.models.kernels.arithmetic import capped, product
 from trainer.models.kernels.plain_attention import MASKED
 from trainer.system import devices
-from trainer.tokens.mask import Tokens
+from trainer.tokens.batch import TokenBatch
 
 
 class Cache(NamedTuple):
@@ -136,15 +136,16 @@ class CacheView(Generic[Stored]):
         return self.cache.written(new, self.rows, self.places)
 
 
-def views_of(caches: Caches, tokens: Tokens, slot: jax.Array | int | None) -> dict[str, CacheView]:
+def views_of(caches: Caches, batch: TokenBatch, slot: jax.Array | int | None) -> dict[str, CacheView]:
     """The view of each kind's first layer. `slot` is as in `DecoderStack`."""
+    segments, positions = jnp.asarray(batch["segment_ids"], jnp.int32), jnp.asarray(batch["positions"], jnp.int32)
     if slot is None:
-        rows = jnp.where(tokens.segment > 0, tokens.segment - 1, jnp.iinfo(jnp.int32).max)  # Padding is left out.
-        places = tokens.position
+        rows = jnp.where(segments > 0, segments - 1, jnp.iinfo(jnp.int32).max)  # Padding is left out.
+        places = positions
     else:
-        rows = jnp.arange(len(tokens.place))[:, None]
-        places = jnp.reshape(slot, (-1, 1)) + tokens.place
-    return {kind: CacheView(cache, 0, rows, places, tokens.position) for kind, cache in caches.items()}
+        rows = jnp.arange(len(segments))[:, None]
+        places = jnp.reshape(slot, (-1, 1)) + jnp.indices(segments.shape)[1]
+    return {kind: CacheView(cache, 0, rows, places, positions) for kind, cache in caches.items()}
 
 
 class _Softmax(NamedTuple):

@@ -127,6 +127,9 @@ class DecoderBase(Pretrained, kw_only=True):
     def sharding_rules(self) -> Sequence[ShardingRule]:
         return SHARDING_RULES
 
+    def length_switches(self) -> Sequence[int]:
+        return self.architecture.length_switches
+
     def has_independent_rows(self) -> bool:
         return True
 
@@ -185,7 +188,7 @@ class LanguageModel(DecoderBase, kw_only=True):
         """Raises if a prompt is empty, holds an unknown token, or leaves too few positions for `max_new_tokens`."""
         self.check_length(max(map(len, prompts), default=1) + max_new_tokens - 1)
         vocab_size = self.architecture.vocab_size
-        switch = next((rope.switch for rope in self.architecture.ropes if rope.switch), None)
+        switch = min(self.length_switches(), default=None)
         for number, prompt in enumerate(prompts, 1):
             # The keys in the cache would have been rotated by other frequencies than the later queries.
             if switch and len(prompt) - 1 <= switch < len(prompt) - 1 + max_new_tokens:
@@ -258,6 +261,8 @@ class Decoder(LanguageModel, kw_only=True):
         >>> small.source_config()["intermediate_size"]
         192
     """
+
+    takes_trees = True
 
     REPLACES: ClassVar[Mapping[str, Sequence[str]]] = {"pretrained": _SIZE_FIELDS}
 

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from trainer.models.decoder import costs
-from trainer.models.decoder.architecture import Architecture, DeltaNet, ShortConv
+from trainer.models.decoder.architecture import Architecture, DeltaNet, Mixer, ShortConv
 from trainer.models.decoder.cache import CacheView, State
 from trainer.models.kernels import delta_rule
 from trainer.models.layers.basic import Hidden, Linear, RMSNorm, activation, parameter
 from trainer.system import placement
 from trainer.system.placement import Axes
 from trainer.tokens import ancestry
-from trainer.tokens.mask import CausalMask, Tokens
+from trainer.tokens.mask import CausalMask
 
 _LEAST_SQUARED_LENGTH = 1e-6
 
@@ -27,18 +27,21 @@ _LEAST_SQUARED_LENGTH = 1e-6
 class Lineage(NamedTuple):
     """What these layers need to know of the tokens. It takes the place of attention's `View`."""
 
-    tokens: Tokens
-    """All tokens of the rows, even if this device has only a stretch of them."""
+    is_real: jax.Array
+    """[R, W]: which of this device's tokens are not padding."""
     line: jax.Array
     """[R, W, T]: for each of this device's tokens, the places of its nearest ancestors, oldest first, and its own."""
+    links: delta_rule.Links | None
+    """For the delta rule, those of all tokens of the rows, even if this device has only a stretch of them."""
 
     @classmethod
-    def of(cls, mask: CausalMask, taps: int) -> Self:
+    def of(cls, mask: CausalMask, sizes: Mixer, most_open: int) -> Self:
         parents, rows = ancestry.parents(mask.keys), jnp.arange(len(mask.keys.place))
         line = [mask.queries.place]
-        while len(line) < taps:
+        while len(line) < sizes.taps:
             line.insert(0, ancestry.at_places(parents, rows[:, None], line[0], ancestry.NOBODY))
-        return cls(mask.keys, jnp.stack(line, -1))
+        links = None if sizes.memory is None else delta_rule.Links.of(mask.keys, most_open)
+        return cls(mask.queries.is_real, jnp.stack(line, -1), links)
 
 
 def mixer(architecture: Architecture, sequence_axes: Axes) -> nn.Module:
@@ -103,13 +106,14 @@ class GatedDeltaNet(nn.Module):
         y, gate, rate, interval = (checkpoint_name(part, costs.HEADS) for part in self._project(x))
         y, recent = CausalConv(False, self.sequence_axes, name="conv1d")(y, lineage, cached)
         inputs = self._inputs(activation(arch.activation)(y), rate.astype(jnp.float32), interval.astype(jnp.float32))
+        assert lineage.links is not None
         if cached is None:
-            y, memory = delta_rule.on_devices(inputs, lineage.tokens, self.sequence_axes), None
+            y, memory = delta_rule.on_devices(inputs, lineage.links, self.sequence_axes), None
         elif cached.is_decoding:
             assert cached.cache.memory is not None
             y, memory = delta_rule.step(jax.tree.map(lambda x: x[:, 0], inputs), cached.cache.memory[cached.layer])
         else:
-            y, memory = delta_rule.over_rows(inputs, lineage.tokens, _ends(lineage, cached))
+            y, memory = delta_rule.over_rows(inputs, lineage.links, _ends(lineage, cached))
         y = RMSNorm(arch.epsilon, name="norm")(y).reshape(gate.shape) * jax.nn.silu(gate)
         mixed = Linear(arch.width, False, name="out_proj")(y)
         return checkpoint_name(mixed, costs.MIXED), _updated(lineage, cached, recent, memory)
@@ -154,7 +158,7 @@ class GatedDeltaNet(nn.Module):
 
 def _ends(lineage: Lineage, cached: CacheView[State]) -> tuple[jax.Array, jax.Array]:
     """For each row of the cache, the row and the place in the batch of its prompt's last token, or `NOBODY`."""
-    is_real = lineage.tokens.segment != 0
+    is_real = lineage.is_real
     numbers = jnp.where(is_real, jnp.arange(is_real.size).reshape(is_real.shape), ancestry.NOBODY)
     rows = jnp.broadcast_to(cached.rows, is_real.shape)
     last = jnp.full(cached.cache.recent.shape[1], ancestry.NOBODY).at[rows].max(numbers, mode="drop")

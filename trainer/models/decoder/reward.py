@@ -37,6 +37,8 @@ class RewardModel(DecoderBase, kw_only=True):
         >>> model = trainer.models.RewardModel(pretrained="HuggingFaceTB/SmolLM2-135M", lora_rank=16)
     """
 
+    takes_trees = True
+
     @nn.compact
     def __call__(self, batch: TokenBatch, train: bool = False) -> RewardOutput:
         """Scores the pairs of a packed batch. Dropout is always off."""

@@ -32,7 +32,8 @@ from trainer.models.layers.vocabulary import TABLE_SPEC, TokenEmbed
 from trainer.models.layers.weights import Params
 from trainer.system import placement
 from trainer.system.placement import Axes, Shards
-from trainer.tokens.batch import TokenBatch
+from trainer.tokens import ancestry
+from trainer.tokens.batch import TokenBatch, longest_sequences
 from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens
 
 SHARDING_RULES = (
@@ -48,6 +49,7 @@ SHARDING_RULES = (
     ("*.embed_tokens*.embedding", TABLE_SPEC),
     ("lm_head.embedding", TABLE_SPEC),
 )
+_MASK_COLUMNS = ("segment_ids", "branch_ids", "positions", "reach")
 
 
 class StackOutput(NamedTuple):
@@ -96,30 +98,29 @@ class DecoderStack(nn.Module):
         cache: Caches | None = None,
         slot: jax.Array | int | None = 0,
     ) -> StackOutput:
-        """Reads the batch's `segment_ids`, `branch_ids` and `positions`, and either its `input_ids` or `embeddings`.
+        """Reads the batch's `segment_ids`, `branch_ids`, `positions` and any `reach`, and `input_ids` or `embeddings`.
 
         With a cache, the tokens are stored in it from `slot` on, which is a number or one for each row. The batch is
         then either the prompts, or the next token of each row. Only in the second case is the cache read. If `slot`
         is None, the prompts are packed, and the one with segment id `i` is stored in row `i - 1` of the cache.
         """
         arch = self.architecture
-        tokens = Tokens.of(batch["segment_ids"], batch["branch_ids"], batch["positions"])
         x = self.embed(batch["input_ids"]) if embeddings is None else embeddings
         if cache is not None:
             x = x.astype(precision_of(cache))
         if arch.max_positions:
-            x += Embed(arch.max_positions, arch.width, name="embed_positions")(tokens.position).astype(x.dtype)
+            x += Embed(arch.max_positions, arch.width, name="embed_positions")(jnp.asarray(batch["positions"])).astype(
+                x.dtype
+            )
         layer_inputs = _layer_inputs(arch, batch["input_ids"], x) if arch.layer_input_width else None
 
         if self.is_initializing():
             create = _create_layers if _has_one_kind(arch) else _KindsOfLayers(name="layers")
-            x, outputs = create(arch, x, CausalMask.between(tokens, tokens))
+            x, outputs = create(arch, x, CausalMask.create(batch))
             return StackOutput(arch.norm("norm")(x), _router_logits(arch, outputs), None)
 
-        cached = {} if cache is None else views_of(cache, tokens, slot)
-        if arch.two_way_id is not None:
-            tokens = tokens.joined(batch["input_ids"] == arch.two_way_id)
-        x, outputs = self._run_layers(x, layer_inputs, tokens, cached)
+        cached = {} if cache is None else views_of(cache, batch, slot)
+        x, outputs = self._run_layers(x, layer_inputs, batch, cached)
         if cache is not None:
             cache = {kind: view.written(outputs[kind].to_cache) for kind, view in cached.items()}
         router_logits = _router_logits(arch, outputs)
@@ -127,7 +128,7 @@ class DecoderStack(nn.Module):
 
     @nn.nowrap
     def _run_layers(
-        self, x: Hidden, layer_inputs: jax.Array | None, tokens: Tokens, cached: Mapping[str, CacheView]
+        self, x: Hidden, layer_inputs: jax.Array | None, batch: TokenBatch, cached: Mapping[str, CacheView]
     ) -> tuple[Hidden, dict[str, LayerOutput]]:
         """Gives each device its tokens and its parts of the weights, and runs the loop over the layers there."""
         # Under `tp` the compiler splits the products. Along all other axes, a device sees only its own tokens.
@@ -140,12 +141,24 @@ class DecoderStack(nn.Module):
         shards = jax.tree.map_with_path(functools.partial(self._shards, axes), weights)
         if _has_one_kind(self.architecture):
             weights, shards = {"": weights}, {"": shards}
-        loop = _LayerLoop(self.architecture, self.remat, self.unroll, self.attention, shards, sequence_axes, cached)
+        loop = _LayerLoop(
+            self.architecture,
+            self.remat,
+            self.unroll,
+            self.attention,
+            shards,
+            sequence_axes,
+            cached,
+            ancestry.most_open(batch),
+        )
         by_token = PartitionSpec(row_axes or None, sequence_axes or None)
         by_layer = PartitionSpec(None, *by_token)
-        in_specs = (by_token, by_layer, by_token, jax.tree.map(lambda weight: weight.spec, shards))
+        in_specs = (by_token, by_layer, by_token, by_token, jax.tree.map(lambda weight: weight.spec, shards))
         run = placement.per_device(loop.run, axes, in_specs, (by_token, by_layer))
-        x, results = run(x, layer_inputs, tokens, jax.tree.map(Shards.spread, shards, weights))
+        names = _MASK_COLUMNS if self.architecture.two_way_id is None else (*_MASK_COLUMNS, "input_ids")
+        columns = {name: jnp.asarray(column) for name, column in batch.items() if name in names}
+        places = jnp.indices(x.shape[:2])[1]
+        x, results = run(x, layer_inputs, columns, places, jax.tree.map(Shards.spread, shards, weights))
         if sown := {kind: result.intermediates for kind, result in results.items() if result.intermediates}:
             self.put_variable("intermediates", "layers", sown[""] if _has_one_kind(self.architecture) else sown)
         return x, {kind: result.output for kind, result in results.items()}
@@ -234,16 +247,29 @@ class _LayerLoop:
     sequence_axes: Axes
     cached: Mapping[str, CacheView]
     """Empty unless the model is sampling."""
+    most_open: int
+    """How many memories a recurrence has to carry."""
 
     def run(
-        self, x: Hidden, layer_inputs: jax.Array | None, tokens: Tokens, spread_weights: Mapping[str, Params]
+        self,
+        x: Hidden,
+        layer_inputs: jax.Array | None,
+        own: TokenBatch,
+        places: jax.Array,
+        spread_weights: Mapping[str, Params],
     ) -> tuple[Hidden, Mapping[str, _Result]]:
+        """Takes this device's stretch of the rows, whose tokens lie at `places`."""
         architecture = self.architecture
-        whole_rows = Tokens(*(placement.whole_rows(column, self.sequence_axes) for column in tokens))
-        mask = CausalMask.between(tokens, whole_rows).replace(looks_ahead=architecture.two_way_id is not None)
+        batch = jax.tree.map(lambda column: placement.whole_rows(column, self.sequence_axes), own)
+        keys = Tokens.of(batch)
+        if architecture.two_way_id is not None:
+            keys = keys.joined(batch["input_ids"] == architecture.two_way_id)
+        queries = Tokens(*(jnp.take_along_axis(column, places, 1) for column in keys)) if self.sequence_axes else keys
+        mask = CausalMask.between(queries, keys).replace(looks_ahead=architecture.two_way_id is not None)
+        lengths = longest_sequences(own, batch) if architecture.length_switches else None
         weights = jax.tree.map(Shards.own, self.shards, spread_weights)
 
-        kept = costs.kept(architecture, self.remat, tokens.place.size, x.dtype, whole_rows.place.shape[1])
+        kept = costs.kept(architecture, self.remat, places.size, x.dtype, keys.place.shape[1])
         policy = jax.checkpoint_policies.save_only_these_names(*kept)
         unroll = min(self.unroll, architecture.depth)
         # A loop prevents CSE by itself, so the barrier is needed only if some layers may lie outside one.
@@ -255,7 +281,7 @@ class _LayerLoop:
         for kind, arch in architecture.by_kind().items():
             layer = Layer(arch, attention_kernel(arch, self.attention, x.dtype), self.sequence_axes, parent=None)
             step = functools.partial(self._step, kind, layer, weights[kind])
-            view_numbers, views[kind] = _views(arch, layer.kernel, mask)
+            view_numbers, views[kind] = _views(arch, layer.kernel, mask, lengths, self.most_open)
             kinds[kind] = LayerKind(
                 layer=jax.checkpoint(step, policy=policy, prevent_cse=prevent_cse),
                 shards=_Learned._make((self.shards[kind], unsplit)),
@@ -301,20 +327,25 @@ class _LayerLoop:
         return _Carry(hidden, reused), _Result(output, layer.variables.get("intermediates"))
 
 
-def _views(arch: Architecture, kernel: str, mask: CausalMask) -> tuple[np.ndarray, View | Lineage]:
+def _views(
+    arch: Architecture, kernel: str, mask: CausalMask, lengths: jax.Array | None, most_open: int
+) -> tuple[np.ndarray, View | Lineage]:
     """The index of each layer's view, and the distinct views, stacked."""
     settings = list(itertools.zip_longest(arch.windows, arch.ropes))
     distinct = list(dict.fromkeys(settings))
-    views = [_view(arch, kernel, mask, window, rope) for window, rope in distinct]
+    views = [
+        Lineage.of(mask, arch.mixer, most_open) if arch.mixer else _view(kernel, mask, window, rope, lengths)
+        for window, rope in distinct
+    ]
     numbers = np.array([distinct.index(setting) for setting in settings], np.int32)
     return numbers, jax.tree.map(lambda *arrays: jnp.stack(arrays), *views)
 
 
-def _view(arch: Architecture, kernel: str, mask: CausalMask, window: int, rope: Rope | None) -> View | Lineage:
-    if arch.mixer:
-        return Lineage.of(mask, arch.mixer.taps)
+def _view(
+    kernel: str, mask: CausalMask, window: int, rope: Rope | None = None, lengths: jax.Array | None = None
+) -> View:
     positions = mask.queries.position
-    rope_table = rope.table(positions, mask.longest_sequences() if rope.switch else 0) if rope else None
+    rope_table = rope.table(positions, 0 if lengths is None else lengths) if rope else None
     return View(choice.attention_module(kernel).prepare(mask, window), rope_table, jnp.asarray(window), positions)
 
 
@@ -327,7 +358,7 @@ def _create_layers(architecture: Architecture, x: Hidden, mask: CausalMask) -> t
     for kind, arch in architecture.by_kind().items():
         layer_input = jnp.zeros((*x.shape[:2], arch.layer_input_width), x.dtype) if arch.layer_input_width else None
         layers = stacked(Layer, arch.depth)(arch, "plain", name=kind or "layers")
-        view = _view(arch, "plain", mask, NO_WINDOW, None)
+        view = Lineage.of(mask, arch.mixer, most_open=1) if arch.mixer else _view("plain", mask, NO_WINDOW)
         x, outputs[kind] = layers(x, view, None, layer_input, reused.get(arch.keys_from))
     return x, outputs
 

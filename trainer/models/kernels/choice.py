@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from trainer.models.kernels import AttentionKernel
 from trainer.system import console, devices, hosts, placement
+from trainer.tokens.batch import TokenBatch
 from trainer.tokens.mask import CausalMask
 
 GroupedProduct = Callable[[jax.Array, jax.Array, jax.Array, int], jax.Array]
@@ -93,15 +94,16 @@ def attention_trial(
     example = 3 * width // 7
     branches = 3 * (places % example) // example
     positions = places % example - (branches == 2) * (example // 3)
-    tokens = (1 + places // example) * (places < 2 * example), branches, positions
+    segments = (1 + places // example) * (places < 2 * example)
+    reach = np.where(places < example // 6, example, 0)  # The second pair also sees the start of the first.
+    tokens = {"segment_ids": segments, "branch_ids": branches, "positions": positions, "reach": reach}
     shapes: list[tuple[int, ...]] = [(1, width, heads, head_size) for heads in (2 * group, 2, 2)]
     if sinks:
         shapes.append((2 * group,))
 
-    def run(name: str, inputs: Sequence[jax.Array], tokens: Sequence[jax.Array]) -> jax.Array:
+    def run(name: str, inputs: Sequence[jax.Array], tokens: TokenBatch) -> jax.Array:
         module = attention_module(name)
-        segments, branches, positions = tokens
-        prepared = module.prepare(CausalMask.create(segments, branches, positions), width // 5)
+        prepared = module.prepare(CausalMask.create(tokens), width // 5)
         query, key, value = inputs[:3]
         trial_sinks = _TRIAL_SINK + inputs[3].astype(jnp.float32) if sinks else None
         output = module.attend(query, key, value, prepared, trial_sinks, _TRIAL_CAP if cap else None)

@@ -2,15 +2,16 @@
 
 Each head has a memory, a float32 matrix from keys to values. `step` is the definition: a token lets its parent's memory
 decay, corrects what that holds for its key, and reads it with its query. `over_rows` computes the same a chunk of
-tokens at a time. Within a chunk, tokens affect only their descendants. Between chunks it carries two memories, that of
-the last token and that of the last token in a prompt, so a prompt is computed once for all its completions.
+tokens at a time. Within a chunk, tokens affect only their descendants. Between chunks it carries the memories
+of the few tokens that still have children to come, so a prefix is computed once for all that follow it.
 
-Shapes: R rows of W tokens, in N chunks of C; H heads with keys of size K and values of size V; P memories to return.
+Shapes: R rows of W tokens, in N chunks of C; H heads with keys of size K and values of size V; S memories
+are carried, and P are returned.
 """
 
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -38,26 +39,46 @@ class Inputs(NamedTuple):
     """From 0 to 1: how much of the error at its key the token corrects."""
 
 
-class _Links(NamedTuple):
-    """How the tokens of each chunk descend from each other and from the two carried memories."""
+class Links(NamedTuple):
+    """How the tokens of each chunk descend from each other and from the carried memories."""
 
     within: jax.Array
     """[N, R, C, C]: each token and its ancestors."""
     continues: jax.Array
-    """[N, R, C, 2]: the memory that the token's sequence enters the chunk with, if any."""
+    """[N, R, C, S]: the memory that the token's sequence enters the chunk with, if any."""
     hands_on: jax.Array
-    """[N, R, 2, C]: the token whose memory is carried to the next chunk, if any."""
+    """[N, R, S, C]: for each memory that is carried to the next chunk, its token, if that is in this chunk."""
+    keeps: jax.Array
+    """[N, R, S, S]: or else which of the carried memories it is."""
+
+    @classmethod
+    def of(cls, tokens: Tokens, carried: int, chunk: int = CHUNK) -> Self:
+        """Takes whole rows, in which at most `carried` tokens are open at any place."""
+        rows, width = tokens.end.shape
+        chunk = min(chunk, width)
+        starts = jnp.arange(0, width + chunk, chunk).clip(max=width)
+        open_places = ancestry.open_at(tokens, starts, carried).swapaxes(0, 1)
+        before, after = open_places[:-1], open_places[1:]
+        chunks = tokens.in_blocks(chunk)
+        carriers = Tokens(*(ancestry.at_places(x, jnp.arange(rows)[:, None], before) for x in tokens))
+        of_carriers = ancestry.descends(chunks, carriers)
+        return cls(
+            within=ancestry.descends(chunks, chunks),
+            continues=of_carriers & (of_carriers.cumsum(-1) == 1),  # The latest of its ancestors.
+            hands_on=after[..., None] == starts[:-1, None, None, None] + jnp.arange(chunk),
+            keeps=(after[..., None] == before[..., None, :]) & (after[..., None] != ancestry.NOBODY),
+        )
 
 
 class _Terms(NamedTuple):
     """A token's memory is a weighted sum of the carried memories and of what its chunk wrote at each key."""
 
     of_carried: jax.Array
-    """[..., tokens, 2]"""
+    """[..., tokens, S]"""
     of_written: jax.Array
     """[..., tokens, C]"""
     carried: jax.Array
-    """[..., 2, K, V]"""
+    """[..., S, K, V]"""
     key: jax.Array
     """[..., C, K]"""
     written: jax.Array
@@ -99,12 +120,12 @@ def step(inputs: Inputs, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
     return (query * memory).sum(-2).astype(inputs.value.dtype), memory
 
 
-def on_devices(inputs: Inputs, tokens: Tokens, sequence_axes: Axes) -> jax.Array:
+def on_devices(inputs: Inputs, links: Links, sequence_axes: Axes) -> jax.Array:
     """Runs `over_rows` for a device's stretch of the rows. Devices trade their stretches for a share of the heads."""
 
-    def run(inputs: Inputs, tokens: Tokens) -> jax.Array:
+    def run(inputs: Inputs, links: Links) -> jax.Array:
         if not sequence_axes:
-            return over_rows(inputs, tokens)[0]
+            return over_rows(inputs, links)[0]
         heads = inputs.rate.shape[2]
         spare = -heads % placement.size_of(sequence_axes)
 
@@ -112,18 +133,17 @@ def on_devices(inputs: Inputs, tokens: Tokens, sequence_axes: Axes) -> jax.Array
             padded = jnp.pad(x, [(0, spare if axis == 2 else 0) for axis in range(x.ndim)])
             return jax.lax.all_to_all(padded, sequence_axes, 2, 1, tiled=True)
 
-        output, _ = over_rows(jax.tree.map(traded, inputs), tokens)
+        output, _ = over_rows(jax.tree.map(traded, inputs), links)
         return jax.lax.all_to_all(output, sequence_axes, 1, 2, tiled=True)[:, :, :heads]
 
     by_head = PartitionSpec(None, None, placement.dividing(("tp",), inputs.rate.shape[2]) or None)
-    return placement.per_device(run, placement.open_axes(), (by_head, PartitionSpec()), by_head)(inputs, tokens)
+    return placement.per_device(run, placement.open_axes(), (by_head, PartitionSpec()), by_head)(inputs, links)
 
 
 def over_rows(
     inputs: Inputs,
-    tokens: Tokens,
+    links: Links,
     ends: tuple[jax.Array, jax.Array] | None = None,
-    chunk: int = CHUNK,
     chunks_at_once: int = _CHUNKS_AT_ONCE,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Takes whole rows [R, W, H, ...], and returns their outputs [R, W, H, V].
@@ -131,10 +151,10 @@ def over_rows(
     Given the rows and places of P tokens as `ends`, it also returns those tokens' memories [P, H, K, V].
     """
     rows, width, heads, key_size = inputs.key.shape
-    chunk = min(chunk, width)
+    chunk, carried = links.continues.shape[2:]
     rounds = math.ceil(width / (chunk * chunks_at_once)) if ends is None else 1
-    chunks = Inputs(*(in_blocks(x, chunk).swapaxes(2, 3) for x in inputs)), _links(tokens, chunk)
-    empty = jnp.zeros((rows, heads, 2, key_size, inputs.value.shape[-1]), jnp.float32)
+    chunks = Inputs(*(in_blocks(x, chunk).swapaxes(2, 3) for x in inputs)), links
+    empty = jnp.zeros((rows, heads, carried, key_size, inputs.value.shape[-1]), jnp.float32)
     memories = None
     if rounds > 1:
         run = jax.checkpoint(lambda carried, chunks: _run(carried, *chunks)[:2], prevent_cse=False)
@@ -153,19 +173,10 @@ def _in_rounds(rounds: int, x: jax.Array) -> jax.Array:
     return padded.reshape(rounds, -1, *x.shape[1:])
 
 
-def _links(tokens: Tokens, chunk: int) -> _Links:
-    chunks = tokens.in_blocks(chunk)
-    carriers = Tokens(*(x[:, ::chunk].swapaxes(0, 1) for x in ancestry.latest(tokens)))
-    of_last, of_prompt = jnp.unstack(ancestry.descends(chunks, carriers), axis=-1)
-    roles = ancestry.roles(chunks).swapaxes(-1, -2)
-    is_last = roles & (roles.cumsum(-1) == roles.sum(-1, keepdims=True))
-    return _Links(ancestry.descends(chunks, chunks), jnp.stack([of_last, of_prompt & ~of_last], -1), is_last)
-
-
-def _run(carried: jax.Array, inputs: Inputs, links: _Links) -> tuple[jax.Array, jax.Array, _Terms]:
+def _run(carried: jax.Array, inputs: Inputs, links: Links) -> tuple[jax.Array, jax.Array, _Terms]:
     """Takes chunks [N, R, H, C, ...]. Returns the memories to carry on, the outputs, and every token's terms."""
     query, key, value, log_decay, rate = inputs
-    within, continues, hands_on = (x[:, :, None] for x in links)
+    within, continues, hands_on, keeps = (x[:, :, None] for x in links)
     so_far = jnp.where(within, log_decay[..., None, :], 0).sum(-1)
     of_written = jnp.exp(jnp.where(within, so_far[..., None] - so_far[..., None, :], -jnp.inf))
     of_carried = jnp.exp(so_far)[..., None] * continues
@@ -180,11 +191,10 @@ def _run(carried: jax.Array, inputs: Inputs, links: _Links) -> tuple[jax.Array, 
         handed_on = _Terms(chunk.next_of_carried, chunk.next_of_written, carried, chunk.key, written)
         return handed_on.memories(), (carried, written)
 
-    unchanged = ~hands_on.any(-1, keepdims=True) * jnp.eye(2)
     next_of_carried, next_of_written = (
         (hands_on[..., None] * x[..., None, :, :]).sum(-2) for x in (of_carried, of_written)
     )
-    chunks = _Chunk(key, value, solution, of_carried, next_of_carried + unchanged, next_of_written)
+    chunks = _Chunk(key, value, solution, of_carried, next_of_carried + keeps, next_of_written)
     last, by_chunk = jax.lax.scan(one_chunk, carried, chunks)
     carried, written = by_chunk
 

@@ -38,6 +38,8 @@ class VisionLanguageModel(LanguageModel, kw_only=True):
         >>> model = trainer.models.VisionLanguageModel(pretrained="HuggingFaceTB/SmolVLM-256M-Instruct", lora_rank=8)
     """
 
+    takes_trees = True
+
     freeze_vision: bool = True
 
     def setup(self) -> None:
