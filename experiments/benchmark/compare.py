@@ -71,7 +71,8 @@ def report(case):
     ours = case.runs["ours, float32"][0]
     work = ""
     if "tokens" in ours:
-        work = f": {ours['tokens']:,} tokens, {ours['computed']:,} computed, {1 - ours['computed'] / ours['positions']:.1%} padding"
+        padding = 1 - ours["computed"] / ours["positions"]
+        work = f": {ours['tokens']:,} tokens, {ours['computed']:,} computed, {padding:.1%} padding"
     rate = max(run["matmul_rate"] for name, runs in case.runs.items() if name.startswith("ours") for run in runs)
     print(f"\n{case.name}, {case.task.upper()}, on {ours['device']}{work}.")
     print(f"Float32 products reach {rate / 1e9:.0f} GFLOP/s.\n")

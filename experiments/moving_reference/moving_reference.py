@@ -11,6 +11,8 @@ import trainer
 class MovingReferenceStep(trainer.TrainStep):
     """Keeps the reference's weights in `state.extra`, and offers its scores as `interms.reference`."""
 
+    takes_trees = True
+
     rate: float = 0.05
 
     def init(self, elem_spec, **options):

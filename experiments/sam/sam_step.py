@@ -11,6 +11,8 @@ import trainer
 class SamStep(trainer.TrainStep):
     """Applies the gradient found at the worst weights within `rho` of the current ones."""
 
+    takes_trees = True
+
     rho: float = 0.05
 
     def _step(self, state, batch):
