@@ -10,12 +10,14 @@ import trainer
 from tests.tiny_bert import tiny_bert
 from tests.toy import Linear, make_trainer, write_rows
 from trainer.data.inputs import predictions
+from trainer.data.sharing import Sharing
 from trainer.errors import ConfigError
 
 
 class Scripted:
     """Stands in for a trained model, with outputs that can be worked out by hand."""
 
+    sharing = Sharing()
     input_keys, shards = (), 2
 
     def __init__(self, preds=None, wanted_keys=()):

@@ -24,9 +24,10 @@ def chat(*contents):
 
 
 def encode(pipeline, **values):
-    """The row's examples, and the tally's lines as one text."""
+    """The row's sequences, and the tally's lines as one text."""
     tally = Tally()
-    return list(pipeline.encode(Record(values), tally)), "\n".join(tally.lines())
+    pieces = [piece for example in pipeline.encode(Record(values), tally) for piece in example.pieces()]
+    return pieces, "\n".join(tally.lines())
 
 
 def report(pipeline, **values):

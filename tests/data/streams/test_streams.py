@@ -25,6 +25,7 @@ from tests.toy import (
 from trainer.core.microbatches import each_microbatch
 from trainer.data import SFT, HeldOut, InMemory, ModelColumn, Stream, Text, VisionText
 from trainer.data.feed import Launch
+from trainer.data.sharing import Sharing
 from trainer.data.streams import windows
 from trainer.errors import ConfigError, DataError
 from trainer.train.datasets import Datasets
@@ -245,7 +246,7 @@ def test_a_stream_goes_on_from_the_position_that_an_earlier_release_saved(tmp_pa
     data = Datasets.load(pipeline, None)
 
     def batches(position, count):
-        model = types.SimpleNamespace(shards=1, wanted_keys=frozenset())
+        model = types.SimpleNamespace(shards=1, wanted_keys=frozenset(), sharing=Sharing())
         return list(data.feed.batches(Launch(position=position, updates=count, model=model)))
 
     stored = {

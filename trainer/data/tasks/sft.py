@@ -22,6 +22,7 @@ from trainer.tokens.layout import sequence_layout
 
 LABEL_COLUMNS = ("label", "kto_tag")
 """Where a row says whether its answer is desirable."""
+_HANDLING_EXAMPLES = ("tokenize", "encode", "encoder", "load", "learn_from", "prepare", "collator")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,8 +94,8 @@ class SFT(ChatPipeline):
 
     @property
     def _joins_turns(self) -> bool:
-        """The examples of a user's own `tokenize` need not be turns, and a user's `encode` expects single sequences."""
-        has_own_examples = not is_ours(type(self).tokenize) or not is_ours(type(self).encode)
+        """The examples of a user's own `tokenize` need not be turns, and a user's code expects single sequences."""
+        has_own_examples = not all(is_ours(getattr(type(self), name)) for name in _HANDLING_EXAMPLES)
         return not (self.turns_as_examples or self.keeps_prompts or has_own_examples)
 
     def _encoder_key(self) -> object:
