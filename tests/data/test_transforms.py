@@ -16,6 +16,7 @@ from tests.toy import arrays, assert_same, make_trainer, write_rows
 from trainer.core.microbatches import each_microbatch
 from trainer.data import SFT, Dataset, HeldOut, InMemory, Pipeline, Preference, Text
 from trainer.data.feed import Launch
+from trainer.data.sharing import Sharing
 from trainer.errors import ConfigError, DataError
 
 NUMBERS = {"n": np.arange(6)}
@@ -156,7 +157,9 @@ def test_workers_make_the_same_batches_with_a_transform_from_a_config_file(tmp_p
 
     def batches(workers):
         own = dataclasses.replace(pipeline, num_workers=workers)
-        launch = Launch(position={"examples_consumed": 8}, updates=5, model=type("Model", (), {"shards": 1})())
+        launch = Launch(
+            position={"examples_consumed": 8}, updates=5, model=type("Model", (), {"shards": 1, "sharing": Sharing()})()
+        )
         return [(b.arrays, b.resume_at) for b in itertools.islice(own.feed(own.dataset).batches(launch), 5)]
 
     assert_same(batches(2), batches(0))
@@ -165,7 +168,7 @@ def test_workers_make_the_same_batches_with_a_transform_from_a_config_file(tmp_p
 def test_what_cannot_be_sent_to_a_worker_is_an_error():
     lock = threading.Lock()
     pipeline = InMemory(data=NUMBERS, transforms=[lambda record: lock and record], num_workers=1, batch_size=2)
-    launch = Launch(position={}, updates=2, model=type("Model", (), {"shards": 1})())
+    launch = Launch(position={}, updates=2, model=type("Model", (), {"shards": 1, "sharing": Sharing()})())
     with pytest.raises(ConfigError, match=r"num_workers .* cannot pickle"):
         next(pipeline.feed(pipeline.dataset).batches(launch))
 
