@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import cloudpickle
 import flax.linen as nn
 import jax
 import optax
@@ -17,6 +18,7 @@ from tests.tiny_vlm import noise, tiny_vlm
 from tests.toy import assert_close, assert_same
 from trainer import data, losses, models
 from trainer.core.microbatches import each_microbatch
+from trainer.data.sharing import Sharing
 from trainer.errors import ConfigError
 
 SYSTEMS = ("You answer in the color of the sky.", "You answer in the color of the sea.")
@@ -185,6 +187,11 @@ class OwnRows(data.SFT):
         return super().pack(rows, width, slots, like)
 
 
+class OwnColumns(data.SFT):
+    def prepare(self, dataset, blocks, model):
+        return super().prepare(dataset, blocks, model)
+
+
 class OwnExamples(data.SFT):
     def tokenize(self, row, tally):
         return super().tokenize(row, tally)
@@ -205,6 +212,7 @@ class OwnDecoder(models.Decoder):
         ({"model": OwnDecoder(width=16, depth=1, heads=2)}, "model"),
         ({"frozen_models": {"other": trainer.FrozenModel(model=OwnDecoder(depth=1))}}, "frozen_models.other"),
         ({"train_ds": OwnRows}, "train_ds"),
+        ({"train_ds": OwnColumns}, "train_ds"),
         ({"train_ds": OwnExamples}, None),
     ],
 )
@@ -220,6 +228,25 @@ def test_whatever_has_not_said_that_it_takes_trees_gets_whole_examples(changes, 
         assert not {"reach", "uses"} & microbatch.keys()
     else:
         assert f"{batch.computed_tokens:,} are computed" in said and batch.computed_tokens < batch.tokens
+
+
+def test_turns_stay_examples_of_their_own_for_model_columns_and_a_users_code(tiny_model):
+    fields = {"source": LONG_CHATS, "tokenizer": tiny_model, "chat_template": REWRITING, "batch_size": 1}
+    columns = {"score": data.ModelColumn(read=lambda preds, batch: preds)}
+    pipelines = data.SFT(**fields), data.SFT(**fields, model_columns=columns), OwnExamples(**fields)
+    assert [len(pipeline.dataset) for pipeline in pipelines] == [12, 30, 30]
+
+
+def test_workers_can_be_sent_what_makes_trees_of_images(tmp_path):
+    pipeline = of(data.VisionSFT, with_images(CHATS), processor=tiny_vlm(tmp_path), microbatch_tokens=256)
+    dataset = dataclasses.replace(pipeline.dataset, sharing=Sharing(None))
+    collate, numbers = dataset.collator(1), dataset.updates()[0]
+    assert_same(cloudpickle.loads(cloudpickle.dumps(collate))(numbers).arrays, collate(numbers).arrays)
+
+
+def test_a_subclass_of_load_balancing_gets_only_the_inputs_that_it_knows():
+    assert "batch" in losses.LoadBalancing(top_k=1).keys()  # noqa: SIM118
+    assert type("Own", (losses.LoadBalancing,), {})(top_k=1).keys().keys() == {"router_logits", "mask"}
 
 
 class Wrapper(nn.Module):

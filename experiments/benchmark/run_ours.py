@@ -32,6 +32,8 @@ def seconds_compiling(since, until):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TimedPreference(trainer.data.Preference):
+    takes_trees = True
+
     def prepare(self, dataset, blocks, model):
         if len(blocks):
             _ = model.identity  # Checksums the weights, which belongs to starting up.

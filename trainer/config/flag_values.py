@@ -132,7 +132,9 @@ def _container_readings(text: str, annotation: Any, current: Any, path: Path) ->
             key: parse_value(item, item_type(annotation, {}, key), None, (*path, key)) for key, item in entries.items()
         }
         return
-    for option in options_of(annotation) if all(items) else ():
+    if not all(items):
+        return
+    for option in options_of(annotation):
         cls = _container_class(class_of(option), brackets, current)
         if cls is not None:
             yield cls(parse_value(item, item_type(option, cls(), i), None, (*path, i)) for i, item in enumerate(items))

@@ -1,4 +1,4 @@
-"""The base of the dataclasses that users subclass."""
+"""The base of the dataclasses that users subclass, and what a subclass doesn't inherit."""
 
 import dataclasses
 from typing import Any
@@ -31,6 +31,11 @@ class Subclassable:
                 repr=False,
             )
             cls.__bases__ = (defaults,)
+
+
+def takes_trees(reader: object) -> bool:
+    """Only what a class itself says counts, since a subclass may read the batch in another way than its base."""
+    return "takes_trees" in vars(type(reader)) and bool(reader.takes_trees)  # type: ignore[attr-defined]
 
 
 def _with_default(value: object) -> Any:

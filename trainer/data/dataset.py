@@ -22,7 +22,7 @@ from trainer.system import files
 _ENDLESS = 2**60
 _SMALL_GROUP = 32
 _LEAST_TRIAL_UPDATES = 24
-_CONSUMED = "examples_consumed"
+CONSUMED = "examples_consumed"
 _DRAWS_FINGERPRINTED = 32
 
 Numbers = Sequence[int] | np.ndarray
@@ -262,7 +262,7 @@ class IndexedFeed(Feed):
 
     def batches(self, launch: Launch) -> Iterator[Batch | PendingBatch]:
         dataset = dataclasses.replace(self._dataset, sharing=launch.model.sharing)
-        size, start = self.batch_size, launch.position.get(_CONSUMED, 0)
+        size, start = self.batch_size, launch.position.get(CONSUMED, 0)
         # Columns are computed for the batches from the run's start, so that they don't depend on where it was stopped.
         count, offset = divmod(start + launch.updates * size, size)  # The batch size may have been changed.
         blocks = dataset.updates(offset)[:count] if launch.updates else []
@@ -273,7 +273,7 @@ class IndexedFeed(Feed):
         else:
             batches = (collate(updates[index]) for index in itertools.count())
         return (
-            dataclasses.replace(batch, resume_at={_CONSUMED: start + count * size})
+            dataclasses.replace(batch, resume_at={CONSUMED: start + count * size})
             for count, batch in enumerate(batches, start=1)
         )
 

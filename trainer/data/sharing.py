@@ -14,8 +14,3 @@ class Sharing:
 
     obstacle: str | None = "model"
     length_switches: tuple[int, ...] = ()
-
-
-def takes_trees(reader: object) -> bool:
-    """Only what a class itself says counts, since a subclass may read the batch in another way than its base."""
-    return "takes_trees" in vars(type(reader)) and bool(reader.takes_trees)  # type: ignore[attr-defined]

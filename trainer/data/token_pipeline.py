@@ -34,7 +34,7 @@ from trainer.tokens.spec import TokenSpec
 
 _BRANCH_TITLES = ("", "\nchosen: ", "\nrejected: ")
 _LEAST_EXAMPLES_TO_PREDICT = 32  # A small training batch would leave most of each row empty.
-_LAYOUT_METHODS = ("packer", "pack", "token_mask", "batcher", "collator", "feed")
+_LAYOUT_METHODS = ("packer", "pack", "token_mask", "batcher", "collator", "prepare", "feed")
 
 
 class _Default(int):

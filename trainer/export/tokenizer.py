@@ -26,9 +26,8 @@ _CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _ADDED_TOKENS = "added_tokens.json"
 _TEMPLATE = "chat_template.jinja"
-_PROCESSOR_TEMPLATE = "chat_template.json"
 _FILES_OF_A_LOADED_ONE = (
-    *(_TOKENS, _CONFIG, _SPECIAL_TOKENS, _ADDED_TOKENS, _TEMPLATE, _PROCESSOR_TEMPLATE),
+    *(_TOKENS, _CONFIG, _SPECIAL_TOKENS, _ADDED_TOKENS, _TEMPLATE, hub.PROCESSOR_TEMPLATE),
     *("tokenizer.model*", "vocab.json", "vocab.txt", "merges.txt", "*.model", "tekken.json"),
 )
 _TOKEN_SETTINGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
@@ -67,7 +66,7 @@ def copy_tokenizer(
     drop_private_settings(epath.Path(folder))
     if new_template is not None:
         (folder / _TEMPLATE).write_bytes(new_template.encode())
-        for path in (folder / _CONFIG, folder / _PROCESSOR_TEMPLATE):
+        for path in (folder / _CONFIG, folder / hub.PROCESSOR_TEMPLATE):
             if read_json(epath.Path(path)).get("chat_template", new_template) != new_template:
                 _update(path, {"chat_template": new_template})
 
@@ -107,7 +106,7 @@ def mark_ends(ends: Sequence[int], eos: int | None, folder: epath.Path) -> None:
     transformers and vLLM stop at each token in `generation_config.json`. llama.cpp's converter doesn't read that file:
     it takes the tokenizer's `eos_token`, and otherwise a single `eos_token_id` in `config.json`.
     """
-    names = [name for name in (_TOKENS, _CONFIG, _SPECIAL_TOKENS, _PROCESSOR_TEMPLATE) if (folder / name).exists()]
+    names = [name for name in (_TOKENS, _CONFIG, _SPECIAL_TOKENS, hub.PROCESSOR_TEMPLATE) if (folder / name).exists()]
     contents = {name: read_json(folder / name) for name in names}
     config = contents.get(_CONFIG, {})
 
@@ -123,7 +122,7 @@ def mark_ends(ends: Sequence[int], eos: int | None, folder: epath.Path) -> None:
         for name in contents.keys() & {_CONFIG, _SPECIAL_TOKENS}:
             contents[name]["eos_token"] = new
         if old:
-            _keep_in_templates(old, [config, contents.get(_PROCESSOR_TEMPLATE, {})], folder)
+            _keep_in_templates(old, [config, contents.get(hub.PROCESSOR_TEMPLATE, {})], folder)
 
     for name, content in contents.items():
         if content != read_json(folder / name):

@@ -29,6 +29,7 @@ ORIGIN = "origin.json"
 CARRIED = "carried"
 """In such a folder: how the names of the files begin that hold the tensors which an export copies."""
 GENERATION = "generation_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 LICENSE_FILES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
 
@@ -37,7 +38,7 @@ _SMALL_FILES = (
     *("generation_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model"),
-    *("chat_template.jinja", "chat_template.json", NAMED_TEMPLATES, _CARD, *LICENSE_FILES),
+    *("chat_template.jinja", PROCESSOR_TEMPLATE, NAMED_TEMPLATES, _CARD, *LICENSE_FILES),
 )
 _INDEX = "model.safetensors.index.json"
 _CONFIG_FILES = ("config.json", "adapter_config.json")

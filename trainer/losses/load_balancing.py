@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from trainer.core.keys import Key
 from trainer.core.states import State, divide
+from trainer.core.subclassing import takes_trees
 from trainer.errors import ConfigError
 from trainer.losses.base import Loss, entry, zero_unless
 
@@ -93,6 +94,10 @@ class LoadBalancing(Loss):
     def takes_trees(self) -> bool:
         """Another mask could differ between the examples that share a token."""
         return self.mask == LoadBalancing.mask
+
+    def keys(self) -> dict[str, str]:
+        """Names the batch only if it can be a tree."""
+        return {name: path for name, path in super().keys().items() if name != "batch" or takes_trees(self)}
 
     def get_state(
         self, router_logits: RouterLogits | None, mask: jax.Array | None = None, batch: object = None

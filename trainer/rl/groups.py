@@ -34,7 +34,7 @@ class Rollout(TypedDict):
 class GroupBatcher:
     """Makes batches of one shape, whatever the lengths of the completions are.
 
-    A group that is too long for a row is split into pieces, each with its own copy of the prompt unless they meet
+    A group that is too long for a row is split into parts, each with its own copy of the prompt unless they meet
     in a tree.
 
     Args:
@@ -64,7 +64,7 @@ class GroupBatcher:
         longest = int(prompt_sizes.max())
         whole_group = longest + group_size * max_new_tokens
         largest = min(whole_group, self._room(longest))
-        fewest_in_a_piece = min((self._room(size) - size) // max_new_tokens for size in np.unique(prompt_sizes))
+        fewest_in_a_part = min((self._room(size) - size) // max_new_tokens for size in np.unique(prompt_sizes))
         # Lengths change as the model learns, so no widths can be fitted to them. One row holds a device's share of
         # the longest possible round, or as much of it as it may, and a narrower one takes what is left.
         wide = min(self._row_tokens, whole_group * math.ceil(groups / shards))
@@ -74,7 +74,7 @@ class GroupBatcher:
             widths=tuple(sorted({math.ceil(width / multiple) * multiple for width in widths})),
             limit=self._row_tokens,
             shards=shards,
-            batch_size=groups * math.ceil(group_size / fewest_in_a_piece),
+            batch_size=groups * math.ceil(group_size / fewest_in_a_part),
             smallest=int(prompt_sizes.min()) + 1,
             largest=largest,
             multiple=multiple,
@@ -122,34 +122,34 @@ class GroupBatcher:
         for index, rollout in enumerate(rollouts):
             groups.setdefault(rollout["group"], {})[index] = rollout
         return [
-            self._example(prompts[group], piece)
+            self._example(prompts[group], part)
             for group, members in groups.items()
-            for piece in self._pieces(len(prompts[group]), members)
+            for part in self._parts(len(prompts[group]), members)
         ]
 
     def _room(self, prompt_size: int) -> int:
-        """The most tokens in a piece. A long prompt gets a longer row, so that its copies are at most half the work."""
+        """The most tokens in a part. A long prompt gets a longer row, so that its copies are at most half the work."""
         return max(self._row_tokens, 2 * prompt_size + self._max_new_tokens)
 
-    def _pieces(self, prompt_size: int, members: Mapping[int, Rollout]) -> Iterator[dict[int, Rollout]]:
-        piece: dict[int, Rollout] = {}
+    def _parts(self, prompt_size: int, members: Mapping[int, Rollout]) -> Iterator[dict[int, Rollout]]:
+        part: dict[int, Rollout] = {}
         size = prompt_size
         for index, rollout in members.items():
             if size + len(rollout["ids"]) > self._room(prompt_size):
-                yield piece
-                piece, size = {}, prompt_size
-            piece[index] = rollout
+                yield part
+                part, size = {}, prompt_size
+            part[index] = rollout
             size += len(rollout["ids"])
-        yield piece
+        yield part
 
-    def _example(self, prompt: Sequence[int], piece: Mapping[int, Rollout]) -> Example:
-        tokens = group_layout(prompt, [rollout["ids"] for rollout in piece.values()])
+    def _example(self, prompt: Sequence[int], part: Mapping[int, Rollout]) -> Example:
+        tokens = group_layout(prompt, [rollout["ids"] for rollout in part.values()])
         branches = tokens["branch_ids"]
-        id_of_branch = np.array([0, *(index + 1 for index in piece)], np.int32)
+        id_of_branch = np.array([0, *(index + 1 for index in part)], np.int32)
         tokens["rollout_ids"] = id_of_branch[branches]
         for name, default in self._columns.items():
             tokens[name] = np.full(len(branches), default, np.float32)
-            for branch, rollout in enumerate(piece.values(), 1):
+            for branch, rollout in enumerate(part.values(), 1):
                 tokens[name][branches == branch] = rollout["columns"].get(name, default)
         values = {"skipped_tokens": 0, "skipped_completions": 0, "max_new_tokens": self._max_new_tokens}
         return Example(tokens=tokens, values={name: np.array(value, np.int32) for name, value in values.items()})

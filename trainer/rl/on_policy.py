@@ -11,7 +11,7 @@ import numpy as np
 
 from trainer.core.marks import MayChange
 from trainer.data.chat.rows import Row, has_answer, with_empty_answer
-from trainer.data.dataset import Dataset, IndexedFeed
+from trainer.data.dataset import CONSUMED, Dataset, IndexedFeed
 from trainer.data.example import Example, Tally
 from trainer.data.feed import Batch, Feed, Launch, PendingBatch
 from trainer.data.layouts.batcher import Batcher
@@ -27,8 +27,6 @@ from trainer.tokens.scores import IGNORE_INDEX
 from trainer.train.state import TrainState
 
 __all__ = ["OnPolicy"]
-
-_CONSUMED = "examples_consumed"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,7 +89,7 @@ class _OnPolicyFeed(IndexedFeed):
     def batches(self, launch: Launch) -> Iterator[Batch | PendingBatch]:
         dataset, size = self._dataset, self.batch_size
         batcher, sampler = self._batcher(launch), self._sampler(launch)
-        first = launch.position.get(_CONSUMED, 0)
+        first = launch.position.get(CONSUMED, 0)
         updates = dataset.updates(first)
         for count, start in enumerate(itertools.count(first, size)):
             examples = [self._example(index) for index in updates[count]]
@@ -100,7 +98,7 @@ class _OnPolicyFeed(IndexedFeed):
             else:
                 lengths = [example.size - len(_prompt(example)) for example in examples]
                 metrics = length_metrics(lengths, [True] * size) | {"completions/sampled_ratio": 0.0}
-                yield dataclasses.replace(batcher(examples), resume_at={_CONSUMED: start + size}, metrics=metrics)
+                yield dataclasses.replace(batcher(examples), resume_at={CONSUMED: start + size}, metrics=metrics)
 
     def check(self, launch: Launch) -> None:
         self._sampler(launch).check([_prompt(self._dataset.examples[number]) for number in self._dataset.numbers])
@@ -130,7 +128,7 @@ class _OnPolicyFeed(IndexedFeed):
             texts = {"prompt": sampler.text(prompt), "completion": sampler.text(ids)}
             lines.append({**texts, "truncated": not ended[-1], "prompt_ids": prompt, "completion_ids": ids})
         metrics = length_metrics(lengths, ended) | {"completions/sampled_ratio": 1.0}
-        resume_at = {_CONSUMED: start + len(examples)}
+        resume_at = {CONSUMED: start + len(examples)}
         return dataclasses.replace(batcher(sampled), resume_at=resume_at, metrics=metrics, rollouts=lines)
 
     def _example(self, index: int) -> Example:

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainer.core.marks import MayChange
 from trainer.core.microbatches import each_microbatch
-from trainer.data.dataset import Dataset, IndexedFeed
+from trainer.data.dataset import CONSUMED, Dataset, IndexedFeed
 from trainer.data.example import Example, Tally
 from trainer.data.feed import Batch, Feed, Launch, PendingBatch, Position
 from trainer.data.readers import Record
@@ -40,7 +40,6 @@ from trainer.train.state import TrainState
 
 __all__ = ["Rollouts"]
 
-_CONSUMED = "examples_consumed"
 _OLD, _REFERENCE = "old_log_probs", "reference_token_log_probs"
 _KEYS = {_OLD: "preds.scores.log_prob", _REFERENCE: "frozen_preds.reference.scores.log_prob"}
 
@@ -209,7 +208,7 @@ class _Rounds:
     def next_batch(self, state: TrainState) -> Batch:
         """The next update on the round that is in use, or else the first on a new one."""
         position, iterations = self._position, self._pipeline.num_iterations
-        consumed, signal = position.get(_CONSUMED, 0), _signal_at(position)
+        consumed, signal = position.get(CONSUMED, 0), _signal_at(position)
         current: _Round
         if position.get("identity") == self._identity and position["updates"] < iterations:
             current, updates = position["round"], position["updates"] + 1
@@ -220,7 +219,7 @@ class _Rounds:
             consumed, updates = consumed + self._pipeline.batch_size, 1
             signal = signal.after_round(cause)
             notes = signal.notes()
-        self._position = {_CONSUMED: consumed, "signal": dataclasses.asdict(signal)}
+        self._position = {CONSUMED: consumed, "signal": dataclasses.asdict(signal)}
         if updates < iterations:
             self._position |= {"identity": self._identity, "round": current, "updates": updates}
         skipped = current["skipped_tokens"], current["skipped_completions"]
@@ -379,7 +378,7 @@ class Signal:
 
 def _signal_at(position: Position) -> Signal:
     # A stored position may say nothing of the rounds before it. Those are taken to have had a gradient.
-    return Signal(**position["signal"]) if "signal" in position else Signal(was_seen=_CONSUMED in position)
+    return Signal(**position["signal"]) if "signal" in position else Signal(was_seen=CONSUMED in position)
 
 
 def why_idle(rewards: np.ndarray, advantages: np.ndarray, ended: np.ndarray, counted: np.ndarray) -> str | None:

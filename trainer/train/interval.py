@@ -30,7 +30,7 @@ class Interval:
     """Merges on the host, in order of step. It is checkpointed, so an interruption does not show in the logs."""
 
     def __init__(self, plan: Plan, saved: str | None) -> None:
-        self._trainer = plan.trainer
+        self._trainer, self._batch_size = plan.trainer, plan.feed.batch_size
         self._saved = saved
         self._unread: list[tuple[int, AuxiliariesState, Mapping[str, float]]] = []
         self._merged: AuxiliariesState | None = None
@@ -42,7 +42,7 @@ class Interval:
     def add(self, step: int, aux: AuxiliariesState, batch: Batch, flops: float) -> bool:
         """Notes an update that may still be running. Says whether `latest` has moved on."""
         self._unread.append((step, aux, batch.metrics))
-        self._pace.add(batch, self._trainer.train_ds.batch_size, flops)
+        self._pace.add(batch, self._batch_size, flops)
         if len(self._unread) >= _UPDATES_IN_FLIGHT:
             # The device has the next update queued, so this leaves it no idle time and keeps Ctrl-C prompt.
             self._unread[-_UPDATES_IN_FLIGHT][1].guard.skipped.block_until_ready()

@@ -20,10 +20,11 @@ from trainer.config.names import is_users_path
 from trainer.core.keys import lookup, parse_path
 from trainer.core.microbatches import Microbatches, sample_of
 from trainer.core.quantized import count_parameters, quantized_in
+from trainer.core.subclassing import takes_trees
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
 from trainer.data.feed import Batch, Launch
-from trainer.data.sharing import Sharing, takes_trees
+from trainer.data.sharing import Sharing
 from trainer.errors import ConfigError, DataError, suggest
 from trainer.models.binding import as_model
 from trainer.runs import claim, export

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trainer.core.subclassing import takes_trees
 from trainer.data.dataset import Dataset
 from trainer.data.feed import Batch
 from trainer.data.pipeline import Pipeline
-from trainer.data.sharing import Sharing, takes_trees
+from trainer.data.sharing import Sharing
 from trainer.errors import ConfigError
 from trainer.models.binding import BoundModel
 from trainer.models.hooks import ModelHooks

@@ -132,6 +132,20 @@ def test_no_row_is_wider_than_a_given_microbatch_tokens():
     assert batch.computed_tokens < batch.tokens / 6
 
 
+def test_a_row_beyond_the_limit_is_opened_only_for_an_example_that_needs_it():
+    examples = numbered(pair_layout([n % 2] * 20, [n] * 4, [1]) for n in range(12))
+    batcher = tree_batcher(examples, (32, 256))
+    batch = dataclasses.replace(batcher, packer=dataclasses.replace(batcher.packer, limit=32))(examples)
+    assert {microbatch["labels"].shape[1] for microbatch in each_microbatch(batch.arrays)} == {32}
+
+
+def test_many_devices_share_what_a_few_examples_would_not():
+    documents = np.random.default_rng(0).integers(0, 9999, (400, 60)).tolist()
+    examples = numbered(pair_layout(documents[n % 400], [1], [2]) for n in range(1024))
+    batcher = dataclasses.replace(tree_batcher(examples, (256,), shards=256), sharing=Sharing())
+    assert batcher.suited_to([examples], Sharing(None))(examples).positions < 0.6 * 1024 * 62
+
+
 def test_an_update_with_more_sequences_than_foreseen_gets_room_for_them():
     examples = random_forest(0, 20)
     batches = [tree_batcher(examples, (48,), slots=2)(examples[:count]) for count in range(1, 21)]

@@ -31,8 +31,6 @@ from trainer.hf import hub
 from trainer.sampling.prompt import TokenPrompt
 from trainer.system import files
 
-_PROCESSOR_TEMPLATE = "chat_template.json"
-
 ReadRow = Callable[[Record, Tally], Row]
 """Reads a record's messages, whose content parts may hold its images."""
 _IMAGE_PART = {"type": "image"}
@@ -71,7 +69,7 @@ class PromptImages:
     def load_tokenizer(self, name: str | None, template: str | None, add_tokens: Sequence[str]) -> Tokenizer:
         """Loads a tokenizer that has the image's tokens. By default it and its chat template are the processor's."""
         name = name or self.processor
-        if template is None and (file := hub.tokenizer_folder(name) / _PROCESSOR_TEMPLATE).exists():
+        if template is None and (file := hub.tokenizer_folder(name) / hub.PROCESSOR_TEMPLATE).exists():
             template = hub.read_json(file).get("chat_template")
         tokenizer = Tokenizer.load(name, chat_template=template, add_tokens=add_tokens)
         for token, number in self.tiling.token_ids.items():
@@ -132,16 +130,7 @@ class PromptImages:
         pieces = (piece for example in examples or () for piece in example.pieces())
         counts = [(piece.size, sum(image["tiles"] for image in piece.info["images"])) for piece in pieces]
         pack = WithTiles(pack=batcher.pack, tiling=self.tiling, sizes_and_tiles=np.array(counts) if counts else None)
-        return dataclasses.replace(batcher, pack=pack, identify=self._identities)
-
-    def _identities(self, example: Example) -> np.ndarray:
-        """The example's ids, with a negative number from its image's hash in the place of each token of an image."""
-        ids, images = example.tokens["input_ids"].astype(np.int64), example.info["images"]
-        counts = [image["tiles"] * self.tiling.tokens_per_tile for image in images]
-        ids[ids == self.tiling.image_token_id] = np.repeat(
-            [-1 - int(image["digest"][:15], 16) for image in images], counts
-        )
-        return ids
+        return dataclasses.replace(batcher, pack=pack, identify=functools.partial(_identities, self.tiling))
 
     @functools.cached_property
     def _inspect(self) -> Callable[[ImageReference], tuple[Size, str]]:
@@ -160,6 +149,14 @@ class PromptImages:
                 contents.update(column.tobytes())
             contents.update(repr([example.size, *(image["digest"] for image in example.info["images"])]).encode())
         return files.digest(contents.hexdigest(), self.tiling.image_size, self.tiling.source["resample"])
+
+
+def _identities(tiling: Tiling, example: Example) -> np.ndarray:
+    """The example's ids, with a negative number from its image's hash in the place of each token of an image."""
+    ids, images = example.tokens["input_ids"].astype(np.int64), example.info["images"]
+    counts = [image["tiles"] * tiling.tokens_per_tile for image in images]
+    ids[ids == tiling.image_token_id] = np.repeat([-1 - int(image["digest"][:15], 16) for image in images], counts)
+    return ids
 
 
 def _with_image_column(record: Record, read_row: ReadRow) -> Record:

@@ -1,8 +1,6 @@
 """The last part of a token pipeline: from the examples of one update to its batch."""
 
 import dataclasses
-import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
@@ -29,7 +27,7 @@ def _input_ids(example: Example) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Batcher:
-    """Packs up to `packer.batch_size` examples into a batch.
+    """Packs the examples of an update into a batch.
 
     Batches have the same shapes, except that one with unusually many sequences gets twice the room for them.
 
@@ -88,22 +86,24 @@ class Batcher:
         """
         if not trees.is_causal(self.like):
             return self
-        shards = min(self.packer.shards, packing.TRIAL_SHARDS)
-        examples = _sample(updates, share=shards / self.packer.shards)
-        pieces = [_pieces_of(update) for update in examples]
-        most_pieces = max(len(split) / len(whole) for split, whole in zip(pieces, examples, strict=True))
+        numbers = np.unique(np.linspace(0, len(updates) - 1, packing.trial_updates(len(updates[0]))).astype(int))
+        examples = [list(updates[number]) for number in numbers]
         batcher = self.with_sharing(sharing)
-        forests = tuple(map(batcher._forest, pieces)) if batcher._makes_trees else ()
-        tokens = sum(sum(forest.sizes) for forest in forests)
-        if sum(forest.size for forest in forests) < (1 - _LEAST_SHARE_FOR_TREES) * tokens:
-            packer = trees.fit(self.packer, forests, spare_tokens)
-            plans = [trees.plan(dataclasses.replace(packer, shards=shards), forest) for forest in forests]
-            return dataclasses.replace(batcher, packer=packer.with_shapes_for(plans, most_pieces))
-        if most_pieces == 1:
+        forests = [batcher._forest(_pieces_of(update)) for update in examples]
+        most_pieces = max(len(forest.items) / len(update) for forest, update in zip(forests, examples, strict=True))
+        shared_share = 1 - sum(forest.size for forest in forests) / sum(sum(forest.sizes) for forest in forests)
+        # A trial plans for a few devices, each time with a stretch of the tree such as they would get.
+        trial = dataclasses.replace(self.packer, shards=min(self.packer.shards, packing.TRIAL_SHARDS))
+        stretches = tuple(each for forest in forests for each in forest.stretches(trial.shards / self.packer.shards))
+        if batcher._makes_trees and shared_share > _LEAST_SHARE_FOR_TREES:
+            trial = trees.fit(trial, stretches, spare_tokens)
+            plans = [trees.plan(trial, forest) for forest in stretches]
+        elif most_pieces > 1:
+            batcher, plans = self, [trial.plan(forest.sizes) for forest in stretches]
+        else:
             return self
-        trial = dataclasses.replace(self.packer, shards=shards)
-        plans = [trial.plan([piece.size for piece in update]) for update in pieces]
-        return dataclasses.replace(self, packer=self.packer.with_shapes_for(plans, most_pieces))
+        packer = dataclasses.replace(trial.with_shapes_for(plans, most_pieces), shards=self.packer.shards)
+        return dataclasses.replace(batcher, packer=packer)
 
     @property
     def _makes_trees(self) -> bool:
@@ -133,10 +133,3 @@ class Batcher:
 
 def _pieces_of(examples: Sequence[Example]) -> list[Example]:
     return [piece for example in examples for piece in example.pieces()]
-
-
-def _sample(updates: Sequence[Sequence[Example]], share: float) -> list[list[Example]]:
-    """Takes a `share` of each of some evenly spaced updates."""
-    count = packing.trial_updates(math.ceil(share * len(updates[0])))
-    chosen = (updates[number] for number in np.unique(np.linspace(0, len(updates) - 1, count).astype(int)))
-    return [list(itertools.islice(update, math.ceil(share * len(update)))) for update in chosen]

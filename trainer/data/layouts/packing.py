@@ -37,7 +37,9 @@ class Packer:
     """A row wider than this is opened only for an example that needs it."""
     shards: int
     batch_size: int
+    """The most sequences that a batch has room for."""
     smallest: int
+    """A row has a slot for every so many tokens."""
     largest: int
     overhead: int = 48
     """Every microbatch reads all the weights and adds to all the gradients, which takes as long as these tokens."""

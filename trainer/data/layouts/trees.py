@@ -8,6 +8,7 @@ neighbor, and the tree is each example less what it shares with the one before.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
@@ -67,6 +68,11 @@ class Forest:
             sizes=tuple(self.sizes[place] for place in places),
             shared=(0, *shared) if places else (),
         )
+
+    def stretches(self, share: float) -> list["Forest"]:
+        """Cuts the order into forests that each have about this share of the examples. A short rest is left out."""
+        count = math.ceil(share * len(self.items))
+        return [self.part(range(start, start + count)) for start in range(0, len(self.items) - count + 1, count)]
 
     def larger_branches_last(self) -> "Forest":
         """The same forest, in an order that leaves few forks open at a time. `ancestry.most_open` relies on it."""
@@ -136,8 +142,10 @@ def plan(packer: Packer, forest: Forest) -> Plan:
     beyond_trunk = dataclasses.replace(
         packer, widths=widths, limit=packer.limit - trunk, overhead=packer.overhead + trunk, smallest=1
     )
+    widest = max(packer.limit, next(width for width in packer.widths if width >= max(forest.sizes)))
+    rooms = [room for room in widths if trunk + room <= widest]
     plans = []
-    for bundles in dict.fromkeys(tuple(_bundles(forest, trunk, room)) for room in widths):
+    for bundles in dict.fromkeys(tuple(_bundles(forest, trunk, room)) for room in rooms):
         places, sizes = zip(*bundles, strict=True)
         microbatches = []
         for width, rows in beyond_trunk.plan(sizes):
@@ -163,11 +171,11 @@ def _bundles(forest: Forest, trunk: int, room: int) -> Iterator[tuple[range, int
 
 @functools.lru_cache(maxsize=16)  # A launch asks several times for the same data.
 def fit(packer: Packer, updates: tuple[Forest, ...], spare_tokens: int) -> Packer:
-    """Chooses the widths again, for sample updates of a few devices. The result depends on the arguments only.
+    """Chooses the widths again, for these sample updates. The result depends on the arguments only.
 
     A row gets up to `spare_tokens` more than the packer would give it, if that saves much repetition.
     """
-    shards = min(packer.shards, packing.TRIAL_SHARDS)
+    shards = packer.shards
     # A device's share of an update, with a path of the usual length.
     needs = [(forest.size + (shards - 1) * float(np.median(forest.shared))) / shards for forest in updates]
 
@@ -175,7 +183,7 @@ def fit(packer: Packer, updates: tuple[Forest, ...], spare_tokens: int) -> Packe
         return sum(trial.cost(plan(trial, forest)) for forest in updates)
 
     def best_within(limit: int) -> Packer:
-        trial = dataclasses.replace(packer, limit=limit, shards=shards)
+        trial = dataclasses.replace(packer, limit=limit)
         return packing.with_best_widths(trial, cost, max(needs), also=np.percentile(needs, [25, 50, 75, 90]))
 
     best = best_within(packer.limit)
@@ -183,7 +191,7 @@ def fit(packer: Packer, updates: tuple[Forest, ...], spare_tokens: int) -> Packe
         wider = best_within(max(packer.limit, packer.round_up(packer.largest)) + spare_tokens)
         if cost(wider) < (1 - _LEAST_SAVING_FOR_A_WIDER_ROW) * cost(best):
             best = wider
-    return dataclasses.replace(best, shards=packer.shards)
+    return best
 
 
 # Laying out one row.
@@ -197,19 +205,19 @@ def row(update: Sequence[Example], forest: Forest) -> list[Example]:
     forest = forest.larger_branches_last()
     examples, shared = [update[item] for item in forest.items], forest.shared
     lookbacks = _lookbacks(examples, shared)
-    # For each token that the next example shares: how many later tokens descend from it, and how many later examples.
-    below = np.zeros((2, 0), np.int32)
+    # For each token that the next example shares: how many later tokens and how many later examples descend from it.
+    later_tokens = later_examples = np.zeros(0, np.int32)
     trimmed = []
     for example, start, lookback in zip(examples[::-1], shared[::-1], lookbacks[::-1], strict=True):
-        counts = np.zeros((2, start + len(lookback)), np.int32)
-        counts[:, : below.shape[1]] = below
-        counts[1] += 1
-        counts[0, :start] += len(lookback)
-        below, (reach, uses) = counts[:, :start], counts[:, start:]
-        tokens = {name: column[start:] for name, column in example.tokens.items()}
-        trimmed.append(
-            dataclasses.replace(example, tokens=tokens | {"lookback": lookback, "reach": reach, "uses": uses})
-        )
+        size = start + len(lookback)
+        reach, uses = np.zeros(size, np.int32), np.ones(size, np.int32)
+        reach[: len(later_tokens)] += later_tokens
+        uses[: len(later_examples)] += later_examples
+        later_tokens, later_examples = reach[:start] + len(lookback), uses[:start]
+        tokens = {
+            name: column[start:] for name, column in (dict(example.tokens) | {"reach": reach, "uses": uses}).items()
+        }
+        trimmed.append(dataclasses.replace(example, tokens=tokens | {"lookback": lookback}))
     return trimmed[::-1]
 
 

@@ -188,7 +188,9 @@ class ChatPipeline(TokenPipeline):
     def _forms(self) -> set[str]:
         """The forms in which the rows are trained: "plain", "chat" or both."""
         found: set[str] = set()
-        for source in self.sources() if self.path is not None or self.source is not None else ():
+        if self.path is None and self.source is None:
+            return found
+        for source in self.sources():
             first = itertools.islice(source.records(), _ROWS_LOOKED_AT)
             forms = set(filter(None, (_form_of(self, record) for record in first)))
             if "plain" in forms and self.loaded_tokenizer.has_chat_template:

@@ -22,7 +22,7 @@ from trainer.tokens.layout import sequence_layout
 
 LABEL_COLUMNS = ("label", "kto_tag")
 """Where a row says whether its answer is desirable."""
-_HANDLING_EXAMPLES = ("tokenize", "encode", "encoder", "load", "learn_from", "prepare", "collator")
+_HANDLING_EXAMPLES = ("tokenize", "encode", "encoder", "load", "learn_from", "prepare", "collator", "batcher", "feed")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,9 +94,9 @@ class SFT(ChatPipeline):
 
     @property
     def _joins_turns(self) -> bool:
-        """The examples of a user's own `tokenize` need not be turns, and a user's code expects single sequences."""
-        has_own_examples = not all(is_ours(getattr(type(self), name)) for name in _HANDLING_EXAMPLES)
-        return not (self.turns_as_examples or self.keeps_prompts or has_own_examples)
+        """A user's code expects single sequences, and a model column has one value for each example."""
+        has_users_code = not all(is_ours(getattr(type(self), name)) for name in _HANDLING_EXAMPLES)
+        return not (self.turns_as_examples or self.keeps_prompts or self.model_columns or has_users_code)
 
     def _encoder_key(self) -> object:
         return super()._encoder_key(), self._joins_turns
