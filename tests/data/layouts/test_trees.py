@@ -140,8 +140,8 @@ def test_a_row_beyond_the_limit_is_opened_only_for_an_example_that_needs_it():
 
 
 def test_many_devices_share_what_a_few_examples_would_not():
-    documents = np.random.default_rng(0).integers(0, 9999, (400, 60)).tolist()
-    examples = numbered(pair_layout(documents[n % 400], [1], [2]) for n in range(1024))
+    documents = np.random.default_rng(0).integers(0, 9999, (512, 60)).tolist()
+    examples = numbered(pair_layout(documents[n % 512], [1], [2]) for n in range(1024))
     batcher = dataclasses.replace(tree_batcher(examples, (256,), shards=256), sharing=Sharing())
     assert batcher.suited_to([examples], Sharing(None))(examples).positions < 0.6 * 1024 * 62
 
