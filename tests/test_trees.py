@@ -130,10 +130,13 @@ RUNS = {
         losses.CausalLM(),
     ),
 }
+QUICKEST = ("sft with experts", "rewards")  # Each run is compiled twice, so `make integration` has the others.
 
 
 @pytest.mark.end_to_end
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICKEST else pytest.mark.integration) for name in RUNS]
+)
 def test_trees_change_the_work_and_not_the_numbers(name, tiny_model, tmp_path):
     assert_only_the_work_changes(RUNS[name](tiny_model, tmp_path))
 

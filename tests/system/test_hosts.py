@@ -8,7 +8,7 @@ from tests.toy import ROOT, as_flags, assert_close, logged, read_until, saved_st
 from tests.two_hosts import finish, two_processes
 from trainer.system.hosts import SECONDS_TO_NOTICE_A_DEATH
 
-pytestmark = pytest.mark.end_to_end
+pytestmark = [pytest.mark.end_to_end, pytest.mark.integration]
 ENDLESS = [f"--cfg={ROOT / 'tests/toy_config.py'}", "--cfg.num_train_steps=10000000"]
 
 
