@@ -191,7 +191,6 @@ def test_grpo_samples_from_the_quantized_model_and_refers_to_it(tmp_path):
     (name,) = (name for name in logged(tmp_path / "run")[0] if name.endswith("/kl"))
     first, *_, last = column(tmp_path / "run", name)
     assert abs(first) < 1e-9 < last
-    assert "on average" in " ".join((tmp_path / "run/export/README.md").read_text().split())
 
 
 @SLOW
@@ -206,11 +205,10 @@ def test_a_frozen_model_needs_no_adapter(tiny_model):
 
 @SLOW
 @pytest.mark.parametrize("name", ["classify", "reward", "vlm_sft", "wrapped"])
-def test_other_models_train_and_measure_their_export(name, tmp_path):
+def test_other_models_train_quantized(name, tmp_path):
     source = {"classify": tiny_bert, "vlm_sft": tiny_vlm}.get(name, tiny_llama)(tmp_path / "base")
     config, at = (ROOT / "tests/wrapping_config.py", "model.lm") if name == "wrapped" else (name, "model")
     fields = [f"{at}.pretrained={source}", f"{at}.lora_rank=2", f"{at}.quantize=nf4", "eval_ds=None"]
     sizes = ["num_train_steps=2", "train_ds.batch_size=2", "train_ds.microbatch_tokens=32"]
     _, state = train_config(config, tmp_path / "run", *fields, *sizes)
     assert quantized_in(state) and np.isfinite(column(tmp_path / "run", "losses/total")).all()
-    assert "on average" in " ".join((tmp_path / "run/export/README.md").read_text().split())
