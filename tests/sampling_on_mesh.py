@@ -16,13 +16,14 @@ WIDTH = 256
 
 
 def sample_on_a_mesh():
-    found, decode, calls = {}, Program.decode, []
+    found, run, calls = {}, Program.run, []
 
-    def recording_decode(self, *inputs):
-        calls.append(decode.lower(self, *inputs) if not calls else None)
-        caches = [inputs[1][""].keys, inputs[2][""].keys]
-        found["cache_shares"] = [cache.addressable_shards[0].data.size / cache.size for cache in caches]
-        return decode(self, *inputs)
+    def recording(self, method, *inputs):
+        if method is Program.decode and not calls:
+            calls.append(self.jitted(method).lower(self, *inputs))
+            caches = [inputs[1][""].keys, inputs[2][""].keys]
+            found["cache_shares"] = [cache.addressable_shards[0].data.size / cache.size for cache in caches]
+        return run(self, method, *inputs)
 
     with tempfile.TemporaryDirectory() as folder:
         model = trainer.models.Decoder(
@@ -34,7 +35,7 @@ def sample_on_a_mesh():
         sampler = model.sampler(temperature=2.0, top_k=50, max_new_tokens=6, end_ids=range(60), batch_size=4)
         found["alone"] = [each.ids for each in sampler(params, prompts, n=2)]
         params = jax.device_put(params, trainer.ShardingStrategy(fsdp=2, tp=2, model=model).of_state(params))
-        with mock.patch.object(Program, "decode", recording_decode):
+        with mock.patch.object(Program, "run", recording):
             found["on_mesh"] = [each.ids for each in sampler(params, prompts, n=2)]
     operations = program.walk(program.read(calls[0].compile().as_text()))
     found["largest_collective"] = max(each.whole_bytes for operation, _ in operations for each in operation.collectives)

@@ -56,20 +56,19 @@ def test_a_sample_does_not_depend_on_the_batch(params, completions):
 
 
 def test_prompts_are_computed_once_slots_are_refilled_and_nothing_is_compiled_again(params, completions, monkeypatch):
-    prefill, decode, prompt_tokens, steps = Program.prefill, Program.decode, [], []
+    run, prompt_tokens, steps = Program.run, [], []
 
-    def counting_prefill(program, params, cache, batch):
-        prompt_tokens.append((batch["segment_ids"] > 0).sum())
-        return prefill(program, params, cache, batch)
+    def counting(program, method, *arguments):
+        result = run(program, method, *arguments)
+        if method is Program.prefill:
+            prompt_tokens.append((arguments[2]["segment_ids"] > 0).sum())
+        elif method is Program.decode:
+            cache, slots = arguments[2:4]
+            steps.append((result[1].count - slots.count).max())
+            assert cache[""].keys.is_deleted()
+        return result
 
-    def counting_decode(program, params, prompts, cache, slots, *others):
-        new_cache, new_slots = decode(program, params, prompts, cache, slots, *others)
-        steps.append((new_slots.count - slots.count).max())
-        assert cache[""].keys.is_deleted()
-        return new_cache, new_slots
-
-    monkeypatch.setattr(Program, "prefill", counting_prefill)
-    monkeypatch.setattr(Program, "decode", counting_decode)
+    monkeypatch.setattr(Program, "run", counting)
     monkeypatch.setattr(Program, "_logits", None)  # Tracing the model again would fail.
     prompts = [prompt[::-1][:50] for prompt in PROMPTS[:6]]
     others = SAMPLER(jax.tree.map(np.negative, params), prompts, n=3, seed=6)

@@ -33,22 +33,3 @@ class TokenPrompt(Sequence[int]):
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.ids)
-
-
-def image_columns(placed: Sequence[tuple[TokenPrompt, int, int]], rows: int, width: int) -> dict[str, np.ndarray]:
-    """The `tiles` and `feature_ids` of packed prompts, each given with its row and its first place, in order.
-
-    A prompt's last token is not in the batch. If no prompt has an image, there are no such columns.
-    """
-    tiles, used = None, [0] * rows
-    is_image = np.zeros((rows, width), bool)
-    for prompt, row, start in placed:
-        if prompt.tiles is None or prompt.is_image is None:
-            continue
-        if tiles is None:
-            most_in_a_row = width * len(prompt.tiles) // prompt.is_image.sum()
-            tiles = np.zeros((rows, most_in_a_row, *prompt.tiles.shape[1:]), np.uint8)
-        tiles[row, used[row] : used[row] + len(prompt.tiles)] = prompt.tiles
-        is_image[row, start : start + len(prompt) - 1] = prompt.is_image[:-1]
-        used[row] += len(prompt.tiles)
-    return {} if tiles is None else {"tiles": tiles, "feature_ids": is_image.cumsum(1, np.int32) * is_image}

@@ -1,31 +1,31 @@
-"""Sampling from a decoder. The host keeps a fixed number of slots busy, and `slots.py` has what runs on the devices."""
+"""Sampling from a decoder. `scheduler.py` keeps a fixed number of slots busy, and `slots.py` runs on the devices."""
 
 import bisect
-import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, TrainingError, check_at_least_one
-from trainer.sampling.prompt import TokenPrompt, image_columns
+from trainer.sampling.prompt import TokenPrompt
+from trainer.sampling.scheduler import Job, Scheduler
 from trainer.sampling.settings import SamplingSettings, settings_of
-from trainer.sampling.slots import EMPTY, NOT_FINITE, CausalModel, Program, Slots, row_axes
+from trainer.sampling.slots import NOT_FINITE, CausalModel, Program, power_of_two, row_shards
+from trainer.system import devices
 
 __all__ = ["Completion", "Sampler", "generate"]
 
 Prompts = Sequence[Sequence[int]]
 """Each is a list of token ids, or a `TokenPrompt`."""
 
-_SLOTS_ON_A_DEVICE = 32
+_MOST_MEMORY_FOR_CACHES = 0.25  # The train state takes up to 0.6, and the weights' narrow copy the most of the rest.
 _LEAST_PROMPT_WIDTH = 32
-_PROMPT_TOKENS_PER_SLOT = 8  # Prompts are computed in rows of at least this many tokens for each slot of a device.
 _STEPS_BETWEEN_CHECKS = 8  # The host then looks for stop strings, and can be interrupted.
 
 
@@ -53,29 +53,44 @@ class Completion:
         text: Their text, up to the end token or the stop string and without special tokens. It is empty if there is no
             tokenizer.
         ended: True if an end token or a stop string came, and False if the completion was cut at `max_new_tokens`.
+        log_probs: Each token's log-probability at the sampler's temperature, or at 1 if that is 0, before any filter.
     """
 
     ids: list[int]
     text: str
     ended: bool
+    log_probs: list[float] = dataclasses.field(default_factory=list, compare=False)
+
+
+class Partner(Protocol):
+    """The other side of conversations with the model. Each is known by the index of its job."""
+
+    max_turn_tokens: int | None
+
+    def hear(self, job: int, turn: Completion) -> bool:
+        """Takes a turn of the model's, and returns whether a reply may follow. It must not wait for that reply."""
+
+    def replies(self, jobs: Sequence[int]) -> Sequence[Sequence[int]]:
+        """Waits for the tokens that follow these jobs' latest turns. They must leave room; with none, a job is over."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampler(SamplingSettings):
     """Samples completions from a `Decoder`, for any number of prompts.
 
-    A prompt is computed once, and its completions share its cache. A finished completion makes room for the next.
-    The compiled programs are reused for other weights, seeds and prompts, as long as the number of prompts and the
-    longest one's length stay within the same powers of two. `Decoder.sampler` makes a sampler that knows the model's
-    end tokens.
+    A prompt is computed once, and its completions share its cache. Prompts that start together compute what they have
+    in common once. A finished completion makes room for the next. The shapes follow the number of prompts and their
+    lengths in coarse steps, so the compiled programs are mostly reused. `Decoder.sampler` makes a sampler that knows
+    the model's end tokens.
 
     Attributes:
         model: The decoder.
         tokenizer: Gives each completion its text. Stop strings need it.
         end_ids: The tokens that end a completion.
         batch_size: The most completions in progress at once, over all devices. It changes only speed and memory.
-            By default it is 32 for each device, or for each group of devices along `tp`.
+            By default it is 32 on a CPU and 256 for each accelerator, or as many as fit in a quarter of the memory.
         precision: The floating-point type to compute in. By default it is the widest among the weights.
+        compiler_options: XLA's options for the sampler's programs.
 
     Example:
         >>> model = trainer.models.Decoder(vocab_size=16, width=8, depth=1, heads=2)
@@ -91,6 +106,7 @@ class Sampler(SamplingSettings):
     max_new_tokens: int = 64
     batch_size: int | None = None
     precision: str | None = None
+    compiler_options: Mapping[str, object] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,19 +147,51 @@ class Sampler(SamplingSettings):
         numbers = range(len(prompts)) if numbers is None else numbers
         if len(numbers) != len(prompts):
             raise ConfigError(f"numbers must hold a number for each of the {len(prompts)} prompts.")
+        return self.run_jobs(params, prompts, Job.groups(numbers, n), seed=seed, on_progress=on_progress)
+
+    def run_jobs(
+        self,
+        params: Tree,
+        prompts: Prompts,
+        jobs: Sequence[Job],
+        *,
+        seed: int,
+        partner: Partner | None = None,
+        on_progress: Callable[[int], object] = lambda done: None,
+    ) -> list[Completion]:
+        """Samples each job's turns, and returns its last. This is the general form of a call, which `Rollouts` uses.
+
+        A job keeps its slot and its cache while it waits for a reply. Replies are collected when no slot can go on
+        without one, so the schedule doesn't depend on how long they take.
+
+        Args:
+            params: As in a call.
+            prompts: As in a call.
+            jobs: What to sample, in the order of the prompts.
+            seed: As in a call.
+            partner: Answers the turns. Without one, each job has one turn.
+            on_progress: As in a call.
+        """
         self.check(prompts)
         params = jax.tree.map(jnp.asarray, params)
-        scheduler = _Scheduler(self._program(params, prompts, n), params, prompts, n, seed, numbers)
-        finished: dict[int, Completion] = {}
-        while len(finished) < n * len(prompts):
+        program, turn_tokens = self.program(params, prompts, jobs), partner.max_turn_tokens if partner else None
+        scheduler = Scheduler(program, params, prompts, jobs, seed, turn_tokens)
+        # A recurrent layer can't take back the tokens after a stop string, so a turn with a sequel must have none.
+        steps = 1 if partner and self._stop_strings else _STEPS_BETWEEN_CHECKS
+        turns: dict[int, Completion] = {}
+        while scheduler.finished < len(jobs):
             scheduler.refill()
-            scheduler.advance()
-            for slot, job in list(scheduler.jobs.items()):
-                if completion := self._completion(scheduler.new_tokens(slot)):
-                    finished[n * job.prompt + job.index] = completion
-                    scheduler.release(slot)
-            on_progress(len(finished))
-        return [finished[index] for index in sorted(finished)]
+            if not scheduler.speaking:
+                assert partner is not None
+                scheduler.resume(partner.replies(list(scheduler.listening.values())))
+                continue
+            scheduler.advance(steps)
+            for slot, job in list(scheduler.speaking.items()):
+                if turn := self._completion(*scheduler.turn(slot)):
+                    turns[job] = turn
+                    scheduler.end_turn(slot, awaits_reply=partner is not None and partner.hear(job, turn))
+            on_progress(scheduler.finished)
+        return [turns[job] for job in range(len(jobs))]
 
     def check(self, prompts: Prompts) -> None:
         """Raises if a prompt is empty, holds an unknown token, or leaves the model too few positions.
@@ -177,7 +225,48 @@ class Sampler(SamplingSettings):
         text = self.text(ids, skip_special_tokens=skip_special_tokens)
         return min((text.partition(string)[0] for string in self._stop_strings), key=len, default=text)
 
-    def _completion(self, ids: list[int]) -> Completion | None:
+    def program(self, params: Tree, prompts: Prompts, jobs: Sequence[Job]) -> Program:
+        """Chooses the shapes. They are powers of two where they follow the prompts, so few are ever compiled.
+
+        Args:
+            params: The weights, or their shapes and shardings.
+            prompts: The token ids of each prompt.
+            jobs: What is to be sampled from them.
+        """
+        mesh, dtype = _mesh_of(params), self.precision or _widest_float(params)
+        shards, prompt_count = row_shards(mesh), power_of_two(len(prompts))
+        width = power_of_two(max(_LEAST_PROMPT_WIDTH, *map(len, prompts)))
+        largest_group = 1 + max(job.index_in_group for job in jobs)
+        # Groups are split if an environment starts their episodes differently.
+        group = largest_group if len(jobs) == largest_group * len(prompts) else 1
+
+        def prompt_rows(slots: int) -> int:
+            # A group's slowest completions keep their prompt's row while the next groups start, so rows are doubled.
+            return min(slots, prompt_count, 2 * math.ceil(slots / group))
+
+        def fits(slots: int) -> bool:
+            needed = slots * _row_bytes(self.model, self.max_new_tokens, dtype)
+            needed += prompt_rows(slots) * _row_bytes(self.model, width, dtype)
+            return needed <= _MOST_MEMORY_FOR_CACHES * devices.current().memory_bytes * (mesh.size if mesh else 1)
+
+        enough = largest_group * power_of_two(math.ceil(len(jobs) / largest_group))
+        slots = min(self.batch_size or devices.current().most_slots * shards, enough)
+        while self.batch_size is None and slots > shards and not fits(slots):
+            slots = power_of_two(slots) // 2
+        return Program(
+            model=self.model,
+            settings=dataclasses.replace(SamplingSettings(**settings_of(self)), stop=()),  # The host looks for those.
+            end_ids=tuple(map(int, self.end_ids)),
+            dtype=dtype,
+            mesh=mesh,
+            slots=_round_up(slots, shards),
+            group_size=min(largest_group, _round_up(slots, shards)),
+            prompt_rows=_round_up(prompt_rows(slots), shards),
+            prompt_width=width,
+            compiler_options=tuple(self.compiler_options.items()),
+        )
+
+    def _completion(self, ids: list[int], log_probs: list[float], is_full: bool) -> Completion | None:
         """The completion, if these tokens finish it."""
 
         def has_stopped(count: int) -> bool:
@@ -185,32 +274,12 @@ class Sampler(SamplingSettings):
             return any(string in text for string in self._stop_strings)
 
         if self._stop_strings and has_stopped(len(ids)):
-            ids = ids[: bisect.bisect_left(range(len(ids)), True, key=has_stopped)]
-            return Completion(ids, self.answer_text(ids), True)
+            count = bisect.bisect_left(range(len(ids)), True, key=has_stopped)
+            return Completion(ids[:count], self.answer_text(ids[:count]), True, log_probs[:count])
         if ids[-1] == NOT_FINITE:
             raise TrainingError("Can't sample: the model's logits are not finite. If it is in float16, try bfloat16.")
         ended = ids[-1] in self.end_ids
-        return Completion(ids, self.answer_text(ids), ended) if ended or len(ids) == self.max_new_tokens else None
-
-    def _program(self, params: Tree, prompts: Prompts, n: int) -> Program:
-        """Chooses the shapes. They are powers of two where they follow the prompts, so few are ever compiled."""
-        mesh = _mesh_of(params)
-        shards, prompt_count = _shards(mesh), _power_of_two(len(prompts))
-        slots = min(self.batch_size or _SLOTS_ON_A_DEVICE * shards, n * prompt_count)
-        # The slowest completions of a group keep their prompt's row while the next groups start, so rows are doubled.
-        prompt_rows = min(slots, prompt_count, 2 * math.ceil(slots / n))
-        slots, prompt_rows = _round_up(slots, shards), _round_up(prompt_rows, shards)
-        return Program(
-            model=self.model,
-            settings=dataclasses.replace(SamplingSettings(**settings_of(self)), stop=()),  # The host looks for those.
-            end_ids=tuple(map(int, self.end_ids)),
-            dtype=self.precision or _widest_float(params),
-            mesh=mesh,
-            slots=slots,
-            group_size=min(n, slots),
-            prompt_rows=prompt_rows,
-            prompt_width=_power_of_two(max(_LEAST_PROMPT_WIDTH, *map(len, prompts))),
-        )
+        return Completion(ids, self.answer_text(ids), ended, log_probs) if ended or is_full else None
 
 
 def generate(
@@ -244,107 +313,10 @@ def generate(
     return [completion.ids for completion in sampler(params, prompts, seed=seed)]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Job:
-    """One completion to write: its prompt's index, its index in the group, and the prompt's row in the cache."""
-
-    prompt: int
-    index: int
-    row: int
-
-
-class _Scheduler:
-    """The state of one call. It follows from the arguments and the tokens alone, so all hosts make the same choices."""
-
-    def __init__(
-        self, program: Program, params: Tree, prompts: Prompts, n: int, seed: int, numbers: Sequence[int]
-    ) -> None:
-        self._program, self._params = program, params
-        self._prompts = list(map(TokenPrompt.of, prompts))
-        self._n, self._numbers = n, numbers
-        self._key = jax.random.key(seed)
-        self._prompt_cache, self._cache = program.empty_caches()
-        self._unread = collections.deque(range(len(prompts)))
-        self._waiting: collections.deque[_Job] = collections.deque()
-        self.jobs: dict[int, _Job] = {}
-        size = program.slots
-        self._slots = Slots(
-            tokens=np.full((size, 1 + program.settings.max_new_tokens), EMPTY, np.int32),
-            count=np.zeros(size, np.int32),
-            running=np.zeros(size, bool),
-            prompt_row=np.zeros(size, np.int32),
-            prompt_length=np.zeros(size, np.int32),
-            identity=np.zeros((size, 2), np.uint32),
-        )
-        # Computing prompts holds up every slot, so it waits until it can fill this many.
-        self._least_refill = math.ceil(size / 4)
-
-    def refill(self) -> None:
-        """Starts a completion in each free slot, and first computes more prompts if that is worth it."""
-        free = [slot for slot in range(self._program.slots) if slot not in self.jobs]
-        if len(free) >= self._least_refill:
-            while self._unread and len(self._waiting) < len(free) and (rows := self._free_rows()):
-                self._prefill(rows)
-        for slot in free[: len(self._waiting)]:
-            self._start(slot, self._waiting.popleft())
-
-    def advance(self) -> None:
-        """Adds at least one token to every job, and comes back as soon as a slot can be given to another."""
-        if self._waiting:
-            to_finish = 1
-        elif self._unread:
-            to_finish = self._least_refill
-        else:
-            to_finish = len(self.jobs)
-        until = max(0, len(self.jobs) - to_finish)
-        self._cache, slots = self._program.decode(
-            self._params, self._prompt_cache, self._cache, self._slots, self._key, _STEPS_BETWEEN_CHECKS, until
-        )
-        self._slots = jax.tree.map(np.array, jax.device_get(slots))
-
-    def new_tokens(self, slot: int) -> list[int]:
-        return self._slots.tokens[slot, 1 : 1 + self._slots.count[slot]].tolist()
-
-    def release(self, slot: int) -> None:
-        del self.jobs[slot]
-        self._slots.running[slot] = False
-
-    def _start(self, slot: int, job: _Job) -> None:
-        prompt, slots = self._prompts[job.prompt], self._slots
-        self.jobs[slot] = job
-        slots.tokens[slot, 0] = prompt[-1]
-        slots.count[slot] = 0
-        slots.running[slot] = True
-        slots.prompt_row[slot] = job.row
-        slots.prompt_length[slot] = len(prompt) - 1
-        slots.identity[slot] = int(self._numbers[job.prompt]) % 2**32, job.index
-
-    def _free_rows(self) -> list[int]:
-        in_use = {job.row for job in (*self._waiting, *self.jobs.values())}
-        return [row for row in range(self._program.prompt_rows) if row not in in_use]
-
-    def _prefill(self, free_rows: list[int]) -> None:
-        """Packs the next prompts into one batch and computes them. Their last tokens are left to `decode`."""
-        program, shards = self._program, _shards(self._program.mesh)
-        width = max(program.prompt_width, _PROMPT_TOKENS_PER_SLOT * program.slots // shards)
-        names = ("input_ids", "positions", "segment_ids", "branch_ids")
-        batch = {name: np.zeros((shards, width), np.int32) for name in names}
-        used, placed = np.zeros(shards, int), []
-        for cache_row in free_rows[: len(self._unread)]:
-            number, row = self._unread[0], int(used.argmin())
-            prompt, start = self._prompts[number], int(used[row])
-            end = start + len(prompt) - 1
-            if end > width:
-                break
-            batch["input_ids"][row, start:end] = prompt[:-1]
-            batch["positions"][row, start:end] = range(end - start)
-            batch["segment_ids"][row, start:end] = cache_row + 1
-            used[row] = end
-            placed.append((prompt, row, start))
-            self._unread.popleft()
-            self._waiting.extend(_Job(number, index, cache_row) for index in range(self._n))
-        batch |= image_columns(placed, shards, width)
-        self._prompt_cache = program.prefill(self._params, self._prompt_cache, batch)
+@functools.cache
+def _row_bytes(model: CausalModel, places: int, dtype: str) -> int:
+    cache = jax.eval_shape(lambda: model.empty_cache(1, places, dtype))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
 
 
 def _mesh_of(params: Tree) -> Mesh | None:
@@ -360,13 +332,5 @@ def _widest_float(params: Tree) -> str:
     return jnp.result_type(*(dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating))).name
 
 
-def _shards(mesh: Mesh | None) -> int:
-    return math.prod(mesh.shape[axis] for axis in row_axes(mesh)) if mesh else 1
-
-
 def _round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

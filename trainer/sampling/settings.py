@@ -66,6 +66,12 @@ def draw(settings: SamplingSettings, keys: jax.Array, logits: jax.Array) -> jax.
     return jax.vmap(_categorical)(keys, filtered(settings, logits))
 
 
+def log_probs(settings: SamplingSettings, logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The log-probability of each row's token at the temperature, or at 1 if that is 0, before any filter."""
+    scaled = logits / (settings.temperature or 1)
+    return jnp.take_along_axis(scaled, tokens[:, None], -1)[:, 0] - jax.nn.logsumexp(scaled, -1)
+
+
 def filtered(settings: SamplingSettings, logits: jax.Array) -> jax.Array:
     """The logits over the temperature and less their maximum, with -inf for the tokens that are ruled out.
 

@@ -88,6 +88,12 @@ class Target:
     """The number of positions whose logits are computed at once."""
     few_rows: int = 64
     """Up to so many rows, as in sampling, a float32 product is faster with the weight as its left factor."""
+    most_slots: int = 32
+    """The most completions that each device samples at once."""
+    reply_tokens: int = 128
+    """How many tokens of replies, over all of a device's slots, make a pass that is bound by arithmetic."""
+    loops_wait_for_host: bool = False
+    """Whether each trip of a loop of run-time length is decided by the host, which leaves the device idle."""
     most_kept_bytes: float = 2 * 2**30
     """The limit on the activations kept for the backward pass. A CPU shares its memory with other programs."""
     attention_kernels: tuple[str, ...] = ("blocks",)
@@ -122,6 +128,8 @@ class Target:
             most_row_widths=2,
             score_chunk=1024 if is_large else 512,
             few_rows=0,
+            most_slots=256,
+            reply_tokens=2048,
             most_kept_bytes=math.inf,
             widens_in_memory=False,
             attention_kernels=("plain",),
@@ -144,6 +152,7 @@ class Target:
             )
         target = dataclasses.replace(
             target,
+            loops_wait_for_host=True,
             compiler_options=_GPU_OPTIONS if len(devices) > 1 else (),
             deterministic_options=(("xla_gpu_exclude_nondeterministic_ops", True),),
         )

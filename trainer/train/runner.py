@@ -113,7 +113,10 @@ class StepRunner:
             name = type(self.module).__name__
             raise ConfigError(f"text can be generated only with a language model, and the model is a {name}.")
         precision = resolve_precision(self.trainstep.precision)
-        return make(tokenizer, precision=precision, batch_size=batch_size, **settings_of(settings))
+        options = compiler_options(deterministic=self.trainstep.deterministic)
+        return make(
+            tokenizer, precision=precision, batch_size=batch_size, compiler_options=options, **settings_of(settings)
+        )
 
     def params(self, microbatch: Tree) -> Tree:
         return self._loaded(microbatch).all_params

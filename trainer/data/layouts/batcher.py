@@ -12,9 +12,9 @@ from trainer.data.feed import Batch
 from trainer.data.layouts import packing, trees
 from trainer.data.layouts.packing import Packer
 from trainer.data.layouts.rows import Arrays, Rows
-from trainer.data.layouts.trees import Forest
 from trainer.data.sharing import Sharing
 from trainer.errors import DataError
+from trainer.tokens.forest import Forest
 
 Pack = Callable[[Rows, int, int, Example], Arrays]
 
@@ -110,7 +110,7 @@ class Batcher:
         return self.sharing.obstacle is None
 
     def _forest(self, pieces: Sequence[Example]) -> Forest:
-        return Forest.of(pieces, self.identify, self.sharing.length_switches)
+        return trees.forest_of(pieces, self.identify, self.sharing.length_switches)
 
     def _stacked(self, microbatches: Sequence[tuple[int, Rows]], packer: Packer) -> Microbatches:
         like = self.like.pieces()[0]

@@ -8,7 +8,6 @@ neighbor, and the tree is each example less what it shares with the one before.
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
@@ -18,6 +17,7 @@ from trainer.data.example import Example
 from trainer.data.layouts import packing
 from trainer.data.layouts.packing import Packer, Plan
 from trainer.tokens.batch import PROMPT
+from trainer.tokens.forest import Forest
 from trainer.tokens.scores import IGNORE_INDEX
 
 Identify = Callable[[Example], np.ndarray]
@@ -33,65 +33,11 @@ def is_causal(example: Example) -> bool:
     return example.tokens.keys() >= _CAUSAL_COLUMNS
 
 
-@dataclasses.dataclass(frozen=True)
-class Forest:
-    """Examples in an order in which they can be laid out depth first.
-
-    Attributes:
-        items: The index of each example in its update.
-        sizes: The number of tokens in each.
-        shared: How many of those each has in common with the one before.
-    """
-
-    items: tuple[int, ...]
-    sizes: tuple[int, ...]
-    shared: tuple[int, ...]
-
-    @classmethod
-    def of(cls, examples: Sequence[Example], identify: Identify, length_switches: Sequence[int] = ()) -> Self:
-        stems = [_Stem.of(example, identify, length_switches) for example in examples]
-        items = sorted(range(len(stems)), key=lambda item: stems[item].key)
-        shared = [0, *(stems[before].in_common(stems[item]) for before, item in itertools.pairwise(items))]
-        return cls(tuple(items), tuple(examples[item].size for item in items), tuple(shared))
-
-    @property
-    def size(self) -> int:
-        """The number of its distinct tokens."""
-        return sum(self.sizes) - sum(self.shared)
-
-    def part(self, places: Sequence[int]) -> "Forest":
-        """The forest of the examples at these places of the order."""
-        places = sorted(places)
-        shared = [int(self._shared[before + 1 : place + 1].min()) for before, place in itertools.pairwise(places)]
-        return Forest(
-            items=tuple(self.items[place] for place in places),
-            sizes=tuple(self.sizes[place] for place in places),
-            shared=(0, *shared) if places else (),
-        )
-
-    def stretches(self, share: float) -> list["Forest"]:
-        """Cuts the order into forests that each have about this share of the examples. A short rest is left out."""
-        count = math.ceil(share * len(self.items))
-        return [self.part(range(start, start + count)) for start in range(0, len(self.items) - count + 1, count)]
-
-    def larger_branches_last(self) -> "Forest":
-        """The same forest, in an order that leaves few forks open at a time. `ancestry.most_open` relies on it."""
-        shared = list(self.shared)
-        # Neighboring subtrees are joined from the deepest fork up. Each is found by its first and by its last place.
-        starting = {place: [place] for place in range(len(shared))}
-        start_of_end = {place: place for place in starting}
-        for place in sorted(range(1, len(shared)), key=lambda place: -self.shared[place]):
-            start = start_of_end.pop(place - 1)
-            first, second = sorted([starting[start], starting.pop(place)], key=len)
-            shared[first[0]], shared[second[0]] = 0, self.shared[place]
-            starting[start] = first + second
-            start_of_end[start + len(starting[start]) - 1] = start
-        order = starting.get(0, [])
-        return Forest(*(tuple(column[place] for place in order) for column in (self.items, self.sizes, shared)))
-
-    @functools.cached_property
-    def _shared(self) -> np.ndarray:
-        return np.array(self.shared)
+def forest_of(examples: Sequence[Example], identify: Identify, length_switches: Sequence[int] = ()) -> Forest:
+    stems = [_Stem.of(example, identify, length_switches) for example in examples]
+    items = sorted(range(len(stems)), key=lambda item: stems[item].key)
+    shared = [0, *(stems[before].in_common(stems[item]) for before, item in itertools.pairwise(items))]
+    return Forest(tuple(items), tuple(examples[item].size for item in items), tuple(shared))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,21 +150,13 @@ def row(update: Sequence[Example], forest: Forest) -> list[Example]:
     """
     forest = forest.larger_branches_last()
     examples, shared = [update[item] for item in forest.items], forest.shared
-    lookbacks = _lookbacks(examples, shared)
-    # For each token that the next example shares: how many later tokens and how many later examples descend from it.
-    later_tokens = later_examples = np.zeros(0, np.int32)
     trimmed = []
-    for example, start, lookback in zip(examples[::-1], shared[::-1], lookbacks[::-1], strict=True):
-        size = start + len(lookback)
-        reach, uses = np.zeros(size, np.int32), np.ones(size, np.int32)
-        reach[: len(later_tokens)] += later_tokens
-        uses[: len(later_examples)] += later_examples
-        later_tokens, later_examples = reach[:start] + len(lookback), uses[:start]
-        tokens = {
-            name: column[start:] for name, column in (dict(example.tokens) | {"reach": reach, "uses": uses}).items()
-        }
-        trimmed.append(dataclasses.replace(example, tokens=tokens | {"lookback": lookback}))
-    return trimmed[::-1]
+    for example, start, links, lookback in zip(
+        examples, shared, forest.descendants(), _lookbacks(examples, shared), strict=True
+    ):
+        tokens = {name: column[start:] for name, column in example.tokens.items()}
+        trimmed.append(dataclasses.replace(example, tokens=tokens | links | {"lookback": lookback}))
+    return trimmed
 
 
 def _lookbacks(examples: Sequence[Example], shared: Sequence[int]) -> list[np.ndarray]:

@@ -1,10 +1,11 @@
-"""The key-value cache of a decoder, and attention from one new token in each row to what the cache holds.
+"""The key-value cache of a decoder, and attention from the next tokens of each row to what the cache holds.
 
 Each kind of layer has its own, and a kind that uses another's keys and values has none. A kind without attention has a
 `State`, with the same methods as a `Cache`.
 
 Shapes: L layers, R rows of S places, P prompts of W places, N rows that share a prompt, K key heads, G query heads for
-each of those, D head size. A `State` has C channels, T taps, and H heads with keys of size K and values of size V.
+each of those, D head size, Q new tokens in a row. A `State` has C channels, T taps, and H heads with keys of size K and
+values of size V.
 """
 
 import dataclasses
@@ -31,12 +32,14 @@ class Cache(NamedTuple):
         values: The same shape.
         prompts: The keys and values of prompts that the rows continue, [L, P, K, W, D], each from place 0.
         readers: [P, N]: the rows that continue each prompt, padded with R.
+        extent: No row has tokens from this place on. It is known when the program is compiled.
     """
 
     keys: jax.Array
     values: jax.Array
     prompts: "Cache | None" = None
     readers: jax.Array | None = None
+    extent: int | None = None
 
     def written(self, new: "Cache", rows: jax.Array, places: jax.Array) -> Self:
         """Stores new tokens [L, A, K, B, D] at `rows` and `places` [A, B]. Indices out of range are left out."""
@@ -47,13 +50,22 @@ class Cache(NamedTuple):
         values = self.values.at[index].set(new.values, mode="drop")
         return self._replace(keys=keys, values=values)
 
+    def copied(self, source: jax.Array, target: jax.Array, count: jax.Array) -> Self:
+        """Gives the row `target` the first `count` tokens of the row `source`."""
+
+        def copy(x: jax.Array) -> jax.Array:
+            is_shared = jnp.arange(x.shape[3])[:, None] < count
+            return x.at[:, target].set(jnp.where(is_shared, x[:, source], x[:, target]))
+
+        return self._replace(keys=copy(self.keys), values=copy(self.values))
+
     def started(self, prompts: "Cache", starts: jax.Array, sources: jax.Array) -> Self:
         """Readies the rows that `starts` [R] marks for new completions. Old keys are never read, so they can stay."""
         return self
 
-    def reading(self, prompts: "Cache | None", readers: jax.Array | None) -> Self:
-        """Returns the cache with these `prompts` and `readers`."""
-        return self._replace(prompts=prompts, readers=readers)
+    def reading(self, prompts: "Cache | None", readers: jax.Array | None, extent: int | None) -> Self:
+        """Returns the cache with these `prompts`, `readers` and `extent`."""
+        return self._replace(prompts=prompts, readers=readers, extent=extent)
 
 
 class State(NamedTuple):
@@ -73,6 +85,10 @@ class State(NamedTuple):
         """The layers return the state of every row, so nothing is left of the old one."""
         return new
 
+    def copied(self, source: jax.Array, target: jax.Array, count: jax.Array) -> Self:
+        """The state at a prompt's end already follows from all its tokens."""
+        return self
+
     def started(self, prompts: Self, starts: jax.Array, sources: jax.Array) -> Self:
         """Gives each row that `starts` a copy of the row `sources` [R] of the prompts, or zeros if there is none."""
 
@@ -82,7 +98,7 @@ class State(NamedTuple):
 
         return jax.tree.map(start, self, prompts)
 
-    def reading(self, prompts: Self | None, readers: jax.Array | None) -> Self:
+    def reading(self, prompts: Self | None, readers: jax.Array | None, extent: int | None) -> Self:
         """A row has all that it needs of its prompt from the start."""
         return self
 
@@ -104,7 +120,7 @@ def empty_cache(architecture: Architecture, rows: int, places: int, dtype: DType
 
 def precision_of(cache: Caches) -> jnp.dtype:
     """The narrowest type in a cache is the one to compute in. A running state may be held in a wider one."""
-    floats = (leaf.dtype for leaf in jax.tree.leaves(cache) if jnp.issubdtype(leaf.dtype, jnp.floating))
+    floats = (dtype for dtype in map(jnp.result_type, jax.tree.leaves(cache)) if jnp.issubdtype(dtype, jnp.floating))
     return min(floats, key=lambda dtype: dtype.itemsize)
 
 
@@ -122,11 +138,8 @@ class CacheView(Generic[Stored]):
     """Like `places`, it says where each of the batch's tokens will go."""
     places: jax.Array
     positions: jax.Array
-
-    @property
-    def is_decoding(self) -> bool:
-        """Whether the batch is the next token of each row. Otherwise it holds prompts, and the cache is not read."""
-        return self.positions.shape[1] == 1
+    continues: bool
+    """Whether each row of the batch goes on from that row of the cache. Otherwise the cache is not read."""
 
     def of_layer(self, layer: jax.Array | int) -> "CacheView[Stored]":
         return dataclasses.replace(self, layer=layer)
@@ -140,12 +153,12 @@ def views_of(caches: Caches, batch: TokenBatch, slot: jax.Array | int | None) ->
     """The view of each kind's first layer. `slot` is as in `DecoderStack`."""
     segments, positions = jnp.asarray(batch["segment_ids"], jnp.int32), jnp.asarray(batch["positions"], jnp.int32)
     if slot is None:
-        rows = jnp.where(segments > 0, segments - 1, jnp.iinfo(jnp.int32).max)  # Padding is left out.
-        places = positions
+        rows, places = segments - 1, positions
     else:
-        rows = jnp.arange(len(segments))[:, None]
-        places = jnp.reshape(slot, (-1, 1)) + jnp.indices(segments.shape)[1]
-    return {kind: CacheView(cache, 0, rows, places, positions) for kind, cache in caches.items()}
+        rows, offsets = jnp.indices(segments.shape)
+        places = jnp.reshape(slot, (-1, 1)) + offsets
+    rows = jnp.where(segments > 0, rows, jnp.iinfo(jnp.int32).max)  # Padding is left out.
+    return {kind: CacheView(cache, 0, rows, places, positions, slot is not None) for kind, cache in caches.items()}
 
 
 class _Softmax(NamedTuple):
@@ -160,25 +173,33 @@ class _Softmax(NamedTuple):
 def attend_to_cache(
     cached: CacheView[Cache], window: jax.Array, query: Heads, new: Cache, sinks: Sinks | None, cap: float | None
 ) -> Heads:
-    """One scaled query in each row, [R, 1, K * G, D], attends to its own token, its row and the row's prompt.
+    """Scaled queries [R, Q, K * G, D] attend to their own tokens, to their row and to the row's prompt.
 
-    `new` holds the token's own key and value [R, K, 1, D], which the cache does not have yet.
+    `new` holds the tokens' own keys and values [R, K, Q, D], which the cache does not have yet.
     """
     cache, layer, place, position = cached.cache, cached.layer, cached.places, cached.positions
     query, new = jax.tree.map(_beside_weights, (query, new))
-    grouped = query.reshape(len(query), 1, new.keys.shape[1], -1, query.shape[-1])
+    grouped = query.reshape(*query.shape[:2], new.keys.shape[1], -1, query.shape[-1])
     peak = capped(product("rnkgd,rknd->rnkg", grouped, new.keys), cap)
-    new_value = jnp.broadcast_to(new.values[:, None], grouped.shape).astype(jnp.float32)
-    state = _Softmax(grouped, peak, jnp.ones_like(peak), new_value)
-    visible = jnp.minimum(position, window - 1)
-    state = _add_keys(state, cache, layer, place - visible, place, cap)
+    own_value = jnp.broadcast_to(new.values.swapaxes(1, 2)[:, :, :, None], grouped.shape).astype(jnp.float32)
+    state = _Softmax(grouped, peak, jnp.ones_like(peak), own_value)
+    visible, start = jnp.minimum(position, window - 1), jnp.broadcast_to(place[:, :1], place.shape)
+    if query.shape[1] > 1:
+        state = _add_keys(
+            state, Cache(new.keys[None], new.values[None]), 0, place - start - visible, place - start, cap
+        )
+    state = _add_keys(state, cache, layer, place - visible, start, cap)
 
-    if cache.prompts is not None:
+    if cache.prompts is not None and (readers := cache.readers) is not None:
         # The queries are moved to their prompt, since they are far smaller than its keys.
-        rows = (state, position - visible, position - place)
-        shared, first, end = jax.tree.map(lambda x: x[:, 0].at[cache.readers].get(mode="fill", fill_value=0), rows)
-        shared = _add_keys(shared, cache.prompts, layer, first, end, cap)
-        state = jax.tree.map(lambda x, y: x[:, 0].at[cache.readers].set(y, mode="drop")[:, None], state, shared)
+        def to_prompt(x: jax.Array) -> jax.Array:
+            return jax.lax.collapse(x.at[readers].get(mode="fill", fill_value=0), 1, 3)
+
+        def to_rows(x: jax.Array, moved: jax.Array) -> jax.Array:
+            return x.at[readers].set(moved.reshape(*readers.shape, *x.shape[1:]), mode="drop")
+
+        shared, first, end = jax.tree.map(to_prompt, (state, position - visible, position - place))
+        state = jax.tree.map(to_rows, state, _add_keys(shared, cache.prompts, layer, first, end, cap))
     total = state.total if sinks is None else state.total + jnp.exp(sinks.reshape(peak.shape[2:]) - state.peak)
     return _beside_weights((state.weighted_values / total[..., None]).reshape(query.shape).astype(query.dtype))
 
@@ -193,9 +214,10 @@ def _beside_weights(x: jax.Array) -> jax.Array:
 def _add_keys(
     state: _Softmax, cache: Cache, layer: jax.Array | int, first: jax.Array, end: jax.Array, cap: float | None
 ) -> _Softmax:
-    """Adds the places from `first` up to `end` [R, N]. It reads them in blocks, and only the blocks that are in use."""
+    """Adds the places from `first` up to `end` [R, N]. Where a loop is cheap, it reads only the blocks in use."""
     _, rows, heads, length, head_size = cache.keys.shape
-    size = min(length, devices.current().row_multiple)
+    length, target = cache.extent or length, devices.current()
+    size = length if target.loops_wait_for_host else min(length, target.row_multiple)
 
     def add_block(block: jax.Array | int, state: _Softmax) -> _Softmax:
         start = jnp.minimum(block * size, length - size)  # The last block may overlap the one before.

@@ -18,14 +18,18 @@ from jax.typing import DTypeLike
 
 from trainer.core import trees
 from trainer.core.quantized import LazyArray, is_lazy, values_of
+from trainer.core.trees import Tree
 from trainer.models.decoder import costs
 from trainer.models.decoder.architecture import Architecture, Mixture
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import Hidden, Linear, activation, parameter
 from trainer.models.layers.weights import Held, Params
 from trainer.system import placement
+from trainer.system.placement import Axes
 
 _TILE_SIZES = (128, 64, 32, 16)
+
+Matrices = Mapping[str, "jax.Array | _InStack"]
 
 
 def feed_forward(arch: Architecture, x: Hidden, residual: Hidden) -> tuple[Hidden, jax.Array | None]:
@@ -126,32 +130,63 @@ class Experts(nn.Module):
     def __call__(self, x: Hidden, choices: jax.Array, shares: jax.Array) -> Hidden:
         """Applies each token's chosen experts [R, W, k] to it, and sums their outputs with these shares [R, W, k]."""
         count, inner, width = self.mixture.count, self.mixture.width, x.shape[-1]
-        whole, tp = PartitionSpec(), placement.dividing(("tp",), inner) or None
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("w1", "w3"), (count, inner, width))
         shapes["w2"] = (count, width, inner)
-        splits = {"w1": PartitionSpec(None, tp), "w3": PartitionSpec(None, tp), "w2": PartitionSpec(None, None, tp)}
         if self.mixture.biased:
             shapes |= dict.fromkeys(("b1", "b3"), (count, inner))
-            splits |= dict.fromkeys(("b1", "b3"), PartitionSpec(None, tp))
-        weights: dict[str, jax.Array | _InStack]
         weights = {name: parameter(self, name, shape).astype(x.dtype) for name, shape in shapes.items()}
-
-        kernel = "loops" if self.is_initializing() else experts_kernel(self.mixture, width, x.dtype)
-        if kernel != "ragged" and not placement.open_axes():  # On a GPU, `ragged` would run every layer's experts.
-            weights |= {name: held for name, held in self.variables["params"].items() if isinstance(held, _InStack)}
-        mlps = functools.partial(self._mlps, kernel)
-        run = placement.per_device(mlps, placement.open_axes(), (whole, whole, splits), PartitionSpec(tp))
-        outputs = checkpoint_name(run(x, choices, weights).sum(0), costs.DOWN)
+        if stacks := {name: held for name, held in self.variables["params"].items() if isinstance(held, _InStack)}:
+            outputs = self._while_sampling(x, choices, weights, stacks)
+        else:
+            kernel = "loops" if self.is_initializing() else experts_kernel(self.mixture, width, x.dtype)
+            outputs = self._on_devices(kernel, x, choices, weights)
+        outputs = checkpoint_name(outputs, costs.DOWN)
         if self.mixture.biased:
             outputs += _rows_of(parameter(self, "b2", (count, width)).astype(x.dtype), choices)
         return (outputs * shares[..., None]).sum(-2).astype(x.dtype)
 
     @nn.nowrap
-    def _mlps(
-        self, kernel: str, x: Hidden, choices: jax.Array, weights: Mapping[str, "jax.Array | _InStack"]
+    def _while_sampling(
+        self, x: Hidden, choices: jax.Array, weights: Matrices, stacks: "dict[str, _InStack]"
+    ) -> Hidden:
+        """The tokens are few. So only their experts are read, and on a mesh the tokens move to the weights."""
+        is_quantized = any(is_lazy(held.stack) for held in stacks.values())
+        if is_quantized and choices.size < self.mixture.count:
+            used, numbers = jnp.unique(choices.ravel(), size=choices.size, return_inverse=True)
+            choices, weights = numbers.reshape(choices.shape), {name: values_of(w)[used] for name, w in weights.items()}
+            weights |= {name: held.of_experts(used).astype(x.dtype) for name, held in stacks.items()}
+        with placement.using(placement.Placement()):  # The compiler can't split a kernel, so we do.
+            rows, features = placement.dividing(("dp",), len(x)), placement.dividing(("fsdp",), x.shape[-1])
+            kernel = experts_kernel(self.mixture, x.shape[-1] // placement.size_of(features), x.dtype)
+            if kernel != "ragged" and not is_quantized:  # On a GPU, `ragged` would run every layer's experts.
+                weights = {**weights, **stacks}
+            return self._on_devices(kernel, x, choices, weights, rows, features)
+
+    @nn.nowrap
+    def _on_devices(
+        self, kernel: str, x: Hidden, choices: jax.Array, weights: Matrices, rows: Axes = (), features: Axes = ()
     ) -> jax.Array:
+        """Returns each chosen expert's output, [R, W, k, D]. Devices split the inner size, `rows` and `features`."""
+        by_inner = placement.dividing(("tp",), self.mixture.width) or None
+        by_row, by_feature = rows or None, features or None
+        splits = dict.fromkeys(("w1", "w3"), (by_inner, by_feature)) | {"w2": (by_feature, by_inner)}
+
+        def spec(name: str, held: "jax.Array | _InStack") -> Tree:
+            split = splits.get(name, (by_inner,))
+            if isinstance(held, _InStack):
+                return held.replace(stack=PartitionSpec(None, None, *split), layer=PartitionSpec())
+            return PartitionSpec(None, *split)
+
+        specs = {name: spec(name, held) for name, held in weights.items()}
+        in_specs = PartitionSpec(by_row, None, by_feature), PartitionSpec(by_row), specs
+        out_spec = PartitionSpec(by_inner, by_row, None, None, by_feature)
+        mlps = functools.partial(self._mlps, kernel, features)
+        return placement.per_device(mlps, placement.open_axes(), in_specs, out_spec)(x, choices, weights).sum(0)
+
+    @nn.nowrap
+    def _mlps(self, kernel: str, features: Axes, x: Hidden, choices: jax.Array, weights: Matrices) -> jax.Array:
         """Returns one device's part of each chosen expert's output, [1, R, W, k, D]."""
-        count = self.mixture.count
+        count = weights["w1"].shape[0]
         # A tile is at most half of an expert's fair share, so that padding adds a quarter on average.
         fitting = (size for size in _TILE_SIZES if size <= choices.size // (2 * count))
         tile = 1 if kernel == "ragged" else next(fitting, _TILE_SIZES[-1])
@@ -164,7 +199,10 @@ class Experts(nn.Module):
             groups = matrices.as_groups(sizes) if isinstance(matrices, _InStack) else (matrices, sizes)
             return choice.grouped_function(kernel)(rows, *groups, tile)
 
-        gate, up = checkpoint_name(project(rows, "w1"), costs.GATE), checkpoint_name(project(rows, "w3"), costs.UP)
+        gate, up = project(rows, "w1"), project(rows, "w3")
+        if features:
+            gate, up = jax.lax.psum((gate, up), features)
+        gate, up = checkpoint_name(gate, costs.GATE), checkpoint_name(up, costs.UP)
         if self.mixture.biased:
             owners = (jnp.arange(most_rows)[:, None] >= sizes.cumsum()).sum(-1)
             gate += _rows_of(values_of(weights["b1"]), owners)
@@ -197,7 +235,7 @@ def _rows_of(biases: jax.Array, experts: jax.Array) -> jax.Array:
 class _InStack(LazyArray):
     """One layer's experts, as the stack [layers, E, ...] of all layers and the layer's number."""
 
-    stack: jax.Array
+    stack: Held
     layer: jax.Array
 
     @property
@@ -209,19 +247,22 @@ class _InStack(LazyArray):
         return self.stack.dtype
 
     def values(self) -> jax.Array:
-        return self.stack[self.layer]
+        return self.of_experts(slice(None))
+
+    def of_experts(self, experts: jax.Array | slice) -> jax.Array:
+        return values_of(jax.tree.map(lambda leaf: leaf[self.layer, experts], self.stack))
 
     def as_groups(self, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the experts of all layers, and the sizes of their groups, which are empty in the other layers."""
         all_sizes = jnp.zeros(self.stack.shape[:2], sizes.dtype).at[self.layer].set(sizes)
-        return self.stack.reshape(-1, *self.shape[1:]), all_sizes.ravel()
+        return values_of(self.stack).reshape(-1, *self.shape[1:]), all_sizes.ravel()
 
 
 def with_experts_in_place(weights: Params, stacks: Params, layer: jax.Array) -> Params:
     """Points a layer's experts to their stacks, for sampling. A slice would copy them all for every token."""
 
-    def replace(path: jax.tree_util.KeyPath, weight: Held, stack: jax.Array) -> Held:
+    def replace(path: jax.tree_util.KeyPath, weight: Held, stack: Held) -> Held:
         is_matrix = trees.matches(trees.path_name(path), ["*experts.w[123]"])
-        return _InStack(stack, layer) if is_matrix and not is_lazy(weight) else weight
+        return _InStack(stack, layer) if is_matrix else weight
 
     return jax.tree.map_with_path(replace, weights, stacks, is_leaf=is_lazy)

@@ -130,9 +130,9 @@ class SelfAttention(nn.Module):
     ) -> tuple[Hidden, Cache | None]:
         """Returns the output, and the layer's keys and values. With `keys_from`, it is given another's instead."""
         arch = self.architecture
-        is_decoding = cached is not None and cached.is_decoding
-        # Splitting into heads can transpose the weight, which is not worth it for one token in each row.
-        projected = self._project(x, None if is_decoding else arch.head_size)
+        continues = cached is not None and cached.continues
+        # Splitting into heads can transpose the weight, which is not worth it for a few tokens in each row.
+        projected = self._project(x, None if continues else arch.head_size)
 
         query = projected["q_proj"]
         if arch.gated_attention:
@@ -147,7 +147,7 @@ class SelfAttention(nn.Module):
             key, value = reused.keys.swapaxes(1, 2), reused.values.swapaxes(1, 2)
         new = Cache(key.swapaxes(1, 2), value.swapaxes(1, 2))
 
-        if cached is not None and is_decoding:
+        if cached is not None and continues:
             attended = attend_to_cache(cached, view.window, query, new, self._sinks(), arch.attention_cap)
         else:
             # Each device keeps its own queries, and gathers the keys and values of the whole row for this layer.

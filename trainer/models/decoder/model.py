@@ -242,8 +242,7 @@ class Decoder(LanguageModel, kw_only=True):
 
     The layers run as one loop, so the compiled program doesn't grow with depth. As in transformers, looking up the
     config's `pad_token_id` gives that embedding no gradient. Experts drop no token: each expert's tokens are padded to
-    whole tiles, which on long rows adds about a quarter to the matrix work. An expert with no token is not run. The
-    sampler reads it all the same if it is quantized, and on several GPUs the sampler runs every expert.
+    whole tiles, which on long rows adds about a quarter to the matrix work. An expert with no token is not run.
 
     Attributes:
         vocab_size: The number of tokens. The default, 384, suits the byte tokenizer.
@@ -307,7 +306,7 @@ class Decoder(LanguageModel, kw_only=True):
         """One step of sampling: stores the tokens in the cache, and computes the logits after the last of them.
 
         Args:
-            batch: Either whole prompts, or the next token of each of the R rows.
+            batch: The next tokens of each of the R rows. Padding leaves the cache as it is.
             cache: The keys and values so far, from `empty_cache`. It sets the precision.
             slot: Where in the cache the first token goes: one number, or one for each row. With None, the prompts are
                 packed, and the one with segment id `i` goes to row `i - 1`.

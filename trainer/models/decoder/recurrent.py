@@ -4,6 +4,7 @@ Both follow a token's ancestors, not its neighbors in the row, and keep a `State
 Shapes: R rows of W tokens, C channels, T taps of the convolution, P rows of the cache.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import flax.linen as nn
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from trainer.core.trees import Tree
 from trainer.models.decoder import costs
 from trainer.models.decoder.architecture import Architecture, DeltaNet, Mixer, ShortConv
 from trainer.models.decoder.cache import CacheView, State
@@ -63,9 +65,9 @@ class CausalConv(nn.Module):
         """Maps [R, W, C] to the same. With a cache, it also returns each of its rows' last inputs, [P, C, T - 1]."""
         weight = parameter(self, "weight", (x.shape[-1], 1, lineage.line.shape[-1]))[:, 0].astype(jnp.float32)
         recent = None
-        if cached is not None and cached.is_decoding:
-            window = jnp.concatenate([cached.cache.recent[cached.layer][:, None], x[..., None]], -1)
-            inputs, recent = list(jnp.unstack(window, axis=-1)), window[:, 0, :, 1:]
+        if cached is not None and cached.continues:
+            windows, recent = _in_turn(_slide, x, cached.cache.recent[cached.layer], lineage.is_real)
+            inputs = list(jnp.unstack(windows, axis=-1))
         else:
             # In float32, since a prompt's last tokens get the sum of a gradient from every completion.
             whole, rows = placement.whole_rows(x, self.sequence_axes).astype(jnp.float32), jnp.arange(len(x))[:, None]
@@ -109,9 +111,9 @@ class GatedDeltaNet(nn.Module):
         assert lineage.links is not None
         if cached is None:
             y, memory = delta_rule.on_devices(inputs, lineage.links, self.sequence_axes), None
-        elif cached.is_decoding:
+        elif cached.continues:
             assert cached.cache.memory is not None
-            y, memory = delta_rule.step(jax.tree.map(lambda x: x[:, 0], inputs), cached.cache.memory[cached.layer])
+            y, memory = _in_turn(delta_rule.step, inputs, cached.cache.memory[cached.layer], lineage.is_real)
         else:
             y, memory = delta_rule.over_rows(inputs, lineage.links, _ends(lineage, cached))
         y = RMSNorm(arch.epsilon, name="norm")(y).reshape(gate.shape) * jax.nn.silu(gate)
@@ -156,6 +158,25 @@ class GatedDeltaNet(nn.Module):
         )
 
 
+def _in_turn(
+    step: Callable[[Tree, jax.Array], tuple[jax.Array, jax.Array]], inputs: Tree, state: jax.Array, is_real: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Takes each row's tokens [R, W, ...] one by one. Returns their outputs, and the state after the last real one."""
+
+    def one_token(state: jax.Array, token: tuple[Tree, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        output, after = step(token[0], state)
+        return jax.vmap(jnp.where)(token[1], after, state), output
+
+    state, outputs = jax.lax.scan(one_token, state, jax.tree.map(lambda x: x.swapaxes(0, 1), (inputs, is_real)))
+    return outputs.swapaxes(0, 1), state
+
+
+def _slide(x: jax.Array, recent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns a token's window [R, C, T], and the part of it that the next token's starts with."""
+    window = jnp.concatenate([recent, x[..., None]], -1)
+    return window, window[..., 1:]
+
+
 def _ends(lineage: Lineage, cached: CacheView[State]) -> tuple[jax.Array, jax.Array]:
     """For each row of the cache, the row and the place in the batch of its prompt's last token, or `NOBODY`."""
     is_real = lineage.is_real
@@ -173,7 +194,7 @@ def _updated(
     if cached is None or recent is None:
         return None
     new = State(recent, memory)
-    if cached.is_decoding:
+    if cached.continues:
         return new
     has_prompt = _ends(lineage, cached)[1] != ancestry.NOBODY
     return jax.tree.map(lambda ours, old: jax.vmap(jnp.where)(has_prompt, ours, old[cached.layer]), new, cached.cache)

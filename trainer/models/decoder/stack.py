@@ -100,9 +100,9 @@ class DecoderStack(nn.Module):
     ) -> StackOutput:
         """Reads the batch's `segment_ids`, `branch_ids`, `positions` and any `reach`, and `input_ids` or `embeddings`.
 
-        With a cache, the tokens are stored in it from `slot` on, which is a number or one for each row. The batch is
-        then either the prompts, or the next token of each row. Only in the second case is the cache read. If `slot`
-        is None, the prompts are packed, and the one with segment id `i` is stored in row `i - 1` of the cache.
+        With a cache, each row of the batch goes on from that row of the cache, and is stored there from `slot` on,
+        which is a number or one for each row. If `slot` is None, the batch holds packed prompts and the cache is not
+        read. The tokens with segment id `i` are then stored in row `i - 1` of the cache.
         """
         arch = self.architecture
         x = self.embed(batch["input_ids"]) if embeddings is None else embeddings
