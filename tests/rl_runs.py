@@ -7,6 +7,7 @@ import optax
 
 import trainer
 from tests.tiny import tiny_llama
+from trainer.rl.episodes import Episode
 
 PROMPTS, GROUP, NEW_TOKENS = 3, 4, 6
 KINDS = ("plain", "flat", "plain", "unscored", "plain", "lone", "plain")
@@ -60,6 +61,10 @@ def make_run(model, workdir, loss=None, data=None, **changes):
         "writers": [],
     }
     return trainer.Trainer(**fields | changes)
+
+
+def one_turn(row, ids, text):
+    return Episode(row, ids, [1] * len(ids), messages=[{"role": "assistant", "content": text}], texts=[text])
 
 
 def rollouts(workdir):

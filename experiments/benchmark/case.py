@@ -10,13 +10,19 @@ import sys
 import tempfile
 import time
 
-from examples import NEW_TOKENS, write_examples
+from examples import AGENT_PROMPTS, EPISODE_TOKENS, NEW_TOKENS, write_examples
 
 HERE = pathlib.Path(__file__).resolve().parent
-RATE = 5e-6
-TASKS = {"dolly": "sft", "banking77": "sft", "gsm8k": "sft", "grpo": "grpo"}  # The other cases are DPO.
-BATCHES = {"banking77": 32, "system": 16}
-MAX_LENGTHS = {"long": 4096, "banking77": 1024, "system": 1024, "gsm8k": 1024}
+RATE, GROUP = 5e-6, 8
+TASKS = {
+    "dolly": "sft",
+    "banking77": "sft",
+    "gsm8k": "sft",
+    "grpo": "grpo",
+    "agent": "grpo",
+}  # The other cases are DPO.
+BATCHES = {"banking77": 32, "system": 16, "agent": AGENT_PROMPTS * GROUP}
+MAX_LENGTHS = {"long": 4096, "banking77": 1024, "system": 1024, "gsm8k": 1024, "agent": 1024}
 # What our launcher gives itself. TRL gets it too, except at its defaults.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # torch.compile then compiles one layer and not all thirty.
@@ -41,8 +47,10 @@ class Case:
 
     def __post_init__(self):
         self.task, self.max_length = TASKS.get(self.name, "dpo"), MAX_LENGTHS.get(self.name, 512)
+        self.method = "agent" if self.name == "agent" else self.task
         self.batch = self.batch or BATCHES.get(self.name, 8)
-        count = self.updates * (1 if self.task == "grpo" else self.batch)  # GRPO's update is one prompt's completions.
+        self.new_tokens = EPISODE_TOKENS if self.name == "agent" else NEW_TOKENS
+        count = self.updates * self.batch // (GROUP if self.task == "grpo" else 1)  # GRPO's rows are completions.
         self.tokens = write_examples(self.name, self.data, self.model, count, self.max_length, self.rows)
 
     def ours(self, precision):
@@ -50,11 +58,16 @@ class Case:
         fields |= {"train_ds.path": self.rows, "train_ds.shuffle": False, "train_ds.max_length": self.max_length}
         fields |= {"train_ds.batch_size": self.batch, "eval_ds": None, "num_train_steps": self.updates}
         if self.task == "grpo":
-            sampling = {"batch_size": 1, "num_generations": self.batch, "max_new_tokens": NEW_TOKENS}
+            sampling = {"batch_size": self.batch // GROUP, "num_generations": GROUP, "max_new_tokens": self.new_tokens}
             fields |= {f"train_ds.{name}": value for name, value in sampling.items()}
         with tempfile.TemporaryDirectory() as folder:  # Our cache starts empty. torch keeps its own.
             fields |= {"workdir": f"{folder}/run"} if self.saves else {}
-            command = [sys.executable, "run_ours.py", self.task, *(f"{path}={value}" for path, value in fields.items())]
+            command = [
+                sys.executable,
+                "run_ours.py",
+                self.method,
+                *(f"{path}={value}" for path, value in fields.items()),
+            ]
             return self._run(f"ours, {precision}", command, HUGE_PAGES | {"TRAINER_CACHE": f"{folder}/cache"})
 
     def trl(self, changes, give_up_after=None):
@@ -66,11 +79,11 @@ class Case:
         settings |= {"save_strategy": "steps" if self.saves else "no"}
         if self.task == "grpo":
             del settings["max_length"]
-            settings |= {"num_generations": self.batch, "max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
+            settings |= {"num_generations": GROUP, "max_completion_length": self.new_tokens, "shuffle_dataset": False}
         # A packed row holds several examples, so there an update is as many rows as a batch of examples fills.
         rows = round(self.tokens / self.updates / self.max_length) if changes.get("packing") else self.batch
         settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": max(1, rows // size)}
-        command = [self.trl_python, "run_trl.py", self.task, self.model, self.rows, json.dumps(settings)]
+        command = [self.trl_python, "run_trl.py", self.method, self.model, self.rows, json.dumps(settings)]
         return self._run(describe(changes), command, HUGE_PAGES | BY_LAYER if changes else {}, give_up_after)
 
     def median(self, name, measure="seconds"):

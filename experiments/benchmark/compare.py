@@ -60,10 +60,11 @@ def check_agreement(ours, theirs):
 
 def check_lengths(ours, theirs):
     """The two trainers draw different samples, so only the amount of work can be compared."""
-    mine, other = (statistics.mean(run["sampled_lengths"]) for run in (ours, theirs))
-    print(f"A completion has {mine:.1f} tokens here and {other:.1f} in TRL.", flush=True)
-    if not abs(mine / other - 1) < 0.1:
-        sys.exit("These differ too much to compare the times. Use more --updates.")
+    for measure, unit in (("sampled_lengths", "sampled tokens"), ("calls", "tool calls")):
+        mine, other = (statistics.mean(run[measure]) for run in (ours, theirs))
+        print(f"A completion has {mine:.1f} {unit} here and {other:.1f} in TRL.", flush=True)
+        if not abs(mine - other) <= 0.1 * other:
+            sys.exit("These differ too much to compare the times. Use more --updates.")
 
 
 def report(case):
@@ -122,7 +123,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
         "--cases",
-        default="banking77,system,gsm8k,tau,hh,ultrafeedback,dolly,grpo"
+        default="banking77,system,gsm8k,tau,hh,ultrafeedback,dolly,grpo,agent"
         + (",long" if shutil.which("nvidia-smi") else ""),
     )
     parser.add_argument("--with_defaults", default="hh", help="the cases on which TRL's defaults run too")

@@ -18,9 +18,37 @@ FILES = {
     "gsm8k": "gsm8k/train.jsonl",
     "tau": "tau-airline/train.jsonl.gz",
     "grpo": "tiny-shakespeare/train.txt",
+    "agent": "banking77/train.csv",
 }
 PROMPT_TOKENS, NEW_TOKENS = 96, 48
 SYSTEM_TOKENS, WORKED_EXAMPLES = 500, 4
+AGENT_PROMPTS, TURNS, TURN_TOKENS, EPISODE_TOKENS = 4, 4, 12, 192
+# The model can't call tools, so both trainers read each of its turns as a call. Every episode then has all its turns.
+EVERY_TURN_CALLS = {
+    "defaults": {"role": "assistant"},
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "tool_calls": {
+            "repeats": True,
+            "transform": {"type": "function", "function": {"name": "look_up", "arguments": {"query": "{content}"}}},
+        }
+    },
+}
+TOOL_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+    "{% if loop.first and tools %}\nTools: {{ tools | tojson }}{% endif %}"
+    "{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def look_up(query: str) -> str:
+    """Finds a customer's booking.
+
+    Args:
+        query: What to look for.
+    """
+    return f"Booking {sum(query.encode()) % 900 + 100} is confirmed."
 
 
 def arbitrary_reward(completion_ids, **columns):
@@ -42,6 +70,7 @@ def write_examples(case: str, data: pathlib.Path, model: str, count: int, max_le
         "grpo": _passages(text, tokenizer),
         "banking77": _intents(text),
         "system": _pairs_under_a_policy(text, tokenizer, data),
+        "agent": _requests_under_a_policy(text, tokenizer, data),
         "gsm8k": _after_worked_examples(text),
     }
     for row in special.get(case) or _rows(case, text):
@@ -73,10 +102,20 @@ def _intents(text):
         yield {"prompt": system + _said("user", row["text"]), "completion": _said("assistant", row["category"])}
 
 
-def _pairs_under_a_policy(text, tokenizer, data):
-    """The system message is the start of an airline's policy for its agents."""
+def _policy(tokenizer, data):
+    """A system message: the start of an airline's policy for its agents."""
     policy = json.loads(_text_of(data / FILES["tau"]).partition("\n")[0])["messages"][0]["content"]
-    system = _said("system", tokenizer.decode(tokenizer.encode(policy)[:SYSTEM_TOKENS]).strip())
+    return _said("system", tokenizer.decode(tokenizer.encode(policy)[:SYSTEM_TOKENS]).strip())
+
+
+def _requests_under_a_policy(text, tokenizer, data):
+    system = _policy(tokenizer, data)
+    for row in _intents(text):
+        yield {"prompt": system + row["prompt"][1:]}
+
+
+def _pairs_under_a_policy(text, tokenizer, data):
+    system = _policy(tokenizer, data)
     for row in json.loads(text):
         prompt = system + _said("user", f"{row['instruction']} {row['input']}".strip())
         yield {"prompt": prompt, **{side: _said("assistant", row[side]) for side in ("chosen", "rejected")}}

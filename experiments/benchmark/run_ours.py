@@ -1,4 +1,4 @@
-"""One timed run of this trainer. Usage: run_ours.py RESULT.json dpo|sft|grpo PATH=VALUE..."""
+"""One timed run of this trainer. Usage: run_ours.py RESULT.json dpo|sft|grpo|agent PATH=VALUE..."""
 
 import dataclasses
 import json
@@ -88,14 +88,19 @@ def work_of(run, task):
 def main(result_file, task, *overrides):
     jax.monitoring.register_event_time_span_listener(note_compilation)
     runtime.enable_compilation_cache()
+    is_agent, task = task == "agent", task.replace("agent", "grpo")
     run = config.build(config.override(config.load(task), overrides))
     data = run.train_ds
     if task == "dpo":
         data = TimedPreference(**{field.name: getattr(data, field.name) for field in dataclasses.fields(data)})
     if task == "grpo":
-        from examples import arbitrary_reward
+        import examples
 
-        data = dataclasses.replace(data, rewards={"arbitrary": arbitrary_reward})
+        data = dataclasses.replace(data, rewards={"arbitrary": examples.arbitrary_reward})
+    if is_agent:
+        templates = {"chat_template": examples.TOOL_TEMPLATE, "response_template": examples.EVERY_TURN_CALLS}
+        limits = {"max_tool_calling_iterations": examples.TURNS - 1, "max_turn_tokens": examples.TURN_TOKENS}
+        data = dataclasses.replace(data, tools=[examples.look_up], **templates, **limits)
     run = dataclasses.replace(run, train_ds=data, callbacks=[Clock()])
     run.train()
     ended, whole_memory = time.time(), host_memory()
@@ -110,6 +115,7 @@ def main(result_file, task, *overrides):
         "losses": [values["losses/total"] for values in marks["values"]],
         "grad_norms": [values["metrics/grad_norm"] for values in marks["values"]],
         "sampled_lengths": [row.get("metrics/completions/mean_length") for row in run.history()],
+        "calls": [row.get("metrics/tools/call_frequency", 0) for row in run.history()],
         **({} if task == "grpo" else work_of(run, task)),
         "matmul_rate": matmul_rate(),
         "peak_flops": devices.current().peak_flops(run.precision or devices.current().precision),

@@ -37,7 +37,15 @@ def train(task, model_name, rows, folder, **settings):
     """Trains on the rows in order, and returns the trainer and its clock."""
     on_gpu = torch.cuda.is_available()
     model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
     models = {"model": model}
+    if task == "agent":
+        import examples
+
+        tokenizer.chat_template, tokenizer.response_template = examples.TOOL_TEMPLATE, examples.EVERY_TURN_CALLS
+        task, models["tools"] = "grpo", [examples.look_up]
+        settings["max_tool_calling_iterations"] = examples.TURNS - 1
+        settings["generation_kwargs"] = {"max_new_tokens": examples.TURN_TOKENS}
     if task == "dpo" and not settings.get("precompute_ref_log_probs"):
         models["ref_model"] = copy.deepcopy(model)
     if task == "grpo":
@@ -48,7 +56,6 @@ def train(task, model_name, rows, folder, **settings):
     quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "output_dir": str(folder)}
     arguments = getattr(trl, f"{task.upper()}Config")(use_cpu=not on_gpu, **same_as_ours | quiet | settings)
     dataset = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
     clock = Clock()
     clock.constructed = time.time()  # The constructor makes the precomputed reference pass.
     trainer = getattr(trl, f"{task.upper()}Trainer")(
@@ -83,6 +90,7 @@ def main(result_file, task, model_name, rows_file, settings):
         "losses": [row["loss"] for row in logs],
         "grad_norms": [row["grad_norm"] for row in logs],
         "sampled_lengths": [row.get("completions/mean_length") for row in logs],
+        "calls": [row.get("tools/call_frequency", 0) for row in logs],
     }
     pathlib.Path(result_file).write_text(json.dumps(result))
 

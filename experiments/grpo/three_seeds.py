@@ -1,6 +1,6 @@
-"""Trains configs/grpo_facts.py with three seeds, and prints each run's held-out curve and time as a Markdown table.
+"""Trains grpo_facts or agent with three seeds, and prints each run's held-out curve and time as a Markdown table.
 
-python experiments/grpo/three_seeds.py runs/grpo_seeds
+python experiments/grpo/three_seeds.py grpo_facts runs/seeds
 """
 
 import json
@@ -9,16 +9,16 @@ import subprocess
 import sys
 import time
 
-METRIC = "metrics/rewards/exact/mean"
+METRICS = {"grpo_facts": "metrics/rewards/exact/mean", "agent": "metrics/reward"}
 
 
-def main(folder, *flags):
+def main(name, folder, *flags):
     for seed in range(3):
         workdir, start = pathlib.Path(folder) / f"seed{seed}", time.monotonic()
         command = [
             "-m",
             "trainer.main",
-            "--cfg=grpo_facts",
+            f"--cfg={name}",
             f"--cfg.seed={seed}",
             f"--cfg.workdir={workdir}",
             "--fresh",
@@ -26,7 +26,7 @@ def main(folder, *flags):
         subprocess.run([sys.executable, *command, *flags], check=True, stdout=subprocess.DEVNULL)
         seconds = time.monotonic() - start
         rows = map(json.loads, (workdir / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
-        curve = {row["step"]: row[METRIC] for row in rows if row["split"] == "eval"}
+        curve = {row["step"]: row[METRICS[name]] for row in rows if row["split"] == "eval"}
         if seed == 0:
             print("| Seed |", *(f"Step {step} |" for step in curve), "Seconds |")
             print("|---" * (len(curve) + 2) + "|")

@@ -2,12 +2,12 @@ import json
 
 import pytest
 
+from tests.rl_runs import one_turn
 from tests.toy import write_rows
 from trainer import rl
 from trainer.data import Prompt
 from trainer.errors import DataError
 from trainer.rl.scoring import Scorer, TrainerState
-from trainer.rl.turns import Turn
 
 WORKED = "She has 4 * 300 = <<4*300=1200>>1200 pins.\n#### 1,200"
 
@@ -53,7 +53,7 @@ def rewarded(path, answers):
     """What `exact_match` gives an answer to each of the first rows of a file, as `Rollouts` reads them."""
     rollouts = rl.Rollouts(path=str(path), batch_size=1, max_length=4096, rewards={"exact": rl.exact_match})
     rows = [Prompt.of(rollouts.dataset.examples[number]) for number in range(len(answers))]
-    scorer = Scorer([Turn(row, [0], answer) for row, answer in zip(rows, answers, strict=True)], TrainerState(0, 1))
+    scorer = Scorer([one_turn(row, [0], answer) for row, answer in zip(rows, answers, strict=True)], TrainerState(0, 1))
     return scorer.call("exact", rl.exact_match)
 
 

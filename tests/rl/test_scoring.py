@@ -5,10 +5,10 @@ import time
 import numpy as np
 import pytest
 
+from tests.rl_runs import one_turn
 from trainer.data.tasks.prompts import Prompt
 from trainer.errors import ConfigError, TrainingError
 from trainer.rl.scoring import Scorer, TrainerState, columns_of
-from trainer.rl.turns import Turn
 
 CHAT = [{"role": "user", "content": "b"}]
 ROWS = [
@@ -18,7 +18,7 @@ ROWS = [
 
 
 def scores(function, timeout=None):
-    turns = [Turn(ROWS[0], [3], "x"), Turn(ROWS[1], [4, 5], "y")]
+    turns = [one_turn(ROWS[0], [3], "x"), one_turn(ROWS[1], [4, 5], "y")]
     scorer = Scorer(turns, TrainerState(global_step=7, max_steps=9), timeout)
     return scorer.each("mine", scorer.call("mine", function))
 
@@ -43,7 +43,7 @@ def test_a_function_gets_the_keywords_of_trl_in_copies_of_its_own():
 def given(function, columns, elsewhere=()):
     """What a function returns for one row, of data that also has the rows `elsewhere`."""
     row = Prompt(ids=[1], prompt="a", reference=None, columns=columns, place="line 1")
-    return Scorer([Turn(row, [3], "x")], TrainerState(0, 1), None, columns_of(elsewhere)).call("f", function)
+    return Scorer([one_turn(row, [3], "x")], TrainerState(0, 1), None, columns_of(elsewhere)).call("f", function)
 
 
 @pytest.mark.parametrize(

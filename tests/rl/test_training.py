@@ -1,5 +1,6 @@
 """Reinforcement learning as a user runs it. `tests/parity/test_rl.py` compares the arithmetic with TRL's."""
 
+import asyncio
 import dataclasses
 import json
 import re
@@ -17,7 +18,7 @@ from tests.two_hosts import finish, two_processes
 from trainer.core.microbatches import each_microbatch
 from trainer.errors import ConfigError, TrainingError
 from trainer.rl.groups import GroupBatcher
-from trainer.rl.rollouts import why_idle
+from trainer.rl.rounds import why_idle
 from trainer.runs.directory import RunDirectory
 from trainer.runs.reports.page import RunRecords, page
 from trainer.sampling.settings import settings_of
@@ -246,3 +247,32 @@ def test_lora_and_rloo_give_the_same_run_on_a_mesh(policy, tmp_path, mesh, hosts
     for name in ("metrics/grad_norm", "metrics/kl", "metrics/rewards/exact/mean"):
         assert column(tmp_path / "four", name) == pytest.approx(column(tmp_path / "one", name), rel=1e-3, abs=1e-6)
     assert column(tmp_path / "one", "metrics/kl")[-1] != 0
+
+
+def test_asynchronous_rewards_run_together(policy):
+    barrier = asyncio.Barrier(2)
+
+    async def meets(completion_ids, trainer_state):
+        if trainer_state.max_steps > 1:  # The trial calls them one at a time.
+            await barrier.wait()
+        return [ids[0] for ids in completion_ids]
+
+    data = {"rewards": {"one": meets, "other": meets}, "reward_weights": {}, "reward_timeout": 20}
+    assert make_run(policy, None, data=data, num_train_steps=2).train()[0].step == 2
+
+
+def test_streamed_prompts_give_the_run_of_the_table_and_resume_in_the_middle_of_a_round(policy, whole, tmp_path):
+    data = TWICE | {"streaming": True, "source": None, "path": write_rows(tmp_path / "rows.jsonl", ROWS)}
+    make_run(policy, tmp_path / "run", WITH_KL, data, log_metrics_every=2, stop_after_steps=3).train()
+    state, _ = make_run(policy, tmp_path / "run", WITH_KL, data, log_metrics_every=2).train()
+    assert rollouts(tmp_path / "run") == rollouts(whole[0])
+    assert_close(state.params, whole[1].params, atol=2e-5)
+
+
+def test_the_entropy_mask_and_bonus_do_not_depend_on_the_microbatches(policy, tmp_path):
+    loss = trainer.losses.GRPO(entropy_coef=0.3, top_entropy_quantile=0.4)
+    for tokens in (32, 256):
+        make_run(policy, tmp_path / str(tokens), loss, {"microbatch_tokens": tokens}, num_train_steps=2).train()
+    for name in ("losses/total", "metrics/grad_norm"):
+        assert_close(column(tmp_path / "32", name), column(tmp_path / "256", name), rtol=1e-4)
+    assert set(column(tmp_path / "32", "metrics/completions/skipped_ratio")) == {0}

@@ -1,4 +1,4 @@
-"""Turns that go on from a kept cache, and prompts that share their starts, against one plain pass over each sequence."""
+"""Turns that go on from a kept cache, and prompts that start alike, against one plain pass over each sequence."""
 
 import dataclasses
 import json

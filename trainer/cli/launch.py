@@ -91,5 +91,6 @@ def launch(argv: list[str]) -> None:
     trainer.train(config=cfg, fresh=flags.fresh, allow_changes=flags.allow_changes)
     if trainer.workdir and RunDirectory(trainer.workdir).is_finished():
         python, run = (shlex.quote(files.shown(path)) for path in (sys.executable, trainer.workdir))
-        command = f'sample {run} "How do I boil an egg?"' if isinstance(trainer.model, Decoder) else f"report {run}"
+        takes_any_prompt = isinstance(trainer.model, Decoder) and not getattr(trainer.train_ds, "_factories", None)
+        command = f'sample {run} "How do I boil an egg?"' if takes_any_prompt else f"report {run}"
         console.say(f"Next, try: {python} -m trainer {command}")

@@ -1,16 +1,29 @@
 """`python -m trainer sample RUN "prompt" ...`"""
 
 import argparse
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from trainer.cli.flags import Parser, step_or_best
+from trainer.core.trees import Tree
+from trainer.data.example import Tally
 from trainer.data.predictors import language_model_params
+from trainer.data.readers import Record
 from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
 from trainer.data.token_pipeline import tokenizer_of
 from trainer.models.decoder.model import as_decoder
+from trainer.rl.episodes import Episode, last_text
+from trainer.rl.rollouts import Rollouts
+from trainer.sampling.sampler import Completion, Sampler
 from trainer.sampling.settings import SamplingSettings
 from trainer.system import console, runtime
 from trainer.train.saved_run import SavedRun
+
+Answer = Callable[[Tree], list[Completion]]
+"""Answers the prompts with some weights."""
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "max_new_tokens": {
@@ -40,7 +53,7 @@ def sampling_options(flags: argparse.Namespace) -> dict[str, Any]:
 def run(argv: list[str]) -> None:
     parser = Parser(prog="python -m trainer sample", description="Shows a model's answers before and after training.")
     parser.add_argument("run", metavar="RUN", help="a run's directory")
-    parser.add_argument("prompts", metavar="PROMPT", nargs="+")
+    parser.add_argument("prompts", metavar="PROMPT", nargs="+", help="for an agent, also a whole row as JSON")
     parser.add_argument("--step", type=step_or_best, help="a number, best or last; by default as in the export")
     parser.add_argument("--plain", action="store_true", help="continue the text, even if the run was trained on chats")
     add_sampling_flags(parser)
@@ -52,18 +65,42 @@ def run(argv: list[str]) -> None:
         as_decoder(saved.trainer.trainstep.model)
         pipeline, options = saved.trainer.train_ds, sampling_options(flags)
         seed = options.pop("seed", 0)
+        agent = pipeline if isinstance(pipeline, Rollouts) and pipeline._is_agent and not flags.plain else None
+        if agent:
+            options = {"max_new_tokens": agent.max_new_tokens, "stop": agent.stop} | options
         sampler = saved.runner(step).sampler(tokenizer_of(pipeline), SamplingSettings(**options))
-        as_chat = _was_trained_on_chats(saved) and not flags.plain
-        prompts = [encode_question(pipeline, prompt, as_chat=as_chat) for prompt in flags.prompts]
-        after = sampler(language_model_params(saved.runner(step)), prompts, seed=seed)
-        before = sampler(language_model_params(saved.runner(0)), prompts, seed=seed)
+        if agent:
+            answer = _episodes(agent, sampler, flags.prompts, seed)
+        else:
+            as_chat = _was_trained_on_chats(saved) and not flags.plain
+            prompts = [encode_question(pipeline, prompt, as_chat=as_chat) for prompt in flags.prompts]
+            answer = functools.partial(sampler, prompts=prompts, seed=seed)
+        after = answer(language_model_params(saved.runner(step)))
+        before = answer(language_model_params(saved.runner(0)))
     for prompt, *answers in zip(flags.prompts, before, after, strict=True):
         console.say(console.quoted("prompt", prompt))
-        for title, answer in zip(("before training", f"after {step:,} updates"), answers, strict=True):
-            console.say(console.quoted(title, answer.text))
+        for title, each in zip(("before training", f"after {step:,} updates"), answers, strict=True):
+            console.say(console.quoted(title, each.text))
         console.say("")
-    if cut := sum(not answer.ended for answer in (*before, *after)):
-        console.say(f"{cut} of {2 * len(prompts)} answers were cut at --max_new_tokens={sampler.max_new_tokens}.")
+    if cut := sum(not each.ended for each in (*before, *after)):
+        console.say(f"{cut} of {2 * len(before)} answers were cut at --max_new_tokens={sampler.max_new_tokens}.")
+
+
+def _episodes(pipeline: Rollouts, sampler: Sampler, prompts: Sequence[str], seed: int) -> Answer:
+    """Shows each episode from its last prompt message, which the environment may have written, to its ending."""
+    rows = []
+    for number, prompt in enumerate(prompts, 1):
+        row = {"prompt": prompt}
+        with contextlib.suppress(ValueError):
+            row = json.loads(prompt) if prompt.lstrip().startswith("{") else row
+        rows.append(pipeline._prompt_of(Record(row, origin=f"prompt {number}"), Tally()))
+
+    def shown(episode: Episode) -> Completion:
+        rewards = "".join(f", {name} gave {value:g}" for name, value in episode.rewards.items())
+        text = f"[user] {last_text(episode.row.prompt)}\n{episode.transcript}\n({episode.ending}{rewards})"
+        return Completion(episode.ids, text, ended=not episode.is_cut)
+
+    return lambda params: list(map(shown, pipeline._agent.play(sampler, params, rows, 1, seed=seed)))
 
 
 def _was_trained_on_chats(saved: SavedRun) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 from trainer.core.trees import Tree
 from trainer.data.runner import Runner
 from trainer.errors import DataError
+from trainer.sampling.sampler import Workload
 
 __all__ = ["Batch", "Feed", "Launch"]
 
@@ -122,3 +123,10 @@ class Feed(Protocol):
     def check_learned(self, position: Position) -> None:
         """Raises a `TrainingError` if a run that ends at this position has learned nothing from its batches."""
         return
+
+
+@runtime_checkable
+class Sampling(Protocol):
+    """A feed that samples. `--check` compiles its sampler."""
+
+    def workload(self, launch: Launch) -> Workload: ...

@@ -81,6 +81,7 @@ class TokenPipeline(RecordPipeline):
 
     layout: ClassVar[PackedRows] = PackedRows()
     """How examples are arranged in the arrays of a microbatch."""
+    _knows_of_streams: ClassVar[bool] = True
 
     tokenizer: Location[str | None] = from_root("model.pretrained", None)
     add_tokens: Sequence[str] = from_root("model.add_tokens", ())
@@ -99,8 +100,9 @@ class TokenPipeline(RecordPipeline):
                 raise ConfigError(f"{name} must be at least {least}, not {value}.")
         if self.streaming:
             check_at_least_one(self, "shuffle_buffer")
+            streams = next(cls for cls in type(self).__mro__ if vars(cls).get("_knows_of_streams"))
             for name in ("collator", "prepare", "feed"):  # A stream would pass over an override without a word.
-                if getattr(type(self), name) is not getattr(TokenPipeline, name):
+                if getattr(type(self), name) is not getattr(streams, name):
                     raise ConfigError(f"{type(self).__name__} can't stream, since its `{name}` needs all the examples.")
             object.__setattr__(self, "source", rewindable(self.source, FIRST_ROWS, is_mixture=self.weights is not None))
 

@@ -129,6 +129,16 @@ class PolicyLoss(Loss):
         """Whether the KL divergence acts through the advantages, and not through a term of the loss."""
         return False
 
+    @property
+    def entropy_share(self) -> float:
+        """The share of an update's tokens that the column `entropy_mask` marks. At 1 there is no such column."""
+        return 1.0
+
+    @property
+    def reads_all_tokens(self) -> bool:
+        """Whether a completion matters even if its advantage is 0."""
+        return (self.beta > 0 and not self.has_kl_in_reward) or self.entropy_share < 1
+
     def advantages(self, rewards: np.ndarray, weights: np.ndarray, kl: np.ndarray) -> Advantages:
         """Computes the advantages of one round, on the host.
 
@@ -181,6 +191,9 @@ class GRPO(PolicyLoss):
             unbiased.
         sapo_temperature_pos: How fast `"sapo"` fades out a token with a positive advantage as its ratio leaves 1.
         sapo_temperature_neg: The same for a negative advantage.
+        entropy_coef: This times the tokens' mean entropy is subtracted from the loss, which keeps the model exploring.
+        top_entropy_quantile: Only this share of an update's tokens, those with the highest entropy, count in the
+            policy term and in the entropy bonus. Below 1 it costs a forward pass.
 
     Example:
         >>> rewards = np.array([[[1.0], [0.0], [0.0], [np.nan]]])
@@ -198,6 +211,8 @@ class GRPO(PolicyLoss):
     use_bias_correction_kl: bool = True
     sapo_temperature_pos: float = 1.0
     sapo_temperature_neg: float = 1.05
+    entropy_coef: float = 0.0
+    top_entropy_quantile: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -208,11 +223,23 @@ class GRPO(PolicyLoss):
         for name in ("delta", "sapo_temperature_pos", "sapo_temperature_neg"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ConfigError(f"{name} must be above 0, not {value}.")
+        if not 0 <= self.top_entropy_quantile <= 1:
+            raise ConfigError(f"top_entropy_quantile must lie between 0 and 1, not {self.top_entropy_quantile}.")
+        if not math.isfinite(self.entropy_coef):
+            raise ConfigError(f"entropy_coef must be finite, not {self.entropy_coef}.")
         for name, readers in _READERS.items():
             if self.loss_type not in readers and getattr(self, name) != getattr(GRPO, name):
                 raise ConfigError(f"{name} would do nothing with loss_type {self.loss_type!r}.")
         if self.multi_objective_aggregation == "normalize_then_sum" and self.scale_rewards != "group":
             raise ConfigError("scale_rewards would do nothing with multi_objective_aggregation 'normalize_then_sum'.")
+
+    @property
+    def entropy_share(self) -> float:
+        return self.top_entropy_quantile
+
+    @property
+    def reads_all_tokens(self) -> bool:
+        return super().reads_all_tokens or self.entropy_coef != 0
 
     def advantages(self, rewards: np.ndarray, weights: np.ndarray, kl: np.ndarray) -> Advantages:
         if self.multi_objective_aggregation == "normalize_then_sum":
@@ -231,9 +258,20 @@ class GRPO(PolicyLoss):
 
     def get_state(self, scores: TokenScores, batch: Columns, mask: jax.Array | None = None) -> State:
         tokens = SampledTokens.of(scores, batch, mask)
-        losses = self._policy_term(tokens)
+        losses, is_kept = self._policy_term(tokens), tokens.counted
+        if self.top_entropy_quantile < 1:
+            is_kept &= batch["entropy_mask"] != 0
+            losses = jnp.where(is_kept, losses, 0)
         if self.beta:
             losses += self.beta * self._kl(tokens)
+        if not self.entropy_coef:
+            return self._mean(losses, tokens)
+        if scores.trained_entropy is None:
+            raise ConfigError("entropy_coef needs the scores of a Decoder, which have the entropy's gradient.")
+        return _WithBonus(self._mean(losses, tokens), Average.of(self.entropy_coef * scores.trained_entropy, is_kept))
+
+    def _mean(self, losses: jax.Array, tokens: SampledTokens) -> Average:
+        batch = tokens.batch
         match self.loss_type:
             case "grpo" | "sapo":
                 return tokens.completion_mean(losses)
@@ -247,7 +285,7 @@ class GRPO(PolicyLoss):
         tokens = SampledTokens.of(scores, batch, mask)
         ratios = self._ratios(tokens)
         mean = tokens.completion_mean if self.importance_sampling_level == "sequence" else tokens.token_mean
-        metrics = _entropy(scores, tokens)
+        metrics = _common_metrics(scores, tokens)
         if self.beta:
             metrics["kl"] = tokens.token_mean(self._kl(tokens))
         if self.loss_type in _CLIPPED:
@@ -332,7 +370,9 @@ class RLOO(PolicyLoss):
 
     def get_metrics(self, scores: TokenScores, batch: Columns, mask: jax.Array | None = None) -> dict[str, State]:
         tokens = SampledTokens.of(scores, batch, mask)
-        return _entropy(scores, tokens) | self._clip_metrics(self._ratios(tokens), tokens, tokens.completion_mean)
+        return _common_metrics(scores, tokens) | self._clip_metrics(
+            self._ratios(tokens), tokens, tokens.completion_mean
+        )
 
     def _ratios(self, tokens: SampledTokens) -> jax.Array:
         return jnp.exp(tokens.completion_sums(tokens.log_ratios))
@@ -346,5 +386,36 @@ def _vespo_weights(tokens: SampledTokens) -> jax.Array:
     return jnp.exp(power * log_ratios - decay * jnp.expm1(log_ratios))
 
 
-def _entropy(scores: TokenScores, tokens: SampledTokens) -> dict[str, State]:
-    return {} if scores.entropy is None else {"entropy": MeanOrNan.of(scores.entropy, tokens.counted)}
+class _WithBonus(State):
+    loss: Average
+    bonus: Average
+
+    def compute(self) -> jax.Array:
+        return self.loss.compute() - self.bonus.compute()
+
+    def coupling(self) -> Self:
+        return self.replace(loss=self.loss.coupling(), bonus=self.bonus.coupling())
+
+
+class _Largest(State):
+    """The largest of some values that are not negative."""
+
+    value: jax.Array
+
+    def merge(self, other: Self) -> Self:
+        return self.replace(value=jnp.maximum(self.value, other.value))
+
+    def compute(self) -> jax.Array:
+        return self.value
+
+
+def _common_metrics(scores: TokenScores, tokens: SampledTokens) -> dict[str, State]:
+    metrics: dict[str, State] = {}
+    if scores.entropy is not None:
+        metrics["entropy"] = MeanOrNan.of(scores.entropy, tokens.counted)
+    if (sampled := tokens.batch.get("sampling_log_probs")) is not None:
+        is_known = tokens.counted & (sampled <= 0)
+        gaps = jnp.where(is_known, jnp.abs(tokens.old_log_probs - sampled), 0)
+        metrics["sampling/sampling_logp_difference/mean"] = MeanOrNan.of(gaps, is_known)
+        metrics["sampling/sampling_logp_difference/max"] = _Largest(gaps.max())
+    return metrics

@@ -49,7 +49,8 @@ Rung = tuple[Change, ...]
 def ladder(cfg: config.Node, plan: Plan) -> list[Rung]:
     """Lists the changes that this config has the fields for. Each rung is meant to be added to those before it."""
     fields = config.flatten(config.to_json(cfg))
-    rungs: list[Rung] = [(change,) for change in (*_microbatches(fields, plan), *_remat(fields))]
+    only_speed = (*_fewer_slots(fields, plan), *_microbatches(fields, plan), *_remat(fields))
+    rungs: list[Rung] = [(change,) for change in only_speed]
     if meshes := tuple(_meshes(plan)):
         rungs.append(meshes)
     if not devices.current().widens_in_memory:
@@ -71,6 +72,14 @@ def _microbatches(fields: Fields, plan: Plan) -> Iterator[Change]:
     for smaller in _powers_of_two_below(size, least):
         name = f"microbatches of 1 {unit}" if smaller == 1 else f"microbatches of {smaller:,} {unit}s"
         yield Change(kind="microbatches", name=name, overrides=(f"{field}={smaller}",), effect=effect)
+
+
+def _fewer_slots(fields: Fields, plan: Plan) -> Iterator[Change]:
+    """Only for a size that the user has set. The default already follows the memory."""
+    if isinstance(size := fields.get(field := "train_ds.sampling_batch_size"), int):
+        for smaller in _powers_of_two_below(size, plan.trainstep.sharding.batch_shards):
+            name = f"sampling {smaller:,} at a time"
+            yield Change(kind="slots", name=name, overrides=(f"{field}={smaller}",), effect=_ONLY_SPEED)
 
 
 def _remat(fields: Fields) -> Iterator[Change]:

@@ -11,6 +11,7 @@ from etils import epath
 from trainer.core.microbatches import Microbatches
 from trainer.planning import program
 from trainer.planning.chips import Gpu, Tpu
+from trainer.planning.sampling import CompiledSampler, compile_sampler
 from trainer.system import console, devices, files
 from trainer.train.accumulate import COUPLING, GRADIENTS
 from trainer.train.plan import Plan
@@ -28,6 +29,7 @@ class Memory:
     optimizer: float
     step: float
     exporting: float
+    sampling: float = 0
     is_compiled: bool = False
 
     @classmethod
@@ -46,19 +48,20 @@ class Memory:
         )
 
     @classmethod
-    def compiled(cls, plan: Plan, compiled: jax.stages.Compiled | None) -> Self:
-        """Takes the compiler's figure for the step. `None` stands for a step that it gave up on."""
+    def compiled(cls, plan: Plan, compiled: jax.stages.Compiled | None, sampler: CompiledSampler | None = None) -> Self:
+        """Takes the compiler's figures. `None` stands for a step that it gave up on."""
         step = math.inf
         if compiled is not None:
             sizes = compiled.memory_analysis()
             assert sizes is not None
             results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
             step = sizes.argument_size_in_bytes + results + sizes.temp_size_in_bytes
-        return dataclasses.replace(cls.least(plan), step=step, is_compiled=True)
+        sampling = plan.trainstep.sharding.bytes_per_device(plan.state_shapes) + sampler.bytes if sampler else 0
+        return dataclasses.replace(cls.least(plan), step=step, sampling=sampling, is_compiled=True)
 
     @property
     def peak(self) -> float:
-        return max(self.step, self.exporting)
+        return max(self.step, self.exporting, self.sampling)
 
     @property
     def fits(self) -> bool:
@@ -71,6 +74,8 @@ class Memory:
             title, rest = "by arithmetic, without the activations", "gradients and the rest"
         parts = {"weights": self.weights, "optimizer": self.optimizer}
         parts |= {rest: self.step - self.weights - self.optimizer, "total": self.step}
+        if self.sampling:
+            parts["while sampling"] = self.sampling
         if self.exporting:
             parts["while exporting"] = self.exporting
         parts["available to a run"] = devices.current().memory_bytes
@@ -92,14 +97,16 @@ def compile_step(plan: Plan) -> jax.stages.Compiled | None:
 def compile_and_show(plan: Plan, chip: Gpu | Tpu | None, hlo_file: epath.Path | None) -> Memory:
     if chip is not None:
         console.say("Compiling, which takes minutes for a large model. Nothing below was run on the chip.")
-    compiled = compile_step(plan)
-    memory = Memory.compiled(plan, compiled)
-    if compiled is None:
-        return memory
+    if (compiled := compile_step(plan)) is None:
+        return Memory.compiled(plan, None)
+    sampler = compile_sampler(plan)
+    memory = Memory.compiled(plan, compiled, sampler)
     text = compiled.as_text() or ""
     if hlo_file is not None:
         files.write_atomically(hlo_file, text.encode())
     memory.show()
+    if sampler:
+        _show_sampler(sampler, chip, hlo_file)
     if chip is None and devices.current().count == 1:
         return memory
     operations = program.read(text)
@@ -108,6 +115,16 @@ def compile_and_show(plan: Plan, chip: Gpu | Tpu | None, hlo_file: epath.Path | 
         loops = program.run_time_loops_in_layers(operations)
         console.say(f"run-time loops in a layer, which wait for the host: {loops}")
     return memory
+
+
+def _show_sampler(sampler: CompiledSampler, chip: Gpu | Tpu | None, hlo_file: epath.Path | None) -> None:
+    text = sampler.token_loop.as_text() or ""
+    if hlo_file is not None:
+        files.write_atomically(hlo_file.with_name(f"{hlo_file.name}.sampler"), text.encode())
+    line = f"The sampler has {sampler.slots:,} completions in progress at once."
+    if isinstance(chip, Gpu):
+        line += f" Its layers have {program.run_time_loops_in_layers(program.read(text))} loops that wait for the host."
+    console.say(line)
 
 
 def _microbatch_loops(plan: Plan) -> dict[str, float]:

@@ -18,6 +18,7 @@ from trainer.errors import UserError
 from trainer.planning import chips
 from trainer.planning.changes import REMAT, Change, Rung
 from trainer.planning.report import Memory, compile_step
+from trainer.planning.sampling import compile_sampler
 from trainer.system import console, devices
 from trainer.train.computing import resolve_precision
 from trainer.train.plan import Plan
@@ -91,7 +92,7 @@ class Search:
             memory = dataclasses.replace(trial.memory, step=trial.memory.step + activations)
             if memory.fits:
                 plan.check()
-                memory = Memory.compiled(plan, compile_step(plan))
+                memory = Memory.compiled(plan, compile_step(plan), compile_sampler(plan))
         return Trial(changes, plan, memory)
 
 

@@ -1,5 +1,6 @@
 """Reinforcement learning: training and judging a model by its own samples. The losses are in `trainer.losses`."""
 
+from trainer.rl.archive import Archive
 from trainer.rl.evaluators import RewardEvaluator
 from trainer.rl.on_policy import OnPolicy
 from trainer.rl.reward_model import ModelReward
@@ -14,6 +15,7 @@ from trainer.rl.rewards import (
 from trainer.rl.rollouts import Rollouts
 
 __all__ = [
+    "Archive",
     "ModelReward",
     "OnPolicy",
     "OverlongPenalty",

@@ -20,9 +20,9 @@ from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
 from trainer.data.transforms import Transforms
 from trainer.errors import ConfigError, DataError, blaming, check_at_least_one
 from trainer.models.decoder.model import as_decoder
-from trainer.rl.rollouts import Rollouts
+from trainer.rl.episodes import Episode, last_text
+from trainer.rl.rollouts import Rollouts, agent_of
 from trainer.rl.scoring import RewardFunction, Scorer, TrainerState, as_trial, is_number
-from trainer.rl.turns import Turn, last_text, sample_turns, stand_in_turns
 from trainer.sampling.settings import SamplingSettings
 from trainer.summaries.base import TextValue
 from trainer.system import console, hosts
@@ -42,7 +42,7 @@ class GenerationEvaluator(SamplingSettings, BaseEvaluator):
 
     The prompts are those of `path` or `source`, or else those of the run's evaluation data. They may be in any layout
     that `SFT` reads, with or without answers. Each metric is logged as `metrics/NAME`, so an evaluator named `judge`
-    can serve as `best_metric="judge/metrics/NAME"`.
+    can serve as `best_metric="judge/metrics/NAME"`. If `train_ds` has tools or an environment, it plays whole episodes.
 
     Attributes:
         metrics: Functions by name, with the signature of TRL's reward functions. Each gets the keywords that it names
@@ -105,7 +105,8 @@ class GenerationEvaluator(SamplingSettings, BaseEvaluator):
         if "use_chat_template" not in given:
             given["use_chat_template"] = reads_chats(self.train_ds)
         maps = [step.given for step in Transforms.of(self.train_ds.transforms).steps if step.kind == "map"]
-        return prompts_like(self.train_ds, transforms=maps, path=self.path, source=self.source, **given)
+        kind = Rollouts if isinstance(self.train_ds, Rollouts) and self.train_ds._is_agent else Prompts
+        return prompts_like(self.train_ds, kind, transforms=maps, path=self.path, source=self.source, **given)
 
     def on_files(self, paths: Sequence[str]) -> Self:
         return dataclasses.replace(self, ds=None, path=paths, source=None)
@@ -136,17 +137,16 @@ class _Generation:
         self._model = StepRunner(trainstep)
         with blaming(f"evals.{name}"):
             as_decoder(trainstep.model)
-            self._tokenizer = tokenizer_of(evaluator.train_ds)
-            self._sampler = self._model.sampler(self._tokenizer, evaluator, evaluator.batch_size)
+            self._agent = agent_of(evaluator.train_ds)
+            self._sampler = self._model.sampler(self._agent.tokenizer, evaluator, evaluator.batch_size)
 
     def check(self, state_shapes: TrainState, dataset: Dataset) -> Collection[str]:
-        evaluator, turns = self._evaluator, []
-        for row in self._prompts(dataset):
-            text = last_text(row.reference or "An answer.")
-            turns += stand_in_turns(self._tokenizer, row, evaluator.num_generations, text)
+        evaluator, rows = self._evaluator, self._prompts(dataset)
+        texts = [last_text(row.reference or "An answer.") for row in rows]
         with as_trial("stand-ins for the completions"):
-            values = evaluator._score(self._name, self._scorer(turns, step=0), self._model, trial=True)
-        return [*values, _MEAN_LENGTH, _CLIPPED_RATIO]
+            episodes = self._agent.stand_ins(self._sampler, rows, texts, evaluator.num_generations)
+            values = evaluator._score(self._name, self._scorer(episodes, step=0), self._model, trial=True)
+        return [*values, *self._agent.metrics(episodes), _MEAN_LENGTH, _CLIPPED_RATIO]
 
     def run(self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]) -> dict[str, Any]:
         evaluator, rows = self._evaluator, self._prompts(dataset)
@@ -157,18 +157,18 @@ class _Generation:
                 between_batches()
                 progress.update(done)
 
-            options = {"seed": evaluator.seed, "on_progress": on_progress}
-            turns = sample_turns(self._tokenizer, self._sampler, params, rows, n, **options)
-        scorer = self._scorer(turns, int(state.step))
+            episodes = self._agent.play(self._sampler, params, rows, n, seed=evaluator.seed, on_progress=on_progress)
+        scorer = self._scorer(episodes, int(state.step))
         values: dict[str, Any] = evaluator._score(self._name, scorer, self._model, trial=False)
-        values[_MEAN_LENGTH] = float(np.mean([len(turn.ids) for turn in turns]))
-        values[_CLIPPED_RATIO] = float(np.mean([turn.is_cut for turn in turns]))
-        if shown := range(0, len(turns), n)[: evaluator.num_logged]:  # The first answer to each prompt.
+        values |= self._agent.metrics(episodes)
+        values[_MEAN_LENGTH] = float(np.mean([episode.length for episode in episodes]))
+        values[_CLIPPED_RATIO] = float(np.mean([episode.is_cut for episode in episodes]))
+        if shown := range(0, len(episodes), n)[: evaluator.num_logged]:  # The first answer to each prompt.
             values["summaries/answers"] = TextValue([_describe(scorer, index) for index in shown])
         return values
 
-    def _scorer(self, turns: Sequence[Turn], step: int) -> Scorer:
-        return Scorer(turns, TrainerState(step, self._total_steps()), self._evaluator.timeout)
+    def _scorer(self, episodes: Sequence[Episode], step: int) -> Scorer:
+        return Scorer(episodes, TrainerState(step, self._total_steps()), self._evaluator.timeout)
 
     def _prompts(self, dataset: Dataset) -> list[Prompt]:
         """Reads and checks the prompts, the first time that it is called."""
@@ -213,7 +213,7 @@ def _values(scorer: Scorer, field: str, name: str, result: object) -> dict[str, 
 
 def _describe(scorer: Scorer, index: int) -> str:
     row = scorer.rows[index]
-    lines = [last_text(row.prompt), f"→ {scorer.turns[index].text}"]
+    lines = [last_text(row.prompt), f"→ {scorer.episodes[index].text}"]
     if row.reference is not None:
         lines.append(f"reference: {last_text(row.reference)}")
     lines += [f"{name}: {values[index]}" for name, values in scorer.extra_columns.items() if index < len(values)]

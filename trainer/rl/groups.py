@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from trainer.data.layouts.rows import PackedRows
 from trainer.data.sharing import Sharing
 from trainer.system import devices
 from trainer.tokens.layout import group_layout
+from trainer.tokens.scores import IGNORE_INDEX
 
 
 class Rollout(TypedDict):
@@ -23,11 +24,13 @@ class Rollout(TypedDict):
     Attributes:
         group: The index of its prompt in the round.
         ids: Its tokens.
-        columns: Floats for the batch by name: one for each token, or one for the whole completion.
+        mask: If there are replies among them, 1 for each token that was sampled.
+        columns: Floats for the batch by name: one for each sampled token, or one for the whole completion.
     """
 
     group: int
     ids: list[int]
+    mask: NotRequired[list[int]]
     columns: dict[str, float | list[float]]
 
 
@@ -41,6 +44,7 @@ class GroupBatcher:
         prompt_sizes: The number of tokens in each prompt of the data.
         groups: The most groups in a batch.
         group_size: The most completions in a group.
+        may_split: Whether an environment adds to the prompts, so that those of a group may differ.
         max_new_tokens: The most tokens in a completion.
         row_tokens: The most tokens wanted in a row.
         shards: The number of devices that a microbatch is split over.
@@ -53,6 +57,7 @@ class GroupBatcher:
         *,
         groups: int,
         group_size: int,
+        may_split: bool = False,
         max_new_tokens: int,
         row_tokens: int,
         shards: int,
@@ -61,6 +66,7 @@ class GroupBatcher:
         multiple = min(devices.current().row_multiple, row_tokens)
         self._row_tokens = row_tokens // multiple * multiple
         self._group_size, self._max_new_tokens, self._columns = group_size, max_new_tokens, columns
+        self._may_split = may_split
         longest = int(prompt_sizes.max())
         whole_group = longest + group_size * max_new_tokens
         largest = min(whole_group, self._room(longest))
@@ -74,7 +80,7 @@ class GroupBatcher:
             widths=tuple(sorted({math.ceil(width / multiple) * multiple for width in widths})),
             limit=self._row_tokens,
             shards=shards,
-            batch_size=groups * math.ceil(group_size / fewest_in_a_part),
+            batch_size=groups * math.ceil(group_size / (1 if may_split else fewest_in_a_part)),
             smallest=int(prompt_sizes.min()) + 1,
             largest=largest,
             multiple=multiple,
@@ -91,7 +97,7 @@ class GroupBatcher:
         skipped_tokens: int = 0,
         skipped_completions: int = 0,
     ) -> Batch:
-        """Packs the rollouts. The column `rollout_ids` is one more than the index of each token's rollout.
+        """Packs the rollouts. The column `rollout_ids` is one more than the index of each target's rollout.
 
         The counts of what was skipped travel with the first example, and a loss adds them to its divisor.
         """
@@ -116,6 +122,8 @@ class GroupBatcher:
             return self._examples(list(prompts), rollouts)
 
         self._batcher = self._batcher.suited_to(Computed(len(rounds), update), sharing, spare_tokens)
+        if self._may_split:  # What the environment adds to the prompts is not known yet, and may well be shared.
+            self._batcher = self._batcher.with_sharing(sharing)
 
     def _examples(self, prompts: Sequence[Sequence[int]], rollouts: Sequence[Rollout]) -> list[Example]:
         groups: dict[int, dict[int, Rollout]] = {}
@@ -145,11 +153,14 @@ class GroupBatcher:
     def _example(self, prompt: Sequence[int], part: Mapping[int, Rollout]) -> Example:
         tokens = group_layout(prompt, [rollout["ids"] for rollout in part.values()])
         branches = tokens["branch_ids"]
+        sampled = [rollout.get("mask", [1] * len(rollout["ids"])) for rollout in part.values()]
+        is_target = np.concatenate([[0] * len(prompt), *sampled]).astype(bool)
+        tokens["labels"][~is_target] = IGNORE_INDEX
         id_of_branch = np.array([0, *(index + 1 for index in part)], np.int32)
-        tokens["rollout_ids"] = id_of_branch[branches]
+        tokens["rollout_ids"] = id_of_branch[branches] * is_target
         for name, default in self._columns.items():
             tokens[name] = np.full(len(branches), default, np.float32)
-            for branch, rollout in enumerate(part.values(), 1):
-                tokens[name][branches == branch] = rollout["columns"].get(name, default)
+            for index, rollout in part.items():
+                tokens[name][tokens["rollout_ids"] == index + 1] = rollout["columns"].get(name, default)
         values = {"skipped_tokens": 0, "skipped_completions": 0, "max_new_tokens": self._max_new_tokens}
         return Example(tokens=tokens, values={name: np.array(value, np.int32) for name, value in values.items()})

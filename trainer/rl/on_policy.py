@@ -20,7 +20,8 @@ from trainer.data.tasks.sft import SFT
 from trainer.errors import ConfigError, check_at_least_one
 from trainer.models.decoder.model import as_decoder
 from trainer.rl.scoring import length_metrics
-from trainer.sampling.sampler import Sampler
+from trainer.sampling.sampler import Sampler, Workload
+from trainer.sampling.scheduler import Job
 from trainer.sampling.settings import SamplingSettings
 from trainer.tokens.layout import sequence_layout
 from trainer.tokens.scores import IGNORE_INDEX
@@ -102,6 +103,11 @@ class _OnPolicyFeed(IndexedFeed):
 
     def check(self, launch: Launch) -> None:
         self._sampler(launch).check([_prompt(self._dataset.examples[number]) for number in self._dataset.numbers])
+
+    def workload(self, launch: Launch) -> Workload:
+        assert self._dataset.sizes is not None
+        longest = int(self._dataset.sizes[self._dataset.numbers].max())
+        return Workload(self._sampler(launch), longest, Job.groups(range(self.batch_size), 1))
 
     def _is_sampled(self, update: int) -> bool:
         share = fractions.Fraction(self._dataset.pipeline.sampled_share).limit_denominator()

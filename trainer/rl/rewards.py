@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from trainer.errors import ConfigError, DataError, check_at_least_one
 from trainer.rl import grade_math
-from trainer.rl.turns import THOUGHT_START, last_text
+from trainer.rl.episodes import THOUGHT_START, last_text, last_turn
 from trainer.system import console
 
 __all__ = ["OverlongPenalty", "RepetitionPenalty", "exact_match", "math_accuracy", "think_format", "word_f1"]
@@ -245,13 +245,13 @@ def _text_of(answer: object) -> str:
 
 def _answer(completion: Completion) -> str:
     """What follows the model's thought. If the thought never ends, that is nothing."""
-    text = last_text(completion)
+    text = last_text([last_turn(completion)])
     *thoughts, answer = _THOUGHT_END.split(text)
     return "" if not thoughts and _THOUGHT_START.match(text) else answer
 
 
 def _has_one_thought(completion: Completion) -> bool:
-    message = {"content": completion} if isinstance(completion, str) else completion[-1]
+    message = last_turn(completion)
     text = message["content"]
     if message.get("reasoning_content") or message.get("thinking"):
         return bool(text.strip() or message.get("tool_calls")) and "<think>" not in text

@@ -1,6 +1,5 @@
 """Calls the Python functions that score completions, and sums a run's rewards. They have the signature of TRL's."""
 
-import asyncio
 import contextlib
 import copy
 import dataclasses
@@ -10,7 +9,6 @@ import math
 import numbers
 import reprlib
 import textwrap
-import threading
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsFloat, TypeGuard
@@ -22,12 +20,13 @@ from jax.experimental import multihost_utils
 from trainer.data.runner import Runner
 from trainer.errors import ConfigError, TrainingError, suggest
 from trainer.losses import advantages
+from trainer.rl.episodes import Episode
 from trainer.rl.reward_model import ModelReward
-from trainer.rl.turns import Turn
-from trainer.system import hosts
+from trainer.system import hosts, threads
 from trainer.system.time_limit import TimeIsUp, time_limit
 
 _PLACES_SHOWN = 4
+_ENVIRONMENTS = "environments"
 _ANSWER_NAMES = ("answer", "solution")
 
 RewardFunction = Callable[..., Any]
@@ -52,13 +51,14 @@ class Scorer:
 
     - `prompts`, `completions` and `references`: strings, or lists of messages where the prompt is a chat;
     - `completion_ids`, `completion_is_cut` and every other column of the data: lists with an entry for each completion;
+    - `environments`, if the episodes have any: a list of their objects;
     - `trainer_state`, a `TrainerState`;
     - `log_metric(name, value)` and `log_extra(column, values)`, for `take_logged` and `extra_columns`.
 
     A keyword that a function names may also stand for a column as `_column_path` finds it.
 
     Args:
-        turns: The completions.
+        episodes: The completions.
         state: How far the run has come.
         timeout: The seconds that a function may take.
         all_columns: `columns_of` the whole data, if these rows are only a part of it. A row that lacks one has `None`.
@@ -66,13 +66,13 @@ class Scorer:
 
     def __init__(
         self,
-        turns: Sequence[Turn],
+        episodes: Sequence[Episode],
         state: TrainerState,
         timeout: float | None = None,
         all_columns: Collection[ColumnPath] = (),
     ) -> None:
-        self.turns = turns
-        self.rows = rows = [turn.row for turn in turns]
+        self.episodes = episodes
+        self.rows = rows = [episode.row for episode in episodes]
         self._timeout = timeout
         self._logged: dict[str, list[float]] = {}
         self.extra_columns: dict[str, list[object]] = {}
@@ -81,11 +81,13 @@ class Scorer:
             "references": [row.reference for row in rows],
             **{path[0]: self._column(path) for path in self._columns if len(path) == 1},
             "prompts": [row.prompt for row in rows],
-            "completions": [turn.completion for turn in turns],
-            "completion_ids": [turn.ids for turn in turns],
-            "completion_is_cut": [turn.is_cut for turn in turns],
+            "completions": [episode.completion for episode in episodes],
+            "completion_ids": [episode.ids for episode in episodes],
+            "completion_is_cut": [episode.is_cut for episode in episodes],
             "trainer_state": state,
         }
+        if any(episode.environment is not None for episode in episodes):
+            self._data[_ENVIRONMENTS] = [episode.environment for episode in episodes]
         self._loggers = {
             "log_metric": lambda name, value: self._logged.setdefault(name, []).append(float(value)),
             "log_extra": lambda column, values: self.extra_columns.setdefault(column, []).extend(values),
@@ -107,7 +109,8 @@ class Scorer:
 
     def take_logged(self) -> dict[str, float]:
         """The mean of what the functions gave `log_metric` under each name, since this was last called."""
-        means = {name: float(np.mean(values)) for name, values in self._logged.items()}
+        # Functions that run together log in any order.
+        means = {name: float(np.mean(sorted(values))) for name, values in sorted(self._logged.items())}
         self._logged.clear()
         return means
 
@@ -156,15 +159,9 @@ class Scorer:
         keywords = dict(inputs)
         for key, column in inputs.items():
             if isinstance(column, list):
-                keywords[key] = copy.deepcopy(column[part])
+                keywords[key] = column[part] if key == _ENVIRONMENTS else copy.deepcopy(column[part])
         with time_limit(self._timeout):
-            result = function(**keywords)
-            if inspect.iscoroutine(result):
-                future = asyncio.run_coroutine_threadsafe(result, _event_loop())
-                try:
-                    return future.result()
-                finally:
-                    future.cancel()
+            result = threads.awaited(function(**keywords), self._timeout)
             return list(result) if inspect.isgenerator(result) else result
 
     def _culprit(self, function: RewardFunction, inputs: Mapping[str, object], error: BaseException) -> str:
@@ -174,7 +171,7 @@ class Scorer:
                 self._result(function, inputs, slice(index, index + 1))
             except (Exception, TimeIsUp) as alone:
                 if repr(alone) == repr(error):
-                    return f"for the data's {row.place}, with the completion {self.turns[index].text[:200]!r}"
+                    return f"for the data's {row.place}, with the completion {self.episodes[index].text[:200]!r}"
                 if isinstance(alone, TimeIsUp):
                     break
         return f"for {self._places}; no single completion does this"
@@ -188,7 +185,7 @@ class Scorer:
     def _hint(self, error: BaseException) -> str:
         is_chat = any(not isinstance(row.prompt, str) for row in self.rows)
         if is_chat and isinstance(error, AttributeError | TypeError) and "list" in str(error):
-            return "\n  For a chat, a completion is a list of one message. Its text is completion[0]['content']."
+            return "\n  For a chat, a completion is a list of messages. The answer is completion[-1]['content']."
         return ""
 
 
@@ -204,14 +201,6 @@ def as_trial(stand_ins: str) -> Iterator[None]:
 def is_number(value: object) -> TypeGuard[SupportsFloat]:
     """Whether this is one real number or truth value, of Python or of an array library."""
     return isinstance(value, numbers.Real) or (getattr(value, "ndim", None) == 0 and not isinstance(value, str | bytes))
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all calls, since an `async` function may keep a client that is bound to it."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
 
 
 def columns_of(rows: Iterable[Mapping[str, object]]) -> list[ColumnPath]:
@@ -255,11 +244,24 @@ def _value_at(value: object, path: ColumnPath) -> object:
 class Rewards:
     """A run's K reward functions by name, with their weights `[K]`, from the fields of `Rollouts`."""
 
-    def __init__(self, rewards: Mapping[str, RewardFunction | str | None], weights: Mapping[str, float]) -> None:
+    def __init__(
+        self,
+        rewards: Mapping[str, RewardFunction | str | None],
+        weights: Mapping[str, float],
+        of_environments: Iterable[str] = (),
+    ) -> None:
         self.functions: dict[str, RewardFunction] = {}
         for name, reward in rewards.items():
             if reward is not None:
                 self.functions[name] = ModelReward(reward) if isinstance(reward, str) else reward
+        for name in dict.fromkeys(of_environments):
+            if name in self.functions:
+                raise ConfigError(f"rewards.{name} has the name under which the environment's reward is logged.")
+            self.functions[name] = _of_environment
+        if not self.functions:
+            raise ConfigError("rewards must have at least one reward function, unless the environment gives a reward.")
+        for name in weights.keys() - {*rewards, *self.functions}:
+            raise ConfigError(f"reward_weights: there is no reward {name!r}. {suggest(name, self.functions)}")
         self.weights = np.array([weights.get(name, 1.0) for name in self.functions])
         self._on_mesh: dict[str, RewardFunction] = {}  # Training and evaluation share a reward model's weights.
 
@@ -277,9 +279,13 @@ class Rewards:
                 values[:, index] = _call(scorer, name, self._on_mesh[name])
 
         def call_the_others() -> dict[str, float]:
-            for index, (name, function) in enumerate(self.functions.items()):
+            calls: dict[str, Callable[[], np.ndarray]]
+            calls = {name: functools.partial(_call, scorer, name, each) for name, each in self.functions.items()}
+            for name in [name for name, function in self.functions.items() if threads.is_async(function)]:
+                calls[name] = threads.Worker().submit(calls[name]).result  # These start now, and run together.
+            for index, name in enumerate(self.functions):
                 if name not in self._on_mesh:
-                    values[:, index] = _call(scorer, name, function)
+                    values[:, index] = calls[name]()
             return scorer.take_logged()
 
         logged = hosts.on_first(call_the_others)
@@ -311,9 +317,18 @@ class Rewards:
                 _call(scorer, name, function)
 
 
+def _of_environment() -> None:
+    """Stands for the reward that an episode has from its environment."""
+
+
 def _call(scorer: Scorer, name: str, function: RewardFunction) -> np.ndarray:
-    field = f"train_ds.rewards.{name}"
-    values = scorer.each(field, scorer.call(field, function))
+    if function is _of_environment:
+        field = name
+        result: object = [episode.rewards.get(name) for episode in scorer.episodes]
+    else:
+        field = f"train_ds.rewards.{name}"
+        result = scorer.call(field, function)
+    values = scorer.each(field, result)
     for value, row in zip(values, scorer.rows, strict=True):
         if abs(value) > np.finfo(np.float32).max:
             raise TrainingError(f"{field} returned {value} for {row.place}. A reward must be finite, or None.")

@@ -60,9 +60,10 @@ class PromptBatch:
         self._sizes[row] = size
         return True
 
-    def arrays(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """The arguments `batch` and `copies`."""
-        width = next(int(times * self._width) for times in _WIDTHS if times * self._width >= max(self._sizes))
+    def arrays(self, *, widest: bool = False) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The arguments `batch` and `copies`. A plan asks for the `widest` that they can be."""
+        size = _WIDTHS[-1] * self._width if widest and self._is_tree else max(self._sizes)
+        width = next(int(times * self._width) for times in _WIDTHS if times * self._width >= size)
         names = ("input_ids", "positions", "segment_ids", "branch_ids", *(["reach"] if self._is_tree else []))
         batch = {name: np.zeros((len(self._rows), width), np.int32) for name in names}
         copies, starts = [], []

@@ -282,6 +282,16 @@ class Sampler(SamplingSettings):
         return Completion(ids, self.answer_text(ids), ended, log_probs) if ended or is_full else None
 
 
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """The largest call that a feed makes of its sampler, for planning."""
+
+    sampler: Sampler
+    prompt_tokens: int
+    jobs: Sequence[Job]
+    has_replies: bool = False
+
+
 def generate(
     model: CausalModel,
     params: Tree,

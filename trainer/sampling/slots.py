@@ -31,6 +31,8 @@ _LEAST_REPLY_WIDTH = 8
 class CausalModel(Protocol):
     """What the sampler needs of a model: a hashable linen module with the method `cached_logits`, such as `Decoder`."""
 
+    def __hash__(self) -> int: ...
+
     def check_prompts(self, prompts: Sequence[TokenPrompt], max_new_tokens: int) -> None:
         """Raises if the model can't continue one of the prompts by so many tokens."""
 

@@ -27,7 +27,7 @@ T = TypeVar("T")
 SECONDS_TO_NOTICE_A_DEATH = 30
 
 _START_ALL = "Run the same command on all of them, with --detect_cluster."
-_MESSAGE_BYTES = 8192
+_LEAST_MESSAGE_BYTES = 8192
 _SHARED_ERRORS = (errors.ConfigError, errors.DataError, errors.ModelError, errors.TrainingError)
 
 
@@ -78,7 +78,7 @@ def is_first() -> bool:
 
 
 def on_first(action: Callable[[], T]) -> T:
-    """Runs `action` on the first process while the others wait. All get its small JSON result, or its error."""
+    """Runs `action` on the first process while the others wait. All get its JSON result, or its error."""
     if jax.process_count() == 1:
         return action()
     if not jax.distributed.is_initialized():  # A TPU finds the other hosts of its pod by itself.
@@ -125,7 +125,10 @@ def _maximum_over_devices() -> tuple[NamedSharding, Callable[[jax.Array], jax.Ar
 
 
 def _broadcast(outcome: dict[str, Any]) -> dict[str, Any]:
-    message = np.frombuffer(json.dumps(outcome).encode().ljust(_MESSAGE_BYTES), np.uint8)
+    """Each size of message costs a compilation, so they are powers of two."""
+    text = json.dumps(outcome).encode()
+    size = int(highest(max(_LEAST_MESSAGE_BYTES, 1 << len(text).bit_length())))
+    message = np.frombuffer(text.ljust(size), np.uint8)
     return json.loads(multihost_utils.broadcast_one_to_all(message).astype(np.uint8).tobytes())
 
 

@@ -20,6 +20,7 @@ class TokenScores(struct.PyTreeNode):
         argmax: The most likely token or class.
         vocab_size: The number of logits for each label.
         entropy: The entropy in nats, which has no gradient. A decoder gives it if the batch has a `temperature`.
+        trained_entropy: The same, with its gradient.
     """
 
     log_prob: jax.Array
@@ -28,6 +29,7 @@ class TokenScores(struct.PyTreeNode):
     argmax: jax.Array
     vocab_size: int = struct.field(pytree_node=False)
     entropy: jax.Array | None = None
+    trained_entropy: jax.Array | None = None
 
     @classmethod
     def from_logits(cls, logits: jax.Array, labels: jax.Array, counted: jax.Array) -> Self:

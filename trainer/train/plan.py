@@ -23,12 +23,13 @@ from trainer.core.quantized import count_parameters, quantized_in
 from trainer.core.subclassing import takes_trees
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
-from trainer.data.feed import Batch, Launch
+from trainer.data.feed import Batch, Launch, Sampling
 from trainer.data.sharing import Sharing
 from trainer.errors import ConfigError, DataError, suggest
 from trainer.models.binding import as_model
 from trainer.runs import claim, export
 from trainer.runs.directory import RunDirectory
+from trainer.sampling.sampler import Workload
 from trainer.system import console, devices
 from trainer.train import coupling
 from trainer.train.auxiliaries import PER_MICROBATCH
@@ -118,6 +119,11 @@ class Plan:
         if not batches:
             raise DataError("train_ds gives no batch.")
         return batches
+
+    @functools.cached_property
+    def workload(self) -> Workload | None:
+        """What the feed asks of its sampler, if it is one of ours that has a sampler."""
+        return self.feed.workload(self._dry_launch()) if isinstance(self.feed, Sampling) else None
 
     def _dry_launch(self) -> Launch:
         step = self._given_step  # Binding it takes a batch, which this launch is to give.

@@ -40,6 +40,8 @@ class Tokenizer:
         folder: The folder with its files, if it has any.
         new_template: The chat template in use, if it is not the one in those files.
         new_tokens: The id of each token that was added to those in the files.
+        guards_all_markers: Whether `special_tokens` has every added token that the template can write, as those around
+            a call or a thought.
     """
 
     hf: Any
@@ -47,6 +49,7 @@ class Tokenizer:
     folder: pathlib.Path | None = None
     new_template: str | None = None
     new_tokens: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    guards_all_markers: bool = False
 
     @staticmethod
     def load(
@@ -136,6 +139,8 @@ class Tokenizer:
         frame = self.template.frame if self.has_chat_template else ""
         added = self._markers.values()
         markers = [t.content for t in added if t.special or (t.content in frame and "think" not in t.content)]
+        if self.guards_all_markers:
+            markers += [self._markers[number].content for number in self.chat_token_ids]
         texts = {text for text in (*self.hf.all_special_tokens, *markers) if text.strip()}
         return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 

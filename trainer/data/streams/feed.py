@@ -122,15 +122,19 @@ class StreamFeed(Feed):
         if not launch.updates:
             updates = self._start.updates()
             return (make([self._start.examples[n] for n in updates[index]]) for index in itertools.count())
-        position = launch.position if launch.position.get("rows") in self.rows_names else {}
-        if launch.position and not position:
-            console.say("The stream has changed, so it is read from its start again.")
-        elif position and not all(can_seek(source.rows) for source in self._sources):
-            console.say("The stream can't seek, so the rows that were trained on are read again and skipped.")
-        batches = self.read(make, position, launch.updates)
+        batches = self.read(make, self.resumed(launch.position), launch.updates)
         if not columns:
             return batches
         return (functools.partial(model_columns.filled, batch, columns, launch.model) for batch in batches)
+
+    def resumed(self, saved: Position) -> Position:
+        """The position to read from, for a run that was saved at this one."""
+        position = saved if saved.get("rows") in self.rows_names else {}
+        if saved and not position:
+            console.say("The stream has changed, so it is read from its start again.")
+        elif position and not all(can_seek(source.rows) for source in self._sources):
+            console.say("The stream can't seek, so the rows that were trained on are read again and skipped.")
+        return position
 
     def read(self, make: MakeBatch, position: Position, updates: int | None) -> Iterator[Batch]:
         """Gives so many batches from `position` on. Their notes say what was dropped or cut."""

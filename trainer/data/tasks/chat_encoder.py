@@ -59,7 +59,7 @@ class ChatEncoder:
         if not isinstance(row.prompt, str):
             if tokenizer.template_mentions("strftime_now"):
                 tally.note(f"The chat template asks for today's date. It gets {TEMPLATE_DATE}, so that runs repeat.")
-            if any(oddities.is_empty((message,)) for message in row.prompt):
+            if self._has_empty_message(row):
                 tally.count("have an empty message in the prompt")
             tokens = dataclasses.replace(tokens, has_emptied_turn=self._check_lost_parts(row, tally))
         elif tokenizer.has_chat_template:
@@ -135,6 +135,9 @@ class ChatEncoder:
         first = self._first_trained_message(row)
         emptied = [side.chats[0][part.turn] for part, side in lost if part.empties_turn and part.turn >= first]
         return any(map(is_trained, emptied))
+
+    def _has_empty_message(self, row: Row) -> bool:
+        return any(oddities.is_empty((message,)) for message in row.messages)
 
     def _first_trained_message(self, row: Row) -> int:
         return len(row.prompt)

@@ -21,7 +21,7 @@ from trainer.data.tasks.chat_encoder import ChatEncoder
 from trainer.data.tasks.chat_pipeline import ChatPipeline, in_one_form
 from trainer.data.token_pipeline import TokenPipeline
 
-_QUESTION_COLUMNS = ("question", "problem")
+QUESTION_COLUMNS = ("question", "problem")
 _NOT_INHERITED = ("path", "source", "weights", "shuffle", "streaming", "model_columns")
 
 
@@ -72,7 +72,7 @@ class Prompts(ChatPipeline):
 
     @functools.cached_property
     def chat_encoder(self) -> ChatEncoder:
-        return _QuestionEncoder(**self._chat_settings())
+        return QuestionEncoder(**self._chat_settings())
 
     def read_row(self, record: Record, tally: Tally) -> Row:
         """Reads the prompt, with no completions if the row has no answer."""
@@ -82,11 +82,11 @@ class Prompts(ChatPipeline):
         return _prompt_examples(self, record, tally, wanted=lambda group: True)
 
 
-class _QuestionEncoder(ChatEncoder):
+class QuestionEncoder(ChatEncoder):
     """Also takes a `question` or a `problem` as the prompt."""
 
     def read_prompt(self, record: Record, tally: Tally) -> Row:
-        column = next(filter(record.has, _QUESTION_COLUMNS), None)
+        column = next(filter(record.has, QUESTION_COLUMNS), None)
         if column is not None and not any(map(record.has, TEXT_COLUMNS)):
             question = record.text(column)
             prompt = [{"role": "user", "content": question}] if self.tokenizer.has_chat_template else question
@@ -135,10 +135,10 @@ def _prompt_examples(
     yield Example(tokens={"input_ids": np.array(ids, np.int32)}, info=info, group=group)
 
 
-def prompts_like(pipeline: TokenPipeline, **changes: Any) -> Prompts:
+def prompts_like(pipeline: TokenPipeline, kind: type[Prompts] = Prompts, **changes: Any) -> Prompts:
     """A `Prompts` pipeline that reads and tokenizes as `pipeline` does. It has no data until `changes` give it some."""
-    names = [field.name for field in dataclasses.fields(Prompts) if field.name not in _NOT_INHERITED]
-    return Prompts(**{name: getattr(pipeline, name) for name in names if hasattr(pipeline, name)} | changes)
+    names = [field.name for field in dataclasses.fields(kind) if field.name not in _NOT_INHERITED]
+    return kind(**{name: getattr(pipeline, name) for name in names if hasattr(pipeline, name)} | changes)
 
 
 def prompts_in(dataset: Dataset, pipeline: ChatPipeline, tally: Tally) -> list[Prompt]:

@@ -148,6 +148,7 @@ class _Scored(NamedTuple):
     hidden: jax.Array
     chunks: _Chunks
     logsumexp: jax.Array
+    entropy: jax.Array | None
 
 
 def score_labels(
@@ -186,7 +187,8 @@ def score_labels(
     # A label outside the vocabulary gives NaN, never the score of some other token.
     is_unknown = (labels != IGNORE_INDEX) & ((labels < 0) | (labels >= wanted.vocab_size))
     log_prob = scores.log_prob + jnp.where(is_unknown, jnp.nan, 0)
-    return TokenScores(log_prob, scores.logsumexp, scores.mean_logit, scores.argmax, wanted.vocab_size, scores.entropy)
+    entropies = jax.lax.stop_gradient(scores.entropy), scores.entropy
+    return TokenScores(log_prob, scores.logsumexp, scores.mean_logit, scores.argmax, wanted.vocab_size, *entropies)
 
 
 def _score_stretch(
@@ -249,13 +251,13 @@ def _score_forward(
     start = _Scores(zeros, zeros, zeros, zeros.astype(jnp.int32), zeros if wanted.entropy else None)
     with jax.named_scope(SCORING):
         scores = jax.lax.fori_loop(0, chunks.in_use, step, start)
-    return scores, _Scored(table, hidden, chunks, scores.logsumexp)
+    return scores, _Scored(table, hidden, chunks, scores.logsumexp, scores.entropy)
 
 
 def _score_backward(
     shards: Shards, wanted: _Wanted, saved: _Scored, d_scores: _Scores
 ) -> tuple[jax.Array, jax.Array, None]:
-    table, hidden, chunks, logsumexp = saved
+    table, hidden, chunks, logsumexp, entropy = saved
     size = wanted.vocab_size
 
     def step(chunk: jax.Array, gradients: Gradients) -> Gradients:
@@ -266,7 +268,10 @@ def _score_backward(
         )
         inputs = rows_at(hidden, chunks.sources[chunk])
         logits = project(inputs, table, chunks.cap(chunk))[:, :size]
-        d_logits = jnp.exp(logits - normalizer) * (d_logsumexp - d_log_prob) + d_mean / size
+        factor = d_logsumexp - d_log_prob
+        if entropy is not None and d_scores.entropy is not None:
+            factor -= d_scores.entropy[chunk][:, None] * (logits - normalizer + entropy[chunk][:, None])
+        d_logits = jnp.exp(logits - normalizer) * factor + d_mean / size
         d_logits += jnp.where(label == jnp.arange(size), d_log_prob, 0)
         d_logits = before_cap(d_logits, logits, chunks.cap(chunk)).astype(table.dtype)
         d_logits = jnp.pad(d_logits, [(0, 0), (0, len(table) - size)])

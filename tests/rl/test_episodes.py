@@ -1,11 +1,14 @@
 """What a reward sees of a sampled completion."""
 
+from unittest import mock
+
 import pytest
 
 import trainer
 from tests.tiny import tiny_tokenizer
 from trainer.data.chat.tokenizer import Tokenizer
-from trainer.rl.turns import turn_of
+from trainer.data.tasks.chat_encoder import ChatEncoder
+from trainer.rl.agent import Agent
 
 HEADER = "<|im_start|>user\nIs <think> a tag?<|im_end|>\n<|im_start|>assistant\n"
 CHAT = [{"role": "user", "content": "Is <think> a tag?"}]
@@ -26,11 +29,15 @@ def turn(prompt_text, sampled, prompt=CHAT, response_template=None, **settings):
     hf.add_tokens(["<think>", "</think>"], special_tokens=True)
     hf.add_tokens(["<end>"])
     hf.response_template = response_template
+    if "<|im_start|>" not in prompt_text:
+        hf.chat_template = "Another template: "
     tokenizer, ends = Tokenizer(hf=hf, name="tiny"), hf.convert_tokens_to_ids(["<|im_end|>", "<end>"])
     sampler = trainer.models.Sampler(model=trainer.models.Decoder(), tokenizer=tokenizer, end_ids=ends, **settings)
     row = trainer.data.Prompt(ids=hf.encode(prompt_text), prompt=prompt, reference=None, columns={}, place="line 1")
     ids = hf.encode(sampled)
-    return turn_of(tokenizer, sampler, row, trainer.models.Completion(ids, "", ended=ids[-1] in ends))
+    ended = ids[-1] in ends or "stop" in settings
+    with mock.patch.object(type(sampler), "run_jobs", return_value=[trainer.models.Completion(ids, "", ended)]):
+        return Agent(ChatEncoder(tokenizer=tokenizer)).play(sampler, None, [row], 1, seed=0)[0]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,61 @@
+"""Compiles the sampler of a feed that has one, and counts its memory."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from trainer.core.trees import Tree
+from trainer.sampling.prefill import PromptBatch
+from trainer.sampling.prompt import TokenPrompt
+from trainer.sampling.slots import Program, Slots
+from trainer.train.plan import Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledSampler:
+    """The sampler at its largest.
+
+    Attributes:
+        bytes: What it needs on each device beside the train state.
+        slots: The most completions in progress at once.
+        token_loop: The program that samples.
+    """
+
+    bytes: float
+    slots: int
+    token_loop: jax.stages.Compiled
+
+
+def compile_sampler(plan: Plan) -> CompiledSampler | None:
+    if (workload := plan.workload) is None:
+        return None
+    weights, prompt = plan.state_shapes.all_params, TokenPrompt([0] * workload.prompt_tokens)
+    program = workload.sampler.program(weights, [prompt] * (1 + workload.jobs[-1].prompt), workload.jobs)
+    mesh, params = program.mesh, program.narrowed(weights)
+    assert mesh is not None
+
+    def placed(array: Tree, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
+
+    prompts, cache = jax.tree.map(lambda x: placed(x, program.cache_spec(x)), jax.eval_shape(program.empty_caches))
+    batch, most = PromptBatch(program), program.settings.max_new_tokens
+    batch.add(prompt, 0)
+    slots, seed = Slots.empty(program.slots, most), placed(jax.eval_shape(jax.random.key, 0), PartitionSpec())
+    calls: list[tuple[Any, ...]] = [
+        (Program.decode, params, prompts, cache, slots, seed, 1, 0, most),
+        (Program.prefill, params, prompts, *batch.arrays(widest=True)),
+    ]
+    if workload.has_replies:
+        calls.append((Program.extend, params, prompts, cache, slots, np.zeros(program.slots, np.int32), most))
+    compiled = [program.jitted(method).lower(program, *arguments).compile() for method, *arguments in calls]
+    copies = [new for new, old in zip(jax.tree.leaves(params), jax.tree.leaves(weights), strict=True) if new is not old]
+    held = sum(map(_bytes_on_a_device, jax.tree.leaves((copies, prompts, cache))))
+    temporary = max(each.memory_analysis().temp_size_in_bytes for each in compiled)
+    return CompiledSampler(held + temporary, program.slots, compiled[0])
+
+
+def _bytes_on_a_device(array: jax.ShapeDtypeStruct) -> int:
+    return int(np.prod(array.sharding.shard_shape(array.shape))) * array.dtype.itemsize

@@ -1,0 +1,341 @@
+"""Plays episodes: the sampler writes the turns, and tools or an environment answer them.
+
+Every host reads the turns and keeps the episodes. Only the first runs the user's code, and shares its results.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from trainer.core.trees import Tree
+from trainer.data.chat import replies
+from trainer.data.chat.columns import Columns
+from trainer.data.chat.messages import text_as_chat
+from trainer.data.chat.responses import Malformed, ResponseReader, checked_calls
+from trainer.data.chat.rows import Row
+from trainer.data.chat.tool_calls import Message
+from trainer.data.example import Tally
+from trainer.data.readers import Record
+from trainer.data.tasks.chat_encoder import ChatEncoder
+from trainer.data.tasks.prompts import Prompt
+from trainer.errors import ConfigError, DataError
+from trainer.rl import responding
+from trainer.rl.environments import AgentSettings, Environments, Seat, Task
+from trainer.rl.episodes import Ending, Episode, agent_metrics, distinct_prompts, last_text, opening
+from trainer.rl.responding import Calls, Response
+from trainer.sampling.sampler import Completion, Sampler
+from trainer.sampling.scheduler import Job
+from trainer.system import console, hosts
+
+_LONGEST_OPENING = 32  # The most tokens with which a template opens a thought.
+
+
+class Start(NamedTuple):
+    """Episodes before their first turn: each one's prompt and, on the first host of an agent, its seat."""
+
+    rows: list[Prompt]
+    seats: list[Seat]
+
+
+class Agent:
+    """All that is the same for a pipeline's episodes.
+
+    Args:
+        encoder: The pipeline's way from a row to its tokens.
+        environments: Its tools and environments. By default it has none, and each episode is one turn.
+    """
+
+    def __init__(self, encoder: ChatEncoder, environments: Environments | None = None) -> None:
+        self.environments = environments or Environments(AgentSettings(), None)
+        self.settings, self.encoder, self.tokenizer = self.environments.settings, encoder, encoder.tokenizer
+        self.replies = replies.Replies(self.tokenizer, as_text=encoder.special_tokens_as_text is not False)
+        schemas = [schema for schemas in self.environments.schemas.values() for schema in schemas]
+        self.has_tools, self._warned = bool(schemas), set[str]()
+        if self.settings._is_agent and not self.tokenizer.has_chat_template:
+            raise ConfigError(f"an episode is a chat, and {self.tokenizer.name} has no template. Set chat_template.")
+        self.reader = (
+            ResponseReader.for_calls(self.tokenizer, self.settings.response_template, schemas[0])
+            if schemas
+            else ResponseReader.of(self.tokenizer, self.settings.response_template)
+        )
+
+    def play(
+        self,
+        sampler: Sampler,
+        params: Tree,
+        rows: Sequence[Prompt],
+        n: int,
+        *,
+        seed: int,
+        numbers: Iterable[int] | None = None,
+        on_progress: Callable[[int], object] = lambda done: None,
+    ) -> list[Episode]:
+        """`n` episodes for the first row, then `n` for the second, and so on. The options are as for the sampler."""
+        match = _Match(self, sampler, self.start([row for row in rows for _ in range(n)]))
+        prompts, prompt_of = distinct_prompts(match.episodes, n)
+        groups = Job.groups(range(len(rows)) if numbers is None else numbers, n)
+        jobs = [job._replace(prompt=prompt) for job, prompt in zip(groups, prompt_of, strict=True)]
+        partner = match if self.settings._is_agent else None
+        turns = sampler.run_jobs(params, prompts, jobs, seed=seed, partner=partner, on_progress=on_progress)
+        if partner is None:
+            for index, turn in enumerate(turns):
+                match.hear(index, turn)
+        return match.finish()
+
+    def stand_ins(self, sampler: Sampler, rows: Sequence[Prompt], texts: Sequence[str], n: int) -> list[Episode]:
+        """`n` episodes for each row in which the model says its text, for a trial before training.
+
+        With environments, only one row for each is taken, and its episodes have the same object. No tool is run.
+        """
+        if self.settings._factories:
+            by_kind = {
+                self.environments.kind_of(row.columns): (row, text)
+                for row, text in zip(rows[::-1], texts[::-1], strict=True)
+            }
+            rows, texts = zip(*by_kind.values(), strict=True)
+        match = _Match(self, sampler, self.start(rows, is_trial=True))
+        sampler.check([episode.row.ids for episode in match.episodes])
+        for episode, text in zip(match.episodes, texts, strict=True):
+            ids = self.tokenizer.encode(text, add_special_tokens=False)
+            episode.add(ids, [{"role": "assistant", "content": text}], [text], sampled=True)
+        return [episode for episode in match.finish() for _ in range(n)]
+
+    def check_replies(self) -> None:
+        """Tries the chat template on an observation, and says if a server will show the model less than training."""
+        if self.settings.step_environment is None:
+            return
+        try:
+            self.replies.ids([{"role": "user", "content": "An observation."}], {}, is_closed=True)
+        except (DataError, ValueError) as error:
+            raise ConfigError(
+                f"the chat template of {self.tokenizer.name} can't go on after an answer: {error}"
+            ) from None
+        if replies.drops_reasoning(self.tokenizer):
+            console.say(
+                "An episode keeps the thoughts of its earlier turns. The chat template drops them after a user's "
+                "message, so a server that renders each turn anew shows the model less."
+            )
+
+    def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        return agent_metrics(episodes, with_tools=self.has_tools) if self.settings._is_agent else {}
+
+    def variables(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        """What the chat template gets for this row, beside the messages."""
+        variables = {**self.encoder.chat_template_kwargs, **Columns(Record(dict(columns)), Tally()).variables}
+        return self.environments.with_tools(variables, columns)
+
+    def start(self, rows: Sequence[Prompt], *, is_trial: bool = False) -> Start:
+        """Resets an environment for each row. That goes one after another, since they may share a random generator."""
+        if not self.settings._is_agent:
+            return Start(list(rows), [])
+        kinds, start = [self.environments.kind_of(row.columns) for row in rows], Start([], [])
+
+        def reset() -> list[str | list[Message]]:
+            start.seats.extend(self.environments.seats(kinds))
+            return list(map(responding.reset, start.seats, rows, kinds))
+
+        additions = hosts.on_first(reset)
+        for (row, added), episodes in itertools.groupby(zip(rows, additions, strict=True)):
+            start.rows.extend([self._fitted(row, added, is_trial)] * len(list(episodes)))
+        return start
+
+    def _fitted(self, row: Prompt, added: str | list[Message], is_trial: bool) -> Prompt:
+        """A round can't drop a row, so what the environment adds is cut if it must be."""
+        started, limit = self._with(row, added), self.encoder.max_length
+        if started.prompt == responding.EMPTY_PROMPT:
+            raise DataError(f"the data's {row.place} has no prompt, and the environment's `reset` gave none.")
+        if len(started.ids) <= limit or not added:
+            return started
+        problem = f"with what `reset` adds, the prompt of the data's {row.place} has {len(started.ids):,} tokens"
+        if is_trial:
+            raise ConfigError(f"{problem}. Raise train_ds.max_length, which is {limit:,}.")
+        self.warn_once("reset", f"Note: {problem}. Such text is cut to fit train_ds.max_length={limit:,}.")
+        kept = limit
+        while len(started.ids) > limit and kept:
+            started = self._with(row, _with_texts(added, functools.partial(self.replies.shortened, most_tokens=kept)))
+            kept = max(kept // 2, kept - (len(started.ids) - limit))
+        return started if len(started.ids) <= limit else self._with(row)
+
+    def _with(self, row: Prompt, added: str | Sequence[Message] = "") -> Prompt:
+        """The row as the model sees it: with its tools, and with what its environment's `reset` added."""
+        chat = list(text_as_chat(row.prompt, "user") if isinstance(row.prompt, str) else row.prompt)
+        start = chat.pop() if chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls") else None
+        is_step = self.settings.step_environment is not None
+        if not isinstance(added, str):
+            chat = [*([] if chat == responding.EMPTY_PROMPT else chat), *added]
+        elif added and is_step and chat[-1]["role"] != "user":
+            chat.append({"role": "user", "content": added})
+        elif added:
+            texts = filter(None, [last_text(chat), added])
+            chat[-1] = {**chat[-1], "content": ("\n\n" if is_step else "").join(texts)}  # TRL puts nothing between.
+        read = Row(
+            prompt=tuple(chat),
+            completions=(),
+            record=Record({}),
+            variables=self.variables(row.columns),
+            answer_start=start,
+        )
+        ids = self.encoder.prompt_ids(read, Tally(origin=row.place))
+        return dataclasses.replace(row, ids=ids, prompt=[*chat, start] if start else chat)
+
+    def warn_once(self, subject: str, text: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            console.say(text)
+
+
+class _Match:
+    """Some episodes in progress. It is the sampler's `Partner`."""
+
+    def __init__(self, agent: Agent, sampler: Sampler, start: Start) -> None:
+        self._agent, self._sampler, self._settings = agent, sampler, agent.settings
+        self.max_turn_tokens = agent.settings.max_turn_tokens
+        self._kinds = [agent.environments.kind_of(row.columns) for row in start.rows]
+        self._seats = start.seats
+        self._tasks: dict[int, Task[Response]] = {}
+        self._calls: list[Calls] = []
+        self._last_turns: list[int] = []  # Their episodes are over, but for what the user's code makes of them.
+        self.episodes = [Episode(row) for row in start.rows]
+        for episode, seat in zip(self.episodes, self._seats, strict=False):
+            episode.environment = seat.environment
+
+    def hear(self, job: int, turn: Completion) -> bool:
+        episode, settings = self.episodes[job], self._settings
+        message, text, calls = self._read(job, turn)
+        episode.add(turn.ids, [message], [text], sampled=True)
+        episode.log_probs += turn.log_probs
+        episode.counts.update(turns=1, cut_turns=not turn.ended)
+        episode.ending = Ending.ANSWERED if turn.ended else Ending.TOKEN_LIMIT
+        has_room, has_turns = self._room(episode) > 0, episode.counts["turns"] != settings.max_turns
+        if calls is None and not (has_room or turn.ended):  # It was cut in the middle of a call.
+            calls = []
+        if calls != []:
+            if not has_turns or episode.counts["iterations"] == settings.max_tool_calling_iterations:
+                episode.ending = Ending.TURN_LIMIT if turn.ended else Ending.TOKEN_LIMIT
+                return False
+            episode.counts.update(iterations=1, calls=1 if calls is None else len(calls))
+        elif settings.step_environment is None:
+            return False
+        if hosts.is_first():
+            self._tasks[job] = Task(self._work(self._seats[job], calls, message["content"]))
+        if not (has_room and has_turns):
+            self._last_turns.append(job)
+        return has_room and has_turns
+
+    def replies(self, jobs: Sequence[int]) -> list[list[int]]:
+        responses = hosts.on_first(lambda: [self._shortened(job, self._tasks.pop(job).result()) for job in jobs])
+        return [self._reply(job, response) for job, response in zip(jobs, responses, strict=True)]
+
+    def finish(self) -> list[Episode]:
+        if self._settings._is_agent:
+            self.replies(self._last_turns)
+            for job, reward in enumerate(hosts.on_first(self._final_rewards)):
+                self._reward(job, reward)
+            self._warn_of_broken_tools()
+        return self.episodes
+
+    # A turn, and its reply.
+
+    def _read(self, job: int, turn: Completion) -> tuple[Message, str, list[Message] | None]:
+        """The turn as a message and as text, and the calls to run. Those are `None` if one is malformed.
+
+        Special tokens stay in the text. They are trained like any other, and some templates mark a thought with them.
+        """
+        agent, sampler, episode = self._agent, self._sampler, self.episodes[job]
+        context, prompt = [*episode.row.ids, *episode.ids], episode.row.prompt
+        before = sampler.text(context[-_LONGEST_OPENING:] if episode.ids else context, skip_special_tokens=False)
+        opened, sampled = (
+            opening(before, "" if episode.ids else prompt),
+            sampler.answer_text(turn.ids, skip_special_tokens=False),
+        )
+        plain = {"role": "assistant", "content": opened + sampled}
+        if agent.reader is None or isinstance(prompt, str):
+            return plain, plain["content"], []
+        has_tools = bool(agent.environments.schemas[self._kinds[job]])
+        known = range(agent.tokenizer.vocab_size)
+        ids = [token for token in (turn.ids[:-1] if turn.ended else turn.ids) if token in known]
+        is_stopped = turn.ended and turn.ids[-1] not in sampler.end_ids  # A stop string may begin inside a token.
+        tools = agent.variables(episode.row.columns).get("tools")
+        try:
+            message = agent.reader.read(
+                sampled if is_stopped else ids, [t for t in context if t in known], opened, tools
+            )
+            calls = checked_calls(message) if has_tools else []
+        except Malformed:
+            return plain, plain["content"], None if has_tools else []
+        return message | ({"tool_calls": calls} if calls else {}), plain["content"], calls
+
+    def _work(self, seat: Seat, calls: list[Message] | None, text: str) -> Callable[[], Response]:
+        if calls is None:
+            return responding.malformed
+        if not calls:
+            return functools.partial(responding.step, seat, text)
+        self._calls.append(Calls(seat, calls, self._settings.tool_timeout))
+        return self._calls[-1]
+
+    def _shortened(self, job: int, response: Response) -> Response:
+        """A text that is too long leaves the model room to go on."""
+        limit = self._settings.max_tool_result_tokens or self._sampler.max_new_tokens
+        share = self._room(self.episodes[job]) // (2 * max(1, len(response["messages"])))
+        for index, message in enumerate(response["messages"]):
+            if self._agent.replies.shortened(text := message["content"], limit) != text:
+                response["messages"][index] = {
+                    **message,
+                    "content": self._agent.replies.shortened(text, min(limit, share)),
+                }
+                response["faults"].append("cut_replies")
+        return response
+
+    def _reply(self, job: int, response: Response) -> list[int]:
+        """Adds the response to the episode. Returns its tokens, or none if the episode is over."""
+        episode, messages = self.episodes[job], response["messages"]
+        episode.counts.update(response["faults"], replies=len(messages))
+        self._reward(job, response["reward"])
+        if episode.is_cut and not self._room(episode):
+            return []
+        if response["done"]:
+            episode.ending = Ending.DONE
+        elif episode.counts["turns"] == self._settings.max_turns:
+            episode.ending = Ending.TURN_LIMIT
+        else:
+            is_closed = episode.ids[-1] in self._sampler.end_ids
+            ids = self._agent.replies.ids(messages, self._agent.variables(episode.row.columns), is_closed=is_closed)
+            if len(ids) > self._room(episode):
+                episode.ending = Ending.RESULT_TOO_LONG
+                return []
+            episode.add(ids, messages, [message["content"] for message in messages], sampled=False)
+            episode.ending = Ending.TOKEN_LIMIT  # Unless there is room for another turn.
+            return ids if self._room(episode) else []
+        return []
+
+    def _room(self, episode: Episode) -> int:
+        return self._sampler.max_new_tokens - len(episode.ids)
+
+    # The end.
+
+    def _reward(self, job: int, value: float | None) -> None:
+        if value is not None and (name := self._agent.environments.reward_names.get(self._kinds[job])):
+            rewards = self.episodes[job].rewards
+            rewards[name] = rewards.get(name, 0.0) + value
+
+    def _final_rewards(self) -> list[float | None]:
+        rewarding = {job: seat for job, seat in enumerate(self._seats) if hasattr(seat.environment, "get_reward")}
+        tasks = {job: Task(functools.partial(responding.final_reward, seat)) for job, seat in rewarding.items()}
+        return [tasks[job].result() if job in tasks else None for job in range(len(self._seats))]
+
+    def _warn_of_broken_tools(self) -> None:
+        errors: dict[str, list[str | None]] = {}
+        for name, error in (outcome for calls in self._calls for outcome in calls.outcomes):
+            errors.setdefault(name, []).append(error)
+        for name, of_calls in errors.items():
+            if all(of_calls):
+                title = f"All {len(of_calls):,} calls of the tool {name!r} failed in a round. The first"
+                self._agent.warn_once(f"tool {name}", console.quoted(title, str(of_calls[0])))
+
+
+def _with_texts(added: str | list[Message], change: Callable[[str], str]) -> str | list[Message]:
+    if isinstance(added, str):
+        return change(added)
+    return [{**message, "content": change(message["content"])} for message in added]

@@ -1,0 +1,153 @@
+"""What the user's code makes of an episode's start and of its turns, as JSON data that every host can be sent."""
+
+import concurrent.futures
+import copy
+import inspect
+import math
+import reprlib
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from trainer.data.chat.tool_calls import Message
+from trainer.data.tasks.prompts import Prompt
+from trainer.errors import TrainingError
+from trainer.rl.environments import Seat
+from trainer.rl.episodes import last_text
+from trainer.rl.scoring import is_number
+from trainer.system.time_limit import TimeIsUp
+
+EMPTY_PROMPT = [{"role": "user", "content": ""}]
+"""The prompt of a row that has none, since its environment gives it."""
+
+_MALFORMED = "The tool call is malformed, so nothing was run."
+
+
+class Response(TypedDict):
+    """What answers a turn.
+
+    Attributes:
+        messages: The results of its calls, or the environment's observation.
+        faults: The kinds of what went wrong with the calls, as `Episode.counts` has them.
+    """
+
+    messages: list[Message]
+    faults: list[str]
+    reward: float | None
+    done: bool
+
+
+def reset(seat: Seat, row: Prompt, kind: str | None) -> str | list[Message]:
+    """Starts the episode. Returns the text or the messages that the environment adds to the prompt."""
+    if seat.environment is None:
+        return ""
+    given = {name: value for name, value in row.columns.items() if kind is None or name != "environment"}
+    if row.prompt != EMPTY_PROMPT:
+        given["prompt"] = row.prompt
+    parameters = inspect.signature(seat.environment.reset).parameters
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
+        given = {name: value for name, value in given.items() if name in parameters}
+    result = seat.call("reset", **copy.deepcopy(given))  # The group's other episodes have the same row.
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):  # As in Gymnasium.
+        result = result[0]
+    return _observed(seat, "reset", result)
+
+
+def step(seat: Seat, text: str) -> Response:
+    result, name = seat.call("step", text), type(seat.environment).__name__
+    if not isinstance(result, tuple | list) or len(result) != 4:
+        raise TrainingError(f"{name}.step returned {reprlib.repr(result)}, not (observation, reward, done, info).")
+    observation, reward, done, _ = result
+    observed = [] if done else _observed(seat, "step", observation)
+    messages = [{"role": "user", "content": observed}] if isinstance(observed, str) else observed
+    return Response(messages=list(messages), faults=[], reward=_reward(seat, "step", reward), done=bool(done))
+
+
+def final_reward(seat: Seat) -> float | None:
+    return _reward(seat, "get_reward", seat.call("get_reward"))
+
+
+def malformed() -> Response:
+    return Response(
+        messages=[_result("unknown", {"error": _MALFORMED})], faults=["failure", "malformed"], reward=None, done=False
+    )
+
+
+class Calls:
+    """Runs a turn's calls in order. If it is interrupted, calling it again goes on from the call that it reached."""
+
+    def __init__(self, seat: Seat, calls: Sequence[Message], timeout: float | None) -> None:
+        self._seat, self._calls, self._timeout = seat, calls, timeout
+        self._response = Response(messages=[], faults=[], reward=None, done=False)
+        self.outcomes: list[tuple[str, str | None]] = []
+        """The name of each tool that was run, and its traceback if it failed."""
+
+    def __call__(self) -> Response:
+        messages = self._response["messages"]
+        for call in self._calls[len(messages) :]:
+            name = call["function"]["name"]
+            messages.append(_result(name, self._run(name, call["function"]["arguments"])))
+        return self._response
+
+    def _run(self, name: str, arguments: Any) -> object:
+        """The errors have TRL's form and words."""
+        if name not in self._seat.tools:
+            return self._failed(f"Tool {name} not found.", "unknown_name")
+        if not isinstance(arguments, Mapping):
+            return self._failed("The arguments must be an object, with a value for each name.", "malformed")
+        try:
+            result = self._seat.call_tool(name, copy.deepcopy(arguments))
+        except TimeIsUp:
+            self.outcomes.append((name, f"It did not return within train_ds.tool_timeout={self._timeout:g} seconds."))
+            return self._failed(f"Tool {name} took too long.", "timeout")
+        except (Exception, SystemExit, concurrent.futures.CancelledError) as error:
+            self.outcomes.append((name, traceback.format_exc().rstrip()))
+            return self._failed(str(error))
+        self.outcomes.append((name, None))
+        return result
+
+    def _failed(self, message: str, *kinds: str) -> dict[str, str]:
+        self._response["faults"] += ["failure", *kinds]
+        return {"error": message}
+
+
+def _result(name: str, result: object) -> Message:
+    return {"role": "tool", "name": _writable(name), "content": _text(result, f"the tool {name!r}")}
+
+
+def _observed(seat: Seat, method: str, observation: object) -> str | list[Message]:
+    """An observation is messages, or else text."""
+    source = f"{type(seat.environment).__name__}.{method}"
+    items = [observation] if isinstance(observation, Mapping) else observation
+    if not _all_have(items, "role"):
+        return "" if observation is None else _text(observation, source)
+    assert isinstance(items, list)
+    return [{"role": str(item["role"]), "content": _text(item.get("content") or "", source)} for item in items]
+
+
+def _text(value: object, source: str) -> str:
+    """A list is taken as the parts of a message only if every item is one."""
+    if isinstance(value, list) and _all_have(value, "type"):
+        if any(part["type"] in ("image", "image_url", "audio", "video") for part in value):
+            raise TrainingError(f"{source} returned an image or a sound, but an episode can hold only text.")
+        if all(part["type"] == "text" and isinstance(part.get("text"), str) for part in value):
+            return _writable(last_text([{"content": value}]))
+    return _writable(str(value))
+
+
+def _all_have(items: object, key: str) -> bool:
+    return isinstance(items, list) and bool(items) and all(isinstance(item, Mapping) and key in item for item in items)
+
+
+def _writable(text: str) -> str:
+    """Half of a surrogate pair can't be tokenized."""
+    return text.encode(errors="replace").decode()
+
+
+def _reward(seat: Seat, method: str, value: object) -> float | None:
+    if value is None:
+        return None
+    if not is_number(value) or math.isinf(float(value)):
+        name = type(seat.environment).__name__
+        raise TrainingError(f"{name}.{method} gave the reward {reprlib.repr(value)}, not a finite number or None.")
+    return float(value)
