@@ -15,6 +15,7 @@ datasets = pytest.importorskip("datasets")
 trl = pytest.importorskip("trl")
 
 BUDGET, GROUP, ITERATIONS = 400, 5, 2
+TEMPERATURE = 0.25  # At 1, a random model's entropies are so alike that rounding decides which pass a quantile.
 TOOLS = [add, echo, broken, later]
 ROWS = [{"prompt": [{"role": "user", "content": f"{n} is it"}], "start": n} for n in range(4)]
 ADDING, MALFORMED = call("add", a=2, b=3), '<tool_call>{"name": "add", </tool_call>'
@@ -93,6 +94,7 @@ def train_trl(model, template, settings, folder):
         num_generations=GROUP,
         max_completion_length=BUDGET,
         max_tool_calling_iterations=ITERATIONS,
+        temperature=TEMPERATURE,
         shuffle_dataset=False,
         max_steps=2,
         learning_rate=3e-3,
@@ -120,7 +122,7 @@ def train_trl(model, template, settings, folder):
 @pytest.mark.parametrize(
     ("template", "settings"),
     [
-        ("qwen2_5", {"entropy_coef": 0.1, "top_entropy_quantile": 0.5, "beta": 0.5}),
+        ("qwen2_5", {"entropy_coef": 0.1, "top_entropy_quantile": 0.2, "beta": 0.5}),
         pytest.param("qwen2_5", {}, marks=pytest.mark.slow),
         pytest.param("qwen3", {"loss_type": "grpo", "entropy_coef": 0.1}, marks=pytest.mark.slow),
     ],
@@ -134,6 +136,7 @@ def test_episodes_and_updates_match_trl(template, settings, tmp_path, monkeypatc
     data = {"source": ROWS, "batch_size": 2, "num_generations": GROUP, "rewards": {"answer": answer}}
     data |= {"chat_template": template, "max_length": 2048, "max_new_tokens": BUDGET, "microbatch_tokens": 1024}
     data |= {"tools": TOOLS, "environment_factory": Counter, "max_tool_calling_iterations": ITERATIONS}
+    data["temperature"] = TEMPERATURE
     with scripted(theirs.scripts):
         agent_run(model, folder, data, trainer.losses.GRPO(**settings), num_train_steps=2).train()
 

@@ -124,3 +124,24 @@ def test_slices_have_the_shapes_that_are_sold():
 def test_a_plan_has_the_share_of_a_gpu_that_a_run_has(share, usable, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", share or "")
     assert chips.named("h100").usable(80) == pytest.approx(usable)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("changes", "count"), [({}, 1), pytest.param(EXPERTS, 4, marks=pytest.mark.slow)], ids=["dense", "experts"]
+)
+def test_on_gpus_the_token_loop_never_waits_in_a_layer_and_reads_narrow_weights_in_place(tmp_path, changes, count):
+    needs_compiler("h100")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3", **SIZES, **HEADS, **changes}))
+    fields = [f"model.pretrained={tmp_path}", "train_ds.max_new_tokens=2048", "deterministic=True", "eval_ds=None"]
+    fields += [f"sharding.fsdp={count}"]
+    flags = ["--cfg=grpo", "--chip=h100", f"--devices={count}", "--check", f"--save_hlo={tmp_path / 'hlo'}"]
+    output = run(*flags, *as_flags(fields), isolated=True, HF_HUB_OFFLINE="1", XLA_FLAGS="")
+    assert "while sampling" in output and "has 64 completions in progress at once. Its layers have 0 loops" in output
+    operations = [each for each, loops in program.walk(program.read((tmp_path / "hlo.sampler").read_text())) if loops]
+    if changes:
+        assert any(operation.is_kernel and "grouped" in operation.scope for operation in operations)
+        return
+    read = {shape.partition("{")[0] for operation in operations for shape in operation.shapes}
+    assert f"bf16[{DEPTH},{INNER},{WIDTH}]" in read
+    assert not read & {f"f32[{DEPTH},{INNER},{WIDTH}]", f"bf16[1,{INNER},{WIDTH}]", f"bf16[{INNER},{WIDTH}]"}

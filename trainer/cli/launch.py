@@ -24,7 +24,11 @@ def launch(argv: list[str]) -> None:
     parser.add_argument("--devices", type=int, metavar="N", help="with --check: plan for so many devices")
     parser.add_argument("--chip", metavar="NAME", help="with --check: compile for a100, h100, l4, v5e, v5p or v6e")
     parser.add_argument("--device_gb", type=float, metavar="GB", help="with --check: the memory of each device")
-    parser.add_argument("--save_hlo", metavar="FILE", help="with --check: write the compiled program's text")
+    parser.add_argument(
+        "--save_hlo",
+        metavar="FILE",
+        help="with --check: write the compiled step's text, and any sampler's to FILE.sampler",
+    )
     parser.add_argument("--no_search", action="store_true", help="with --check: don't look for a change that fits")
     parser.add_argument("--coordinator", metavar="HOST:PORT", help="for several processes: the address of the first")
     parser.add_argument("--num_processes", type=int, metavar="N", help="for several processes: how many")

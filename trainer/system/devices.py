@@ -63,6 +63,8 @@ _GPU_OPTIONS = (
     ("xla_gpu_enable_latency_hiding_scheduler", True),
     ("xla_gpu_all_gather_combine_threshold_bytes", 2 * 10**9),
 )
+# To merge the products of one input, the compiler would copy their weights out of the stack for every token.
+_GPU_SAMPLING_OPTIONS = (("xla_gpu_dot_merger_threshold_mb", 0),)
 
 Options = tuple[tuple[str, Any], ...]
 
@@ -110,6 +112,8 @@ class Target:
     widens_in_memory: bool = True
     """Whether the compiler makes float32 copies of the narrow arrays that it computes on, which undoes their saving."""
     compiler_options: Options = ()
+    sampling_options: Options = ()
+    """Further options for the sampler's programs."""
     deterministic_options: Options = ()
     """The compiler options that make a program give the same bits each time that it is compiled and run."""
 
@@ -154,6 +158,7 @@ class Target:
             target,
             loops_wait_for_host=True,
             compiler_options=_GPU_OPTIONS if len(devices) > 1 else (),
+            sampling_options=_GPU_SAMPLING_OPTIONS,
             deterministic_options=(("xla_gpu_exclude_nondeterministic_ops", True),),
         )
         capability = str(getattr(first, "compute_capability", ""))

@@ -75,7 +75,7 @@ def compile_update(update: Callable[..., StepResult], *, deterministic: bool) ->
     return call
 
 
-def compiler_options(*, deterministic: bool) -> dict[str, Any]:
+def compiler_options(*, deterministic: bool, sampling: bool = False) -> dict[str, Any]:
     """The target's options, but for those that the user has set in the environment. Lists of passes are joined."""
     target = devices.current()
     runtime.check_compiler(target.local_device.platform)
@@ -83,7 +83,8 @@ def compiler_options(*, deterministic: bool) -> dict[str, Any]:
     if unknown := [name for name, value in needed.items() if not _is_known(target, name, value)]:
         raise ConfigError(f"deterministic=True needs the XLA option {unknown[0]}, which this version of JAX lacks.")
     users = os.environ.get("XLA_FLAGS", "") + " " + os.environ.get("LIBTPU_INIT_ARGS", "")
-    options = {name: value for name, value in target.compiler_options if name == _PASSES or name not in users}
+    wanted = (*target.compiler_options, *(target.sampling_options if sampling else ()))
+    options = {name: value for name, value in wanted if name == _PASSES or name not in users}
     if _PASSES in options:
         options[_PASSES] = ",".join([options[_PASSES], *re.findall(rf"--{_PASSES}=(\S+)", users)])
     return {name: value for name, value in options.items() if _is_known(target, name, value)} | needed

@@ -113,7 +113,7 @@ class StepRunner:
             name = type(self.module).__name__
             raise ConfigError(f"text can be generated only with a language model, and the model is a {name}.")
         precision = resolve_precision(self.trainstep.precision)
-        options = compiler_options(deterministic=self.trainstep.deterministic)
+        options = compiler_options(deterministic=self.trainstep.deterministic, sampling=True)
         return make(
             tokenizer, precision=precision, batch_size=batch_size, compiler_options=options, **settings_of(settings)
         )

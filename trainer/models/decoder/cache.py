@@ -219,6 +219,11 @@ def _add_keys(
     length, target = cache.extent or length, devices.current()
     size = length if target.loops_wait_for_host else min(length, target.row_multiple)
 
+    # With all queries of a key head along one axis, no block is transposed.
+    _, count, _, group, _ = state.query.shape
+    by_head = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(1, 2), 2, 4), state)
+    first, end = (jnp.repeat(x, group, axis=1)[:, None, :, None] for x in (first, end))
+
     def add_block(block: jax.Array | int, state: _Softmax) -> _Softmax:
         start = jnp.minimum(block * size, length - size)  # The last block may overlap the one before.
         keys, values = (
@@ -226,15 +231,16 @@ def _add_keys(
             for x in (cache.keys, cache.values)
         )
         places = start + jnp.arange(size)
-        allowed = (places >= jnp.maximum(first, block * size)[..., None]) & (places < end[..., None])
-        scores = capped(product("rnkgd,rksd->rnkgs", state.query, keys), cap)
-        scores = jnp.where(allowed[:, :, None, None], scores, MASKED)
+        scores = capped(product("rkqd,rksd->rkqs", state.query, keys), cap)
+        scores = jnp.where((places >= jnp.maximum(first, block * size)) & (places < end), scores, MASKED)
         peak = jnp.maximum(state.peak, scores.max(-1))
         kept, weights = jnp.exp(state.peak - peak), jnp.exp(scores - peak[..., None])
-        added = product("rnkgs,rksd->rnkgd", weights.astype(values.dtype), values)
+        added = product("rkqs,rksd->rkqd", weights.astype(values.dtype), values)
         total = kept * state.total + weights.sum(-1)
         return _Softmax(state.query, peak, total, kept[..., None] * state.weighted_values + added)
 
     if size == length:
-        return add_block(0, state)
-    return jax.lax.fori_loop(0, -(-end.max() // size), add_block, state)
+        by_head = add_block(0, by_head)
+    else:
+        by_head = jax.lax.fori_loop(0, -(-end.max() // size), add_block, by_head)
+    return jax.tree.map(lambda x: x.reshape(rows, heads, count, group, *x.shape[3:]).swapaxes(1, 2), by_head)
