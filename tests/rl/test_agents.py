@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import itertools
+import os
 import random
 import signal
 import sqlite3
@@ -25,7 +26,7 @@ from tests.rl_runs import GROUP, PROMPTS, ROWS, even, rollouts, tiny_policy
 from tests.toy import as_flags, assert_close, assert_same, column, logged, run, saved_steps, write_rows
 from tests.two_hosts import finish, two_processes
 from trainer.cli import sample
-from trainer.errors import ConfigError, DataError, TrainingError
+from trainer.errors import ConfigError, DataError, Interrupted, TrainingError
 from trainer.runs.directory import RunDirectory
 from trainer.runs.reports.page import RunRecords, page
 
@@ -221,30 +222,110 @@ def test_a_cut_turn_with_a_call_goes_on_and_a_long_result_is_cut_to_its_limit(po
     assert (episode.ending, metrics["episodes/cut_turn_ratio"]) == ("answered", 0.5)
 
 
-def test_code_that_is_bound_to_a_thread_runs_unchanged(policy):
+@pytest.mark.parametrize("name", ["query", "own", "alarmed", "reworded", "returned"])
+def test_code_that_is_bound_to_the_main_thread_runs_unchanged_and_nothing_counts_twice(policy, name):
     shared = sqlite3.connect(":memory:")
 
-    def query() -> int:
-        """Asks a database that the main thread opened."""
-        return shared.execute("select 7").fetchone()[0]
-
-    def alarmed() -> str:
-        """Sets a handler, as a tool with its own time limit does."""
-        signal.signal(signal.SIGUSR2, signal.signal(signal.SIGUSR2, signal.SIG_IGN))
-        return "set"
-
-    class Database(Counter):
+    class Bound(Counter):
         def __init__(self):
             self._own = sqlite3.connect(":memory:")
 
-        def own(self) -> int:
-            """Asks the database that the environment opened."""
-            return self._own.execute("select 8").fetchone()[0]
+        def query(self) -> int:
+            """Asks a database of the module's."""
+            return shared.execute("select 7").fetchone()[0]
 
-    script = [call("increase", by=1) + call("query") + call("own") + call("alarmed") + call("increase", by=1), "it"]
-    episodes, _ = play(policy, [script] * 3, tools=[query, alarmed], environment_factory=Database, max_new_tokens=600)
-    assert [results(episode) for episode in episodes] == [["1", "7", "8", "set", "2"]] * 3
-    assert [episode.rewards for episode in episodes] == [{"Database": 0.2}] * 3
+        def own(self) -> int:
+            """Asks the environment's own."""
+            return self._own.execute("select 7").fetchone()[0]
+
+        def alarmed(self) -> int:
+            """Sets a handler, as a tool with its own time limit does."""
+            self.count += 1
+            signal.signal(signal.SIGUSR2, signal.signal(signal.SIGUSR2, signal.SIG_IGN))
+            self.count -= 1
+            return 7
+
+        def reworded(self) -> int:
+            """Raises another error for it."""
+            try:
+                return self.alarmed()
+            except ValueError as error:
+                raise RuntimeError("no") from error
+
+        def returned(self) -> object:
+            """Returns the error."""
+            try:
+                return self.alarmed()
+            except ValueError as error:
+                return {"error": str(error)}
+
+    script = [call("increase", by=1) + call(name) + call("increase", by=1), "it"]
+    episodes, _ = play(policy, [script] * 3, environment_factory=Bound)
+    assert [(results(each), each.rewards) for each in episodes] == [(["1", "7", "2"], {"Bound": 0.2})] * 3
+
+
+def test_a_tool_that_blocks_the_event_loop_is_not_blamed_on_the_model(policy):
+    release = threading.Event()
+
+    async def blocks() -> str:
+        """Forgets to await."""
+        release.wait()
+
+    with pytest.raises(TrainingError, match="blocked the event loop"):
+        play(policy, [[call("blocks"), "it"]], tools=[blocks], tool_timeout=0.1)
+    release.set()
+
+
+def test_a_run_that_is_told_to_stop_saves_without_waiting_for_its_tools(policy, tmp_path):
+    release = threading.Event()
+
+    class Hangs(Parity):
+        def reset(self, prompt):
+            self.hangs = prompt[0]["content"].startswith("3")
+
+        def step(self, text):
+            if self.hangs:
+                os.kill(os.getpid(), signal.SIGTERM)
+                release.wait()
+            return super().step(text)
+
+    with pytest.raises(Interrupted, match="Stopped at step 1 and saved"):
+        agent_run(policy, tmp_path, STEPS | {"step_environment": Hangs}).train()
+    release.set()
+    assert saved_steps(tmp_path) == [1]
+
+
+@pytest.mark.parametrize("prompt", [{"prompt": "it"}, {}, None], ids=str)
+def test_the_held_out_tasks_are_never_trained_on(policy, prompt):
+    rows = [
+        (prompt | {"kind": n % 8} if prompt is not None else {"prompt": f"{n % 8}", "kind": 0}) | {"id": n}
+        for n in range(40)
+    ]
+    run = agent_run(policy, None, STEPS | {"source": rows}, eval_ds=trainer.data.HeldOut(share=0.25))
+    train, held = (
+        {trainer.data.Prompt.of(data.examples[number]).columns["id"] % 8 for number in data.numbers}
+        for data in (run.datasets.train, run.datasets.default_eval)
+    )
+    assert (len(train), len(held), len(train | held)) == (6, 2, 8)
+
+
+def test_an_environment_may_speak_in_messages_and_an_episode_that_never_reaches_it_gets_0(policy):
+    class Talks:
+        def reset(self, tools):
+            return [{"role": "user", "content": f"You have a {tools[0]}."}]
+
+        def step(self, text):
+            return (
+                [{"role": "tool", "name": "py", "content": "42"}] if text else [],
+                float("nan") if text else 1,
+                False,
+                {},
+            )
+
+    rows, scripts = [{"system": "Play.", "tools": ["hammer"]}], [["it", "", "is"], [call("add", a=1, b=2)] * 3]
+    (talking, stalling), _ = play(policy, scripts, rows, tools=[add], step_environment=Talks, max_turns=3)
+    assert [message["content"] for message in talking.row.prompt] == ["Play.", "You have a hammer."]
+    assert (results(talking), talking.rewards, stalling.rewards) == (["42", ""], {"Talks": 1}, {"Talks": 0})
 
 
 def test_without_threads_tools_run_in_the_order_of_their_episodes(policy):
@@ -337,7 +418,7 @@ class Failing(Parity):
         ({"environment_factory": NoReset}, "has no `reset`"),
         ({"environment_factory": {"a": Counter}}, "the column 'environment' is None"),
         ({"step_environment": Parity()}, "must be a class or a function"),
-        ({"step_environment": Failing}, "Failing.reset raised TypeError"),
+        ({"step_environment": Failing}, "Failing.reset needs the column 'missing'"),
         ({"step_environment": Parity, "max_length": 18}, "Raise train_ds.max_length"),
         ({"step_environment": Parity, "reward_weights": {"Party": 2}}, "Did you mean 'Parity'"),
         ({"tools": [add], "chat_template": None}, "doesn't show tools"),
@@ -353,17 +434,25 @@ def test_mistakes_are_reported_before_training(policy, data, message):
         agent_run(policy, None, data)._plan.check()
 
 
-def test_an_environment_that_fails_stops_the_run_and_keeps_its_checkpoint(policy, tmp_path):
+@pytest.mark.parametrize(
+    ("fail", "message"), [(list, r"returned \[\], not \(observation"), (sys.exit, "raised SystemExit")]
+)
+def test_an_environment_that_fails_stops_the_run_and_keeps_its_checkpoint(policy, tmp_path, fail, message):
     class Breaks(Parity):
         def reset(self, prompt):
             self.breaks = prompt[0]["content"].startswith("3")
 
         def step(self, text):
-            return None if self.breaks else super().step(text)
+            return fail() if self.breaks else super().step(text)
 
-    with pytest.raises(TrainingError, match=r"Breaks.step returned None, not \(observation"):
+    with pytest.raises(TrainingError, match=f"Breaks.step {message}"):
         agent_run(policy, tmp_path, STEPS | {"step_environment": Breaks}).train()
     assert saved_steps(tmp_path) == [1]
+
+
+def test_episodes_may_not_share_an_object(policy):
+    with pytest.raises(ConfigError, match="must make a new object"):
+        play(policy, [["it"]] * 2, environment_factory=itertools.repeat(Counter()).__next__)
 
 
 def flags_of(policy, folder):

@@ -18,6 +18,8 @@ from tests.on_devices import on_devices
 from trainer.core import trees
 from trainer.models import Decoder
 from trainer.planning import program
+from trainer.sampling.prefill import PromptBatch
+from trainer.sampling.prompt import TokenPrompt
 from trainer.sampling.scheduler import Job
 from trainer.sampling.slots import Program
 from trainer.system import devices
@@ -140,6 +142,20 @@ def test_where_loops_wait_for_the_host_no_layer_has_one_and_the_samples_are_the_
     ):
         assert converse(model, params, batch_size=12).ids == talker.ids
     assert loops.keys() >= {32, 64} and set(loops.values()) == {0}
+    loops.clear()
+    with mock.patch.object(Program, "run", recording):
+        converse(model, params, batch_size=10)
+    assert loops == {NEW_TOKENS: 2}
+
+
+def test_prompts_on_either_side_of_a_length_switch_share_nothing(llama):
+    model, params, _ = llama
+    shapes = model.sampler().program(jax.device_put(params), PROMPTS, Job.groups(range(7), 4))
+    for switches, computed in (((), 34 + 8), ((31,), 34 + 8), ((36,), 34 + 38)):
+        with mock.patch.object(Decoder, "length_switches", return_value=switches):
+            batch = PromptBatch(shapes)
+        assert batch.add(TokenPrompt([*SYSTEM, *[1] * 5]), 0) and batch.add(TokenPrompt([*SYSTEM, *[2] * 9]), 1)
+        assert np.count_nonzero(batch.arrays()[0]["segment_ids"]) == computed
 
 
 def test_the_slots_follow_the_device_and_its_memory(llama):

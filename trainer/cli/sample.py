@@ -1,7 +1,6 @@
 """`python -m trainer sample RUN "prompt" ...`"""
 
 import argparse
-import contextlib
 import functools
 import json
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from trainer.data.predictors import language_model_params
 from trainer.data.readers import Record
 from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
 from trainer.data.token_pipeline import tokenizer_of
+from trainer.errors import ConfigError
 from trainer.models.decoder.model import as_decoder
 from trainer.rl.episodes import Episode, last_text
 from trainer.rl.rollouts import Rollouts
@@ -91,8 +91,10 @@ def _episodes(pipeline: Rollouts, sampler: Sampler, prompts: Sequence[str], seed
     rows = []
     for number, prompt in enumerate(prompts, 1):
         row = {"prompt": prompt}
-        with contextlib.suppress(ValueError):
+        try:
             row = json.loads(prompt) if prompt.lstrip().startswith("{") else row
+        except ValueError as error:
+            raise ConfigError(f"prompt {number} starts like a row, but is not JSON: {error}.") from None
         rows.append(pipeline._prompt_of(Record(row, origin=f"prompt {number}"), Tally()))
 
     def shown(episode: Episode) -> Completion:

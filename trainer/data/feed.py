@@ -65,12 +65,15 @@ class Launch:
         model: Runs the model as it was before the first update, and `model.at(state)` as it is trained. Its `shards`
             is the number of devices that split a batch.
         total_steps: The number of updates in the whole run. It is 1 in a check before training.
+        heed_a_stop: Raises if the run has been told to stop. While it makes a batch from the state, a feed may call
+            this, on every host alike, so that the run saves without waiting for that batch.
     """
 
     position: Position
     updates: int
     model: Runner
     total_steps: int = 1
+    heed_a_stop: Callable[[], None] = lambda: None
 
 
 @runtime_checkable

@@ -105,7 +105,7 @@ def compile_and_show(plan: Plan, chip: Gpu | Tpu | None, hlo_file: epath.Path | 
     if hlo_file is not None:
         files.write_atomically(hlo_file, text.encode())
     memory.show()
-    if sampler:
+    if sampler and sampler.token_loop:
         _show_sampler(sampler, chip, hlo_file)
     if chip is None and devices.current().count == 1:
         return memory
@@ -118,7 +118,7 @@ def compile_and_show(plan: Plan, chip: Gpu | Tpu | None, hlo_file: epath.Path | 
 
 
 def _show_sampler(sampler: CompiledSampler, chip: Gpu | Tpu | None, hlo_file: epath.Path | None) -> None:
-    text = sampler.token_loop.as_text() or ""
+    text = sampler.token_loop
     if hlo_file is not None:
         files.write_atomically(hlo_file.with_name(f"{hlo_file.name}.sampler"), text.encode())
     line = f"The sampler has {sampler.slots:,} completions in progress at once."

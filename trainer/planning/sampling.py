@@ -1,6 +1,7 @@
 """Compiles the sampler of a feed that has one, and counts its memory."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from trainer.core.trees import Tree
 from trainer.sampling.prefill import PromptBatch
 from trainer.sampling.prompt import TokenPrompt
 from trainer.sampling.slots import Program, Slots
+from trainer.system import devices
 from trainer.train.plan import Plan
 
 
@@ -21,12 +23,12 @@ class CompiledSampler:
     Attributes:
         bytes: What it needs on each device beside the train state.
         slots: The most completions in progress at once.
-        token_loop: The program that samples.
+        token_loop: The text of the program that samples. It is empty if the compiler gave up for lack of memory.
     """
 
     bytes: float
     slots: int
-    token_loop: jax.stages.Compiled
+    token_loop: str
 
 
 def compile_sampler(plan: Plan) -> CompiledSampler | None:
@@ -50,11 +52,16 @@ def compile_sampler(plan: Plan) -> CompiledSampler | None:
     ]
     if workload.has_replies:
         calls.append((Program.extend, params, prompts, cache, slots, np.zeros(program.slots, np.int32), most))
-    compiled = [program.jitted(method).lower(program, *arguments).compile() for method, *arguments in calls]
+    try:
+        compiled = [program.jitted(method).lower(program, *arguments).compile() for method, *arguments in calls]
+    except jax.errors.JaxRuntimeError as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        return CompiledSampler(math.inf, program.slots, "")
     copies = [new for new, old in zip(jax.tree.leaves(params), jax.tree.leaves(weights), strict=True) if new is not old]
     held = sum(map(_bytes_on_a_device, jax.tree.leaves((copies, prompts, cache))))
     temporary = max(each.memory_analysis().temp_size_in_bytes for each in compiled)
-    return CompiledSampler(held + temporary, program.slots, compiled[0])
+    return CompiledSampler(held + temporary, program.slots, compiled[0].as_text())
 
 
 def _bytes_on_a_device(array: jax.ShapeDtypeStruct) -> int:

@@ -92,7 +92,8 @@ class Search:
             memory = dataclasses.replace(trial.memory, step=trial.memory.step + activations)
             if memory.fits:
                 plan.check()
-                memory = Memory.compiled(plan, compile_step(plan), compile_sampler(plan))
+                step = compile_step(plan)
+                memory = Memory.compiled(plan, step, compile_sampler(plan) if step else None)
         return Trial(changes, plan, memory)
 
 

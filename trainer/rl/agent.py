@@ -3,11 +3,14 @@
 Every host reads the turns and keeps the episodes. Only the first runs the user's code, and shares its results.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import jax
 
 from trainer.core.trees import Tree
 from trainer.data.chat import replies
@@ -22,12 +25,14 @@ from trainer.data.tasks.chat_encoder import ChatEncoder
 from trainer.data.tasks.prompts import Prompt
 from trainer.errors import ConfigError, DataError
 from trainer.rl import responding
-from trainer.rl.environments import AgentSettings, Environments, Seat, Task
+from trainer.rl.environments import AgentSettings, Environments, NeedsMainThread, Seat, Task
 from trainer.rl.episodes import Ending, Episode, agent_metrics, distinct_prompts, last_text, opening
 from trainer.rl.responding import Calls, Response
 from trainer.sampling.sampler import Completion, Sampler
 from trainer.sampling.scheduler import Job
-from trainer.system import console, hosts
+from trainer.system import console, hosts, threads
+
+T = TypeVar("T")
 
 _LONGEST_OPENING = 32  # The most tokens with which a template opens a thought.
 
@@ -73,16 +78,14 @@ class Agent:
         on_progress: Callable[[int], object] = lambda done: None,
     ) -> list[Episode]:
         """`n` episodes for the first row, then `n` for the second, and so on. The options are as for the sampler."""
-        match = _Match(self, sampler, self.start([row for row in rows for _ in range(n)]))
-        prompts, prompt_of = distinct_prompts(match.episodes, n)
         groups = Job.groups(range(len(rows)) if numbers is None else numbers, n)
-        jobs = [job._replace(prompt=prompt) for job, prompt in zip(groups, prompt_of, strict=True)]
-        partner = match if self.settings._is_agent else None
-        turns = sampler.run_jobs(params, prompts, jobs, seed=seed, partner=partner, on_progress=on_progress)
-        if partner is None:
-            for index, turn in enumerate(turns):
-                match.hear(index, turn)
-        return match.finish()
+        while True:
+            match = _Match(self, sampler, self.start([row for row in rows for _ in range(n)]), on_progress)
+            with contextlib.suppress(_PlayAgain):
+                return match.play(params, groups, seed)
+            # What the code did before it refused can't be undone, so all episodes start again.
+            self.environments.leave_threads()
+            console.say("A tool or the environment needs the main thread, so plain functions now run one at a time.")
 
     def stand_ins(self, sampler: Sampler, rows: Sequence[Prompt], texts: Sequence[str], n: int) -> list[Episode]:
         """`n` episodes for each row in which the model says its text, for a trial before training.
@@ -123,7 +126,10 @@ class Agent:
 
     def variables(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         """What the chat template gets for this row, beside the messages."""
-        variables = {**self.encoder.chat_template_kwargs, **Columns(Record(dict(columns)), Tally()).variables}
+        variables = {
+            **self.encoder.chat_template_kwargs,
+            **Columns(self.environments.without_tools(Record(dict(columns))), Tally()).variables,
+        }
         return self.environments.with_tools(variables, columns)
 
     def start(self, rows: Sequence[Prompt], *, is_trial: bool = False) -> Start:
@@ -144,7 +150,7 @@ class Agent:
     def _fitted(self, row: Prompt, added: str | list[Message], is_trial: bool) -> Prompt:
         """A round can't drop a row, so what the environment adds is cut if it must be."""
         started, limit = self._with(row, added), self.encoder.max_length
-        if started.prompt == responding.EMPTY_PROMPT:
+        if responding.without_blank(started.prompt) != started.prompt:
             raise DataError(f"the data's {row.place} has no prompt, and the environment's `reset` gave none.")
         if len(started.ids) <= limit or not added:
             return started
@@ -164,7 +170,7 @@ class Agent:
         start = chat.pop() if chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls") else None
         is_step = self.settings.step_environment is not None
         if not isinstance(added, str):
-            chat = [*([] if chat == responding.EMPTY_PROMPT else chat), *added]
+            chat = [*chat[: len(responding.without_blank(chat))], *added]
         elif added and is_step and chat[-1]["role"] != "user":
             chat.append({"role": "user", "content": added})
         elif added:
@@ -186,20 +192,43 @@ class Agent:
             console.say(text)
 
 
+class _PlayAgain(Exception):
+    """Every host raises this where the first one met `NeedsMainThread`."""
+
+
 class _Match:
     """Some episodes in progress. It is the sampler's `Partner`."""
 
-    def __init__(self, agent: Agent, sampler: Sampler, start: Start) -> None:
+    def __init__(
+        self, agent: Agent, sampler: Sampler, start: Start, on_progress: Callable[[int], object] = lambda done: None
+    ) -> None:
         self._agent, self._sampler, self._settings = agent, sampler, agent.settings
         self.max_turn_tokens = agent.settings.max_turn_tokens
         self._kinds = [agent.environments.kind_of(row.columns) for row in start.rows]
-        self._seats = start.seats
+        self._seats, self._on_progress, self._finished = start.seats, on_progress, 0
         self._tasks: dict[int, Task[Response]] = {}
         self._calls: list[Calls] = []
         self._last_turns: list[int] = []  # Their episodes are over, but for what the user's code makes of them.
         self.episodes = [Episode(row) for row in start.rows]
         for episode, seat in zip(self.episodes, self._seats, strict=False):
             episode.environment = seat.environment
+        if agent.settings.step_environment:  # Without a reward, never reaching `step` would beat a wrong answer.
+            for job in range(len(self.episodes)):
+                self._reward(job, 0.0)
+
+    def play(self, params: Tree, groups: Sequence[Job], seed: int) -> list[Episode]:
+        def on_progress(done: int) -> None:
+            self._finished = done
+            self._on_progress(done)
+
+        prompts, prompt_of = distinct_prompts(self.episodes, 1 + groups[-1].index_in_group)
+        jobs = [job._replace(prompt=prompt) for job, prompt in zip(groups, prompt_of, strict=True)]
+        partner = self if self._settings._is_agent else None
+        turns = self._sampler.run_jobs(params, prompts, jobs, seed=seed, partner=partner, on_progress=on_progress)
+        if partner is None:
+            for index, turn in enumerate(turns):
+                self.hear(index, turn)
+        return self.finish()
 
     def hear(self, job: int, turn: Completion) -> bool:
         episode, settings = self.episodes[job], self._settings
@@ -213,28 +242,49 @@ class _Match:
             calls = []
         if calls != []:
             if not has_turns or episode.counts["iterations"] == settings.max_tool_calling_iterations:
-                episode.ending = Ending.TURN_LIMIT if turn.ended else Ending.TOKEN_LIMIT
+                episode.ending = Ending.TURN_LIMIT if turn.ended or has_room else Ending.TOKEN_LIMIT
                 return False
             episode.counts.update(iterations=1, calls=1 if calls is None else len(calls))
         elif settings.step_environment is None:
             return False
         if hosts.is_first():
-            self._tasks[job] = Task(self._work(self._seats[job], calls, message["content"]))
+            self._tasks[job] = self._answer(self._seats[job], calls, message["content"])
         if not (has_room and has_turns):
             self._last_turns.append(job)
         return has_room and has_turns
 
     def replies(self, jobs: Sequence[int]) -> list[list[int]]:
-        responses = hosts.on_first(lambda: [self._shortened(job, self._tasks.pop(job).result()) for job in jobs])
+        responses = self._on_first(lambda: [self._shortened(job, self._result(self._tasks.pop(job))) for job in jobs])
         return [self._reply(job, response) for job, response in zip(jobs, responses, strict=True)]
 
     def finish(self) -> list[Episode]:
         if self._settings._is_agent:
             self.replies(self._last_turns)
-            for job, reward in enumerate(hosts.on_first(self._final_rewards)):
+            for job, reward in enumerate(self._on_first(self._final_rewards)):
                 self._reward(job, reward)
             self._warn_of_broken_tools()
         return self.episodes
+
+    def _on_first(self, action: Callable[[], list[T]]) -> list[T]:
+        def attempt() -> list[T] | None:
+            try:
+                return action()
+            except NeedsMainThread:
+                for task in self._tasks.values():  # They must not go on beside the next attempt.
+                    task.wait(self._heed_a_stop)
+                return None
+
+        if (results := hosts.on_first(attempt)) is None:
+            raise _PlayAgain
+        return results
+
+    def _result(self, task: Task[T]) -> T:
+        task.wait(self._heed_a_stop)
+        return task.result()
+
+    def _heed_a_stop(self) -> None:
+        if jax.process_count() == 1:  # Several hosts agree on a stop, which they can't while one of them waits.
+            self._on_progress(self._finished)
 
     # A turn, and its reply.
 
@@ -267,13 +317,17 @@ class _Match:
             return plain, plain["content"], None if has_tools else []
         return message | ({"tool_calls": calls} if calls else {}), plain["content"], calls
 
-    def _work(self, seat: Seat, calls: list[Message] | None, text: str) -> Callable[[], Response]:
+    def _answer(self, seat: Seat, calls: list[Message] | None, text: str) -> Task[Response]:
+        work: Callable[[], Response]
         if calls is None:
-            return responding.malformed
-        if not calls:
-            return functools.partial(responding.step, seat, text)
-        self._calls.append(Calls(seat, calls, self._settings.tool_timeout))
-        return self._calls[-1]
+            return Task(responding.malformed, in_background=False)
+        if calls:
+            self._calls.append(Calls(seat, calls, self._settings.tool_timeout))
+            work = self._calls[-1]
+            functions = [seat.tools.get(call["function"]["name"]) for call in calls]
+        else:
+            work, functions = functools.partial(responding.step, seat, text), [seat.environment.step]
+        return Task(work, in_background=self._agent.environments.uses_threads or all(map(threads.is_async, functions)))
 
     def _shortened(self, job: int, response: Response) -> Response:
         """A text that is too long leaves the model room to go on."""
@@ -322,8 +376,14 @@ class _Match:
 
     def _final_rewards(self) -> list[float | None]:
         rewarding = {job: seat for job, seat in enumerate(self._seats) if hasattr(seat.environment, "get_reward")}
-        tasks = {job: Task(functools.partial(responding.final_reward, seat)) for job, seat in rewarding.items()}
-        return [tasks[job].result() if job in tasks else None for job in range(len(self._seats))]
+        tasks = {
+            job: Task(
+                functools.partial(responding.final_reward, seat),
+                in_background=threads.is_async(seat.environment.get_reward),
+            )
+            for job, seat in rewarding.items()
+        }
+        return [self._result(tasks[job]) if job in tasks else None for job in range(len(self._seats))]
 
     def _warn_of_broken_tools(self) -> None:
         errors: dict[str, list[str | None]] = {}

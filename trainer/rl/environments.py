@@ -1,19 +1,21 @@
 """What an agent acts on: the user's tools and environments, and the one way in which their code is called."""
 
+import asyncio
 import concurrent.futures
 import dataclasses
 import functools
 import inspect
 import math
 import re
+import reprlib
 import textwrap
-import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from trainer.core.marks import MayChange
 from trainer.data.chat.tool_calls import Message
+from trainer.data.readers.record import Record, folded
 from trainer.errors import ConfigError, DataError, TrainingError, check_at_least_one, suggest
 from trainer.system import threads
 from trainer.system.time_limit import TimeIsUp, time_limit
@@ -21,8 +23,15 @@ from trainer.system.time_limit import TimeIsUp, time_limit
 T = TypeVar("T")
 Function = Callable[..., Any]
 
+FAILURES = (Exception, SystemExit, asyncio.CancelledError)
+"""The ways in which the user's code fails."""
+
 _NOT_TOOLS = ("reset", "get_reward")
-_NEEDS_MAIN_THREAD = re.compile("only works in main thread|only be used in that same thread")  # `signal`, `sqlite3`.
+# How `signal`, `sqlite3` and math-verify refuse a thread.
+_REFUSES_THREAD = re.compile("only works in main thread|only be used in that same thread|support threaded environment")
+_POLL_SECONDS = 0.2
+_RESULTS = reprlib.Repr()
+_RESULTS.maxstring = _RESULTS.maxother = 4000
 _NEEDS_AGENT = ("max_turns", "max_turn_tokens", "max_tool_result_tokens")
 
 
@@ -43,7 +52,7 @@ class AgentSettings:
         max_tool_result_tokens: A longer result or observation is cut, to this or to half of what is left of the
             episode, and says so. By default it is `max_new_tokens`.
         tool_timeout: The seconds after which a call's result is an error, or `None` for no limit.
-        tool_threads: Whether the episodes' plain functions run side by side. Turn it off if they share something that
+        tool_threads: Whether the episodes' plain tools and steps run side by side. Turn it off if they share what
             threads can't, such as `sys.stdout`. They then run one at a time, on the main thread.
         response_template: How transformers' `parse_response` reads a turn. By default it is the tokenizer's or, with
             tools, the one of ours that reads what the chat template writes.
@@ -103,15 +112,23 @@ class Environments:
     def __init__(self, settings: AgentSettings, timeout: float | None) -> None:
         """`timeout` is for the environments' own methods, such as `reset`."""
         self.settings, self.timeout = settings, timeout
-        self.on_main_thread: set[str] = set()
+        self.uses_threads = settings.tool_threads
         self._seats: dict[str | None, list[Seat]] = {}
+        self._reset_parameters: dict[str | None, list[str]] = {}
         self.schemas: dict[str | None, list[Message]] = {}
         self.reward_names: dict[str | None, str] = {}
         for kind in settings._factories or [None]:
             (seat,) = self.seats([kind])
             self.schemas[kind] = [_schema(name, tool) for name, tool in seat.tools.items()]
+            if seat.environment is not None:
+                self._reset_parameters[kind] = sorted(inspect.signature(seat.environment.reset).parameters)
             if seat.has_reward:
                 self.reward_names[kind] = type(seat.environment).__name__
+
+    @property
+    def key(self) -> object:
+        """All that decides the examples of a row."""
+        return list(self.schemas.items()), list(self._reset_parameters.items())
 
     def kind_of(self, columns: Mapping[str, Any]) -> str | None:
         """The key of the row's environment."""
@@ -121,6 +138,13 @@ class Environments:
             choices = suggest(str(name), list(map(str, self.schemas)))
             raise DataError(f"the column 'environment' is {name!r}, which is no key of environment_factory. {choices}")
         return name
+
+    def without_tools(self, record: Record) -> Record:
+        """For an agent, a column of that name may hold anything."""
+        if not self.settings._is_agent:
+            return record
+        values = {name: value for name, value in record.values.items() if folded(name) not in ("tools", "functions")}
+        return dataclasses.replace(record, values=values)
 
     def with_tools(self, variables: Mapping[str, Any], columns: Mapping[str, Any]) -> dict[str, Any]:
         """A row's variables for the chat template. An agent is shown the tools that it has, whatever the row says."""
@@ -138,14 +162,29 @@ class Environments:
         for kind in kinds:
             seats = self._seats.setdefault(kind, [])
             if taken[kind] == len(seats):
-                seats.append(Seat(self, self.settings._factories.get(kind)))
+                new = Seat(self, self.settings._factories.get(kind))
+                if new.environment is not None and any(seat.environment is new.environment for seat in seats):
+                    raise ConfigError(f"{new.field} must make a new object each time. Episodes would share this one.")
+                seats.append(new)
             chosen.append(seats[taken[kind]])
             taken[kind] += 1
         return chosen
 
+    def leave_threads(self) -> None:
+        """From now on, plain functions run on the main thread. The environments, left in mid-episode, are made anew."""
+        self.uses_threads, self._seats = False, {}
+
+    def task_columns(self, columns: Mapping[str, Any], *, has_prompt: bool) -> dict[str, Any]:
+        """What tells a row's task from others of its prompt: the columns that `reset` names, or else all if need be."""
+        kind = self.kind_of(columns)
+        named = {name: value for name, value in columns.items() if name in self._reset_parameters[kind]}
+        return (named or ({} if has_prompt else dict(columns))) | {"environment": kind}
+
 
 class Seat:
-    """An environment, if there is one, with its tools and with the thread on which they run for one episode at a time.
+    """An environment, if there is one, with its tools. It serves one episode at a time.
+
+    As in TRL, the environment is made, reset and asked for its reward on the main thread.
 
     Attributes:
         is_stuck: Whether a call never returned. A thread can't be stopped, so that call may still change the object.
@@ -153,17 +192,16 @@ class Seat:
 
     def __init__(self, owner: Environments, factory: Function | None) -> None:
         self._owner, settings = owner, owner.settings
-        self._worker: threads.Worker | None = None
         self.is_stuck = False
         self.environment: Any = None
-        self._field = f"train_ds.{settings._factory_field}"
+        self.field = f"train_ds.{settings._factory_field}"
         tools = list(settings.tools or ())
         if factory is not None:
-            self.environment = self._checked(self._field, factory)
+            self.environment = self._checked(self.field, factory)
             for method in ("reset", "step") if settings.step_environment else ("reset",):
                 if not callable(getattr(self.environment, method, None)):
                     raise ConfigError(
-                        f"{self._field} made a {type(self.environment).__name__}, which has no `{method}`."
+                        f"{self.field} made a {type(self.environment).__name__}, which has no `{method}`."
                     )
             if settings.environment_factory is not None:
                 tools += _public_methods(self.environment)
@@ -179,8 +217,7 @@ class Seat:
 
     def call_tool(self, name: str, arguments: Mapping[str, Any]) -> Any:
         """Raises whatever the tool raises, or `TimeIsUp`."""
-        tool = self.tools[name]
-        return self._call(name, functools.partial(tool, **arguments), self._owner.settings.tool_timeout)
+        return self._call(functools.partial(self.tools[name], **arguments), self._owner.settings.tool_timeout)
 
     def call(self, method: str, /, *arguments: Any, **keywords: Any) -> Any:
         """Calls one of the environment's own methods. A failure there is none of the model's, and stops the run."""
@@ -189,71 +226,56 @@ class Seat:
 
     def _checked(self, name: str, function: Callable[[], T]) -> T:
         try:
-            return self._call(name, function, self._owner.timeout)
+            return self._call(function, self._owner.timeout)
         except TimeIsUp:
             raise TrainingError(
                 f"{name} did not return within train_ds.reward_timeout={self._owner.timeout:g}."
             ) from None
-        except Exception as error:
+        except FAILURES as error:
             where = textwrap.indent(traceback.format_exc().rstrip(), "  ")
             raise TrainingError(f"{name} raised {type(error).__name__}: {error}\n{where}") from error
 
-    def _call(self, name: str, function: Callable[[], Any], timeout: float | None) -> Any:
+    def _call(self, function: Callable[[], Any], timeout: float | None) -> Any:
+        is_threaded = threads.is_background() and not threads.is_async(function)
         try:
-            return threads.awaited(self._started(name, function, timeout), timeout)
+            result = threads.awaited(_within(timeout, function), timeout)
         except TimeIsUp:
-            self._worker, self.is_stuck = None, True
+            self.is_stuck = True
             raise
-
-    def _started(self, name: str, function: Callable[[], Any], timeout: float | None) -> Any:
-        """The function's result, or its coroutine. One that turns out to need the main thread gets it from then on."""
-        if threads.is_async(function):
-            return function()
-        if self._owner.settings.tool_threads and name not in self._owner.on_main_thread:
-            self._worker = self._worker or threads.Worker()
-            try:
-                return threads.result_within(self._worker.submit(function), timeout)
-            except Exception as error:
-                if not _NEEDS_MAIN_THREAD.search(str(error)):
-                    raise
-                self._owner.on_main_thread.add(name)
-        if _background.is_on:
-            raise _NeedsMainThread
-        with time_limit(timeout):
-            return function()
+        except Exception as error:
+            if is_threaded and _REFUSES_THREAD.search("".join(traceback.format_exception(error))):
+                raise NeedsMainThread from error
+            raise
+        if is_threaded and _REFUSES_THREAD.search(_RESULTS.repr(result)):  # Many tools return their errors.
+            raise NeedsMainThread
+        return result
 
 
-class _NeedsMainThread(BaseException):
-    """Ends a `Task`'s attempt in the background."""
-
-
-class _Background(threading.local):
-    is_on = False
-
-
-_background = _Background()
+class NeedsMainThread(BaseException):
+    """The user's code refused to run on another thread."""
 
 
 class Task(Generic[T]):
-    """Work with a seat that goes on in the background, for as long as it needs no main thread.
+    """Work with a seat. It starts at once on a thread of its own, or else is done when its result is asked for."""
 
-    `result` does the rest by calling the function again, so the function must keep what it has done.
-    """
-
-    def __init__(self, function: Callable[[], T]) -> None:
-        def attempt() -> T:
-            _background.is_on = True
-            return function()
-
+    def __init__(self, function: Callable[[], T], *, in_background: bool) -> None:
         self._function = function
-        self._future: concurrent.futures.Future[T] = threads.Worker().submit(attempt)
+        self._future = threads.started(function) if in_background else None
+
+    def wait(self, meanwhile: Callable[[], object]) -> None:
+        while self._future and concurrent.futures.wait([self._future], _POLL_SECONDS).not_done:
+            meanwhile()
 
     def result(self) -> T:
-        try:
-            return self._future.result()
-        except _NeedsMainThread:
-            pass
-        return self._function()
+        return self._future.result() if self._future else self._function()
+
+
+def _within(seconds: float | None, function: Callable[[], T]) -> T:
+    """The main thread can be interrupted. Any other has to leave a late function running."""
+    if not threads.is_background():
+        with time_limit(seconds):
+            return function()
+    return threads.result_within(threads.started(function), seconds)
 
 
 def _public_methods(environment: object) -> list[Function]:

@@ -1,8 +1,8 @@
 """What the user's code makes of an episode's start and of its turns, as JSON data that every host can be sent."""
 
-import concurrent.futures
 import copy
 import inspect
+import json
 import math
 import reprlib
 import traceback
@@ -11,15 +11,17 @@ from typing import Any, TypedDict
 
 from trainer.data.chat.tool_calls import Message
 from trainer.data.tasks.prompts import Prompt
-from trainer.errors import TrainingError
-from trainer.rl.environments import Seat
+from trainer.errors import DataError, TrainingError, suggest
+from trainer.rl.environments import FAILURES, Seat
 from trainer.rl.episodes import last_text
 from trainer.rl.scoring import is_number
+from trainer.system.threads import LoopIsBlocked
 from trainer.system.time_limit import TimeIsUp
 
 EMPTY_PROMPT = [{"role": "user", "content": ""}]
 """The prompt of a row that has none, since its environment gives it."""
 
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _MALFORMED = "The tool call is malformed, so nothing was run."
 
 
@@ -37,16 +39,28 @@ class Response(TypedDict):
     done: bool
 
 
+def without_blank(chat: str | Sequence[Message]) -> str | list[Message]:
+    """The row's own prompt, which may be nothing or only a system message."""
+    return chat if isinstance(chat, str) else list(chat[:-1] if list(chat[-1:]) == EMPTY_PROMPT else chat)
+
+
 def reset(seat: Seat, row: Prompt, kind: str | None) -> str | list[Message]:
     """Starts the episode. Returns the text or the messages that the environment adds to the prompt."""
     if seat.environment is None:
         return ""
     given = {name: value for name, value in row.columns.items() if kind is None or name != "environment"}
-    if row.prompt != EMPTY_PROMPT:
-        given["prompt"] = row.prompt
+    if prompt := without_blank(row.prompt):
+        given["prompt"] = prompt
     parameters = inspect.signature(seat.environment.reset).parameters
     if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
         given = {name: value for name, value in given.items() if name in parameters}
+    for name, parameter in parameters.items():
+        is_needed = parameter.default is parameter.empty and parameter.kind in _NAMED
+        if is_needed and name not in given:
+            owner = type(seat.environment).__name__
+            raise DataError(
+                f"{owner}.reset needs the column {name!r}, which the data's {row.place} lacks. {suggest(name, given)}"
+            )
     result = seat.call("reset", **copy.deepcopy(given))  # The group's other episodes have the same row.
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):  # As in Gymnasium.
         result = result[0]
@@ -74,7 +88,7 @@ def malformed() -> Response:
 
 
 class Calls:
-    """Runs a turn's calls in order. If it is interrupted, calling it again goes on from the call that it reached."""
+    """Runs a turn's calls in order."""
 
     def __init__(self, seat: Seat, calls: Sequence[Message], timeout: float | None) -> None:
         self._seat, self._calls, self._timeout = seat, calls, timeout
@@ -83,10 +97,9 @@ class Calls:
         """The name of each tool that was run, and its traceback if it failed."""
 
     def __call__(self) -> Response:
-        messages = self._response["messages"]
-        for call in self._calls[len(messages) :]:
+        for call in self._calls:
             name = call["function"]["name"]
-            messages.append(_result(name, self._run(name, call["function"]["arguments"])))
+            self._response["messages"].append(_result(name, self._run(name, call["function"]["arguments"])))
         return self._response
 
     def _run(self, name: str, arguments: Any) -> object:
@@ -97,10 +110,15 @@ class Calls:
             return self._failed("The arguments must be an object, with a value for each name.", "malformed")
         try:
             result = self._seat.call_tool(name, copy.deepcopy(arguments))
+        except LoopIsBlocked:
+            raise TrainingError(
+                f"the tool {name!r} timed out while an `async` function blocked the event loop, which all of them "
+                "share. Await what is slow in that function, or make it a plain one."
+            ) from None
         except TimeIsUp:
             self.outcomes.append((name, f"It did not return within train_ds.tool_timeout={self._timeout:g} seconds."))
             return self._failed(f"Tool {name} took too long.", "timeout")
-        except (Exception, SystemExit, concurrent.futures.CancelledError) as error:
+        except FAILURES as error:
             self.outcomes.append((name, traceback.format_exc().rstrip()))
             return self._failed(str(error))
         self.outcomes.append((name, None))
@@ -120,9 +138,10 @@ def _observed(seat: Seat, method: str, observation: object) -> str | list[Messag
     source = f"{type(seat.environment).__name__}.{method}"
     items = [observation] if isinstance(observation, Mapping) else observation
     if not _all_have(items, "role"):
-        return "" if observation is None else _text(observation, source)
+        return "" if observation is None or (isinstance(items, list) and not items) else _text(observation, source)
     assert isinstance(items, list)
-    return [{"role": str(item["role"]), "content": _text(item.get("content") or "", source)} for item in items]
+    messages = [{**item, "content": _text(item.get("content") or "", source)} for item in items]
+    return json.loads(json.dumps(messages, default=str))
 
 
 def _text(value: object, source: str) -> str:
@@ -150,4 +169,4 @@ def _reward(seat: Seat, method: str, value: object) -> float | None:
     if not is_number(value) or math.isinf(float(value)):
         name = type(seat.environment).__name__
         raise TrainingError(f"{name}.{method} gave the reward {reprlib.repr(value)}, not a finite number or None.")
-    return float(value)
+    return None if math.isnan(float(value)) else float(value)

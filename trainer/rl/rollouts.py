@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from trainer.core.marks import MayChange
 from trainer.data.chat.columns import TEXT_COLUMNS
+from trainer.data.chat.pretokenized import is_pretokenized
 from trainer.data.chat.rows import Row
 from trainer.data.dataset import Dataset
 from trainer.data.example import Example, Tally
@@ -24,7 +25,7 @@ from trainer.errors import ConfigError, DataError, check_at_least_one
 from trainer.rl.agent import Agent
 from trainer.rl.environments import AgentSettings, Environments
 from trainer.rl.episodes import last_text, last_turn
-from trainer.rl.responding import EMPTY_PROMPT
+from trainer.rl.responding import EMPTY_PROMPT, without_blank
 from trainer.rl.rewards import check_solution, math_accuracy
 from trainer.rl.rounds import RolloutFeed
 from trainer.rl.scoring import RewardFunction, Rewards, as_trial, column_value
@@ -108,9 +109,14 @@ class Rollouts(AgentSettings, SamplingSettings, Prompts):
         if self._grades_math:
             check_solution(column_value(record.values, "solution"))
         _ = self._agent  # It says better than a row's error what the chat template lacks.
+        if self._is_agent and is_pretokenized(record, "input_ids"):
+            raise DataError("an agent's prompt is a chat, and can't be given as `input_ids`.")
         examples = super().encode(record, tally)
-        # With an environment, rows of one prompt are different tasks. Only whole rows are kept on one side of a split.
-        return map(_in_a_group_of_its_row, examples) if self._factories else examples
+        return map(self._grouped_by_task, examples) if self._factories else examples
+
+    @property
+    def grouped_by(self) -> str:  # type: ignore[override]
+        return "task" if self._factories else super().grouped_by
 
     def feed(self, train: Dataset) -> Feed:
         return RolloutFeed(train, self.training_data(train))
@@ -139,6 +145,7 @@ class Rollouts(AgentSettings, SamplingSettings, Prompts):
                     "ended": not each.is_cut,
                     "messages": each.messages,
                     "ending": each.ending.value,
+                    "rewards": each.rewards,
                 }
                 for each in self._agent.play(sampler, params, rows, 1, seed=seed, numbers=own_numbers)
             ]
@@ -149,6 +156,12 @@ class Rollouts(AgentSettings, SamplingSettings, Prompts):
         return Predictor(
             encode=encode, run=run, batch_size=self.batch_size * self.num_generations, column="prompt", generates=True
         )
+
+    def _grouped_by_task(self, example: Example) -> Example:
+        """Rows of one prompt may be different tasks. The held-out split keeps the rows of a task together."""
+        row = Prompt.of(example)
+        task = self._environments.task_columns(row.columns, has_prompt=without_blank(row.prompt) == row.prompt)
+        return dataclasses.replace(example, group=json.dumps([example.group, task], sort_keys=True))
 
     def _prompt_of(self, record: Record, tally: Tally) -> Prompt:
         for example in self._encode_text(record, tally):
@@ -190,18 +203,13 @@ class _AgentEncoder(QuestionEncoder):
 
     @property
     def key(self) -> dict[str, object]:
-        has_environment = bool(self.environments.settings._factories)
-        return super().key | {"environments": (has_environment, list(self.environments.schemas.items()))}
+        return super().key | {"environments": self.environments.key}
 
     def read_prompt(self, record: Record, tally: Tally) -> Row:
         if self.environments.settings._factories and not any(map(record.has, (*TEXT_COLUMNS, *QUESTION_COLUMNS))):
             record = dataclasses.replace(record, values=record.values | {"prompt": EMPTY_PROMPT})
-        row = super().read_prompt(record, tally)
+        row = super().read_prompt(self.environments.without_tools(record), tally)
         return dataclasses.replace(row, variables=self.environments.with_tools(row.variables, record.values))
 
     def _has_empty_message(self, row: Row) -> bool:
         return not self.environments.settings._factories and super()._has_empty_message(row)  # `reset` may fill it.
-
-
-def _in_a_group_of_its_row(example: Example) -> Example:
-    return dataclasses.replace(example, group=json.dumps([example.group, Prompt.of(example).columns], sort_keys=True))

@@ -86,6 +86,7 @@ class _Rounds:
         self._dataset, self._stream = dataset, stream
         self._rewards, self._agent = pipeline._weighted_rewards, pipeline._agent
         self._model, self._position, self._total_steps = launch.model, launch.position, launch.total_steps
+        self._heed_a_stop = launch.heed_a_stop
         self._stream_position = launch.position.get("stream", {})
         self._loss = _policy_loss(self._model)
         as_decoder(self._model.module)
@@ -190,7 +191,13 @@ class _Rounds:
         """The round whose first prompt is the run's `start`th, its lines for `rollouts.jsonl`, and `why_idle`."""
         pipeline, numbers = self._pipeline, range(start, start + len(prompts))
         episodes = self._agent.play(
-            self._sampler, state.all_params, prompts, pipeline.num_generations, seed=pipeline.seed, numbers=numbers
+            self._sampler,
+            state.all_params,
+            prompts,
+            pipeline.num_generations,
+            seed=pipeline.seed,
+            numbers=numbers,
+            on_progress=lambda done: self._heed_a_stop(),
         )
         scorer = self._scorer(episodes, int(state.step))
         rewards, metrics = self._rewards.score(scorer, self._model)
@@ -374,5 +381,5 @@ def why_idle(rewards: np.ndarray, advantages: np.ndarray, ended: np.ndarray, cou
     else:
         cause = "all completions of a prompt had the same reward. Try a higher temperature or num_generations."
     if cut := np.count_nonzero(~ended):
-        cause += f" {cut} of {len(ended)} completions were cut at train_ds.max_new_tokens."
+        cause += f" {cut} of {len(ended)} completions were cut at train_ds.max_new_tokens or max_turn_tokens."
     return cause

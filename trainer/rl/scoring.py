@@ -282,7 +282,7 @@ class Rewards:
             calls: dict[str, Callable[[], np.ndarray]]
             calls = {name: functools.partial(_call, scorer, name, each) for name, each in self.functions.items()}
             for name in [name for name, function in self.functions.items() if threads.is_async(function)]:
-                calls[name] = threads.Worker().submit(calls[name]).result  # These start now, and run together.
+                calls[name] = threads.started(calls[name]).result  # These start now, and run together.
             for index, name in enumerate(self.functions):
                 if name not in self._on_mesh:
                     values[:, index] = calls[name]()

@@ -236,6 +236,7 @@ class Sampler(SamplingSettings):
         mesh, dtype = _mesh_of(params), self.precision or _widest_float(params)
         shards, prompt_count = row_shards(mesh), power_of_two(len(prompts))
         width = power_of_two(max(_LEAST_PROMPT_WIDTH, *map(len, prompts)))
+        tp = mesh.size // shards if mesh else 1
         largest_group = 1 + max(job.index_in_group for job in jobs)
         # Groups are split if an environment starts their episodes differently.
         group = largest_group if len(jobs) == largest_group * len(prompts) else 1
@@ -245,9 +246,9 @@ class Sampler(SamplingSettings):
             return min(slots, prompt_count, 2 * math.ceil(slots / group))
 
         def fits(slots: int) -> bool:
-            needed = slots * _row_bytes(self.model, self.max_new_tokens, dtype)
-            needed += prompt_rows(slots) * _row_bytes(self.model, width, dtype)
-            return needed <= _MOST_MEMORY_FOR_CACHES * devices.current().memory_bytes * (mesh.size if mesh else 1)
+            needed = slots * _row_bytes(self.model, self.max_new_tokens, dtype, tp)
+            needed += prompt_rows(slots) * _row_bytes(self.model, width, dtype, tp)
+            return needed <= _MOST_MEMORY_FOR_CACHES * devices.current().memory_bytes * shards
 
         enough = largest_group * power_of_two(math.ceil(len(jobs) / largest_group))
         slots = min(self.batch_size or devices.current().most_slots * shards, enough)
@@ -324,9 +325,10 @@ def generate(
 
 
 @functools.cache
-def _row_bytes(model: CausalModel, places: int, dtype: str) -> int:
+def _row_bytes(model: CausalModel, places: int, dtype: str, tp: int) -> int:
+    """What one device holds of a row of the cache."""
     cache = jax.eval_shape(lambda: model.empty_cache(1, places, dtype))
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
+    return sum(leaf.size * leaf.dtype.itemsize // (1 if leaf.shape[2] % tp else tp) for leaf in jax.tree.leaves(cache))
 
 
 def _mesh_of(params: Tree) -> Mesh | None:

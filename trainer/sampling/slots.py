@@ -22,8 +22,8 @@ from trainer.sampling.prompt import TokenPrompt
 from trainer.sampling.settings import SamplingSettings, draw, log_probs
 from trainer.system import devices
 
-EMPTY, NOT_FINITE = -1, -2
-"""What `Slots.tokens` holds after a completion's end, and where the logits were NaN or infinite."""
+NOT_FINITE = -1
+"""What `Slots.tokens` holds where the logits were NaN or infinite."""
 
 _LEAST_REPLY_WIDTH = 8
 
@@ -73,7 +73,7 @@ class Slots(NamedTuple):
     @classmethod
     def empty(cls, count: int, max_new_tokens: int) -> Self:
         return cls(
-            tokens=np.full((count, 1 + max_new_tokens), EMPTY, np.int32),
+            tokens=np.zeros((count, 1 + max_new_tokens), np.int32),
             log_probs=np.zeros((count, 1 + max_new_tokens), np.float32),
             count=np.zeros(count, np.int32),
             limit=np.zeros(count, np.int32),

@@ -5,9 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import inspect
-import queue
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,33 +13,35 @@ from trainer.system.time_limit import TimeIsUp
 
 T = TypeVar("T")
 
+_SECONDS_TO_ANSWER = 1
 _ONE_LOOP = threading.Lock()  # `functools.cache` would let two threads each start one.
 
 
-class Worker:
-    """A thread that runs functions one after another. It ends when they are done and nobody refers to it."""
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        threading.Thread(target=_serve, args=(self._jobs,), daemon=True).start()
-        weakref.finalize(self, self._jobs.put, None)
-
-    def submit(self, function: Callable[[], T]) -> concurrent.futures.Future[T]:
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-        def job() -> None:
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
-
-        self._jobs.put(job)
-        return future
+class _Background(threading.Thread):
+    pass
 
 
-def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
-    while job := jobs.get():
-        job()
+class LoopIsBlocked(TimeIsUp):
+    """A coroutine keeps the event loop to itself, so the others are late through no fault of their own."""
+
+
+def started(function: Callable[[], T]) -> concurrent.futures.Future[T]:
+    """Runs the function on a new thread. A pool's threads would be waited for at exit."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    _Background(target=run, daemon=True).start()
+    return future
+
+
+def is_background() -> bool:
+    """Whether this thread is one of `started`'s."""
+    return isinstance(threading.current_thread(), _Background)
 
 
 def result_within(future: concurrent.futures.Future[T], seconds: float | None) -> T:
@@ -63,6 +63,12 @@ def awaited(result: Any, seconds: float | None) -> Any:
         future = asyncio.run_coroutine_threadsafe(result, _event_loop())
     try:
         return result_within(future, seconds)
+    except TimeIsUp:
+        is_alive = threading.Event()
+        _event_loop().call_soon_threadsafe(is_alive.set)
+        if not is_alive.wait(_SECONDS_TO_ANSWER):
+            raise LoopIsBlocked from None
+        raise
     finally:
         future.cancel()
 

@@ -128,7 +128,13 @@ class Run:
 
         cache = RunDirectory(trainer.shared_cache) if trainer.shared_cache else self._directory
         model = self._plan.initial_model(self.state, self._weight_digests, cache.model_columns if cache else None)
-        self._launch = Launch(position=self._position, updates=len(steps), total_steps=trainer.total_steps, model=model)
+        self._launch = Launch(
+            position=self._position,
+            updates=len(steps),
+            total_steps=trainer.total_steps,
+            model=model,
+            heed_a_stop=self._stop.raise_if_requested,
+        )
         batches = iter(self._feed.batches(self._launch) if steps else ())
         self._evaluation_data = self._plan.evaluation_data(set(filter(may_run, self._plan.evaluations)), model)
         model.unload()

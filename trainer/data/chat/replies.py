@@ -41,7 +41,7 @@ class Replies:
         # Some templates repeat the tools before a user's message.
         variables = {name: value for name, value in variables.items() if name not in ("tools", "documents")}
         is_call = messages[0]["role"] == "tool" and self._shows_calls
-        turn = _call({"name": messages[0]["name"], "arguments": {KEY: VALUE}}) if is_call else _ANSWER
+        turn = _call({"name": messages[0].get("name", "unknown"), "arguments": {KEY: VALUE}}) if is_call else _ANSWER
         text = tokenizer.render([_QUESTION, turn, *messages], add_generation_prompt=True, **variables)
         said = text[: text.index(VALUE) + len(VALUE)]
         ids = tokenizer.encode_rendered(text)[len(tokenizer.encode_rendered(said)) :]

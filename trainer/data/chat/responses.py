@@ -5,6 +5,7 @@ The right one is that which reads back what the chat template writes.
 """
 
 import dataclasses
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -163,6 +164,7 @@ class ResponseReader:
         prefix = opening if is_ours else self.tokenizer.decode(context) if isinstance(sampled, str) else list(context)
         try:
             message = self.tokenizer.hf.parse_response(sampled or "", dict(self.template), prefix=prefix, tools=tools)
+            json.dumps(message, allow_nan=False)  # Python reads NaN and 1e999, which are no JSON.
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise Malformed from error
         content = message.get("content") or ""

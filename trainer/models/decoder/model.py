@@ -242,7 +242,8 @@ class Decoder(LanguageModel, kw_only=True):
 
     The layers run as one loop, so the compiled program doesn't grow with depth. As in transformers, looking up the
     config's `pad_token_id` gives that embedding no gradient. Experts drop no token: each expert's tokens are padded to
-    whole tiles, which on long rows adds about a quarter to the matrix work. An expert with no token is not run.
+    whole tiles, which on long rows adds about a quarter to the matrix work. An expert with no token is not run. If they
+    are quantized, the sampler dequantizes as many as its tokens can choose, which in a large round is all of them.
 
     Attributes:
         vocab_size: The number of tokens. The default, 384, suits the byte tokenizer.
