@@ -78,16 +78,16 @@ def test_sample_shows_the_answers_that_the_summary_logged(run, capsys):
 
 
 def test_sample_continues_a_prompt_as_it_is_after_training_on_plain_strings(run, tiny_model, monkeypatch):
-    prompts = []
+    seen = []
 
-    def stop_at_the_prompts(sampler, params, ids, **options):
-        prompts.extend(map(Tokenizer.load(tiny_model).decode, ids))
+    def stop_at_the_prompts(sampler, params, prompts, **options):
+        seen.extend(map(Tokenizer.load(tiny_model).decode, prompts))
         raise ConfigError("That is enough.")
 
     monkeypatch.setattr(Sampler, "__call__", stop_at_the_prompts)
     command("sample", run, "it is")
     command("sample", run, "it is", "--cfg.train_ds.use_chat_template=True")
-    assert prompts == ["it is", "<|im_start|>user\nit is<|im_end|>\n<|im_start|>assistant\n"]
+    assert seen == ["it is", "<|im_start|>user\nit is<|im_end|>\n<|im_start|>assistant\n"]
 
 
 def test_mistakes_exit_with_2(run, tmp_path, capsys):

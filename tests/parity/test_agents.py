@@ -6,6 +6,7 @@ import safetensors.numpy
 
 import trainer
 from tests.agents import Counter, add, agent_run, broken, call, echo, later, scripted, turn_ids
+from tests.parity.test_rl import LIKE_OURS
 from tests.rl_runs import rollouts
 from tests.tiny import tiny_llama
 from tests.toy import logged
@@ -95,17 +96,8 @@ def train_trl(model, template, settings, folder):
         max_completion_length=BUDGET,
         max_tool_calling_iterations=ITERATIONS,
         temperature=TEMPERATURE,
-        shuffle_dataset=False,
         max_steps=2,
-        learning_rate=3e-3,
-        lr_scheduler_type="constant",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        bf16=False,
-        use_cpu=True,
-        gradient_checkpointing=False,
+        **LIKE_OURS,
         **settings,
     )
     rows = datasets.Dataset.from_list(ROWS)

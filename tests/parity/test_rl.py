@@ -34,6 +34,18 @@ SLOW_CASES = [
     ("RLOO", NARROW | {"beta": 0.0, "reward_clip_range": (0.0, 0.5)}),
     ("RLOO", EVERYTHING | {"normalize_advantages": True}),
 ]
+LIKE_OURS = {
+    "shuffle_dataset": False,
+    "learning_rate": 3e-3,
+    "lr_scheduler_type": "constant",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "bf16": False,
+    "use_cpu": True,
+    "gradient_checkpointing": False,
+}
 
 
 def train_trl(method, model, settings, sampled, folder):
@@ -50,17 +62,8 @@ def train_trl(method, model, settings, sampled, folder):
         num_generations=GROUP,
         max_completion_length=NEW_TOKENS,
         reward_weights=[1, 0.5],
-        shuffle_dataset=False,
         max_steps=6,
-        learning_rate=3e-3,
-        lr_scheduler_type="constant",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        bf16=False,
-        use_cpu=True,
-        gradient_checkpointing=False,
+        **LIKE_OURS,
         **settings,
     )
     theirs = Replaying(model, [even, short], args=config, train_dataset=datasets.Dataset.from_list(ROWS))

@@ -116,6 +116,7 @@ class Rollouts(AgentSettings, SamplingSettings, Prompts):
 
     @property
     def grouped_by(self) -> str:  # type: ignore[override]
+        """What the rows that are held out together have in common."""
         return "task" if self._factories else super().grouped_by
 
     def feed(self, train: Dataset) -> Feed:
