@@ -81,6 +81,8 @@ def model_of(config, folder):
     model, random = Decoder(pretrained=str(folder)), np.random.default_rng(0)
     flat = trees.flatten(shapes_of(model))
     draws = {path: random.normal(-4 * ("A_log" in path), 0.2, leaf.shape) for path, leaf in flat.items()}
+    for path in filter(lambda path: "embed_tokens" in path, draws):  # Gemma 4 amplifies the rounding of small ones.
+        draws[path] *= 2.5
     return model, trees.unflatten({path: draw.astype(np.float32) + ("norm" in path) for path, draw in draws.items()})
 
 
