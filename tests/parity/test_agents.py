@@ -6,7 +6,7 @@ import safetensors.numpy
 
 import trainer
 from tests.agents import Counter, add, agent_run, broken, call, echo, later, scripted, turn_ids
-from tests.parity.test_rl import LIKE_OURS
+from tests.parity.trl_settings import LIKE_OURS
 from tests.rl_runs import rollouts
 from tests.tiny import tiny_llama
 from tests.toy import logged
@@ -97,6 +97,7 @@ def train_trl(model, template, settings, folder):
         max_tool_calling_iterations=ITERATIONS,
         temperature=TEMPERATURE,
         max_steps=2,
+        shuffle_dataset=False,
         **LIKE_OURS,
         **settings,
     )

@@ -6,6 +6,7 @@ import pytest
 import safetensors.numpy
 
 import trainer
+from tests.parity.trl_settings import LIKE_OURS
 from tests.rl_runs import rollouts, tiny_policy
 from tests.tiny import tiny_llama
 from tests.toy import logged
@@ -16,7 +17,7 @@ datasets = pytest.importorskip("datasets")
 trl = pytest.importorskip("trl")
 
 pytestmark = pytest.mark.slow
-STEPS, BATCH, RATE = 6, 4, 3e-3
+STEPS, BATCH, RATE = 6, 4, LIKE_OURS["learning_rate"]
 PROMPTS = [[{"role": "user", "content": f"{n} is" + " it" * (n % 4)}] for n in range(12)]
 ANSWERS = [[{"role": "assistant", "content": "blue" + " and black" * (n % 3)}] for n in range(12)]
 
@@ -28,20 +29,7 @@ def quiet(monkeypatch):
 
 
 def trl_settings(folder):
-    return {
-        "output_dir": str(folder / "trl"),
-        "per_device_train_batch_size": BATCH,
-        "max_steps": STEPS,
-        "learning_rate": RATE,
-        "lr_scheduler_type": "constant",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        "bf16": False,
-        "use_cpu": True,
-        "gradient_checkpointing": False,
-    }
+    return LIKE_OURS | {"output_dir": str(folder / "trl"), "per_device_train_batch_size": BATCH, "max_steps": STEPS}
 
 
 def train_ours(model, folder, pipeline, rows, loss, **fields):

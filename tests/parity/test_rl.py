@@ -5,6 +5,7 @@ import pytest
 import safetensors.numpy
 
 import trainer
+from tests.parity.trl_settings import LIKE_OURS
 from tests.rl_runs import GROUP, NEW_TOKENS, PROMPTS, ROWS, even, make_run, rollouts, short, tiny_policy
 from tests.tiny import tiny_llama
 from tests.toy import logged
@@ -34,18 +35,6 @@ SLOW_CASES = [
     ("RLOO", NARROW | {"beta": 0.0, "reward_clip_range": (0.0, 0.5)}),
     ("RLOO", EVERYTHING | {"normalize_advantages": True}),
 ]
-LIKE_OURS = {
-    "shuffle_dataset": False,
-    "learning_rate": 3e-3,
-    "lr_scheduler_type": "constant",
-    "logging_steps": 1,
-    "save_strategy": "no",
-    "report_to": "none",
-    "disable_tqdm": True,
-    "bf16": False,
-    "use_cpu": True,
-    "gradient_checkpointing": False,
-}
 
 
 def train_trl(method, model, settings, sampled, folder):
@@ -63,6 +52,7 @@ def train_trl(method, model, settings, sampled, folder):
         max_completion_length=NEW_TOKENS,
         reward_weights=[1, 0.5],
         max_steps=6,
+        shuffle_dataset=False,
         **LIKE_OURS,
         **settings,
     )

@@ -22,7 +22,7 @@ import trainer
 from tests import agents
 from tests.agents import EVERY_TURN_CALLS, Counter, Parity, add, agent_run, broken, call, echo, scripted
 from tests.decoding import load
-from tests.rl_runs import GROUP, PROMPTS, ROWS, even, rollouts, tiny_policy
+from tests.rl_runs import GROUP, PROMPTS, ROWS, even, rollouts
 from tests.toy import as_flags, assert_close, assert_same, column, logged, run, saved_steps, write_rows
 from tests.two_hosts import finish, two_processes
 from trainer.cli import sample
@@ -32,11 +32,6 @@ from trainer.runs.reports.page import RunRecords, page
 
 STEPS = {"step_environment": Parity, "rewards": {}, "max_turns": 3, "max_turn_tokens": 5}
 CUT = "\n[The rest was cut.]"
-
-
-@pytest.fixture(scope="module")
-def policy(tmp_path_factory):
-    return tiny_policy(tmp_path_factory.mktemp("policy"))
 
 
 @pytest.fixture(scope="module")

@@ -28,11 +28,6 @@ WITH_KL = trainer.losses.GRPO(beta=0.1)
 
 
 @pytest.fixture(scope="module")
-def policy(tmp_path_factory):
-    return tiny_policy(tmp_path_factory.mktemp("policy"))
-
-
-@pytest.fixture(scope="module")
 def whole(policy, tmp_path_factory):
     """The directory and the last state of a run with two updates for each round, which was never stopped."""
     folder = tmp_path_factory.mktemp("whole")
