@@ -14,13 +14,8 @@ from examples import AGENT_PROMPTS, EPISODE_TOKENS, NEW_TOKENS, write_examples
 
 HERE = pathlib.Path(__file__).resolve().parent
 RATE, GROUP = 5e-6, 8
-TASKS = {
-    "dolly": "sft",
-    "banking77": "sft",
-    "gsm8k": "sft",
-    "grpo": "grpo",
-    "agent": "grpo",
-}  # The other cases are DPO.
+# The other cases are DPO.
+TASKS = {"dolly": "sft", "banking77": "sft", "gsm8k": "sft", "grpo": "grpo", "agent": "grpo"}
 BATCHES = {"banking77": 32, "system": 16, "agent": AGENT_PROMPTS * GROUP}
 MAX_LENGTHS = {"long": 4096, "banking77": 1024, "system": 1024, "gsm8k": 1024, "agent": 1024}
 # What our launcher gives itself. TRL gets it too, except at its defaults.

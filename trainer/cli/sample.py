@@ -67,7 +67,7 @@ def run(argv: list[str]) -> None:
         seed = options.pop("seed", 0)
         agent = pipeline if isinstance(pipeline, Rollouts) and pipeline._is_agent and not flags.plain else None
         if agent:
-            options = {"max_new_tokens": agent.max_new_tokens, "stop": agent.stop} | options
+            options = agent._episode_limits | options
         sampler = saved.runner(step).sampler(tokenizer_of(pipeline), SamplingSettings(**options))
         if agent:
             answer = _episodes(agent, sampler, flags.prompts, seed)

@@ -45,9 +45,9 @@ def compile_sampler(plan: Plan) -> CompiledSampler | None:
     prompts, cache = jax.tree.map(lambda x: placed(x, program.cache_spec(x)), jax.eval_shape(program.empty_caches))
     batch, most = PromptBatch(program), program.settings.max_new_tokens
     batch.add(prompt, 0)
-    slots, seed = Slots.empty(program.slots, most), placed(jax.eval_shape(jax.random.key, 0), PartitionSpec())
+    slots, key = Slots.empty(program.slots, most), placed(jax.eval_shape(jax.random.key, 0), PartitionSpec())
     calls: list[tuple[Any, ...]] = [
-        (Program.decode, params, prompts, cache, slots, seed, 1, 0, most),
+        (Program.decode, params, prompts, cache, slots, key, 1, 0, most),
         (Program.prefill, params, prompts, *batch.arrays(widest=True)),
     ]
     if workload.has_replies:

@@ -99,7 +99,8 @@ class Agent:
             }
             rows, texts = zip(*by_kind.values(), strict=True)
         match = _Match(self, sampler, self.start(rows, is_trial=True))
-        sampler.check([episode.row.ids for episode in match.episodes])
+        if self.settings._is_agent:  # The callers have checked the prompts as the data has them.
+            sampler.check([episode.row.ids for episode in match.episodes])
         for episode, text in zip(match.episodes, texts, strict=True):
             ids = self.tokenizer.encode(text, add_special_tokens=False)
             episode.add(ids, [{"role": "assistant", "content": text}], [text], sampled=True)
@@ -150,7 +151,7 @@ class Agent:
     def _fitted(self, row: Prompt, added: str | list[Message], is_trial: bool) -> Prompt:
         """A round can't drop a row, so what the environment adds is cut if it must be."""
         started, limit = self._with(row, added), self.encoder.max_length
-        if responding.without_blank(started.prompt) != started.prompt:
+        if responding.lacks_question(started.prompt):
             raise DataError(f"the data's {row.place} has no prompt, and the environment's `reset` gave none.")
         if len(started.ids) <= limit or not added:
             return started
@@ -170,7 +171,7 @@ class Agent:
         start = chat.pop() if chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls") else None
         is_step = self.settings.step_environment is not None
         if not isinstance(added, str):
-            chat = [*chat[: len(responding.without_blank(chat))], *added]
+            chat = [*(chat[:-1] if responding.lacks_question(chat) else chat), *added]
         elif added and is_step and chat[-1]["role"] != "user":
             chat.append({"role": "user", "content": added})
         elif added:

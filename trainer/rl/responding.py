@@ -13,7 +13,6 @@ from trainer.data.chat.tool_calls import Message
 from trainer.data.tasks.prompts import Prompt
 from trainer.errors import DataError, TrainingError, suggest
 from trainer.rl.environments import FAILURES, Seat
-from trainer.rl.episodes import last_text
 from trainer.rl.scoring import is_number
 from trainer.system.threads import LoopIsBlocked
 from trainer.system.time_limit import TimeIsUp
@@ -39,9 +38,9 @@ class Response(TypedDict):
     done: bool
 
 
-def without_blank(chat: str | Sequence[Message]) -> str | list[Message]:
-    """The row's own prompt, which may be nothing or only a system message."""
-    return chat if isinstance(chat, str) else list(chat[:-1] if list(chat[-1:]) == EMPTY_PROMPT else chat)
+def lacks_question(prompt: str | Sequence[Message]) -> bool:
+    """Whether it ends with `EMPTY_PROMPT`, before which there may be a system message."""
+    return list(prompt[-1:]) == EMPTY_PROMPT
 
 
 def reset(seat: Seat, row: Prompt, kind: str | None) -> str | list[Message]:
@@ -49,7 +48,7 @@ def reset(seat: Seat, row: Prompt, kind: str | None) -> str | list[Message]:
     if seat.environment is None:
         return ""
     given = {name: value for name, value in row.columns.items() if kind is None or name != "environment"}
-    if prompt := without_blank(row.prompt):
+    if prompt := row.prompt[:-1] if lacks_question(row.prompt) else row.prompt:
         given["prompt"] = prompt
     parameters = inspect.signature(seat.environment.reset).parameters
     if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -150,7 +149,7 @@ def _text(value: object, source: str) -> str:
         if any(part["type"] in ("image", "image_url", "audio", "video") for part in value):
             raise TrainingError(f"{source} returned an image or a sound, but an episode can hold only text.")
         if all(part["type"] == "text" and isinstance(part.get("text"), str) for part in value):
-            return _writable(last_text([{"content": value}]))
+            return _writable("".join(part["text"] for part in value))
     return _writable(str(value))
 
 

@@ -26,6 +26,7 @@ from trainer.data.tasks.chat_encoder import encode_answered
 from trainer.errors import ConfigError
 from trainer.hf import hub
 from trainer.models.decoder.reward import RewardModel
+from trainer.sampling.slots import power_of_two
 from trainer.system import devices
 from trainer.tokens.layout import pair_layout
 from trainer.train.computing import Precision
@@ -139,7 +140,7 @@ def _batcher(examples: Sequence[Example], shards: int) -> Batcher:
     """Its widths and slots are powers of two, so that few shapes are compiled."""
     limit, sizes = devices.current().row_tokens, [example.size for example in examples]
     wanted = max(_LEAST_WIDTH, *sizes, min(limit, sum(sizes) // shards))
-    wide, count = (1 << (size - 1).bit_length() for size in (wanted, len(examples)))
+    wide, count = power_of_two(wanted), power_of_two(len(examples))
     packer = Packer(widths=(wide // 2, wide), limit=wide, shards=shards, batch_size=count, smallest=1, largest=wide)
     layout = PackedRows()
     return Batcher(packer=packer, pack=layout.pack, token_mask=layout.token_mask, like=examples[0])

@@ -25,7 +25,7 @@ from trainer.errors import ConfigError, DataError, check_at_least_one
 from trainer.rl.agent import Agent
 from trainer.rl.environments import AgentSettings, Environments
 from trainer.rl.episodes import last_text, last_turn
-from trainer.rl.responding import EMPTY_PROMPT, without_blank
+from trainer.rl.responding import EMPTY_PROMPT, lacks_question
 from trainer.rl.rewards import check_solution, math_accuracy
 from trainer.rl.rounds import RolloutFeed
 from trainer.rl.scoring import RewardFunction, Rewards, as_trial, column_value
@@ -134,7 +134,7 @@ class Rollouts(AgentSettings, SamplingSettings, Prompts):
         """An agent plays an episode for each row, by default within the limits of its training."""
         if not self._is_agent:
             return super().predictor(model)
-        options = {"max_new_tokens": self.max_new_tokens, "stop": self.stop, **model.sampling_options}
+        options = {**self._episode_limits, **model.sampling_options}
         seed, numbers = options.pop("seed", 0), itertools.count()
         sampler = model.sampler(self.loaded_tokenizer, SamplingSettings(**options))
 
@@ -161,7 +161,7 @@ class Rollouts(AgentSettings, SamplingSettings, Prompts):
     def _grouped_by_task(self, example: Example) -> Example:
         """Rows of one prompt may be different tasks. The held-out split keeps the rows of a task together."""
         row = Prompt.of(example)
-        task = self._environments.task_columns(row.columns, has_prompt=without_blank(row.prompt) == row.prompt)
+        task = self._environments.task_columns(row.columns, has_prompt=not lacks_question(row.prompt))
         return dataclasses.replace(example, group=json.dumps([example.group, task], sort_keys=True))
 
     def _prompt_of(self, record: Record, tally: Tally) -> Prompt:
@@ -182,6 +182,11 @@ class Rollouts(AgentSettings, SamplingSettings, Prompts):
     def _weighted_rewards(self) -> Rewards:
         names = self._environments.reward_names.values() if self._factories else ()
         return Rewards(self.rewards, self.reward_weights, names)
+
+    @property
+    def _episode_limits(self) -> dict[str, Any]:
+        """The sampling settings that an agent keeps outside training, unless it is given others."""
+        return {"max_new_tokens": self.max_new_tokens, "stop": self.stop}
 
     @property
     def _grades_math(self) -> bool:

@@ -161,14 +161,14 @@ class Program:
         prompts: Tree,
         cache: Tree,
         slots: Slots,
-        seed: jax.Array,
+        key: jax.Array,
         steps: int,
         until: int,
         extent: int,
     ) -> tuple[Tree, Slots]:
         """Adds up to `steps` tokens to each running slot, and returns early once only `until` slots are running."""
         readers = self._readers(slots)
-        keys = jax.vmap(lambda identity: functools.reduce(jax.random.fold_in, identity, seed))(slots.identity)
+        keys = jax.vmap(lambda identity: functools.reduce(jax.random.fold_in, identity, key))(slots.identity)
         # A prompt of one token has written nothing, so its row of the cache still holds an earlier prompt.
         sources = jnp.where(slots.prompt_length > 0, slots.prompt_row, self.prompt_rows)
         cache = _map_kinds(lambda kind, shared: kind.started(shared, slots.count == 0, sources), cache, prompts)
