@@ -21,8 +21,8 @@ from trainer.data.chat.tokenizer import Message, Tokenizer
 from trainer.data.dataset import Dataset
 from trainer.data.encoding import Encode
 from trainer.data.example import Example, Tally
+from trainer.data.images.processors import IMAGE_TOKEN, Size, Tiling
 from trainer.data.images.reading import ImageReference, image_digest, image_paths, image_references, read_image
-from trainer.data.images.tiles import IMAGE_TOKEN, Size, Tiling
 from trainer.data.layouts.batcher import Batcher, Pack
 from trainer.data.layouts.rows import Arrays, Rows
 from trainer.data.readers import Record

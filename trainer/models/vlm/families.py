@@ -10,7 +10,7 @@ from collections.abc import Callable
 from trainer.errors import ModelError
 from trainer.hf.weight_names import WeightNames
 from trainer.models.pretrained import HfConfig
-from trainer.models.vlm.vision_encoder import Connector, PoolingConnector
+from trainer.models.vlm.siglip import Connector, PoolingConnector
 
 _SIGLIP = {
     r"^vision_model\.(\w+_embedding)": r"vision_model.embeddings.\1",

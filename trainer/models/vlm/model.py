@@ -17,7 +17,7 @@ from trainer.models.decoder.model import DecoderOutput, LanguageModel
 from trainer.models.decoder.stack import DecoderStack
 from trainer.models.layers.basic import Embed, Hidden, ShardingRule, linear_rules
 from trainer.models.vlm.families import VISION_FAMILIES, VisionFamily
-from trainer.models.vlm.vision_encoder import VisionArchitecture, VisionEncoder, map_tiles
+from trainer.models.vlm.siglip import VisionArchitecture, VisionEncoder, map_tiles
 from trainer.sampling.prompt import TokenPrompt
 from trainer.tokens.batch import TokenBatch
 from trainer.tokens.spec import TokenSpec
