@@ -10,12 +10,13 @@ import sys
 import tempfile
 import time
 
-from examples import AGENT_PROMPTS, EPISODE_TOKENS, NEW_TOKENS, write_examples
+from examples import AGENT_PROMPTS, EPISODE_TOKENS, NEW_TOKENS, TILE, VLM, VQA_CASES, write_examples
 
 HERE = pathlib.Path(__file__).resolve().parent
 RATE, GROUP = 5e-6, 8
 # The other cases are DPO.
 TASKS = {"dolly": "sft", "banking77": "sft", "gsm8k": "sft", "grpo": "grpo", "agent": "grpo"}
+TASKS |= {"vqa_sft": "sft", "vqa_grpo": "grpo"}
 BATCHES = {"banking77": 32, "system": 16, "agent": AGENT_PROMPTS * GROUP}
 MAX_LENGTHS = {"long": 4096, "banking77": 1024, "system": 1024, "gsm8k": 1024, "agent": 1024}
 # What our launcher gives itself. TRL gets it too, except at its defaults.
@@ -43,6 +44,8 @@ class Case:
     def __post_init__(self):
         self.task, self.max_length = TASKS.get(self.name, "dpo"), MAX_LENGTHS.get(self.name, 512)
         self.method = "agent" if self.name == "agent" else self.task
+        if self.name in VQA_CASES:
+            self.method, self.model = f"vlm_{self.task}", VLM
         self.batch = self.batch or BATCHES.get(self.name, 8)
         self.new_tokens = EPISODE_TOKENS if self.name == "agent" else NEW_TOKENS
         count = self.updates * self.batch // (GROUP if self.task == "grpo" else 1)  # GRPO's rows are completions.
@@ -55,6 +58,8 @@ class Case:
         if self.task == "grpo":
             sampling = {"batch_size": self.batch // GROUP, "num_generations": GROUP, "max_new_tokens": self.new_tokens}
             fields |= {f"train_ds.{name}": value for name, value in sampling.items()}
+        if self.name in VQA_CASES:
+            fields |= {"train_ds.split_images": False, "train_ds.image_size": TILE}
         with tempfile.TemporaryDirectory() as folder:  # Our cache starts empty. torch keeps its own.
             fields |= {"workdir": f"{folder}/run"} if self.saves else {}
             command = [

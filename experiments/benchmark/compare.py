@@ -11,7 +11,7 @@ import sys
 import tempfile
 
 from case import HERE, Case, describe
-from examples import FILES
+from examples import FILES, VQA_CASES
 
 MICROBATCH = "per_device_train_batch_size"
 SECONDS_TO_COMPILE = 600
@@ -31,6 +31,7 @@ def search_trl(case):
 def improved(case, best):
     """Tries one change after another, and keeps each one that helps."""
     own = {"dpo": [{"precompute_ref_log_probs": True}], "sft": [{"packing": True}]}.get(case.task, [])
+    own = [] if case.name in VQA_CASES else own  # TRL has neither for images.
     changes = [*own, {MICROBATCH: 2 * best[MICROBATCH]}, {"gradient_checkpointing": True}, {"torch_compile": True}]
     while changes:
         trial = best | (change := changes.pop(0))
@@ -89,7 +90,7 @@ def report(case):
         cells.insert(3, f"{case.median(name, 'compile_seconds'):.0f}")
         memory, fastest = case.median(name, "memory"), case.median(min(theirs, key=case.median), "memory")
         cells += [f"{memory / 1e9:.2f}", f"{memory / fastest:.2f}×", f"{case.median(name, 'host_memory') / 1e9:.2f}"]
-        cells += [f"{ours['flops'] / case.median(name) / rate:.0%}" if work else ""]
+        cells += [f"{ours['flops'] / case.median(name) / rate:.0%}" if ours.get("flops") else ""]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -123,7 +124,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
         "--cases",
-        default="banking77,system,gsm8k,tau,hh,ultrafeedback,dolly,grpo,agent"
+        default="banking77,system,gsm8k,tau,hh,ultrafeedback,dolly,grpo,agent,vqa_sft,vqa_dpo,vqa_grpo"
         + (",long" if shutil.which("nvidia-smi") else ""),
     )
     parser.add_argument("--with_defaults", default="hh", help="the cases on which TRL's defaults run too")

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import itertools
 import json
 import pathlib
 import random
@@ -20,6 +21,8 @@ FILES = {
     "grpo": "tiny-shakespeare/train.txt",
     "agent": "banking77/train.csv",
 }
+VQA_CASES = ("vqa_sft", "vqa_dpo", "vqa_grpo")
+VLM, TILE = "HuggingFaceTB/SmolVLM-256M-Instruct", 512
 PROMPT_TOKENS, NEW_TOKENS = 96, 48
 SYSTEM_TOKENS, WORKED_EXAMPLES = 500, 4
 AGENT_PROMPTS, TURNS, TURN_TOKENS, EPISODE_TOKENS = 4, 4, 12, 192
@@ -57,7 +60,11 @@ def arbitrary_reward(completion_ids, **columns):
 
 
 def write_examples(case: str, data: pathlib.Path, model: str, count: int, max_length: int, target: pathlib.Path):
-    """Returns the number of tokens in the rows."""
+    """Returns the number of tokens in the rows, which packing needs. TRL doesn't pack images."""
+    if case in VQA_CASES:
+        rows = itertools.islice(_questions_on_images(case, data / "vqa-rad"), count)
+        target.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return 0
     tokenizer, source = transformers.AutoTokenizer.from_pretrained(model), data / FILES[case]
     text, rows, tokens = _text_of(source), [], 0
 
@@ -100,6 +107,23 @@ def _intents(text):
     system = _said("system", f"Classify the customer's message. Answer with one of these intents: {labels}.")
     for row in random.Random(0).sample(rows, len(rows)):
         yield {"prompt": system + _said("user", row["text"]), "completion": _said("assistant", row["category"])}
+
+
+def _questions_on_images(case, folder):
+    """The questions on an image follow one another in the file, so the rows are shuffled, as they are in training."""
+    rows = json.loads((folder / "train.json").read_text())
+    rows = random.Random(0).sample(rows, len(rows))
+    for number, row in enumerate(rows):
+        right = str(row["answer"])
+        wrong = next(answer for other in rows[number:] if (answer := str(other["answer"])).lower() != right.lower())
+        # A short answer's length would vary too much to compare the two trainers' samples.
+        question = row["question"] + " Describe the image in detail." * (case == "vqa_grpo")
+        answers = {"vqa_sft": {"completion": right}, "vqa_dpo": {"chosen": right, "rejected": wrong}}.get(case, {})
+        yield {
+            "images": [str(folder.resolve() / "images" / row["image_name"])],
+            "prompt": _said("user", question),
+            **{name: _said("assistant", answer) for name, answer in answers.items()},
+        }
 
 
 def _policy(tokenizer, data):

@@ -1,4 +1,4 @@
-"""One timed run of this trainer. Usage: run_ours.py RESULT.json dpo|sft|grpo|agent PATH=VALUE..."""
+"""One timed run of this trainer. Usage: run_ours.py RESULT.json dpo|sft|grpo|agent|vlm_dpo|... PATH=VALUE..."""
 
 import dataclasses
 import json
@@ -90,8 +90,8 @@ def main(result_file, task, *overrides):
     runtime.enable_compilation_cache()
     is_agent, task = task == "agent", task.replace("agent", "grpo")
     run = config.build(config.override(config.load(task), overrides))
-    data = run.train_ds
-    if task == "dpo":
+    data, task = run.train_ds, task.removeprefix("vlm_")
+    if task == "dpo" and not data.reference_in_step:
         data = TimedPreference(**{field.name: getattr(data, field.name) for field in dataclasses.fields(data)})
     if task == "grpo":
         import examples

@@ -12,6 +12,7 @@ import datasets
 import torch
 import transformers
 import trl
+from PIL import Image
 
 
 class Clock(transformers.TrainerCallback):
@@ -33,11 +34,26 @@ def host_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def with_frozen_encoder(name):
+    """A vision-language model, and a processor that shows it each image as one tile."""
+    from examples import TILE
+
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    model.model.vision_model.requires_grad_(False)
+    return model, transformers.AutoProcessor.from_pretrained(
+        name, do_image_splitting=False, size={"longest_edge": TILE}
+    )
+
+
 def train(task, model_name, rows, folder, **settings):
     """Trains on the rows in order, and returns the trainer and its clock."""
     on_gpu = torch.cuda.is_available()
-    model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
+    if task.startswith("vlm_"):
+        model, tokenizer = with_frozen_encoder(model_name)
+        task, rows = task.removeprefix("vlm_"), [row | {"images": list(map(Image.open, row["images"]))} for row in rows]
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
     models = {"model": model}
     if task == "agent":
         import examples

@@ -3,8 +3,11 @@
 import argparse
 import functools
 import json
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from etils import epath
 
 from trainer.cli.flags import Parser, step_or_best
 from trainer.core.trees import Tree
@@ -14,12 +17,12 @@ from trainer.data.readers import Record
 from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
 from trainer.data.token_pipeline import tokenizer_of
 from trainer.errors import ConfigError
-from trainer.models.decoder.model import as_decoder
+from trainer.models.decoder.model import as_language_model
 from trainer.rl.episodes import Episode, last_text
 from trainer.rl.rollouts import Rollouts
 from trainer.sampling.sampler import Completion, Sampler
 from trainer.sampling.settings import SamplingSettings
-from trainer.system import console, runtime
+from trainer.system import console, files, runtime
 from trainer.train.saved_run import SavedRun
 
 Answer = Callable[[Tree], list[Completion]]
@@ -54,6 +57,7 @@ def run(argv: list[str]) -> None:
     parser = Parser(prog="python -m trainer sample", description="Shows a model's answers before and after training.")
     parser.add_argument("run", metavar="RUN", help="a run's directory")
     parser.add_argument("prompts", metavar="PROMPT", nargs="+", help="for an agent, also a whole row as JSON")
+    parser.add_argument("--image", action="append", default=[], help="an image for every prompt; may be repeated")
     parser.add_argument("--step", type=step_or_best, help="a number, best or last; by default as in the export")
     parser.add_argument("--plain", action="store_true", help="continue the text, even if the run was trained on chats")
     add_sampling_flags(parser)
@@ -61,19 +65,24 @@ def run(argv: list[str]) -> None:
     runtime.enable_compilation_cache()
     saved = SavedRun(flags.run, overrides)
     step = saved.choose_step(flags.step)
+    images = [str(files.absolute(os.path.expanduser(path))) for path in flags.image]
     with saved.where_launched():
-        as_decoder(saved.trainer.trainstep.model)
+        as_language_model(saved.trainer.trainstep.model)
         pipeline, options = saved.trainer.train_ds, sampling_options(flags)
+        if images and not getattr(pipeline, "images", None):
+            raise ConfigError("--image needs the run of a model that reads images.")
+        if missing := [path for path in images if not epath.Path(path).exists()]:
+            raise ConfigError(f"--image: {missing[0]} doesn't exist.")
         seed = options.pop("seed", 0)
         agent = pipeline if isinstance(pipeline, Rollouts) and pipeline._is_agent and not flags.plain else None
         if agent:
             options = agent._episode_limits | options
         sampler = saved.runner(step).sampler(tokenizer_of(pipeline), SamplingSettings(**options))
         if agent:
-            answer = _episodes(agent, sampler, flags.prompts, seed)
+            answer = _episodes(agent, sampler, flags.prompts, images, seed)
         else:
             as_chat = _was_trained_on_chats(saved) and not flags.plain
-            prompts = [encode_question(pipeline, prompt, as_chat=as_chat) for prompt in flags.prompts]
+            prompts = [encode_question(pipeline, prompt, as_chat=as_chat, images=images) for prompt in flags.prompts]
             answer = functools.partial(sampler, prompts=prompts, seed=seed)
         after = answer(language_model_params(saved.runner(step)))
         before = answer(language_model_params(saved.runner(0)))
@@ -86,16 +95,20 @@ def run(argv: list[str]) -> None:
         console.say(f"{cut} of {2 * len(before)} answers were cut at --max_new_tokens={sampler.max_new_tokens}.")
 
 
-def _episodes(pipeline: Rollouts, sampler: Sampler, prompts: Sequence[str], seed: int) -> Answer:
+def _episodes(pipeline: Rollouts, sampler: Sampler, prompts: Sequence[str], images: list[str], seed: int) -> Answer:
     """Shows each episode from its last prompt message, which the environment may have written, to its ending."""
     rows = []
     for number, prompt in enumerate(prompts, 1):
-        row = {"prompt": prompt}
+        row: dict[str, Any] = {"prompt": prompt}
         try:
             row = json.loads(prompt) if prompt.lstrip().startswith("{") else row
         except ValueError as error:
             raise ConfigError(f"prompt {number} starts like a row, but is not JSON: {error}.") from None
-        rows.append(pipeline._prompt_of(Record(row, origin=f"prompt {number}"), Tally()))
+        rows.append(
+            pipeline._prompt_of(
+                Record({**row, "images": images} if images else row, origin=f"prompt {number}"), Tally()
+            )
+        )
 
     def shown(episode: Episode) -> Completion:
         rewards = "".join(f", {name} gave {value:g}" for name, value in episode.rewards.items())

@@ -12,7 +12,7 @@ from trainer.data.pipeline import HeldOut, Pipeline
 from trainer.data.predictors import Predictor
 from trainer.data.readers import FileFormat, Record
 from trainer.data.runner import Runner
-from trainer.data.sources import sample_path
+from trainer.data.sources import if_sample, sample_path
 from trainer.data.tasks.classification import Classification
 from trainer.data.tasks.image_classification import ImageClassification
 from trainer.data.tasks.plain_text import Text
@@ -64,5 +64,6 @@ __all__ = [
     "VisionPreference",
     "VisionSFT",
     "VisionText",
+    "if_sample",
     "sample_path",
 ]

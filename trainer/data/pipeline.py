@@ -96,6 +96,11 @@ class Pipeline(Subclassable):
         """Returns the model columns that the examples lack and that a loss, metric or summary reads."""
         return wanted(self.model_columns, model)
 
+    @property
+    def step_columns(self) -> Mapping[str, ModelColumn]:
+        """Columns that the step computes with the initial model, for each microbatch that lacks them."""
+        return {}
+
     def feed(self, train: Dataset) -> Feed:
         """Returns what makes the training batches from `train`, the examples that were not held out."""
         return self.training_data(train).feed()

@@ -1,6 +1,6 @@
 """The model as feeds, model columns, predictors and rewards know it. `train/runner.py` implements it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from etils import epath
@@ -36,6 +36,10 @@ class Runner(Protocol):
     @property
     def wanted_keys(self) -> frozenset[str]:
         """Every key that a loss, metric or summary reads."""
+
+    @property
+    def step_columns(self) -> Collection[str]:
+        """The columns that the step computes itself."""
 
     @property
     def shards(self) -> int:

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import hashlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from etils import epath
@@ -20,6 +21,8 @@ from trainer.data.readers.formats import rows_of
 from trainer.data.transforms import Transforms
 from trainer.errors import DataError
 from trainer.system import console, files
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +128,23 @@ def class_names_of(rows: object) -> Mapping[str, Sequence[str]]:
     """The names of the `ClassLabel` columns of a Hugging Face data set."""
     features: Any = getattr(rows, "features", None)
     return class_names(features.to_dict()) if type(features).__name__ == "Features" else {}
+
+
+def if_sample(path: object, value: T) -> T | None:
+    """Lets a config give a field a value that suits only its built-in sample.
+
+    Args:
+        path: The pipeline's `path`.
+        value: The value for a sample.
+
+    Returns:
+        `value` if `path` is one of the built-in samples, and otherwise `None`.
+
+    Example:
+        >>> trainer.data.if_sample(trainer.data.sample_path("reviews.csv"), 64), trainer.data.if_sample("mine.csv", 64)
+        (64, None)
+    """
+    return value if isinstance(path, str) and path == sample_path(os.path.basename(path)) else None
 
 
 def sample_path(name: str) -> str:

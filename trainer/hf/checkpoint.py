@@ -200,12 +200,18 @@ class Fused:
         parts: The ends of the names of one expert's tensors. They share the outputs equally, in this order.
         interleaved: Whether the parts take turns. Otherwise each has one stretch of the outputs.
         transposed: Whether the tensor is `[experts, inputs, outputs]`.
+        plain_shape: If set, a tensor whose experts have this shape is read as not `transposed`.
     """
 
     name: str
     parts: tuple[str, ...]
     interleaved: bool = False
     transposed: bool = False
+    plain_shape: tuple[int, int] | None = None
+
+    def turned(self, shape: tuple[int, int]) -> "Fused":
+        """For experts `[outputs, inputs]` that are published transposed. As in transformers, their shape decides."""
+        return dataclasses.replace(self, transposed=shape[0] != shape[1], plain_shape=shape)
 
     def holder(self, name: str) -> str | None:
         """Returns the name of the tensor that would hold this one, if it is one of the parts."""
@@ -218,7 +224,7 @@ class Fused:
     def split(self, whole: Tensor) -> dict[str, Tensor]:
         """Returns the parts by name. Nothing is read yet."""
         experts, *shape = whole.shape
-        if self.transposed:
+        if transposed := self.transposed and tuple(shape) != self.plain_shape:
             shape.reverse()
         if not shape or shape[0] % len(self.parts):
             raise ModelError(f"{whole.name} has shape {whole.shape}, which can't hold {' and '.join(self.parts)}.")
@@ -234,7 +240,7 @@ class Fused:
                     whole=whole,
                     expert=expert,
                     rows=rows,
-                    transposed=self.transposed,
+                    transposed=transposed,
                 )
         return parts
 

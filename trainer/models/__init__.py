@@ -11,7 +11,7 @@ from trainer.models.layers.vocabulary import LazyLogits
 from trainer.models.nnx import Nnx
 from trainer.models.pretrained import Pretrained
 from trainer.models.t5 import T5
-from trainer.models.vlm.model import VisionLanguageModel
+from trainer.models.vlm.model import VisionLanguageModel, VisionRewardModel
 from trainer.sampling.sampler import Completion, Sampler, generate
 from trainer.sampling.settings import SamplingSettings
 from trainer.tokens.batch import TokenBatch
@@ -38,6 +38,7 @@ __all__ = [
     "TokenClassifier",
     "TokenSpec",
     "VisionLanguageModel",
+    "VisionRewardModel",
     "WeightNames",
     "generate",
 ]

@@ -9,9 +9,10 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from trainer.core.trees import Tree
+from trainer.sampling.images import blank_columns, buffer_length
 from trainer.sampling.prefill import PromptBatch
 from trainer.sampling.prompt import TokenPrompt
-from trainer.sampling.slots import Program, Slots
+from trainer.sampling.slots import Program, Slots, row_shards
 from trainer.system import devices
 from trainer.train.plan import Plan
 
@@ -46,12 +47,17 @@ def compile_sampler(plan: Plan) -> CompiledSampler | None:
     batch, most = PromptBatch(program), program.settings.max_new_tokens
     batch.add(prompt, 0)
     slots, key = Slots.empty(program.slots, most), placed(jax.eval_shape(jax.random.key, 0), PartitionSpec())
-    calls: list[tuple[Any, ...]] = [
-        (Program.decode, params, prompts, cache, slots, key, 1, 0, most),
-        (Program.prefill, params, prompts, *batch.arrays(widest=True)),
-    ]
+    columns, copied, _ = batch.arrays(widest=True)
+    calls: list[tuple[Any, ...]] = [(Program.decode, params, prompts, cache, slots, key, 1, 0, most)]
+    if workload.largest_image_part:
+        buffer = _buffer_shapes(program, workload.largest_image_part, plan.batch_shapes.sample["pixels"])
+        encoded = jax.eval_shape(program.encode, params, buffer)
+        columns |= blank_columns(columns["input_ids"].shape, encoded.shape[-1], encoded.dtype)
+        calls.append((Program.encode, params, buffer))
+    calls.append((Program.prefill, params, prompts, columns, copied))
     if workload.has_replies:
-        calls.append((Program.extend, params, prompts, cache, slots, np.zeros(program.slots, np.int32), most))
+        known, is_real = np.zeros(program.slots, np.int32), np.ones((program.slots, program.reply_width), bool)
+        calls.append((Program.extend, params, prompts, cache, slots, known, is_real, {}, most))
     try:
         compiled = [program.jitted(method).lower(program, *arguments).compile() for method, *arguments in calls]
     except jax.errors.JaxRuntimeError as error:
@@ -62,6 +68,15 @@ def compile_sampler(plan: Plan) -> CompiledSampler | None:
     held = sum(map(_bytes_on_a_device, jax.tree.leaves((copies, prompts, cache))))
     temporary = max(each.memory_analysis().temp_size_in_bytes for each in compiled)
     return CompiledSampler(held + temporary, program.slots, compiled[0].as_text())
+
+
+def _buffer_shapes(program: Program, largest_part: int, pixels: jax.ShapeDtypeStruct) -> Tree:
+    rows, length = row_shards(program.mesh), buffer_length(program, 1, largest_part)
+    return {
+        "pixels": jax.ShapeDtypeStruct((rows, length, *pixels.shape[2:]), pixels.dtype),
+        "image_grid": jax.ShapeDtypeStruct((rows, length, 4), np.int32),
+        "image_buffers": jax.ShapeDtypeStruct((rows, 1, length), np.int32),
+    }
 
 
 def _bytes_on_a_device(array: jax.ShapeDtypeStruct) -> int:

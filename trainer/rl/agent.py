@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 
 from trainer.core.trees import Tree
 from trainer.data.chat import replies
@@ -20,10 +21,12 @@ from trainer.data.chat.responses import Malformed, ResponseReader, checked_calls
 from trainer.data.chat.rows import Row
 from trainer.data.chat.tool_calls import Message
 from trainer.data.example import Tally
+from trainer.data.images.packing import ImageInfo
+from trainer.data.images.prompts import images_in_parts, is_image_part, without_images
 from trainer.data.readers import Record
 from trainer.data.tasks.chat_encoder import ChatEncoder
 from trainer.data.tasks.prompts import Prompt
-from trainer.errors import ConfigError, DataError
+from trainer.errors import ConfigError, DataError, TrainingError
 from trainer.rl import responding
 from trainer.rl.environments import AgentSettings, Environments, NeedsMainThread, Seat, Task
 from trainer.rl.episodes import Ending, Episode, agent_metrics, distinct_prompts, last_text, opening
@@ -75,6 +78,7 @@ class Agent:
         *,
         seed: int,
         numbers: Iterable[int] | None = None,
+        encodings: dict[str, np.ndarray] | None = None,
         on_progress: Callable[[int], object] = lambda done: None,
     ) -> list[Episode]:
         """`n` episodes for the first row, then `n` for the second, and so on. The options are as for the sampler."""
@@ -82,7 +86,7 @@ class Agent:
         while True:
             match = _Match(self, sampler, self.start([row for row in rows for _ in range(n)]), on_progress)
             with contextlib.suppress(_PlayAgain):
-                return match.play(params, groups, seed)
+                return match.play(params, groups, seed, encodings)
             # What the code did before it refused can't be undone, so all episodes start again.
             self.environments.leave_threads()
             console.say("A tool or the environment needs the main thread, so plain functions now run one at a time.")
@@ -100,7 +104,7 @@ class Agent:
             rows, texts = zip(*by_kind.values(), strict=True)
         match = _Match(self, sampler, self.start(rows, is_trial=True))
         if self.settings._is_agent:  # The callers have checked the prompts as the data has them.
-            sampler.check([episode.row.ids for episode in match.episodes])
+            sampler.check([self.prompt(episode.row) for episode in match.episodes])
         for episode, text in zip(match.episodes, texts, strict=True):
             ids = self.tokenizer.encode(text, add_special_tokens=False)
             episode.add(ids, [{"role": "assistant", "content": text}], [text], sampled=True)
@@ -121,6 +125,18 @@ class Agent:
                 "An episode keeps the thoughts of its earlier turns. The chat template drops them after a user's "
                 "message, so a server that renders each turn anew shows the model less."
             )
+
+    def prompt(self, row: Prompt) -> Sequence[int]:
+        """What the sampler continues for a row."""
+        return self.encoder.with_images(row.ids, row.images)
+
+    def images_in(self, messages: Sequence[Message]) -> list[ImageInfo]:
+        """The images that the user's code has put into these messages."""
+        if not (references := images_in_parts(messages)):
+            return []
+        if self.encoder.images is None:
+            raise TrainingError("a tool or the environment returned an image, but the model reads only text.")
+        return self.encoder.images.inspect(references)
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
         return agent_metrics(episodes, with_tools=self.has_tools) if self.settings._is_agent else {}
@@ -170,22 +186,29 @@ class Agent:
         chat = list(text_as_chat(row.prompt, "user") if isinstance(row.prompt, str) else row.prompt)
         start = chat.pop() if chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls") else None
         is_step = self.settings.step_environment is not None
+        images = list(row.images)
         if not isinstance(added, str):
-            chat = [*(chat[:-1] if responding.lacks_question(chat) else chat), *added]
+            chat = [*(chat[:-1] if responding.lacks_question(chat) else chat), *map(without_images, added)]
+            images += self.images_in(added)
         elif added and is_step and chat[-1]["role"] != "user":
             chat.append({"role": "user", "content": added})
         elif added:
-            texts = filter(None, [last_text(chat), added])
-            chat[-1] = {**chat[-1], "content": ("\n\n" if is_step else "").join(texts)}  # TRL puts nothing between.
+            before = last_text(chat)
+            added = "\n\n" + added if is_step and before else added  # TRL puts nothing between.
+            has_image = isinstance(parts := chat[-1]["content"], list) and any(map(is_image_part, parts))
+            chat[-1] = {
+                **chat[-1],
+                "content": [*parts, {"type": "text", "text": added}] if has_image else before + added,
+            }
         read = Row(
             prompt=tuple(chat),
             completions=(),
-            record=Record({}),
+            record=Record({"images": [image["reference"] for image in images]}),
             variables=self.variables(row.columns),
             answer_start=start,
         )
         ids = self.encoder.prompt_ids(read, Tally(origin=row.place))
-        return dataclasses.replace(row, ids=ids, prompt=[*chat, start] if start else chat)
+        return dataclasses.replace(row, ids=ids, images=images, prompt=[*chat, start] if start else chat)
 
     def warn_once(self, subject: str, text: str) -> None:
         if subject not in self._warned:
@@ -217,15 +240,20 @@ class _Match:
             for job in range(len(self.episodes)):
                 self._reward(job, 0.0)
 
-    def play(self, params: Tree, groups: Sequence[Job], seed: int) -> list[Episode]:
+    def play(
+        self, params: Tree, groups: Sequence[Job], seed: int, encodings: dict[str, np.ndarray] | None
+    ) -> list[Episode]:
         def on_progress(done: int) -> None:
             self._finished = done
             self._on_progress(done)
 
-        prompts, prompt_of = distinct_prompts(self.episodes, 1 + groups[-1].index_in_group)
+        rows, prompt_of = distinct_prompts(self.episodes, 1 + groups[-1].index_in_group)
+        prompts = list(map(self._agent.prompt, rows))
         jobs = [job._replace(prompt=prompt) for job, prompt in zip(groups, prompt_of, strict=True)]
         partner = self if self._settings._is_agent else None
-        turns = self._sampler.run_jobs(params, prompts, jobs, seed=seed, partner=partner, on_progress=on_progress)
+        turns = self._sampler.run_jobs(
+            params, prompts, jobs, seed=seed, partner=partner, encodings=encodings, on_progress=on_progress
+        )
         if partner is None:
             for index, turn in enumerate(turns):
                 self.hear(index, turn)
@@ -254,8 +282,8 @@ class _Match:
             self._last_turns.append(job)
         return has_room and has_turns
 
-    def replies(self, jobs: Sequence[int]) -> list[list[int]]:
-        responses = self._on_first(lambda: [self._shortened(job, self._result(self._tasks.pop(job))) for job in jobs])
+    def replies(self, jobs: Sequence[int]) -> list[Sequence[int]]:
+        responses = self._on_first(lambda: [self._fitted(job, self._result(self._tasks.pop(job))) for job in jobs])
         return [self._reply(job, response) for job, response in zip(jobs, responses, strict=True)]
 
     def finish(self) -> list[Episode]:
@@ -330,22 +358,34 @@ class _Match:
             work, functions = functools.partial(responding.step, seat, text), [seat.environment.step]
         return Task(work, in_background=self._agent.environments.uses_threads or all(map(threads.is_async, functions)))
 
-    def _shortened(self, job: int, response: Response) -> Response:
-        """A text that is too long leaves the model room to go on."""
-        limit = self._settings.max_tool_result_tokens or self._sampler.max_new_tokens
+    def _fitted(self, job: int, response: Response) -> Response:
+        """A text that is too long leaves the model room to go on. An image that can't be shown is a failure."""
+        agent, limit = self._agent, self._settings.max_tool_result_tokens or self._sampler.max_new_tokens
         share = self._room(self.episodes[job]) // (2 * max(1, len(response["messages"])))
-        for index, message in enumerate(response["messages"]):
-            if self._agent.replies.shortened(text := message["content"], limit) != text:
-                response["messages"][index] = {
-                    **message,
-                    "content": self._agent.replies.shortened(text, min(limit, share)),
-                }
-                response["faults"].append("cut_replies")
+
+        def shortened(text: str) -> str:
+            if agent.replies.shortened(text, limit) == text:
+                return text
+            response["faults"].append("cut_replies")
+            return agent.replies.shortened(text, min(limit, share))
+
+        def shown(message: Message) -> Message:
+            try:
+                for image in agent.images_in([message]):
+                    assert agent.encoder.images is not None
+                    agent.encoder.images.placeholder(image)
+            except DataError as error:
+                agent.warn_once("image", f"Note: a reply's image was replaced by its error: {error}")
+                response["faults"].append("failure")
+                return {**message, "content": str({"error": str(error)})}
+            return _with_text(message, shortened)
+
+        response["messages"] = list(map(shown, response["messages"]))
         return response
 
-    def _reply(self, job: int, response: Response) -> list[int]:
+    def _reply(self, job: int, response: Response) -> Sequence[int]:
         """Adds the response to the episode. Returns its tokens, or none if the episode is over."""
-        episode, messages = self.episodes[job], response["messages"]
+        agent, episode, messages = self._agent, self.episodes[job], response["messages"]
         episode.counts.update(response["faults"], replies=len(messages))
         self._reward(job, response["reward"])
         if episode.is_cut and not self._room(episode):
@@ -356,13 +396,16 @@ class _Match:
             episode.ending = Ending.TURN_LIMIT
         else:
             is_closed = episode.ids[-1] in self._sampler.end_ids
-            ids = self._agent.replies.ids(messages, self._agent.variables(episode.row.columns), is_closed=is_closed)
+            images, messages = agent.images_in(messages), list(map(without_images, messages))
+            markers = list(map(agent.encoder.images.placeholder, images)) if agent.encoder.images else []
+            ids = agent.replies.ids(messages, agent.variables(episode.row.columns), is_closed=is_closed, images=markers)
             if len(ids) > self._room(episode):
                 episode.ending = Ending.RESULT_TOO_LONG
                 return []
-            episode.add(ids, messages, [message["content"] for message in messages], sampled=False)
+            episode.add(ids, messages, list(map(_shown, messages)), sampled=False)
+            episode.images += images
             episode.ending = Ending.TOKEN_LIMIT  # Unless there is room for another turn.
-            return ids if self._room(episode) else []
+            return agent.encoder.with_images(ids, images) if self._room(episode) else []
         return []
 
     def _room(self, episode: Episode) -> int:
@@ -399,4 +442,18 @@ class _Match:
 def _with_texts(added: str | list[Message], change: Callable[[str], str]) -> str | list[Message]:
     if isinstance(added, str):
         return change(added)
-    return [{**message, "content": change(message["content"])} for message in added]
+    return [_with_text(message, change) for message in added]
+
+
+def _with_text(message: Message, change: Callable[[str], str]) -> Message:
+    if isinstance(content := message["content"], str):
+        return {**message, "content": change(content)}
+    return {
+        **message,
+        "content": [{**part, "text": change(part["text"])} if "text" in part else part for part in content],
+    }
+
+
+def _shown(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "[image]") for part in content)

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from trainer.data.chat.tool_calls import Message
+from trainer.data.images.packing import ImageInfo
+from trainer.data.images.reading import thumbnail
 from trainer.data.tasks.prompts import Prompt
 
 THOUGHT_START = r"(<[\w:]*think(ing)?>|\[THINK\]|<\|channel>thought)"
@@ -38,6 +40,7 @@ class Episode:
         log_probs: The sampler's log-probability of each sampled token.
         messages: The turns and the replies.
         texts: Each of those as text. A turn's is all of it, thoughts and calls included.
+        images: The images in the replies.
         environment: The environment's object. Only the first host has it.
         rewards: What the environment gave, under the name of its class.
         counts: The numbers of its turns, of its calls, and of what went wrong with them.
@@ -49,6 +52,7 @@ class Episode:
     log_probs: list[float] = dataclasses.field(default_factory=list)
     messages: list[Message] = dataclasses.field(default_factory=list)
     texts: list[str] = dataclasses.field(default_factory=list)
+    images: list[ImageInfo] = dataclasses.field(default_factory=list)
     ending: Ending = Ending.ANSWERED
     environment: Any = None
     rewards: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -76,6 +80,11 @@ class Episode:
         return "\n".join(f"[{speaker}] {text}" for speaker, text in zip(speakers, self.texts, strict=True))
 
     @property
+    def all_images(self) -> list[ImageInfo]:
+        """Those of the prompt, and then those of the replies."""
+        return [*self.row.images, *self.images]
+
+    @property
     def length(self) -> int:
         """The number of sampled tokens."""
         return sum(self.mask)
@@ -85,12 +94,21 @@ class Episode:
         return self.ending == Ending.TOKEN_LIMIT
 
 
-def distinct_prompts(episodes: Sequence[Episode], group_size: int) -> tuple[list[list[int]], list[int]]:
+def distinct_prompts(episodes: Sequence[Episode], group_size: int) -> tuple[list[Prompt], list[int]]:
     """Each group's prompts, and each episode's index among them. An environment may start a group in several ways."""
-    found: dict[tuple[int, tuple[int, ...]], int] = {}
-    keys = ((index // group_size, tuple(episode.row.ids)) for index, episode in enumerate(episodes))
-    prompt_of = [found.setdefault(key, len(found)) for key in keys]
-    return [list(ids) for _, ids in found], prompt_of
+    found: dict[tuple[object, ...], tuple[int, Prompt]] = {}
+    prompt_of = []
+    for index, row in enumerate(episode.row for episode in episodes):
+        key = index // group_size, *row.ids, *(image["digest"] for image in row.images)
+        prompt_of.append(found.setdefault(key, (len(found), row))[0])
+    return [row for _, row in found.values()], prompt_of
+
+
+def thumbnails(images: Sequence[Sequence[ImageInfo]]) -> list[list[str]]:
+    """Small copies for a report, in the same arrangement. Each distinct image is read once."""
+    distinct = {image["digest"]: image["reference"] for each in images for image in each}
+    small = {digest: thumbnail(reference) for digest, reference in distinct.items()}
+    return [[small[image["digest"]] for image in each] for each in images]
 
 
 def agent_metrics(episodes: Sequence[Episode], *, with_tools: bool) -> dict[str, float]:

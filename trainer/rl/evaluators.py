@@ -19,8 +19,8 @@ from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like
 from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
 from trainer.data.transforms import Transforms
 from trainer.errors import ConfigError, DataError, blaming, check_at_least_one
-from trainer.models.decoder.model import as_decoder
-from trainer.rl.episodes import Episode, last_text
+from trainer.models.decoder.model import as_language_model
+from trainer.rl.episodes import Episode, last_text, thumbnails
 from trainer.rl.rollouts import Rollouts, agent_of
 from trainer.rl.scoring import RewardFunction, Scorer, TrainerState, as_trial, is_number
 from trainer.sampling.settings import SamplingSettings
@@ -136,7 +136,7 @@ class _Generation:
         self._rows: list[Prompt] = []
         self._model = StepRunner(trainstep)
         with blaming(f"evals.{name}"):
-            as_decoder(trainstep.model)
+            as_language_model(trainstep.model)
             self._agent = agent_of(evaluator.train_ds)
             self._sampler = self._model.sampler(self._agent.tokenizer, evaluator, evaluator.batch_size)
 
@@ -164,18 +164,20 @@ class _Generation:
         values[_MEAN_LENGTH] = float(np.mean([episode.length for episode in episodes]))
         values[_CLIPPED_RATIO] = float(np.mean([episode.is_cut for episode in episodes]))
         if shown := range(0, len(episodes), n)[: evaluator.num_logged]:  # The first answer to each prompt.
-            values["summaries/answers"] = TextValue([_describe(scorer, index) for index in shown])
+            pictures = thumbnails([episodes[index].all_images for index in shown])
+            values["summaries/answers"] = TextValue([_describe(scorer, index) for index in shown], pictures)
         return values
 
     def _scorer(self, episodes: Sequence[Episode], step: int) -> Scorer:
-        return Scorer(episodes, TrainerState(step, self._total_steps()), self._evaluator.timeout)
+        state, has_images = TrainerState(step, self._total_steps()), bool(self._agent.encoder.images)
+        return Scorer(episodes, state, self._evaluator.timeout, has_images=has_images)
 
     def _prompts(self, dataset: Dataset) -> list[Prompt]:
         """Reads and checks the prompts, the first time that it is called."""
         if not self._rows:
             with blaming(f"evals.{self._name}"):
                 rows = self._read(dataset)
-                self._sampler.check([row.ids for row in rows])
+                self._sampler.check(list(map(self._agent.prompt, rows)))
             self._rows = rows
         return self._rows
 

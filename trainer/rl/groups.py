@@ -1,7 +1,7 @@
 """Packs groups of sampled completions into batches. Each group shares one copy of its prompt."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NotRequired, TypedDict
 
 import numpy as np
@@ -9,10 +9,13 @@ import numpy as np
 from trainer.data.dataset import Computed
 from trainer.data.example import Example
 from trainer.data.feed import Batch
+from trainer.data.images.packing import Encoded, ImageInfo, with_images
+from trainer.data.images.prompts import PromptImages
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.layouts.packing import Packer
 from trainer.data.layouts.rows import PackedRows
 from trainer.data.sharing import Sharing
+from trainer.data.tasks.prompts import Prompt
 from trainer.system import devices
 from trainer.tokens.layout import group_layout
 from trainer.tokens.scores import IGNORE_INDEX
@@ -25,13 +28,19 @@ class Rollout(TypedDict):
         group: The index of its prompt in the round.
         ids: Its tokens.
         mask: If there are replies among them, 1 for each token that was sampled.
+        images: If there are any, those of its prompt and then those of its replies.
         columns: Floats for the batch by name: one for each sampled token, or one for the whole completion.
     """
 
     group: int
     ids: list[int]
     mask: NotRequired[list[int]]
+    images: NotRequired[list[ImageInfo]]
     columns: dict[str, float | list[float]]
+
+
+def stand_in(prompts: Sequence[Prompt], group: int, length: int) -> Rollout:
+    return Rollout(group=group, ids=[0] * length, images=list(prompts[group].images), columns={})
 
 
 class GroupBatcher:
@@ -49,6 +58,7 @@ class GroupBatcher:
         row_tokens: The most tokens wanted in a row.
         shards: The number of devices that a microbatch is split over.
         columns: The float columns of the batch, each with its value for the completions that don't give one.
+        images: The pipeline's, if it reads any.
     """
 
     def __init__(
@@ -62,11 +72,12 @@ class GroupBatcher:
         row_tokens: int,
         shards: int,
         columns: Mapping[str, float],
+        images: PromptImages | None = None,
     ) -> None:
         multiple = min(devices.current().row_multiple, row_tokens)
         self._row_tokens = row_tokens // multiple * multiple
         self._group_size, self._max_new_tokens, self._columns = group_size, max_new_tokens, columns
-        self._may_split = may_split
+        self._may_split, self._images = may_split, images
         longest = int(prompt_sizes.max())
         whole_group = longest + group_size * max_new_tokens
         largest = min(whole_group, self._room(longest))
@@ -90,6 +101,11 @@ class GroupBatcher:
         self._blank = self._example([0], {0: Rollout(group=0, ids=[0], columns={})})
         self._batcher = Batcher(packer=packer, pack=layout.pack, token_mask=layout.token_mask, like=self._blank)
 
+    def add_images(self, prompts: Iterable[Example] | None, encoded: Encoded | None) -> None:
+        """Gives the batches room for the images of these prompts, or for any if they are not known."""
+        assert self._images is not None
+        self._batcher = with_images(self._batcher, self._images.processor, prompts, encoded)
+
     def __call__(
         self,
         prompts: Sequence[Sequence[int]],
@@ -109,17 +125,15 @@ class GroupBatcher:
         skipped = {"skipped_tokens": np.int32(skipped_tokens), "skipped_completions": np.int32(skipped_completions)}
         return self._batcher([first.with_values(**skipped), *rest])
 
-    def suit_to(self, rounds: Sequence[Sequence[Sequence[int]]], sharing: Sharing, spare_tokens: int) -> None:
+    def suit_to(self, rounds: Sequence[Sequence[Prompt]], sharing: Sharing, spare_tokens: int) -> None:
         """Makes its rows trees if the prompts of rounds like these have enough in common."""
 
         def update(number: int) -> list[Example]:
             # The lengths of the completions are not known, so the rounds have them from short to the longest.
             prompts, most = rounds[number], math.ceil(self._max_new_tokens * (number + 1) / len(rounds))
             lengths = np.random.RandomState(number).randint((most + 1) // 2, most + 1, (len(prompts), self._group_size))
-            rollouts = [
-                Rollout(group=group, ids=[0] * length, columns={}) for (group, _), length in np.ndenumerate(lengths)
-            ]
-            return self._examples(list(prompts), rollouts)
+            rollouts = [stand_in(prompts, group, int(length)) for (group, _), length in np.ndenumerate(lengths)]
+            return self._examples([prompt.ids for prompt in prompts], rollouts)
 
         self._batcher = self._batcher.suited_to(Computed(len(rounds), update), sharing, spare_tokens)
         if self._may_split:  # What the environment adds to the prompts is not known yet, and may well be shared.
@@ -163,4 +177,16 @@ class GroupBatcher:
             for index, rollout in part.items():
                 tokens[name][tokens["rollout_ids"] == index + 1] = rollout["columns"].get(name, default)
         values = {"skipped_tokens": 0, "skipped_completions": 0, "max_new_tokens": self._max_new_tokens}
-        return Example(tokens=tokens, values={name: np.array(value, np.int32) for name, value in values.items()})
+        arrays = {name: np.array(value, np.int32) for name, value in values.items()}
+        return Example(tokens=tokens, values=arrays, info={"images": self._images_in(prompt, list(part.values()))})
+
+    def _images_in(self, prompt: Sequence[int], rollouts: Sequence[Rollout]) -> list[ImageInfo]:
+        """Those of the prompt, and then those of each rollout's replies. A reply at its end has been left out."""
+        if self._images is None:
+            return []
+        images = self._images.shown_in(prompt, rollouts[0].get("images", []))
+        of_prompt = len(images)
+        for rollout in rollouts:
+            replied = [token for token, mask in zip(rollout["ids"], rollout.get("mask", ()), strict=False) if not mask]
+            images += self._images.shown_in(replied, rollout.get("images", [])[of_prompt:])
+        return images

@@ -18,7 +18,7 @@ from trainer.data.layouts.batcher import Batcher
 from trainer.data.readers import Record
 from trainer.data.tasks.sft import SFT
 from trainer.errors import ConfigError, check_at_least_one
-from trainer.models.decoder.model import as_decoder
+from trainer.models.decoder.model import as_language_model
 from trainer.rl.scoring import length_metrics
 from trainer.sampling.sampler import Sampler, Workload
 from trainer.sampling.scheduler import Job
@@ -102,12 +102,20 @@ class _OnPolicyFeed(IndexedFeed):
                 yield dataclasses.replace(batcher(examples), resume_at={CONSUMED: start + size}, metrics=metrics)
 
     def check(self, launch: Launch) -> None:
-        self._sampler(launch).check([_prompt(self._dataset.examples[number]) for number in self._dataset.numbers])
+        self._sampler(launch).check(
+            [self._to_continue(self._dataset.examples[number]) for number in self._dataset.numbers]
+        )
 
     def workload(self, launch: Launch) -> Workload:
         assert self._dataset.sizes is not None
         longest = int(self._dataset.sizes[self._dataset.numbers].max())
-        return Workload(self._sampler(launch), longest, Job.groups(range(self.batch_size), 1))
+        images, jobs = self._dataset.pipeline.images, Job.groups(range(self.batch_size), 1)
+        return Workload(
+            self._sampler(launch), longest, jobs, largest_image_part=images.processor.largest_part if images else 0
+        )
+
+    def _to_continue(self, example: Example) -> Sequence[int]:
+        return self._dataset.pipeline.chat_encoder.with_images(_prompt(example), example.info.get("images", ()))
 
     def _is_sampled(self, update: int) -> bool:
         share = fractions.Fraction(self._dataset.pipeline.sampled_share).limit_denominator()
@@ -120,7 +128,9 @@ class _OnPolicyFeed(IndexedFeed):
         pipeline = self._dataset.pipeline
         prompts = [_prompt(example) for example in examples]
         numbers = range(start, start + len(prompts))
-        completions = sampler(state.all_params, prompts, seed=pipeline.seed, numbers=numbers)
+        completions = sampler(
+            state.all_params, list(map(self._to_continue, examples)), seed=pipeline.seed, numbers=numbers
+        )
         sampled, lines, lengths, ended = [], [], [], []
         for example, prompt, completion in zip(examples, prompts, completions, strict=True):
             # The id of a padding row has no text, and a teacher with a smaller table has no vector for it.
@@ -148,13 +158,16 @@ class _OnPolicyFeed(IndexedFeed):
         assert dataset.sizes is not None
         sizes = dataset.sizes[dataset.numbers]
         sizes = np.append(sizes, [2, min(pipeline.max_length, sizes.max() + pipeline.max_new_tokens)])
-        batcher = pipeline.batcher(
-            self._example(dataset.numbers[0]), sizes, launch.model.shards, dataset.every_example()
+        every = dataset.every_example()
+        # A sample may be shorter than the example's own answer, so that more images fit into a row.
+        least = every and (
+            dataclasses.replace(each, tokens=sequence_layout(_prompt(each)[: each.size])) for each in every
         )
+        batcher = pipeline.batcher(self._example(dataset.numbers[0]), sizes, launch.model.shards, least)
         return batcher.suited_to(dataset.trial_updates(self._example), launch.model.sharing, pipeline.spare_tokens)
 
     def _sampler(self, launch: Launch) -> Sampler:
-        as_decoder(launch.model.module)
+        as_language_model(launch.model.module)
         pipeline = self._dataset.pipeline
         return launch.model.sampler(pipeline.loaded_tokenizer, pipeline, pipeline.sampling_batch_size)
 

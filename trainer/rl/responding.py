@@ -9,7 +9,13 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+import numpy as np
+from PIL import Image
+
 from trainer.data.chat.tool_calls import Message
+from trainer.data.images.prompts import images_in_parts, is_image_part
+from trainer.data.images.reading import as_data_url, image_references
+from trainer.data.readers import Record
 from trainer.data.tasks.prompts import Prompt
 from trainer.errors import DataError, TrainingError, suggest
 from trainer.rl.environments import FAILURES, Seat
@@ -28,7 +34,7 @@ class Response(TypedDict):
     """What answers a turn.
 
     Attributes:
-        messages: The results of its calls, or the environment's observation.
+        messages: The results of its calls, or the environment's observation. An image in one is a `data:` URL.
         faults: The kinds of what went wrong with the calls, as `Episode.counts` has them.
     """
 
@@ -109,6 +115,7 @@ class Calls:
             return self._failed("The arguments must be an object, with a value for each name.", "malformed")
         try:
             result = self._seat.call_tool(name, copy.deepcopy(arguments))
+            result = _with_image_urls(result)  # If the model asks for an empty crop, the call has failed.
         except LoopIsBlocked:
             raise TrainingError(
                 f"the tool {name!r} timed out while an `async` function blocked the event loop, which all of them "
@@ -129,25 +136,54 @@ class Calls:
 
 
 def _result(name: str, result: object) -> Message:
-    return {"role": "tool", "name": _writable(name), "content": _text(result, f"the tool {name!r}")}
+    return {"role": "tool", "name": _writable(name), "content": _content(result, f"the tool {name!r}")}
 
 
 def _observed(seat: Seat, method: str, observation: object) -> str | list[Message]:
-    """An observation is messages, or else text."""
+    """An observation is messages, or else text. One with an image is a user's message."""
     source = f"{type(seat.environment).__name__}.{method}"
     items = [observation] if isinstance(observation, Mapping) else observation
+    if observation is None or (isinstance(items, list) and not items):
+        return ""
     if not _all_have(items, "role"):
-        return "" if observation is None or (isinstance(items, list) and not items) else _text(observation, source)
+        content = _content(_with_image_urls(observation), source)
+        return content if isinstance(content, str) else [{"role": "user", "content": content}]
     assert isinstance(items, list)
-    messages = [{**item, "content": _text(item.get("content") or "", source)} for item in items]
+    contents = ("" if (content := item.get("content")) is None else _with_image_urls(content) for item in items)
+    messages = [{**item, "content": _content(content, source)} for item, content in zip(items, contents, strict=True)]
     return json.loads(json.dumps(messages, default=str))
 
 
-def _text(value: object, source: str) -> str:
-    """A list is taken as the parts of a message only if every item is one."""
+def _with_image_urls(value: object) -> object:
+    """An image, or a list of images and texts, becomes the parts of a message, with each image as a `data:` URL."""
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if not any(_is_image(item) or is_image_part(item) for item in items):
+        return value
+
+    def part(item: Any) -> Message:
+        if not (_is_image(item) or is_image_part(item)):
+            return item if isinstance(item, Mapping) and "type" in item else {"type": "text", "text": str(item)}
+        given = [item] if _is_image(item) else images_in_parts([{"content": [item]}])
+        if not (references := image_references(Record({"images": given}))):
+            raise DataError("a part of type 'image' holds no image.")
+        return {"type": "image", "image": as_data_url(references[0])}
+
+    return list(map(part, items))
+
+
+def _is_image(value: object) -> bool:
+    is_rgb = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] == (3,)
+    return is_rgb or isinstance(value, Image.Image)
+
+
+def _content(value: object, source: str) -> str | list[Message]:
+    """A list is taken as the parts of a message only if every item is one. Without an image, they are one text."""
     if isinstance(value, list) and _all_have(value, "type"):
-        if any(part["type"] in ("image", "image_url", "audio", "video") for part in value):
-            raise TrainingError(f"{source} returned an image or a sound, but an episode can hold only text.")
+        if any(part["type"] in ("audio", "video") for part in value):
+            raise TrainingError(f"{source} returned a video or a sound, but an episode can hold only text and images.")
+        if any(map(is_image_part, value)):
+            texts = ({"type": "text", "text": _writable(str(part.get("text", part)))} for part in value)
+            return [part if is_image_part(part) else text for part, text in zip(value, texts, strict=True)]
         if all(part["type"] == "text" and isinstance(part.get("text"), str) for part in value):
             return _writable("".join(part["text"] for part in value))
     return _writable(str(value))

@@ -16,16 +16,23 @@ from trainer.data.chat.messages import is_assistant
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.chat.tool_calls import Message, calls_of
 from trainer.data.example import Example, Tally
+from trainer.data.images.packing import with_images
+from trainer.data.images.processors import ImageProcessor, Limits
+from trainer.data.images.prompts import PromptImages, is_image_part
+from trainer.data.images.reading import ImageReference, image_references
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.layouts.packing import Packer
 from trainer.data.layouts.rows import PackedRows
 from trainer.data.readers import Record
 from trainer.data.runner import Runner
 from trainer.data.sharing import Sharing
-from trainer.data.tasks.chat_encoder import encode_answered
+from trainer.data.tasks.chat_encoder import ChatEncoder, encode_answered
 from trainer.errors import ConfigError
 from trainer.hf import hub
 from trainer.models.decoder.reward import RewardModel
+from trainer.models.vlm.families import VISION_FAMILIES
+from trainer.models.vlm.model import VisionRewardModel
+from trainer.rl.episodes import last_text
 from trainer.sampling.slots import power_of_two
 from trainer.system import devices
 from trainer.tokens.layout import pair_layout
@@ -46,7 +53,8 @@ class ModelReward:
 
     The model uses its own tokenizer and chat template. It gets the tokens that `trainer.data.Preference` would give
     it in training, and is loaded when it is first called. Among `train_ds.rewards` it is a frozen model, sharded over
-    the run's mesh like any other. Anywhere else only one host may call it, so it is held whole on one device.
+    the run's mesh like any other. Anywhere else only one host may call it, so it is held whole on one device. If it
+    has an image encoder, it gets the images too, as its own processor scales them. Otherwise it reads the text alone.
 
     Attributes:
         pretrained: The hub name or folder of a sequence classifier with one label, such as an export of
@@ -60,31 +68,51 @@ class ModelReward:
     pretrained: str
     precision: Precision | None = None
 
-    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float]:
+    def __call__(
+        self, prompts: Sequence[Text], completions: Sequence[Text], images: Sequence[Any] = (), **columns: Any
+    ) -> list[float]:
         """Returns the score of each completion.
 
         Args:
             prompts: Strings, or lists of messages.
             completions: The whole answers, in the same form.
+            images: For each completion, a list of the images that it and its prompt mark.
             **columns: The data's other columns. The chat template gets `tools` and `chat_template_kwargs` from them.
         """
-        return self._scores(self._on_one_device, prompts, completions, **columns)
+        return self._scores(self._on_one_device, prompts, completions, images, **columns)
 
     def _scores(
-        self, runner: Runner, /, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any
+        self,
+        runner: Runner,
+        /,
+        prompts: Sequence[Text],
+        completions: Sequence[Text],
+        images: Sequence[Any] = (),
+        **columns: Any,
     ) -> list[float]:
         lists = {name: column for name, column in columns.items() if isinstance(column, list)}
+        reader, references = self._encoder.images, [list[ImageReference]()] * len(prompts)
+        if reader and images:
+            references = [image_references(Record({"images": each or []})) for each in images]
         texts = [
-            self._encode(prompt, completion, {name: column[number] for name, column in lists.items()})
+            self._encode(
+                prompt, completion, {name: column[number] for name, column in lists.items()}, references[number]
+            )
             for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
         ]
         self._model.check_length(max(map(len, texts)))
         # To the model, a text is the prompt of a pair whose completions are empty.
         examples = [
-            Example(tokens=pair_layout(ids, [], []), values={"example_ids": np.array(number, np.int32)})
+            Example(
+                tokens=pair_layout(ids, [], []),
+                values={"example_ids": np.array(number, np.int32)},
+                info={"images": reader.inspect(references[number]) if reader else []},
+            )
             for number, ids in enumerate(texts)
         ]
         batcher = _batcher(examples, runner.shards).with_sharing(Sharing(None, tuple(self._model.length_switches())))
+        if reader:
+            batcher = with_images(batcher, reader.processor, None)
         scores = np.zeros(len(texts))
         for microbatch in each_microbatch(batcher(examples).arrays):
             is_real = microbatch["example_mask"]
@@ -97,28 +125,55 @@ class ModelReward:
         Args:
             prompts: Strings, or lists of messages.
         """
-        if len(hub.head_labels(self._model.source_config(), "ForSequenceClassification") or ()) != 1:
+        config = self._model.source_config()
+        # Our export names no class for a family that transformers has no classifier for.
+        labels = (
+            hub.head_labels(config, "ForSequenceClassification")
+            if config.get("architectures")
+            else config.get("id2label")
+        )
+        if len(labels or ()) != 1:
             raise ConfigError(f"{self.pretrained} is no reward model: it is not a sequence classifier with one label.")
         _ = self._model.architecture
         for prompt in prompts:
-            self._encode(prompt, "" if isinstance(prompt, str) else [{"role": "assistant", "content": ""}], {})
+            self._encode(
+                _text_of(prompt), "" if isinstance(prompt, str) else [{"role": "assistant", "content": ""}], {}, []
+            )
 
     def _beside(self, model: Runner) -> Callable[..., list[float]]:
         """The same reward function, sharded over the mesh of `model`. Every host has to call it."""
         return functools.partial(self._scores, model.beside(self._model, self.precision))
 
-    def _encode(self, prompt: Text, completion: Text, columns: dict[str, Any]) -> list[int]:
+    def _encode(
+        self, prompt: Text, completion: Text, columns: dict[str, Any], images: Sequence[ImageReference]
+    ) -> list[int]:
         if not isinstance(prompt, str) and is_assistant(prompt[-1]) and not calls_of(prompt[-1]):
             prompt = prompt[:-1]  # It is the start of the answer, which the completion includes.
         variables = Columns(Record(columns), Tally()).variables
-        ids = encode_answered(Tokenizer.load(self.pretrained), prompt, completion, variables)
+        if not images:
+            prompt, completion = _text_of(prompt), _text_of(completion)
+        elif not isinstance(prompt, str) and not isinstance(completion, str):  # Only a prompt can have images.
+            last = max((n for n, message in enumerate(completion) if _has_image(message)), default=-1)
+            prompt, completion = [*prompt, *completion[: last + 1]], completion[last + 1 :]
+        ids = encode_answered(self._encoder, prompt, completion, variables, images)
         while len(ids) > 1 and ids[-1] == self._pad_id:  # transformers scores the last token that is not padding.
             ids.pop()
         return ids
 
     @functools.cached_property
     def _model(self) -> RewardModel:
-        return RewardModel(pretrained=self.pretrained)
+        config = hub.read_json(hub.model_folder(self.pretrained) / "config.json")
+        has_processor = any(hub.model_folder(self.pretrained).glob("*processor_config.json"))
+        reads_images = config.get("model_type") in VISION_FAMILIES and has_processor
+        return (VisionRewardModel if reads_images else RewardModel)(pretrained=self.pretrained)
+
+    @functools.cached_property
+    def _encoder(self) -> ChatEncoder:
+        if not self._model.reads_images:
+            return ChatEncoder(tokenizer=Tokenizer.load(self.pretrained))
+        images = PromptImages(processor=ImageProcessor.load(self.pretrained, Limits()))
+        tokenizer = images.load_tokenizer(None, None, ())
+        return ChatEncoder(tokenizer=tokenizer, images=images, placeholders=images.placeholders)
 
     @functools.cached_property
     def _pad_id(self) -> int | None:
@@ -134,6 +189,17 @@ class _OneDevice(ShardingStrategy):
     @functools.cached_property
     def mesh(self) -> Mesh:
         return Mesh(np.reshape(jax.local_devices()[:1], [1] * len(AXES)), AXES)
+
+
+def _has_image(message: Message) -> bool:
+    return isinstance(message.get("content"), list) and any(map(is_image_part, message["content"]))
+
+
+def _text_of(text: Text) -> Text:
+    """A chat without the parts that mark its images."""
+    if isinstance(text, str):
+        return text
+    return [{**message, "content": last_text([message])} if _has_image(message) else message for message in text]
 
 
 def _batcher(examples: Sequence[Example], shards: int) -> Batcher:

@@ -165,7 +165,7 @@ class Rollouts(AgentSettings, SamplingSettings, Prompts):
         return dataclasses.replace(example, group=json.dumps([example.group, task], sort_keys=True))
 
     def _prompt_of(self, record: Record, tally: Tally) -> Prompt:
-        for example in self._encode_text(record, tally):
+        for example in self._with_images(self._encode_text, record, tally):
             return Prompt.of(example)
         raise DataError(f"the prompt is empty, or has more than max_length={self.max_length} tokens.")
 
@@ -198,7 +198,9 @@ class Rollouts(AgentSettings, SamplingSettings, Prompts):
 
 def agent_of(pipeline: object) -> Agent:
     """What plays a pipeline's episodes. Only those of `Rollouts` can have more than one turn."""
-    return pipeline._agent if isinstance(pipeline, Rollouts) else Agent(ChatEncoder(tokenizer=tokenizer_of(pipeline)))
+    if isinstance(pipeline, Rollouts):
+        return pipeline._agent
+    return Agent(ChatEncoder(tokenizer=tokenizer_of(pipeline), images=getattr(pipeline, "images", None)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

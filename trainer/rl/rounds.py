@@ -8,20 +8,24 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, TypedDict
 
+import jax.numpy as jnp
 import numpy as np
 
 from trainer.core.microbatches import each_microbatch
 from trainer.data.dataset import CONSUMED, Dataset, IndexedFeed
 from trainer.data.feed import Batch, Feed, Launch, PendingBatch, Position
+from trainer.data.images.packing import Encoded
+from trainer.data.images.reading import as_text
 from trainer.data.pipeline import TrainingData
 from trainer.data.runner import Runner
 from trainer.data.streams.feed import DataStream, StreamFeed
 from trainer.data.tasks.prompts import Prompt
 from trainer.errors import ConfigError, TrainingError
 from trainer.losses.policy import PolicyLoss
-from trainer.models.decoder.model import as_decoder
-from trainer.rl.episodes import Episode, distinct_prompts
-from trainer.rl.groups import GroupBatcher, Rollout
+from trainer.models.decoder.model import as_language_model
+from trainer.models.vlm.model import VisionLanguageModel
+from trainer.rl.episodes import Episode, distinct_prompts, thumbnails
+from trainer.rl.groups import GroupBatcher, Rollout, stand_in
 from trainer.rl.scoring import ColumnPath, Scorer, TrainerState, as_trial, columns_of, length_metrics
 from trainer.sampling.sampler import Workload
 from trainer.sampling.scheduler import Job
@@ -89,7 +93,7 @@ class _Rounds:
         self._heed_a_stop = launch.heed_a_stop
         self._stream_position = launch.position.get("stream", {})
         self._loss = _policy_loss(self._model)
-        as_decoder(self._model.module)
+        as_language_model(self._model.module)
         self._sampler = self._model.sampler(pipeline.loaded_tokenizer, pipeline, pipeline.sampling_batch_size)
         # The log-probabilities that the step needs, apart from those that it computes itself.
         self._scored: list[str] = []
@@ -99,7 +103,8 @@ class _Rounds:
             self._scored.append(_REFERENCE)
         assert dataset.sizes is not None
         self._sizes = dataset.sizes[dataset.numbers]
-        if stream or pipeline._factories or dataset.every_example() is None:  # The prompts are not known in advance.
+        knows_prompts = not (stream or pipeline._factories or dataset.every_example() is None)
+        if not knows_prompts:
             self._sizes = np.append(self._sizes, [1, pipeline.max_length])
         columns = {"temperature": pipeline.temperature, "advantages": 0, _SAMPLING: _UNKNOWN_LOG_PROB}
         columns |= dict.fromkeys(self._scored, 0)
@@ -114,8 +119,16 @@ class _Rounds:
             row_tokens=pipeline.microbatch_tokens,
             shards=launch.model.shards,
             columns=columns,
+            images=pipeline.images,
         )
-        rounds = dataset.trial_updates(lambda number: Prompt.of(dataset.examples[number]).ids)
+        # The step takes a frozen encoder's output from the sampler. A round that a checkpoint may hold can't keep it.
+        module, self._encoded = self._model.module, None
+        if isinstance(module, VisionLanguageModel) and module.freeze_vision and pipeline.num_iterations == 1:
+            self._encoded = Encoded(features=module.encoded_features, dtype=jnp.dtype(self._sampler.precision))
+        if pipeline.images:
+            known = dataset.every_example() if knows_prompts and not pipeline._is_agent else None
+            self._batcher.add_images(known, self._encoded)
+        rounds = dataset.trial_updates(lambda number: Prompt.of(dataset.examples[number]))
         self._batcher.suit_to(rounds, launch.model.sharing, pipeline.spare_tokens)
         # With --allow_changes, a round that was saved for other settings is not used again.
         shape = pipeline.batch_size, pipeline.num_generations, pipeline.max_new_tokens, pipeline.temperature
@@ -123,14 +136,18 @@ class _Rounds:
 
     def stand_in(self) -> Batch:
         """A batch of the real shapes, in which every completion is as long as it can be."""
-        prompts = [prompt.ids for prompt in self._prompts(0)]
-        ids = [0] * self._pipeline.max_new_tokens
-        groups = np.repeat(range(len(prompts)), self._pipeline.num_generations)
-        return self._batcher(prompts, [Rollout(group=group, ids=ids, columns={}) for group in groups])
+        pipeline, prompts = self._pipeline, self._prompts(0)
+        if self._encoded:
+            self._encoded.by_digest.update({image["digest"]: np.zeros(1) for row in prompts for image in row.images})
+        groups = np.repeat(range(len(prompts)), pipeline.num_generations)
+        rollouts = [stand_in(prompts, group, pipeline.max_new_tokens) for group in groups]
+        return self._batcher([prompt.ids for prompt in prompts], rollouts)
 
     def check(self) -> None:
         dataset, pipeline, text = self._dataset, self._pipeline, "An answer."
-        self._sampler.check([dataset.examples[number].tokens["input_ids"] for number in dataset.numbers])
+        examples = (dataset.examples[number] for number in dataset.numbers)
+        with_images = pipeline.chat_encoder.with_images
+        self._sampler.check([with_images(each.tokens["input_ids"], each.info.get("images", ())) for each in examples])
         self._agent.check_replies()
         rows = self._prompts(0)
         if len(pipeline._factories) > 1:  # Each of them is tried.
@@ -142,7 +159,8 @@ class _Rounds:
     def workload(self) -> Workload:
         pipeline = self._pipeline
         jobs = Job.groups(range(pipeline.batch_size), pipeline.num_generations)
-        return Workload(self._sampler, int(self._sizes.max()), jobs, has_replies=pipeline._is_agent)
+        largest_part = pipeline.images.processor.largest_part if pipeline.images else 0
+        return Workload(self._sampler, int(self._sizes.max()), jobs, pipeline._is_agent, largest_part)
 
     def next_batch(self, state: TrainState) -> Batch:
         """The next update on the round that is in use, or else the first on a new one."""
@@ -190,6 +208,8 @@ class _Rounds:
     ) -> tuple[_Round, list[dict[str, object]], str | None]:
         """The round whose first prompt is the run's `start`th, its lines for `rollouts.jsonl`, and `why_idle`."""
         pipeline, numbers = self._pipeline, range(start, start + len(prompts))
+        if self._encoded:
+            self._encoded.by_digest.clear()
         episodes = self._agent.play(
             self._sampler,
             state.all_params,
@@ -197,6 +217,7 @@ class _Rounds:
             pipeline.num_generations,
             seed=pipeline.seed,
             numbers=numbers,
+            encodings=self._encoded.by_digest if self._encoded else None,
             on_progress=lambda done: self._heed_a_stop(),
         )
         scorer = self._scorer(episodes, int(state.step))
@@ -208,7 +229,7 @@ class _Rounds:
     def _lines(self, scorer: Scorer, rewards: np.ndarray, advantages: Sequence[float]) -> list[dict[str, object]]:
         totals = self._rewards.totals(rewards)
         extra = {name: column for name, column in sorted(scorer.extra_columns.items()) if len(column) == len(rewards)}
-        lines = []
+        lines, pictures = [], thumbnails([episode.all_images for episode in scorer.episodes])
         for index, episode in enumerate(scorer.episodes):
             line = {
                 "prompt": self._sampler.text(episode.row.ids),
@@ -223,6 +244,8 @@ class _Rounds:
                 "completion_ids": episode.ids,
                 "completion_mask": episode.mask,
             }
+            if pictures[index]:
+                line["images"] = pictures[index]
             if extra:
                 line["extra"] = {name: _as_json(column[index]) for name, column in extra.items()}
             lines.append(line)
@@ -242,7 +265,8 @@ class _Rounds:
         loss, group_size = self._loss, self._pipeline.num_generations
         lengths = [episode.length for episode in episodes]
         metrics = length_metrics(lengths, ended=[not episode.is_cut for episode in episodes])
-        prompts, prompt_of = distinct_prompts(episodes, group_size)
+        rows, prompt_of = distinct_prompts(episodes, group_size)
+        prompts = [row.ids for row in rows]
         if self._pipeline._factories:
             mixed = np.ptp(np.reshape(prompt_of, (-1, group_size)), axis=1) > 0
             metrics["episodes/mixed_group_ratio"] = float(mixed.mean())
@@ -303,7 +327,8 @@ class _Rounds:
         return [Prompt.of(self._dataset.examples[index]) for index in self._dataset.updates(start)[0]]
 
     def _scorer(self, episodes: Sequence[Episode], step: int) -> Scorer:
-        return Scorer(episodes, TrainerState(step, self._total_steps), self._pipeline.reward_timeout, self._all_columns)
+        pipeline, state = self._pipeline, TrainerState(step, self._total_steps)
+        return Scorer(episodes, state, pipeline.reward_timeout, self._all_columns, has_images=bool(pipeline.images))
 
     @functools.cached_property
     def _all_columns(self) -> list[ColumnPath]:
@@ -316,6 +341,8 @@ def _rollout(episode: Episode, prompt: int) -> Rollout:
     rollout = Rollout(group=prompt, ids=episode.ids[:end], columns={_SAMPLING: episode.log_probs})
     if episode.length < end:
         rollout["mask"] = episode.mask[:end]
+    if images := episode.all_images:
+        rollout["images"] = [{**image, "reference": as_text(image["reference"])} for image in images]
     return rollout
 
 

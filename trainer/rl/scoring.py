@@ -16,7 +16,9 @@ from typing import Any, SupportsFloat, TypeGuard
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from PIL import Image
 
+from trainer.data.images.reading import read_image
 from trainer.data.runner import Runner
 from trainer.errors import ConfigError, TrainingError, suggest
 from trainer.losses import advantages
@@ -51,6 +53,7 @@ class Scorer:
 
     - `prompts`, `completions` and `references`: strings, or lists of messages where the prompt is a chat;
     - `completion_ids`, `completion_is_cut` and every other column of the data: lists with an entry for each completion;
+    - `images`, a list of PIL images for each completion, and `image`, its first, but only if the function names them;
     - `environments`, if the episodes have any: a list of their objects;
     - `trainer_state`, a `TrainerState`;
     - `log_metric(name, value)` and `log_extra(column, values)`, for `take_logged` and `extra_columns`.
@@ -62,6 +65,7 @@ class Scorer:
         state: How far the run has come.
         timeout: The seconds that a function may take.
         all_columns: `columns_of` the whole data, if these rows are only a part of it. A row that lacks one has `None`.
+        has_images: Whether the pipeline reads images.
     """
 
     def __init__(
@@ -70,10 +74,11 @@ class Scorer:
         state: TrainerState,
         timeout: float | None = None,
         all_columns: Collection[ColumnPath] = (),
+        has_images: bool = False,
     ) -> None:
         self.episodes = episodes
         self.rows = rows = [episode.row for episode in episodes]
-        self._timeout = timeout
+        self._timeout, self._has_images = timeout, has_images
         self._logged: dict[str, list[float]] = {}
         self.extra_columns: dict[str, list[object]] = {}
         self._columns = list(dict.fromkeys([*all_columns, *columns_of(row.columns for row in rows)]))
@@ -144,12 +149,21 @@ class Scorer:
                 continue
             elif key in offered:
                 inputs[key] = offered[key]
+            elif key in ("image", "images") and (images := self._images()):
+                inputs[key] = images if key == "images" else [next(iter(each), None) for each in images]
             elif path := _column_path(key, self._columns, nested=parameter.default is parameter.empty):
                 inputs[key] = self._column(path)
             elif parameter.default is parameter.empty:
                 raise ConfigError(f"{name} needs {key!r}, which is not a column of the data. {suggest(key, offered)}")
         fixed = getattr(function, "keywords", {})  # Those of a `functools.partial` stay as they are.
         return {key: value for key, value in inputs.items() if key not in fixed}
+
+    def _images(self) -> list[list[Image.Image]]:
+        """Each completion's images, with those of its replies. It is empty if the pipeline reads none."""
+        if not self._has_images:
+            return []
+        read = functools.cache(read_image)
+        return [[read(image["reference"]) for image in episode.all_images] for episode in self.episodes]
 
     def _column(self, path: ColumnPath) -> list[object]:
         return [_value_at(row.columns, path) for row in self.rows]

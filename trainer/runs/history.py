@@ -50,7 +50,10 @@ class History:
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             if isinstance(value, TextValue):
-                self._remember_text(row := {"step": step, "split": split, "name": name, "texts": list(value.texts)})
+                row: dict[str, Any] = {"step": step, "split": split, "name": name, "texts": list(value.texts)}
+                if any(value.images):
+                    row["images"] = list(map(list, value.images))
+                self._remember_text(row)
                 if self._texts:
                     self._texts.append(_line(row))
         if (numbers := numbers_in(values)) or split != "train":

@@ -231,7 +231,7 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     saved = _renamed(secrets.hide(record["config"]))
     _drop_unused_schedules(saved)
     balanced = _balanced_top_k(record["config"], saved)
-    of_classes = [default for default in (*_OF_CLASSES, *_tile_size(record)) if default.concerns(saved)]
+    of_classes = [default for default in (*_OF_CLASSES, *_of_images(record)) if default.concerns(saved)]
     for default in of_classes:
         owner, _, field = default.path.partition(".")
         if _has_field(saved.get(owner), field):
@@ -244,17 +244,24 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"config": saved, "kept_defaults": kept, "mended": _mended(saved, record.get("learned", {}))}
 
 
-def _tile_size(record: Mapping[str, Any]) -> list[_ChangedDefault]:
-    """SmolVLM's images were made smaller than its own, to the most whole tokens that fit 256 pixels."""
+def _of_images(record: Mapping[str, Any]) -> list[_ChangedDefault]:
+    """SmolVLM's images were made smaller than its own: one tile, of the most whole tokens that fit 256 pixels."""
     if "VisionLanguageModel" not in str(_value_at(record["config"], 'model["$call"]')):
         return []
+    for_sample = {"$call": "trainer.data.if_sample", "path": {"$ref": "train_ds.path"}, "value": 512 * 512}
+    defaults = [
+        _ChangedDefault("train_ds.split_images", was=False),
+        _ChangedDefault("train_ds.max_length", was=1024),
+        _ChangedDefault("train_ds.max_pixels", was=None, today=for_sample),
+        _ChangedDefault("train_ds.reference_in_step", was=False),
+    ]
     # Release 0.1.0 recorded no settings, and had no other family.
     settings = json.loads(record["model"].get("settings in config.json", "{}"))
     vision = settings.get("vision_config", {})
     if settings.get("model_type") == "gemma3" or vision.get("image_size", 512) <= 256:
-        return []
+        return defaults
     token_size = vision.get("patch_size", 16) * settings.get("scale_factor", 4)
-    return [_ChangedDefault("train_ds.tile_size", was=max(256 // token_size, 1) * token_size)]
+    return [*defaults, _ChangedDefault("train_ds.tile_size", was=max(256 // token_size, 1) * token_size)]
 
 
 def _balanced_top_k(original: Saved, saved: Saved) -> list[_ChangedDefault]:

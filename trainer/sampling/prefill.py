@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainer.core.subclassing import takes_trees
+from trainer.sampling.images import Stretch
 from trainer.sampling.prompt import TokenPrompt
 from trainer.sampling.slots import Program, row_shards
 from trainer.tokens.forest import Forest
+from trainer.tokens.images import identities
 
 _TOKENS_PER_SLOT = 8  # The usual row has at least this many tokens for each slot of a device.
 _WIDTHS = (1, 1.5, 2, 3, 4)  # In usual rows. A wider one is taken only to save computing a long prefix again.
@@ -21,7 +23,7 @@ class _Placed:
     """A prompt in the batch.
 
     Attributes:
-        ids: Its tokens but the last.
+        ids: The identities of its tokens but the last.
         row: Its row in the cache of prompts.
         kind: It shares tokens only with prompts of this kind, and with none if this is negative.
     """
@@ -45,11 +47,10 @@ class PromptBatch:
 
     def add(self, prompt: TokenPrompt, cache_row: int) -> bool:
         """Returns False if there is no room for the prompt."""
-        ids = np.array(prompt[:-1], np.int32)
+        ids = identities(prompt.ids, prompt.is_image, prompt.images)[:-1]
         if not len(ids):
             return True
-        may_share = self._is_tree and prompt.tiles is None
-        kind = sum(len(ids) > switch for switch in self._switches) if may_share else -1
+        kind = sum(len(ids) > switch for switch in self._switches) if self._is_tree else -1
         new = _Placed(prompt, ids, cache_row, kind)
         shared = [max((self._shared(other, new) for other in row), default=0) for row in self._rows]
         row = int(np.subtract(self._sizes, shared).argmin())
@@ -60,29 +61,32 @@ class PromptBatch:
         self._sizes[row] = size
         return True
 
-    def arrays(self, *, widest: bool = False) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """The arguments `batch` and `copies`. A plan asks for the `widest` that they can be."""
+    def arrays(self, *, widest: bool = False) -> tuple[dict[str, np.ndarray], np.ndarray, list[Stretch]]:
+        """The arguments `batch` and `copies`, and where each prompt lies. A plan asks for the `widest` batch."""
         size = _WIDTHS[-1] * self._width if widest and self._is_tree else max(self._sizes)
         width = next(int(times * self._width) for times in _WIDTHS if times * self._width >= size)
         names = ("input_ids", "positions", "segment_ids", "branch_ids", *(["reach"] if self._is_tree else []))
         batch = {name: np.zeros((len(self._rows), width), np.int32) for name in names}
-        copies, starts = [], []
+        copies, stretches = [], []
         for number, row in enumerate(self._rows):
             forest, start = self._forest(row), 0
             for place, links in enumerate(forest.descendants()):
                 placed, shared = row[forest.items[place]], forest.shared[place]
-                own = links | {"input_ids": placed.ids[shared:], "positions": np.arange(shared, len(placed.ids))}
+                own = links | {
+                    "input_ids": np.array(placed.prompt[shared:-1]),
+                    "positions": np.arange(shared, len(placed.ids)),
+                }
                 own["segment_ids"] = np.full(len(placed.ids) - shared, placed.row + 1)
                 for name in batch.keys() & own.keys():
                     batch[name][number, start : start + len(own[name])] = own[name]
                 if shared:
                     copies.append((row[forest.items[place - 1]].row, placed.row, shared))
-                starts.append((placed.prompt, number, start))
+                stretches.append(Stretch(placed.prompt, shared, len(placed.ids), number, start))
                 start += len(placed.ids) - shared
         if self._is_tree:  # Its shape tells a recurrence how many forks there can be.
             batch["example_mask"] = np.ones((len(self._rows), self._program.prompt_rows), bool)
         copies += [(0, 0, 0)] * (self._program.prompt_rows - len(copies))
-        return batch | _image_columns(starts, len(self._rows), width), np.array(copies, np.int32)
+        return batch, np.array(copies, np.int32), stretches
 
     def _forest(self, row: Sequence[_Placed]) -> Forest:
         items = sorted(range(len(row)), key=lambda item: (row[item].kind, row[item].ids.tobytes()))
@@ -95,24 +99,5 @@ class PromptBatch:
         if first.kind != second.kind or first.kind < 0:
             return 0
         length = min(len(first.ids), len(second.ids)) - 1
-        common = int(np.append(first.ids[:length] != second.ids[:length], True).argmax())
+        common = first.prompt.before_image(int(np.append(first.ids[:length] != second.ids[:length], True).argmax()))
         return common if common > _LEAST_SHARE * self._program.prompt_width else 0
-
-
-def _image_columns(starts: Sequence[tuple[TokenPrompt, int, int]], rows: int, width: int) -> dict[str, np.ndarray]:
-    """The `tiles` and `feature_ids` of packed prompts, each given with its row and its first place, in order.
-
-    If no prompt has an image, there are no such columns.
-    """
-    tiles, used = None, [0] * rows
-    is_image = np.zeros((rows, width), bool)
-    for prompt, row, start in starts:
-        if prompt.tiles is None or prompt.is_image is None:
-            continue
-        if tiles is None:
-            most_in_a_row = width * len(prompt.tiles) // prompt.is_image.sum()
-            tiles = np.zeros((rows, most_in_a_row, *prompt.tiles.shape[1:]), np.uint8)
-        tiles[row, used[row] : used[row] + len(prompt.tiles)] = prompt.tiles
-        is_image[row, start : start + len(prompt) - 1] = prompt.is_image[:-1]
-        used[row] += len(prompt.tiles)
-    return {} if tiles is None else {"tiles": tiles, "feature_ids": is_image.cumsum(1, np.int32) * is_image}

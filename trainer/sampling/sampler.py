@@ -9,6 +9,7 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from trainer.core.trees import Tree
@@ -157,6 +158,7 @@ class Sampler(SamplingSettings):
         *,
         seed: int,
         partner: Partner | None = None,
+        encodings: dict[str, np.ndarray] | None = None,
         on_progress: Callable[[int], object] = lambda done: None,
     ) -> list[Completion]:
         """Samples each job's turns, and returns its last. This is the general form of a call, which `Rollouts` uses.
@@ -170,12 +172,13 @@ class Sampler(SamplingSettings):
             jobs: What to sample, in the order of the prompts.
             seed: As in a call.
             partner: Answers the turns. Without one, each job has one turn.
+            encodings: If given, it gets what the model's encoder gave for each image, by the image's digest.
             on_progress: As in a call.
         """
         self.check(prompts)
         params = jax.tree.map(jnp.asarray, params)
         program, turn_tokens = self.program(params, prompts, jobs), partner.max_turn_tokens if partner else None
-        scheduler = Scheduler(program, params, prompts, jobs, seed, turn_tokens)
+        scheduler = Scheduler(program, params, prompts, jobs, seed, turn_tokens, encodings)
         # A recurrent layer can't take back the tokens after a stop string, so a turn with a sequel must have none.
         steps = 1 if partner and self._stop_strings else _STEPS_BETWEEN_CHECKS
         turns: dict[int, Completion] = {}
@@ -291,6 +294,7 @@ class Workload:
     prompt_tokens: int
     jobs: Sequence[Job]
     has_replies: bool = False
+    largest_image_part: int = 0
 
 
 def generate(

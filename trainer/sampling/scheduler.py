@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from trainer.core.trees import Tree
+from trainer.sampling.images import ImageEncoder, Stretch
 from trainer.sampling.prefill import PromptBatch
 from trainer.sampling.prompt import TokenPrompt
-from trainer.sampling.slots import Program, Slots
+from trainer.sampling.slots import Program, Slots, power_of_two
 
 
 class Job(NamedTuple):
@@ -50,9 +51,11 @@ class Scheduler:
         jobs: Sequence[Job],
         seed: int,
         max_turn_tokens: int | None,
+        encodings: dict[str, np.ndarray] | None,
     ) -> None:
         self._program, self._params, self._jobs = program, program.narrowed(params), jobs
         self._prompts = list(map(TokenPrompt.of, prompts))
+        self._images = ImageEncoder(program, self._params, encodings)
         self._key = jax.random.key(seed)
         self._max_new_tokens = program.settings.max_new_tokens
         self._max_turn_tokens = max_turn_tokens or self._max_new_tokens
@@ -113,22 +116,43 @@ class Scheduler:
     def resume(self, replies: Sequence[Sequence[int]]) -> None:
         """Adds a reply to each listening slot and to its cache, and starts its next turn. An empty one ends the job."""
         slots, known = self._slots, self._slots.count.copy()
-        for (slot, job), reply in zip(self.listening.items(), replies, strict=True):
+        unread: dict[int, TokenPrompt] = {}
+        for (slot, job), reply in zip(self.listening.items(), map(TokenPrompt.of, replies), strict=True):
             if reply:
                 slots.count[slot] += len(reply)
-                slots.tokens[slot, 1 + known[slot] : 1 + slots.count[slot]] = reply
+                slots.tokens[slot, 1 + known[slot] : 1 + slots.count[slot]] = reply.ids
+                unread[slot] = reply
                 self._start_turn(slot, job)
             else:
                 self.finished += 1
         self.listening = {}
+        self._read(unread, known)
+        for slot, reply in unread.items():
+            slots.shift[slot] += reply.shift
+
+    def _read(self, replies: dict[int, TokenPrompt], known: np.ndarray) -> None:
+        """The cache has `known` tokens of each slot. Adds the one before its reply, and the reply up to its last."""
         # The call returns before the devices have read their arguments, so those must not change.
-        program, slots = self._program, jax.tree.map(np.array, slots)
-        while (is_behind := known < slots.count).any():
-            extent = program.extent(int(known[is_behind].max()))
-            self._cache = program.run(
-                Program.extend, self._params, self._prompt_cache, self._cache, slots, known, extent
-            )
-            known = known + program.reply_width
+        program, slots = self._program, jax.tree.map(np.array, self._slots)
+        images = [image for reply in replies.values() for image in reply.images]
+        # Tokens that see one another have to be read together.
+        keeps_images_whole, width = images and program.model.has_two_way_images, program.reply_width  # type: ignore[attr-defined]
+        if keeps_images_whole:
+            width = max(width, power_of_two(max(image.largest_part for image in images)))
+        starts = dict.fromkeys(replies, -1)
+        while starts:
+            counts, stretches = np.zeros_like(known), []
+            for slot, start in starts.items():
+                reply, stop = replies[slot], min(start + width, len(replies[slot]) - 1)
+                stop = reply.before_image(stop) if keeps_images_whole else stop
+                counts[slot] = stop - start
+                stretches.append(Stretch(reply, max(start, 0), stop, slot, place=int(start < 0)))
+            is_real = np.arange(width) < counts[:, None]
+            arguments = (slots, known, is_real, self._images.columns(stretches, is_real.shape))
+            extent = program.extent(int(known[list(starts)].max()))
+            self._cache = program.run(Program.extend, self._params, self._prompt_cache, self._cache, *arguments, extent)
+            known = known + counts
+            starts = {each.row: each.stop for each in stretches if each.stop < len(each.prompt) - 1}
 
     def _start(self, slot: int, index: int) -> None:
         job, slots = self._jobs[index], self._slots
@@ -137,6 +161,7 @@ class Scheduler:
         slots.count[slot] = 0
         slots.prompt_row[slot] = self._rows[job.prompt]
         slots.prompt_length[slot] = len(prompt) - 1
+        slots.shift[slot] = prompt.shift
         slots.identity[slot] = int(job.number) % 2**32, job.index_in_group
         self._start_turn(slot, index)
 
@@ -160,4 +185,6 @@ class Scheduler:
             prompt = self._unread.popleft()
             self._rows[prompt] = row
             self._waiting.extend(self._jobs_of[prompt])
-        self._prompt_cache = self._program.run(Program.prefill, self._params, self._prompt_cache, *batch.arrays())
+        columns, copies, stretches = batch.arrays()
+        columns |= self._images.columns(stretches, columns["input_ids"].shape)
+        self._prompt_cache = self._program.run(Program.prefill, self._params, self._prompt_cache, columns, copies)

@@ -1,5 +1,7 @@
 """The compiled programs of the sampler: `prefill` computes prompts, `decode` samples, and `extend` reads replies.
 
+`encode` runs a model's image encoder.
+
 The weights are an argument and stay where they are. On a mesh, the compiler moves a step's few activations to them.
 """
 
@@ -58,6 +60,7 @@ class Slots(NamedTuple):
         running: `[R]`. Whether the completion goes on.
         prompt_row: `[R]`. The row of the prompt cache that holds the rest of the prompt.
         prompt_length: `[R]`. The number of tokens in that row.
+        shift: `[R]`. The rotary offset of the next text, which images make negative.
         identity: `[R, 2]`. The prompt's number and the completion's index in its group, which decide its draws.
     """
 
@@ -68,6 +71,7 @@ class Slots(NamedTuple):
     running: Any
     prompt_row: Any
     prompt_length: Any
+    shift: Any
     identity: Any
 
     @classmethod
@@ -80,6 +84,7 @@ class Slots(NamedTuple):
             running=np.zeros(count, bool),
             prompt_row=np.zeros(count, np.int32),
             prompt_length=np.zeros(count, np.int32),
+            shift=np.zeros(count, np.int32),
             identity=np.zeros((count, 2), np.uint32),
         )
 
@@ -137,6 +142,11 @@ class Program:
         completions = self.model.empty_cache(self.slots, self.settings.max_new_tokens, self.dtype)
         return self._split(prompts), self._split(completions)
 
+    def encode(self, params: Tree, batch: Mapping[str, jax.Array]) -> jax.Array:
+        """Runs the image encoder of a `VisionLanguageModel` on one buffer for each device."""
+        batch = self._placed(batch, _row_axes(self.mesh) or None)
+        return self._placed(self._apply("encode_images", params, batch, self.dtype))
+
     def prefill(self, params: Tree, cache: Tree, batch: Mapping[str, jax.Array], copies: jax.Array) -> Tree:
         """Computes a batch of packed prompts. The one with segment id `i` goes to row `i - 1` of their cache.
 
@@ -146,14 +156,23 @@ class Program:
         def copy(index: jax.Array, cache: Tree) -> Tree:
             return self._split(_map_kinds(lambda kind: kind.copied(*copies[index]), cache))
 
-        cache = self._split(self._logits(params, batch, cache, None)[1])
+        cache = self._split(self._apply("cached_logits", params, batch, cache, None)[1])
         return jax.lax.fori_loop(0, jnp.count_nonzero(copies[:, -1]), copy, cache)
 
-    def extend(self, params: Tree, prompts: Tree, cache: Tree, slots: Slots, known: jax.Array, extent: int) -> Tree:
-        """Adds each slot's next `reply_width` tokens, but not its latest, to the cache, which has `known` [R]."""
-        slots = slots._replace(running=known < slots.count)
-        is_real = known[:, None] + jnp.arange(self.reply_width) < slots.count[:, None]
-        return self._continued(params, prompts, cache, slots, self._readers(slots), known, is_real, extent)[1]
+    def extend(
+        self,
+        params: Tree,
+        prompts: Tree,
+        cache: Tree,
+        slots: Slots,
+        known: jax.Array,
+        is_real: jax.Array,
+        images: Mapping[str, jax.Array],
+        extent: int,
+    ) -> Tree:
+        """Adds to the cache, which has `known` [R] tokens of each slot, the next ones that `is_real` [R, Q] marks."""
+        slots = slots._replace(running=is_real[:, 0])
+        return self._continued(params, prompts, cache, slots, self._readers(slots), known, is_real, images, extent)[1]
 
     def decode(
         self,
@@ -176,7 +195,7 @@ class Program:
         def step(carry: tuple[jax.Array, Tree, Slots]) -> tuple[jax.Array, Tree, Slots]:
             done, cache, slots = carry
             is_real = slots.running[:, None]
-            logits, cache = self._continued(params, prompts, cache, slots, readers, slots.count, is_real, extent)
+            logits, cache = self._continued(params, prompts, cache, slots, readers, slots.count, is_real, {}, extent)
             token = draw(self.settings, jax.vmap(jax.random.fold_in)(keys, slots.count), logits)
             log_prob = log_probs(self.settings, logits, token)
             token = jnp.where(jnp.isfinite(logits.max(-1)), token, NOT_FINITE)
@@ -198,6 +217,7 @@ class Program:
         readers: jax.Array,
         place: jax.Array,
         is_real: jax.Array,
+        images: Mapping[str, jax.Array],
         extent: int,
     ) -> tuple[jax.Array, Tree]:
         """Runs the model on each slot's tokens from `place` [R] on, as far as `is_real` [R, Q] marks them."""
@@ -208,9 +228,12 @@ class Program:
             "positions": jnp.where(is_real, slots.prompt_length[:, None] + places, 0),
             "segment_ids": is_real.astype(jnp.int32),
             "branch_ids": jnp.zeros(is_real.shape, jnp.int32),
+            **images,
+            "rotary_offsets": slots.shift[:, None, None]
+            + images.get("rotary_offsets", np.zeros((*places.shape, 3), int)),
         }
         cache = _map_kinds(lambda kind, shared: kind.reading(shared, readers, extent), cache, prompts)
-        logits, cache = self._logits(params, batch, cache, place)
+        logits, cache = self._apply("cached_logits", params, batch, cache, place)
         return logits, self._split(cache)
 
     def _appended(self, slots: Slots, token: jax.Array, log_prob: jax.Array) -> Slots:
@@ -232,14 +255,14 @@ class Program:
         nobody = jnp.full((self.prompt_rows, self.group_size), self.slots)
         return nobody.at[rows, rank].set(jnp.arange(self.slots), mode="drop")
 
-    def _logits(self, params: Tree, batch: Tree, cache: Tree, place: jax.Array | None) -> tuple[jax.Array, Tree]:
+    def _apply(self, method: str, params: Tree, *arguments: Any) -> Any:
         with contextlib.ExitStack() as stack:
             # As in training, float32 means float32. By default, accelerators round the factors of a product.
             if self.dtype == "float32" and jax.config.jax_default_matmul_precision is None:
                 stack.enter_context(jax.default_matmul_precision("highest"))
             if self.mesh is not None:
                 stack.enter_context(jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh))
-            return self.model.apply({"params": params}, batch, cache, place, method="cached_logits")
+            return self.model.apply({"params": params}, *arguments, method=method)
 
     def cache_spec(self, array: jax.Array) -> PartitionSpec:
         """Splits a cache's heads along `tp`, if that divides them, and its rows along the other axes."""

@@ -9,7 +9,7 @@ from trainer.core.trees import Tree
 from trainer.data.runner import Runner
 from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
 from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
-from trainer.models.decoder.model import as_decoder
+from trainer.models.decoder.model import as_language_model
 from trainer.sampling.sampler import Sampler
 from trainer.sampling.settings import SamplingSettings
 from trainer.summaries.base import HostSummary, TextValue
@@ -19,7 +19,7 @@ __all__ = ["Answers"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Answers(SamplingSettings, HostSummary):
-    """Logs a `Decoder`'s answers to a few fixed prompts. To score answers, use `trainer.GenerationEvaluator`.
+    """Logs a language model's answers to a few fixed prompts. To score answers, use `trainer.GenerationEvaluator`.
 
     Attributes:
         prompts: The texts to answer. With none, nothing is logged.
@@ -56,5 +56,5 @@ class Answers(SamplingSettings, HostSummary):
 
     def _sampler(self, model: Runner) -> Sampler:
         """It computes in the type of the weights, and not in that of the step."""
-        as_decoder(model.module)
+        as_language_model(model.module)
         return dataclasses.replace(model.sampler(tokenizer_of(self.train_ds), self), precision=None)

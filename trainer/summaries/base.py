@@ -73,6 +73,8 @@ class TextValue:
 
     Attributes:
         texts: They are shown as plain text, whatever markup they hold.
+        images: For each text, the pictures that the report shows beside it, as `data:` URLs.
     """
 
     texts: Sequence[str]
+    images: Sequence[Sequence[str]] = ()

@@ -100,6 +100,8 @@ class Target:
     """The limit on the activations kept for the backward pass. A CPU shares its memory with other programs."""
     attention_kernels: tuple[str, ...] = ("blocks",)
     """The kernels in order of preference. The last one always works, so it is not tested at start-up."""
+    patch_block: int | None = 128
+    """The block size of an image encoder's mask, which is mostly dense. With None it is that of a decoder's."""
     mask_bytes: int = 0
     """The memory that the preferred attention kernel needs for each pair of a query and a key."""
     block_bytes: int = 2**14
@@ -126,6 +128,7 @@ class Target:
         is_large = memory_bytes >= _LEAST_MEMORY_FOR_LONG_ROWS
         target = dataclasses.replace(
             target,
+            patch_block=None,
             row_tokens=4096 if is_large else 2048,
             spare_row_tokens=2048 if is_large else 1024,
             row_multiple=512,

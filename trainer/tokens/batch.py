@@ -39,8 +39,13 @@ class TokenBatch(TypedDict, total=False):
         context_span: `[R, E, 2]`. For a question, where its context starts and stops among the example's tokens.
         encoder_input_ids: `[R, W]`. For an encoder-decoder, the prompts.
         encoder_segment_ids: `[R, W]`. The `segment_ids` of those prompts.
-        tiles: `[R, T, S, S, 3]`. For a vision-language model, up to T image tiles of S pixels a side, as bytes.
-        feature_ids: `[R, W]`. One more than the index of the image feature that replaces the token, or 0 for text.
+        pixels: `[R, T, S, S, 3]`. For each token of the row's distinct images, its square of pixels as bytes.
+        image_grid: `[R, T, 4]`. That token's row and column in its image or tile, and how many of each there are.
+        image_buffers: `[R, N, L]`. One more than the indexes along T that the encoder takes together, and then zeros.
+        encoded_images: `[R, T, F]`. What a frozen encoder gave for the `pixels`, if that is already known.
+        feature_ids: `[R, W]`. One more than the index along T of what replaces the token, or 0 for text.
+        rotary_offsets: `[R, W, 3]`. What to add to `positions` for the time, the row and the column of Qwen's rotary
+            embedding.
         label_vision_mask: `[R, W]`. Whether the label is an image code.
     """
 
@@ -60,8 +65,12 @@ class TokenBatch(TypedDict, total=False):
     context_span: jax.Array
     encoder_input_ids: jax.Array
     encoder_segment_ids: jax.Array
-    tiles: jax.Array
+    pixels: jax.Array
+    image_grid: jax.Array
+    image_buffers: jax.Array
+    encoded_images: jax.Array
     feature_ids: jax.Array
+    rotary_offsets: jax.Array
     label_vision_mask: jax.Array
 
 

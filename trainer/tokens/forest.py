@@ -17,11 +17,14 @@ class Forest:
         items: The index of each example in its update.
         sizes: The number of tokens in each.
         shared: How many of those each has in common with the one before.
+        ties: How many tokens of images each has in common with the one before, wherever they lie. A row encodes an
+            image once. It may be empty.
     """
 
     items: tuple[int, ...]
     sizes: tuple[int, ...]
     shared: tuple[int, ...]
+    ties: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
@@ -36,7 +39,11 @@ class Forest:
             items=tuple(self.items[place] for place in places),
             sizes=tuple(self.sizes[place] for place in places),
             shared=(0, *shared) if places else (),
+            ties=tuple(self.tie(place) * (place - 1 == before) for before, place in itertools.pairwise([-2, *places])),
         )
+
+    def tie(self, place: int) -> int:
+        return self.ties[place] if self.ties else 0
 
     def stretches(self, share: float) -> list["Forest"]:
         """Cuts the order into forests that each have about this share of the examples. A short rest is left out."""

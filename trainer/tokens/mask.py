@@ -43,7 +43,8 @@ class Tokens(NamedTuple):
 
     def joined(self, is_joined: jax.Array) -> "Tokens":
         """Gives each run of marked tokens the place of its first, so that they all see one another."""
-        follows_own_run = is_joined & jnp.pad(is_joined[:, :-1], [(0, 0), (1, 0)])
+        goes_on = is_joined & (self.end > self.place + 1)
+        follows_own_run = is_joined & jnp.pad(goes_on[:, :-1], [(0, 0), (1, 0)])
         return self._replace(place=jax.lax.cummax(jnp.where(follows_own_run, 0, self.place), axis=1))
 
     def padded(self, multiple: int) -> "Tokens":

@@ -17,6 +17,7 @@ from trainer.core.context import FROZEN, Context
 from trainer.core.from_root import inherit
 from trainer.core.quantized import quantized_in
 from trainer.core.trees import Arrays, Params, Tree
+from trainer.data.model_columns import ModelColumn
 from trainer.errors import ConfigError, blaming, suggest
 from trainer.models.binding import BoundModel, as_bound, bind
 from trainer.models.frozen import FrozenModel
@@ -25,6 +26,8 @@ from trainer.train.computing import Precision, computing, resolve_precision
 from trainer.train.rng import RngStreams
 from trainer.train.sharding import ShardingStrategy, placed_shapes
 from trainer.train.state import TrainState
+
+_ENCODED = "encoded_images"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,10 +111,14 @@ class PlacedModel:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FrozenModels:
-    """The models that run beside the `trained` one, by name. Their weights are in `state.frozen_models`."""
+    """The models that run beside the `trained` one, by name. Their weights are in `state.frozen_models`.
+
+    Each of the `columns` is read from the model of its name.
+    """
 
     trained: PlacedModel
     models: Mapping[str, FrozenModel]
+    columns: Mapping[str, ModelColumn]
 
     def initial_weights(self, state: TrainState, *, skip_transforms: bool) -> dict[str, Tree]:
         """Each model's variables, with its parameters in the type of the computation. `state` is the initial one."""
@@ -128,9 +135,9 @@ class FrozenModels:
             weights[name] = jax.device_put(variables, self.trained.sharding.of_state(variables))
         return weights
 
-    def predictions(self, state: TrainState, batch: Arrays, forward: Callable[..., Context]) -> dict[str, Tree]:
-        """The `preds` of each model with weights in `state`. The initial model runs through the step's `forward`."""
-        preds = {}
+    def added_to(self, context: Context, state: TrainState, forward: Callable[..., Context]) -> Context:
+        """Adds the `preds` of each model with weights in `state`. The initial one runs through the step's `forward`."""
+        preds, batch = {}, context.batch
         for name in self.models:
             if not state.frozen_models or name not in state.frozen_models:
                 continue
@@ -139,9 +146,15 @@ class FrozenModels:
             if name not in self._others and FROZEN in state.collections:
                 collections[FROZEN] = state.collections[FROZEN]
             frozen_state = state.replace(params=weights["params"], collections=collections, frozen_models={})
-            run = self._others[name].call if name in self._others else forward
-            preds[name] = run(frozen_state, batch, train=False).preds
-        return preds
+            if name in self._others:
+                preds[name] = self._others[name].call(frozen_state, _with_encoded(batch, None), train=False).preds
+            else:
+                encoded = getattr(context.preds, _ENCODED, None)
+                preds[name] = forward(frozen_state, _with_encoded(batch, encoded), train=False).preds
+        for name, column in self.columns.items():
+            if name in preds and name not in batch:
+                batch = {**batch, name: column.read(preds[name], batch)}
+        return context.replace(batch=batch, frozen_preds=preds)
 
     def check_pipeline(self, pipeline: object) -> None:
         """Raises unless every model can read the examples of this pipeline."""
@@ -160,6 +173,15 @@ class FrozenModels:
                 with _blaming(name):
                     others[name] = dataclasses.replace(self.trained.replaced_by(frozen), freeze=["*"])
         return others
+
+
+def _with_encoded(batch: Arrays, encoded: jax.Array | None) -> Arrays:
+    """The initial model has the same frozen image encoder as the trained one, and any other model has its own."""
+    if encoded is not None:
+        return {**batch, _ENCODED: encoded}
+    if isinstance(batch, Mapping) and _ENCODED in batch:
+        return {name: column for name, column in batch.items() if name != _ENCODED}
+    return batch
 
 
 def _blaming(name: str) -> contextlib.AbstractContextManager[None]:

@@ -38,7 +38,7 @@ class Predicting:
         if trainstep._frozen.models:  # They may read inputs that only the training data has, such as the labels.
             losses = {name: loss for name, loss in trainstep.aux.losses.items() if not loss.frozen_models()}
             aux = dataclasses.replace(trainstep.aux, losses=losses)
-            trainstep = dataclasses.replace(trainstep, aux=aux, frozen_models={})
+            trainstep = dataclasses.replace(trainstep, aux=aux, frozen_models={}, step_columns={})
         trainstep = dataclasses.replace(trainstep, sharding=sharding_for_inference(trainstep.sharding))
         runner = StepRunner(trainstep, wanted_keys=wanted_keys)
         self._runner = runner.with_fields(sharing=sharing_for(runner, "train_ds", train_ds))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -91,6 +91,10 @@ class StepRunner:
     @property
     def input_keys(self) -> Sequence[str]:
         return list(as_model(self.module).input_keys().values())
+
+    @property
+    def step_columns(self) -> Collection[str]:
+        return self.trainstep._frozen.columns.keys()
 
     @property
     def shards(self) -> int:

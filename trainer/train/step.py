@@ -17,6 +17,7 @@ from trainer.core.from_root import from_root
 from trainer.core.microbatches import Update, sample_of
 from trainer.core.subclassing import Subclassable
 from trainer.core.trees import Arrays, Params
+from trainer.data.model_columns import ModelColumn
 from trainer.models.binding import BoundModel, as_bound
 from trainer.models.frozen import FrozenModel, with_those_of_losses
 from trainer.models.protocol import AnyModel, Variables
@@ -53,6 +54,8 @@ class TrainStep(Subclassable):
         aux: The losses, metrics and summaries. By default they are those of the `Trainer`.
         deterministic: Whether a GPU uses only operations that give the same bits each time.
         frozen_models: Models that `forward` runs beside the trained one. Those that the losses ask for are added.
+        step_columns: Columns of the batch that `forward` computes with the initial model, if a loss or a metric reads
+            them. By default they are those of `train_ds`.
 
     Example:
         >>> class SignStep(trainer.TrainStep):
@@ -79,6 +82,7 @@ class TrainStep(Subclassable):
     aux: Auxiliaries = Auxiliaries()
     deterministic: bool = from_root("deterministic", False)
     frozen_models: Mapping[str, FrozenModel] = from_root("frozen_models", {})
+    step_columns: Mapping[str, ModelColumn] = from_root("train_ds.step_columns", {})
 
     def init(
         self,
@@ -234,7 +238,7 @@ class TrainStep(Subclassable):
         """
         batch = self.sharding.constrain_batch(batch)
         context = self._model.call(state, batch, train=train, microbatch=microbatch, keys=self.aux.wanted_keys)
-        return context.replace(frozen_preds=self._frozen.predictions(state, batch, self.forward))
+        return self._frozen.added_to(context, state, self.forward)
 
     def bind(self, elem_spec: Update, *, model_method: str | None = None) -> Self:
         """Returns this step with its model bound to inputs, so that the hooks of its submodules count.
@@ -285,7 +289,9 @@ class TrainStep(Subclassable):
 
     @functools.cached_property
     def _frozen(self) -> FrozenModels:
-        return FrozenModels(self._model, with_those_of_losses(self.frozen_models, self.aux.losses.values()))
+        columns = {name: each for name, each in self.step_columns.items() if f"batch.{name}" in self.aux.wanted_keys}
+        models = {**dict.fromkeys(columns, FrozenModel()), **self.frozen_models}
+        return FrozenModels(self._model, with_those_of_losses(models, self.aux.losses.values()), columns)
 
     @property
     def _scaler(self) -> StaticLossScale:

@@ -152,7 +152,9 @@ class ChatTemplate:
         if (content := message.get("content")) is None:
             return message
         kinds = self._content_types(message["role"])
-        if message["role"] == "tool" and not _is_text(content):  # A result can be any value.
+        if (
+            message["role"] == "tool" and not _is_text(content) and not _has_image(content)
+        ):  # A result can be any value.
             if isinstance(content, Mapping | list) and dict in kinds:
                 return message
             content = json.dumps(content, ensure_ascii=False, default=str)
@@ -265,6 +267,11 @@ def _without_blanks(message: Message) -> Message:
     if isinstance(parts := message.get("content"), list) and (message["role"] != "tool" or _is_text(parts)):
         message = {**message, "content": [{k: v for k, v in part.items() if v is not None} for part in parts]}
     return {field: value for field, value in message.items() if field != "tool_calls" or value}
+
+
+def _has_image(content: object) -> bool:
+    """Whether it is parts among which a pipeline has marked an image."""
+    return isinstance(content, list) and {"type": "image"} in content
 
 
 def _is_text(content: Any) -> bool:

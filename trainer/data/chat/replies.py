@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer.data.chat.messages import map_strings, shared_length
+from trainer.data.chat.rows import Placeholder
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.chat.tool_calls import Message, wrapped
 from trainer.errors import ConfigError, DataError
@@ -33,7 +34,14 @@ class Replies:
     tokenizer: Tokenizer
     as_text: bool = True
 
-    def ids(self, messages: Sequence[Message], variables: Mapping[str, Any], *, is_closed: bool) -> list[int]:
+    def ids(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        *,
+        is_closed: bool,
+        images: Sequence[Placeholder] = (),
+    ) -> list[int]:
         """What follows a turn, which `is_closed` if the model wrote its end token. `variables` go to the template."""
         tokenizer = self._guarded
         if self.as_text:
@@ -44,6 +52,11 @@ class Replies:
         turn = _call({"name": messages[0].get("name", "unknown"), "arguments": {KEY: VALUE}}) if is_call else _ANSWER
         text = tokenizer.render([_QUESTION, turn, *messages], add_generation_prompt=True, **variables)
         said = text[: text.index(VALUE) + len(VALUE)]
+        if images:
+            first, *others = self._guarded.split_at(text, images[0].text)
+            if len(others) != len(images):
+                raise DataError(f"the chat template doesn't show an image in a {messages[0]['role']}'s message.")
+            text = first + "".join(image.expansion + after for image, after in zip(images, others, strict=True))
         ids = tokenizer.encode_rendered(text)[len(tokenizer.encode_rendered(said)) :]
         end = next((place for place, token in enumerate(ids) if token in self._ends), None)
         if end is None:

@@ -163,6 +163,10 @@ class Tokenizer:
         """Marks the special tokens in a message, so that `encode_rendered` spells them out."""
         return self.special_tokens.sub(lambda token: token[0] if token[0] in but else _AS_TEXT + token[0], text)
 
+    def split_at(self, text: str, marker: str) -> list[str]:
+        """Splits text from `render` at a marker, except where `as_text` has marked it."""
+        return re.split(f"(?<!{_AS_TEXT}){re.escape(marker)}", text)
+
     def encode_rendered(self, text: str) -> list[int]:
         """Encodes text from `render`, which already contains its special tokens."""
         if not _MARKED_AS_TEXT.search(text):

@@ -1,5 +1,6 @@
 """Finds the images that a record names or holds, and reads them as RGB."""
 
+import base64
 import hashlib
 import io
 import os
@@ -18,10 +19,13 @@ from trainer.errors import DataError
 from trainer.system import files
 
 ImageReference = str | bytes
-"""An image file's absolute path, or its contents."""
+"""An image file's absolute path, or its contents, which may be a `data:` URL."""
 
 MAX_PIXELS = 80_000_000
 """The largest image that is read. A file of a few kilobytes can claim a size that would fill the memory."""
+
+_DATA_URL = "data:"
+_THUMBNAIL_SIZE = 192
 
 
 def image_references(record: Record, folder: epath.PathLike | None = None) -> list[ImageReference]:
@@ -79,6 +83,28 @@ def image_digest(reference: ImageReference) -> str:
     return hashlib.sha256(_contents(reference)).hexdigest()[:24]
 
 
+def as_text(reference: ImageReference) -> str:
+    """The same reference as JSON data."""
+    return reference if isinstance(reference, str) else as_data_url(reference)
+
+
+def as_data_url(reference: ImageReference) -> str:
+    """The image's file itself, for a host that may not have its path."""
+    return _data_url("application/octet-stream", _contents(reference))
+
+
+def thumbnail(reference: ImageReference) -> str:
+    """A small copy of the image for a report, as a `data:` URL."""
+    image, contents = read_image(reference), io.BytesIO()
+    image.thumbnail((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))
+    image.save(contents, "JPEG")
+    return _data_url("image/jpeg", contents.getvalue())
+
+
+def _data_url(kind: str, contents: bytes) -> str:
+    return f"{_DATA_URL}{kind};base64,{base64.b64encode(contents).decode()}"
+
+
 def _listed(value: Any, column: str) -> list[Any]:
     if isinstance(value, str) and value.startswith(('["', "[]")):  # A list in a cell of a table.
         value = parse_json(value, f"column {column!r}")
@@ -92,9 +118,11 @@ def _reference(value: Any, column: str, folder: epath.Path) -> ImageReference:
         value = value.get("bytes") or value.get("path") or value
     if isinstance(value, bytes | bytearray):
         return bytes(value)
+    if isinstance(value, str) and value.startswith(_DATA_URL):
+        return _contents(value)
     if isinstance(value, str | os.PathLike):
         path = os.path.expanduser(value)
-        if path.startswith(("http://", "https://", "data:")):
+        if path.startswith(("http://", "https://")):
             raise DataError(f"column {column!r} has the URL {path[:80]!r}. Save the image and give its path.")
         return str(files.absolute(path if files.is_remote(path) else folder / path))
     if isinstance(value, Image.Image) or (isinstance(value, np.ndarray) and value.dtype == np.uint8):
@@ -109,14 +137,19 @@ def _reference(value: Any, column: str, folder: epath.Path) -> ImageReference:
 
 
 def _name(reference: ImageReference) -> str:
-    return (
-        f"the image {files.shown(reference)}" if isinstance(reference, str) else f"an image of {len(reference)} bytes"
-    )
+    if isinstance(reference, bytes) or reference.startswith(_DATA_URL):
+        return f"an image of {len(_contents(reference))} bytes"
+    return f"the image {files.shown(reference)}"
 
 
 def _contents(reference: ImageReference) -> bytes:
     if isinstance(reference, bytes):
         return reference
+    if reference.startswith(_DATA_URL):
+        try:
+            return base64.b64decode(reference.partition(";base64,")[2])
+        except ValueError as error:
+            raise DataError(f"an image's data URL is not valid base64 ({error}).") from None
     try:
         return epath.Path(reference).read_bytes()
     except FileNotFoundError:

@@ -95,7 +95,8 @@ class Batcher:
         # A trial plans for a few devices, each time with a stretch of the tree such as they would get.
         trial = dataclasses.replace(self.packer, shards=min(self.packer.shards, packing.TRIAL_SHARDS))
         stretches = tuple(each for forest in forests for each in forest.stretches(trial.shards / self.packer.shards))
-        if batcher._makes_trees and shared_share > _LEAST_SHARE_FOR_TREES:
+        has_images = any(forest.ties for forest in forests)  # A tree keeps the examples of one image together.
+        if batcher._makes_trees and (shared_share > _LEAST_SHARE_FOR_TREES or has_images):
             trial = trees.fit(trial, stretches, spare_tokens)
             plans = [trees.plan(trial, forest) for forest in stretches]
         elif most_pieces > 1:

@@ -21,11 +21,15 @@ from trainer.tokens.forest import Forest
 from trainer.tokens.scores import IGNORE_INDEX
 
 Identify = Callable[[Example], np.ndarray]
-"""Gives an integer for each token of an example, which is equal only for tokens that stand for the same."""
+"""Gives an integer for each token of an example, which is equal only for tokens that stand for the same.
+
+The tokens of an image all have one negative number.
+"""
 
 _CAUSAL_COLUMNS = frozenset({"input_ids", "positions", "branch_ids", "labels", "lookback"})
 _LEAST_SHARE_TO_BUNDLE = 1 / 16  # An example that shares less of itself is more useful for filling a gap.
 _LEAST_SAVING_FOR_A_WIDER_ROW = 0.1
+_COST_OF_ENCODING = 4  # A small model's encoder does so many times the work on an image that its decoder does.
 
 
 def is_causal(example: Example) -> bool:
@@ -35,9 +39,16 @@ def is_causal(example: Example) -> bool:
 
 def forest_of(examples: Sequence[Example], identify: Identify, length_switches: Sequence[int] = ()) -> Forest:
     stems = [_Stem.of(example, identify, length_switches) for example in examples]
-    items = sorted(range(len(stems)), key=lambda item: stems[item].key)
-    shared = [0, *(stems[before].in_common(stems[item]) for before, item in itertools.pairwise(items))]
-    return Forest(tuple(items), tuple(examples[item].size for item in items), tuple(shared))
+    keys = [stem.key for stem in stems]
+    items = sorted(range(len(stems)), key=keys.__getitem__)
+    # Examples with the same image follow the first of them, even if their texts part before it.
+    leaders = {stems[item].images[0]: keys[item] for item in items[::-1] if len(stems[item].images)}
+    if leaders:
+        items.sort(key=lambda item: leaders[stems[item].images[0]] if len(stems[item].images) else keys[item])
+    neighbors = [(stems[before], stems[item]) for before, item in itertools.pairwise(items)]
+    shared = (0, *(before.in_common(stem) for before, stem in neighbors))
+    ties = (0, *(int(np.isin(stem.images, before.images).sum()) for before, stem in neighbors)) if leaders else ()
+    return Forest(tuple(items), tuple(examples[item].size for item in items), shared, ties)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +58,12 @@ class _Stem:
     Attributes:
         kind: Only stems of one kind are shared.
         columns: The tokens' identities, and then any other columns that must agree.
+        images: The identities of the tokens of all the example's images.
     """
 
     kind: int
     columns: list[np.ndarray]
+    images: np.ndarray
 
     @classmethod
     def of(cls, example: Example, identify: Identify, length_switches: Sequence[int]) -> Self:
@@ -60,7 +73,8 @@ class _Stem:
         length = is_own.argmax()
         others = [tokens[name] for name in ("positions", *tokens.keys() - _CAUSAL_COLUMNS)] if length else []
         kind = sum(tokens["positions"].max() >= switch for switch in length_switches)
-        return cls(kind, [column[:length] for column in (identify(example), *others)])
+        identities = identify(example)
+        return cls(kind, [column[:length] for column in (identities, *others)], identities[identities < 0])
 
     @property
     def key(self) -> tuple[int, bytes]:
@@ -99,7 +113,14 @@ def plan(packer: Packer, forest: Forest) -> Plan:
                 (width + trunk, [[place for item in items for place in places[item]] for items in rows])
             )
         plans.append(microbatches)
-    return min(plans, key=packer.cost)
+    return min(plans, key=lambda plan: (_encoded_again(forest, plan), packer.cost(plan)))
+
+
+def _encoded_again(forest: Forest, plan: Plan) -> int:
+    """The tokens of images that the plan puts into more than one row."""
+    if not any(forest.ties):
+        return 0
+    return sum(forest.ties[place] for _, rows in plan for row in rows for place in row if place - 1 not in row)
 
 
 def _bundles(forest: Forest, trunk: int, room: int) -> Iterator[tuple[range, int]]:
@@ -107,7 +128,7 @@ def _bundles(forest: Forest, trunk: int, room: int) -> Iterator[tuple[range, int
     start, total = 0, forest.sizes[0] - trunk
     for place in range(1, len(forest.sizes)):
         size, shared = forest.sizes[place] - trunk, forest.shared[place] - trunk
-        if shared > _LEAST_SHARE_TO_BUNDLE * size and total + size - shared <= room:
+        if (shared > _LEAST_SHARE_TO_BUNDLE * size or forest.tie(place)) and total + size - shared <= room:
             total += size - shared
         else:
             yield range(start, place), total
@@ -126,7 +147,8 @@ def fit(packer: Packer, updates: tuple[Forest, ...], spare_tokens: int) -> Packe
     needs = [(forest.size + (shards - 1) * float(np.median(forest.shared))) / shards for forest in updates]
 
     def cost(trial: Packer) -> int:
-        return sum(trial.cost(plan(trial, forest)) for forest in updates)
+        plans = [(forest, plan(trial, forest)) for forest in updates]
+        return sum(trial.cost(each) + _COST_OF_ENCODING * _encoded_again(forest, each) for forest, each in plans)
 
     def best_within(limit: int) -> Packer:
         trial = dataclasses.replace(packer, limit=limit)

@@ -13,7 +13,9 @@ from trainer.data.chat.splitting import Split, placeholder_spans, render_prompt,
 from trainer.data.chat.tokenizer import Message, Tokenizer
 from trainer.data.chat.truncation import Truncation, TruncationMode
 from trainer.data.example import Tally
+from trainer.data.images.packing import ImageInfo
 from trainer.data.images.prompts import PromptImages
+from trainer.data.images.reading import ImageReference
 from trainer.data.readers import Record
 from trainer.errors import DataError
 
@@ -91,7 +93,12 @@ class ChatEncoder:
         if self.images is None:
             return self.prompt_ids(self.read_prompt(record, tally), tally)
         record = self.images.with_references(record, self.read_prompt)
-        return self.images.prompt(record, self.prompt_ids(self.read_prompt(record, tally), tally))
+        ids = self.prompt_ids(self.read_prompt(record, tally), tally)
+        return self.images.prompt(ids, self.images.inspect(record.get("images")))
+
+    def with_images(self, ids: Sequence[int], images: Sequence[ImageInfo]) -> Sequence[int]:
+        """Returns what a model continues for these tokens, which hold these images."""
+        return self.images.prompt(ids, images) if self.images else ids
 
     def _prepared(self, row: Row, tally: Tally) -> Row:
         """The row with all template variables, its placeholders, and its typed tokens marked as text."""
@@ -149,16 +156,17 @@ def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def encode_answered(
-    tokenizer: Tokenizer,
+    encoder: ChatEncoder,
     prompt: str | Sequence[Message],
     answer: str | Sequence[Message],
     variables: Mapping[str, object],
+    images: Sequence[ImageReference] = (),
 ) -> list[int]:
     """The tokens of a prompt and its answer, both strings or both chats, as a reward model is trained to read them.
 
     They are those of `split_row`. Its checks are left out, because a sampled answer must be scored whatever it holds.
     """
     prompt, answer = (part if isinstance(part, str) else tuple(part) for part in (prompt, answer))
-    row = Row(prompt=prompt, completions=(answer,), record=Record({}), variables=variables)
-    tokens = split(tokenizer, ChatEncoder(tokenizer=tokenizer)._prepared(row, Tally()))
+    row = Row(prompt=prompt, completions=(answer,), record=Record({"images": images}), variables=variables)
+    tokens = split(encoder.tokenizer, encoder._prepared(row, Tally()))
     return tokens.prompt + tokens.completions[0]

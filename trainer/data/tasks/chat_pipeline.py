@@ -10,6 +10,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from etils import epath
 
+from trainer.core.from_root import from_root
+from trainer.core.marks import Location
 from trainer.data.chat.columns import NOT_TEMPLATE_VARIABLES, has_chat_columns, with_blank_system, without_chat_columns
 from trainer.data.chat.messages import text_as_chat
 from trainer.data.chat.rows import NO_PROMPT, Placeholder, Row
@@ -17,6 +19,8 @@ from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.dataset import Dataset
 from trainer.data.encoding import Encode, Encoder
 from trainer.data.example import Example, Tally
+from trainer.data.images.packing import with_images
+from trainer.data.images.processors import ImageProcessor, Limits
 from trainer.data.images.prompts import PromptImages
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.predictors import Predictor, generating_predictor
@@ -37,17 +41,34 @@ class ChatPipeline(TokenPipeline):
 
     Attributes:
         use_chat_template: Sends plain strings through the chat template, as a user's and an assistant's message.
+            By default they go through it only if the model reads images.
         chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`. A row's own column
             of this name overrides them one by one.
         special_tokens_as_text: Whether a special token that is typed in a message is spelled out, so that it marks
             nothing. By default it is, except in the assistant's messages and for the marker of an image or a sound.
+        processor: The hub name or folder with the settings for images. By default it is the model's, if that reads
+            images. Without one, rows are text alone.
+        image_folder: What image paths are relative to, itself relative to the data file.
+        min_pixels: The least area that an image is scaled to. By default it is the checkpoint's.
+        max_pixels: The greatest area that the encoder sees of an image. By default it is the checkpoint's.
+        tile_size: For SmolVLM, the side of the squares that the encoder sees.
+        split_images: For SmolVLM, whether an image is shown as a grid of tiles as well as whole.
+        image_size: For SmolVLM, the longer edge that an image is scaled to first, which decides the grid. By default
+            there are as many tiles as in the checkpoint's own setting.
     """
 
     _has_targets: ClassVar[bool] = True  # Whether the data's own answers are trained on.
 
-    use_chat_template: bool = False
+    use_chat_template: bool = from_root("model.reads_images", False)
     chat_template_kwargs: Mapping[str, Any] | None = None
     special_tokens_as_text: bool | None = None
+    processor: Location[str | None] = from_root("model.image_processor", None)
+    image_folder: Location[str | None] = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    tile_size: int | None = None
+    split_images: bool | None = None
+    image_size: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,10 +77,22 @@ class ChatPipeline(TokenPipeline):
         if reserved := sorted(NOT_TEMPLATE_VARIABLES.intersection(self.chat_template_kwargs or ())):
             raise ConfigError(f"chat_template_kwargs can't set {reserved[0]!r}, which the pipeline decides.")
 
-    @property
+    @functools.cached_property
     def images(self) -> PromptImages | None:
-        """The part that reads a prompt's images and adds their pixels to the batch, if prompts may have any."""
+        """The part that reads a prompt's images, if prompts may have any."""
+        limits = {field.name: getattr(self, field.name) for field in dataclasses.fields(Limits)}
+        if self.processor is not None:
+            return PromptImages(
+                processor=ImageProcessor.load(self.processor, Limits(**limits)), folder=self.image_folder
+            )
+        if given := [name for name in ("image_folder", *limits) if getattr(self, name) is not None]:
+            raise ConfigError(f"{given[0]} needs a model that reads images, such as a VisionLanguageModel.")
         return None
+
+    @property
+    def grouped_by(self) -> str:  # type: ignore[override]
+        """What the rows that are held out together have in common."""
+        return "image" if self.images else "prompt"
 
     @functools.cached_property
     def chat_encoder(self) -> ChatEncoder:
@@ -89,9 +122,7 @@ class ChatPipeline(TokenPipeline):
         return self.images.placeholders(row) if self.images else ()
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
-        if self.images is None:
-            return self._encode_text(record, tally)
-        return self.images.encode(self.images.with_references(record, self.read_row), tally, self._encode_text)
+        return self._with_images(self._encode_text, record, tally)
 
     def encoder(self, records: Iterable[Record]) -> Encoder:
         """If a column sends some rows of a source through the chat template, the encoder sends all of them."""
@@ -106,12 +137,12 @@ class ChatPipeline(TokenPipeline):
 
     def batcher(self, like: Example, sizes: np.ndarray, shards: int, every: Iterable[Example] | None = None) -> Batcher:
         batcher = super().batcher(like, sizes, shards, every)
-        return self.images.add_to(batcher, every) if self.images else batcher
+        return with_images(batcher, self.images.processor, every) if self.images else batcher
 
     def token_spec(self) -> TokenSpec:
         spec, tokenizer = super().token_spec(), self.loaded_tokenizer
         if self.images:
-            spec = dataclasses.replace(spec, pixels_per_token=self.images.tiling.token_size)
+            spec = dataclasses.replace(spec, pixels_per_token=self.images.processor.token_size)
         if not self._has_targets:
             return spec
         return dataclasses.replace(
@@ -121,7 +152,7 @@ class ChatPipeline(TokenPipeline):
     def export(self, folder: epath.Path) -> None:
         super().export(folder)
         if self.images:
-            self.images.tiling.save(folder)
+            self.images.processor.save(folder)
 
     def predictor(self, model: Runner) -> Predictor:
         """Has the model answer each row's prompt."""
@@ -147,6 +178,17 @@ class ChatPipeline(TokenPipeline):
     def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
         """The row's examples, apart from their images."""
         raise NotImplementedError
+
+    def _with_images(self, encode_text: Encode, record: Record, tally: Tally) -> Iterable[Example]:
+        if self.images is None:
+            return encode_text(record, tally)
+        return self.images.encode(self.images.with_references(record, self._read_messages), tally, encode_text)
+
+    def _read_messages(self, record: Record, tally: Tally) -> Row:
+        """Reads a row to find the images in its content parts. One to predict for may lack its answers."""
+        with contextlib.suppress(DataError):
+            return self.read_row(record, tally)
+        return self.chat_encoder.read_prompt(record, tally)
 
     def _chat_settings(self) -> dict[str, Any]:
         """The arguments that every `ChatEncoder` takes."""
@@ -236,8 +278,10 @@ def reads_chats(pipeline: object) -> bool:
     return isinstance(pipeline, ChatPipeline) and (pipeline.use_chat_template or "chat" in pipeline._forms)
 
 
-def encode_question(pipeline: object, text: str, *, as_chat: bool) -> Sequence[int]:
+def encode_question(pipeline: object, text: str, *, as_chat: bool, images: Sequence[str] = ()) -> Sequence[int]:
     """The tokens of a prompt that a person typed: a user's message in one of the pipeline's rows, or a plain string."""
-    if as_chat and isinstance(pipeline, ChatPipeline):
-        return pipeline.chat_encoder.prompt(Record({"prompt": list(text_as_chat(text, "user"))}), Tally())
-    return encode_prompt(tokenizer_of(pipeline), text)
+    if not isinstance(pipeline, ChatPipeline) or not (as_chat or images):
+        return encode_prompt(tokenizer_of(pipeline), text)
+    prompt = list(text_as_chat(text, "user")) if as_chat else text
+    encoder = pipeline.chat_encoder if as_chat else dataclasses.replace(pipeline.chat_encoder, use_chat_template=False)
+    return encoder.prompt(Record({"prompt": prompt, **({"images": list(images)} if images else {})}), Tally())

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from trainer.core.from_root import from_root
 from trainer.data.chat import turns
 from trainer.data.chat.columns import is_pair
 from trainer.data.chat.messages import is_trained
@@ -133,6 +134,8 @@ class Preference(ChatPipeline):
             "metadata.score_chosen".
         reference_model: The reference: a hub name, folder, module or `FrozenModel`. By default the model before
             the first update. Reference columns in the data win over both.
+        reference_in_step: Whether the default reference runs in each step, where it shares the output of a frozen
+            image encoder, and not once before training. By default it does if the model has such an encoder.
     """
 
     _encoder_class: ClassVar[type[PairEncoder]] = PairEncoder
@@ -141,6 +144,7 @@ class Preference(ChatPipeline):
     assistant_turns_only: bool = True
     extra_columns: str | Sequence[str] = ()
     reference_model: str | object | None = None
+    reference_in_step: bool = from_root("model.freeze_vision", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -158,10 +162,14 @@ class Preference(ChatPipeline):
     def columns_to_compute(self, dataset: Dataset, model: Runner) -> Mapping[str, ModelColumn]:
         check_reference(self.reference_model, self)
         columns = dict(self.model_columns)
-        if _REFERENCE not in dataset.examples[0].values:
+        if _REFERENCE not in dataset.examples[0].values and not is_scored_in_step(self.reference_model, model):
             scores = _ReferenceScores(read=completion_log_probs, shape=(2,), model=self.reference_model)
             columns.setdefault(_REFERENCE, scores)
         return wanted(columns, model)
+
+    @property
+    def step_columns(self) -> Mapping[str, ModelColumn]:
+        return reference_in_step(self.reference_model) if self.reference_in_step else {}
 
     @property
     def other_columns(self) -> Collection[str]:
@@ -178,10 +186,14 @@ class Preference(ChatPipeline):
         return dataclasses.replace(TokenPipeline.predictor(self, model), column="prompt")
 
     def encode_input(self, record: Record, tally: Tally) -> Iterable[Example]:
+        return self._with_images(self._encode_to_score, record, tally)
+
+    def _encode_to_score(self, record: Record, tally: Tally) -> Iterable[Example]:
         if is_pair(record):
             row = self.read_row(record, tally)
         else:
-            row = read_demonstration(record, tally, use_chat_template=self.use_chat_template)
+            also_used = super().other_columns
+            row = read_demonstration(record, tally, use_chat_template=self.use_chat_template, also_used=also_used)
         prompt, sides = self.chat_encoder.ids_to_score(row, tally)
         is_a_pair = len(sides) == 2
         yield Example(
@@ -242,6 +254,15 @@ class Preference(ChatPipeline):
     @property
     def _extra_names(self) -> Sequence[str]:
         return [self.extra_columns] if isinstance(self.extra_columns, str) else self.extra_columns
+
+
+def reference_in_step(reference_model: object) -> dict[str, ModelColumn]:
+    """The reference's scores, as a column for the step to compute. Another model would share nothing with it."""
+    return {_REFERENCE: ModelColumn(read=completion_log_probs, shape=(2,))} if reference_model is None else {}
+
+
+def is_scored_in_step(reference_model: object, model: Runner) -> bool:
+    return reference_model is None and _REFERENCE in model.step_columns
 
 
 def check_reference(reference_model: object, pipeline: TokenPipeline) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,6 +15,9 @@ from trainer.data.chat.tool_calls import Message
 from trainer.data.dataset import Dataset
 from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally, group_number
+from trainer.data.images.packing import ImageInfo
+from trainer.data.images.prompts import without_images
+from trainer.data.images.reading import image_digest
 from trainer.data.readers import Record
 from trainer.data.readers.record import folded
 from trainer.data.tasks.chat_encoder import ChatEncoder
@@ -35,6 +38,7 @@ class Prompt:
         reference: The row's own answer, in the same form as the prompt, or `None` if it has none.
         columns: The row's other columns, apart from `completion`.
         place: Where the row is in its file, such as `"line 12"`.
+        images: The prompt's images, each with its path or its file's contents as `reference`.
     """
 
     ids: list[int]
@@ -42,6 +46,7 @@ class Prompt:
     reference: str | list[Message] | None
     columns: Mapping[str, Any]
     place: str
+    images: Sequence[ImageInfo] = ()
 
     @classmethod
     def of(cls, example: Example) -> Self:
@@ -50,7 +55,8 @@ class Prompt:
         Args:
             example: One of the `dataset.examples` of a `Prompts` pipeline.
         """
-        return cls(ids=example.tokens["input_ids"].tolist(), **json.loads(example.info["row"]))
+        images = example.info.get("images", ())
+        return cls(ids=example.tokens["input_ids"].tolist(), images=images, **json.loads(example.info["row"]))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -112,6 +118,8 @@ def _prompt_examples(
         for what in of_this_row.counts:
             tally.count(what)
         ids = pipeline.chat_encoder.prompt_ids(row, tally)
+        if pipeline.images:
+            row = pipeline.images.mark(row)
     if not ids:
         tally.count("dropped: the prompt is empty")
         return
@@ -125,14 +133,24 @@ def _prompt_examples(
         tally.note(f"Metrics and rewards get values of type {type(value).__name__} as text.")
         return str(value)
 
+    columns = {name: value for name, value in record.values.items() if folded(name) not in ("prompt", "completion")}
+    if images := pipeline.images:  # The example has them apart.
+        columns = {
+            name: _without_images(value) for name, value in columns.items() if folded(name) not in images.columns
+        }
     fields = {
         "prompt": row.prompt if row.answer_start is None else (*row.messages, row.answer_start),
         "reference": next(iter(row.completions), None) or None,
-        "columns": {name: v for name, v in record.values.items() if folded(name) not in ("prompt", "completion")},
+        "columns": columns,
         "place": record.origin.rpartition(", ")[2],  # Without the file's name, moved data is still the same data.
     }
     info = {"row": json.dumps(fields, default=as_json)}
     yield Example(tokens={"input_ids": np.array(ids, np.int32)}, info=info, group=group)
+
+
+def _without_images(column: object) -> object:
+    is_chat = isinstance(column, list) and all(isinstance(message, Mapping) for message in column)
+    return list(map(without_images, column)) if isinstance(column, list) and is_chat else column
 
 
 def prompts_like(pipeline: TokenPipeline, kind: type[Prompts] = Prompts, **changes: Any) -> Prompts:
@@ -144,11 +162,21 @@ def prompts_like(pipeline: TokenPipeline, kind: type[Prompts] = Prompts, **chang
 def prompts_in(dataset: Dataset, pipeline: ChatPipeline, tally: Tally) -> list[Prompt]:
     """The prompts of the rows of `pipeline` that the examples of `dataset` were made from.
 
-    Those examples hold only tokens, so the rows are read again, and recognized by their groups.
+    Those examples hold only tokens, so the rows are read again, and recognized by their groups or their images.
     """
     assert dataset.groups is not None
     groups = set(dataset.groups[dataset.numbers].tolist())
-    encode = functools.partial(_prompt_examples, pipeline, wanted=lambda group: group_number(group) in groups)
+    images, digests = pipeline.images, set[str]()
+    if images:
+        digests = {image["digest"] for number in dataset.numbers for image in dataset.examples[number].info["images"]}
+
+    def encode(record: Record, tally: Tally) -> Iterable[Example]:
+        if images is None or not (record := images.with_references(record, pipeline.read_row)).get("images"):
+            return _prompt_examples(pipeline, record, tally, wanted=lambda group: group_number(group) in groups)
+        if image_digest(record.get("images")[0]) not in digests:
+            return ()
+        return images.encode(record, tally, functools.partial(_prompt_examples, pipeline, wanted=lambda group: True))
+
     prompts = []
     for source in pipeline.sources():
         encoder = Encoder(in_one_form(pipeline, encode, source.records()), pipeline.skip_bad_rows)

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from trainer.core.from_root import from_root
 from trainer.data.chat.columns import is_pair
 from trainer.data.chat.pretokenized import is_pretokenized
 from trainer.data.chat.rows import Row, read_pair
@@ -16,7 +17,7 @@ from trainer.data.feed import Feed
 from trainer.data.model_columns import ModelColumn, wanted
 from trainer.data.readers import Record
 from trainer.data.runner import Runner
-from trainer.data.tasks.preference import check_reference
+from trainer.data.tasks.preference import check_reference, is_scored_in_step, reference_in_step
 from trainer.data.tasks.sft import LABEL_COLUMNS, SFT
 from trainer.errors import ConfigError, DataError
 from trainer.losses.preference.pairs import completion_log_probs
@@ -41,6 +42,7 @@ class Unpaired(SFT):
         last_turn_only: Whether the label of a chat is about its last assistant turn alone.
         reference_model: The reference: a hub name, folder, module or `FrozenModel`. By default the model before
             the first update.
+        reference_in_step: As in `Preference`.
         partner_block: The first epoch is divided into blocks of so many examples, and an example's partner is the
             nearest one before it in its block that has another prompt. By default it is `batch_size`, and at least 2.
 
@@ -53,6 +55,7 @@ class Unpaired(SFT):
 
     last_turn_only: bool = True
     reference_model: str | object | None = None
+    reference_in_step: bool = from_root("model.freeze_vision", False)
     partner_block: int | None = None
 
     def __post_init__(self) -> None:
@@ -110,8 +113,14 @@ class Unpaired(SFT):
 
     def columns_to_compute(self, dataset: Dataset, model: Runner) -> Mapping[str, ModelColumn]:
         check_reference(self.reference_model, self)
+        if is_scored_in_step(self.reference_model, model):
+            return wanted(self.model_columns, model)
         scores = ModelColumn(read=completion_log_probs, shape=(2,), model=self.reference_model)
         return wanted({"reference_log_probs": scores, **self.model_columns}, model)
+
+    @property
+    def step_columns(self) -> Mapping[str, ModelColumn]:
+        return reference_in_step(self.reference_model) if self.reference_in_step else {}
 
     def for_evaluation(self) -> Self:
         # An evaluator's own batch size must not change the results.

@@ -85,6 +85,9 @@ class Kind:
     def of(cls, name: str, /, **changes: Any) -> Self:
         return cls(name, tuple(sorted(changes.items())))
 
+    def changed(self, name: str | None = None, /, **changes: Any) -> Self:
+        return self.of(name or self.name, **dict(self.changes), **changes)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mixture:
@@ -128,8 +131,10 @@ class Architecture:
     epsilon: float
     tied_embeddings: bool
     padding_id: int | None = None
-    two_way_id: int | None = None
-    """Consecutive tokens with this id, such as those of an image, attend to one another in both directions."""
+    two_way_images: bool = False
+    """Whether the tokens of an image attend to one another in both directions."""
+    adds_features: bool = False
+    """Whether features of the images are added to a layer's output. Only the first layers can have them."""
     embedding_scale: float = 1.0
     query_scale: float
     query_growth: tuple[float, int] | None = None

@@ -140,6 +140,8 @@ class CacheView(Generic[Stored]):
     positions: jax.Array
     continues: bool
     """Whether each row of the batch goes on from that row of the cache. Otherwise the cache is not read."""
+    later_seen: jax.Array | None = None
+    """[R, Q]: how many of the tokens that follow it each one sees, if those of an image see one another."""
 
     def of_layer(self, layer: jax.Array | int) -> "CacheView[Stored]":
         return dataclasses.replace(self, layer=layer)
@@ -149,7 +151,9 @@ class CacheView(Generic[Stored]):
         return self.cache.written(new, self.rows, self.places)
 
 
-def views_of(caches: Caches, batch: TokenBatch, slot: jax.Array | int | None) -> dict[str, CacheView]:
+def views_of(
+    architecture: Architecture, caches: Caches, batch: TokenBatch, slot: jax.Array | int | None
+) -> dict[str, CacheView]:
     """The view of each kind's first layer. `slot` is as in `DecoderStack`."""
     segments, positions = jnp.asarray(batch["segment_ids"], jnp.int32), jnp.asarray(batch["positions"], jnp.int32)
     if slot is None:
@@ -158,7 +162,16 @@ def views_of(caches: Caches, batch: TokenBatch, slot: jax.Array | int | None) ->
         rows, offsets = jnp.indices(segments.shape)
         places = jnp.reshape(slot, (-1, 1)) + offsets
     rows = jnp.where(segments > 0, rows, jnp.iinfo(jnp.int32).max)  # Padding is left out.
-    return {kind: CacheView(cache, 0, rows, places, positions, slot is not None) for kind, cache in caches.items()}
+    later_seen = None
+    if slot is not None and "feature_ids" in batch:
+        indices = jnp.arange(segments.shape[1])
+        next_text = jax.lax.cummin(jnp.where(batch["feature_ids"] > 0, len(indices), indices), axis=1, reverse=True)
+        later_seen = jnp.maximum(next_text - indices - 1, 0)
+    seen = {kind: later_seen if arch.two_way_images else None for kind, arch in architecture.by_kind().items()}
+    return {
+        kind: CacheView(cache, 0, rows, places, positions, slot is not None, seen[kind])
+        for kind, cache in caches.items()
+    }
 
 
 class _Softmax(NamedTuple):
@@ -185,9 +198,10 @@ def attend_to_cache(
     state = _Softmax(grouped, peak, jnp.ones_like(peak), own_value)
     visible, start = jnp.minimum(position, window - 1), jnp.broadcast_to(place[:, :1], place.shape)
     if query.shape[1] > 1:
-        state = _add_keys(
-            state, Cache(new.keys[None], new.values[None]), 0, place - start - visible, place - start, cap
-        )
+        together, index = Cache(new.keys[None], new.values[None]), place - start
+        state = _add_keys(state, together, 0, index - visible, index, cap)
+        if cached.later_seen is not None:
+            state = _add_keys(state, together, 0, index + 1, index + 1 + cached.later_seen, cap)
     state = _add_keys(state, cache, layer, place - visible, start, cap)
 
     if cache.prompts is not None and (readers := cache.readers) is not None:

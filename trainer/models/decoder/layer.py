@@ -61,7 +61,7 @@ class Layer(nn.Module):
         layer_input: Hidden | None,
         reused: Cache | None,
     ) -> tuple[Hidden, LayerOutput]:
-        """`layer_input` is this layer's embedding of the tokens, and `reused` an earlier layer's keys and values."""
+        """`layer_input` has this layer's own vectors for the tokens, and `reused` an earlier one's keys and values."""
         arch = self.architecture
 
         normed = _entering(arch, "input_layernorm", x)
@@ -74,7 +74,7 @@ class Layer(nn.Module):
         x += _leaving(arch, "post_feedforward_layernorm", transformed)
 
         if layer_input is not None:
-            x += _gated_input(arch, x, layer_input)
+            x += layer_input if arch.adds_features else _gated_input(arch, x, layer_input)
         if arch.layer_scalar:
             x *= parameter(self, "layer_scalar", (1,), nn.initializers.ones).astype(x.dtype)
         return x, LayerOutput(router_logits, to_cache)

@@ -50,12 +50,14 @@ class DecoderOutput(struct.PyTreeNode):
     Attributes:
         scores: Each label's `log_prob`, `logsumexp`, `mean_logit` and `argmax`, all `[R, W]`.
         router_logits: `[layers, R, W, experts]`, if the model has experts.
-        lazy_logits: From a `Decoder`, what a loss needs to compute the logits a few positions at a time.
+        lazy_logits: What a loss needs to compute the logits a few positions at a time.
+        encoded_images: What a frozen image encoder gave, which the reference then needn't compute.
     """
 
     scores: TokenScores
     router_logits: jax.Array | None = None
     lazy_logits: LazyLogits | None = None
+    encoded_images: jax.Array | None = None
 
 
 class DecoderBase(Pretrained, kw_only=True):
@@ -69,6 +71,8 @@ class DecoderBase(Pretrained, kw_only=True):
             for the device.
         aux_loss_scale: With experts, the load-balancing loss has this weight times the config's `router_aux_loss_coef`.
     """
+
+    reads_images: ClassVar[bool] = False
 
     remat: MayChange[bool | None] = None
     unroll: MayChange[int] = 1
@@ -103,7 +107,7 @@ class DecoderBase(Pretrained, kw_only=True):
         if spec.vocab_size > (size := self.architecture.vocab_size) and not is_its_tokenizer:
             raise ConfigError(f"The tokenizer has {spec.vocab_size} tokens, but the model's vocab_size is {size}.")
         super().check_tokens(spec)
-        if (placeholders := self._placeholders()) and spec.pixels_per_token is not None:
+        if (placeholders := self._placeholders()) and spec.pixels_per_token is not None and not self.reads_images:
             raise ConfigError(
                 f"The pipeline reads images, but {type(self).__name__} reads only the text model of {self.pretrained}. "
                 "Use trainer.models.VisionLanguageModel."
@@ -151,13 +155,19 @@ class DecoderBase(Pretrained, kw_only=True):
         # A checkpoint may hold projections for layers that use another's keys and values.
         reusing = [n for name, kind in arch.by_kind().items() if kind.keys_from for n in arch.layer_numbers[name]]
         carried = (*names.carried, *(f"layers.{number}.self_attn.[kv]_*" for number in sorted(reusing)))
-        return dataclasses.replace(names, kinds=arch.layer_numbers, carried=carried)
+        fused = names.fused
+        if self.family.turns_experts and arch.mixture:
+            shapes = [(2 * arch.mixture.width, arch.width), (arch.width, arch.mixture.width)]
+            fused = [each.turned(shape) for each, shape in zip(fused, shapes, strict=True)]
+        return dataclasses.replace(names, kinds=arch.layer_numbers, carried=carried, fused=fused)
 
     def is_frozen(self, path: str) -> bool:
         return path.endswith(".layer_scalar") or super().is_frozen(path)  # In transformers it is a buffer.
 
     def _is_tied(self) -> bool:
         """The head of a multimodal model is outside its text model, so the outer config decides if it says anything."""
+        if self.config.model_type in MULTIMODAL and MULTIMODAL[self.config.model_type].ties_by_class:
+            return bool(self.config.tie_word_embeddings)
         return bool(self.source_config().get("tie_word_embeddings", self.config.get_text_config().tie_word_embeddings))
 
     def _placeholders(self) -> list[int]:
@@ -172,8 +182,9 @@ class DecoderBase(Pretrained, kw_only=True):
     def _unfilled(self, token: str) -> DataError:
         return DataError(
             f"The data holds {token}, which stands for an image, a video or a sound, but {type(self).__name__} "
-            f"reads only the text model of {self.pretrained}. Drop such rows with a filter in `transforms`. If the "
-            "token is typed in a message, set special_tokens_as_text=True."
+            f"reads only the {'text and images' if self.reads_images else 'text model'} of {self.pretrained}. Drop "
+            "such rows with a filter in `transforms`. If the token is typed in a message, set "
+            "special_tokens_as_text=True."
         )
 
 
@@ -220,6 +231,11 @@ class LanguageModel(DecoderBase, kw_only=True):
         ends = [*named, *tokenizer.turn_end_ids, tokenizer.eos_id] if tokenizer else named
         settings.setdefault("end_ids", sorted({end for end in ends if end is not None}))
         return Sampler(model=self, tokenizer=tokenizer, **settings)
+
+    def weight_names(self) -> WeightNames:
+        names = super().weight_names()
+        tied = {"lm_head.weight": names.name("model.embed_tokens.embedding", ())}
+        return dataclasses.replace(names, tied=tied if self._is_tied() else {}, peft_task="CAUSAL_LM")
 
     def output_table(self) -> jax.Array:
         """Returns the table `[vocabulary, D]` that turns hidden states into logits."""
@@ -324,11 +340,6 @@ class Decoder(LanguageModel, kw_only=True):
     def output_table(self) -> jax.Array:
         return (self.lm_head or self.model.embed_tokens).weight
 
-    def weight_names(self) -> WeightNames:
-        names = super().weight_names()
-        tied = {"lm_head.weight": names.name("model.embed_tokens.embedding", ())}
-        return dataclasses.replace(names, tied=tied if self._is_tied() else {}, peft_task="CAUSAL_LM")
-
     def export_config(self) -> dict[str, Any]:
         return self.source_config() | {"architectures": [self.family.language_model]}
 
@@ -372,10 +383,10 @@ def _check_size(size: Mapping[str, int]) -> None:
         raise ConfigError(f"model.top_k={size['top_k']} is more than model.num_experts={size['num_experts']}.")
 
 
-def as_decoder(model: object) -> Decoder:
-    if not isinstance(model, Decoder):
-        advice = " It can answer rows through `predict`." if isinstance(model, LanguageModel) else ""
+def as_language_model(model: object) -> LanguageModel:
+    if not isinstance(model, LanguageModel):
+        name = type(model).__name__
         raise ConfigError(
-            f"only a Decoder can be sampled from here, and the model is a {type(model).__name__}.{advice}"
+            f"only a Decoder or a VisionLanguageModel can be sampled from here, and the model is a {name}."
         )
     return model

@@ -11,7 +11,7 @@ from flax import struct
 from trainer.hf import hub
 from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.model import DecoderBase
-from trainer.models.decoder.stack import DecoderStack
+from trainer.models.decoder.stack import DecoderStack, StackOutput
 from trainer.models.layers.basic import Linear
 from trainer.tokens.batch import TokenBatch, completion_mask
 
@@ -42,12 +42,15 @@ class RewardModel(DecoderBase, kw_only=True):
     @nn.compact
     def __call__(self, batch: TokenBatch, train: bool = False) -> RewardOutput:
         """Scores the pairs of a packed batch. Dropout is always off."""
-        output = DecoderStack(self.architecture, self.remat, self.unroll, self.attention, name="model")(batch)
+        output = self._body(batch)
         values = Linear(1, use_bias=False, name="score")(output.hidden.astype(jnp.float32))[..., 0]
         member = completion_mask(batch, with_prompt=True)  # An empty completion ends where the prompt does.
         places = jnp.arange(values.shape[1])
         is_last = places == jnp.where(member, places, -1).max(-1, keepdims=True)
         return RewardOutput(jnp.where(is_last, values[:, None, None], 0).sum(-1), output.router_logits)
+
+    def _body(self, batch: TokenBatch) -> StackOutput:
+        return DecoderStack(self.architecture, self.remat, self.unroll, self.attention, name="model")(batch)
 
     def weight_names(self) -> WeightNames:
         names = super().weight_names()

@@ -6,7 +6,7 @@ Shapes: L layers, R rows of W tokens, and D features.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import flax.core
@@ -49,7 +49,7 @@ SHARDING_RULES = (
     ("*.embed_tokens*.embedding", TABLE_SPEC),
     ("lm_head.embedding", TABLE_SPEC),
 )
-_MASK_COLUMNS = ("segment_ids", "branch_ids", "positions", "reach")
+_MASK_COLUMNS = ("segment_ids", "branch_ids", "positions", "reach", "feature_ids", "rotary_offsets")
 
 
 class StackOutput(NamedTuple):
@@ -97,12 +97,15 @@ class DecoderStack(nn.Module):
         embeddings: jax.Array | None = None,
         cache: Caches | None = None,
         slot: jax.Array | int | None = 0,
+        additions: Sequence[jax.Array] = (),
     ) -> StackOutput:
         """Reads the batch's `segment_ids`, `branch_ids`, `positions` and any `reach`, and `input_ids` or `embeddings`.
 
         With a cache, each row of the batch goes on from that row of the cache, and is stored there from `slot` on,
         which is a number or one for each row. If `slot` is None, the batch holds packed prompts and the cache is not
         read. The tokens with segment id `i` are then stored in row `i - 1` of the cache.
+
+        `additions`, each `[R, W, D]`, are added to the outputs of the layers whose kind `adds_features`.
         """
         arch = self.architecture
         x = self.embed(batch["input_ids"]) if embeddings is None else embeddings
@@ -113,13 +116,15 @@ class DecoderStack(nn.Module):
                 x.dtype
             )
         layer_inputs = _layer_inputs(arch, batch["input_ids"], x) if arch.layer_input_width else None
+        if additions:
+            layer_inputs = jnp.stack(additions)
 
         if self.is_initializing():
             create = _create_layers if _has_one_kind(arch) else _KindsOfLayers(name="layers")
             x, outputs = create(arch, x, CausalMask.create(batch))
             return StackOutput(arch.norm("norm")(x), _router_logits(arch, outputs), None)
 
-        cached = {} if cache is None else views_of(cache, batch, slot)
+        cached = {} if cache is None else views_of(arch, cache, batch, slot)
         x, outputs = self._run_layers(x, layer_inputs, batch, cached)
         if cache is not None:
             cache = {kind: view.written(outputs[kind].to_cache) for kind, view in cached.items()}
@@ -155,8 +160,7 @@ class DecoderStack(nn.Module):
         by_layer = PartitionSpec(None, *by_token)
         in_specs = (by_token, by_layer, by_token, by_token, jax.tree.map(lambda weight: weight.spec, shards))
         run = placement.per_device(loop.run, axes, in_specs, (by_token, by_layer))
-        names = _MASK_COLUMNS if self.architecture.two_way_id is None else (*_MASK_COLUMNS, "input_ids")
-        columns = {name: jnp.asarray(column) for name, column in batch.items() if name in names}
+        columns = {name: jnp.asarray(column) for name, column in batch.items() if name in _MASK_COLUMNS}
         places = jnp.indices(x.shape[:2])[1]
         x, results = run(x, layer_inputs, columns, places, jax.tree.map(Shards.spread, shards, weights))
         if sown := {kind: result.intermediates for kind, result in results.items() if result.intermediates}:
@@ -259,40 +263,44 @@ class _LayerLoop:
         spread_weights: Mapping[str, Params],
     ) -> tuple[Hidden, Mapping[str, _Result]]:
         """Takes this device's stretch of the rows, whose tokens lie at `places`."""
-        architecture = self.architecture
+        architecture, by_kind = self.architecture, self.architecture.by_kind()
         batch = jax.tree.map(lambda column: placement.whole_rows(column, self.sequence_axes), own)
-        keys = Tokens.of(batch)
-        if architecture.two_way_id is not None:
-            keys = keys.joined(batch["input_ids"] == architecture.two_way_id)
-        queries = Tokens(*(jnp.take_along_axis(column, places, 1) for column in keys)) if self.sequence_axes else keys
-        mask = CausalMask.between(queries, keys).replace(looks_ahead=architecture.two_way_id is not None)
+        masks = {joins: self._mask(batch, places, joins) for joins in {a.two_way_images for a in by_kind.values()}}
         lengths = longest_sequences(own, batch) if architecture.length_switches else None
         weights = jax.tree.map(Shards.own, self.shards, spread_weights)
 
-        kept = costs.kept(architecture, self.remat, places.size, x.dtype, keys.place.shape[1])
+        kept = costs.kept(architecture, self.remat, places.size, x.dtype, batch["positions"].shape[1])
         policy = jax.checkpoint_policies.save_only_these_names(*kept)
         unroll = min(self.unroll, architecture.depth)
         # A loop prevents CSE by itself, so the barrier is needed only if some layers may lie outside one.
         prevent_cse = not _has_one_kind(architecture) or 2 * unroll > architecture.depth > 1
-        # The layers' inputs need gradients too, so they go with the weights, as one more that is not split.
-        unsplit = None if layer_inputs is None else Shards.of(PartitionSpec(), layer_inputs.ndim, ())
 
-        kinds, views = {}, {}
-        for kind, arch in architecture.by_kind().items():
+        kinds, views, learned = {}, {}, {}
+        for kind, arch in by_kind.items():
+            # The layers' inputs need gradients too, so they go with the weights, as one more that is not split.
+            own_inputs, unsplit = None, None
+            if layer_inputs is not None and (arch.layer_input_width or arch.adds_features):
+                own_inputs = layer_inputs[np.array(architecture.layer_numbers[kind])]
+                unsplit = Shards.of(PartitionSpec(), layer_inputs.ndim, ())
+            learned[kind] = _Learned(weights[kind], own_inputs)
             layer = Layer(arch, attention_kernel(arch, self.attention, x.dtype), self.sequence_axes, parent=None)
             step = functools.partial(self._step, kind, layer, weights[kind])
-            view_numbers, views[kind] = _views(arch, layer.kernel, mask, lengths, self.most_open)
+            mask, offsets = masks[arch.two_way_images], own.get("rotary_offsets")
+            view_numbers, views[kind] = _views(arch, layer.kernel, mask, lengths, offsets, self.most_open)
             kinds[kind] = LayerKind(
                 layer=jax.checkpoint(step, policy=policy, prevent_cse=prevent_cse),
                 shards=_Learned._make((self.shards[kind], unsplit)),
                 per_layer=_Numbers._make((np.arange(arch.depth, dtype=np.int32), view_numbers)),
             )
-        learned = {
-            kind: _Learned(weights[kind], None if layer_inputs is None else layer_inputs[np.array(numbers)])
-            for kind, numbers in architecture.layer_numbers.items()
-        }
         carry, results = scan_layers(kinds, architecture.order, _Carry.first(architecture, x), learned, views, unroll)
         return carry.hidden, results
+
+    def _mask(self, batch: TokenBatch, places: jax.Array, joins_images: bool) -> CausalMask:
+        keys, looks_ahead = Tokens.of(batch), joins_images and "feature_ids" in batch
+        if looks_ahead:
+            keys = keys.joined(batch["feature_ids"] > 0)
+        queries = Tokens(*(jnp.take_along_axis(column, places, 1) for column in keys)) if self.sequence_axes else keys
+        return CausalMask.between(queries, keys).replace(looks_ahead=looks_ahead)
 
     def _step(
         self,
@@ -328,13 +336,18 @@ class _LayerLoop:
 
 
 def _views(
-    arch: Architecture, kernel: str, mask: CausalMask, lengths: jax.Array | None, most_open: int
+    arch: Architecture,
+    kernel: str,
+    mask: CausalMask,
+    lengths: jax.Array | None,
+    offsets: jax.Array | None,
+    most_open: int,
 ) -> tuple[np.ndarray, View | Lineage]:
     """The index of each layer's view, and the distinct views, stacked."""
     settings = list(itertools.zip_longest(arch.windows, arch.ropes))
     distinct = list(dict.fromkeys(settings))
     views = [
-        Lineage.of(mask, arch.mixer, most_open) if arch.mixer else _view(kernel, mask, window, rope, lengths)
+        Lineage.of(mask, arch.mixer, most_open) if arch.mixer else _view(kernel, mask, window, rope, lengths, offsets)
         for window, rope in distinct
     ]
     numbers = np.array([distinct.index(setting) for setting in settings], np.int32)
@@ -342,10 +355,16 @@ def _views(
 
 
 def _view(
-    kernel: str, mask: CausalMask, window: int, rope: Rope | None = None, lengths: jax.Array | None = None
+    kernel: str,
+    mask: CausalMask,
+    window: int,
+    rope: Rope | None = None,
+    lengths: jax.Array | None = None,
+    offsets: jax.Array | None = None,
 ) -> View:
     positions = mask.queries.position
-    rope_table = rope.table(positions, 0 if lengths is None else lengths) if rope else None
+    rotary = positions[..., None] + offsets if rope and rope.axes and offsets is not None else positions
+    rope_table = rope.table(rotary, 0 if lengths is None else lengths) if rope else None
     return View(choice.attention_module(kernel).prepare(mask, window), rope_table, jnp.asarray(window), positions)
 
 

@@ -25,12 +25,12 @@ class Rope:
     switch: int | None = None
     """If set, all positions of a sequence that is longer than this use the `long_frequencies` instead."""
     long_frequencies: tuple[float, ...] = ()
+    axes: tuple[int, ...] = ()
+    """If a position has several axes, such as an image's row and column, the one that each frequency turns with."""
 
     @classmethod
     def from_settings(cls, settings: Settings, head_size: int, *, partial: bool = False) -> Self:
         """Reads the `rope_parameters` of a transformers config.
-
-        `mrope_section` gives the frequencies to three axes of position. For text these are equal, so it has no effect.
 
         Args:
             settings: The parameters of one kind of layer.
@@ -59,12 +59,16 @@ class Rope:
         return type(self)((0.0,) * len(self.frequencies))
 
     def table(self, positions: jax.Array, lengths: jax.Array | int = 0) -> jax.Array:
-        """Returns the cosines and sines [2, R, W, 1, pairs] for positions [R, W], in sequences of these lengths."""
+        """Returns the cosines and sines [2, R, W, 1, pairs] for positions [R, W], in sequences of these lengths.
+
+        With `axes`, the positions may be [R, W, axes].
+        """
         frequencies: np.ndarray | jax.Array = np.asarray(self.frequencies, np.float32)
         if self.switch:
             is_long = jnp.asarray(lengths)[..., None, None] > self.switch
             frequencies = jnp.where(is_long, np.asarray(self.long_frequencies, np.float32), frequencies)
-        angles = positions[..., None, None] * frequencies
+        by_pair = positions[..., None] if positions.ndim == 2 else positions[..., np.array(self.axes)]
+        angles = by_pair[:, :, None] * frequencies
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.magnitude
 
 

@@ -19,7 +19,7 @@ _TEXT_STEPS_SHOWN = 3
 _ROLLOUTS_SHOWN = 3
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{{ runs | map(attribute="name") | join(", ") }}</title>
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 1200px; margin: 0 auto;
@@ -30,9 +30,13 @@ svg text { font-size: 11px; fill: #555 } .grid { stroke: #e4e4e4 } polyline { fi
 .scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: 4px 20px 4px 0; border-bottom: 1px solid #e4e4e4 }
 td, pre { white-space: pre-wrap; overflow-wrap: anywhere } pre { background: #f5f5f5; padding: 8px; margin: 6px 0 }
+.sample { display: flex; flex-wrap: wrap; align-items: flex-start } .sample pre { flex: 1 1 240px }
+img { margin: 6px 8px 6px 0; border: 1px solid #e4e4e4; vertical-align: top }
 </style>
 {% macro label(number) %}<svg width="22" height="10"><path d="M0 5H22" stroke-width="3" {{ stroke(number) | safe }}/>
 </svg> {{ runs[number].name }}{% endmacro %}
+{% macro pictures(urls) %}{% for url in urls if url.startswith("data:image/") %}<img alt="an image" src="{{ url }}">
+{%- endfor %}{% endmacro %}
 {% macro compare(rows) %}<div class="scroll"><table><tr><th>{% for _ in runs %}<th>{{ label(loop.index0) }}{% endfor %}
 {% for name, cells in rows.items() %}<tr><th>{{ name }}{% for cell in cells %}<td>{{ cell }}</td>{% endfor %}
 {% endfor %}</table></div>{% endmacro %}
@@ -48,11 +52,13 @@ td, pre { white-space: pre-wrap; overflow-wrap: anywhere } pre { background: #f5
 {{ compare(data) }}
 {% for run in runs if run.texts %}<h2>Samples from {{ run.name }}</h2>
 {% for row in run.texts %}<h3>{{ row.split }}/{{ row.name }} at step {{ row.step }}</h3>
-{% for text in row.texts %}<pre>{{ text }}</pre>{% endfor %}{% endfor %}{% endfor %}
+{% for text in row.texts %}<div class="sample">{{ pictures(row.images[loop.index0] if row.images else []) }}
+<pre>{{ text }}</pre></div>{% endfor %}{% endfor %}{% endfor %}
 {% for run in runs if run.rollouts %}<h2>Rollouts of {{ run.name }}</h2>
 {% for title, rows in run.rollouts.items() %}<h3>{{ title }}</h3>
 <div class="scroll"><table><tr><th>step<th>reward<th>prompt<th>completion
-{% for row in rows %}<tr><th>{{ row.step }}<th>{{ "%.4g" % row.reward }}<td>{{ row.prompt }}<td>{{ row.completion }}
+{% for row in rows %}<tr><th>{{ row.step }}<th>{{ "%.4g" % row.reward }}<td>
+{{- pictures(row.images or []) }}{{ row.prompt }}<td>{{ row.completion }}
 {% endfor %}</table></div>{% endfor %}{% endfor %}
 </html>
 """

@@ -31,6 +31,8 @@ class Family:
     """Settings that would change the result if they were on."""
     may_vary: tuple[str, ...] = ()
     """The settings that `read` takes from `per_layer_config`."""
+    turns_experts: bool = False
+    """Whether a checkpoint may hold its fused experts transposed, as the published ones do."""
 
     def architecture(self, config: HfConfig) -> Architecture:
         """Reads a config, and refuses by its name any setting that changes the arithmetic and isn't implemented."""
@@ -79,7 +81,7 @@ def llama_like(
         "ropes": tuple(ropes[name] for name in layer_types),
         "activation": getattr(config, "hidden_act", None),
         "epsilon": getattr(config, "rms_norm_eps", None),
-        "tied_embeddings": config.tie_word_embeddings,
+        "tied_embeddings": getattr(config, "tie_word_embeddings", False),
         "padding_id": config.pad_token_id,
         "query_scale": head_size**-0.5,
     }

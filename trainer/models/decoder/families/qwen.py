@@ -9,13 +9,17 @@ from trainer.models.decoder.families.base import LLAMA_NAMES, Family, biases, hy
 from trainer.models.pretrained import HfConfig
 
 
-def _qwen3_moe(config: HfConfig) -> Architecture:
+def _qwen2(config: HfConfig) -> Architecture:
+    return llama_like(config, windowed=True, qkv_bias=True)
+
+
+def _qwen3_moe(config: HfConfig, *, of_images: bool = False) -> Architecture:
     experts = Mixture(
         count=config.num_experts,
         top_k=config.num_experts_per_tok,
         width=config.moe_intermediate_size,
         balancing=config.router_aux_loss_coef,
-        shares_sum_to_one=config.norm_topk_prob,
+        shares_sum_to_one=of_images or config.norm_topk_prob,
     )
 
     def kind(layer: int) -> Kind:
@@ -24,6 +28,30 @@ def _qwen3_moe(config: HfConfig) -> Architecture:
 
     kinds = tuple(map(kind, range(config.num_hidden_layers)))
     return llama_like(config, windowed=True, norm_heads=True, kinds=kinds, **biases(config))
+
+
+def _with_axes(arch: Architecture, config: HfConfig, usual: tuple[int, int, int], *, in_turns: bool) -> Architecture:
+    """Gives each rotary frequency to the time, the row or the column of a token. For text, those are all equal."""
+    sections, pairs = config.rope_parameters.get("mrope_section", usual), len(arch.ropes[0].frequencies)
+    if in_turns:
+        axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs)]
+    else:
+        axes = [number % 3 for number, size in enumerate(sections) for _ in range(size)]
+    if len(axes) != pairs:
+        raise ModelError(f"mrope_section={sections} must add up to the {pairs} pairs of features that a head rotates.")
+    return dataclasses.replace(arch, ropes=tuple(dataclasses.replace(rope, axes=tuple(axes)) for rope in arch.ropes))
+
+
+def _qwen2_5_vl(config: HfConfig) -> Architecture:
+    return _with_axes(_qwen2(config), config, (16, 24, 24), in_turns=False)
+
+
+def _qwen3_vl(config: HfConfig) -> Architecture:
+    return _with_axes(llama_like(config, norm_heads=True, **biases(config)), config, (24, 20, 20), in_turns=True)
+
+
+def _qwen3_vl_moe(config: HfConfig) -> Architecture:
+    return _with_axes(_qwen3_moe(config, of_images=True), config, (24, 20, 20), in_turns=True)
 
 
 def _hybrid(config: HfConfig, *, fused: bool = False, **differences: Any) -> Architecture:
@@ -39,7 +67,7 @@ def _hybrid(config: HfConfig, *, fused: bool = False, **differences: Any) -> Arc
         taps=config.linear_conv_kernel_dim,
         fused=fused,
     )
-    return llama_like(
+    architecture = llama_like(
         config,
         partial_rope=True,
         kinds=hybrid_kinds(config, "linear_attention", delta_net),
@@ -49,6 +77,7 @@ def _hybrid(config: HfConfig, *, fused: bool = False, **differences: Any) -> Arc
         **biases(config),
         **differences,
     )
+    return _with_axes(architecture, config, (11, 11, 10), in_turns=True)
 
 
 def _with_experts(config: HfConfig, *, shares_sum_to_one: bool = True, fused: bool = False) -> Architecture:
@@ -85,7 +114,7 @@ FAMILIES = {
     "qwen2": Family(
         "Qwen2ForCausalLM",
         "Qwen2ForSequenceClassification",
-        lambda config: llama_like(config, windowed=True, qkv_bias=True),
+        _qwen2,
         unimplemented=("dual_chunk_attention_config",),
     ),
     "qwen3": Family(
@@ -109,4 +138,11 @@ FAMILIES = {
         names=with_experts(_HYBRID_NAMES),
         unimplemented=("mlp_only_layers",),
     ),
+}
+
+# transformers has no class for these text models alone.
+TEXT_OF_MULTIMODAL = {
+    "qwen2_5_vl_text": Family("", None, _qwen2_5_vl),
+    "qwen3_vl_text": Family("", None, _qwen3_vl),
+    "qwen3_vl_moe_text": Family("", None, _qwen3_vl_moe, names=with_experts(LLAMA_NAMES), turns_experts=True),
 }
