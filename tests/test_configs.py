@@ -21,8 +21,8 @@ CASES = {
     "classify": (tiny_bert, ["model.dropout=0.1", "model.lora_rank=2", *LEARN_BY_HEART], "accuracy"),
     "tag": (tiny_bert, [], "entities/f1"),
     "qa": (tiny_bert, ["train_ds.max_length=64"], "answers/exact_match"),
-    "vlm_sft": (tiny_vlm, ["model.lora_rank=2"], "accuracy"),
-    "vlm_dpo": (tiny_vlm, [], "rewards/accuracy"),
+    "vlm_sft": (tiny_vlm, ["model.lora_rank=2", "train_ds.split_images=False"], "accuracy"),
+    "vlm_dpo": (tiny_vlm, ["train_ds.split_images=False"], "rewards/accuracy"),
 }
 
 

@@ -1,8 +1,10 @@
 """Tiny random checkpoints of the families whose images have any number of tokens."""
 
+import contextlib
 import copy
 import json
 import pathlib
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,6 +14,7 @@ from tests.families import CASES
 from tests.tiny import tiny_tokenizer
 from trainer.core import trees
 from trainer.models import VisionLanguageModel
+from trainer.models.vlm import patches
 from trainer.tokens.layout import sequence_layout
 
 _TEMPLATE = (
@@ -114,3 +117,19 @@ def tiny_vision(name, folder, seed=0):
             tensors[tensor] = np.asarray(random.normal(mean, 0.15, leaf.shape[len(index) :]), np.float32)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return str(folder)
+
+
+@contextlib.contextmanager
+def encoded_tokens():
+    """Counts the tokens of images that the programs which are traced inside encode."""
+    counts, encode = [], patches._encode_each
+
+    def counting(function, params, images):
+        # As part of the result, the count is dropped from a program together with an encoder that nothing reads.
+        zero = jax.pure_callback(
+            lambda n: counts.append(int(n)) or np.float32(0), np.float32(0), (images.buffers > 0).sum()
+        )
+        return encode(function, params, images) + zero
+
+    with mock.patch.object(patches, "_encode_each", counting):
+        yield counts

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.parity.test_vision_families import their_squares
 from tests.tiny_vlm import tiny_vlm
 from tests.toy import logged, train_config, write_rows
 from trainer import config
@@ -43,9 +44,9 @@ def overrides(source, images, folder):
 
 def assert_same_outputs(run, params, model, inputs):
     batch = next(each_microbatch(next(iter(run.train_ds))))
-    length, pixels = inputs["input_ids"].shape[1], inputs["pixel_values"][0].permute(0, 2, 3, 1)
+    length, pixels = inputs["input_ids"].shape[1], run.model.normalize(batch["pixels"][0])
     np.testing.assert_array_equal(batch["input_ids"][0, :length], inputs["input_ids"][0])
-    np.testing.assert_allclose(run.model.vision_architecture.normalize(batch["tiles"][0]), pixels, atol=1e-6)
+    np.testing.assert_allclose(pixels, their_squares(inputs, pixels.shape[1]), atol=1e-6)
     with torch.no_grad():
         expected = model(**inputs).logits[0].numpy()
     ours = jax.jit(lambda params: run.model.apply({"params": params}, batch, method="logits"))(params)

@@ -1,11 +1,9 @@
 """Sampling, judging and reinforcement learning with images, in prompts and in replies."""
 
-import contextlib
 import dataclasses
 import json
 from unittest import mock
 
-import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,16 +11,16 @@ from PIL import Image
 import trainer
 from tests.agents import EVERY_TURN_CALLS
 from tests.decoding import load
+from tests.on_devices import train_on_devices
 from tests.rl_runs import make_run, rollouts
 from tests.tiny_gemma3 import tiny_gemma3
-from tests.tiny_vision import tiny_vision
+from tests.tiny_vision import encoded_tokens, tiny_vision
 from tests.tiny_vlm import file_of, noise, tiny_vlm
 from tests.toy import assert_same, column, make_trainer, train_config, write_rows
 from trainer.cli import report, sample
 from trainer.data import Record, Tally, VisionSFT
 from trainer.errors import ConfigError, TrainingError
 from trainer.models import VisionLanguageModel, VisionRewardModel
-from trainer.models.vlm import model as vlm_model
 from trainer.sampling import images
 from trainer.system import console
 
@@ -51,7 +49,7 @@ def echo(text: str):
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    return tiny_vision("qwen3_vl", tmp_path_factory.mktemp("qwen"))
+    return tiny_vision("qwen2_5_vl", tmp_path_factory.mktemp("qwen"))
 
 
 def run_on(source, workdir, loss=None, model=None, steps=2, **data):
@@ -70,21 +68,6 @@ def agent_fields(tool=echo):
     return {"tools": [tool], "response_template": EVERY_TURN_CALLS, "max_turns": 3, "max_turn_tokens": 4}
 
 
-@contextlib.contextmanager
-def encoded_tokens():
-    """Counts the tokens of images that any compiled program encodes."""
-    counts, encode = [], vlm_model.encode_buffers
-
-    def counting(function, params, buffers):
-        jax.debug.callback(lambda count: counts.append(int(count)), (buffers.buffers > 0).sum())
-        return encode(function, params, buffers)
-
-    jax.clear_caches()
-    with mock.patch.object(vlm_model, "encode_buffers", counting):
-        yield counts
-    jax.clear_caches()
-
-
 @pytest.mark.end_to_end
 def test_a_round_encodes_each_image_once_for_the_sampler_the_reference_and_the_step(qwen, tmp_path):
     run = run_on(qwen, tmp_path, trainer.losses.GRPO(beta=0.1), steps=1)
@@ -100,8 +83,8 @@ def test_a_round_encodes_each_image_once_for_the_sampler_the_reference_and_the_s
 @pytest.mark.parametrize(
     ("family", "freeze_vision"),
     [
-        ("qwen3_vl", False),
         ("gemma4_experts", True),
+        pytest.param("qwen3_vl", False, marks=pytest.mark.slow),
         *(pytest.param(name, True, marks=pytest.mark.slow) for name in ("qwen3_vl", "qwen3_5", "qwen2_5_vl", "gemma4")),
     ],
 )
@@ -121,7 +104,7 @@ def test_turns_after_a_tools_images_are_trained_as_they_were_sampled(family, fre
     assert isinstance(seen[-1][0][0], Image.Image)
 
 
-@pytest.mark.end_to_end
+@pytest.mark.slow
 def test_a_run_resumes_in_the_middle_of_a_round_with_images(qwen, tmp_path):
     class Stop(trainer.Callback):
         def on_step(self, step, state, aux):
@@ -247,3 +230,15 @@ def test_a_trained_model_is_judged_sampled_and_reported_with_its_pictures(qwen, 
 
     report.run(["run", "--output=report.html"])
     assert (tmp_path / "report.html").read_text().count('<img alt="an image" src="data:image/jpeg;base64,') == 4
+
+
+@pytest.mark.slow
+def test_a_round_with_images_is_the_same_on_a_mesh(qwen, tmp_path):
+    fields = [f"model.pretrained={qwen}", "num_train_steps=2", "train_ds.batch_size=3", "train_ds.num_generations=2"]
+    fields += ["train_ds.max_pixels=600", "train_ds.max_new_tokens=4", "eval_ds=None", "evals={}"]
+    fields += ["train_ds.rewards={'odd': tests.rl.test_images.odd}", "schedules.learning_rate=1e-3"]
+    train_config("vlm_grpo", tmp_path / "one", *fields)
+    train_on_devices(8, "vlm_grpo", tmp_path / "eight", *fields, "sharding.fsdp=2", "sharding.tp=2")
+    one, eight = ([line["completion_ids"] for line in rollouts(tmp_path / name)] for name in ("one", "eight"))
+    assert one == eight
+    np.testing.assert_allclose(*(column(tmp_path / name, "metrics/grad_norm") for name in ("one", "eight")), rtol=1e-4)

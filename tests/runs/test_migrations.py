@@ -124,7 +124,10 @@ def test_a_run_on_smolvlm_keeps_its_smaller_images(settings, kept):
     model = {"$call": "trainer.models.VisionLanguageModel", "pretrained": "vlm"}
     record = stored("qlora", model=model, train_ds={"$call": "trainer.data.VisionSFT", "batch_size": 1})
     record["model"]["settings in config.json"] = json.dumps(settings)
-    assert upgraded(record)["config"]["train_ds"].get("tile_size") == kept
+    data = upgraded(record)["config"]["train_ds"]
+    assert (data.get("tile_size"), data["split_images"], data["max_length"]) == (kept, False, 1024)
+    resumed = with_kept_defaults(config.load("vlm_sft"), upgraded(record)["kept_defaults"]).train_ds
+    assert (resumed.max_pixels, resumed.split_images, resumed.max_length) == (None, False, 1024)
 
 
 def test_questions_are_known_after_a_move_and_by_the_hash_that_named_their_file(tmp_path, monkeypatch):

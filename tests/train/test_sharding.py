@@ -9,6 +9,8 @@ from tests.tiny import tiny_llama
 from tests.tiny_bert import tiny_bert
 from tests.tiny_encoders import tiny_encoder
 from tests.tiny_gemma3 import tiny_gemma3
+from tests.tiny_vision import CONFIGS as VISION_CONFIGS
+from tests.tiny_vision import tiny_vision
 from tests.tiny_vlm import tiny_vlm
 from tests.toy import ROOT, as_flags, assert_close, logged, run, tiny_dpo, train_config
 from trainer import __main__ as commands
@@ -65,6 +67,21 @@ def test_other_tasks_on_three_axes_with_a_batch_that_does_not_divide(name, make,
     fields = [*fields, f"model.pretrained={make and make(tmp_path / 'model')}", "train_ds.batch_size=3"]
     fields += ["num_train_steps=2", "log_metrics_every=1", "eval_ds.max_examples=2", "train_ds.microbatch_tokens=32"]
     assert_same_as_on_one_device(name, fields, [ALL_AXES], 8, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        ("qwen3_vl", []),
+        *(pytest.param(family, [], marks=pytest.mark.slow) for family in VISION_CONFIGS if family != "qwen3_vl"),
+        pytest.param("qwen3_5", ["model.lora_rank=2", "model.quantize=nf4"], marks=pytest.mark.slow),
+    ],
+)
+def test_a_trained_image_encoder_on_four_axes(family, lora, tmp_path):
+    fields = [f"model.pretrained={tiny_vision(family, tmp_path / 'model')}", "model.freeze_vision=False", *lora]
+    fields += ["train_ds.batch_size=3", "num_train_steps=2", "eval_ds=None", "train_ds.microbatch_tokens=32"]
+    fields += ["train_ds.max_pixels=None", "train_ds.truncation_mode=drop", "train_ds.max_length=120"]
+    assert_same_as_on_one_device("vlm_sft", fields, [[*ALL_AXES, "sharding.min_size_to_shard=64"]], 16, tmp_path)
 
 
 @pytest.mark.slow

@@ -130,21 +130,22 @@ def class_names_of(rows: object) -> Mapping[str, Sequence[str]]:
     return class_names(features.to_dict()) if type(features).__name__ == "Features" else {}
 
 
-def if_sample(path: object, value: T) -> T | None:
+def if_sample(path: object, value: T, otherwise: T | None = None) -> T | None:
     """Lets a config give a field a value that suits only its built-in sample.
 
     Args:
         path: The pipeline's `path`.
         value: The value for a sample.
+        otherwise: The value for any other data.
 
     Returns:
-        `value` if `path` is one of the built-in samples, and otherwise `None`.
+        One of the two.
 
     Example:
         >>> trainer.data.if_sample(trainer.data.sample_path("reviews.csv"), 64), trainer.data.if_sample("mine.csv", 64)
         (64, None)
     """
-    return value if isinstance(path, str) and path == sample_path(os.path.basename(path)) else None
+    return value if isinstance(path, str) and path == sample_path(os.path.basename(path)) else otherwise
 
 
 def sample_path(name: str) -> str:

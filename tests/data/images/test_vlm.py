@@ -46,12 +46,16 @@ def test_tiles_have_the_checkpoints_own_size(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "large")
     settings = json.loads((copy / "preprocessor_config.json").read_text())
     (copy / "preprocessor_config.json").write_text(json.dumps(settings | {"max_image_size": {"longest_edge": 512}}))
-    assert VisionSFT(processor=str(copy), batch_size=1).images.tiling.tile_size == 512
+    assert VisionSFT(processor=str(copy), batch_size=1).images.processor.tile_size == 512
 
 
 def test_a_pairs_image_is_in_the_batch_once(folder):
-    (batch,) = each_microbatch(next(iter(make(folder, VisionPreference, mixed_rows()[:1], batch_size=1).train_ds)))
-    assert batch["tiles"].shape[:2] == (1, 1) and np.count_nonzero(batch["feature_ids"]) == TOKENS_PER_TILE
+    (batch,) = each_microbatch(
+        next(iter(make(folder, VisionPreference, mixed_rows()[:1], batch_size=1, split_images=False).train_ds))
+    )
+    assert (
+        batch["pixels"].shape[:2] == (1, TOKENS_PER_TILE) and np.count_nonzero(batch["feature_ids"]) == TOKENS_PER_TILE
+    )
 
 
 def test_16_image_tokens_with_a_limit_of_12_are_dropped_and_counted(folder):
@@ -85,6 +89,7 @@ def test_gemma3s_own_marker_and_ours_give_the_same_tokens(gemma3, use_chat_templ
     ("fields", "error", "message"),
     [
         ({"split_images": True}, ConfigError, "split_images would need pan and scan"),
+        ({"max_pixels": 900}, ConfigError, "takes only images of 1,024 pixels"),
         ({"tile_size": 16}, ConfigError, "tile_size is 16, but .* takes only images of 32 pixels"),
         ({"rows": [{"prompt": "<image_soft_token>", "completion": "it"}]}, DataError, "may stand only for one of"),
         ({"rows": [{"prompt": "<start_of_image>", "completion": "it"}]}, DataError, "the prompt marks 1 image"),
@@ -104,8 +109,8 @@ def test_what_gemma3_cannot_show_is_refused(gemma3, fields, error, message):
         ("config.json", {"mm_tokens_per_image": 9}, "sets mm_tokens_per_image=9"),
         (
             "config.json",
-            {"model_type": "qwen3_5"},
-            "'qwen3_5', and images are implemented only for gemma3 and idefics3",
+            {"model_type": "mistral3"},
+            "'mistral3', and images are implemented only for gemma3, gemma4",
         ),
     ],
 )

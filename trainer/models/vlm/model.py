@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from trainer.core import trees
@@ -22,19 +21,13 @@ from trainer.models.decoder.stack import DecoderStack, StackOutput
 from trainer.models.layers.basic import Embed, ShardingRule, linear_rules
 from trainer.models.vlm.families import VISION_FAMILIES, VisionFamily
 from trainer.models.vlm.gemma4 import BUFFERS
-from trainer.models.vlm.patches import Grid, Images, Leaves, encode_buffers, normalized
+from trainer.models.vlm.patches import Grid, Images, Leaves, encode_buffers, normalized, take_in_rows
 from trainer.sampling.prompt import TokenPrompt
 from trainer.tokens.batch import TokenBatch
 from trainer.tokens.spec import TokenSpec
 
 _ENCODER = "vision_model"
-_SHARDING_RULES = (
-    *linear_rules(
-        split_outputs=["fc1", "[qkv]_proj.linear", "gate_proj.linear", "up_proj.linear"],
-        split_inputs=["fc2", "attn.proj", "o_proj.linear", "down_proj.linear"],
-    ),
-    ("*.qkv.weight", PartitionSpec(None, "fsdp")),  # Its outputs are not ordered by head.
-)
+_SHARDING_RULES = linear_rules(split_outputs=["fc1"], split_inputs=["fc2"])
 
 
 class DecoderWithImages(DecoderBase, kw_only=True):
@@ -88,15 +81,14 @@ class DecoderWithImages(DecoderBase, kw_only=True):
             return self.text_model(batch, words, cache, slot), None
 
         encoded = batch["encoded_images"] if "encoded_images" in batch else self.encode_images(batch, words.dtype)
-        feature_ids = jnp.asarray(batch["feature_ids"])[..., None]
-        inputs, *additions = (
-            jnp.where(feature_ids > 0, jnp.take_along_axis(features, jnp.maximum(feature_ids - 1, 0), axis=1), 0)
-            for features in self.connector(encoded.astype(words.dtype))
-        )
+        feature_ids = jnp.asarray(batch["feature_ids"])
+        inputs, *additions = (take_in_rows(each, feature_ids) for each in self.connector(encoded.astype(words.dtype)))
         if self.architecture.layer_input_width:  # The embeddings of Gemma 4's layers have no vector for an image.
-            ids = jnp.where(feature_ids[..., 0] > 0, self.config.text_config.pad_token_id, batch["input_ids"])
+            ids = jnp.where(feature_ids > 0, self.config.text_config.pad_token_id, batch["input_ids"])
             batch = {**batch, "input_ids": ids}
-        return self.text_model(batch, jnp.where(feature_ids > 0, inputs, words), cache, slot, additions), encoded
+        return self.text_model(
+            batch, jnp.where(feature_ids[..., None] > 0, inputs, words), cache, slot, additions
+        ), encoded
 
     def _one_token(self) -> tuple[jax.Array, Grid]:
         """The encoder's input for the smallest image."""

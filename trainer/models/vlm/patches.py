@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec
 from trainer.models.kernels import Heads, choice
 from trainer.models.pretrained import HfConfig
 from trainer.system import devices, placement
-from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens
+from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens, pad_rows
 
 Leaves = dict[str, jax.Array]
 Encode = Callable[[Leaves, jax.Array, jax.Array], jax.Array]
@@ -72,17 +72,25 @@ def mask_of_spans(starts: jax.Array, sizes: jax.Array, patches_per_token: int) -
 
 
 def attend(query: Heads, key: Heads, value: Heads, mask: CausalMask, wanted: str | None) -> Heads:
-    """Runs the device's kernel for scaled queries. Each device takes its own rows, and its share of the heads."""
+    """Runs the device's kernel for scaled queries."""
     group = query.shape[2] // key.shape[2]
     kernel = choice.attention_module(choice.attention(wanted, query.dtype, query.shape[3], group))
+    return kernel.attend(query, key, value, kernel.prepare(mask, NO_WINDOW), sinks=None, cap=None)
 
-    def on_device(query: Heads, key: Heads, value: Heads, mask: CausalMask) -> Heads:
-        return kernel.attend(query, key, value, kernel.prepare(mask, NO_WINDOW), sinks=None, cap=None)
 
-    rows = placement.dividing(placement.current().row_axes, len(query)) or None
-    heads = PartitionSpec(rows, None, placement.dividing(("tp",), key.shape[2]) or None)
-    specs = (heads, heads, heads, PartitionSpec(rows))
-    return placement.per_device(on_device, placement.open_axes(), specs, heads)(query, key, value, mask)
+def take_in_rows(x: jax.Array, places: jax.Array) -> jax.Array:
+    """Returns `x[row, place - 1]` for `places` `[R, N]`, and zeros where the place is 0."""
+
+    def take(x: jax.Array, places: jax.Array) -> jax.Array:
+        return x.at[jnp.arange(len(x))[:, None], places - 1].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    # Each device looks in its own rows. The compiler crashes if it has to split this beside replicas along `dp`.
+    rows = PartitionSpec(_row_axes(x) or None)
+    return placement.per_device(take, placement.open_axes(), (rows, rows), rows)(x, places)
+
+
+def _row_axes(x: jax.Array) -> placement.Axes:
+    return placement.dividing(placement.current().row_axes, len(x))
 
 
 class Encoder(nn.Module):
@@ -124,31 +132,49 @@ class Images(NamedTuple):
         """The most buffers that any row uses."""
         return (self.buffers[..., 0] > 0).sum(1).max()
 
-    def places(self, buffer: jax.Array | int) -> tuple[jax.Array, jax.Array]:
-        """Where the tokens of a buffer lie. The index of padding is out of range."""
-        places = self.buffers[:, buffer]
-        return jnp.arange(len(places))[:, None], jnp.where(places > 0, places - 1, self.grid.shape[1])
-
     def take(self, x: jax.Array, buffer: jax.Array | int) -> jax.Array:
-        return x.at[self.places(buffer)].get(mode="fill", fill_value=0)
+        return take_in_rows(x, self.buffers[:, buffer])
+
+    def spread(self, x: jax.Array, buffer: jax.Array | int) -> jax.Array:
+        """The reverse of `take`, with zeros for the tokens of other buffers."""
+        whole = jax.ShapeDtypeStruct((*self.grid.shape[:2], x.shape[2]), x.dtype)
+        return jax.linear_transpose(lambda whole: self.take(whole, buffer), whole)(x)[0]
 
     def run(self, encode: Encode, params: Leaves, buffer: jax.Array | int) -> jax.Array:
         return encode(params, self.take(self.pixels, buffer), self.take(self.grid, buffer))
 
 
-# The loop has a run-time trip count, which JAX can't differentiate in reverse.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def encode_buffers(encode: Encode, params: Leaves, images: Images) -> jax.Array:
     """Returns `[R, T, features]`. It runs only the buffers in use.
 
-    The backward pass encodes each of them again, so it holds the activations of one buffer a row.
+    An encoder is small, so each device gathers all of it and works alone. The devices of one row take turns at its
+    buffers. The backward pass encodes each buffer again, so it holds the activations of one at a time.
     """
+    axes, row_axes = placement.open_axes(), _row_axes(images.grid)
+    others = tuple(axis for axis in axes if axis not in row_axes)
+    copies = {path: placement.Shards.of(PartitionSpec(), leaf.ndim, axes) for path, leaf in params.items()}
+    buffers = pad_rows(images.buffers, turns := placement.size_of(others))
+    buffers = buffers.reshape(len(buffers), -1, turns, buffers.shape[2])
+
+    def on_device(params: Leaves, pixels: jax.Array, grid: jax.Array, buffers: jax.Array) -> jax.Array:
+        whole = jax.tree.map(placement.Shards.own, copies, params)
+        return _loop(encode, whole, Images(pixels, grid, buffers[:, :, 0]))[:, None]
+
+    rows = PartitionSpec(row_axes or None)
+    specs = {path: each.spec for path, each in copies.items()}, rows, rows, PartitionSpec(*rows, None, others or None)
+    run = placement.per_device(on_device, axes, specs, PartitionSpec(*rows, others or None))
+    return run(jax.tree.map(placement.Shards.spread, copies, params), images.pixels, images.grid, buffers).sum(1)
+
+
+# The loop has a run-time trip count, which JAX can't differentiate in reverse.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _loop(encode: Encode, params: Leaves, images: Images) -> jax.Array:
     return _encode_each(encode, params, images)
 
 
 def _encode_each(encode: Encode, params: Leaves, images: Images) -> jax.Array:
     def add(buffer: jax.Array, done: jax.Array) -> jax.Array:
-        return done.at[images.places(buffer)].set(images.run(encode, params, buffer), mode="drop")
+        return done + images.spread(images.run(encode, params, buffer), buffer)
 
     one = jax.eval_shape(lambda: images.run(encode, params, 0))
     return jax.lax.fori_loop(0, images.used, add, jnp.zeros((*images.grid.shape[:2], one.shape[2]), one.dtype))
@@ -180,4 +206,4 @@ def _backward(
     return dict.fromkeys(frozen) | {path: total[path].astype(leaf.dtype) for path, leaf in trained.items()}, None
 
 
-encode_buffers.defvjp(_forward, _backward, symbolic_zeros=True)
+_loop.defvjp(_forward, _backward, symbolic_zeros=True)

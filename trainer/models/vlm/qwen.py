@@ -1,5 +1,6 @@
 """The image encoders of Qwen3.5, Qwen3-VL and Qwen2.5-VL, and their mergers. Shapes are as in `patches.py`."""
 
+import functools
 import math
 
 import flax.linen as nn
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from trainer.models.layers import Embed, LayerNorm, Linear, RMSNorm, activation, parameter, stacked
 from trainer.models.layers.rope import Rope, rotate
 from trainer.models.pretrained import HfConfig
-from trainer.models.vlm.patches import Encoder, Grid, Patches, attend, mask_of_spans
+from trainer.models.vlm.patches import Encoder, Grid, Patches, attend, mask_of_spans, take_in_rows
 from trainer.tokens.mask import CausalMask
 
 _EPSILON = 1e-6
@@ -140,16 +141,16 @@ class WindowedEncoder(Encoder):
         height, width = jnp.minimum(side, rows - top), jnp.minimum(side, columns - left)
         starts = tokens.start + top * columns + left * height
         places = starts + (row - top) * width + column - left
-        by_row, order = jnp.arange(len(squares))[:, None], jnp.argsort(places)
+        ordered = functools.partial(take_in_rows, places=jnp.argsort(places) + 1)
 
         whole = Patches.of(squares, tokens, config.patch_size).mask
-        patches = Patches.of(squares[by_row, order], Grid(*(x[by_row, order] for x in tokens)), config.patch_size)
-        windows = mask_of_spans(starts[by_row, order], (height * width)[by_row, order], config.spatial_merge_size**2)
+        patches = Patches.of(ordered(squares), Grid(*map(ordered, tokens)), config.patch_size)
+        windows = mask_of_spans(ordered(starts), ordered(height * width), config.spatial_merge_size**2)
         x = _PatchEmbedding(config, use_bias=False, name="patch_embed")(patches.pixels)
         layers = stacked(_WindowedLayer, config.depth, remat=self.recomputes(patches))
         shared = _rope_table(config, patches.grid), whole, windows
         (x, _), _ = layers(config, self.attention, name="layers")((x, jnp.int32(0)), *shared)
-        return x.reshape(*squares.shape[:2], -1)[by_row, places]
+        return take_in_rows(x.reshape(*squares.shape[:2], -1), places + 1)
 
 
 class _Merger(nn.Module):
