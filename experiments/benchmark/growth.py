@@ -2,6 +2,7 @@
 
 import dataclasses
 import gzip
+import io
 import json
 import os
 import pathlib
@@ -22,6 +23,7 @@ from trainer.errors import DataError
 from trainer.tokens.layout import pair_layout
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BERT = "distilbert/distilbert-base-uncased"
 GPT2 = "openai-community/gpt2"
 DATA = pathlib.Path(__file__).resolve().parents[3] / "shared" / "data"
@@ -189,6 +191,25 @@ def images(folder):
             print(f"{count:,} PIL images, {name} load: {seconds:.2f} CPU s, {cache_megabytes(folder) - before:.1f} MB")
 
 
+def photos(folder):
+    """SmolVLM's batches of photos of a million pixels, each a tile: the time to make one, and a launch's memory."""
+    smooth = Image.fromarray(np.random.RandomState(0).randint(256, size=(112, 144, 3), dtype=np.uint8))
+    smooth.resize((1152, 896)).save(contents := io.BytesIO(), "JPEG", quality=90)
+    for count in (100, 2000):
+        for number in range(count):  # A decoder ignores what follows the image.
+            (folder / f"{number}.jpg").write_bytes(contents.getvalue() + str(number).encode())
+        rows = [{"image": f"{number}.jpg", "prompt": "What is it?", "completion": "Noise."} for number in range(count)]
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        flags = ["--cfg=vlm_sft", f"--cfg.train_ds.path={folder / 'rows.jsonl'}", "--cfg.train_ds.split_images=False"]
+        print(f"{count:,} photos, launch to the first update:", launch(folder, *flags, "--fresh", until="step 1/"))
+    data = trainer.data.VisionSFT(path=str(folder / "rows.jsonl"), processor=SMOLVLM, batch_size=8, split_images=False)
+    next(batches := iter(data))
+    start = time.time()
+    for _ in range(10):
+        next(batches)
+    print(f"A batch of 8 takes {(time.time() - start) / 10:.2f} s.")
+
+
 def cache(folder):
     os.environ["TRAINER_CACHE_GB"] = "0.01"
     for count in (20, 200):
@@ -214,7 +235,22 @@ def refusal(folder):
 
 
 if __name__ == "__main__":
-    in_order = start, padding, depth, length, prepare, data, widths, collate, trees, labels, images, cache, refusal
+    in_order = (
+        start,
+        padding,
+        depth,
+        length,
+        prepare,
+        data,
+        widths,
+        collate,
+        trees,
+        labels,
+        images,
+        photos,
+        cache,
+        refusal,
+    )
     measures = {measure.__name__: measure for measure in in_order}
     for name in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as scratch:

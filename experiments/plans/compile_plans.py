@@ -4,9 +4,13 @@ import argparse
 import json
 import pathlib
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
+
+import transformers
+from PIL import Image
 
 from trainer.planning import chips, program
 
@@ -24,6 +28,7 @@ PLANS = {
     "gemma4": ("gemma4", "h100", 8, []),
     "gemma4-nf4": ("gemma4", "l4", 1, QLORA),
     "qwen3_5": ("qwen3_5", "h100", 8, []),
+    "qwen3_vl-nf4": ("qwen3_vl", "l4", 1, QLORA[:2]),
     "gpt-oss": ("gpt-oss-20b", "h100", 16, ["sharding.fsdp=16", "train_ds.batch_size=256"]),
     "gpt-oss-lora": ("gpt-oss-20b", "h100", 1, ["model.lora_rank=16"]),
     "gpt-oss-nf4": ("gpt-oss-20b", "l4", 1, QLORA),
@@ -37,6 +42,22 @@ def output_of(*arguments):
     return subprocess.run([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
+def with_images(model, folder):
+    """Writes a checkpoint with Qwen's tokens for images, and rows with a million pixels each. Returns their fields."""
+    copy, tokenizer = shutil.copytree(model, folder / model.name), transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    tokens = {"vision_start": "<|vision_start|>", "image": "<|image_pad|>", "vision_end": "<|vision_end|>"}
+    tokenizer.add_special_tokens({"additional_special_tokens": list(tokens.values())})
+    tokenizer.save_pretrained(copy)
+    ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()}
+    (copy / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | ids))
+    with (folder / "images.jsonl").open("w") as rows:
+        for number in range(16):
+            Image.new("RGB", (1152, 896), number).save(folder / f"{number}.png")
+            print(json.dumps({"image": f"{number}.png", "prompt": " the" * 100, "completion": " one" * 400}), file=rows)
+    data = [f"train_ds.path={folder / 'images.jsonl'}", "train_ds.tokenizer=None", "train_ds.use_chat_template=False"]
+    return [f"model.pretrained={copy}", *data]
+
+
 def compile_plan(name, data, folder):
     model, chip, count, fields = PLANS[name]
     long = folder / "long.jsonl"
@@ -46,6 +67,9 @@ def compile_plan(name, data, folder):
     fields = [f"model.pretrained={HERE / model}", f"train_ds.tokenizer={TOKENIZER}", f"train_ds.path={data}", *fields]
     flags = [f"--cfg.{field.replace('{long}', str(long))}" for field in [*fields, "eval_ds=None"]]
     flags += ["--cfg=dpo_8b", f"--devices={count}", f"--chip={chip}"]
+    if model == "qwen3_vl":
+        flags += [f"--cfg.{field}" for field in with_images(HERE / model, folder)]
+        flags[flags.index("--cfg=dpo_8b")] = "--cfg=vlm_sft"
     output = output_of("-m", "trainer.main", *flags, "--check", "--no_search", f"--save_hlo={folder / name}.hlo")
     if isinstance(chips.named(chip), chips.Tpu):
         output += output_of(HERE / "tpu_time.py", *flags, f"--hlo={folder / name}.hlo")

@@ -17,10 +17,10 @@ def get_config():
     cfg = config.load("vlm_sft")
     cfg.train_ds.columns = {"image": "image_name", "prompt": "question", "completion": "answer"}
     cfg.train_ds.image_folder = "images"
-    cfg.train_ds.tile_size = 256  # Half the checkpoint's size, so that this takes minutes on a CPU.
+    cfg.train_ds.max_pixels = 256 * 256  # So that this takes minutes on a CPU.
     cfg.num_train_steps = 40
     pairs = trainer.data.VisionPreference(
-        source=yes_no_pairs(cfg.ref.eval_ds.path), tile_size=cfg.ref.train_ds.tile_size, batch_size=8
+        source=yes_no_pairs(cfg.ref.eval_ds.path), max_pixels=cfg.ref.train_ds.max_pixels, batch_size=8
     )
     cfg.evals = {
         "eval": trainer.Evaluator(at_start=True),

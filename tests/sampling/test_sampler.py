@@ -69,7 +69,7 @@ def test_prompts_are_computed_once_slots_are_refilled_and_nothing_is_compiled_ag
         return result
 
     monkeypatch.setattr(Program, "run", counting)
-    monkeypatch.setattr(Program, "_logits", None)  # Tracing the model again would fail.
+    monkeypatch.setattr(Program, "_apply", None)  # Tracing the model again would fail.
     prompts = [prompt[::-1][:50] for prompt in PROMPTS[:6]]
     others = SAMPLER(jax.tree.map(np.negative, params), prompts, n=3, seed=6)
     assert sum(prompt_tokens) == sum(len(prompt) - 1 for prompt in prompts)

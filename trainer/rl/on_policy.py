@@ -102,9 +102,8 @@ class _OnPolicyFeed(IndexedFeed):
                 yield dataclasses.replace(batcher(examples), resume_at={CONSUMED: start + size}, metrics=metrics)
 
     def check(self, launch: Launch) -> None:
-        self._sampler(launch).check(
-            [self._to_continue(self._dataset.examples[number]) for number in self._dataset.numbers]
-        )
+        prompts = (_prompt(self._dataset.examples[number]) for number in self._dataset.numbers)
+        self._sampler(launch).check(list(map(self._dataset.pipeline.chat_encoder.to_check, prompts)))
 
     def workload(self, launch: Launch) -> Workload:
         assert self._dataset.sizes is not None

@@ -145,9 +145,8 @@ class _Rounds:
 
     def check(self) -> None:
         dataset, pipeline, text = self._dataset, self._pipeline, "An answer."
-        examples = (dataset.examples[number] for number in dataset.numbers)
-        with_images = pipeline.chat_encoder.with_images
-        self._sampler.check([with_images(each.tokens["input_ids"], each.info.get("images", ())) for each in examples])
+        ids = (dataset.examples[number].tokens["input_ids"] for number in dataset.numbers)
+        self._sampler.check(list(map(pipeline.chat_encoder.to_check, ids)))
         self._agent.check_replies()
         rows = self._prompts(0)
         if len(pipeline._factories) > 1:  # Each of them is tried.

@@ -1,5 +1,6 @@
 """Encodes the images of one call of the sampler, each once, and gives them to its programs."""
 
+import concurrent.futures
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -74,7 +75,8 @@ class ImageEncoder:
         sizes, rows = [size for image in images for size in image.part_sizes], row_shards(self._program.mesh)
         buffers = fill_buffers(sizes, buffer_length(self._program, max(sizes), images[0].largest_part))
         buffers = np.pad(buffers, [(0, -len(buffers) % rows), (0, 0)])
-        pixels = np.concatenate([image.squares() for image in images])
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            pixels = np.concatenate(list(threads.map(lambda image: image.squares(), images)))
         grid = grid_column([grid for image in images for grid in image.grids])
         outputs = []
         for places in np.split(buffers, len(buffers) // rows):

@@ -17,7 +17,7 @@ class TokenPrompt(Sequence[int]):
     Attributes:
         ids: The tokens. The last one is text.
         images: The images, in the order of their tokens.
-        image_id: The id of those tokens.
+        image_id: The id of those tokens, if it comes from a pipeline that reads images.
     """
 
     ids: Sequence[int]

@@ -1,8 +1,9 @@
 """Adds the columns of images to a packed microbatch. An example lists its images under `info["images"]`."""
 
+import concurrent.futures
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
 import numpy as np
@@ -100,6 +101,7 @@ class WithImages:
     processor: ImageProcessor
     sizes: np.ndarray | None
     encoded: Encoded | None
+    _latest: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
     def __call__(self, rows: Rows, width: int, slots: int, like: Example) -> Arrays:
         arrays, side = self.pack(rows, width, slots, like), self.processor.token_size
@@ -114,15 +116,27 @@ class WithImages:
         arrays["pixels"] = np.zeros((len(rows), tokens, side, side, 3), np.uint8)
         if self.encoded:
             arrays["encoded_images"] = np.zeros((len(rows), tokens, self.encoded.features), self.encoded.dtype)
+        squares = self._decoded(example for row in rows for example in row)
         for row, examples in enumerate(rows):
-            self._fill({name: column[row] for name, column in arrays.items()}, examples)
+            self._fill({name: column[row] for name, column in arrays.items()}, examples, squares)
         return arrays
 
     def identities(self, example: Example) -> np.ndarray:
         images = token_images(self.processor, example.info.get("images", ()))
         return identities(example.tokens["input_ids"], self._is_image(example), images)
 
-    def _fill(self, row: Arrays, examples: Sequence[Example]) -> None:
+    def _decoded(self, examples: Iterable[Example]) -> dict[str, np.ndarray]:
+        """The squares of each image, decoded on all cores. The latest are kept, since the next call may have them."""
+        images = {image["digest"]: image for example in examples for image in example.info.get("images", ())}
+        squares = {digest: each for digest, each in self._latest.copy().items() if digest in images}
+        new = [digest for digest in images if digest not in squares]
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            squares |= zip(new, threads.map(lambda digest: _squares(self.processor, images[digest]), new), strict=True)
+        self._latest.clear()
+        self._latest.update(squares)
+        return squares
+
+    def _fill(self, row: Arrays, examples: Sequence[Example], squares: Mapping[str, np.ndarray]) -> None:
         held: dict[str, range] = {}
         parts: list[int] = []
         for slot, example in enumerate(examples, 1):
@@ -131,7 +145,7 @@ class WithImages:
             for image in images:
                 if image.digest not in held:
                     held[image.digest] = own = range(sum(parts), sum(parts) + image.size)
-                    row["pixels"][own], row["image_grid"][own] = image.squares(), grid_column(image.grids)
+                    row["pixels"][own], row["image_grid"][own] = squares[image.digest], grid_column(image.grids)
                     if self.encoded:
                         row["encoded_images"][own] = self.encoded.by_digest[image.digest]
                     parts += image.part_sizes

@@ -121,15 +121,17 @@ class Batcher:
         def pack(rows: Rows, width: int) -> Arrays:
             return self.pack(rows, width, packer.slots(width), like)
 
-        stacks = []
-        for width in packer.widths:
-            packed = [pack(rows, width) for used, rows in microbatches if used == width]
-            blank = packed[0] if packed else pack([[]] * packer.shards, width)
-            stacks.append(Stack.of(packed, blank, packer.capacity(width)))
         # The sample has one shape in every batch: the first microbatch's rows, at the greatest width.
         widest = packer.widths[-1]
         _, first_rows = microbatches[0]
-        return Microbatches(tuple(stacks), sample=pack([row[: packer.slots(widest)] for row in first_rows], widest))
+        sample = pack([row[: packer.slots(widest)] for row in first_rows], widest)
+        every = [(width, pack(rows, width)) for width, rows in microbatches]
+        stacks = []
+        for width in packer.widths:
+            packed = [arrays for used, arrays in every if used == width]
+            blank = packed[0] if packed else pack([[]] * packer.shards, width)
+            stacks.append(Stack.of(packed, blank, packer.capacity(width)))
+        return Microbatches(tuple(stacks), sample=sample)
 
 
 def _pieces_of(examples: Sequence[Example]) -> list[Example]:

@@ -18,6 +18,7 @@ from trainer.data.images.prompts import PromptImages
 from trainer.data.images.reading import ImageReference
 from trainer.data.readers import Record
 from trainer.errors import DataError
+from trainer.sampling.prompt import TokenPrompt
 
 EMPTIED = "dropped: the chat template shows nothing of one of their answers"
 
@@ -99,6 +100,10 @@ class ChatEncoder:
     def with_images(self, ids: Sequence[int], images: Sequence[ImageInfo]) -> Sequence[int]:
         """Returns what a model continues for these tokens, which hold these images."""
         return self.images.prompt(ids, images) if self.images else ids
+
+    def to_check(self, ids: Sequence[int]) -> Sequence[int]:
+        """Returns what a sampler's `check` needs of such a prompt. All images of a data set would fill the memory."""
+        return TokenPrompt(ids, image_id=self.images.processor.image_token_id) if self.images else ids
 
     def _prepared(self, row: Row, tally: Tally) -> Row:
         """The row with all template variables, its placeholders, and its typed tokens marked as text."""

@@ -212,7 +212,7 @@ class VisionLanguageModel(DecoderWithImages, LanguageModel, kw_only=True):
 
     def check_prompt(self, prompt: TokenPrompt) -> None:
         super().check_prompt(prompt)
-        if self.config.image_token_id in prompt.ids and not prompt.images:
+        if self.config.image_token_id in prompt.ids and prompt.image_id is None:
             raise DataError("A prompt holds the tokens of an image, but no pixels. Answer such rows with `predict`.")
 
 
