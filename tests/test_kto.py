@@ -21,7 +21,7 @@ class Wanting:
     """Stands in for the initial model, of which a pipeline first asks only what the losses read."""
 
     def __init__(self, loss):
-        self.wanted_keys = frozenset(loss.keys().values())
+        self.wanted_keys, self.step_columns = frozenset(loss.keys().values()), ()
 
 
 def prepared(pipeline, loss=None):

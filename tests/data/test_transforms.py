@@ -223,7 +223,7 @@ def test_every_window_of_a_draw_is_reached():
 def test_a_random_transform_can_not_be_combined_with_reference_scores():
     rows = [{"prompt": "a", "chosen": " b", "rejected": " c"}]
     pipeline = Preference(source=rows, transforms=[lambda row, rng: row], batch_size=1)
-    model = type("Model", (), {"wanted_keys": {"batch.reference_log_probs"}, "shards": 1})()
+    model = type("Model", (), {"wanted_keys": {"batch.reference_log_probs"}, "shards": 1, "step_columns": ()})()
     with pytest.raises(ConfigError, match="reference_log_probs is computed once"):
         pipeline.prepare(pipeline.dataset, [], model)
 

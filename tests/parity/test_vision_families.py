@@ -293,6 +293,14 @@ def test_a_reward_models_export_gives_its_rewards_in_transformers(source, tmp_pa
     np.testing.assert_allclose(rewards.ravel(), expected, atol=2e-5)
 
 
+@cases("qwen3_vl", among=["qwen3_vl", "gemma4", "idefics3"])
+@pytest.mark.parametrize("kernel", ["blocks", pytest.param("plain", marks=pytest.mark.slow)])
+def test_the_encoder_on_a_decoders_kernels(source, kernel):
+    run = make(source, attention=kernel)
+    batch = batch_of(run)
+    compare(run, batch, logits_for(run, load(run.model), batch), reload(source, AUTO), source)
+
+
 @cases("qwen3_vl_moe")
 def test_the_text_model_alone_has_their_logits(source):
     model = Decoder(pretrained=source)

@@ -100,8 +100,10 @@ class Target:
     """The limit on the activations kept for the backward pass. A CPU shares its memory with other programs."""
     attention_kernels: tuple[str, ...] = ("blocks",)
     """The kernels in order of preference. The last one always works, so it is not tested at start-up."""
-    patch_block: int | None = 128
+    patch_block: int | None = 256
     """The block size of an image encoder's mask, which is mostly dense. With None it is that of a decoder's."""
+    most_dense_patches: int = 4096
+    """Up to so many patches, one head's scores at a time are faster than blocks: the compiler fuses their softmax."""
     mask_bytes: int = 0
     """The memory that the preferred attention kernel needs for each pair of a query and a key."""
     block_bytes: int = 2**14
@@ -129,6 +131,7 @@ class Target:
         target = dataclasses.replace(
             target,
             patch_block=None,
+            most_dense_patches=0,
             row_tokens=4096 if is_large else 2048,
             spare_row_tokens=2048 if is_large else 1024,
             row_multiple=512,

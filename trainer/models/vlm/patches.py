@@ -16,6 +16,8 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.sharding import PartitionSpec
 
 from trainer.models.kernels import Heads, choice
+from trainer.models.kernels.arithmetic import product
+from trainer.models.kernels.plain_attention import MASKED
 from trainer.models.pretrained import HfConfig
 from trainer.system import devices, placement
 from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens, pad_rows
@@ -71,11 +73,31 @@ def mask_of_spans(starts: jax.Array, sizes: jax.Array, patches_per_token: int) -
     return CausalMask.between(patches, patches, devices.current().patch_block).replace(looks_ahead=True)
 
 
-def attend(query: Heads, key: Heads, value: Heads, mask: CausalMask, wanted: str | None) -> Heads:
-    """Runs the device's kernel for scaled queries."""
+def attend(
+    query: Heads, key: Heads, value: Heads, mask: CausalMask, wanted: str | None, *, windowed: bool = False
+) -> Heads:
+    """Runs the device's kernel for scaled queries. `windowed` says that most of the mask may be empty."""
     group = query.shape[2] // key.shape[2]
+    if wanted is None and not windowed and query.shape[1] <= devices.current().most_dense_patches:
+        return _attend_head_by_head(query, jnp.repeat(key, group, 2), jnp.repeat(value, group, 2), mask)
     kernel = choice.attention_module(choice.attention(wanted, query.dtype, query.shape[3], group))
     return kernel.attend(query, key, value, kernel.prepare(mask, NO_WINDOW), sinks=None, cap=None)
+
+
+def _attend_head_by_head(query: Heads, key: Heads, value: Heads, mask: CausalMask) -> Heads:
+    def in_row(inputs: tuple[jax.Array, ...]) -> jax.Array:
+        allowed, *heads = inputs
+
+        @jax.checkpoint  # Otherwise the backward pass would keep every head's scores.
+        def in_head(head: list[jax.Array]) -> jax.Array:
+            query, key, value = head
+            weights = jax.nn.softmax(jnp.where(allowed, product("qd,kd->qk", query, key), MASKED))
+            return product("qk,kd->qd", weights.astype(value.dtype), value).astype(value.dtype)
+
+        return jax.lax.map(in_head, heads)
+
+    heads = (x.swapaxes(1, 2) for x in (query, key, value))
+    return jax.lax.map(in_row, (mask.dense(NO_WINDOW), *heads)).swapaxes(1, 2)
 
 
 def take_in_rows(x: jax.Array, places: jax.Array) -> jax.Array:

@@ -56,7 +56,8 @@ class _Attention(nn.Module):
         query, key, value = jnp.unstack(
             Linear(3 * x.shape[-1], name="qkv")(x).reshape(*x.shape[:2], 3, -1, size), axis=2
         )
-        output = attend(rotate(query, rope_table) * size**-0.5, rotate(key, rope_table), value, mask, self.kernel)
+        query, key = rotate(query, rope_table) * size**-0.5, rotate(key, rope_table)
+        output = attend(query, key, value, mask, self.kernel, windowed=hasattr(self.config, "window_size"))
         return Linear(x.shape[-1], name="proj")(output.reshape(x.shape))
 
 
