@@ -21,6 +21,7 @@ from trainer.cli import report, sample
 from trainer.data import Record, Tally, VisionSFT
 from trainer.errors import ConfigError, TrainingError
 from trainer.models import VisionLanguageModel, VisionRewardModel
+from trainer.rl import responding
 from trainer.sampling import images
 from trainer.system import console
 
@@ -155,6 +156,13 @@ def test_an_image_that_cannot_be_shown_is_a_failed_call(qwen, image, message):
 
     (episode,) = episodes_of(run_on(qwen, None, max_new_tokens=400, **agent_fields(echo)), ROWS[2:3])
     assert message in episode["messages"][1]["content"]
+
+
+def test_a_result_that_only_describes_an_image_is_text():
+    for result in ({"type": "image", "size": 3}, [{"type": "image", "size": 3}, {"name": "a"}]):
+        seat = mock.Mock(tools=["look"], call_tool=lambda *_, result=result: result)
+        response = responding.Calls(seat, [{"function": {"name": "look", "arguments": {}}}], None)()
+        assert response["messages"][0]["content"] == str(result) and not response["faults"]
 
 
 def test_a_text_model_refuses_a_tools_image(qwen):

@@ -149,15 +149,16 @@ def _observed(seat: Seat, method: str, observation: object) -> str | list[Messag
         content = _content(_with_image_urls(observation), source)
         return content if isinstance(content, str) else [{"role": "user", "content": content}]
     assert isinstance(items, list)
-    contents = ("" if (content := item.get("content")) is None else _with_image_urls(content) for item in items)
-    messages = [{**item, "content": _content(content, source)} for item, content in zip(items, contents, strict=True)]
+    messages = [{**item, "content": _content(_with_image_urls(item.get("content")) or "", source)} for item in items]
     return json.loads(json.dumps(messages, default=str))
 
 
 def _with_image_urls(value: object) -> object:
     """An image, or a list of images and texts, becomes the parts of a message, with each image as a `data:` URL."""
     items = list(value) if isinstance(value, list | tuple) else [value]
-    if not any(_is_image(item) or is_image_part(item) for item in items):
+    has_picture = any(_is_image(item.get("image") if is_image_part(item) else item) for item in items)
+    # Any other value is data, even if it says that its type is "image".
+    if not has_picture and not (_all_have(value, "type") and any(map(is_image_part, items))):
         return value
 
     def part(item: Any) -> Message:
