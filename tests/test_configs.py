@@ -22,11 +22,16 @@ CASES = {
     "tag": (tiny_bert, [], "entities/f1"),
     "qa": (tiny_bert, ["train_ds.max_length=64"], "answers/exact_match"),
     "vlm_sft": (tiny_vlm, ["model.lora_rank=2", "train_ds.split_images=False"], "accuracy"),
+    "vlm_kto": (tiny_vlm, ["train_ds.split_images=False"], "rewards/chosen"),
+    "vlm_reward": (tiny_vlm, ["train_ds.split_images=False"], "rewards/accuracy"),
     "vlm_dpo": (tiny_vlm, ["train_ds.split_images=False"], "rewards/accuracy"),
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+SLOW = ("vlm_kto", "vlm_reward")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES])
 def test_it_learns_evaluates_and_exports(name, tiny_model, tmp_path):
     make, overrides, metric = CASES[name]
     source = tiny_model if make == "llama" else make and make(tmp_path / "model")

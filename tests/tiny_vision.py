@@ -41,6 +41,9 @@ _DEEP = _WITH_TABLE | {"deepstack_visual_indexes": [0, 1]}
 _WINDOWS = _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}
 _GEMMA_TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 _GEMMA_TOWER |= {"num_key_value_heads": 1, "head_dim": 16, "patch_size": 2, "position_embedding_size": 256}
+# Six of Gemma 4's layers amplify rounding on these longer rows, until transformers misses its own logits in float64.
+_FEWER_LAYERS = {"num_hidden_layers": 3, "num_kv_shared_layers": 1}
+_FEWER_LAYERS |= {"layer_types": ["sliding_attention", "full_attention", "full_attention"]}
 
 
 def _text(case, **changes):
@@ -67,7 +70,7 @@ CONFIGS = {
     "qwen2_5_vl": _qwen("qwen2_5_vl", "qwen2", _WINDOWS, [1, 2, 1]),
     "gemma4": CASES["gemma4"].config
     | {
-        "text_config": _text("gemma4", vocab_size_per_layer_input=_VOCAB),
+        "text_config": _text("gemma4", vocab_size_per_layer_input=_VOCAB, **_FEWER_LAYERS),
         "vision_config": _GEMMA_TOWER | {"use_clipped_linears": True},
     },
     "gemma4_experts": {

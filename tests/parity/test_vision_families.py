@@ -220,12 +220,12 @@ def test_tokens_pixels_logits_and_gradients_of_packed_pairs_and_the_export(sourc
     compare(run, batch, logits, reload(folder, AUTO), folder)
 
 
-@cases("qwen3_vl")
+@cases("gemma4_experts")
 @pytest.mark.parametrize(
     "fields",
     [
-        {"freeze_vision": False},
-        pytest.param({}, marks=pytest.mark.slow),
+        {},
+        pytest.param({"freeze_vision": False}, marks=pytest.mark.slow),
         pytest.param({"freeze_vision": False, "quantize": "nf4"}, marks=pytest.mark.slow),
     ],
 )
@@ -246,15 +246,14 @@ def test_greedy_answers_to_prompts_with_none_one_or_two_images(source):
     run, theirs = make(source), reload(source, AUTO)
     processor = their_processor(source)
     rows = [*ROWS, {"prompt": "it is", "image": ROWS[2]["images"][0]}]
-    expected = []
-    for row in rows:
-        inputs = their_inputs(processor, row)
-        ids = theirs.generate(**inputs, max_new_tokens=8, do_sample=False, eos_token_id=None)
-        expected.append(ids[0, inputs["input_ids"].shape[1] :].tolist())
-    assert expected[0] != expected[-1], "The answer doesn't depend on the image."
     prompts = [run.train_ds.chat_encoder.prompt(Record(row), Tally()) for row in rows]
     answers = run.model.sampler(max_new_tokens=8, end_ids=())(load(run.model), prompts)
-    assert [answer.ids for answer in answers] == expected
+    for row, answer in zip(rows, answers, strict=True):
+        options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+        expected = theirs.generate(**their_inputs(processor, row), max_new_tokens=8, **options)
+        assert answer.ids == expected.sequences[0, -8:].tolist()
+        np.testing.assert_allclose(answer.log_probs, torch.cat(expected.logits).log_softmax(-1).amax(-1), atol=2e-5)
+    assert np.abs(np.subtract(answers[0].log_probs, answers[-1].log_probs)).max() > 0.01, "The image has no effect."
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pathlib
 from unittest import mock
 
 import numpy as np
@@ -134,7 +135,7 @@ def episodes_of(run, rows, **options):
     return run.predict(rows, step=run.init_state(), **options)
 
 
-@pytest.mark.end_to_end
+@pytest.mark.slow
 def test_an_environment_shows_images_at_its_start_and_after_a_step(qwen, tmp_path):
     fields = {"step_environment": Viewer, "max_turns": 2, "max_turn_tokens": 3, "max_new_tokens": 60}
     run_on(qwen, tmp_path, steps=1, num_generations=2, **fields).train()
@@ -189,7 +190,7 @@ def _camera():
     return echo
 
 
-@pytest.mark.parametrize("write", [tiny_vlm, tiny_gemma3])
+@pytest.mark.parametrize("write", [pytest.param(tiny_vlm, marks=pytest.mark.slow), tiny_gemma3])
 def test_prompts_that_share_an_image_are_answered_as_they_are_alone(write, tmp_path):
     source = write(tmp_path)
     model, pipeline = VisionLanguageModel(pretrained=source), VisionSFT(processor=source, batch_size=1)
@@ -202,6 +203,7 @@ def test_prompts_that_share_an_image_are_answered_as_they_are_alone(write, tmp_p
     np.testing.assert_allclose(*([each.log_probs for each in answers] for answers in (together, one_by_one)), atol=1e-5)
 
 
+@pytest.mark.integration
 @pytest.mark.end_to_end
 def test_a_reward_model_sees_the_images(qwen, tmp_path):
     rows = [row | {"chosen": " blue", "rejected": " black"} for row in ROWS]
@@ -250,3 +252,25 @@ def test_a_round_with_images_is_the_same_on_a_mesh(qwen, tmp_path):
     one, eight = ([line["completion_ids"] for line in rollouts(tmp_path / name)] for name in ("one", "eight"))
     assert one == eight
     np.testing.assert_allclose(*(column(tmp_path / name, "metrics/grad_norm") for name in ("one", "eight")), rtol=1e-4)
+
+
+@pytest.mark.parametrize("images", [[], [noise(0)]])
+def test_a_reward_model_reads_a_sampled_marker_as_text(qwen, images):
+    reward, said = trainer.rl.ModelReward(qwen), "use <image> or <|vision_start|><|image_pad|><|vision_end|>"
+    parts = [*({"type": "image"} for _ in images), {"type": "text", "text": "it"}]
+    chat = [{"role": "user", "content": parts}], [{"role": "assistant", "content": said}]
+    image_id, tokens = reward._images.processor.image_token_id, 12 * len(images)
+    for prompt, completion in (chat, ("<image>" * len(images) + "it", said)):
+        assert reward._encode(prompt, completion, {}, list(map(file_of, images))).count(image_id) == tokens
+
+
+def test_a_users_message_shows_an_image_that_the_template_drops_from_a_result(qwen):
+    template = (pathlib.Path(qwen) / "chat_template.jinja").read_text()
+    template = template.replace(
+        "if part.type == 'image' else part.text",
+        "if part.type == 'image' and message.role != 'tool' else part.text or ''",
+    )
+    run = run_on(qwen, None, max_new_tokens=99, chat_template=template, **agent_fields(_camera()) | {"max_turns": 2})
+    (episode,) = episodes_of(run, ROWS[2:3])
+    assert [message["role"] for message in episode["messages"]] == ["assistant", "tool", "user", "assistant"]
+    assert episode["messages"][2]["content"] == [{"type": "image"}]

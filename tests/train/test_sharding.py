@@ -72,7 +72,7 @@ def test_other_tasks_on_three_axes_with_a_batch_that_does_not_divide(name, make,
 @pytest.mark.parametrize(
     ("family", "lora"),
     [
-        ("qwen3_vl", []),
+        pytest.param("qwen3_vl", [], marks=pytest.mark.integration),
         *(pytest.param(family, [], marks=pytest.mark.slow) for family in VISION_CONFIGS if family != "qwen3_vl"),
         pytest.param("qwen3_5", ["model.lora_rank=2", "model.quantize=nf4"], marks=pytest.mark.slow),
     ],

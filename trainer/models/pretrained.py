@@ -425,6 +425,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             rank=adapter.rank,
             scale=adapter.scale,
             targets=sorted({_any_layer(names, module) for module in peft.modules_with(DOWN, adapter.tensors)}),
+            whole_names=True,
             token_ids=adapter.token_ids,
             tables=[path for path in tables if names.canonical(names.first_name(path)) in with_rows],
         )

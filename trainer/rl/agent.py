@@ -138,6 +138,26 @@ class Agent:
             raise TrainingError("a tool or the environment returned an image, but the model reads only text.")
         return self.encoder.images.inspect(references)
 
+    def rendered(
+        self, messages: list[Message], images: Sequence[ImageInfo], row: Prompt, *, is_closed: bool
+    ) -> tuple[list[Message], list[int]]:
+        """A reply as the model sees it, and its tokens."""
+        markers = list(map(self.encoder.images.placeholder, images)) if self.encoder.images else []
+        ids = functools.partial(
+            self.replies.ids, variables=self.variables(row.columns), is_closed=is_closed, images=markers
+        )
+        try:
+            return messages, ids(messages)
+        except DataError:
+            if not images or messages[0]["role"] != "tool":
+                raise
+        self.warn_once(
+            "tool images", "The chat template shows no image in a tool's result, so a user's message shows it."
+        )
+        texts = [{**message, "content": last_text([message])} for message in messages]
+        messages = [*texts, {"role": "user", "content": [{"type": "image"} for _ in images]}]
+        return messages, ids(messages)
+
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
         return agent_metrics(episodes, with_tools=self.has_tools) if self.settings._is_agent else {}
 
@@ -396,9 +416,10 @@ class _Match:
             episode.ending = Ending.TURN_LIMIT
         else:
             is_closed = episode.ids[-1] in self._sampler.end_ids
-            images, messages = agent.images_in(messages), list(map(without_images, messages))
-            markers = list(map(agent.encoder.images.placeholder, images)) if agent.encoder.images else []
-            ids = agent.replies.ids(messages, agent.variables(episode.row.columns), is_closed=is_closed, images=markers)
+            images = agent.images_in(messages)
+            messages, ids = agent.rendered(
+                list(map(without_images, messages)), images, episode.row, is_closed=is_closed
+            )
             if len(ids) > self._room(episode):
                 episode.ending = Ending.RESULT_TOO_LONG
                 return []

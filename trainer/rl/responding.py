@@ -155,7 +155,7 @@ def _observed(seat: Seat, method: str, observation: object) -> str | list[Messag
 
 def _with_image_urls(value: object) -> object:
     """An image, or a list of images and texts, becomes the parts of a message, with each image as a `data:` URL."""
-    items = list(value) if isinstance(value, list | tuple) else [value]
+    items: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     has_picture = any(_is_image(item.get("image") if is_image_part(item) else item) for item in items)
     # Any other value is data, even if it says that its type is "image".
     if not has_picture and not (_all_have(value, "type") and any(map(is_image_part, items))):

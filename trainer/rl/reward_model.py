@@ -2,22 +2,24 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from PIL import Image
 
 from trainer.core.context import Context
 from trainer.core.microbatches import each_microbatch
 from trainer.data.chat.columns import Columns
-from trainer.data.chat.messages import is_assistant
+from trainer.data.chat.messages import is_assistant, map_strings
 from trainer.data.chat.tokenizer import Tokenizer
 from trainer.data.chat.tool_calls import Message, calls_of
 from trainer.data.example import Example, Tally
 from trainer.data.images.packing import with_images
-from trainer.data.images.processors import ImageProcessor, Limits
+from trainer.data.images.processors import IMAGE_TOKEN, ImageProcessor, Limits
 from trainer.data.images.prompts import PromptImages, is_image_part
 from trainer.data.images.reading import ImageReference, image_references
 from trainer.data.layouts.batcher import Batcher
@@ -76,7 +78,7 @@ class ModelReward:
         Args:
             prompts: Strings, or lists of messages.
             completions: The whole answers, in the same form.
-            images: For each completion, a list of the images that it and its prompt mark.
+            images: For each completion, a list of the PIL images that it and its prompt mark.
             **columns: The data's other columns. The chat template gets `tools` and `chat_template_kwargs` from them.
         """
         return self._scores(self._on_one_device, prompts, completions, images, **columns)
@@ -91,15 +93,11 @@ class ModelReward:
         **columns: Any,
     ) -> list[float]:
         lists = {name: column for name, column in columns.items() if isinstance(column, list)}
-        reader, references = self._encoder.images, [list[ImageReference]()] * len(prompts)
-        if reader and images:
-            references = [image_references(Record({"images": each or []})) for each in images]
-        texts = [
-            self._encode(
-                prompt, completion, {name: column[number] for name, column in lists.items()}, references[number]
-            )
-            for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
-        ]
+        reader, texts = self._images, []
+        references = [_references(each) for each in images or [None] * len(prompts)]
+        for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+            row = {name: column[number] for name, column in lists.items()}
+            texts.append(self._encode(prompt, completion, row, references[number]))
         self._model.check_length(max(map(len, texts)))
         # To the model, a text is the prompt of a pair whose completions are empty.
         examples = [
@@ -150,12 +148,15 @@ class ModelReward:
         if not isinstance(prompt, str) and is_assistant(prompt[-1]) and not calls_of(prompt[-1]):
             prompt = prompt[:-1]  # It is the start of the answer, which the completion includes.
         variables = Columns(Record(columns), Tally()).variables
-        if not images:
-            prompt, completion = _text_of(prompt), _text_of(completion)
-        elif not isinstance(prompt, str) and not isinstance(completion, str):  # Only a prompt can have images.
-            last = max((n for n, message in enumerate(completion) if _has_image(message)), default=-1)
-            prompt, completion = [*prompt, *completion[: last + 1]], completion[last + 1 :]
-        ids = encode_answered(self._encoder, prompt, completion, variables, images)
+        encoder, reader = ChatEncoder(tokenizer=self._tokenizer), self._images
+        if reader and images:
+            encoder = dataclasses.replace(encoder, images=reader, placeholders=reader.placeholders)
+            prompt, completion = _with_images_first(prompt, completion, reader.processor)
+        else:
+            prompt = prompt.replace(IMAGE_TOKEN, "") if isinstance(prompt, str) and images else prompt
+            tokens = [reader.processor.image_token] if reader else []
+            prompt, completion = (_broken(_text_of(text), tokens) for text in (prompt, completion))
+        ids = encode_answered(encoder, prompt, completion, variables, images)
         while len(ids) > 1 and ids[-1] == self._pad_id:  # transformers scores the last token that is not padding.
             ids.pop()
         return ids
@@ -168,12 +169,14 @@ class ModelReward:
         return (VisionRewardModel if reads_images else RewardModel)(pretrained=self.pretrained)
 
     @functools.cached_property
-    def _encoder(self) -> ChatEncoder:
+    def _images(self) -> PromptImages | None:
         if not self._model.reads_images:
-            return ChatEncoder(tokenizer=Tokenizer.load(self.pretrained))
-        images = PromptImages(processor=ImageProcessor.load(self.pretrained, Limits()))
-        tokenizer = images.load_tokenizer(None, None, ())
-        return ChatEncoder(tokenizer=tokenizer, images=images, placeholders=images.placeholders)
+            return None
+        return PromptImages(processor=ImageProcessor.load(self.pretrained, Limits()))
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return self._images.load_tokenizer(None, None, ()) if self._images else Tokenizer.load(self.pretrained)
 
     @functools.cached_property
     def _pad_id(self) -> int | None:
@@ -189,6 +192,28 @@ class _OneDevice(ShardingStrategy):
     @functools.cached_property
     def mesh(self) -> Mesh:
         return Mesh(np.reshape(jax.local_devices()[:1], [1] * len(AXES)), AXES)
+
+
+def _references(images: object) -> list[ImageReference]:
+    """In a run on text, a column of this name may hold anything."""
+    pictures = [image for image in images if isinstance(image, Image.Image)] if isinstance(images, list) else []
+    return image_references(Record({"images": pictures}))
+
+
+def _with_images_first(prompt: Text, completion: Text, processor: ImageProcessor) -> tuple[Text, Text]:
+    """Only a prompt can have images, so it takes the completion's messages up to the last one that has any."""
+    typed = [processor.image_token, processor.marker, IMAGE_TOKEN]
+    if isinstance(prompt, str) or isinstance(completion, str):
+        return prompt, _broken(completion, typed)
+    last = max((n for n, message in enumerate(completion) if _has_image(message)), default=-1)
+    return [*prompt, *_broken(completion[: last + 1], typed)], _broken(completion[last + 1 :], typed)
+
+
+def _broken(text: Any, markers: Sequence[str]) -> Any:
+    """Puts a space into these markers. A model may write one, and it must not stand for an image."""
+    for marker in markers:
+        text = map_strings(operator.methodcaller("replace", marker, f"{marker[0]} {marker[1:]}"), text)
+    return text
 
 
 def _has_image(message: Message) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+import types
 
 import jax
 import numpy as np
@@ -137,3 +138,25 @@ def test_what_a_family_cannot_show_is_refused(family, fields, error, message, tm
 def test_a_limit_on_pixels_needs_a_model_that_reads_images():
     with pytest.raises(ConfigError, match="max_pixels needs a model that reads images"):
         trainer.data.SFT(source=[{"prompt": "a", "completion": "b"}], batch_size=1, max_pixels=9).load()
+
+
+def test_kto_finds_partners_among_rows_that_share_an_image_and_borrows_none_of_their_images(qwen):
+    def chat(n):
+        turns = [f"{n}<image>", "it", "and<image>", "is"]
+        return [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, turns, strict=True)]
+
+    rows = [{"messages": chat(n), "images": [IMAGES[0], IMAGES[n % 3]], "label": n % 2} for n in range(4)]
+    pipeline = Unpaired(source=rows, processor=qwen, batch_size=4, last_turn_only=False)
+    model = types.SimpleNamespace(wanted_keys={"batch.partner_ids"}, step_columns=())
+    dataset = pipeline.prepare(pipeline.dataset, [], model)
+    assert all(example.values["partner_ids"] >= 0 for example in dataset.examples)
+    for batch in each_microbatch(dataset.collator(1)(dataset.numbers).arrays):
+        assert (batch["branch_ids"] == 2).any() and not batch["feature_ids"][batch["branch_ids"] == 2].any()
+
+
+def test_a_tools_result_may_be_any_list(qwen):
+    call = {"role": "assistant", "tool_calls": [{"name": "find", "arguments": {"what": "it"}}]}
+    chat = [{"role": "user", "content": "it"}, call, {"role": "tool", "content": [{"x": 1}, {"x": 2}]}]
+    rows = [{"prompt": chat, "completion": [{"role": "assistant", "content": "is"}], "image": IMAGES[0]}]
+    pipeline = VisionSFT(source=rows, processor=qwen, batch_size=1)
+    assert '[{"x": 1}, {"x": 2}]' in pipeline.show(pipeline.dataset.examples[0])

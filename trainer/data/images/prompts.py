@@ -216,6 +216,10 @@ def _image_in(part: Mapping[str, Any]) -> Any:
     return (image.removeprefix("file://") or None) if isinstance(image, str) else image
 
 
+def _is_part(item: object) -> bool:
+    return is_image_part(item) or (isinstance(item, Mapping) and item.get("type") == "text" and "text" in item)
+
+
 def _missing(markers: int, images: int) -> int:
     if markers not in (0, images):
         raise DataError(f"the prompt marks {markers} image(s), but column 'image' or 'images' gives {images}.")
@@ -227,6 +231,8 @@ def _parts(message: Message, marker: str) -> Iterator[Mapping[str, Any]]:
     content = message.get("content")
     if not isinstance(content, list):
         content = [{"type": "text", "text": content}] if isinstance(content, str) else []
+    elif message.get("role") == "tool" and not any(map(_is_part, content)):
+        return  # A result can be any list.
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind in _IMAGE_TYPES:

@@ -16,6 +16,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.encoding import Encoder
 from trainer.data.example import Example, Tally, group_number
 from trainer.data.images.packing import ImageInfo
+from trainer.data.images.processors import IMAGE_TOKEN
 from trainer.data.images.prompts import without_images
 from trainer.data.images.reading import image_digest
 from trainer.data.readers import Record
@@ -120,6 +121,8 @@ def _prompt_examples(
         ids = pipeline.chat_encoder.prompt_ids(row, tally)
         if pipeline.images:
             row = pipeline.images.mark(row)
+            if isinstance(row.prompt, str):  # Rewards get the marker that any model reads.
+                row = dataclasses.replace(row, prompt=row.prompt.replace(pipeline.images.processor.marker, IMAGE_TOKEN))
     if not ids:
         tally.count("dropped: the prompt is empty")
         return

@@ -1,6 +1,7 @@
 """Completions that are each marked as desirable or not, for KTO."""
 
 import dataclasses
+import itertools
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Self
@@ -12,7 +13,7 @@ from trainer.data.chat.columns import is_pair
 from trainer.data.chat.pretokenized import is_pretokenized
 from trainer.data.chat.rows import Row, read_pair
 from trainer.data.dataset import Computed, Dataset, Numbers, Order
-from trainer.data.example import Example, Tally
+from trainer.data.example import Example, Tally, group_number
 from trainer.data.feed import Feed
 from trainer.data.model_columns import ModelColumn, wanted
 from trainer.data.readers import Record
@@ -103,9 +104,10 @@ class Unpaired(SFT):
         starts = dataset.columns["prompt_length"]
         borrowed = np.minimum((dataset.sizes - starts)[partners], self.max_length - starts)
         borrowed[partners == _NO_PARTNER] = 0
+        image_id = self.images.processor.image_token_id if self.images else None
         paired = dataclasses.replace(
             dataset,
-            examples=_with_partners(dataset.examples, partners, self.max_length),
+            examples=_with_partners(dataset.examples, partners, self.max_length, image_id),
             sizes=dataset.sizes + borrowed,
             fingerprint=files.digest(dataset.fingerprint, partners.tobytes()),  # The saved reference scores go by it.
         )
@@ -148,14 +150,26 @@ class Unpaired(SFT):
     def _block_size(self) -> int:
         return self.partner_block or max(2, self.batch_size)
 
+    def _prompts_of(self, dataset: Dataset) -> np.ndarray:
+        """A number for each example's prompt. With images, the groups won't do: they join all rows that share one."""
+        assert dataset.groups is not None
+        if self.images is None:
+            return dataset.groups
+
+        def number(example: Example) -> int:
+            digests = [image["digest"] for image in example.info["images"]]
+            return group_number(str([example.tokens["input_ids"][: _completion_start(example)].tolist(), digests]))
+
+        return np.array([number(example) for example in dataset.examples])
+
     def _choose_partners(self, dataset: Dataset, partners: np.ndarray) -> None:
         """Fills in `partners`. If a whole block has one prompt, the search goes on through the earlier blocks."""
-        assert dataset.groups is not None
+        prompts = self._prompts_of(dataset)
         order = Order([dataset.numbers], (), self.seed % 2**32 if self.shuffle else None)
         numbers, _ = order.take(0, len(dataset))
         blocks = (numbers[start : start + self._block_size] for start in range(0, len(numbers), self._block_size))
         for ring in (numbers, *blocks):
-            groups, partner = dataset.groups[ring].tolist(), _NO_PARTNER
+            groups, partner = prompts[ring].tolist(), _NO_PARTNER
             for place in range(1 - len(ring), len(ring)):  # Twice around, so that the first examples get one too.
                 if groups[place] != groups[place - 1]:
                     partner = ring[place - 1]
@@ -163,8 +177,10 @@ class Unpaired(SFT):
                     partners[ring[place]] = partner
 
 
-def _with_partners(examples: Sequence[Example], partners: np.ndarray, max_length: int) -> Computed:
-    """The examples in the layout of pairs. The second completion is empty if there is no partner."""
+def _with_partners(
+    examples: Sequence[Example], partners: np.ndarray, max_length: int, image_id: int | None
+) -> Computed:
+    """The examples in the layout of pairs. A partner's completion, if there is one, is cut before any image."""
 
     def as_pair(number: int) -> Example:
         example, partner = examples[number], partners[number]
@@ -173,9 +189,9 @@ def _with_partners(examples: Sequence[Example], partners: np.ndarray, max_length
         if partner != _NO_PARTNER:
             other = examples[partner]
             other_start = _completion_start(other)
-            kept = slice(other_start, other_start + max_length - start)
-            mismatched = other.tokens["input_ids"][kept].tolist()
-            labels = np.concatenate([labels, other.tokens["labels"][kept]])
+            borrowed = other.tokens["input_ids"][other_start:][: max_length - start].tolist()
+            mismatched = list(itertools.takewhile(lambda token: token != image_id, borrowed))
+            labels = np.concatenate([labels, other.tokens["labels"][other_start:][: len(mismatched)]])
         tokens = pair_layout(ids[:start], ids[start:], mismatched) | {"labels": labels}
         return dataclasses.replace(example, tokens=tokens).with_values(partner_ids=partner)
 

@@ -133,6 +133,7 @@ class Lora:
         rank: The rank of each linear layer's update.
         scale: The factor of that update.
         targets: The ends of the layers' names, or shell-style patterns. None means every linear layer but the heads.
+        whole_names: Whether the `targets` are patterns for the layers' whole canonical names, and not for their ends.
         token_ids: The tokens whose vectors are trained.
         tables: The paths of the tables in which those vectors are trained.
     """
@@ -142,6 +143,7 @@ class Lora:
     targets: Sequence[str] | None
     token_ids: tuple[int, ...]
     tables: Sequence[str]
+    whole_names: bool = False
 
     def add_to(self, params: Mapping[str, jax.Array], names: WeightNames, key: jax.Array) -> dict[str, jax.Array]:
         """Returns the flat parameters with new adapters, which change nothing until they are trained."""
@@ -164,8 +166,7 @@ class Lora:
             return [layer for layer in linear if not trees.matches(layer, names.no_lora)]
         chosen: set[str] = set()
         for target in self.targets:
-            patterns = [target, f"*.{target}"]
-            found = {layer for layer, name in linear.items() if any(trees.matches(n, patterns) for n in (layer, name))}
+            found = {layer for layer, name in linear.items() if self._is_named(target, layer, name, names)}
             if not found:
                 choices = sorted({name.rpartition(".")[2] for name in linear.values()})
                 raise ConfigError(
@@ -173,6 +174,11 @@ class Lora:
                 )
             chosen |= found
         return sorted(chosen)
+
+    def _is_named(self, target: str, path: str, name: str, names: WeightNames) -> bool:
+        if self.whole_names:  # An image encoder's layers end as the decoder's do.
+            return trees.matches(names.canonical(name), [target])
+        return any(trees.matches(each, [target, f"*.{target}"]) for each in (path, name))
 
 
 _COLUMN_MULTIPLE = 8  # With other widths, the scales would take as much memory as NF4 saves.
