@@ -53,7 +53,8 @@ def as_begun(cfg: config.Node, directory: RunDirectory) -> config.Node:
     begun = with_kept_defaults(cfg, kept)
     if begun is not cfg:
         before, after = (config.flatten(config.to_json(each)) for each in (cfg, begun))
-        fields = ", ".join(path for path in {**before, **after} if before.get(path) != after.get(path))
+        changed = [path for path in {**before, **after} if before.get(path) != after.get(path)]
+        fields = ", ".join(path for path in changed if path.rpartition(".")[0] not in changed)
         console.say(f"This run keeps the defaults that it began with, for {fields}.")
     return begun
 
