@@ -33,9 +33,15 @@ _VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 _SLOW_DECAY = {"A_log": -6.0}  # As transformers starts them, most heads forget a token within a step.
 
 
-def _multimodal(model_type, text, **fields):
-    config = {"model_type": model_type, "text_config": text, "vision_config": _VISION}
+def _multimodal(model_type, text, vision=_VISION, **fields):
+    config = {"model_type": model_type, "text_config": text, "vision_config": vision}
     return Case(config, auto="AutoModelForImageTextToText", shifts=_SLOW_DECAY, **fields)
+
+
+def _vl(model_type, text, sections, **vision):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
+    text = text | {"model_type": f"{model_type}_text", "rope_parameters": rope}
+    return _multimodal(model_type, text, _VISION | vision, in_ci=())
 
 
 CASES = {
@@ -47,5 +53,8 @@ CASES = {
     "qwen3_5": _multimodal("qwen3_5", QWEN3_5, in_ci=()),
     "qwen3_5_moe_text": Case(_MOE, shifts=_SLOW_DECAY),
     "qwen3_5_moe": _multimodal("qwen3_5_moe", _MOE, in_ci=()),
+    "qwen2_5_vl": _vl("qwen2_5_vl", _WINDOWED, [1, 2, 1]),
+    "qwen3_vl": _vl("qwen3_vl", LLAMA | {"head_dim": 16}, [4, 2, 2], deepstack_visual_indexes=[0]),
+    "qwen3_vl_moe": _vl("qwen3_vl_moe", QWEN3_MOE, [4, 2, 2], deepstack_visual_indexes=[0]),
     "qwen3_next": Case(NEXT, shifts=_SLOW_DECAY),
 }

@@ -1,5 +1,7 @@
 """The text model of each kind of multimodal checkpoint, as transformers saves it."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -22,7 +24,9 @@ def test_the_export_carries_the_other_weights_and_images_are_refused(name, tmp_p
     model = trainer.models.Decoder(pretrained=str(source), lora_rank=2)
     model.export(with_trained_adapters(load(model)), folder)
     before, after = contents(source), contents(folder)
-    others = [key for key in before if "language_model" not in key and "lm_head" not in key]
+    others = [
+        key for key in before if not re.search(r"(language|text)_model|lm_head|^model\.(layers|embed_tokens|norm)", key)
+    ]
     assert before.keys() == after.keys() and others and all(before[key] == after[key] for key in others)
 
     merged = reload(folder, CASES[name].auto)
@@ -33,6 +37,6 @@ def test_the_export_carries_the_other_weights_and_images_are_refused(name, tmp_p
 
     with pytest.raises(DataError, match="stands for an image"):
         model.sampler().check([[1, theirs.config.image_token_id]])
-    if name != "gemma3":
+    if name in ("gemma4_unified", "mistral3"):
         with pytest.raises(ModelError, match="images are implemented only for"):
             trainer.data.VisionSFT(source=[{}], processor=str(source), batch_size=1).load()

@@ -17,7 +17,7 @@ from tests.parity.test_chat_templates import (
     tokenizer_for,
 )
 from trainer.data import SFT, Preference, Prompts, Record, Tally, Unpaired
-from trainer.data.tasks.chat_encoder import encode_answered
+from trainer.data.tasks.chat_encoder import ChatEncoder, encode_answered
 from trainer.data.tasks.chat_pipeline import encode_question
 from trainer.errors import DataError
 from trainer.rl import OnPolicy, Rollouts
@@ -108,7 +108,7 @@ def test_a_row_has_the_same_tokens_and_notes_everywhere(tokenizer):
             assert tokenizer.decode(targets_of(made["sft"][0])).startswith("REPLY")
         if name == "question":
             assert asked == encode_question(sft, "QUESTION", as_chat=True)
-            assert whole == encode_answered(tokenizer, [QUESTION], REPLY, {})
+            assert whole == encode_answered(ChatEncoder(tokenizer=tokenizer), [QUESTION], REPLY, {})
 
 
 def test_a_user_cannot_forge_a_turn(tokenizer):

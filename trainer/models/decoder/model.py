@@ -208,9 +208,9 @@ class LanguageModel(DecoderBase, kw_only=True):
                     f"past the {switch} at which rope_type='longrope' changes its frequencies. Sampling across that "
                     "length is not implemented."
                 )
+            self.check_prompt(prompt)
             if len(prompt) == 0 or not 0 <= min(prompt) <= max(prompt) < vocab_size:
                 raise DataError(f"Prompt {number} must have at least one token, and ids from 0 to {vocab_size - 1}.")
-            self.check_prompt(prompt)
 
     def check_prompt(self, prompt: TokenPrompt) -> None:
         """Raises a `DataError` if a token of the prompt stands for an input that the model would not get."""
