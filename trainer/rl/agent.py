@@ -22,7 +22,7 @@ from trainer.data.chat.rows import Row
 from trainer.data.chat.tool_calls import Message
 from trainer.data.example import Tally
 from trainer.data.images.packing import ImageInfo
-from trainer.data.images.prompts import images_in_parts, is_image_part, without_images
+from trainer.data.images.prompts import has_image, images_in_parts, without_images
 from trainer.data.readers import Record
 from trainer.data.tasks.chat_encoder import ChatEncoder
 from trainer.data.tasks.prompts import Prompt
@@ -215,11 +215,8 @@ class Agent:
         elif added:
             before = last_text(chat)
             added = "\n\n" + added if is_step and before else added  # TRL puts nothing between.
-            has_image = isinstance(parts := chat[-1]["content"], list) and any(map(is_image_part, parts))
-            chat[-1] = {
-                **chat[-1],
-                "content": [*parts, {"type": "text", "text": added}] if has_image else before + added,
-            }
+            content = [*chat[-1]["content"], {"type": "text", "text": added}] if has_image(chat[-1]) else before + added
+            chat[-1] = {**chat[-1], "content": content}
         read = Row(
             prompt=tuple(chat),
             completions=(),

@@ -20,7 +20,7 @@ from trainer.data.chat.tool_calls import Message, calls_of
 from trainer.data.example import Example, Tally
 from trainer.data.images.packing import with_images
 from trainer.data.images.processors import IMAGE_TOKEN, ImageProcessor, Limits
-from trainer.data.images.prompts import PromptImages, is_image_part
+from trainer.data.images.prompts import PromptImages, has_image
 from trainer.data.images.reading import ImageReference, image_references
 from trainer.data.layouts.batcher import Batcher
 from trainer.data.layouts.packing import Packer
@@ -134,9 +134,7 @@ class ModelReward:
             raise ConfigError(f"{self.pretrained} is no reward model: it is not a sequence classifier with one label.")
         _ = self._model.architecture
         for prompt in prompts:
-            self._encode(
-                _text_of(prompt), "" if isinstance(prompt, str) else [{"role": "assistant", "content": ""}], {}, []
-            )
+            self._encode(prompt, "" if isinstance(prompt, str) else [{"role": "assistant", "content": ""}], {}, [])
 
     def _beside(self, model: Runner) -> Callable[..., list[float]]:
         """The same reward function, sharded over the mesh of `model`. Every host has to call it."""
@@ -205,7 +203,7 @@ def _with_images_first(prompt: Text, completion: Text, processor: ImageProcessor
     typed = [processor.image_token, processor.marker, IMAGE_TOKEN]
     if isinstance(prompt, str) or isinstance(completion, str):
         return prompt, _broken(completion, typed)
-    last = max((n for n, message in enumerate(completion) if _has_image(message)), default=-1)
+    last = max((n for n, message in enumerate(completion) if has_image(message)), default=-1)
     return [*prompt, *_broken(completion[: last + 1], typed)], _broken(completion[last + 1 :], typed)
 
 
@@ -216,15 +214,11 @@ def _broken(text: Any, markers: Sequence[str]) -> Any:
     return text
 
 
-def _has_image(message: Message) -> bool:
-    return isinstance(message.get("content"), list) and any(map(is_image_part, message["content"]))
-
-
 def _text_of(text: Text) -> Text:
     """A chat without the parts that mark its images."""
     if isinstance(text, str):
         return text
-    return [{**message, "content": last_text([message])} if _has_image(message) else message for message in text]
+    return [{**message, "content": last_text([message])} if has_image(message) else message for message in text]
 
 
 def _batcher(examples: Sequence[Example], shards: int) -> Batcher:

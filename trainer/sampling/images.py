@@ -1,8 +1,7 @@
 """Encodes the images of one call of the sampler, each once, and gives them to its programs."""
 
-import concurrent.futures
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 from trainer.core.trees import Tree
 from trainer.sampling.prompt import TokenPrompt
 from trainer.sampling.slots import Program, power_of_two, row_shards
-from trainer.tokens.images import TokenImage, fill_buffers, grid_column
+from trainer.tokens.images import TokenImage, decoded, fill_buffers, grid_column
 
 _MOST_BYTES_KEPT = 2**30  # Enough for any images that come up again soon. An evaluation may have thousands.
 
@@ -60,23 +59,25 @@ class ImageEncoder:
     def _encode(self, images: Iterable[TokenImage]) -> None:
         """Makes sure of these images' encodings, and forgets the oldest of the others if there are too many."""
         wanted = {image.digest: image for image in images}
-        others = [digest for digest in self._encodings if digest not in wanted and not self._keeps_all]
-        for digest, total in zip(
-            others[::-1], np.cumsum([self._encodings[d].nbytes for d in others[::-1]]), strict=True
-        ):
-            if total > _MOST_BYTES_KEPT:
-                del self._encodings[digest]
+        if not self._keeps_all:
+            self._forget_oldest(but=wanted)
         if new := [image for digest, image in wanted.items() if digest not in self._encodings]:
             pieces = np.split(self._encode_together(new), np.cumsum([image.size for image in new])[:-1])
             self._encodings |= {image.digest: piece.copy() for image, piece in zip(new, pieces, strict=True)}
+
+    def _forget_oldest(self, but: Container[str]) -> None:
+        newest_first, total = [digest for digest in reversed(self._encodings) if digest not in but], 0
+        for digest in newest_first:
+            total += self._encodings[digest].nbytes
+            if total > _MOST_BYTES_KEPT:
+                del self._encodings[digest]
 
     def _encode_together(self, images: Sequence[TokenImage]) -> np.ndarray:
         """Each device takes one buffer at a time."""
         sizes, rows = [size for image in images for size in image.part_sizes], row_shards(self._program.mesh)
         buffers = fill_buffers(sizes, buffer_length(self._program, max(sizes), images[0].largest_part))
         buffers = np.pad(buffers, [(0, -len(buffers) % rows), (0, 0)])
-        with concurrent.futures.ThreadPoolExecutor() as threads:
-            pixels = np.concatenate(list(threads.map(lambda image: image.squares(), images)))
+        pixels = np.concatenate(decoded(images))
         grid = grid_column([grid for image in images for grid in image.grids])
         outputs = []
         for places in np.split(buffers, len(buffers) // rows):

@@ -32,7 +32,7 @@ class TokenPrompt(Sequence[int]):
     def is_image(self) -> np.ndarray:
         return np.asarray(self.ids) == self.image_id if self.images else np.zeros(len(self), bool)
 
-    @property
+    @functools.cached_property
     def rotary_offsets(self) -> np.ndarray:
         return rotary_offsets(self.is_image, self.images)
 

@@ -4,9 +4,10 @@ An image has one *part* that its encoder sees at once, or several if it is split
 *buffers* of a fixed length, each of which holds whole parts. `TokenBatch` describes the columns.
 """
 
+import concurrent.futures
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -40,6 +41,12 @@ class TokenImage:
     def size(self) -> int:
         """The number of its tokens."""
         return sum(self.part_sizes)
+
+
+def decoded(images: Iterable[TokenImage]) -> list[np.ndarray]:
+    """The `squares` of each image. Pillow lets several threads work at once."""
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        return list(threads.map(lambda image: image.squares(), images))
 
 
 def grid_column(grids: Sequence[Grid]) -> np.ndarray:

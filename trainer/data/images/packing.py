@@ -1,6 +1,5 @@
 """Adds the columns of images to a packed microbatch. An example lists its images under `info["images"]`."""
 
-import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +16,7 @@ from trainer.data.layouts.rows import Arrays, Rows
 from trainer.errors import DataError
 from trainer.tokens.images import (
     TokenImage,
+    decoded,
     fill_buffers,
     grid_column,
     identities,
@@ -53,8 +53,9 @@ def token_images(processor: ImageProcessor, images: Iterable[ImageInfo]) -> list
 
 
 def _squares(processor: ImageProcessor, image: ImageInfo) -> np.ndarray:
-    if image_digest(reference := image["reference"]) != image["digest"]:
-        raise DataError(f"the image {reference!s} has changed since the run started.")
+    reference = image["reference"]
+    if isinstance(reference, str) and image_digest(reference) != image["digest"]:
+        raise DataError(f"the image {reference} has changed since the run started.")
     return processor.squares(read_image(reference))
 
 
@@ -126,12 +127,11 @@ class WithImages:
         return identities(example.tokens["input_ids"], self._is_image(example), images)
 
     def _decoded(self, examples: Iterable[Example]) -> dict[str, np.ndarray]:
-        """The squares of each image, decoded on all cores. The latest are kept, since the next call may have them."""
+        """The squares of each image. The latest are kept, since the next call may have them."""
         images = {image["digest"]: image for example in examples for image in example.info.get("images", ())}
         squares = {digest: each for digest, each in self._latest.copy().items() if digest in images}
-        new = [digest for digest in images if digest not in squares]
-        with concurrent.futures.ThreadPoolExecutor() as threads:
-            squares |= zip(new, threads.map(lambda digest: _squares(self.processor, images[digest]), new), strict=True)
+        new = {digest: image for digest, image in images.items() if digest not in squares}
+        squares |= zip(new, decoded(token_images(self.processor, new.values())), strict=True)
         self._latest.clear()
         self._latest.update(squares)
         return squares

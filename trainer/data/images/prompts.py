@@ -180,6 +180,10 @@ def without_images(message: Message) -> Message:
     return {**message, "content": [dict(_IMAGE_PART) if is_image_part(part) else part for part in message["content"]]}
 
 
+def has_image(message: Message) -> bool:
+    return isinstance(message.get("content"), list) and any(map(is_image_part, message["content"]))
+
+
 def is_image_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _IMAGE_TYPES
 

@@ -144,7 +144,7 @@ class WindowedEncoder(Encoder):
         places = starts + (row - top) * width + column - left
         ordered = functools.partial(take_in_rows, places=jnp.argsort(places) + 1)
 
-        whole = Patches.of(squares, tokens, config.patch_size).mask
+        whole = mask_of_spans(tokens.start, rows * columns, config.spatial_merge_size**2)
         patches = Patches.of(ordered(squares), Grid(*map(ordered, tokens)), config.patch_size)
         windows = mask_of_spans(ordered(starts), ordered(height * width), config.spatial_merge_size**2)
         x = _PatchEmbedding(config, use_bias=False, name="patch_embed")(patches.pixels)
