@@ -66,6 +66,8 @@ def test_every_config_answers_to_the_common_fields(file):
     fields = ["seed=1", "workdir=w", "num_epochs=2", "precision=bfloat16", "sharding.fsdp=2", "eval_ds.path=b"]
     if file.stem == "image_classify":
         fields += ["train_ds.path=a"]
+    elif file.stem == "image_finetune":
+        fields += ["model.pretrained=m", "model.lora_rank=4", "train_ds.path=a"]
     elif file.stem != "base":
         fields += ["model.pretrained=m", "model.lora_rank=4", "train_ds.path=a", "train_ds.max_length=9"]
     cfg = config.override(config.load(file), [*fields, "schedules.learning_rate=1e-4", "eval_ds=None"])

@@ -14,7 +14,7 @@ from trainer.data.readers import FileFormat, Record
 from trainer.data.runner import Runner
 from trainer.data.sources import if_sample, sample_path
 from trainer.data.tasks.classification import Classification
-from trainer.data.tasks.image_classification import ImageClassification
+from trainer.data.tasks.image_classification import ImageClassification, PretrainedImageClassification
 from trainer.data.tasks.plain_text import Text
 from trainer.data.tasks.preference import PaddedPreference, Preference
 from trainer.data.tasks.prompts import Prompt, Prompts
@@ -46,6 +46,7 @@ __all__ = [
     "Placeholder",
     "Predictor",
     "Preference",
+    "PretrainedImageClassification",
     "Prompt",
     "Prompts",
     "Questions",

@@ -185,7 +185,8 @@ def _write_small_files(model: Contents, config: Mapping[str, Any], dtype: str, f
 
 def _write_adapter(model: Contents, folder: epath.Path) -> None:
     """Writes the parameters that LoRA trained, in float32. Its scale and its token ids go into its config."""
-    names, adapter = model.names, model.adapter
+    names = dataclasses.replace(model.names, renames={**model.names.renames, **model.names.adapter_renames})
+    adapter = model.adapter
     module = next(path.removesuffix(f".{DOWN}") for path in adapter if path.endswith(f".{DOWN}"))
     scales = adapter[f"{module}.{SCALE}"]
     scale = float(_first_layer(scales, stacked_axes=len(scales.base.shape)))

@@ -44,6 +44,7 @@ class WeightNames:
         transposed: Patterns for the paths of matrices that the checkpoint holds as `[in, out]`.
         base_prefix: The prefix, such as `"model."`, that the names lack in a checkpoint saved without a head.
         old_names: Regular expressions and replacements that bring an old checkpoint's names up to date.
+        adapter_renames: More `renames`, for an exported adapter. peft names transformers' modules, and not its files.
         heads: Patterns for the paths that start at random if the checkpoint lacks them. LoRA trains them in full.
         unused: Patterns for tensors that a checkpoint may hold and that are never read. The base prefix is optional.
         tied: Maps each tensor that a checkpoint may hold as a copy to the original, which is the one read and written.
@@ -69,6 +70,7 @@ class WeightNames:
     transposed: Sequence[str] = ()
     base_prefix: str = ""
     old_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    adapter_renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
     heads: Sequence[str] = ()
     unused: Sequence[str] = ()
     tied: Mapping[str, str] = dataclasses.field(default_factory=dict)

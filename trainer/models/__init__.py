@@ -7,6 +7,7 @@ from trainer.models.decoder.model import Decoder, DecoderOutput
 from trainer.models.decoder.reward import RewardModel, RewardOutput
 from trainer.models.decoder.stack import DecoderStack
 from trainer.models.encoder.heads import SequenceClassifier, SpanPredictor, TokenClassifier
+from trainer.models.encoder.images import ImageClassifier
 from trainer.models.layers.vocabulary import LazyLogits
 from trainer.models.nnx import Nnx
 from trainer.models.pretrained import Pretrained
@@ -25,6 +26,7 @@ __all__ = [
     "DecoderOutput",
     "DecoderStack",
     "FromPretrained",
+    "ImageClassifier",
     "LazyLogits",
     "Nnx",
     "Pretrained",

@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
+from etils import epath
 from PIL import Image, ImageOps
 
+from trainer.core.from_root import from_root
 from trainer.core.marks import Location, MayChange
 from trainer.data.augmenting import with_transforms
 from trainer.data.dataset import Collate, Computed, Dataset, Indexable
 from trainer.data.example import Example, Tally
 from trainer.data.images.folders import class_records, records_in_folders
-from trainer.data.images.reading import image_paths, only_image, read_image
+from trainer.data.images.reading import MAX_PIXELS, image_paths, only_image, read_image
 from trainer.data.labels import LabelSet, choose_labels, class_name, count_labels, label_text
 from trainer.data.layouts.stacked import as_arrays, in_microbatches, stack
 from trainer.data.predictors import Prediction, Predictor, best_label, run_stacked
@@ -22,8 +24,14 @@ from trainer.data.record_pipeline import RecordPipeline
 from trainer.data.runner import Runner
 from trainer.data.sources import Files
 from trainer.data.transforms import Transforms
-from trainer.errors import DataError, check_at_least_one
+from trainer.errors import DataError, ModelError, check_at_least_one
+from trainer.hf import hub
+from trainer.hf.image_processor import load_image_processor
 from trainer.system import files
+from trainer.tokens.spec import TokenSpec
+
+if TYPE_CHECKING:
+    from transformers.image_processing_backends import PilBackend
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,14 +83,12 @@ class ImageClassification(RecordPipeline):
             return dataclasses.replace(self, labels=choose_labels(self.labels, (), ()))
         _, class_names = next(self.survey(_label_of), ("", ()))
         counts = count_labels((class_name(label, names) for label, names in self.survey(_label_of)), class_names)
-        return dataclasses.replace(self, labels=choose_labels(None, counts.elements(), class_names))
+        labels = choose_labels(None, counts.elements(), class_names, self._head_for(counts))
+        return dataclasses.replace(self, labels=labels)
 
     def pixels(self, record: Record, tally: Tally) -> np.ndarray:
         """Decodes and scales a row's image to uint8 `[S, S, 3]`. The row needs no label."""
-        image = read_image(only_image(_with_image_column(record), self.image_folder))
-        if image.width != image.height:
-            tally.count("are not square, so they lose their sides or their top and bottom")
-        return np.asarray(ImageOps.fit(image, (self.image_size, self.image_size), Image.Resampling.BILINEAR))
+        return self._scaled(read_image(only_image(_with_image_column(record), self.image_folder)), tally)
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         label, class_names = _label_of(record)
@@ -120,6 +126,15 @@ class ImageClassification(RecordPipeline):
             return ""  # The transforms have made something else of it.
         return f"an image of shape {np.shape(example['image'])} ⟦{self.label_names[int(example['labels'])]}⟧"
 
+    def _head_for(self, labels: Iterable[str]) -> Sequence[str]:
+        """The labels of a pretrained head that suits data with these."""
+        return ()
+
+    def _scaled(self, image: Image.Image, tally: Tally) -> np.ndarray:
+        if image.width != image.height:
+            tally.count("are not square, so they lose their sides or their top and bottom")
+        return np.asarray(ImageOps.fit(image, (self.image_size, self.image_size), Image.Resampling.BILINEAR))
+
     @property
     def _links_files(self) -> bool:
         return True
@@ -131,6 +146,61 @@ class ImageClassification(RecordPipeline):
     @functools.cached_property
     def _label_set(self) -> LabelSet:
         return LabelSet(self.label_names)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainedImageClassification(ImageClassification):
+    """Labelled images, scaled and cropped by the image processor of a pretrained `trainer.models.ImageClassifier`.
+
+    The images stay uint8, because the model normalizes them. If the checkpoint's head names every label in the data,
+    the labels are the head's.
+
+    Attributes:
+        checkpoint: The model whose processor and head these are.
+        image_size: The side of the images, in place of the processor's. The exported processor then has it too.
+    """
+
+    checkpoint: Location[str] = from_root("model.pretrained")
+    image_size: int | None = None  # type: ignore[assignment]
+
+    def token_spec(self) -> TokenSpec:
+        """Tells the model the labels, so that it can check that they are its own."""
+        return TokenSpec(label_names=self.label_names)
+
+    def export(self, folder: epath.Path) -> None:
+        self._processor.save_pretrained(folder)
+
+    def _head_for(self, labels: Iterable[str]) -> Sequence[str]:
+        config = hub.read_json(hub.model_folder(self.checkpoint) / "config.json")
+        head = LabelSet(hub.head_labels(config, "ForImageClassification") or ())
+        # Only names count: the classes 0 and 1 of someone's data are not the first two of ImageNet.
+        return head.names if len(set(head.names)) == len(head.names) and all(map(head.has_name, labels)) else ()
+
+    def _scaled(self, image: Image.Image, tally: Tally) -> np.ndarray:
+        processor = self._processor
+        if (edge := processor.size.shortest_edge) and edge**2 * max(image.size) / min(image.size) > MAX_PIXELS:
+            raise DataError(f"an image of {image.width} by {image.height} pixels is too narrow for {self.checkpoint}.")
+        (channels,) = processor(image, do_rescale=False, do_normalize=False).pixel_values
+        return np.moveaxis(channels, 0, -1)
+
+    def _encoder_key(self) -> object:
+        return super()._encoder_key(), self._processor.to_json_string()
+
+    @functools.cached_property
+    def _processor(self) -> "PilBackend":
+        processor = load_image_processor(self.checkpoint)
+        final = processor.crop_size if processor.do_center_crop else processor.size if processor.do_resize else None
+        if final is None or not final.height:
+            raise ModelError(f"The image processor of {self.checkpoint} doesn't give all images the same size.")
+        if self.image_size is None:
+            return processor
+        # The margin that a crop removes keeps its share of the image.
+        growth = self.image_size / final.height
+        sizes = {"size": processor.size, "crop_size": processor.crop_size}
+        scaled = {
+            name: {edge: round(n * growth) for edge, n in dict(size).items()} for name, size in sizes.items() if size
+        }
+        return type(processor).from_dict(processor.to_dict() | scaled)
 
 
 def _with_image_column(record: Record) -> Record:

@@ -36,14 +36,14 @@ class EncoderFamily:
     """The modules that only pretraining uses."""
 
 
-def _refuse(settings: Mapping[str, Any], **implemented: Any) -> None:
+def refuse(settings: Mapping[str, Any], **implemented: Any) -> None:
     for name, value in implemented.items():
         if settings.get(name) not in (None, value):
             raise ModelError(f"The model's config sets {name}={settings[name]!r}, which is not implemented.")
 
 
 def _shared(config: HfConfig) -> dict[str, Any]:
-    _refuse(vars(config), is_causal=False)
+    refuse(vars(config), is_causal=False)
     return {
         "vocab_size": config.vocab_size,
         "max_positions": config.max_position_embeddings,
@@ -55,7 +55,7 @@ def _shared(config: HfConfig) -> dict[str, Any]:
 
 
 def _bert(config: HfConfig) -> EncoderShape:
-    _refuse(vars(config), position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
+    refuse(vars(config), position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
     head_dropout = config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout
     return EncoderShape(
         **_shared(config),
@@ -98,11 +98,11 @@ def _roberta(config: HfConfig) -> EncoderShape:
 
 def _modernbert(config: HfConfig) -> EncoderShape:
     head_size = config.hidden_size // config.num_attention_heads
-    _refuse(vars(config), head_dim=head_size)
+    refuse(vars(config), head_dim=head_size)
 
     def rope(kind: str) -> Rope:
         settings = config.rope_parameters[kind]
-        _refuse(settings, rope_type="default", partial_rotary_factor=1)
+        refuse(settings, rope_type="default", partial_rotary_factor=1)
         if not settings["rope_theta"]:
             raise ModelError(f"The model's config gives no rope_theta for {kind}.")
         return Rope.from_settings(settings, head_size)

@@ -42,7 +42,7 @@ class _Encoder(Pretrained, kw_only=True):
 
     task: ClassVar[str]
     """The end of the name of transformers' class for this head."""
-    peft_task: ClassVar[str]
+    peft_task: ClassVar[str | None]
     """The `task_type` of an exported adapter."""
     head_modules: ClassVar[tuple[str, ...]]
     """The modules that make up the head in every family."""
@@ -126,7 +126,7 @@ class _Encoder(Pretrained, kw_only=True):
         return nn.Dropout(dropout, deterministic=not train)(hidden).astype(jnp.float32)
 
 
-class _Classifier(_Encoder, kw_only=True):
+class Classifier(_Encoder, kw_only=True):
     """An encoder whose head has a logit for each label.
 
     Attributes:
@@ -161,8 +161,8 @@ class _Classifier(_Encoder, kw_only=True):
         return super().initial_weights()
 
     def export_config(self) -> dict[str, Any]:
-        ids = {name: number for number, name in enumerate(self.label_names)}
-        return super().export_config() | {"id2label": {str(n): name for name, n in ids.items()}, "label2id": ids}
+        names = {str(number): name for number, name in enumerate(self.label_names)}
+        return super().export_config() | {"id2label": names, "label2id": {name: int(n) for n, name in names.items()}}
 
     def check_tokens(self, spec: TokenSpec) -> None:
         super().check_tokens(spec)
@@ -172,7 +172,7 @@ class _Classifier(_Encoder, kw_only=True):
             )
 
 
-class SequenceClassifier(_Classifier, kw_only=True):
+class SequenceClassifier(Classifier, kw_only=True):
     """Classifies each example, and returns `{"logits": [rows, example slots, labels]}`.
 
     The head reads an example's first token, or the mean of its tokens if a ModernBERT's `classifier_pooling` says so.
@@ -213,7 +213,7 @@ class SequenceClassifier(_Classifier, kw_only=True):
         return super().export_config() | {"problem_type": self.problem_type}
 
 
-class TokenClassifier(_Classifier, kw_only=True):
+class TokenClassifier(Classifier, kw_only=True):
     """Tags each token, and returns `{"logits": [rows, width, labels]}`.
 
     Example:

@@ -50,7 +50,7 @@ class EncoderShape:
         return self.max_positions - ((self.padding_id or 0) + 1 if self.positions_follow_padding else 0)
 
 
-class _Layer(nn.Module):
+class EncoderLayer(nn.Module):
     """What the layers of all families have in common. Flax numbers the dropouts, so their order decides their keys."""
 
     shape: EncoderShape
@@ -61,7 +61,9 @@ class _Layer(nn.Module):
         return nn.Dropout(rate, deterministic=not self.train)
 
     @nn.nowrap
-    def attend(self, query: Heads, key: Heads, value: Heads, allowed: jax.Array, *, use_bias: bool = True) -> Hidden:
+    def attend(
+        self, query: Heads, key: Heads, value: Heads, allowed: jax.Array | None, *, use_bias: bool = True
+    ) -> Hidden:
         shape = self.shape
         dropout = self.dropout(shape.attention_dropout)
         mixed = dense_attention(query, key, value, allowed, scale=query.shape[-1] ** -0.5, dropout=dropout)
@@ -69,7 +71,7 @@ class _Layer(nn.Module):
         return self.dropout(shape.attention_output_dropout)(attended)
 
 
-class _BertLayer(_Layer):
+class _BertLayer(EncoderLayer):
     @nn.compact
     def __call__(self, x: Hidden, allowed: jax.Array) -> tuple[Hidden, None]:
         shape = self.shape
@@ -140,7 +142,7 @@ class _Carry(NamedTuple):
     """The number of the next layer."""
 
 
-class _ModernBertLayer(_Layer):
+class _ModernBertLayer(EncoderLayer):
     shape: ModernBertShape
     has_attention_norm: bool = True
 

@@ -131,7 +131,7 @@ class Embed(nn.Module):
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """Maps ids `[...]` to vectors `[..., features]`."""
-        vectors = self._look_up(ids).astype(self._compute_dtype())
+        vectors = self._look_up(ids).astype(compute_dtype(self, self.weight))
         if self.padding_id is None:
             return vectors
         return jnp.where((ids == self.padding_id)[..., None], jax.lax.stop_gradient(vectors), vectors)
@@ -140,13 +140,26 @@ class Embed(nn.Module):
     def _look_up(self, ids: jax.Array) -> jax.Array:
         return jnp.take(self.weight, ids, axis=0)
 
-    def _compute_dtype(self) -> jnp.dtype:
-        """Returns the widest dtype in the whole model, since frozen weights may be stored in a narrower one."""
-        root: nn.Module = self
-        while isinstance(root.parent, nn.Module):
-            root = root.parent
-        plain = (leaf for leaf in parameters_in(root.variables["params"]) if not is_lazy(leaf))
-        return jnp.result_type(self.weight, *{leaf.dtype for leaf in plain})
+
+def compute_dtype(module: nn.Module, weight: jax.Array) -> jnp.dtype:
+    """Returns the widest dtype in the whole model, since a frozen first `weight` may be stored in a narrower one."""
+    root = module
+    while isinstance(root.parent, nn.Module):
+        root = root.parent
+    plain = (leaf for leaf in parameters_in(root.variables["params"]) if not is_lazy(leaf))
+    return jnp.result_type(weight, *{leaf.dtype for leaf in plain})
+
+
+class PatchEmbedding(nn.Module):
+    """A convolution whose stride is its size, as one matrix product."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, pixels: jax.Array) -> jax.Array:
+        weight = parameter(self, "weight", (self.width, 3, *pixels.shape[2:4])).astype(pixels.dtype)
+        bias = parameter(self, "bias", (self.width,), nn.initializers.zeros).astype(pixels.dtype)
+        return jnp.einsum("rpyxc,dcyx->rpd", pixels, weight) + bias
 
 
 class RMSNorm(nn.Module):

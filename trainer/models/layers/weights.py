@@ -178,7 +178,7 @@ class Lora:
     def _is_named(self, target: str, path: str, name: str, names: WeightNames) -> bool:
         if self.whole_names:  # An image encoder's layers end as the decoder's do.
             return trees.matches(names.canonical(name), [target])
-        return any(trees.matches(each, [target, f"*.{target}"]) for each in (path, name))
+        return any(trees.matches(each, [target, f"*.{target}"]) for each in (path, name, names.canonical(name)))
 
 
 _COLUMN_MULTIPLE = 8  # With other widths, the scales would take as much memory as NF4 saves.

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.models.layers import Embed, LayerNorm, Linear, RMSNorm, activation, parameter, stacked
+from trainer.models.layers.basic import PatchEmbedding
 from trainer.models.pretrained import HfConfig
 from trainer.models.vlm.patches import Encoder, Grid, Patches, attend
 from trainer.tokens.mask import CausalMask
@@ -19,18 +20,6 @@ def _learned_positions(index: jax.Array, count: jax.Array, learned: int) -> jax.
     steps = jnp.asarray(1 / np.arange(1, _MOST_PATCHES_ON_A_SIDE + 1), jnp.float32)
     borders = (np.arange(1, learned) / learned).astype(np.float32)
     return ((index * steps[count - 1])[..., None] >= borders).sum(-1)
-
-
-class _PatchEmbedding(nn.Module):
-    """A convolution whose stride is its size, as one matrix product."""
-
-    width: int
-
-    @nn.compact
-    def __call__(self, pixels: jax.Array) -> jax.Array:
-        weight = parameter(self, "weight", (self.width, 3, *pixels.shape[2:4])).astype(pixels.dtype)
-        bias = parameter(self, "bias", (self.width,), nn.initializers.zeros).astype(pixels.dtype)
-        return jnp.einsum("rpyxc,dcyx->rpd", pixels, weight) + bias
 
 
 class _Attention(nn.Module):
@@ -78,7 +67,7 @@ class Siglip(Encoder):
         learned = config.image_size // config.patch_size
         if not self.pools:
             row, column = _learned_positions(row, rows, learned), _learned_positions(column, columns, learned)
-        x = _PatchEmbedding(config.hidden_size, name="patch_embedding")(patches.pixels)
+        x = PatchEmbedding(config.hidden_size, name="patch_embedding")(patches.pixels)
         x += Embed(learned**2, config.hidden_size, name="position_embedding")(row * learned + column).astype(x.dtype)
         layers = stacked(_Layer, config.num_hidden_layers, remat=self.recomputes(patches))
         x, _ = layers(config, self.attention, name="layers")(x, patches.mask)
