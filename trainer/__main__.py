@@ -1,12 +1,13 @@
 """`python -m trainer eval|predict|export|sample|report|sweep ...`"""
 
+import contextlib
 import importlib
 import sys
 
 from trainer.cli.exits import exit_status
 from trainer.cli.flags import Parser
 from trainer.errors import ConfigError, suggest
-from trainer.system import runtime
+from trainer.system import console, runtime
 
 _COMMANDS = {
     "eval": ("evaluate", "evaluates any step of a run on any file, or each checkpoint as it appears"),
@@ -28,7 +29,10 @@ def _dispatch(argv: list[str]) -> None:
         hint = "To train, run python -m trainer.main." if name.startswith("-") else suggest(name, _COMMANDS)
         raise ConfigError(f"there is no command {name!r}. {hint}")
     # A command's module imports JAX, so only the chosen one is imported. It then reads its own flags.
-    importlib.import_module(f"trainer.cli.{parser.parse_args([name]).module}").run(rest)
+    module = f"trainer.cli.{parser.parse_args([name]).module}"
+    with contextlib.redirect_stdout(sys.stderr), console.doing("Starting"):  # The output may be a command's results.
+        chosen = importlib.import_module(module)
+    chosen.run(rest)
 
 
 def main(argv: list[str]) -> int:

@@ -1,6 +1,5 @@
 """Finds a pretrained model's files: in a folder, a bucket, the Hugging Face cache or the hub. Reads its settings."""
 
-import contextlib
 import fnmatch
 import functools
 import glob
@@ -329,7 +328,8 @@ def _download(
     import huggingface_hub
     from huggingface_hub import utils
 
-    with contextlib.nullcontext() if show_progress and sys.stderr.isatty() else utils.disable_progress_bars():
+    shows_bars = show_progress and sys.stderr.isatty()
+    with console.doing(f"Downloading {repository}"), console.paused() if shows_bars else utils.disable_progress_bars():
         folder = huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=list(patterns))
     return pathlib.Path(folder)
 

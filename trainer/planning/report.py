@@ -83,6 +83,7 @@ class Memory:
         console.say(f"GB on each device, {title}:\n{table}")
 
 
+@console.doing("Planning the step")
 def compile_step(plan: Plan) -> jax.stages.Compiled | None:
     """Returns None if the compiler gives up for lack of memory, as a TPU's does."""
     try:

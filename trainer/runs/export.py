@@ -16,7 +16,7 @@ from trainer.models.hooks import INITIAL_WEIGHTS
 from trainer.runs import migrations
 from trainer.runs.directory import RunDirectory
 from trainer.runs.history import read_rows
-from trainer.system import files, hosts
+from trainer.system import console, files, hosts
 
 
 def prepare_export(model: BoundModel, pipeline: Pipeline | None, directory: RunDirectory) -> None:
@@ -28,6 +28,7 @@ def prepare_export(model: BoundModel, pipeline: Pipeline | None, directory: RunD
         _keep(model.exporter.keep_for_export, directory.base_model)
 
 
+@console.doing("Exporting")
 def export(
     model: BoundModel,
     params: Tree,

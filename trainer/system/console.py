@@ -1,22 +1,32 @@
-"""Prints a run's messages, and shows its progress as a live bar or as plain lines."""
+"""Prints a run's messages, and shows what it is doing: live in a terminal, and otherwise in plain lines."""
 
 import contextlib
+import functools
 import io
 import math
 import os
 import re
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Self, TypeVar
 
 import rich.console
+import rich.live
 import rich.progress
+import rich.progress_bar
+import rich.spinner
 import rich.table
+import rich.text
 
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_PLAIN_LINES = 10
 _SECONDS_BETWEEN_UPDATES = 0.1
+_SECONDS_BETWEEN_FRAMES = 0.25
+_SECONDS_BEFORE_SHOWING = 1
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -61,49 +71,171 @@ def muted() -> Iterator[None]:
         _console.quiet = before
 
 
-class Progress:
-    """Shows how far a job has come and how long it has left."""
+class Activity:
+    """Something that the program is busy with, for as long as its `with` block lasts. It is shown if that is long."""
 
-    def __init__(self, title: str, total: int | None, done: int = 0) -> None:
-        self._title, self._total = title, total
-        self._last_line = time.monotonic()
-        self._bar = rich.progress.Progress(
-            rich.progress.BarColumn(bar_width=20),
-            rich.progress.TextColumn("{task.description}", markup=False),
-            console=_console,
-            transient=True,
-            refresh_per_second=2,
-            speed_estimate_period=math.inf,  # A step may take minutes.
-            disable=not _console.is_terminal,
-        )
-        self._task = self._bar.add_task(title, total=total, completed=done)
+    def __init__(self, title: str) -> None:
+        self.text = title
+        self.began = self.last_news = time.monotonic()
+        self.is_announced = False
 
     def __enter__(self) -> Self:
-        if not self._bar.disable:
-            with _ignoring_lost_output:
-                self._bar.start()
+        _display.add(self)
         return self
 
     def __exit__(self, *error: object) -> None:
-        if not self._bar.disable:
-            with _ignoring_lost_output:
-                self._bar.stop()
+        _display.remove(self)
+
+
+@contextlib.contextmanager
+def doing(title: str) -> Iterator[None]:
+    """Says what is going on inside the block or the decorated function, if that takes more than a moment."""
+    with Activity(title):
+        yield
+
+
+class Progress(Activity):
+    """Shows how far a job has come and how long it has left."""
+
+    def __init__(self, title: str, total: int | None, done: int = 0) -> None:
+        self._title, self.total, self.done = title, total, done
+        super().__init__(self._count())
+        self._last_line = self.began
+        self._estimate = rich.progress.Progress(
+            speed_estimate_period=math.inf, disable=True
+        )  # A step may take minutes.
+        self._task = self._estimate.add_task(title, total=total, completed=done)
 
     def update(self, done: int, detail: str = "", *, important: bool = False) -> None:
         """Moves the bar. Without a terminal, it prints a line every ten seconds, and always if `important`."""
         # rich measures the speed from the first update on, which leaves out compilation.
-        self._bar.update(self._task, completed=done)
-        parts = [f"{self._title} {done:,}/{self._total:,}" if self._total else f"{self._title} {done:,}"]
+        self._estimate.update(self._task, completed=done)
+        self.done, self.last_news = done, time.monotonic()
+        parts = [self._count()]
         if detail:
             parts.append(detail)
-        if (task := self._bar.tasks[0]).time_remaining is not None:
+        if (task := self._estimate.tasks[0]).time_remaining is not None:
             parts.append(f"{rich.progress.TimeRemainingColumn(compact=True).render(task)} left")
-        line, now = "  ".join(parts), time.monotonic()
-        if _console.is_terminal:
-            self._bar.update(self._task, description=line)
-        elif important or now - self._last_line >= _SECONDS_BETWEEN_PLAIN_LINES:
-            self._last_line = now
-            say(line)
+        self.text = "  ".join(parts)
+        if not _console.is_terminal and (important or self.last_news - self._last_line >= _SECONDS_BETWEEN_PLAIN_LINES):
+            self._last_line = self.last_news
+            say(self.text)
+
+    def _count(self) -> str:
+        return f"{self._title} {self.done:,}/{self.total:,}" if self.total else f"{self._title} {self.done:,}"
+
+
+class _Display:
+    """Shows the activities from a thread of its own, since the main one may be inside the compiler for minutes."""
+
+    def __init__(self) -> None:
+        self.compilations = 0
+        self._activities: list[Activity] = []
+        self.lock = threading.RLock()
+        self._live: rich.live.Live | None = None
+        self._closed = threading.Event()
+        self._spinner = rich.spinner.Spinner("line")
+
+    def add(self, activity: Activity) -> None:
+        with self.lock:
+            self._activities.append(activity)
+            if len(self._activities) == 1:
+                self.open()
+
+    def remove(self, activity: Activity) -> None:
+        with self.lock:
+            self._activities.remove(activity)
+            if not self._activities:
+                self.close()
+
+    def open(self) -> None:
+        with self.lock, _ignoring_lost_output:
+            if not self._activities:
+                return
+            self._closed = threading.Event()
+            threading.Thread(target=self._keep_showing, args=[self._closed], name="display", daemon=True).start()
+            if _console.is_terminal:
+                self._live = rich.live.Live(
+                    console=_console, auto_refresh=False, transient=True, redirect_stderr=sys.stderr.isatty()
+                )
+                self._live.start()
+
+    def close(self) -> None:
+        with self.lock, _ignoring_lost_output:
+            self._closed.set()
+            live, self._live = self._live, None
+            if live is not None:
+                live.update("")
+                live.stop()
+
+    def _keep_showing(self, closed: threading.Event) -> None:
+        while not closed.wait(_SECONDS_BETWEEN_FRAMES):
+            with self.lock, _ignoring_lost_output:
+                if closed.is_set():
+                    return
+                if _is_in_debugger():  # A live line would write over its prompt.
+                    self.close()
+                elif self._live is not None:
+                    self._live.update(self._frame(), refresh=True)
+                else:
+                    self._announce()
+
+    def _frame(self) -> rich.table.Table:
+        """Every bar, and below them the innermost activity if that has none."""
+        now, grid = time.monotonic(), rich.table.Table.grid(padding=(0, 1))
+        shown = [activity for activity in self._activities if now - activity.began >= _SECONDS_BEFORE_SHOWING]
+        for activity in shown:
+            text = activity.text
+            if activity is shown[-1] and (seconds := now - activity.last_news) >= _SECONDS_BEFORE_SHOWING:
+                text = f"{self._status(activity)} ({seconds:.0f} s)"
+            line = rich.text.Text(printable(text), no_wrap=True, overflow="ellipsis")
+            if isinstance(activity, Progress):
+                grid.add_row(rich.progress_bar.ProgressBar(activity.total, activity.done, width=20), line)
+            elif activity is shown[-1]:
+                grid.add_row(self._spinner, line)
+        return grid
+
+    def _announce(self) -> None:
+        """A log gets one line for an activity that has been silent for long."""
+        activity = self._activities[-1]
+        if not activity.is_announced and time.monotonic() - activity.last_news >= _SECONDS_BETWEEN_PLAIN_LINES:
+            activity.is_announced = True
+            say(f"{self._status(activity)}...")
+
+    def _status(self, activity: Activity) -> str:
+        return f"{activity.text}: compiling" if self.compilations > 0 else activity.text
+
+
+_display = _Display()
+
+
+def _is_in_debugger() -> bool:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return any(frame.f_globals.get("__name__") == "bdb" for frame, _ in traceback.walk_stack(frame))
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Leaves the terminal to a library that draws progress bars of its own."""
+    _display.close()
+    try:
+        yield
+    finally:
+        _display.open()
+
+
+@functools.cache
+def show_compilations() -> None:
+    """From now on, an activity also says when JAX is tracing, lowering or compiling for it."""
+    import jax
+
+    def count(change: int, event: str, *values: object, **details: object) -> None:
+        if event.startswith("/jax/core/compile/"):
+            with _display.lock:
+                _display.compilations += change
+
+    jax.monitoring.register_scalar_listener(functools.partial(count, 1))
+    jax.monitoring.register_event_duration_secs_listener(functools.partial(count, -1))
 
 
 def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:

@@ -31,6 +31,7 @@ _LEAST_MESSAGE_BYTES = 8192
 _SHARED_ERRORS = (errors.ConfigError, errors.DataError, errors.ModelError, errors.TrainingError)
 
 
+@console.doing("Waiting for the other processes")
 def join(*, coordinator: str | None, count: int | None, index: int | None, detect: bool) -> None:
     """Connects to the other processes. It looks for a cluster only if `detect` is set."""
     given = [value is not None for value in (coordinator, count, index)]

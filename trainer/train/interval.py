@@ -16,6 +16,7 @@ from trainer.data.feed import Batch
 from trainer.errors import TrainingError
 from trainer.system import console
 from trainer.train.auxiliaries import AuxiliariesState
+from trainer.train.checks import describe_failure
 from trainer.train.computing import resolve_precision
 from trainer.train.plan import Plan
 
@@ -108,7 +109,7 @@ class Interval:
             return None
 
     def _check(self, step: int, aux: AuxiliariesState) -> None:
-        if aux.error is not None and (message := aux.error.get()):
+        if aux.error is not None and (message := describe_failure(aux.error)):
             raise TrainingError(f"step {step}: {message}")
         if not (in_a_row := int(aux.guard.nonfinite_in_a_row)):
             return

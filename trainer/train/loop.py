@@ -32,6 +32,7 @@ from trainer.writers.base import ShowsStatus, Writer
 class Run:
     """One launch. It takes batches from the plan's feed, and knows nothing else of the training data."""
 
+    @console.doing("Preparing the run")
     def __init__(self, plan: Plan, directory: RunDirectory | None, record: Mapping[str, Any]) -> None:
         self._plan, self._trainer, self._feed = plan, plan.trainer, plan.feed
         self._directory, self._record = directory, record
@@ -96,6 +97,7 @@ class Run:
 
     # Before the first update.
 
+    @console.doing("Preparing the run's directory")
     def _prepare_workdir(self) -> None:
         if self._directory:
             self._plan.take_over(self._directory, self._record, step=self._step, finished=self._finished)
@@ -117,6 +119,7 @@ class Run:
                     f"{self._trainer.total_steps} updates, it goes on at {now:.3g}{factor}."
                 )
 
+    @console.doing("Preparing the batches")
     def _start_data(self, end: int) -> Iterator[Batch | PendingBatch]:
         """Starts the feed and prepares the evaluators' data, for which both may run the initial model."""
         trainer, steps = self._trainer, range(self._step + 1, end + 1)
@@ -262,7 +265,8 @@ class Run:
         for name, evaluation in self._plan.evaluations.items():
             if not self._is_evaluation_due(name):
                 continue
-            values = evaluation.run(self.state, self._evaluation_data[name], self._stop.raise_if_requested)
+            with console.doing(f"Evaluating {name}"):
+                values = evaluation.run(self.state, self._evaluation_data[name], self._stop.raise_if_requested)
             self._plan.check_best_metric_is_among(name, values)
             self._write(name, values)
             for callback in self._callbacks:
@@ -335,7 +339,8 @@ class Run:
 
 @contextlib.contextmanager
 def _opened(writer: Writer, directory: RunDirectory | None, step: int) -> Iterator[None]:
-    writer.open(directory.path if directory else None, step)
+    with console.doing("Opening the logs"):
+        writer.open(directory.path if directory else None, step)
     try:
         yield
     except BaseException:

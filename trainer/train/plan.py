@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 from etils import epath
-from jax.experimental import checkify
 
 from trainer.config.names import is_users_path
 from trainer.core.keys import lookup, parse_path
@@ -31,7 +30,7 @@ from trainer.runs import claim, export
 from trainer.runs.directory import RunDirectory
 from trainer.sampling.sampler import Workload
 from trainer.system import console, devices
-from trainer.train import coupling
+from trainer.train import checks, coupling
 from trainer.train.auxiliaries import PER_MICROBATCH
 from trainer.train.computing import StepResult, compiler_options, computing, resolve_precision
 from trainer.train.evaluator import Evaluation, ForwardPasses
@@ -45,13 +44,6 @@ if TYPE_CHECKING:
     from trainer.train.trainer import Trainer
 
 _MOST_MEMORY_FOR_STATE = 0.6  # The rest is for activations.
-_CHECKS = {
-    "nan": checkify.nan_checks,
-    "div": checkify.div_checks,
-    "float": checkify.float_checks,
-    "index": checkify.index_checks,
-    "user": checkify.user_checks,
-}
 
 
 class Plan:
@@ -98,15 +90,7 @@ class Plan:
 
     @functools.cached_property
     def _checkify_errors(self) -> frozenset[type]:
-        errors: set[type] = set()
-        for category in self.trainer.checkify_error_categories:
-            if not isinstance(category, str):
-                errors.add(category)
-            elif category in _CHECKS:
-                errors |= _CHECKS[category]
-            else:
-                raise ConfigError(f"checkify_error_categories: there is no {category!r}. {suggest(category, _CHECKS)}")
-        return frozenset(errors)
+        return checks.error_types(self.trainer.checkify_error_categories)
 
     def first_batches(self, count: int) -> list[Batch]:
         """On the host, and without the values of the columns that need the model."""
@@ -187,6 +171,7 @@ class Plan:
         step = jax.jit(self.step, donate_argnums=0, compiler_options=options)
         return step.lower(self.state_shapes, self.batch_shapes).compile()
 
+    @console.doing("Checking the step")
     def check(self) -> None:
         """Traces the step and the evaluators, so that every key is resolved against the real shapes."""
         shapes = self.state_shapes
@@ -217,6 +202,7 @@ class Plan:
         if split == evaluator and value not in logged:
             raise ConfigError(f"checkpointer.best_metric: {evaluator} has no {value!r}. {suggest(value, logged)}")
 
+    @console.doing("Checking the losses")
     def check_coupling(self, state: TrainState) -> None:
         """Raises if a loss of the user's would change with the way that this launch splits its examples."""
 
@@ -277,6 +263,7 @@ class Plan:
             train = datasets.by_split.get("train")
             export.prepare_export(self.trainstep.bound_model, train.pipeline if train else None, directory)
 
+    @console.doing("Loading the weights")
     def init_state(self) -> TrainState:
         state = self.trainstep.init(self.batch_shapes)
         if train := self.trainer.datasets.by_split.get("train"):

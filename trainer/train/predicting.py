@@ -15,7 +15,7 @@ from trainer.data.predictors import Predictor, array_predictor
 from trainer.data.readers import FileFormat
 from trainer.errors import ConfigError, suggest
 from trainer.sampling.settings import SETTING_NAMES
-from trainer.system import files
+from trainer.system import console, files
 from trainer.train.results import Results, Step
 from trainer.train.runner import StepRunner
 from trainer.train.sharding import placed_shapes, sharding_for_inference
@@ -46,6 +46,7 @@ class Predicting:
         self._pipeline: tuple[Mapping[str, Any], Pipeline] | None = None
         self._weights: tuple[object, TrainState] | None = None
 
+    @console.doing("Preparing the model")
     def start(
         self, inputs: Inputs, step: Step | TrainState, format: FileFormat | None, options: Mapping[str, Any]
     ) -> tuple[Predictor, Iterator[Any]]:
@@ -68,6 +69,7 @@ class Predicting:
         chosen = step if isinstance(step, TrainState) else self._results.choose(step)
         return self._runner.with_fields(load=functools.partial(self._load, chosen))
 
+    @console.doing("Loading the weights")
     def _load(self, step: int | TrainState, microbatch: Tree) -> TrainState:
         """The state to predict with. The shapes to load are those that the model has for this microbatch."""
         if isinstance(step, TrainState):

@@ -11,6 +11,7 @@ from trainer.checkpoints.steps import choose_step
 from trainer.errors import ConfigError
 from trainer.runs.directory import RunDirectory
 from trainer.runs.history import Row, read_history, series
+from trainer.system import console
 from trainer.train.loop import Run
 from trainer.train.state import TrainState
 
@@ -59,6 +60,7 @@ class Results:
             raise ConfigError(f"without a workdir only the last step, {last}, is kept, and not step {step}.")
         return last
 
+    @console.doing("Loading the weights")
     def state(
         self, step: int, shapes: Callable[[], TrainState], initial: Callable[[], TrainState]
     ) -> tuple[TrainState, dict[str, Any]]:

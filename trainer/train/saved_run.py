@@ -70,6 +70,7 @@ class SavedRun:
         return config.override(cfg, self.overrides)
 
     @functools.cached_property
+    @console.doing("Opening the run")
     def trainer(self) -> Trainer:
         trainer = build_trainer(self._cfg)
         for name in changed(self.record["model"], trainer.trainstep.bound_model.weights.fingerprints()):
@@ -106,6 +107,7 @@ class SavedRun:
         keep = [field.removeprefix("train_ds.") for field in fields if field.startswith("train_ds.")]
         return Predicting(trainer.trainstep, trainer.train_ds, Results(self.directory, trainer.checkpointer), keep)
 
+    @console.doing("Loading the weights")
     def params(self, step: int) -> Tree:
         """All weights after `step` updates, averaged if the run averaged them, and spread over the devices."""
         checkpoint = Checkpoint(self.directory.checkpoints, step)

@@ -9,7 +9,7 @@ from trainer.core.trees import Tree
 from trainer.runs.directory import RunDirectory
 from trainer.runs.history import History
 from trainer.runs.migrations import upgraded_note
-from trainer.system import hosts
+from trainer.system import console, hosts
 from trainer.train.callbacks import Callback
 from trainer.train.plan import Plan
 from trainer.train.state import TrainState
@@ -27,6 +27,7 @@ class Saves:
         self._saved: int | None = None
         self._being_saved: int | None = None
 
+    @console.doing("Loading the weights")
     def restore(self) -> tuple[TrainState, dict[str, Any]]:
         """The newest state and the note that was saved with it, or else the initial state."""
         restored = self._checkpoints and self._checkpoints.restore_newest(self._plan.state_shapes)
@@ -37,12 +38,14 @@ class Saves:
     def lacks(self, step: int) -> bool:
         return self._checkpoints is not None and step != self._saved
 
+    @console.doing("Saving")
     def start(self, step: int, state: TrainState, note: Mapping[str, Any]) -> None:
         assert self._checkpoints is not None
         self.prune()
         self._checkpoints.save(step, state, note)
         self._saved = self._being_saved = step
 
+    @console.doing("Saving")
     def wait(self) -> None:
         """Waits for the step that is being saved. If that has failed, it is lacking again."""
         step, self._being_saved = self._being_saved, None

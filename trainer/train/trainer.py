@@ -33,7 +33,7 @@ from trainer.runs.directory import RunDirectory
 from trainer.runs.record import describe
 from trainer.runs.settings import Settings
 from trainer.summaries.base import Summary
-from trainer.system import devices, hosts
+from trainer.system import console, devices, hosts
 from trainer.train.callbacks import Callback
 from trainer.train.computing import Precision, StepResult
 from trainer.train.datasets import Datasets
@@ -94,7 +94,8 @@ class Trainer:
         profile_steps: The first and the last update to record with `jax.profiler`.
         peak_flops: One device's FLOP/s at best, for `perf/flops_utilization`, if it is no device that we know.
         shared_cache: A folder for model columns, such as reference scores, that several runs share.
-        checkify_error_categories: `"nan"`, `"div"`, `"float"`, `"index"`, `"user"`, or a set from `checkify`.
+        checkify_error_categories: `"nan"`, `"div"`, `"float"`, `"index"`, `"user"`, or a set from `checkify`. A
+            check that fails ends the run, and names the file and line.
         jit: Turn it off to step through an update in a debugger.
 
     Example:
@@ -160,6 +161,7 @@ class Trainer:
     jit: MayChange[bool] = True
 
     def __post_init__(self) -> None:
+        console.show_compilations()
         copies: Copies = {}
         names = [field.name for field in dataclasses.fields(self)]
         _check_what_decides_the_length(self)
@@ -219,6 +221,7 @@ class Trainer:
         with _explaining_exhaustion():
             return self._results.state(self._results.choose(step), lambda: self._plan.state_shapes, self.init_state)[0]
 
+    @console.doing("Evaluating")
     def evaluate(self, step: Step = None) -> dict[str, dict[str, Any]]:
         """Runs every evaluator at a step. Nothing is logged, and a second call compiles nothing again.
 
@@ -272,6 +275,7 @@ class Trainer:
         return self._plan.init_state()
 
     @functools.cached_property
+    @console.doing("Loading the data")
     def datasets(self) -> Datasets:
         """The loaded data: the training `feed`, the `train` examples, and those of the `evals` by name."""
         evals = {}
@@ -297,6 +301,7 @@ class Trainer:
             self._results.run_in_memory = Run(self._plan, None, {})
             return self._results.run_in_memory.train()
 
+    @console.doing("Checking the run")
     def _checked_record(self, config: Node | None) -> dict[str, Any]:
         """What the run's `config.json` says about this launch."""
         settings = self._settings  # Before the checks, which may call a reward with a memory.
@@ -311,12 +316,14 @@ class Trainer:
         self._results.learned_in_memory = self.train_ds.learned_fields() if isinstance(self.train_ds, Pipeline) else {}
         vars(self).pop("_predicting", None)
 
+    @console.doing("Checking the run")
     def _check_data_and_keys(self) -> None:
         self.datasets.describe()
         self._plan.check()
         self._plan.describe()
 
     @functools.cached_property
+    @console.doing("Loading the data")
     def _training_data(self) -> Datasets:
         return Datasets.load(self.train_ds, self.eval_ds)
 
@@ -342,6 +349,7 @@ class Trainer:
         return {}
 
 
+@console.doing("Building the trainer")
 def build_trainer(cfg: Node) -> Trainer:
     if not isinstance(trainer := build(cfg), Trainer):
         raise ConfigError(f"get_config() must return a trainer.Trainer, not a {type(trainer).__name__}.")

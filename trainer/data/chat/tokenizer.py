@@ -20,6 +20,7 @@ from trainer.errors import ConfigError, DataError
 from trainer.export.tokenizer import copy_tokenizer, write_added_tokens, write_tokenizer
 from trainer.hf import hub
 from trainer.hf.added_tokens import add_to_tokenizer, checked_tokens, load_tokenizer
+from trainer.system import console
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _AS_TEXT = "\ufdd0\ufdd7"  # Put before a special token that is meant as text. Unicode keeps both free for such uses.
@@ -280,6 +281,7 @@ def _template_text(text_or_path: str) -> str:
 
 
 @functools.cache
+@console.doing("Loading the tokenizer")
 def _load(
     name: str | None, folder: pathlib.Path | None, chat_template: str | None, add_tokens: tuple[str, ...]
 ) -> Tokenizer:
