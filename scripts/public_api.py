@@ -17,6 +17,7 @@ from collections.abc import Iterator
 import flax.linen as nn
 
 import trainer
+from trainer.config.constructors import field_meanings, section
 
 _FLAX_FIELDS = ("parent", "name")  # Flax adds these to every module.
 
@@ -43,13 +44,6 @@ def public_names() -> dict[str, object]:
     return dict(found.values())
 
 
-def section(docstring: str | None, title: str) -> dict[str, str]:
-    """Returns the entries of a Google-style section, such as `Args:`, by name."""
-    body = re.search(rf"^{title}:\n((?: +.*\n|\n)*)", inspect.cleandoc(docstring or "") + "\n", re.MULTILINE)
-    entries = re.findall(r"^ {4}\**(\S[^:(\n]*?)(?: \(.*?\))?:(.*(?:\n {5,}.*)*)", body[1] if body else "", re.M)
-    return {name: " ".join(text.split()) for name, text in entries}
-
-
 def own_classes(cls: type) -> list[type]:
     """Returns a class and those of its bases that belong to the same project, nearest first."""
     project = cls.__module__.partition(".")[0]
@@ -63,9 +57,7 @@ def fields(cls: type) -> dict[str, str]:
         names = [field.name for field in dataclasses.fields(cls) if field.init and field.name not in hidden]
     else:
         names = list(getattr(cls, "_fields", ()))
-    described: dict[str, str] = {}
-    for base in reversed(own_classes(cls)):
-        described |= section(base.__doc__, "Attributes")
+    described = field_meanings(cls)
     return {name: described.get(name, "") for name in names if not name.startswith("_")}
 
 

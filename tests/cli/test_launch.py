@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 
@@ -6,6 +7,7 @@ import pytest
 
 from tests.toy import ROOT, as_flags, tiny_dpo
 from trainer import __main__ as commands
+from trainer.config.loading import shipped_configs
 from trainer.main import main
 
 TOY = f"--cfg={ROOT / 'tests/toy_config.py'}"
@@ -46,6 +48,49 @@ def test_help_lists_the_flags_and_a_configs_fields(capsys):
     assert main(["--help", "--cfg=dpo"]) == 0
     output = capsys.readouterr().out
     assert "--fresh" in output and "--cfg.train_losses.dpo.beta = 0.1" in output
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_help_starts_with_the_usual_fields_and_what_each_means(name, capsys):
+    assert main(["--help", f"--cfg={name}"]) == 0
+    usual, rest = capsys.readouterr().out.split("\nusage: ")
+    assert usual.startswith("usual fields:\n") and re.search(r"--cfg.num_epochs = .*\n +The run's length", usual)
+    assert "--cfg.sharding.tp = " in rest and "--cfg.seed = " not in rest
+    entries = re.findall(r"((?:  --cfg\..*\n)+)( {6}\S)?", usual)
+    assert len(entries) >= 7 and [fields for fields, meaning in entries if not meaning] == []
+
+
+def test_help_without_a_config_lists_the_shipped_ones(capsys):
+    assert main(["--help"]) == 0
+    assert re.search(r"\n  dpo +Direct preference optimization", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("flags", "answer"),
+    [
+        ("--cfg=dpo --cfg.learning_rate=1e-5", "Set --cfg.schedules.learning_rate.peak."),
+        ("--cfg=dpo --learning_rate 1e-5", "Set --cfg.schedules.learning_rate.peak."),
+        ("--cfg=dpo --cfg.schedules.learning_rate=1 --cfg.lr=1", "Set --cfg.schedules.learning_rate."),
+        ("--cfg=sft --cfg.gradient_accumulation_steps=4", "Set --cfg.train_ds.batch_size. That is all the examples"),
+        ("--cfg=sft --cfg.num_train_epochs=2", "Set --cfg.num_epochs."),
+        ("--cfg=dpo --cfg.beta=0.2", "Set --cfg.train_losses.dpo.beta."),
+        ("--cfg=grpo --cfg.beta=0.2", "Set --cfg.train_losses.policy.beta."),
+        ("--cfg=grpo --cfg.temperature=0.2", "Set --cfg.train_ds.temperature."),
+        ("--cfg=sft --cfg.model.r=8", "Set --cfg.model.lora_rank."),
+        ("--cfg=sft --cfg.packing=true", "Rows are always packed."),
+        ("--cfg=sft --cfg.model=Qwen/Qwen3-0.6B", "Set --cfg.model.pretrained."),
+        ("--cfg=sft --cfg.train_ds=chats.jsonl", "Set --cfg.train_ds.path."),
+        ("--cfg=sft --cfg.sed=1", "Did you mean 'seed'?"),
+        ("--cfg=mine.py", "Set --cfg.optimizer[1].weight_decay."),
+    ],
+)
+def test_a_name_from_trl_is_answered_with_our_field(flags, answer, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(
+        "from trainer import config\n"
+        "def get_config():\n    cfg = config.load('sft')\n    cfg.weight_decay = 0.1\n    return cfg\n"
+    )
+    assert main(flags.split()) == 2
+    assert answer in capsys.readouterr().err
 
 
 def test_check_shows_the_data_keys_and_memory_with_no_weights_and_markup_as_text(tiny_model, tmp_path, capsys):

@@ -89,7 +89,7 @@ def test_overriding_a_reference_leaves_its_source():
         ("model=3", "expected Model or None"),
         ("optimizer=adam", "optimizer: expected"),
         ("optimizer[2].x=1", "has 2 items"),
-        ("optimizer.max_norm=1", r"There is optimizer\[0\]\.max_norm"),
+        ("optimizer.max_norm=1", r"Set --cfg.optimizer\[0\]\.max_norm"),
         ("optimizer[1].peak=1", r"Set schedules\.learning_rate\.peak instead"),
         ("folder.name=1", "folder is None"),
     ],

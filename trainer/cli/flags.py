@@ -37,10 +37,19 @@ class Parser(argparse.ArgumentParser):
         flags, unknown = self.parse_known_args(others)
         if unknown:
             name = unknown[0].partition("=")[0]
-            raise ConfigError(
-                f"unknown argument {name}. {suggest(name, self._flags)} Fields are set by --cfg.PATH=VALUE."
-            )
+            raise ConfigError(f"unknown argument {name}. {self._hint(name, flags)} Fields are set by --cfg.PATH=VALUE.")
         return flags, overrides
+
+    def _hint(self, name: str, flags: argparse.Namespace) -> str:
+        """TRL's command line has a flag for each field, such as `--learning_rate`."""
+        if chosen := getattr(flags, "cfg", None):
+            from trainer import config
+            from trainer.config.synonyms import field_meant_by
+
+            field = name.lstrip("-").replace("-", "_")
+            if meant := field_meant_by((field,), config.load(chosen)):
+                return meant
+        return suggest(name, self._flags)
 
 
 def step_or_best(text: str) -> int | str:

@@ -6,6 +6,7 @@ import sys
 
 from trainer import config
 from trainer.cli.flags import Parser
+from trainer.cli.help import configs_help, fields_help
 from trainer.errors import ConfigError
 from trainer.system import console, runtime
 
@@ -34,32 +35,32 @@ def launch(argv: list[str]) -> None:
     parser.add_argument("--num_processes", type=int, metavar="N", help="for several processes: how many")
     parser.add_argument("--process_id", type=int, metavar="I", help="for several processes: which this is, from 0")
     parser.add_argument("--detect_cluster", action="store_true", help="get those from Slurm, a TPU pod or Kubernetes")
-    parser.add_argument("--help", "-h", action="store_true", help="show this, and with --cfg every field")
+    parser.add_argument("--help", "-h", action="store_true", help="show this, and with --cfg that config's fields")
     flags, overrides = parser.parse(argv)
-    if flags.help:
-        parser.print_help()
     if flags.cfg is None:
         if flags.help:
+            console.say(f"{parser.format_help()}\n{configs_help()}")
             return
         raise ConfigError("name a config, as in --cfg=configs/dpo.py or --cfg=dpo. See --help.")
 
     def load() -> config.Node:
         return config.override(config.load(flags.cfg), overrides)
 
-    cfg = load()
-    if flags.help:
-        console.say("\n  --cfg.".join(["\nfields:", *config.describe(cfg)]))
-        return
+    with console.doing("Starting"):
+        cfg = load()
+        if flags.help:
+            console.say(fields_help(cfg, parser.format_help()))
+            return
 
-    from trainer.cli import check
-    from trainer.models import Decoder
-    from trainer.runs.claim import as_begun
-    from trainer.runs.directory import RunDirectory
-    from trainer.runs.record import default_workdir
-    from trainer.system import files, hosts
-    from trainer.train.trainer import build_trainer
+        from trainer.cli import check
+        from trainer.models import Decoder
+        from trainer.runs.claim import as_begun
+        from trainer.runs.directory import RunDirectory
+        from trainer.runs.record import default_workdir
+        from trainer.system import files, hosts
+        from trainer.train.trainer import build_trainer
 
-    config.check(cfg)
+        config.check(cfg)
     for flag in ("devices", "chip", "device_gb", "save_hlo", "no_search"):
         if not flags.check and getattr(flags, flag) != parser.get_default(flag):
             raise ConfigError(

@@ -10,6 +10,7 @@ from trainer.config.nodes import Node, is_container, label, map_container, walk
 from trainer.config.recording import recorder_used_by
 from trainer.config.refs import Place, Ref
 from trainer.config.resolving import Call, OfRoot, Resolver
+from trainer.config.synonyms import field_meant_by
 from trainer.core.from_root import Deferred
 from trainer.core.keys import format_path, parse_path
 from trainer.errors import ConfigError, UserError
@@ -26,7 +27,7 @@ def check(cfg: Node) -> None:
     Raises:
         ConfigError: A field is unknown, missing or of the wrong type, or a reference is broken.
     """
-    _check(Resolver(cfg).resolve(cfg))
+    _check(Resolver(cfg).resolve(cfg), cfg)
 
 
 def build(cfg: Node, path: str = "") -> Any:
@@ -45,13 +46,13 @@ def build(cfg: Node, path: str = "") -> Any:
     """
     resolver = Resolver(cfg)
     graph = resolver.resolve(cfg)
-    _check(graph)
+    _check(graph, cfg)
     wanted = resolver.resolve(Ref(Place(path=parse_path(path)))) if path else graph
     return _Builder(graph).build(wanted)
 
 
-def _check(graph: Call) -> None:
-    problems = [problem for call in _calls_in(graph, set()) if call.written for problem in _problems_of(call)]
+def _check(graph: Call, cfg: Node) -> None:
+    problems = [problem for call in _calls_in(graph, set()) if call.written for problem in _problems_of(call, cfg)]
     if len(problems) > _MOST_PROBLEMS_SHOWN:
         problems[_MOST_PROBLEMS_SHOWN:] = [f"... and {len(problems) - _MOST_PROBLEMS_SHOWN} more."]
     if problems:
@@ -66,12 +67,12 @@ def _calls_in(value: Any, seen: set[Call]) -> Iterator[Call]:
             yield from _calls_in(call.fields, seen)
 
 
-def _problems_of(call: Call) -> Iterator[str]:
+def _problems_of(call: Call, cfg: Node) -> Iterator[str]:
     constructor = call.constructor
     for field, value in call.fields.items():
         path = (*call.path, field)
         if not constructor.accepts(field):
-            yield f"{label(path)}: {constructor.unknown(field)}"
+            yield f"{label(path)}: {constructor.unknown(field, hint=field_meant_by(path, cfg))}"
         elif problem := mismatch(value, field_type(constructor, field), path):
             yield problem
     for name, parameter in constructor.parameters.items():

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping
 from inspect import Parameter
@@ -54,9 +55,10 @@ class Constructor:
         except Exception:  # The name exists only for type checkers, or the annotation is no type.
             return Any
 
-    def unknown(self, field: Field, others: Any = ()) -> str:
-        """The message for a field that isn't there."""
-        return f"{self.name} has no field {field!r}. {suggest(field, dict.fromkeys([*self.parameters, *others]))}"
+    def unknown(self, field: Field, others: Any = (), hint: str = "") -> str:
+        """The message for a field that isn't there. Without a `hint`, it suggests the nearest name."""
+        hint = hint or suggest(field, dict.fromkeys([*self.parameters, *others]))
+        return f"{self.name} has no field {field!r}. {hint}"
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[Field, Any]:
         """The arguments of a call, by field."""
@@ -109,3 +111,18 @@ class Constructor:
 
 def is_linen(cls: Any) -> bool:
     return isinstance(cls, type) and any(base.__module__ == "flax.linen.module" for base in cls.__mro__)
+
+
+def field_meanings(function: Callable[..., Any]) -> dict[str, str]:
+    """What the docstrings of a function, or of a class and its bases, say about each field."""
+    meanings = section(function.__doc__, "Args")
+    for base in reversed(getattr(function, "__mro__", ())):
+        meanings |= section(base.__doc__, "Attributes")
+    return meanings
+
+
+def section(docstring: str | None, title: str) -> dict[str, str]:
+    """Returns the entries of a Google-style section, such as `Args:`, by name."""
+    body = re.search(rf"^{title}:\n((?: +.*\n|\n)*)", inspect.cleandoc(docstring or "") + "\n", re.MULTILINE)
+    entries = re.findall(r"^ {4}\**(\S[^:(\n]*?)(?: \(.*?\))?:(.*(?:\n {5,}.*)*)", body[1] if body else "", re.M)
+    return {name: " ".join(text.split()) for name, text in entries}

@@ -1,10 +1,11 @@
 """Flat views of a config: for comparing runs, for `--help`, and for knowing whose code it uses."""
 
+import fnmatch
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from trainer.config.constructors import REQUIRED, is_linen
+from trainer.config.constructors import REQUIRED, field_meanings, is_linen
 from trainer.config.names import module_of, public_name, with_their_imports
 from trainer.config.nodes import (
     Node,
@@ -80,14 +81,34 @@ def describe(cfg: Node) -> list[str]:
         >>> "train_losses.dpo.beta = 0.1" in trainer.config.describe(trainer.config.load("dpo"))
         True
     """
-    lines = []
-    for path, value in _leaves(decode_config(to_json(cfg)), ()):
-        if path and not any(isinstance(part, int) and part >= _MOST_ITEMS_LISTED for part in path):
-            text = repr(value)
-            lines.append(
-                f"{format_path(path)} = {text if len(text) <= _WIDEST_VALUE else text[:_WIDEST_VALUE] + '...'}"
-            )
-    return lines
+    return [
+        line_for(path, value)
+        for path, value in values_by_path(cfg).items()
+        if path and not any(isinstance(part, int) and part >= _MOST_ITEMS_LISTED for part in path)
+    ]
+
+
+def values_by_path(cfg: Node) -> dict[Path, Any]:
+    """Every field, with the defaults too, as a saved config shows it: a secret is hidden, and a call is its name."""
+    return dict(_leaves(decode_config(to_json(cfg)), ()))
+
+
+def line_for(path: Path, value: Any) -> str:
+    text = repr(value)
+    return f"{format_path(path)} = {text if len(text) <= _WIDEST_VALUE else text[:_WIDEST_VALUE] + '...'}"
+
+
+def matching(values: Mapping[Path, Any], pattern: str) -> list[Path]:
+    """The paths that match a pattern such as `train_losses.*.beta`. A dictionary stands for its entries."""
+    return [path for path in values if fnmatch.fnmatchcase(format_path(path), pattern)] or [
+        path for path in values if fnmatch.fnmatchcase(format_path(path[:-1]), pattern)
+    ]
+
+
+def meaning_at(values: Mapping[Path, Any], path: Path) -> str:
+    """What the documentation of the nearest call around `path` says about it."""
+    depth = max(depth for depth in range(len(path)) if isinstance(values.get(path[:depth]), _CallSymbol))
+    return field_meanings(values[path[:depth]].function).get(str(path[depth]), "")
 
 
 def missing_secrets(cfg: Node) -> list[str]:

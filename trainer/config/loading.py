@@ -103,11 +103,15 @@ def shipped_folder() -> pathlib.Path:
     return next((folder for folder in _SHIPPED_FOLDERS if folder.is_dir()), _SHIPPED_FOLDERS[0])
 
 
+def shipped_configs() -> dict[str, pathlib.Path]:
+    return {file.stem: file for file in sorted(shipped_folder().glob("[!_]*.py"))}
+
+
 def _find(name: str) -> pathlib.Path:
     path = pathlib.Path(name).expanduser()
     if os.path.isfile(path) and (path.suffix or path.name != name):
         return path.resolve()
-    shipped = {file.stem: file for file in sorted(shipped_folder().glob("[!_]*.py"))}
+    shipped = shipped_configs()
     if name in shipped:
         return shipped[name]
     if path.name == name and not path.suffix:

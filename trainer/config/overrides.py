@@ -1,5 +1,6 @@
 """Applies `path=value` flags to a config."""
 
+import dataclasses
 import difflib
 import re
 from collections.abc import Iterable
@@ -11,12 +12,24 @@ from trainer.config.expressions import is_call
 from trainer.config.flag_values import parse_value
 from trainer.config.nodes import Node, constructor_of, editable, fields_of, label, walk
 from trainer.config.refs import Place, Ref, meaning_of
+from trainer.config.synonyms import field_meant_by
 from trainer.core.from_root import FromRoot
 from trainer.core.keys import Path, parse_path
 from trainer.errors import ConfigError, suggest
 from trainer.system import console
 
 _ASSIGNMENT = re.compile(r"""((?:\["[^"]*"\]|\['[^']*'\]|[^=])+?)=(.*)""", re.DOTALL)
+
+
+@dataclasses.dataclass
+class _UnknownField(Exception):
+    node: Node
+    path: Path
+    depth: int
+
+    def explained(self, cfg: Node) -> str:
+        hint = field_meant_by(self.path[: self.depth + 1], cfg)
+        return f"{label(self.path)}: {constructor_of(self.node).unknown(self.path[self.depth], self.node, hint)}"
 
 
 def override(cfg: Node, assignments: Iterable[str]) -> Node:
@@ -38,7 +51,10 @@ def override(cfg: Node, assignments: Iterable[str]) -> Node:
     for path, text in parsed:
         _drop_replaced(cfg, path, text)
     for path, text in parsed:
-        _assign(cfg, Any, path, 0, text)
+        try:
+            _assign(cfg, Any, path, 0, text)
+        except _UnknownField as unknown:
+            raise ConfigError(unknown.explained(cfg)) from None
     for name in sorted(used_before & _schedules(cfg).keys() - schedules_in_use(cfg)):
         if in_vain := [path for path, _ in parsed if path[:2] == ("schedules", name)]:
             raise ConfigError(
@@ -87,7 +103,10 @@ def schedules_in_use(cfg: Node) -> set[str]:
 def _assign(value: Any, annotation: Any, path: Path, depth: int, text: str) -> Any:
     """What `value`, found at `path[:depth]`, becomes once `path` is set to `text`."""
     if depth == len(path):
-        return parse_value(text, annotation, value, path)
+        try:
+            return parse_value(text, annotation, value, path)
+        except ConfigError as error:
+            raise ConfigError(f"{error}{'' if is_call(text) else _hint_at_location(value, path)}") from None
     holder = value if isinstance(value, Node) else editable(value)
     if (holder is None or holder is REQUIRED) and _holds_strings({}, annotation):
         holder = {}
@@ -114,6 +133,12 @@ def _assign(value: Any, annotation: Any, path: Path, depth: int, text: str) -> A
     raise ConfigError(f"{label(path)}: {label(path[:depth])} {_why_no_fields(value, path[depth:])}")
 
 
+def _hint_at_location(value: Any, path: Path) -> str:
+    """For a name that was given in place of a whole model or pipeline."""
+    fields = constructor_of(value).parameters if isinstance(value, Node) else ()
+    return next((f" Set --cfg.{label((*path, name))}." for name in ("pretrained", "path") if name in fields), "")
+
+
 def _field(node: Node, path: Path, depth: int) -> Field:
     part, constructor = path[depth], constructor_of(node)
     if part in node or part in constructor.parameters:
@@ -124,11 +149,7 @@ def _field(node: Node, path: Path, depth: int) -> Field:
     known = [*constructor.parameters, *map(str, node)]
     if constructor.accepts(part) and not difflib.get_close_matches(str(part), known, cutoff=0.8):
         return part
-    message = f"{label(path)}: {constructor.unknown(part, node)}"
-    for field in node:
-        if isinstance(field, int) and isinstance(node[field], Node) and part in constructor_of(node[field]).parameters:
-            message += f" There is {label((*path[:depth], field, part))}."
-    raise ConfigError(message)
+    raise _UnknownField(node, path, depth)
 
 
 def _key(entries: dict[Any, Any], annotation: Any, path: Path, depth: int, text: str) -> Any:
