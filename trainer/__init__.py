@@ -26,6 +26,7 @@ with epy.lazy_api_imports(globals()):
     from trainer.core.context import Context
     from trainer.core.keys import Key
     from trainer.core.microbatches import Microbatches
+    from trainer.data.summing import sum_over_examples, sum_over_microbatches
     from trainer.models.frozen import FrozenModel
     from trainer.models.hooks import ModelHooks
     from trainer.rl.evaluators import GenerationEvaluator
@@ -67,6 +68,8 @@ __all__ = [
     "optim",
     "rl",
     "schedules",
+    "sum_over_examples",
+    "sum_over_microbatches",
     "summaries",
     "writers",
 ]

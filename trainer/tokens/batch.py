@@ -8,10 +8,13 @@ In a *tree*, the examples of a row also share the tokens that they start with. A
 that has it, and the later ones hold only what follows. It is never a target.
 """
 
+from collections.abc import Mapping
 from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
+
+from trainer.tokens.scores import IGNORE_INDEX
 
 PROMPT, CHOSEN, REJECTED = 0, 1, 2
 
@@ -88,6 +91,21 @@ def plain_batch(input_ids: jax.Array, attention_mask: jax.Array | None = None) -
 def slot_mask(batch: TokenBatch) -> jax.Array:
     """Marks the tokens of the example in each slot: `[R, E, W]`."""
     return batch["segment_ids"][..., None, :] == jnp.arange(1, batch["example_mask"].shape[-1] + 1)[:, None]
+
+
+def only_example(batch: Mapping[str, jax.Array], index: jax.Array) -> dict[str, jax.Array]:
+    """Turns every example into padding but one, which has `index` examples before it in the microbatch."""
+    present = batch["example_mask"]
+    kept = present & (present.ravel().cumsum().reshape(present.shape) == index + 1)
+    alone = {**batch, "example_mask": kept}
+    for name in {"segment_ids", "encoder_segment_ids"} & batch.keys():
+        is_own = jnp.take_along_axis(jnp.pad(kept, [(0, 0), (1, 0)]), batch[name], axis=1)
+        alone[name] = jnp.where(is_own, batch[name], 0)
+    if "labels" in batch and "segment_ids" in batch and batch["labels"].shape == batch["segment_ids"].shape:
+        alone["labels"] = jnp.where(alone["segment_ids"] != 0, batch["labels"], IGNORE_INDEX)
+    if "concatenated_labels" in batch:  # Padded pairs have a row for each sequence.
+        alone["concatenated_labels"] = jnp.where(jnp.tile(kept, 2)[:, None], batch["concatenated_labels"], IGNORE_INDEX)
+    return alone
 
 
 def completion_mask(batch: TokenBatch, *, with_prompt: bool = False) -> jax.Array:

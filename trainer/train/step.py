@@ -148,7 +148,13 @@ class TrainStep(Subclassable):
         return self.apply_gradients(state, self.compute_gradients(state, batch))
 
     def compute_gradients(
-        self, state: TrainState, batch: Update, *, losses: Sequence[str] | None = None, wrt: Sequence[str] | None = None
+        self,
+        state: TrainState,
+        batch: Update,
+        *,
+        losses: Sequence[str] | None = None,
+        wrt: Sequence[str] | None = None,
+        microbatch: ArrayLike = 0,
     ) -> Context:
         """Computes the gradient of a whole update at `state.params`, one microbatch at a time.
 
@@ -158,6 +164,7 @@ class TrainStep(Subclassable):
             losses: The names of the losses whose weighted sum is differentiated. By default, all of them.
             wrt: Patterns over dotted parameter paths, such as `"generator"` or `"*.bias"`. Only what they match is
                 differentiated, and the other gradients are zero. By default, all trained parameters.
+            microbatch: If `batch` is only a part of the update, its number, which the random keys depend on.
 
         Returns:
             A context with `grads`, from which any loss scale has been removed, and with `loss_total`. It has the
@@ -171,9 +178,9 @@ class TrainStep(Subclassable):
         def with_others(trained: Params, others: Params) -> Params:
             return trees.merge(others, trained) if others else trained
 
-        def run(trained: Params, mutable: Variables, microbatch: Arrays, number: jax.Array) -> Outcome:
+        def run(trained: Params, mutable: Variables, arrays: Arrays, number: jax.Array) -> Outcome:
             now = state.replace(params=with_others(trained, others), collections={**state.collections, **mutable})
-            seen = step.aux.observe(step.forward(now, microbatch, train=True, microbatch=number))
+            seen = step.aux.observe(step.forward(now, arrays, train=True, microbatch=microbatch + number))
             only_logged = dict(seen.loss_states)
             minimized = {name: only_logged.pop(name) for name in names}
             updated = {name: seen.collections[name] for name in mutable}
@@ -191,7 +198,7 @@ class TrainStep(Subclassable):
             )
         grads = with_others(grads, jax.tree.map(jnp.zeros_like, others))
         # The compiler drops this forward pass unless something reads its `preds`, or shares it if it is the only one.
-        return step.forward(state, sample_of(batch), train=True).replace(
+        return step.forward(state, sample_of(batch), train=True, microbatch=microbatch).replace(
             batch=batch,
             collections={**state.collections, **mutable},
             loss_states={**minimized, **only_logged},
