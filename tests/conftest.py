@@ -64,6 +64,15 @@ def hub_model():
     return require
 
 
+@pytest.fixture
+def stand_in_hub(tmp_path_factory):
+    """An empty hub on loopback, with empty caches. This process and those that it starts reach no other."""
+    from tests.stand_in_hub import serving
+
+    with serving(tmp_path_factory.mktemp("hub")) as hub:
+        yield hub
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory, pytestconfig):
     """Keeps tokens and compiled programs out of the user's cache. The programs outlast a run of the tests."""

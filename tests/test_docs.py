@@ -104,7 +104,15 @@ def run_command(words):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
-def test_the_blocks_run(page, newcomers_folder):
+def test_the_blocks_run(page, newcomers_folder, request):
+    if page.stem == "hub":
+        card = "---\nconfigs: [{config_name: en}]\n---\n"
+        splits = dict.fromkeys(
+            ["train.jsonl", "dev.jsonl", "test.jsonl"], (newcomers_folder / "chats.jsonl").read_text()
+        )
+        stand_in = request.getfixturevalue("stand_in_hub")
+        stand_in.add("datasets/me/chats", {"README.md": card, **splits})
+        stand_in.log_in()
     names = {"trainer": trainer, "jax": jax, "optax": optax, "dataclasses": dataclasses, "__name__": __name__}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+import huggingface_hub
 import pytest
 
 from tests.tiny import tiny_llama
@@ -49,7 +50,7 @@ def record(finished):
 
 def card_of(record, step, folder):
     (folder / "config.json").write_text(json.dumps(record))
-    return model_card(RunDirectory(folder), step)
+    return model_card(RunDirectory(folder), step, folder / "export")
 
 
 def test_the_card_leaves_out_what_a_users_own_code_was_given(record, tmp_path):
@@ -57,7 +58,7 @@ def test_the_card_leaves_out_what_a_users_own_code_was_given(record, tmp_path):
     record["config"]["train_losses"]["dpo"]["batch"] = "https://user:password@host"
     record["config"]["train_ds"] |= {"chat_template": "/home/me/t.jinja", "path": "hf://datasets/org/pairs/a.jsonl"}
     card = card_of(record, 2, tmp_path)
-    assert "train_losses.judge: tests.toy.Mlp(...)" in card and "data set: org/pairs\n" in card
+    assert "train_losses.judge: tests.toy.Mlp(...)" in card and 'datasets: ["org/pairs"]' in card
     assert not [text for text in ("90210", "password", "/home") if text in card]
 
 
@@ -136,3 +137,32 @@ def test_a_run_exports_the_same_bytes_without_its_base_model(name, tmp_path, cap
     shutil.rmtree(base)
     assert commands.main(["export", str(tmp_path / "run"), str(tmp_path / "again")]) == 0
     assert contents(tmp_path / "again") == contents(tmp_path / "run/export")
+
+
+@pytest.mark.parametrize(
+    ("files", "library", "task"),
+    [
+        ({"config.json": {"architectures": ["GPT2LMHeadModel"]}}, "transformers", "text-generation"),
+        ({"config.json": {"architectures": ["BertForTokenClassification"]}}, "transformers", "token-classification"),
+        ({"config.json": {"architectures": ["T5ForConditionalGeneration"]}}, "transformers", None),
+        (
+            {"config.json": {"architectures": ["Gemma3ForConditionalGeneration"], "vision_config": {}}},
+            "transformers",
+            "image-text-to-text",
+        ),
+        ({"config.json": {}, "modules.json": []}, "sentence-transformers", "sentence-similarity"),
+        ({}, None, None),
+    ],
+)
+def test_the_hub_can_read_the_cards_header(files, library, task, record, tmp_path):
+    (tmp_path / "export").mkdir()
+    for name, content in files.items():
+        (tmp_path / "export" / name).write_text(json.dumps(content))
+    record["config"]["model"]["pretrained"], record["model"]["initial weights"] = "org/model@v1", "revision 123"
+    record["config"]["train_ds"]["path"] = ["clients/acme", "hf://datasets/org/files/a.csv", "org/new@1"]
+    record["hub_data"] = [{"for": "train", "read": "org/new@1:en:train"}, {"for": "eval", "read": "org/exam@2:en:dev"}]
+    record["earlier"] = [{"until_step": 1, "config": None, "hub_data": [{"for": "train", "read": "org/old@3::train"}]}]
+    header = huggingface_hub.ModelCard(card := card_of(record, 2, tmp_path)).data
+    assert (header.base_model, header.library_name, header.pipeline_tag) == ("org/model", library, task)
+    assert header.datasets == ["org/old", "org/new", "org/files"] and "acme" not in card
+    assert huggingface_hub.ModelCard(card_of(record, 1, tmp_path)).data.datasets == ["org/old"]

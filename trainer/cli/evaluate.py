@@ -7,6 +7,7 @@ import re
 
 from trainer.checkpoints.checkpointer import Checkpointer
 from trainer.cli.flags import Parser, step_or_best
+from trainer.data.readers.hub_datasets import absolute_unless_hub_name
 from trainer.errors import ConfigError
 from trainer.runs.directory import RunDirectory
 from trainer.runs.following import Results, Watch, follow
@@ -20,7 +21,7 @@ from trainer.train.trainer import Trainer
 def run(argv: list[str]) -> None:
     flags, overrides = _parse(argv)
     runtime.enable_compilation_cache()
-    paths = [str(files.absolute(path)) for path in flags.paths]
+    paths = [str(absolute_unless_hub_name(path)) for path in flags.paths]
     output = flags.output and files.absolute(flags.output)
     watch = Watch(RunDirectory(flags.run), flags.wait)
     if flags.follow:

@@ -17,6 +17,7 @@ from etils import epath
 from trainer.cli.flags import Parser, step_or_best
 from trainer.cli.sample import add_sampling_flags, sampling_options
 from trainer.data.readers import find_files
+from trainer.data.readers.hub_datasets import absolute_unless_hub_name
 from trainer.errors import ConfigError, DataError
 from trainer.system import console, files, runtime
 from trainer.train.saved_run import SavedRun
@@ -33,7 +34,7 @@ def run(argv: list[str]) -> None:
     add_sampling_flags(parser)
     flags, overrides = parser.parse(argv)
     options = sampling_options(flags)
-    paths = [files.absolute(path) for path in flags.paths]
+    paths = [absolute_unless_hub_name(path) for path in flags.paths]
     output = None if flags.output is None else files.absolute(flags.output)
     runtime.enable_compilation_cache()
     stdout = sys.stdout

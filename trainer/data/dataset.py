@@ -13,6 +13,7 @@ import numpy as np
 from trainer.core.trees import Tree
 from trainer.data.feed import Batch, Feed, Launch, PendingBatch
 from trainer.data.hashing import contents_digest
+from trainer.data.readers.hub_datasets import HubSplit
 from trainer.data.runner import Runner
 from trainer.data.sharing import Sharing
 from trainer.data.workers import in_workers
@@ -82,6 +83,7 @@ class Dataset(Generic[P]):
         sizes: The tokens in each example, for pipelines that pack.
         columns: Values computed after loading, by example number.
         notes: What the user should know: rows dropped, truncated or skipped.
+        hub_splits: For each path or source that it was read from, the split of the hub that this means, or None.
         sharing: Whether its batches may be trees. A run sets it, once it knows what reads them.
     """
 
@@ -93,6 +95,7 @@ class Dataset(Generic[P]):
     sizes: np.ndarray | None = None
     columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    hub_splits: Sequence[HubSplit | None] = ()
     sharing: Sharing = Sharing()
     _collators: dict[int, Collate] = dataclasses.field(default_factory=dict, init=False, repr=False)
 

@@ -10,11 +10,13 @@ import jax
 import numpy as np
 from etils import epath
 
+from trainer.data.dataset import Indexable
 from trainer.data.example import Tally
 from trainer.data.predictors import Predictor
 from trainer.data.readers import FileFormat, Record
 from trainer.data.readers.data_file import Bookmark, DataFile, PassedOver
 from trainer.data.readers.formats import rows_of
+from trainer.data.readers.hub_datasets import hub_names
 from trainer.data.readers.record import folded
 from trainer.data.record_pipeline import RecordPipeline
 from trainer.data.sources import Files
@@ -101,7 +103,7 @@ def _rows(reader: RecordPipeline, inputs: Any, format: FileFormat, column: str) 
     is_list = isinstance(inputs, list | tuple) and len(inputs) > 0
     if isinstance(inputs, str | os.PathLike) or (is_list and all(isinstance(x, os.PathLike) for x in inputs)):
         try:
-            inputs = reader.open_path([os.fspath(path) for path in inputs] if is_list else os.fspath(inputs))
+            inputs = _open(reader, [os.fspath(path) for path in inputs] if is_list else os.fspath(inputs))
         except DataError as error:
             advice = " To predict for a text, put it in a list." if isinstance(inputs, str) else ""
             raise DataError(f"{error}{advice}") from None
@@ -112,6 +114,15 @@ def _rows(reader: RecordPipeline, inputs: Any, format: FileFormat, column: str) 
     for number, item in enumerate(_items(inputs)):
         values = dict(item) if isinstance(item, Mapping) else {column: item}
         yield item if isinstance(item, Record | PassedOver) else Record(values, origin=f"inputs[{number}]")
+
+
+def _open(reader: RecordPipeline, path: str | list[str]) -> Files | Indexable:
+    if hub_names(path):
+        reader = dataclasses.replace(reader, path=path, config=None, split=None).unseen_like(reader)
+    rows = reader.open_path(path)
+    for split in filter(None, rows.hub_splits if isinstance(rows, Files) else ()):
+        console.say(f"The rows are {split.note}")
+    return rows
 
 
 def _items(inputs: Any) -> Iterable[Any]:

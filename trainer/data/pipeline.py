@@ -119,6 +119,13 @@ class Pipeline(Subclassable):
         changes: dict[str, Any] = {"transforms": transforms.without_random()} if transforms else {}
         return dataclasses.replace(self, shuffle=False, weights=None, **changes)
 
+    def unseen_like(self, train: "Pipeline | None") -> Self:
+        """Returns this pipeline, set to read the validation split of any data set of the hub whose split is not named.
+
+        Of a data set that `train` doesn't read, the only split will also do. Of one that it does, its config is read.
+        """
+        return self
+
     def predictor(self, model: Runner) -> Predictor:
         """Says how `Trainer.predict` encodes an unlabelled row and reads the output. By default rows hold arrays.
 
@@ -191,7 +198,11 @@ class HeldOut:
     """Evaluation data that is prepared as the training data is, but without the random transforms.
 
     Attributes:
-        path: Files to read. With neither this nor `source`, a seeded share of the training data is held out.
+        path: Files to read, or a data set of the hub. With neither this nor `source`, it is the validation split of
+            the training data if that is from the hub and has one. Otherwise a seeded share of it is held out.
+        config: The config of a data set of the hub. By default it is the one in training, or the data set's default.
+        split: The split of a data set of the hub, by default its validation split. Without `path` it is a split of the
+            training data set, and the one that is trained on means a share of it.
         source: An object with `__len__` and `__getitem__`, in place of `path`.
         batch_size: It changes speed only. By default it is the training batch size.
         share: How much of the training data to hold out.
@@ -204,6 +215,8 @@ class HeldOut:
     """
 
     path: str | Sequence[str] | None = None
+    config: str | None = None
+    split: str | None = None
     source: Any = None
     batch_size: int | None = None
     share: float = 0.05
@@ -216,20 +229,43 @@ class HeldOut:
 
     @property
     def splits(self) -> bool:
-        """Whether the examples are taken out of the training data."""
+        """Whether the examples come from the training data, since there is no `path` or `source`."""
         return self.path is None and self.source is None
+
+    def beside(self, train: Dataset[Pipeline]) -> Self:
+        """Returns this with the path of another split of the hub's data sets in `train`, if it means one."""
+        if not self.splits:
+            return self
+        from_hub = [split for split in train.hub_splits if split]
+        if not from_hub or len(from_hub) < len(train.hub_splits):
+            if self.config or self.split:
+                raise ConfigError("config and split need a path, unless all of the training data is from the hub.")
+            return self
+        if self.config:
+            names = [dataclasses.replace(each.name, config=self.config, split=self.split) for each in from_hub]
+        elif self.split is None:
+            names = [each.validation for each in from_hub if each.validation]
+        else:
+            names = [dataclasses.replace(each.name, split=self.split) for each in from_hub]
+        if len(names) < len(from_hub) or any(each.name in names for each in from_hub):
+            return self
+        return dataclasses.replace(self, path=list(dict.fromkeys(map(str, names))))
 
     def take_from(self, train: Dataset[Pipeline]) -> tuple[Dataset, Dataset]:
         """Returns the examples that are left to train on, once their pipeline has learned, and those to evaluate."""
-        if not self.splits:
+        if not (apart := self.beside(train)).splits:
             train = learned_from(train)
-            return train, self.read_like(train.pipeline)
+            held = apart.read_like(train.pipeline)
+            if self.splits and not (self.split or self.config):
+                split = next(each.name.split for each in train.hub_splits if each)
+                held = held.with_notes(f"set eval_ds.split={split} to hold out a share of the training data instead")
+            return train, held
         train, numbers = train.split(min(self.max_examples, max(1, round(self.share * len(train)))))
         train = learned_from(train)
         pipeline = self._for_evaluation(train.pipeline)
         by = pipeline.grouped_by
         note = f"held out from the training data, by {by}; set eval_ds.path to use a file, or eval_ds=None"
-        held: Dataset = Dataset(**fields_of(train, pipeline=pipeline, parts=(numbers,), notes=(note,)))
+        held = Dataset(**fields_of(train, pipeline=pipeline, parts=(numbers,), notes=(note,)))
         # The pipeline must not load its source again: that may be a mixture, or a stream without end.
         vars(pipeline)["dataset"] = held
         return train, held
@@ -239,7 +275,9 @@ class HeldOut:
         if not hasattr(pipeline, "source"):
             raise ConfigError(f"{type(pipeline).__name__} takes no path or source: make eval_ds a pipeline of its own.")
         changes: dict[str, Any] = {"path": self.path, "source": self.source}
-        return dataclasses.replace(self._for_evaluation(pipeline), **changes).dataset
+        if hasattr(pipeline, "split"):
+            changes |= {"config": self.config, "split": self.split}
+        return dataclasses.replace(self._for_evaluation(pipeline), **changes).unseen_like(pipeline).dataset
 
     def _for_evaluation(self, pipeline: Pipeline) -> Pipeline:
         return dataclasses.replace(pipeline.for_evaluation(), batch_size=self.batch_size or pipeline.batch_size)

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from trainer.core.marks import Location, MayChange, marked_fields
-from trainer.data import readers
 from trainer.data.augmenting import Reencoding
 from trainer.data.cache import Entry, ExampleStore, open_store, temporary_store
 from trainer.data.dataset import Augmented, Concatenation, Dataset, Indexable
@@ -18,6 +17,7 @@ from trainer.data.example import Example, Tally
 from trainer.data.hashing import NotDataError, describe, is_ours, package_digest
 from trainer.data.pipeline import Pipeline
 from trainer.data.readers import FileFormat, Record
+from trainer.data.readers.hub_datasets import UNSEEN, hub_names
 from trainer.data.sources import Files, Source, class_names_of
 from trainer.data.transforms import Transforms
 from trainer.errors import ConfigError, DataError
@@ -33,7 +33,9 @@ class RecordPipeline(Pipeline):
     """Joins `sources` to an `encoder`, and keeps the examples in the cache.
 
     Attributes:
-        path: A file, glob or folder, or a list of them.
+        path: A file, glob or folder, a data set of the hub as `OWNER/NAME`, or a list of them.
+        config: The config, or subset, of a data set of the hub. By default it is the data set's default.
+        split: The split of a data set of the hub. By default it is `train`.
         source: In place of `path`, any object with `__len__` and `__getitem__` whose records are dictionaries.
         format: How to read the files, where their name and contents don't say.
         columns: The data's name for each column, by the name that this pipeline expects.
@@ -43,6 +45,8 @@ class RecordPipeline(Pipeline):
     _load_applies_transforms: ClassVar[bool] = True
 
     path: Location[str | Sequence[str] | None] = None
+    config: Location[str | None] = None
+    split: Location[str | None] = None
     source: Any = None
     format: FileFormat = FileFormat()
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -66,7 +70,18 @@ class RecordPipeline(Pipeline):
 
     def open_path(self, path: str | Sequence[str]) -> Files | Indexable:
         """Finds the files that `path` means. To read something that isn't files of rows, return a list of `Record`."""
-        return Files(readers.find_files(path))
+        return Files.at(path, self.config, self.split)
+
+    def unseen_like(self, train: Pipeline | None) -> Self:
+        names = hub_names(self.path)
+        if not names:
+            return self
+        config, split = None, UNSEEN
+        if isinstance(train, RecordPipeline):
+            trained = {name.repo: name.config or train.config for name in hub_names(train.path)}
+            if all(name.repo in trained for name in names):
+                config, split = trained[names[0].repo], "validation"
+        return dataclasses.replace(self, config=self.config or config, split=self.split or split)
 
     def sources(self) -> list[Source]:
         """Opens the data without reading it. There is one source, or one for each of `weights`."""
@@ -118,6 +133,7 @@ class RecordPipeline(Pipeline):
         if len({tuple(store.column_names) for store in stores}) > 1:
             raise DataError(f"mixed sources must give the same columns, not {[s.column_names for s in stores]}.")
         examples = Concatenation(stores)
+        hub_splits = [split for source in sources for split in source.hub_splits]
         dataset = Dataset(
             pipeline=self.learned,
             examples=examples,
@@ -125,7 +141,9 @@ class RecordPipeline(Pipeline):
             fingerprint=files.digest([store.fingerprint for store in stores]),
             groups=np.concatenate([store.groups for store in stores]),
             sizes=np.concatenate([store.sizes for store in stores]),
+            hub_splits=hub_splits,
             notes=(
+                *(split.note for split in hub_splits if split),
                 f"rows read: {sum(store.rows for store in stores):,}",
                 *dict.fromkeys(note for store in stores for note in store.notes),
             ),
@@ -141,6 +159,8 @@ class RecordPipeline(Pipeline):
         if self.source is not None:
             given = self._sources(self.source)
         elif self.path is not None:
+            if (self.config or self.split) and not hub_names(self.path):
+                raise ConfigError(f"config and split choose within a data set of the hub, and {self.path} is not one.")
             given = [self.open_path(path) for path in self._sources(self.path)]
         else:
             raise ConfigError("give a path or a source.")
@@ -152,6 +172,7 @@ class RecordPipeline(Pipeline):
                 transforms=self._row_transforms,
                 skip_bad_rows=self.skip_bad_rows,
                 class_names=class_names_of(rows),
+                hub_splits=rows.hub_splits if isinstance(rows, Files) else (None,),
             )
             for rows in given
         ]

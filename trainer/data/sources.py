@@ -14,10 +14,11 @@ from trainer.config.loading import shipped_folder
 from trainer.data.dataset import Indexable
 from trainer.data.example import Tally
 from trainer.data.hashing import describe
-from trainer.data.readers import FileFormat, Record
+from trainer.data.readers import FileFormat, Record, find_files
 from trainer.data.readers.columnar import class_names
 from trainer.data.readers.data_file import Bookmark, DataFile, PassedOver
 from trainer.data.readers.formats import rows_of
+from trainer.data.readers.hub_datasets import HubName, HubSplit, fetch_split, hub_names
 from trainer.data.transforms import Transforms
 from trainer.errors import DataError
 from trainer.system import console, files
@@ -27,9 +28,34 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Files:
-    """Data files, which are read in this order."""
+    """Data files, which are read in this order.
+
+    Attributes:
+        paths: The files.
+        hub_splits: For each path that the user gave, the split of the hub that it means, or None.
+        class_names: The names that the hub's cards give to the classes of each column.
+    """
 
     paths: Sequence[epath.Path]
+    hub_splits: Sequence[HubSplit | None] = (None,)
+    class_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def at(cls, path: str | Sequence[str], config: str | None = None, split: str | None = None) -> "Files":
+        """Finds the files of a pipeline's `path`. `config` and `split` choose within the hub's data sets."""
+        if not hub_names(path):
+            return cls(find_files(path))
+        found: list[epath.Path] = []
+        splits: list[HubSplit | None] = []
+        classes: list[Mapping[str, Sequence[str]]] = []
+        for each in [path] if isinstance(path, str | os.PathLike) else path:
+            name = HubName.parse(each)
+            hub_split, paths, names = fetch_split(name, config, split) if name else (None, find_files(each), {})
+            found += paths
+            splits.append(hub_split)
+            classes.append(names)
+        # Where the data sets differ, each file's own names count.
+        return cls(found, splits, classes[0] if all(names == classes[0] for names in classes) else {})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +69,7 @@ class Source:
         transforms: Applied to each row's values, once its columns are renamed.
         skip_bad_rows: Whether a row that can't be read is counted and skipped. Otherwise it raises a `DataError`.
         class_names: The names of the classes in each `ClassLabel` column of `rows`.
+        hub_splits: As in `Files`. A source that holds only the first rows of its files still has theirs.
     """
 
     rows: Files | Indexable
@@ -51,6 +78,7 @@ class Source:
     transforms: Transforms = Transforms()
     skip_bad_rows: bool = False
     class_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    hub_splits: Sequence[HubSplit | None] = (None,)
 
     def records(self, tally: Tally | None = None) -> Iterator[Record]:
         """Reads the records one at a time, without the random transforms. Dropped rows are counted in `tally`."""
@@ -88,7 +116,7 @@ class Source:
         if isinstance(self.rows, Files) and not self.transforms.without_random():  # This saves parsing the files.
             paths = self.rows.paths
             digests = [files.retry(functools.partial(files.file_digest, path), f"read {path}") for path in paths]
-            reading = describe([self.format, self.columns, self.skip_bad_rows])
+            reading = describe([self.format, self.columns, self.skip_bad_rows, self.class_names])
             return files.digest([(str(path), str(files.absolute(path))) for path in paths], digests, reading)
         digest, tally = hashlib.sha256(), Tally()
         for record in console.track(self.records(tally), "Reading row"):
@@ -121,11 +149,13 @@ def as_record(item: object, origin: str, names: Mapping[str, Sequence[str]] | No
         return Record(values=dict(item), origin=origin, class_names=names or {})
     if not isinstance(item, Record):
         raise DataError(f"{origin} is a {type(item).__name__}; records must be dictionaries.")
-    return item
+    return dataclasses.replace(item, class_names={**item.class_names, **names}) if names else item
 
 
 def class_names_of(rows: object) -> Mapping[str, Sequence[str]]:
     """The names of the `ClassLabel` columns of a Hugging Face data set."""
+    if isinstance(rows, Files):
+        return rows.class_names
     features: Any = getattr(rows, "features", None)
     return class_names(features.to_dict()) if type(features).__name__ == "Features" else {}
 

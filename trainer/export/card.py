@@ -10,8 +10,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from etils import epath
+
 from trainer import config
-from trainer.system import console
+from trainer.export import configs
+from trainer.system import console, files
 
 _FIELDS = (
     *("model", "model.lora_rank", "model.lora_alpha", "init_transform", "trainstep", "ema_decay", "seed"),
@@ -22,8 +25,16 @@ _FIELDS = (
 _TEXT_FIELDS = ("model.lora_targets", "model.quantize", "precision", "train_losses.*.loss_type", "schedules.*.decay")
 _LIBRARIES = ("trainer.", "optax.")
 _CODE = re.compile(r"[\w.]+\(\.\.\.\)|(trainer|optax)\.[\w.]+")
-_HUB_DATASET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+).*")
+_HUB_FILES = re.compile(r'"hf://datasets/([\w.-]+/[\w.-]+)')
 _WIDEST_VALUE = 200
+_PIPELINE_TAGS = {  # By the end of the name of transformers' class. The hub has no tag for a model such as T5.
+    "ForCausalLM": "text-generation",
+    "LMHeadModel": "text-generation",
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
+    "ForImageClassification": "image-classification",
+}
 
 
 def model_card(
@@ -31,6 +42,7 @@ def model_card(
     logged: Iterable[Mapping[str, Any]],
     step: int,
     *,
+    export: epath.Path,
     initial_weights: str,
     license_fields: Mapping[str, str],
 ) -> str:
@@ -40,14 +52,19 @@ def model_card(
         record: The run's `config.json`.
         logged: The rows of its `metrics.jsonl`.
         step: The number of updates.
+        export: The folder with the exported model.
         initial_weights: The fingerprint of the weights that the run started from.
         license_fields: The fields of the base model's card that name its licence.
     """
     base = _base_on_the_hub(record, initial_weights)
-    header = {"base_model": base["name"]} if base else {}
+    header: dict[str, str | list[str]] = {"base_model": base["name"]} if base else {}
     header |= license_fields
+    header |= _library_and_task(export)
+    if datasets := _datasets_on_the_hub(record, step):
+        header["datasets"] = datasets
     sections = {
         "Base model": base,
+        "Data": _splits_on_the_hub(record),
         **_settings_by_steps(record, step),
         "Metrics": _metrics(logged, step),
         "Versions": record["versions"],
@@ -68,6 +85,41 @@ def _base_on_the_hub(record: Mapping[str, Any], weights: str) -> dict[str, str]:
     if isinstance(name, str) and weights.startswith("revision "):
         return {"name": name.partition("@")[0], "weights": weights}
     return {}
+
+
+def _library_and_task(export: epath.Path) -> dict[str, str]:
+    """What the hub needs to show how the model is loaded. A model in a format of its own has neither."""
+    if files.exists(export / "modules.json"):
+        return {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
+    settings = configs.read_json(export / "config.json")
+    if not settings.get("architectures"):
+        return {}
+    name = settings["architectures"][0]
+    tag = next((tag for ending, tag in _PIPELINE_TAGS.items() if name.endswith(ending)), None)
+    if name.endswith("ForConditionalGeneration") and "vision_config" in settings:
+        tag = "image-text-to-text"
+    return {"library_name": "transformers"} | ({"pipeline_tag": tag} if tag else {})
+
+
+def _datasets_on_the_hub(record: Mapping[str, Any], step: int) -> list[str]:
+    """The data sets that the first `step` updates were trained on. A local path may look like one, and is left out."""
+    names, done = [], 0
+    for launch in [*(record.get("earlier") or ()), record]:
+        if done >= step:
+            break
+        done = launch.get("until_step", step)
+        names += [each["read"].partition("@")[0] for each in launch.get("hub_data", ()) if each["for"] == "train"]
+        train_ds = (launch["config"] or {}).get("train_ds")
+        names += _HUB_FILES.findall(json.dumps(train_ds.get("path"))) if isinstance(train_ds, dict) else []
+    return list(dict.fromkeys(names))
+
+
+def _splits_on_the_hub(record: Mapping[str, Any]) -> dict[str, str]:
+    """What training and each evaluator last read from the hub, as paths that give the same rows again."""
+    read: dict[str, list[str]] = {}
+    for each in record.get("hub_data", ()):
+        read.setdefault(each["for"], []).append(each["read"])
+    return {split: ", ".join(names) for split, names in read.items()}
 
 
 def _settings_by_steps(record: Mapping[str, Any], step: int) -> dict[str, dict[str, Any]]:
@@ -102,8 +154,6 @@ def _settings(saved_config: Mapping[str, Any] | None) -> dict[str, Any]:
         is_plain = isinstance(value, int | float) or _is_code(value)
         if _is_among(path, _TEXT_FIELDS) or (is_plain and _is_among(path, _FIELDS)):
             shown[path] = value
-        elif path == "train_ds.path" and (dataset := _HUB_DATASET.fullmatch(str(value))):
-            shown["data set"] = dataset[1]
     return shown
 
 

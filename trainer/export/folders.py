@@ -9,7 +9,7 @@ from etils import epath
 
 from trainer.system import console, files
 
-_LISTING = ".trainer-files.json"
+LISTING = ".trainer-files.json"
 """The files that the export consists of, with a hash of each that a user might edit."""
 _EDITABLE = (".md", ".json", ".jinja", ".txt", "")
 
@@ -52,7 +52,7 @@ def move_aside(folder: epath.Path, target: epath.Path, *, unlisted: Collection[s
     present = list(files_in(folder))
     if (listed := _read_listing(folder)) is None:
         listed = dict.fromkeys(unlisted)
-    ours = [name for name in present if name in listed or name == _LISTING]
+    ours = [name for name in present if name in listed or name == LISTING]
     if ours == present and not os.path.islink(folder) and not os.path.ismount(folder):
         files.move(folder, target)
         return
@@ -65,6 +65,11 @@ def move_aside(folder: epath.Path, target: epath.Path, *, unlisted: Collection[s
 def is_vacated(folder: epath.Path) -> bool:
     """Whether `move_aside` has left the user's files in this folder, and none of ours."""
     return folder.is_dir() and _read_listing(folder) == {}
+
+
+def listed_in(folder: epath.Path) -> list[str]:
+    """The files of the export in this folder, without any that the user has added."""
+    return list(_read_listing(folder) or ())
 
 
 def files_in(folder: epath.Path) -> Iterator[str]:
@@ -99,13 +104,13 @@ def _unedited_files(folder: epath.Path, unlisted: Collection[str]) -> list[str]:
 
 def _read_listing(folder: epath.Path) -> dict[str, str | None] | None:
     try:
-        return json.loads(files.read(folder / _LISTING))
+        return json.loads(files.read(folder / LISTING))
     except (FileNotFoundError, ValueError):
         return None
 
 
 def _write_listing(folder: epath.Path, listing: dict[str, str | None]) -> None:
-    files.write_atomically(folder / _LISTING, json.dumps(listing, indent=2).encode())
+    files.write_atomically(folder / LISTING, json.dumps(listing, indent=2).encode())
 
 
 def _digest(file: epath.Path) -> str | None:

@@ -185,8 +185,10 @@ class _Generation:
         if isinstance(dataset.pipeline, Prompts):
             return [Prompt.of(dataset.examples[number]) for number in dataset.numbers]
         ds, tally = self._evaluator.ds, Tally()
-        is_share = isinstance(ds, HeldOut) and ds.path is None and ds.source is None
-        pipeline = self._evaluator.train_ds if is_share else dataset.pipeline
+        train_ds = self._evaluator.train_ds
+        is_other_split = any(dataset.hub_splits) and dataset.pipeline.path != getattr(train_ds, "path", None)
+        is_share = isinstance(ds, HeldOut) and ds.splits and not is_other_split
+        pipeline = train_ds if is_share else dataset.pipeline
         if not isinstance(pipeline, ChatPipeline):
             raise ConfigError(
                 f"the data of a {type(pipeline).__name__} pipeline has no prompts. Give a path or a source."

@@ -14,7 +14,10 @@ from trainer.runs.record import changed, differences
 from trainer.system import console, files
 
 _MOST_DIFFERENCES_SHOWN = 8
-_IDENTITY = ("config", "settings", "total_steps", "data", "model", "modules", "module_files", "versions", "mended")
+_IDENTITY = (
+    *("config", "settings", "total_steps", "data", "hub_data"),
+    *("model", "modules", "module_files", "versions", "mended"),
+)
 
 
 @contextlib.contextmanager
@@ -50,13 +53,16 @@ def as_begun(cfg: config.Node, directory: RunDirectory) -> config.Node:
         kept = directory.read_record().get("kept_defaults", []) if steps_in(directory.checkpoints) else []
     except ConfigError:  # There is no run yet, or claiming the directory will say what is wrong with it.
         return cfg
-    begun = with_kept_defaults(cfg, kept)
+    begun = with_kept_defaults(cfg, [each for each in kept if "is_pin" not in each])
     if begun is not cfg:
         before, after = (config.flatten(config.to_json(each)) for each in (cfg, begun))
         changed = [path for path in {**before, **after} if before.get(path) != after.get(path)]
         fields = ", ".join(path for path in changed if path.rpartition(".")[0] not in changed)
         console.say(f"This run keeps the defaults that it began with, for {fields}.")
-    return begun
+    pinned = with_kept_defaults(begun, [each for each in kept if "is_pin" in each])
+    if pinned is not begun:
+        console.say("This run keeps the revision of the hub's data that it began with. --fresh starts on the newest.")
+    return pinned
 
 
 def take_over(directory: RunDirectory, record: Mapping[str, Any], *, step: int, finished: bool) -> None:
@@ -85,7 +91,8 @@ def _continuing(old: Mapping[str, Any], new: Mapping[str, Any], step: int, finis
             f"this run has finished, so these changes would train nothing:{_listing(changes)}\n"
             "Raise num_epochs or num_train_steps to train on with them, or pass --fresh to start again."
         )
-    record = {**new, "kept_defaults": old.get("kept_defaults", [])}
+    kept = {each["path"]: each for record in (old, new) for each in record.get("kept_defaults", [])}
+    record = {**new, "kept_defaults": list(kept.values())}
     if finished:
         record["mended"] = old.get("mended", [])
     elif changes := changes + old.get("mended", []):

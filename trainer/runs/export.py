@@ -52,7 +52,7 @@ def export(
 
     def finish() -> None:
         if not files.exists(draft / "README.md"):
-            files.write_atomically(draft / "README.md", model_card(directory, step).encode())
+            files.write_atomically(draft / "README.md", model_card(directory, step, draft).encode())
         folders.publish(draft, folder, unlisted=migrations.replaced_in_unlisted_export(folders.files_in(draft)))
 
     try:
@@ -83,13 +83,14 @@ def export_final(model: BoundModel, params: Tree, step: int, directory: RunDirec
     return folder
 
 
-def model_card(directory: RunDirectory, step: int) -> str:
-    """Describes the run's weights after `step` updates."""
+def model_card(directory: RunDirectory, step: int, folder: epath.Path) -> str:
+    """Describes the run's weights after `step` updates, which are exported in `folder`."""
     record = directory.read_record()
     return card.model_card(
         record,
         read_rows(directory.metrics_file),
         step,
+        export=folder,
         initial_weights=record["model"].get(INITIAL_WEIGHTS, ""),
         license_fields=configs.read_json(directory.base_model / hub.ORIGIN).get("license", {}),
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import importlib.metadata
 import itertools
@@ -10,7 +11,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -19,6 +20,7 @@ from trainer import config
 from trainer.config.listing import marked_paths
 from trainer.core import secrets, trees
 from trainer.core.marks import Location, MayChange
+from trainer.data.readers.hub_datasets import HubName
 from trainer.models.binding import BoundModel
 from trainer.models.hooks import INITIAL_WEIGHTS
 from trainer.runs.directory import RunDirectory
@@ -36,8 +38,9 @@ def describe(
 ) -> dict[str, Any]:
     """The contents of `config.json`."""
     modules = settings.module_files if cfg is None else config.user_modules(cfg)
+    pins = [] if cfg is None else _pins(cfg, data["hub_data"])
     return {
-        "config": None if cfg is None else config.to_json(cfg),
+        "config": None if cfg is None else config.to_json(with_kept_defaults(cfg, pins)),
         "settings": settings.values,
         "launched_in": os.getcwd(),
         "total_steps": total_steps,
@@ -48,9 +51,30 @@ def describe(
         "module_files": modules,
         "versions": {"python": sys.version.split()[0], **{name: _version(name) for name in _LIBRARIES}},
         "git_commit": _git_commit(),
-        "kept_defaults": [],
+        "kept_defaults": pins,
         "earlier": [],
     }
+
+
+def _pins(cfg: config.Node, hub_data: Sequence[Mapping[str, str]]) -> list[dict[str, Any]]:
+    """Kept defaults that hold a run to the commits that it read, whatever is pushed to its data sets later."""
+    commits = {each["asked"]: each["commit"] for each in hub_data}
+
+    def pinned(path: Any) -> Any:
+        if isinstance(path, list):
+            return list(map(pinned, path))
+        if isinstance(path, dict) and "$tuple" in path:
+            return {"$tuple": pinned(path["$tuple"])}
+        name = HubName.parse(path)
+        return str(dataclasses.replace(name, revision=commits[str(name)])) if name and str(name) in commits else path
+
+    saved = config.to_json(cfg)
+    paths = {f"{ds}.path": saved[ds].get("path") for ds in ("train_ds", "eval_ds") if isinstance(saved.get(ds), dict)}
+    return [
+        {"path": field, "today": path, "kept": pinned(path), "is_pin": True}
+        for field, path in paths.items()
+        if pinned(path) != path
+    ]
 
 
 def defining_fields(saved_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,6 +104,10 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     if old["data"] != new["data"]:
         why = f" ({old['why_data_may_differ']})" if "why_data_may_differ" in old else ""
         lines.append(f"the training examples or their order differ{why}")
+        read = [
+            [each["read"] for each in record.get("hub_data", ()) if each["for"] == "train"] for record in (old, new)
+        ]
+        lines += [f"the run began on {name}" for name in read[0] if name not in read[1]]
     return lines
 
 

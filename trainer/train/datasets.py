@@ -47,7 +47,7 @@ class Datasets:
             if isinstance(eval_ds, HeldOut):
                 train, held = eval_ds.take_from(loaded)
             else:
-                train, held = learned_from(loaded), _load_eval(eval_ds, None)
+                train, held = learned_from(loaded), _load_eval(eval_ds, loaded)
         feed, training = train.pipeline.feed(train), train.pipeline.training_data(train)
         return cls(feed=feed, training=training, by_split={"train": train}, eval_ds=eval_ds, default_eval=held)
 
@@ -91,6 +91,11 @@ class Datasets:
             "data": self.fingerprint,
             "evaluation_data": {name: dataset.selection for name, dataset in self.evals.items()},
             "datasets": counts,
+            "hub_data": [
+                {"for": split, "asked": str(each.asked), "read": str(each.name), "commit": each.name.revision}
+                for split, dataset in self.by_split.items()
+                for each in filter(None, dataset.hub_splits)
+            ],
         }
 
     def describe(self) -> None:
@@ -116,11 +121,11 @@ def _load_eval(ds: EvalData, train: Dataset | None) -> Dataset | None:
     if ds is None:
         return None
     if isinstance(ds, Pipeline):
-        return ds.as_table().dataset
+        return ds.unseen_like(train.pipeline if train else None).as_table().dataset
     if not isinstance(ds, HeldOut):
         raise ConfigError(f"evaluation needs a pipeline or HeldOut, not a {type(ds).__name__}.")
     if train is None:
         raise ConfigError("HeldOut needs a pipeline as train_ds. Give the evaluation data a pipeline of its own.")
-    if ds.splits:
+    if (ds := ds.beside(train)).splits:
         raise ConfigError("only eval_ds can be split off the training data. Give this one a path.")
     return ds.read_like(train.pipeline)

@@ -6,19 +6,20 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from etils import epath
 
 from trainer.data.readers.data_file import HIDDEN, unpacked_name
 from trainer.data.readers.formats import kind_by_extension
-from trainer.data.readers.hub_files import HubAddress, HubConfig
+from trainer.data.readers.hub_datasets import HubName, commit_of, config_of
+from trainer.data.readers.hub_files import IMAGE_FILE, HubAddress
 from trainer.errors import DataError, suggest
 
 _WILDCARD = re.compile(r"[*?[]")
 _NOT_DATA = re.compile(
     r"(^|/)(readme([-_]\w\w)?|licen[cs]e|notice|citation|changelog)(\.(md|txt|rst|cff))?$"
-    r"|(^|/)(_success|thumbs\.db|desktop\.ini)$|\.(jpe?g|png|gif|bmp|webp|tiff?)$",
+    rf"|(^|/)(_success|thumbs\.db|desktop\.ini)$|{IMAGE_FILE.pattern}",
     re.IGNORECASE,
 )
 _SIDE_FILE = re.compile(r"(labels?|classes|categories|vocab|config|state|schema|metadata|dataset_(infos?|dict))\.")
@@ -55,7 +56,7 @@ def find_files(path: str | os.PathLike[str] | Sequence[str]) -> list[epath.Path]
 
 def _find(path: str) -> list[epath.Path]:
     if path.startswith(("http://", "https://")):
-        raise DataError(f"{path} is a web address. Download the file, or give hf://datasets/OWNER/NAME/PATH.")
+        raise DataError(f"{path} is a web address. Download the file, or give the hub's OWNER/NAME.")
     place = epath.Path(os.path.expanduser(path))
     try:
         if place.is_dir():
@@ -69,6 +70,8 @@ def _find(path: str) -> list[epath.Path]:
             if names:
                 return [folder / name for name in sorted(names)]
         nearest = suggest(pattern[0], sorted(entry.name for entry in folder.iterdir() if not HIDDEN.search(entry.name)))
+        if os.path.isdir(os.path.dirname(path)) and HubName.parse(on_hub := f"{path}@main") and not place.suffix:
+            nearest += f" For the hub's data set of that name, give {on_hub}"
         raise DataError(f"No data file matches {path}: there is no {'/'.join(pattern)!r} in {folder}. {nearest}")
     except StopIteration:
         raise DataError(f"{path} doesn't exist.") from None
@@ -97,7 +100,7 @@ def _find_on_hub(path: str) -> list[epath.Path]:
     address = HubAddress.parse(path)
     names, cached = address.list_files()
     if not address.path:
-        names = _of_one_config(path, names, address.configs(cached=cached) if "README.md" in names else [])
+        names = _of_one_config(address, names, cached=cached)
     prefix = posixpath.join(address.path, "")
     if address.path in names:
         chosen = needed = [address.path]
@@ -112,28 +115,16 @@ def _find_on_hub(path: str) -> list[epath.Path]:
     return [folder / name for name in chosen]
 
 
-def _of_one_config(root: str, names: list[str], configs: Sequence[HubConfig]) -> list[str]:
-    """Leaves out of a hub data set the data that is not its default config's. Configs often hold the same rows."""
-    data = list(filter(_is_data, names))
-    if not configs:
-        in_folders = [name.split("/", 1) for name in data if "/" in name]
-        if len({rest for _, rest in in_folders}) < len(in_folders):
-            raise _choose_one(root, "folders that may be configs", {top: [top] for top, _ in in_folders})
+def _of_one_config(address: HubAddress, names: list[str], *, cached: bool) -> list[str]:
+    """Leaves out of a whole repository the data that is not its default config's. Configs often hold the same rows."""
+    if "README.md" not in names or not address.lists_configs(cached=cached):
+        address.refuse_folders_like_configs(list(filter(_is_data, names)))
         return names
-    defaults = [config for config in configs if config.is_default or len(configs) == 1]
-    if not defaults:
-        raise _choose_one(root, "several configs and no default", {config.name: config.globs for config in configs})
-    if len(defaults[0].splits) > 1:
-        raise _choose_one(root, "different splits", defaults[0].splits)
-    patterns = [pattern.split("/") for pattern in defaults[0].globs]
-    others = {name for name in data if not any(_matches(name.split("/"), pattern) for pattern in patterns)}
-    return [name for name in names if name not in others]
-
-
-def _choose_one(root: str, what: str, choices: Mapping[str, Sequence[str]]) -> DataError:
-    lines = [f"{name}: {', '.join(posixpath.join(root, path) for path in globs)}" for name, globs in choices.items()]
-    more = [f"and {len(lines) - _MOST_FILES_LISTED} more"] if len(lines) > _MOST_FILES_LISTED else []
-    return DataError("\n  ".join([f"{root} has {what}. Give the path of one:", *lines[:_MOST_FILES_LISTED], *more]))
+    splits = config_of(HubName(address.repo, commit_of(HubName(address.repo, address.revision)))).splits
+    if len(splits) > 1:
+        raise DataError(f"{address.repo} has different splits: {', '.join(splits)}. Give it without hf://datasets/.")
+    wanted = {name for files in splits.values() for name in files}
+    return [name for name in names if name in wanted or not _is_data(name)]
 
 
 def _walk(folder: epath.Path, pattern: Sequence[str] = ("**",), above: tuple[str, ...] = ()) -> Iterator[str]:

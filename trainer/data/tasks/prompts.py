@@ -26,7 +26,7 @@ from trainer.data.tasks.chat_pipeline import ChatPipeline, in_one_form
 from trainer.data.token_pipeline import TokenPipeline
 
 QUESTION_COLUMNS = ("question", "problem")
-_NOT_INHERITED = ("path", "source", "weights", "shuffle", "streaming", "model_columns")
+_NOT_INHERITED = ("path", "config", "split", "source", "weights", "shuffle", "streaming", "model_columns")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
