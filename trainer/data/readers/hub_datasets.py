@@ -203,7 +203,7 @@ def _builder(name: HubName) -> "datasets.DatasetBuilder":
     try:
         return datasets.load_dataset_builder(address, name.config, revision=name.revision, cache_dir=cache)
     except datasets.exceptions.DatasetNotFoundError as error:
-        raise error.__cause__ or error from None  # The hub's own error tells a gate from a wrong name.
+        raise DataError(f"{error} Run `hf auth login` with an account that has access.") from None
     except ValueError:
         configs = datasets.get_dataset_config_names(address, revision=name.revision, cache_dir=cache)
         if name.config is None and len(configs) > 1:
