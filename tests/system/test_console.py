@@ -43,7 +43,7 @@ def test_a_long_activity_is_named_and_so_is_compiling(terminal, monkeypatch):
     @jax.jit
     def slow_to_trace(x):
         with console.doing("Evaluating"):
-            assert screen.shows("Evaluating: compiling")
+            assert screen.shows("Evaluating (compiling")
         return x
 
     with console.doing("Reading [bold]\x1b[2J"):
@@ -51,7 +51,7 @@ def test_a_long_activity_is_named_and_so_is_compiling(terminal, monkeypatch):
         slow_to_trace(1)
         with console.doing("Saving"):
             assert screen.shows("Saving")
-    assert "Saving: compiling" not in screen.getvalue()
+    assert "Saving (compiling" not in screen.getvalue()
 
 
 def test_bars_nest_and_the_cursor_comes_back_after_an_error(monkeypatch):

@@ -5,7 +5,9 @@ import dataclasses
 import json
 import re
 
+from trainer import config
 from trainer.checkpoints.checkpointer import Checkpointer
+from trainer.cli.baseline import Baseline, add_model_arguments, open_model
 from trainer.cli.flags import Parser, step_or_best
 from trainer.data.readers.hub_datasets import absolute_unless_hub_name
 from trainer.errors import ConfigError
@@ -14,8 +16,11 @@ from trainer.runs.following import Results, Watch, follow
 from trainer.runs.history import numbers_in
 from trainer.system import console, files, runtime
 from trainer.train.evaluator import Evaluator
-from trainer.train.saved_run import SavedRun
+from trainer.train.saved_run import Opened, SavedRun
 from trainer.train.trainer import Trainer
+
+_READING = re.compile(r"(train|eval)_ds\.(columns|format)\b")
+_ANY_ROW = {"prompt": "2 + 2 =", "completion": " 4"}
 
 
 def run(argv: list[str]) -> None:
@@ -23,22 +28,30 @@ def run(argv: list[str]) -> None:
     runtime.enable_compilation_cache()
     paths = [str(absolute_unless_hub_name(path)) for path in flags.paths]
     output = flags.output and files.absolute(flags.output)
+    # These say how to read the files to evaluate on. The training data is still read as it was.
+    reading = [re.sub("^eval_ds", "train_ds", each) for each in overrides if paths and _READING.match(each)]
+    others = [each for each in overrides if not (paths and _READING.match(each))]
     watch = Watch(RunDirectory(flags.run), flags.wait)
     if flags.follow:
         watch.wait_for_the_run()
-    saved = SavedRun(flags.run, overrides)
+    saved = open_model(flags, others)
+    if isinstance(saved, Baseline):
+        if flags.follow:
+            raise ConfigError("--follow goes with a run.")
+        saved = _with_data(saved, paths, reading)
 
     def show(step: int, results: Results) -> None:
         numbers = {split: numbers_in(values) for split, values in results.items()}
         for split, values in numbers.items():
-            console.say(f"{split} after {step:,} updates:\n{console.table(values)}")
+            weights = f"of {flags.run}" if isinstance(saved, Baseline) else f"after {step:,} updates"
+            console.say(f"{split} {weights}:\n{console.table(values)}")
         if output:
             files.write_atomically(output, json.dumps({"step": step, **numbers}, indent=2).encode())
 
     with saved.where_launched():
         saved.check_secrets()
         if flags.follow:
-            trainer = _trainer(saved, paths)
+            trainer = _trainer(saved, paths, reading)
             for step, results in follow(
                 watch,
                 trainer.evaluate,
@@ -50,12 +63,14 @@ def run(argv: list[str]) -> None:
                 show(step, results)
         else:
             step = 0 if flags.step == 0 else saved.choose_step(flags.step)
-            show(step, _trainer(saved, paths).evaluate(step))
+            show(step, _trainer(saved, paths, reading).evaluate(step))
 
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = Parser(prog="python -m trainer eval", description="Evaluates a run. --cfg.PATH=VALUE changes its config.")
-    parser.add_argument("run", metavar="RUN", help="a run's directory")
+    parser = Parser(
+        prog="python -m trainer eval", description="Evaluates a run or a model. --cfg.PATH=VALUE changes its config."
+    )
+    add_model_arguments(parser)
     parser.add_argument("paths", metavar="FILE", nargs="*", help="the data; by default the run's own evaluation data")
     parser.add_argument("--step", type=step_or_best, help="a number, best or last; by default as in the export")
     parser.add_argument("--output", metavar="JSON", help="also write the values to this file")
@@ -77,8 +92,23 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     return flags, overrides
 
 
-def _trainer(saved: SavedRun, paths: list[str]) -> Trainer:
-    """The run's trainer, set to evaluate on `paths` if there are any."""
+def _with_data(model: Baseline, paths: list[str], reading: list[str]) -> Baseline:
+    """A trainer takes its shapes from its training data, so something must stand in for that."""
+    if paths:
+        return model.with_overrides([f"train_ds.path={paths!r}", "eval_ds=None", *reading])
+    if model.has_data:  # What a run would hold out of it is evaluated.
+        return model
+    if _evaluators_named_in(model.overrides):  # They bring their own data, as a HarnessEvaluator does.
+        return model.answering_chats().with_overrides([f"train_ds.source={[_ANY_ROW]!r}", "eval_ds=None"])
+    raise ConfigError(f"name the data to evaluate on: python -m trainer eval {model.name} FILE")
+
+
+def _evaluators_named_in(overrides: list[str]) -> set[str]:
+    return {match[1] for each in overrides if (match := re.match(r"evals\.(\w+)", each))}
+
+
+def _trainer(saved: Opened, paths: list[str], reading: list[str]) -> Trainer:
+    """The trainer, set to evaluate on `paths` if there are any."""
     trainer = saved.trainer
     try:
         _ = trainer.trainstep.sharding.mesh
@@ -88,15 +118,22 @@ def _trainer(saved: SavedRun, paths: list[str]) -> Trainer:
         console.say("The run's mesh does not fit the devices here, so its weights are spread over all of them.")
         trainer = dataclasses.replace(trainer, sharding=saved.sharding)
     if paths:
-        evaluator = trainer.evals.get("eval", Evaluator()).on_files(paths)
+        fields = {match[2] for match in map(_READING.match, reading) if match}
+        how = {field: config.build(saved.config_with(reading), f"train_ds.{field}") for field in fields}
+        evals = {"eval": trainer.evals.get("eval", Evaluator()).on_files(paths, **how)}
+        for name in sorted(_evaluators_named_in(saved.overrides) & trainer.evals.keys() - {"eval"}):
+            named = trainer.evals[name]
+            evals[name] = named.on_files(paths, **how) if named.data() is trainer.eval_ds else named
         # The run's best_metric may name an evaluator that is left out here.
         trainer = dataclasses.replace(
-            trainer, evals={"eval": evaluator}, checkpointer=Checkpointer(), early_stopping_patience=None
+            trainer, evals=evals, checkpointer=Checkpointer(), early_stopping_patience=None
         )
     datasets = trainer.datasets
     if not datasets.evals:
-        raise ConfigError(f"{saved.directory} had no evaluation data. Name a file: python -m trainer eval RUN FILE")
-    if datasets.fingerprint != datasets.with_todays_hashes(saved.record)["data"]:
+        raise ConfigError(
+            f"{saved.directory or 'the config'} had no evaluation data. Name a file: python -m trainer eval RUN FILE"
+        )
+    if isinstance(saved, SavedRun) and datasets.fingerprint != datasets.with_todays_hashes(saved.record)["data"]:
         train = datasets.by_split.get("train")
         if train and any(dataset.fingerprint == train.fingerprint for dataset in datasets.evals.values()):
             raise ConfigError("the training data has changed, so the run's held-out rows are not known. Name a FILE.")

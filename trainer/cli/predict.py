@@ -14,20 +14,22 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from trainer import config
+from trainer.cli.baseline import Baseline, add_model_arguments, open_model
 from trainer.cli.flags import Parser, step_or_best
 from trainer.cli.sample import add_sampling_flags, sampling_options
 from trainer.data.readers import find_files
 from trainer.data.readers.hub_datasets import absolute_unless_hub_name
 from trainer.errors import ConfigError, DataError
 from trainer.system import console, files, runtime
-from trainer.train.saved_run import SavedRun
+from trainer.train.saved_run import Opened, SavedRun
 
 _UNSAFE_IN_A_LINE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")  # JSON itself escapes the codes below 32.
 
 
 def run(argv: list[str]) -> None:
     parser = Parser(prog="python -m trainer predict", description="Writes a line of JSON for each row, in order.")
-    parser.add_argument("run", metavar="RUN", help="a run's directory")
+    add_model_arguments(parser)
     parser.add_argument("paths", metavar="FILE", nargs="+", help="the rows, which need no labels")
     parser.add_argument("--step", type=step_or_best, help="a number, best or last; by default as in the export")
     parser.add_argument("--output", metavar="JSONL", help="the file to write; by default the standard output")
@@ -39,7 +41,9 @@ def run(argv: list[str]) -> None:
     runtime.enable_compilation_cache()
     stdout = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # Messages must not get in among the predictions.
-        saved = SavedRun(flags.run, overrides, without_data=True)
+        saved = open_model(flags, overrides, without_data=True)
+        if isinstance(saved, Baseline):
+            saved = saved.answering_chats()
         if output is not None:
             _check_output(output, paths, saved)
         step = 0 if flags.step == 0 else saved.choose_step(flags.step)
@@ -51,10 +55,11 @@ def run(argv: list[str]) -> None:
                     stdout.buffer.writelines(lines)
                 return
             count = _write(output, lines)
-        console.say(f"{count:,} predictions by step {step} are in {flags.output}")
+        by = flags.run if isinstance(saved, Baseline) else f"step {step}"
+        console.say(f"{count:,} predictions by {by} are in {flags.output}")
 
 
-def _check_output(output: epath.Path, inputs: Sequence[epath.Path], saved: SavedRun) -> None:
+def _check_output(output: epath.Path, inputs: Sequence[epath.Path], saved: Opened) -> None:
     """Refuses to write over an input, the run's data or its own files, by whatever name."""
     if output.is_dir():
         raise ConfigError(f"--output needs the name of a file, and {output} is a folder.")
@@ -64,14 +69,18 @@ def _check_output(output: epath.Path, inputs: Sequence[epath.Path], saved: Saved
         if _is_among(output, str(path)):
             raise ConfigError(f"--output would overwrite {output}, which is an input. Give another name.")
     with saved.where_launched():
-        for field, text in _texts_in(saved.record["config"]):
+        settings = saved.record["config"] if isinstance(saved, SavedRun) else config.to_json(saved.config_with([]))
+        for field, text in _texts_in(settings):
             # Only a `path` is a glob or a folder of data, but any field may name a file, as `labels` can.
             if _is_among(output, text) if field.endswith("path") else _is_same(output, text):
                 raise ConfigError(f"--output would overwrite {output}, which is the run's {field}. Give another name.")
-    if _is_inside(output, str(saved.directory)):
+    owner, folder = ("model", saved.name) if isinstance(saved, Baseline) else ("run", str(saved.directory))
+    if _is_inside(output, folder):
         with output.open("rb") as file:
             if not file.readline(100).startswith(b'{"row": '):  # Earlier predictions may be replaced.
-                raise ConfigError(f"--output would overwrite {output}, which is part of the run. Give another name.")
+                raise ConfigError(
+                    f"--output would overwrite {output}, which is part of the {owner}. Give another name."
+                )
 
 
 def _texts_in(value: object, field: str = "") -> Iterator[tuple[str, str]]:

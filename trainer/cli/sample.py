@@ -9,6 +9,7 @@ from typing import Any
 
 from etils import epath
 
+from trainer.cli.baseline import Baseline, add_model_arguments, open_model
 from trainer.cli.flags import Parser, step_or_best
 from trainer.core.trees import Tree
 from trainer.data.example import Tally
@@ -23,7 +24,7 @@ from trainer.rl.rollouts import Rollouts
 from trainer.sampling.sampler import Completion, Sampler
 from trainer.sampling.settings import SamplingSettings
 from trainer.system import console, files, runtime
-from trainer.train.saved_run import SavedRun
+from trainer.train.saved_run import Opened, SavedRun
 
 Answer = Callable[[Tree], list[Completion]]
 """Answers the prompts with some weights."""
@@ -54,8 +55,10 @@ def sampling_options(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(argv: list[str]) -> None:
-    parser = Parser(prog="python -m trainer sample", description="Shows a model's answers before and after training.")
-    parser.add_argument("run", metavar="RUN", help="a run's directory")
+    parser = Parser(
+        prog="python -m trainer sample", description="Shows a model's answers, or a run's before and after training."
+    )
+    add_model_arguments(parser)
     parser.add_argument("prompts", metavar="PROMPT", nargs="+", help="for an agent, also a whole row as JSON")
     parser.add_argument("--image", action="append", default=[], help="an image for every prompt; may be repeated")
     parser.add_argument("--step", type=step_or_best, help="a number, best or last; by default as in the export")
@@ -63,14 +66,16 @@ def run(argv: list[str]) -> None:
     add_sampling_flags(parser)
     flags, overrides = parser.parse(argv)
     runtime.enable_compilation_cache()
-    saved = SavedRun(flags.run, overrides)
+    saved = open_model(flags, overrides)
+    if isinstance(saved, Baseline):
+        saved = saved.answering_chats()
     step = saved.choose_step(flags.step)
     images = [str(files.absolute(os.path.expanduser(path))) for path in flags.image]
     with saved.where_launched():
         as_language_model(saved.trainer.trainstep.model)
         pipeline, options = saved.trainer.train_ds, sampling_options(flags)
         if images and not getattr(pipeline, "images", None):
-            raise ConfigError("--image needs the run of a model that reads images.")
+            raise ConfigError("--image needs a model that reads images.")
         if missing := [path for path in images if not epath.Path(path).exists()]:
             raise ConfigError(f"--image: {missing[0]} doesn't exist.")
         seed = options.pop("seed", 0)
@@ -84,15 +89,19 @@ def run(argv: list[str]) -> None:
             as_chat = _was_trained_on_chats(saved) and not flags.plain
             prompts = [encode_question(pipeline, prompt, as_chat=as_chat, images=images) for prompt in flags.prompts]
             answer = functools.partial(sampler, prompts=prompts, seed=seed)
-        after = answer(language_model_params(saved.runner(step)))
-        before = answer(language_model_params(saved.runner(0)))
-    for prompt, *answers in zip(flags.prompts, before, after, strict=True):
+        steps = (
+            {"answer": 0} if isinstance(saved, Baseline) else {"before training": 0, f"after {step:,} updates": step}
+        )
+        with console.doing("Sampling"):
+            answers = {title: answer(language_model_params(saved.runner(each))) for title, each in steps.items()}
+    for number, prompt in enumerate(flags.prompts):
         console.say(console.quoted("prompt", prompt))
-        for title, each in zip(("before training", f"after {step:,} updates"), answers, strict=True):
-            console.say(console.quoted(title, each.text))
+        for title, completions in answers.items():
+            console.say(console.quoted(title, completions[number].text))
         console.say("")
-    if cut := sum(not each.ended for each in (*before, *after)):
-        console.say(f"{cut} of {2 * len(before)} answers were cut at --max_new_tokens={sampler.max_new_tokens}.")
+    every = [completion for completions in answers.values() for completion in completions]
+    if cut := sum(not completion.ended for completion in every):
+        console.say(f"{cut} of {len(every)} answers were cut at --max_new_tokens={sampler.max_new_tokens}.")
 
 
 def _episodes(pipeline: Rollouts, sampler: Sampler, prompts: Sequence[str], images: list[str], seed: int) -> Answer:
@@ -118,9 +127,10 @@ def _episodes(pipeline: Rollouts, sampler: Sampler, prompts: Sequence[str], imag
     return lambda params: list(map(shown, pipeline._agent.play(sampler, params, rows, 1, seed=seed)))
 
 
-def _was_trained_on_chats(saved: SavedRun) -> bool:
+def _was_trained_on_chats(saved: Opened) -> bool:
     """A run stores the form of its data, which may be gone by now. Only the oldest runs need it read again."""
-    pipeline, learned = saved.trainer.train_ds, saved.record.get("learned")
+    pipeline = saved.trainer.train_ds
+    learned = saved.record.get("learned") if isinstance(saved, SavedRun) else None
     if learned is None:
         return reads_chats(pipeline)
     return learned.get("use_chat_template", False) or getattr(pipeline, "use_chat_template", False)

@@ -18,6 +18,7 @@ from trainer.data.dataset import Collate, Dataset, Numbers, TrainingData, fields
 from trainer.data.feed import Feed
 from trainer.data.model_columns import ModelColumn, wanted, with_columns
 from trainer.data.predictors import Predictor, array_predictor
+from trainer.data.readers import FileFormat
 from trainer.data.runner import Runner
 from trainer.data.transforms import Transform, Transforms
 from trainer.errors import ConfigError, DataError, check_at_least_one
@@ -204,6 +205,8 @@ class HeldOut:
         split: The split of a data set of the hub, by default its validation split. Without `path` it is a split of the
             training data set, and the one that is trained on means a share of it.
         source: An object with `__len__` and `__getitem__`, in place of `path`.
+        columns: For `path` or `source`, the data's name for each column. By default, as in the training data.
+        format: For `path`, how to read the files. By default, as the training data.
         batch_size: It changes speed only. By default it is the training batch size.
         share: How much of the training data to hold out.
         max_examples: The most examples to hold out.
@@ -218,6 +221,8 @@ class HeldOut:
     config: str | None = None
     split: str | None = None
     source: Any = None
+    columns: Mapping[str, str] | None = None
+    format: FileFormat | None = None
     batch_size: int | None = None
     share: float = 0.05
     max_examples: int = 200
@@ -226,6 +231,8 @@ class HeldOut:
         if not 0 < self.share < 1:
             raise ConfigError(f"share must lie between 0 and 1, not {self.share}.")
         check_at_least_one(self, "batch_size", "max_examples")
+        if self.splits and self._reading:
+            raise ConfigError(f"{next(iter(self._reading))} needs a path or a source to apply to.")
 
     @property
     def splits(self) -> bool:
@@ -274,10 +281,15 @@ class HeldOut:
         """Loads `path` or `source` as `pipeline` loads its own data."""
         if not hasattr(pipeline, "source"):
             raise ConfigError(f"{type(pipeline).__name__} takes no path or source: make eval_ds a pipeline of its own.")
-        changes: dict[str, Any] = {"path": self.path, "source": self.source}
+        changes: dict[str, Any] = {"path": self.path, "source": self.source, **self._reading}
         if hasattr(pipeline, "split"):
             changes |= {"config": self.config, "split": self.split}
         return dataclasses.replace(self._for_evaluation(pipeline), **changes).unseen_like(pipeline).dataset
+
+    @property
+    def _reading(self) -> dict[str, Any]:
+        """The ways in which its data is read otherwise than the training data."""
+        return {name: value for name in ("columns", "format") if (value := getattr(self, name)) is not None}
 
     def _for_evaluation(self, pipeline: Pipeline) -> Pipeline:
         return dataclasses.replace(pipeline.for_evaluation(), batch_size=self.batch_size or pipeline.batch_size)

@@ -13,6 +13,7 @@ from trainer.core.marks import MayChange
 from trainer.data.dataset import Dataset, Indexable
 from trainer.data.example import Tally
 from trainer.data.pipeline import HeldOut, Pipeline
+from trainer.data.readers import FileFormat
 from trainer.data.runner import Runner
 from trainer.data.tasks.chat_pipeline import ChatPipeline, reads_chats
 from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like
@@ -52,6 +53,7 @@ class GenerationEvaluator(SamplingSettings, BaseEvaluator):
         path: Files of prompts. As in `predict`, they get the training data's transforms, but no filter or random one.
         source: In place of `path`, a list of dictionaries, or any object with `__len__` and `__getitem__`.
         columns: For `path` or `source`, the data's name for each column. By default, as in the training data.
+        format: For `path`, how to read the files. By default, as the training data.
         use_chat_template: For `path` or `source`, whether a plain string is a user's message. By default it is one if
             the training data goes through the chat template.
         num_generations: The number of answers to each prompt.
@@ -72,6 +74,7 @@ class GenerationEvaluator(SamplingSettings, BaseEvaluator):
     path: str | Sequence[str] | None = None
     source: Indexable | None = None
     columns: Mapping[str, str] | None = None
+    format: FileFormat | None = None
     use_chat_template: bool | None = None
     num_generations: int = 1
     seed: int = from_root("seed", 0)
@@ -95,7 +98,7 @@ class GenerationEvaluator(SamplingSettings, BaseEvaluator):
             raise ConfigError(f"{given[0]} and {given[1]} both name the prompts. Give only one of them.")
 
     def data(self) -> Pipeline | HeldOut | None:
-        given = {name: getattr(self, name) for name in ("columns", "use_chat_template")}
+        given = {name: getattr(self, name) for name in ("columns", "format", "use_chat_template")}
         given = {name: value for name, value in given.items() if value is not None}
         if self.path is None and self.source is None:
             if given:
@@ -108,8 +111,13 @@ class GenerationEvaluator(SamplingSettings, BaseEvaluator):
         kind = Rollouts if isinstance(self.train_ds, Rollouts) and self.train_ds._is_agent else Prompts
         return prompts_like(self.train_ds, kind, transforms=maps, path=self.path, source=self.source, **given)
 
-    def on_files(self, paths: Sequence[str]) -> Self:
-        return dataclasses.replace(self, ds=None, path=paths, source=None)
+    def on_files(
+        self, paths: Sequence[str], *, columns: Mapping[str, str] | None = None, format: FileFormat | None = None
+    ) -> Self:
+        columns = self.columns if columns is None else columns
+        return dataclasses.replace(
+            self, ds=None, path=paths, source=None, columns=columns, format=format or self.format
+        )
 
     def start(self, name: str, trainstep: TrainStep, total_steps: Callable[[], int]) -> Evaluation:
         return _Generation(name, self, trainstep, total_steps)

@@ -187,7 +187,7 @@ class _Display:
         for activity in shown:
             text = activity.text
             if activity is shown[-1] and (seconds := now - activity.last_news) >= _SECONDS_BEFORE_SHOWING:
-                text = f"{self._status(activity)} ({seconds:.0f} s)"
+                text += f" ({'compiling, ' if self.compilations > 0 else ''}{seconds:.0f} s)"
             line = rich.text.Text(printable(text), no_wrap=True, overflow="ellipsis")
             if isinstance(activity, Progress):
                 grid.add_row(rich.progress_bar.ProgressBar(activity.total, activity.done, width=20), line)
@@ -200,10 +200,7 @@ class _Display:
         activity = self._activities[-1]
         if not activity.is_announced and time.monotonic() - activity.last_news >= _SECONDS_BETWEEN_PLAIN_LINES:
             activity.is_announced = True
-            say(f"{self._status(activity)}...")
-
-    def _status(self, activity: Activity) -> str:
-        return f"{activity.text}: compiling" if self.compilations > 0 else activity.text
+            say(f"{activity.text}{' (compiling)' if self.compilations > 0 else ''}...")
 
 
 _display = _Display()

@@ -98,8 +98,9 @@ class Datasets:
             ],
         }
 
-    def describe(self) -> None:
-        for split, dataset in self.by_split.items():
+    def describe(self, splits: Mapping[str, Dataset] | None = None) -> None:
+        """Prints the size and the notes of some splits, by default all."""
+        for split, dataset in (self.by_split if splits is None else splits).items():
             summary = self.training.summary if self.training and split == "train" else dataset.summary
             console.say("\n  ".join([f"{split}: {summary}", *dataset.notes]))
 

@@ -14,6 +14,7 @@ from trainer.core.subclassing import Subclassable
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
 from trainer.data.pipeline import HeldOut, Pipeline
+from trainer.data.readers import FileFormat
 from trainer.errors import check_at_least_one
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
@@ -69,9 +70,11 @@ class BaseEvaluator(Subclassable):
         """Returns the data to load for this evaluator, which is `ds` unless a subclass has other ways to name it."""
         return self.ds
 
-    def on_files(self, paths: Sequence[str]) -> Self:
-        """Returns the same evaluator for the data in the files at `paths`."""
-        return dataclasses.replace(self, ds=HeldOut(path=paths))
+    def on_files(
+        self, paths: Sequence[str], *, columns: Mapping[str, str] | None = None, format: FileFormat | None = None
+    ) -> Self:
+        """Returns the same evaluator for the files at `paths`, which may have other `columns` or another `format`."""
+        return dataclasses.replace(self, ds=HeldOut(path=paths, columns=columns, format=format))
 
     def wanted_keys(self, name: str, model: BoundModel) -> frozenset[str]:
         """Returns the keys that it reads when it evaluates `model`. A model column is computed only if it is read."""

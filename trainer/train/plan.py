@@ -175,16 +175,11 @@ class Plan:
     def check(self) -> None:
         """Traces the step and the evaluators, so that every key is resolved against the real shapes."""
         shapes = self.state_shapes
-        for dataset in self.trainer.datasets.by_split.values():
-            self.trainstep.bound_model.check_pipeline(dataset.pipeline)
-        if train := self.trainer.datasets.by_split.get("train"):
-            self.trainstep._frozen.check_pipeline(train.pipeline)
-        check_switches(self.trainstep.bound_model, self._sharing)
+        self._check_pipelines()
         self.feed.check(self._dry_launch())
         jax.eval_shape(self.step, shapes, self.batch_shapes)
         self.trainstep.aux.check_host_summaries(StepRunner(self.trainstep))
-        data = self.evaluation_data((), self.initial_model(None, {}))
-        logged = {name: self.evaluations[name].check(shapes, dataset) for name, dataset in data.items()}
+        logged = self._trace_evaluators()
         if (best_metric := self.trainer.checkpointer.best_metric) is None:
             return
         name = best_metric.partition("/")[0]
@@ -195,6 +190,23 @@ class Plan:
             raise ConfigError(f"checkpointer.best_metric needs evaluations to choose from: set evals.{name}.every.")
         if names := logged[name]:
             self.check_best_metric_is_among(name, names)
+
+    def check_evaluators(self) -> None:
+        """The part of `check` that matters when nothing is trained."""
+        self._check_pipelines()
+        self._trace_evaluators()
+
+    def _check_pipelines(self) -> None:
+        for dataset in self.trainer.datasets.by_split.values():
+            self.trainstep.bound_model.check_pipeline(dataset.pipeline)
+        if train := self.trainer.datasets.by_split.get("train"):
+            self.trainstep._frozen.check_pipeline(train.pipeline)
+        check_switches(self.trainstep.bound_model, self._sharing)
+
+    def _trace_evaluators(self) -> dict[str, Collection[str] | None]:
+        """Returns the names that each will log, where it can tell."""
+        data = self.evaluation_data((), self.initial_model(None, {}))
+        return {name: self.evaluations[name].check(self.state_shapes, dataset) for name, dataset in data.items()}
 
     def check_best_metric_is_among(self, evaluator: str, logged: Collection[str]) -> None:
         """Raises if `best_metric` names this evaluator, and none of the values that it logs."""

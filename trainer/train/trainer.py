@@ -233,7 +233,8 @@ class Trainer:
         """
         step, plan, data = self._results.choose(step), self._plan, self._evaluation_data
         if not data:
-            self._check_data_and_keys()
+            self.datasets.describe(self.datasets.evals)
+            plan.check_evaluators()
         with _explaining_exhaustion():
             shapes = plan.state_shapes.replace(opt_state=None)
             state, note = self._results.state(step, lambda: shapes, self.init_state)
@@ -265,10 +266,13 @@ class Trainer:
             predictor, predictions = self._predicting.start(inputs, step, format, sampling)
             return predictor.collect(list(predictions))
 
+    @console.doing("Checking the run")
     def check(self) -> None:
         """Reads the data and resolves every key against the real shapes, with no weights loaded."""
         check_schedules_are_used(self)
-        self._check_data_and_keys()
+        self.datasets.describe()
+        self._plan.check()
+        self._plan.describe()
 
     def init_state(self) -> TrainState:
         """The state before the first update."""
@@ -315,12 +319,6 @@ class Trainer:
         self._results.run_in_memory = None
         self._results.learned_in_memory = self.train_ds.learned_fields() if isinstance(self.train_ds, Pipeline) else {}
         vars(self).pop("_predicting", None)
-
-    @console.doing("Checking the run")
-    def _check_data_and_keys(self) -> None:
-        self.datasets.describe()
-        self._plan.check()
-        self._plan.describe()
 
     @functools.cached_property
     @console.doing("Loading the data")
