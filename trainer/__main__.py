@@ -10,10 +10,10 @@ from trainer.errors import ConfigError, suggest
 from trainer.system import console, runtime
 
 _COMMANDS = {
-    "eval": ("evaluate", "evaluates any step of a run on any file, or each checkpoint as it appears"),
-    "predict": ("predict", "writes a run's prediction for each row of a file"),
+    "eval": ("evaluate", "evaluates a model or any step of a run on any file, or each checkpoint as it appears"),
+    "predict": ("predict", "writes a run's or a model's prediction for each row of a file"),
     "export": ("export", "writes any step of a run as a Hugging Face folder"),
-    "sample": ("sample", "shows a model's answers before and after training"),
+    "sample": ("sample", "shows a model's answers, or a run's before and after training"),
     "report": ("report", "writes one HTML page that compares runs"),
     "sweep": ("sweep", "trains every point of a grid, and ranks them"),
 }

@@ -1,8 +1,9 @@
 """Opens what `sample`, `eval` and `predict` are given: a run, or a model by its name or folder."""
 
 import argparse
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import optax
@@ -11,7 +12,7 @@ from trainer import config
 from trainer.config.nodes import Recorder, constructor_of
 from trainer.data import sample_path
 from trainer.data.tasks.chat_pipeline import ChatPipeline
-from trainer.errors import ConfigError, ModelError
+from trainer.errors import ConfigError, DataError, ModelError
 from trainer.hf import hub
 from trainer.models.decoder.families import FAMILIES, MULTIMODAL
 from trainer.models.vlm.families import VISION_FAMILIES
@@ -69,6 +70,16 @@ class Baseline(Opened):
             if hasattr(cfg.train_ds, name):
                 setattr(cfg.train_ds, name, value)
         return config.override(cfg, [*self.overrides, *overrides])
+
+    @contextlib.contextmanager
+    def where_launched(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            raise DataError(
+                f"{error}\nThe rows are read as the config {self.task} reads them. --cfg=CONFIG chooses another, such "
+                "as lm for plain text or dpo for pairs."
+            ) from None
 
     @property
     def has_data(self) -> bool:

@@ -125,9 +125,7 @@ def _trainer(saved: Opened, paths: list[str], reading: list[str]) -> Trainer:
             named = trainer.evals[name]
             evals[name] = named.on_files(paths, **how) if named.data() is trainer.eval_ds else named
         # The run's best_metric may name an evaluator that is left out here.
-        trainer = dataclasses.replace(
-            trainer, evals=evals, checkpointer=Checkpointer(), early_stopping_patience=None
-        )
+        trainer = dataclasses.replace(trainer, evals=evals, checkpointer=Checkpointer(), early_stopping_patience=None)
     datasets = trainer.datasets
     if not datasets.evals:
         raise ConfigError(
