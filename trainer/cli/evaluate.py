@@ -9,7 +9,7 @@ from trainer import config
 from trainer.checkpoints.checkpointer import Checkpointer
 from trainer.cli.baseline import Baseline, add_model_arguments, open_model
 from trainer.cli.flags import Parser, step_or_best
-from trainer.data.readers.hub_datasets import absolute_unless_hub_name
+from trainer.data.readers.hub_datasets import absolute_unless_hub_name, with_unseen_split
 from trainer.errors import ConfigError
 from trainer.runs.directory import RunDirectory
 from trainer.runs.following import Results, Watch, follow
@@ -38,6 +38,7 @@ def run(argv: list[str]) -> None:
     if isinstance(saved, Baseline):
         if flags.follow:
             raise ConfigError("--follow goes with a run.")
+        paths = list(map(with_unseen_split, paths))
         saved = _with_data(saved, paths, reading)
 
     def show(step: int, results: Results) -> None:

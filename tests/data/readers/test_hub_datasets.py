@@ -327,3 +327,5 @@ def test_the_commands_take_a_name_and_an_evaluator_answers_the_validation_split(
     assert loss("me/toy::test") == loss("test.jsonl") != loss("me/toy")
     assert commands.main(["predict", "run", "me/toy", "--max_new_tokens=2", "--output=answers.jsonl"]) == 0
     assert len(pathlib.Path("answers.jsonl").read_text().splitlines()) == 5
+    capsys.readouterr()
+    assert commands.main(["eval", str(tiny_model), "me/toy"]) == 0 and "eval: 5 examples" in capsys.readouterr().out

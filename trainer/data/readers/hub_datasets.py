@@ -122,6 +122,12 @@ def absolute_unless_hub_name(path: epath.PathLike) -> epath.Path:
     return epath.Path(path) if HubName.parse(path) else files.absolute(path)
 
 
+def with_unseen_split(path: str) -> str:
+    """Has a hub name without a split mean the one to evaluate on, even where a pipeline would train on it."""
+    name = HubName.parse(path)
+    return str(dataclasses.replace(name, split=name.split or UNSEEN)) if name else path
+
+
 def fetch_split(
     asked: HubName, config: str | None, split: str | None
 ) -> tuple[HubSplit, list[epath.Path], Mapping[str, Sequence[str]]]:
