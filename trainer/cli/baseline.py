@@ -47,7 +47,7 @@ def open_model(flags: argparse.Namespace, overrides: Sequence[str], *, without_d
 
 
 class Baseline(Opened):
-    """A model as it is, in the config of a task. It has no training data, unless an override or that config names some."""
+    """A model as it is, in the config of a task. It has no training data, unless it is given some."""
 
     def __init__(self, name: str, task: str | None, overrides: Sequence[str]) -> None:
         super().__init__(overrides)

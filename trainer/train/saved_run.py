@@ -72,7 +72,6 @@ class Opened:
         keep = [field.removeprefix("train_ds.") for field in fields if field.startswith("train_ds.")]
         return Predicting(trainer.trainstep, trainer.train_ds, Results(self.directory, trainer.checkpointer), keep)
 
-    @console.doing("Loading the weights")
     @property
     def sharding(self) -> ShardingStrategy:
         """A mesh that fits the devices here, whichever mesh the run had."""
@@ -143,6 +142,7 @@ class SavedRun(Opened):
             number = Results(self.directory, self.trainer.checkpointer).choose(step)
         return self._steps_in_use.enter_context(reading_step(self.directory.checkpoints, number))
 
+    @console.doing("Loading the weights")
     def params(self, step: int) -> Tree:
         """All weights after `step` updates, averaged if the run averaged them, and spread over the devices."""
         checkpoint = Checkpoint(self.directory.checkpoints, step)
