@@ -5,7 +5,7 @@ import pytest
 
 from trainer.errors import ConfigError
 from trainer.models import Decoder
-from trainer.models.kernels import choice, grouped_products, triton_attention
+from trainer.models.kernels import choice, grouped_products, triton_attention, triton_products
 from trainer.system import devices
 from trainer.tokens.mask import NO_WINDOW
 
@@ -25,7 +25,7 @@ def test_a_kernel_that_is_not_there_gives_way_to_the_next_that_agrees(capsys):
 def test_a_kernel_with_wrong_results_is_not_used(monkeypatch, capsys):
     prepare, product = triton_attention.prepare, grouped_products.loops
     monkeypatch.setattr(triton_attention, "prepare", lambda mask, window: prepare(mask, NO_WINDOW))
-    monkeypatch.setattr(grouped_products, "triton", lambda x, weights, *rest: product(x, weights[::-1], *rest))
+    monkeypatch.setattr(triton_products, "triton", lambda x, weights, *rest: product(x, weights[::-1], *rest))
     with target_with(grouped_kernels=("triton", "ragged")):
         assert choice.attention("triton", jnp.float32, 8, 1) == "plain"
         assert choice.grouped_product(jnp.float32, 16, 16) == "ragged"

@@ -34,7 +34,9 @@ def attention_module(name: str) -> AttentionKernel:
 
 
 def grouped_function(name: str) -> GroupedProduct:
-    return getattr(importlib.import_module(f"{__package__}.grouped_products"), name)
+    """Imports the kernel on first use, since not every version of JAX has Pallas on Triton."""
+    module = "triton_products" if name == "triton" else "grouped_products"
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
 
 def attention(
