@@ -30,7 +30,9 @@ def random_pairs(lengths, vocab_size, seed=0):
 
 def shapes_of(model):
     """The shapes of the parameters, without adapters."""
-    return jax.eval_shape(lambda: model.init(jax.random.key(0), pack([[([1], [2], [3])]], 4)))["params"]
+    batch = pack([[([1], [2], [3])]], 4)
+    batch |= {"encoder_input_ids": batch["input_ids"], "encoder_segment_ids": batch["segment_ids"]}
+    return jax.eval_shape(lambda: model.init(jax.random.key(0), batch))["params"]
 
 
 def load(model):

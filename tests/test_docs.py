@@ -15,6 +15,7 @@ import pytest
 
 import trainer
 from tests.tiny_bert import tiny_bert
+from tests.tiny_t5 import tiny_t5
 from tests.tiny_vit import tiny_vit
 from tests.tiny_vlm import noise, tiny_vlm
 from tests.toy import ROOT, run, write_pairs, write_rows
@@ -34,7 +35,12 @@ BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 @pytest.fixture
 def newcomers_folder(tiny_model, tmp_path, monkeypatch):
-    models = {"bert": tiny_bert(tmp_path / "bert"), "VLM": tiny_vlm(tmp_path / "vlm"), "": tiny_model}
+    models = {
+        "bert": tiny_bert(tmp_path / "bert"),
+        "VLM": tiny_vlm(tmp_path / "vlm"),
+        "t5": tiny_t5(tmp_path / "t5"),
+        "": tiny_model,
+    }
     models = {"dinov2": tiny_vit(tmp_path / "dinov2"), "vit-": tiny_vit(tmp_path / "vit", "vit"), **models}
     monkeypatch.setattr(
         hub, "_snapshot", lambda name, weights: tmp_path / next(m for k, m in models.items() if k in name)

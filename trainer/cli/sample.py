@@ -18,7 +18,6 @@ from trainer.data.readers import Record
 from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
 from trainer.data.token_pipeline import tokenizer_of
 from trainer.errors import ConfigError
-from trainer.models.decoder.model import as_language_model
 from trainer.rl.episodes import Episode, last_text
 from trainer.rl.rollouts import Rollouts
 from trainer.sampling.sampler import Completion, Sampler
@@ -72,7 +71,6 @@ def run(argv: list[str]) -> None:
     step = saved.choose_step(flags.step)
     images = [str(files.absolute(os.path.expanduser(path))) for path in flags.image]
     with saved.where_launched():
-        as_language_model(saved.trainer.trainstep.model)
         pipeline, options = saved.trainer.train_ds, sampling_options(flags)
         if images and not getattr(pipeline, "images", None):
             raise ConfigError("--image needs a model that reads images.")

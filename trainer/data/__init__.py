@@ -19,6 +19,7 @@ from trainer.data.tasks.plain_text import Text
 from trainer.data.tasks.preference import PaddedPreference, Preference
 from trainer.data.tasks.prompts import Prompt, Prompts
 from trainer.data.tasks.questions import Questions
+from trainer.data.tasks.seq2seq import Seq2Seq
 from trainer.data.tasks.seq2seq_preference import Seq2SeqPreference
 from trainer.data.tasks.sft import SFT
 from trainer.data.tasks.tagging import Tagging
@@ -55,6 +56,7 @@ __all__ = [
     "Record",
     "Row",
     "Runner",
+    "Seq2Seq",
     "Seq2SeqPreference",
     "Stream",
     "Tagging",

@@ -231,6 +231,7 @@ def generating_predictor(
 def language_model_params(model: Runner) -> Tree:
     """The weights to sample from. A microbatch of two tokens in each row is enough to find their shapes."""
     row = sequence_layout([0, 0]) | {"segment_ids": np.ones(2, np.int32)}
+    row |= {"encoder_input_ids": row["input_ids"], "encoder_segment_ids": row["segment_ids"]}
     return model.params({name: np.tile(column, (model.shards, 1)) for name, column in row.items()})
 
 

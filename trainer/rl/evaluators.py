@@ -17,16 +17,17 @@ from trainer.data.readers import FileFormat
 from trainer.data.runner import Runner
 from trainer.data.tasks.chat_pipeline import ChatPipeline, reads_chats
 from trainer.data.tasks.prompts import Prompt, Prompts, prompts_in, prompts_like
+from trainer.data.tasks.seq2seq import Seq2SeqPrompts
 from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
 from trainer.data.transforms import Transforms
 from trainer.errors import ConfigError, DataError, blaming, check_at_least_one
-from trainer.models.decoder.model import as_language_model
 from trainer.rl.episodes import Episode, last_text, thumbnails
 from trainer.rl.rollouts import Rollouts, agent_of
 from trainer.rl.scoring import RewardFunction, Scorer, TrainerState, as_trial, is_number
 from trainer.sampling.settings import SamplingSettings
 from trainer.summaries.base import TextValue
 from trainer.system import console, hosts
+from trainer.tokens.spec import is_seq2seq
 from trainer.train.evaluator import BaseEvaluator, Evaluation
 from trainer.train.runner import StepRunner
 from trainer.train.state import TrainState
@@ -108,7 +109,7 @@ class GenerationEvaluator(SamplingSettings, BaseEvaluator):
         if "use_chat_template" not in given:
             given["use_chat_template"] = reads_chats(self.train_ds)
         maps = [step.given for step in Transforms.of(self.train_ds.transforms).steps if step.kind == "map"]
-        kind = Rollouts if isinstance(self.train_ds, Rollouts) and self.train_ds._is_agent else Prompts
+        kind = _prompts_class(self.train_ds)
         return prompts_like(self.train_ds, kind, transforms=maps, path=self.path, source=self.source, **given)
 
     def on_files(
@@ -144,7 +145,6 @@ class _Generation:
         self._rows: list[Prompt] = []
         self._model = StepRunner(trainstep)
         with blaming(f"evals.{name}"):
-            as_language_model(trainstep.model)
             self._agent = agent_of(evaluator.train_ds)
             self._sampler = self._model.sampler(self._agent.tokenizer, evaluator, evaluator.batch_size)
 
@@ -190,6 +190,11 @@ class _Generation:
         return self._rows
 
     def _read(self, dataset: Dataset) -> list[Prompt]:
+        if is_seq2seq(self._evaluator.train_ds) and is_seq2seq(dataset.pipeline) is False:
+            raise ConfigError(
+                f"a {type(dataset.pipeline).__name__} pipeline doesn't tokenize prompts as an encoder-decoder reads "
+                "them. Give the evaluator a path or a source."
+            )
         if isinstance(dataset.pipeline, Prompts):
             return [Prompt.of(dataset.examples[number]) for number in dataset.numbers]
         ds, tally = self._evaluator.ds, Tally()
@@ -206,6 +211,13 @@ class _Generation:
         dropped = [line for line in tally.lines() if "dropped" in line]  # The rest was shown with the data.
         console.say("\n  ".join([f"{self._name}: {len(rows):,} prompts to answer", *dropped]))
         return rows
+
+
+def _prompts_class(train_ds: TokenPipeline) -> type[Prompts]:
+    """The pipeline that tokenizes prompts as `train_ds` does."""
+    if isinstance(train_ds, Rollouts) and train_ds._is_agent:
+        return Rollouts
+    return Seq2SeqPrompts if is_seq2seq(train_ds) else Prompts
 
 
 def _values(scorer: Scorer, field: str, name: str, result: object) -> dict[str, float]:

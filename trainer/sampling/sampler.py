@@ -1,4 +1,4 @@
-"""Sampling from a decoder. `scheduler.py` keeps a fixed number of slots busy, and `slots.py` runs on the devices."""
+"""Sampling from a model. `scheduler.py` keeps a fixed number of slots busy, and `slots.py` runs on the devices."""
 
 import bisect
 import dataclasses
@@ -77,15 +77,15 @@ class Partner(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampler(SamplingSettings):
-    """Samples completions from a `Decoder`, for any number of prompts.
+    """Samples completions from a `Decoder` or a `T5`, for any number of prompts.
 
-    A prompt is computed once, and its completions share its cache. Prompts that start together compute what they have
-    in common once. A finished completion makes room for the next. The shapes follow the number of prompts and their
-    lengths in coarse steps, so the compiled programs are mostly reused. `Decoder.sampler` makes a sampler that knows
-    the model's end tokens.
+    A prompt is computed once, and its completions share its cache. A decoder's prompts that start together compute
+    what they have in common once. A finished completion makes room for the next. The shapes follow the number of
+    prompts and their lengths in coarse steps, so the compiled programs are mostly reused. The model's method `sampler`
+    makes a sampler that knows its end tokens.
 
     Attributes:
-        model: The decoder.
+        model: The model that writes.
         tokenizer: Gives each completion its text. Stop strings need it.
         end_ids: The tokens that end a completion.
         batch_size: The most completions in progress at once, over all devices. It changes only speed and memory.
@@ -310,7 +310,7 @@ def generate(
     """Continues each prompt. This is a short form of `Sampler`, which has more options.
 
     Args:
-        model: A `Decoder`.
+        model: A `Decoder` or a `T5`.
         params: All its weights, the frozen ones too. The widest dtype among them is the one computed in.
         prompts: The token ids of each prompt.
         max_new_tokens: An answer is cut after so many tokens.

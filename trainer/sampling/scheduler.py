@@ -54,7 +54,7 @@ class Scheduler:
         encodings: dict[str, np.ndarray] | None,
     ) -> None:
         self._program, self._params, self._jobs = program, program.narrowed(params), jobs
-        self._prompts = list(map(TokenPrompt.of, prompts))
+        self._prompts = [program.model.with_answer_start(TokenPrompt.of(prompt)) for prompt in prompts]
         self._images = ImageEncoder(program, self._params, encodings)
         self._key = jax.random.key(seed)
         self._max_new_tokens = program.settings.max_new_tokens

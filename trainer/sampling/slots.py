@@ -31,12 +31,19 @@ _LEAST_REPLY_WIDTH = 8
 
 
 class CausalModel(Protocol):
-    """What the sampler needs of a model: a hashable linen module with the method `cached_logits`, such as `Decoder`."""
+    """What the sampler needs of a model: a hashable linen module with the method `cached_logits`, such as `Decoder`.
+
+    A prompt's tokens but the last go through `prefill`, and `decode` starts from the last. An encoder-decoder adds the
+    token that starts its decoder, so that `prefill` is its encoder and `decode` its decoder.
+    """
 
     def __hash__(self) -> int: ...
 
     def check_prompts(self, prompts: Sequence[TokenPrompt], max_new_tokens: int) -> None:
         """Raises if the model can't continue one of the prompts by so many tokens."""
+
+    def with_answer_start(self, prompt: TokenPrompt) -> TokenPrompt:
+        """The prompt, ending in the token that `decode` starts from."""
 
     def length_switches(self) -> Sequence[int]:
         """The lengths at which a whole sequence is computed in another way."""

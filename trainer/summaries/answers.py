@@ -9,7 +9,6 @@ from trainer.core.trees import Tree
 from trainer.data.runner import Runner
 from trainer.data.tasks.chat_pipeline import encode_question, reads_chats
 from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
-from trainer.models.decoder.model import as_language_model
 from trainer.sampling.sampler import Sampler
 from trainer.sampling.settings import SamplingSettings
 from trainer.summaries.base import HostSummary, TextValue
@@ -56,5 +55,4 @@ class Answers(SamplingSettings, HostSummary):
 
     def _sampler(self, model: Runner) -> Sampler:
         """It computes in the type of the weights, and not in that of the step."""
-        as_language_model(model.module)
         return dataclasses.replace(model.sampler(tokenizer_of(self.train_ds), self), precision=None)

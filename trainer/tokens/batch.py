@@ -40,7 +40,7 @@ class TokenBatch(TypedDict, total=False):
         is_sample: `[R, W]`. In distillation, whether the model wrote the token itself. `CausalLM` leaves those out.
         token_type_ids: `[R, W]`. For an encoder, which of an example's two texts the token belongs to.
         context_span: `[R, E, 2]`. For a question, where its context starts and stops among the example's tokens.
-        encoder_input_ids: `[R, W]`. For an encoder-decoder, the prompts.
+        encoder_input_ids: `[R, W]`. For an encoder-decoder, the prompts. Its decoder's columns may be narrower.
         encoder_segment_ids: `[R, W]`. The `segment_ids` of those prompts.
         pixels: `[R, T, S, S, 3]`. For each token of the row's distinct images, its square of pixels as bytes.
         image_grid: `[R, T, 4]`. That token's row and column in its image or tile, and how many of each there are.

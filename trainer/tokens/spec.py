@@ -45,3 +45,11 @@ class TokenSpec:
 def spec_of(pipeline: object) -> TokenSpec:
     """Returns the pipeline's `token_spec()`, or the default one if it has no such method."""
     return pipeline.token_spec() if hasattr(pipeline, "token_spec") else TokenSpec()
+
+
+def is_seq2seq(pipeline: object) -> bool | None:
+    """Whether a pipeline's tokens are for an encoder-decoder or for a decoder, or None if it doesn't say.
+
+    This is no part of the spec, so that it can be asked before a tokenizer or any data is read.
+    """
+    return getattr(pipeline, "is_seq2seq", None)

@@ -1,6 +1,7 @@
 """The last part of a token pipeline: from the examples of one update to its batch."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
@@ -36,6 +37,7 @@ class Batcher:
         pack: A layout's `pack`, which makes the arrays of one microbatch.
         token_mask: The same layout's `token_mask`.
         like: An example with the columns that all examples have.
+        size: The room that an example takes in a row that is no tree.
         identify: Tells which tokens stand for the same.
         sharing: Whether the rows are trees.
     """
@@ -44,12 +46,13 @@ class Batcher:
     pack: Pack
     token_mask: Callable[[Mapping[str, np.ndarray]], np.ndarray]
     like: Example
+    size: Callable[[Example], int] = operator.attrgetter("size")
     identify: trees.Identify = _input_ids
     sharing: Sharing = Sharing()
 
     def __call__(self, examples: Sequence[Example]) -> Batch:
         pieces = _pieces_of(examples)
-        sizes = [piece.size for piece in pieces]
+        sizes = [self.size(piece) for piece in pieces]
         if max(sizes) > self.packer.largest:
             raise DataError(
                 f"an example has {max(sizes):,} tokens, but the rows were made for {self.packer.largest:,}."

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -18,6 +19,7 @@ Arrays = dict[str, np.ndarray]
 
 SIDES = ("chosen", "rejected")
 _WIDTH_MULTIPLE = 32
+_NARROWINGS = (1, 2, 4, 8)
 
 
 class PackedRows:
@@ -53,17 +55,51 @@ class PackedRows:
         return microbatch["segment_ids"] != 0
 
 
+@dataclasses.dataclass(frozen=True)
 class EncoderDecoderRows(PackedRows):
-    """Two rows side by side, one for the encoder and one for the decoder. An example starts at one place in both."""
+    """Two rows side by side. The columns named `encoder_*` are the encoder's, and the others are the decoder's.
+
+    Attributes:
+        narrowing: How many times narrower the decoder's row is.
+    """
+
+    narrowing: int = 1
+
+    def suited_to(self, examples: Iterable[Example], limit: int) -> tuple[Self, np.ndarray]:
+        """Returns the layout in which these examples take the fewest positions, and their sizes in it.
+
+        A row gets wider than `limit` only as far as an example's own tokens need.
+        """
+        prompts, labels = np.transpose([_lengths(example) for example in examples])
+        sizes = {narrowing: np.maximum(prompts, narrowing * labels) for narrowing in _NARROWINGS}
+        allowed = [narrowing for narrowing in sizes if sizes[narrowing].max() <= max(limit, sizes[1].max())]
+        best = min(allowed, key=lambda narrowing: sizes[narrowing].sum() * (1 + 1 / narrowing))
+        return dataclasses.replace(self, narrowing=best), sizes[best]
+
+    def size(self, example: Example) -> int:
+        """The room that an example takes in the encoder's row, so that it fits into the decoder's too."""
+        prompt, labels = _lengths(example)
+        return max(prompt, self.narrowing * labels)
 
     def pack(self, rows: Rows, width: int, slots: int, like: Example) -> Arrays:
-        arrays = super().pack(rows, width, slots, like)
-        arrays["encoder_segment_ids"] *= arrays["segment_ids"]
-        arrays["segment_ids"] *= arrays["branch_ids"] != 0
-        return arrays
+        def pack_side(of_encoder: bool, width: int) -> Arrays:
+            sides = [[_side(example, of_encoder) for example in row] for row in rows]
+            return PackedRows.pack(self, sides, width, slots, _side(like, of_encoder))
+
+        encoder, decoder = pack_side(True, width), pack_side(False, width // self.narrowing)
+        return encoder | decoder | {"encoder_segment_ids": encoder["segment_ids"]}
 
     def token_mask(self, microbatch: Mapping[str, np.ndarray]) -> np.ndarray:
-        return np.stack([microbatch["encoder_segment_ids"], microbatch["segment_ids"]]) != 0
+        return np.concatenate([microbatch["encoder_segment_ids"], microbatch["segment_ids"]], axis=-1) != 0
+
+
+def _lengths(example: Example) -> tuple[int, int]:
+    return len(example.tokens["encoder_input_ids"]), len(example.tokens["labels"])
+
+
+def _side(example: Example, of_encoder: bool) -> Example:
+    tokens = {name: column for name, column in example.tokens.items() if name.startswith("encoder_") == of_encoder}
+    return dataclasses.replace(example, tokens=tokens)
 
 
 def _blank(name: str, entry: np.ndarray, rows: int, width: int) -> np.ndarray:

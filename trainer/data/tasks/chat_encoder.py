@@ -75,11 +75,16 @@ class ChatEncoder:
         return row, tokens
 
     def prompt_ids(self, row: Row, tally: Tally) -> list[int]:
-        """Returns the tokens that a model continues to answer the row. They are never cut."""
+        """Returns the tokens that a model continues to answer the row. For a decoder they are never cut."""
         if row.prompt == () and row.answer_start is None:
             return []
         _, tokens = self.split_row(dataclasses.replace(row, completions=(), is_whole_chat=False), tally)
         return tokens.whole_prompt
+
+    def text_ids(self, text: str) -> list[int]:
+        """Returns the tokens of a plain string as a prompt, with no image or other placeholder expanded."""
+        plain = dataclasses.replace(self, images=None, placeholders=lambda row: ())
+        return plain.prompt_ids(Row(prompt=text, completions=(), record=Record({})), Tally())
 
     def read_prompt(self, record: Record, tally: Tally) -> Row:
         """Reads a record in any layout, with or without answers."""
@@ -157,7 +162,7 @@ class ChatEncoder:
 
 def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
     """The tokens of a plain string that a model continues."""
-    return ChatEncoder(tokenizer=tokenizer).prompt_ids(Row(prompt=text, completions=(), record=Record({})), Tally())
+    return ChatEncoder(tokenizer=tokenizer).text_ids(text)
 
 
 def encode_answered(

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -57,6 +58,8 @@ class ChatPipeline(TokenPipeline):
             there are as many tiles as in the checkpoint's own setting.
     """
 
+    is_seq2seq: ClassVar[bool] = False
+    """Whether its tokens are for an encoder-decoder, and not for a decoder."""
     _has_targets: ClassVar[bool] = True  # Whether the data's own answers are trained on.
 
     use_chat_template: bool = from_root("model.reads_images", False)
@@ -280,8 +283,12 @@ def reads_chats(pipeline: object) -> bool:
 
 def encode_question(pipeline: object, text: str, *, as_chat: bool, images: Sequence[str] = ()) -> Sequence[int]:
     """The tokens of a prompt that a person typed: a user's message in one of the pipeline's rows, or a plain string."""
-    if not isinstance(pipeline, ChatPipeline) or not (as_chat or images):
+    if not isinstance(pipeline, ChatPipeline):
         return encode_prompt(tokenizer_of(pipeline), text)
+    encoder = dataclasses.replace(pipeline.chat_encoder, max_length=sys.maxsize)  # Nothing would tell of a cut.
+    if not (as_chat or images):
+        return encoder.text_ids(text)
     prompt = list(text_as_chat(text, "user")) if as_chat else text
-    encoder = pipeline.chat_encoder if as_chat else dataclasses.replace(pipeline.chat_encoder, use_chat_template=False)
+    if not as_chat:
+        encoder = dataclasses.replace(encoder, use_chat_template=False)
     return encoder.prompt(Record({"prompt": prompt, **({"images": list(images)} if images else {})}), Tally())

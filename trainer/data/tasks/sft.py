@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from trainer.data.chat import coverage, turns
 from trainer.data.chat.messages import is_assistant, is_trained, reasoning_of
@@ -102,7 +102,7 @@ class SFT(ChatPipeline):
         return super()._encoder_key(), self._joins_turns
 
     def _encode_text(self, record: Record, tally: Tally) -> Iterable[Example]:
-        self._check_desirable(record)
+        check_desirable(record, self.other_columns)
         if is_pretokenized(record, "input_ids"):
             yield from self.chat_encoder.pretokenized(record, tally)
             return
@@ -116,14 +116,16 @@ class SFT(ChatPipeline):
             info = {"prompt_ids": prompt} if prompt and prompt != ids[:last_start] else {}
             yield Example(tokens=sequence_layout(ids, is_target), info=info, group=row.group)
 
-    def _check_desirable(self, record: Record) -> None:
-        for column in LABEL_COLUMNS:
-            is_unread = record.has(column) and column not in self.other_columns
-            if is_unread and str(record.get(column)).strip().lower() == "false":
-                raise DataError(
-                    f"column {column!r} is false, which marks an answer that should not be imitated. Train on such "
-                    "data with the kto config, or set skip_bad_rows=True to use only the other rows."
-                )
+
+def check_desirable(record: Record, read_columns: Collection[str]) -> None:
+    """Raises if a column that the pipeline doesn't read says that the row's answer is a bad one."""
+    for column in LABEL_COLUMNS:
+        is_unread = record.has(column) and column not in read_columns
+        if is_unread and str(record.get(column)).strip().lower() == "false":
+            raise DataError(
+                f"column {column!r} is false, which marks an answer that should not be imitated. Train on such "
+                "data with the kto config, or set skip_bad_rows=True to use only the other rows."
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

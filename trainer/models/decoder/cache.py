@@ -9,6 +9,7 @@ values of size V.
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -19,7 +20,7 @@ from jax.typing import DTypeLike
 from trainer.models.decoder.architecture import Architecture, Mixer
 from trainer.models.kernels import Heads, Sinks
 from trainer.models.kernels.arithmetic import capped, product
-from trainer.models.kernels.plain_attention import MASKED
+from trainer.models.kernels.plain_attention import FLOOR, MASKED
 from trainer.system import devices
 from trainer.tokens.batch import TokenBatch
 
@@ -118,7 +119,7 @@ def empty_cache(architecture: Architecture, rows: int, places: int, dtype: DType
     return caches
 
 
-def precision_of(cache: Caches) -> jnp.dtype:
+def precision_of(cache: Mapping[str, Cache | State]) -> jnp.dtype:
     """The narrowest type in a cache is the one to compute in. A running state may be held in a wider one."""
     floats = (dtype for dtype in map(jnp.result_type, jax.tree.leaves(cache)) if jnp.issubdtype(dtype, jnp.floating))
     return min(floats, key=lambda dtype: dtype.itemsize)
@@ -143,6 +144,20 @@ class CacheView(Generic[Stored]):
     later_seen: jax.Array | None = None
     """[R, Q]: how many of the tokens that follow it each one sees, if those of an image see one another."""
 
+    @classmethod
+    def of(
+        cls, cache: Stored, batch: TokenBatch, slot: jax.Array | int | None, later_seen: jax.Array | None = None
+    ) -> Self:
+        """The view of the first layer. `slot` is as in `DecoderStack`."""
+        segments, positions = jnp.asarray(batch["segment_ids"], jnp.int32), jnp.asarray(batch["positions"], jnp.int32)
+        if slot is None:
+            rows, places = segments - 1, positions
+        else:
+            rows, offsets = jnp.indices(segments.shape)
+            places = jnp.reshape(slot, (-1, 1)) + offsets
+        rows = jnp.where(segments > 0, rows, jnp.iinfo(jnp.int32).max)  # Padding is left out.
+        return cls(cache, 0, rows, places, positions, slot is not None, later_seen)
+
     def of_layer(self, layer: jax.Array | int) -> "CacheView[Stored]":
         return dataclasses.replace(self, layer=layer)
 
@@ -154,24 +169,14 @@ class CacheView(Generic[Stored]):
 def views_of(
     architecture: Architecture, caches: Caches, batch: TokenBatch, slot: jax.Array | int | None
 ) -> dict[str, CacheView]:
-    """The view of each kind's first layer. `slot` is as in `DecoderStack`."""
-    segments, positions = jnp.asarray(batch["segment_ids"], jnp.int32), jnp.asarray(batch["positions"], jnp.int32)
-    if slot is None:
-        rows, places = segments - 1, positions
-    else:
-        rows, offsets = jnp.indices(segments.shape)
-        places = jnp.reshape(slot, (-1, 1)) + offsets
-    rows = jnp.where(segments > 0, rows, jnp.iinfo(jnp.int32).max)  # Padding is left out.
+    """The view of each kind's first layer."""
     later_seen = None
     if slot is not None and "feature_ids" in batch:
-        indices = jnp.arange(segments.shape[1])
+        indices = jnp.arange(batch["feature_ids"].shape[1])
         next_text = jax.lax.cummin(jnp.where(batch["feature_ids"] > 0, len(indices), indices), axis=1, reverse=True)
         later_seen = jnp.maximum(next_text - indices - 1, 0)
     seen = {kind: later_seen if arch.two_way_images else None for kind, arch in architecture.by_kind().items()}
-    return {
-        kind: CacheView(cache, 0, rows, places, positions, slot is not None, seen[kind])
-        for kind, cache in caches.items()
-    }
+    return {kind: CacheView.of(cache, batch, slot, seen[kind]) for kind, cache in caches.items()}
 
 
 class _Softmax(NamedTuple):
@@ -184,11 +189,18 @@ class _Softmax(NamedTuple):
 
 
 def attend_to_cache(
-    cached: CacheView[Cache], window: jax.Array, query: Heads, new: Cache, sinks: Sinks | None, cap: float | None
+    cached: CacheView[Cache],
+    window: jax.Array | int,
+    query: Heads,
+    new: Cache,
+    sinks: Sinks | None = None,
+    cap: float | None = None,
+    bias: jax.Array | None = None,
 ) -> Heads:
     """Scaled queries [R, Q, K * G, D] attend to their own tokens, to their row and to the row's prompt.
 
-    `new` holds the tokens' own keys and values [R, K, Q, D], which the cache does not have yet.
+    `new` holds the tokens' own keys and values [R, K, Q, D], which the cache does not have yet. A `bias` [R, K, S] is
+    added to the scores of the row's earlier places.
     """
     cache, layer, place, position = cached.cache, cached.layer, cached.places, cached.positions
     query, new = jax.tree.map(_beside_weights, (query, new))
@@ -202,20 +214,41 @@ def attend_to_cache(
         state = _add_keys(state, together, 0, index - visible, index, cap)
         if cached.later_seen is not None:
             state = _add_keys(state, together, 0, index + 1, index + 1 + cached.later_seen, cap)
-    state = _add_keys(state, cache, layer, place - visible, start, cap)
-
-    if cache.prompts is not None and (readers := cache.readers) is not None:
-        # The queries are moved to their prompt, since they are far smaller than its keys.
-        def to_prompt(x: jax.Array) -> jax.Array:
-            return jax.lax.collapse(x.at[readers].get(mode="fill", fill_value=0), 1, 3)
-
-        def to_rows(x: jax.Array, moved: jax.Array) -> jax.Array:
-            return x.at[readers].set(moved.reshape(*readers.shape, *x.shape[1:]), mode="drop")
-
-        shared, first, end = jax.tree.map(to_prompt, (state, position - visible, position - place))
-        state = jax.tree.map(to_rows, state, _add_keys(shared, cache.prompts, layer, first, end, cap))
+    state = _add_keys(state, cache, layer, place - visible, start, cap, bias)
+    if cache.prompts is not None:
+        state = _add_prompts(state, cached, position - visible, cap)
     total = state.total if sinks is None else state.total + jnp.exp(sinks.reshape(peak.shape[2:]) - state.peak)
-    return _beside_weights((state.weighted_values / total[..., None]).reshape(query.shape).astype(query.dtype))
+    return _attended(state._replace(total=total))
+
+
+def attend_to_prompt(cached: CacheView[Cache], query: Heads) -> Heads:
+    """Scaled queries [R, Q, K, D] attend to their row's prompt alone, as an encoder-decoder's cross-attention does."""
+    grouped = _beside_weights(query)[:, :, :, None]
+    # The first real score wipes out this start. An idle row sees none, and gets zeros.
+    peak = jnp.full(grouped.shape[:-1], FLOOR, jnp.float32)
+    state = _Softmax(grouped, peak, jnp.ones_like(peak), jnp.zeros(grouped.shape, jnp.float32))
+    return _attended(_add_prompts(state, cached, jnp.zeros_like(cached.places), cap=None))
+
+
+def _add_prompts(state: _Softmax, cached: CacheView[Cache], first: jax.Array, cap: float | None) -> _Softmax:
+    """Adds each row's prompt from place `first` [R, Q] on. The queries move there, being smaller than its keys."""
+    prompts, readers = cached.cache.prompts, cached.cache.readers
+    assert prompts is not None and readers is not None
+
+    def to_prompt(x: jax.Array) -> jax.Array:
+        return jax.lax.collapse(x.at[readers].get(mode="fill", fill_value=0), 1, 3)
+
+    def to_rows(x: jax.Array, moved: jax.Array) -> jax.Array:
+        return x.at[readers].set(moved.reshape(*readers.shape, *x.shape[1:]), mode="drop")
+
+    shared, first, end = jax.tree.map(to_prompt, (state, first, cached.positions - cached.places))
+    return jax.tree.map(to_rows, state, _add_keys(shared, prompts, cached.layer, first, end, cap))
+
+
+def _attended(state: _Softmax) -> Heads:
+    """The output of attention, [R, Q, K * G, D], once all keys are added."""
+    output = jax.lax.collapse(state.weighted_values / state.total[..., None], 2, 4)
+    return _beside_weights(output.astype(state.query.dtype))
 
 
 def _beside_weights(x: jax.Array) -> jax.Array:
@@ -226,7 +259,13 @@ def _beside_weights(x: jax.Array) -> jax.Array:
 
 
 def _add_keys(
-    state: _Softmax, cache: Cache, layer: jax.Array | int, first: jax.Array, end: jax.Array, cap: float | None
+    state: _Softmax,
+    cache: Cache,
+    layer: jax.Array | int,
+    first: jax.Array,
+    end: jax.Array,
+    cap: float | None,
+    bias: jax.Array | None = None,
 ) -> _Softmax:
     """Adds the places from `first` up to `end` [R, N]. Where a loop is cheap, it reads only the blocks in use."""
     _, rows, heads, length, head_size = cache.keys.shape
@@ -246,6 +285,8 @@ def _add_keys(
         )
         places = start + jnp.arange(size)
         scores = capped(product("rkqd,rksd->rkqs", state.query, keys), cap)
+        if bias is not None:
+            scores += jax.lax.dynamic_slice_in_dim(bias, start, size, axis=2)[:, :, None]
         scores = jnp.where((places >= jnp.maximum(first, block * size)) & (places < end), scores, MASKED)
         peak = jnp.maximum(state.peak, scores.max(-1))
         kept, weights = jnp.exp(state.peak - peak), jnp.exp(scores - peak[..., None])

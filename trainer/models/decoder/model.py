@@ -3,16 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-import flax.linen as nn
 import jax
 from flax import struct
 
 from trainer import losses
 from trainer.core.marks import MayChange
 from trainer.errors import ConfigError, DataError, ModelError, suggest
-from trainer.hf import hub
 from trainer.hf.weight_names import WeightNames
 from trainer.losses.base import Loss
 from trainer.models.decoder import costs
@@ -29,16 +27,16 @@ from trainer.models.decoder.families import (
 from trainer.models.decoder.feed_forward import experts_kernel
 from trainer.models.decoder.layer import attention_kernel
 from trainer.models.decoder.stack import SHARDING_RULES, DecoderStack, StackOutput
+from trainer.models.generating import TextGenerator
 from trainer.models.kernels import choice
 from trainer.models.layers.basic import Embed, Hidden, ShardingRule
 from trainer.models.layers.vocabulary import LazyLogits
 from trainer.models.pretrained import Pretrained
 from trainer.sampling.prompt import TokenPrompt
-from trainer.sampling.sampler import Detokenizer, Sampler
 from trainer.system import placement
 from trainer.tokens.batch import TokenBatch, plain_batch
 from trainer.tokens.scores import TokenScores
-from trainer.tokens.spec import TokenSpec
+from trainer.tokens.spec import TokenSpec, is_seq2seq
 
 _NEW_MODEL_SIZES = {"vocab_size": 384, "width": 128, "depth": 4, "heads": 4, "top_k": 2}
 _SIZE_FIELDS = (*_NEW_MODEL_SIZES, "key_heads", "mlp_width", "num_experts")
@@ -100,6 +98,14 @@ class DecoderBase(Pretrained, kw_only=True):
         """Raises a `ModelError` if the model has too few positions for a sequence of this length."""
         if (limit := self.architecture.max_positions) is not None and length > limit:
             raise ModelError(f"{self.pretrained} has only {limit} positions, too few for {length} tokens.")
+
+    def for_pipeline(self, pipeline: object) -> Self:
+        if is_seq2seq(pipeline):
+            raise ConfigError(
+                f"{type(pipeline).__name__} makes batches for an encoder-decoder, such as trainer.models.T5. For a "
+                f"{type(self).__name__}, use the config sft or dpo."
+            )
+        return super().for_pipeline(pipeline)
 
     def check_tokens(self, spec: TokenSpec) -> None:
         spec.check_positions(self.architecture.max_positions, self.pretrained)
@@ -188,17 +194,15 @@ class DecoderBase(Pretrained, kw_only=True):
         )
 
 
-class LanguageModel(DecoderBase, kw_only=True):
-    """A decoder that predicts tokens. A subclass has `cached_logits`, through which it is sampled."""
+class LanguageModel(DecoderBase, TextGenerator, kw_only=True):
+    """A decoder that predicts tokens."""
 
     def empty_cache(self, rows: int, places: int, dtype: str) -> Caches:
         """Returns the cache that `cached_logits` takes, for `rows` sequences of up to `places` tokens."""
         return empty_cache(self.architecture, rows, places, dtype)
 
     def check_prompts(self, prompts: Sequence[TokenPrompt], max_new_tokens: int) -> None:
-        """Raises if a prompt is empty, holds an unknown token, or leaves too few positions for `max_new_tokens`."""
         self.check_length(max(map(len, prompts), default=1) + max_new_tokens - 1)
-        vocab_size = self.architecture.vocab_size
         switch = min(self.length_switches(), default=None)
         for number, prompt in enumerate(prompts, 1):
             # The keys in the cache would have been rotated by other frequencies than the later queries.
@@ -209,28 +213,11 @@ class LanguageModel(DecoderBase, kw_only=True):
                     "length is not implemented."
                 )
             self.check_prompt(prompt)
-            if len(prompt) == 0 or not 0 <= min(prompt) <= max(prompt) < vocab_size:
-                raise DataError(f"Prompt {number} must have at least one token, and ids from 0 to {vocab_size - 1}.")
+        super().check_prompts(prompts, max_new_tokens)
 
     def check_prompt(self, prompt: TokenPrompt) -> None:
         """Raises a `DataError` if a token of the prompt stands for an input that the model would not get."""
         self._refuse_placeholders(prompt.ids)
-
-    @nn.nowrap
-    def sampler(self, tokenizer: Detokenizer | None = None, **settings: Any) -> Sampler:
-        """Makes a `Sampler` that stops at the end tokens of the checkpoint and of the tokenizer.
-
-        Args:
-            tokenizer: A text pipeline's `loaded_tokenizer`. With none, the completions have ids but no text.
-            **settings: Other fields of `Sampler`, such as `max_new_tokens` and `temperature`.
-
-        Returns:
-            The sampler, to be called with weights and prompts.
-        """
-        named = hub.end_ids(hub.generation_settings(self.pretrained, self.source_config()))
-        ends = [*named, *tokenizer.turn_end_ids, tokenizer.eos_id] if tokenizer else named
-        settings.setdefault("end_ids", sorted({end for end in ends if end is not None}))
-        return Sampler(model=self, tokenizer=tokenizer, **settings)
 
     def weight_names(self) -> WeightNames:
         names = super().weight_names()
@@ -385,8 +372,5 @@ def _check_size(size: Mapping[str, int]) -> None:
 
 def as_language_model(model: object) -> LanguageModel:
     if not isinstance(model, LanguageModel):
-        name = type(model).__name__
-        raise ConfigError(
-            f"only a Decoder or a VisionLanguageModel can be sampled from here, and the model is a {name}."
-        )
+        raise ConfigError(f"this needs a Decoder or a VisionLanguageModel, and the model is a {type(model).__name__}.")
     return model
