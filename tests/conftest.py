@@ -6,6 +6,7 @@ import jax
 import pytest
 
 import trainer  # noqa: F401  It sets XLA flags, which must happen before JAX starts.
+from trainer.data.readers import hub_datasets
 
 SHARED_DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -71,6 +72,19 @@ def stand_in_hub(tmp_path_factory):
 
     with serving(tmp_path_factory.mktemp("hub")) as hub:
         yield hub
+
+
+@pytest.fixture(autouse=True)
+def no_real_data_sets(request, monkeypatch):
+    """A missing path such as `data/x` reads as a name on the hub, which a test must not ask for."""
+    commit_of = hub_datasets.commit_of
+
+    def from_a_stand_in(name):
+        if "stand_in_hub" not in request.fixturenames:
+            pytest.fail(f"Looking up {name} needs the fixture stand_in_hub.")
+        return commit_of(name)
+
+    monkeypatch.setattr(hub_datasets, "commit_of", from_a_stand_in)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -254,7 +254,7 @@ class HeldOut:
             names = [each.validation for each in from_hub if each.validation]
         else:
             names = [dataclasses.replace(each.name, split=self.split) for each in from_hub]
-        if len(names) < len(from_hub) or any(each.name in names for each in from_hub):
+        if len(names) < len(from_hub) or any(each.is_named_by(name) for each in from_hub for name in names):
             return self
         return dataclasses.replace(self, path=list(dict.fromkeys(map(str, names))))
 

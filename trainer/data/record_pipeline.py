@@ -17,7 +17,7 @@ from trainer.data.example import Example, Tally
 from trainer.data.hashing import NotDataError, describe, is_ours, package_digest
 from trainer.data.pipeline import Pipeline
 from trainer.data.readers import FileFormat, Record
-from trainer.data.readers.hub_datasets import UNSEEN, hub_names
+from trainer.data.readers.hub_datasets import UNSEEN, VALIDATION, hub_names
 from trainer.data.sources import Files, Source, class_names_of
 from trainer.data.transforms import Transforms
 from trainer.errors import ConfigError, DataError
@@ -77,10 +77,12 @@ class RecordPipeline(Pipeline):
         if not names:
             return self
         config, split = None, UNSEEN
-        if isinstance(train, RecordPipeline):
-            trained = {name.repo: name.config or train.config for name in hub_names(train.path)}
-            if all(name.repo in trained for name in names):
-                config, split = trained[names[0].repo], "validation"
+        trained = {name.repo: name for name in hub_names(getattr(train, "path", None))}
+        if isinstance(train, RecordPipeline) and all(name.repo in trained for name in names):
+            first = trained[names[0].repo]
+            config, split = first.config or train.config, "validation"
+            if (first.split or train.split) in VALIDATION and not (names[0].split or self.split):
+                raise ConfigError(f"the validation split of {first.repo} is trained on. Give {first.repo}::SPLIT")
         return dataclasses.replace(self, config=self.config or config, split=self.split or split)
 
     def sources(self) -> list[Source]:

@@ -100,6 +100,7 @@ def test_the_validation_split_is_evaluated_on_and_the_test_split_is_not_even_fet
         ({"train": 20, "test": 5}, {}, {"split": "test"}, (20, 5)),
         ({"train": 20, "dev": 3}, {}, {"split": "train", "share": 0.25}, (15, 5)),
         ({"train": 9, "dev": 20}, {"split": "validation"}, {}, (19, 1)),
+        ({"train": 9, "dev": 20}, {"split": "dev"}, {"split": "validation"}, (19, 1)),
         ({"train": 20, "validation_a": 3, "validation_b": 4}, {}, {}, (19, 1)),
         ({"train_sft": 20, "val_sft": 3, "val_dpo": 4}, {"split": "train_sft"}, {}, (20, 3)),
         ({"train": 20, "dev": 3}, {"streaming": True}, {}, (20, 3)),
@@ -124,6 +125,8 @@ def test_evaluation_data_that_the_user_names_comes_first_and_is_never_the_traini
             load(train, trainer.data.HeldOut(path=held))
     with pytest.raises(DataError, match=r"no split 'train'\. It has test"):
         load("me/exam")
+    with pytest.raises(ConfigError, match="validation split of me/toy is trained on"):
+        load("me/toy::dev", trainer.data.HeldOut(path="me/toy"))
 
 
 def test_configs(hub, load):

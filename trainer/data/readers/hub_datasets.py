@@ -25,13 +25,14 @@ if TYPE_CHECKING:
 # Otherwise `datasets` sends each name, even a private one, to a fixed address that is neither the hub nor its mirror.
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 
+VALIDATION = ("validation", "valid", "val", "dev")
+"""What a validation split may be called."""
 UNSEEN = "(validation, or the only split)"
 """In place of a split's name, for data that is evaluated on or predicted for."""
 
 _NAME = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?(:(?P<config>[^:/]*)(:(?P<split>[^:/]*))?)?", re.ASCII
 )
-_VALIDATION = ("validation", "valid", "val", "dev")
 _IN_TYPED_COLUMNS = ("parquet", "arrow")
 _IN_TEXT = ("json", "csv", "text", "conll")
 _LOCATING_KEYS = {"config_name", "data_files", "data_dir", "default", "description", "version"}
@@ -82,6 +83,11 @@ class HubSplit:
         """The split that is meant for choosing among models trained on this one, such as `dev_sft` for `train_sft`."""
         split = _validation_for(str(self.name.split), self.others)
         return dataclasses.replace(self.name, split=split) if split else None
+
+    def is_named_by(self, name: HubName) -> bool:
+        """Whether a name with a commit and a config means this split, as `validation` may mean `dev`."""
+        split = _validation_for("train", [*self.others, str(self.name.split)]) if name.split == "validation" else None
+        return dataclasses.replace(name, split=split or name.split) == self.name
 
     @property
     def note(self) -> str:
@@ -252,5 +258,5 @@ def _choose_split(name: HubName, wanted: str | None, splits: Sequence[str]) -> s
 
 
 def _validation_for(split: str, splits: Sequence[str]) -> str | None:
-    candidates = [split.replace("train", word) for word in _VALIDATION] + list(_VALIDATION)
+    candidates = [split.replace("train", word) for word in VALIDATION] + list(VALIDATION)
     return next((each for each in candidates if each in splits), None) if "train" in split else None
