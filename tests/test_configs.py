@@ -21,6 +21,7 @@ CASES = {
     "classify": (tiny_bert, ["model.dropout=0.1", "model.lora_rank=2", *LEARN_BY_HEART], "accuracy"),
     "tag": (tiny_bert, [], "entities/f1"),
     "qa": (tiny_bert, ["train_ds.max_length=64"], "answers/exact_match"),
+    "embed": (tiny_bert, ["model.dropout=0.1", "model.lora_rank=2"], "retrieval/at_10/ndcg"),
     "vlm_sft": (tiny_vlm, ["model.lora_rank=2", "train_ds.split_images=False"], "accuracy"),
     "vlm_kto": (tiny_vlm, ["train_ds.split_images=False"], "rewards/chosen"),
     "vlm_reward": (tiny_vlm, ["train_ds.split_images=False"], "rewards/accuracy"),

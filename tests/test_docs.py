@@ -42,6 +42,7 @@ def newcomers_folder(tiny_model, tmp_path, monkeypatch):
         "": tiny_model,
     }
     models = {"dinov2": tiny_vit(tmp_path / "dinov2"), "vit-": tiny_vit(tmp_path / "vit", "vit"), **models}
+    models = {"MiniLM": models["bert"], **models}
     monkeypatch.setattr(
         hub, "_snapshot", lambda name, weights: tmp_path / next(m for k, m in models.items() if k in name)
     )
@@ -73,6 +74,7 @@ def newcomers_folder(tiny_model, tmp_path, monkeypatch):
     for part in range(2):
         write_rows(tmp_path / f"corpus/{part}.jsonl", [{"text": f"it is {n} of {part}"} for n in range(40)])
     (tmp_path / "book.txt").write_text(" ".join(map(str, range(300))))
+    (tmp_path / "sts.csv").write_text("sentence1,sentence2,score\nit is,it is,5\nit is,in a box,1\n")
     (tmp_path / "emotions.tsv").write_text("".join(f"it is {n}\t{n % 2},2\tid{n}\n" for n in range(8)))
     return tmp_path
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import struct
 
 import trainer
 from tests.toy import Mlp, arrays, assert_close, fit_loss, make_trainer
@@ -49,6 +50,29 @@ class MedianLoss(trainer.losses.Loss):
         return Median.of(jnp.ones(values.shape), values=values)
 
 
+class Spread(trainer.metrics.Collected):
+    """The mean distance between two rows, each with its weight."""
+
+    room: int = struct.field(pytree_node=False, default=7)
+
+    def most_rows(self):
+        return self.room
+
+    def compute(self):
+        values, weights = self.columns["values"], self.columns["weights"] * self.mask
+        return (jnp.sqrt((values - values.T) ** 2 + 1) * weights * weights[:, None]).sum() / self.mask.sum()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SpreadLoss(trainer.losses.Loss):
+    values: trainer.Key = "preds.y"
+    weights: trainer.Key = "batch.weights"
+    room: int = 7
+
+    def get_state(self, values, weights):
+        return Spread.of(weights, values=values, weights=weights).replace(room=self.room)
+
+
 def one_update(data, microbatch_size, **changes):
     ds = trainer.data.InMemory(data=data, batch_size=len(data["x"]), shuffle=False, microbatch_size=microbatch_size)
     step = make_trainer(train_ds=ds, **changes).trainstep
@@ -77,6 +101,24 @@ def test_coupled_and_ordinary_losses_together_give_the_gradient_of_the_whole_bat
     context = jax.jit(step.compute_gradients)(state, batch)
     assert_close((context.loss_total, context.grads), jax.jit(jax.value_and_grad(by_hand))(state.params))
     assert context.preds["y"].shape == (2, 1)
+
+
+def test_rows_that_are_collected_once_give_the_gradient_of_the_whole_batch_beside_other_losses():
+    data = arrays(9) | {"weights": np.array([1, 0, 2, 3, 0, 0, 1, 2, 1], np.int32)}
+    losses = {"fit": fit_loss(weight=0.5), "variance": VarianceLoss(), "spread": SpreadLoss(weight=3.0)}
+    contexts = []
+    for microbatch_size in (None, 2):
+        step, state, batch = one_update(data, microbatch_size, train_losses=losses)
+        contexts.append(jax.jit(step.compute_gradients)(state, batch))
+    whole, split = contexts
+    assert_close((split.loss_total, split.grads), (whole.loss_total, whole.grads))
+    assert split.loss_states["spread"].mask.tolist() == [True] * 6 + [False]
+
+
+def test_more_rows_than_a_state_has_room_for_make_the_loss_nan():
+    data = arrays(4) | {"weights": np.ones(4, np.int32)}
+    step, state, batch = one_update(data, 2, train_losses={"spread": SpreadLoss(room=3)})
+    assert np.isnan(jax.jit(step.compute_gradients)(state, batch).loss_total)
 
 
 def test_any_counts_of_any_shapes_compile_once_and_count_each_row_once():
@@ -118,10 +160,11 @@ def test_a_metric_of_both_one_microbatch_and_the_whole_update_is_refused():
 def test_the_model_runs_only_inside_the_loop_over_a_stack_so_an_empty_one_costs_nothing():
     def run(weights, carry, microbatch, number):
         hidden, _ = jax.lax.scan(lambda x, _: (jnp.tanh(x @ weights), None), microbatch, length=5)
-        return Variance({"count": jnp.float32(1), "total": hidden.sum(), "squares": (hidden**2).sum()}), {}, carry
+        sums = {"count": jnp.float32(1), "total": hidden.sum(), "squares": (hidden**2).sum()}
+        return {"loss": Variance(sums)}, {}, carry
 
     def gradient(weights, batch):
-        return accumulate(run, Variance.compute, weights, {}, batch)[0]
+        return accumulate(run, lambda losses: losses["loss"].compute(), weights, {}, batch)[0]
 
     rows = np.ones((8, 16), np.float32)
     batch = Microbatches((Stack.of([], rows, capacity=1), Stack.of([rows], rows, capacity=1)), sample=rows)
@@ -135,7 +178,7 @@ def test_a_model_may_pass_its_weights_to_a_shard_map_of_its_own():
     multiply = jax.shard_map(jnp.multiply, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
 
     def run(weight, carry, x, number):
-        return trainer.metrics.Sums({"total": multiply(weight, x).sum()}), {}, carry
+        return {"loss": trainer.metrics.Average(multiply(weight, x).sum())}, {}, carry
 
     batch = Microbatches(stacks=(Stack(jnp.arange(4.0).reshape(2, 2), jnp.int32(2)),), sample=None)
-    assert accumulate(run, lambda state: state.sums["total"], jnp.float32(3), {}, batch)[0] == 0 + 1 + 2 + 3
+    assert accumulate(run, lambda losses: losses["loss"].total, jnp.float32(3), {}, batch)[0] == 0 + 1 + 2 + 3

@@ -9,7 +9,7 @@ Mode = Literal["min", "max"]
 
 _BETTER_LOW = {"loss", "error", "perplexity", "nll", "mae", "mse", "rmse", "cer", "wer"}
 _BETTER_HIGH = {
-    *("accuracy", "acc", "f1", "precision", "recall", "auc", "exact", "match"),
+    *("accuracy", "acc", "f1", "precision", "recall", "auc", "exact", "match", "mrr", "ndcg"),
     *("reward", "margin", "pearson", "spearman", "correlation", "bleu", "rouge"),
 }
 

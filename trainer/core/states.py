@@ -139,6 +139,14 @@ class Collected(State):
     def merge(self, other: Self) -> Self:
         return jax.tree.map(lambda a, b: (np if isinstance(a, np.ndarray) else jnp).concatenate([a, b]), self, other)
 
+    def most_rows(self) -> int | None:
+        """Returns the most rows that can count in one update, such as the batch size, or None if that is not known.
+
+        A loss whose state knows this is computed once for an update, on so many rows. Otherwise it is computed again
+        for each microbatch, on the empty rows too. With more rows than this, the loss is NaN.
+        """
+        return None
+
     def rows(self) -> dict[str, np.ndarray]:
         """Returns the rows that count. Their number is not static, so this works only outside `jit`."""
         return {name: np.asarray(column)[np.asarray(self.mask)] for name, column in self.columns.items()}

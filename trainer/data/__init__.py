@@ -23,6 +23,7 @@ from trainer.data.tasks.seq2seq import Seq2Seq
 from trainer.data.tasks.seq2seq_preference import Seq2SeqPreference
 from trainer.data.tasks.sft import SFT
 from trainer.data.tasks.tagging import Tagging
+from trainer.data.tasks.text_pairs import ScoredPairs, TextPairs
 from trainer.data.tasks.unpaired import Unpaired
 from trainer.data.tasks.vision_chat import VisionPreference, VisionSFT
 from trainer.data.tasks.vision_text import VisionText
@@ -56,12 +57,14 @@ __all__ = [
     "Record",
     "Row",
     "Runner",
+    "ScoredPairs",
     "Seq2Seq",
     "Seq2SeqPreference",
     "Stream",
     "Tagging",
     "Tally",
     "Text",
+    "TextPairs",
     "TokenPipeline",
     "Unpaired",
     "VisionPreference",

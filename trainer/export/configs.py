@@ -71,7 +71,7 @@ def read_json(path: epath.Path) -> dict[str, Any]:
     return json.loads(files.read(path)) if files.exists(path) else {}
 
 
-def write_json(path: epath.Path, content: Mapping[str, Any]) -> None:
+def write_json(path: epath.Path, content: Mapping[str, Any] | list[Any]) -> None:
     files.write_atomically(path, (json.dumps(content, indent=2) + "\n").encode())
 
 

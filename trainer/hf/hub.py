@@ -31,13 +31,17 @@ GENERATION = "generation_config.json"
 PROCESSOR_TEMPLATE = "chat_template.json"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 LICENSE_FILES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
+MODULES = "modules.json"
+POOLING = "*Pooling/config.json"
+SENTENCE_FILES = (MODULES, POOLING, "sentence_*_config.json", "config_sentence_transformers.json")
+"""The files in which sentence-transformers says how a model's hidden states become one vector."""
 
 _CARD = "README.md"
 _SMALL_FILES = (
     *("generation_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model"),
-    *("chat_template.jinja", PROCESSOR_TEMPLATE, NAMED_TEMPLATES, _CARD, *LICENSE_FILES),
+    *("chat_template.jinja", PROCESSOR_TEMPLATE, NAMED_TEMPLATES, _CARD, *LICENSE_FILES, *SENTENCE_FILES),
 )
 _INDEX = "model.safetensors.index.json"
 _CONFIG_FILES = ("config.json", "adapter_config.json")
@@ -241,7 +245,8 @@ def _list_bucket(address: str) -> dict[str, tuple[int, int]]:
     """The size and time of each of the model's files."""
     try:
         root = epath.Path(address)
-        names = sorted(str(path.relative_to(root)) for path in [*root.iterdir(), *root.glob(NAMED_TEMPLATES)])
+        paths = [*root.iterdir(), *root.glob(NAMED_TEMPLATES), *root.glob(POOLING)]
+        names = sorted(str(path.relative_to(root)) for path in paths)
         stats = {name: (root / name).stat() for name in _matching(names, _IN_A_BUCKET)}
     except (FileNotFoundError, NotADirectoryError):
         stats = {}
@@ -292,7 +297,7 @@ def _complete(repository: str, folder: pathlib.Path) -> pathlib.Path:
             raise
     lacking = [
         file
-        for file in _matching(_listing(repository, folder) or _QUIETLY_MISSED, _QUIETLY_MISSED)
+        for file in _matching(_listing(repository, folder) or _QUIETLY_MISSED, (*_QUIETLY_MISSED, *SENTENCE_FILES))
         if huggingface_hub.try_to_load_from_cache(repository, file, revision=folder.name) is None
     ]
     if lacking and not huggingface_hub.is_offline_mode():

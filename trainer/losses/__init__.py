@@ -2,6 +2,7 @@
 
 from trainer.losses.base import Loss
 from trainer.losses.basic import L1, L2, SigmoidCrossEntropy, SoftmaxCrossEntropy
+from trainer.losses.contrastive import InBatchNegatives
 from trainer.losses.cross_entropy import LossConfig, SpecialLossNormalizingFactor
 from trainer.losses.distillation import Distillation
 from trainer.losses.easydel.functions import (
@@ -54,6 +55,7 @@ __all__ = [
     "ForSequenceClassificationLoss",
     "ForTokenClassification",
     "FunctionLoss",
+    "InBatchNegatives",
     "LoadBalancing",
     "Loss",
     "LossConfig",

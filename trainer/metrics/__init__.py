@@ -3,6 +3,7 @@
 from trainer.core.states import Average, Collected, State, Sums
 from trainer.metrics.base import Metric
 from trainer.metrics.basic import Accuracy, Mean, MicroF1, Pearson, TreeNorm, for_problem
+from trainer.metrics.embeddings import Retrieval, Similarity
 from trainer.metrics.spans import AnswerMatch, EntityF1
 
 __all__ = [
@@ -15,6 +16,8 @@ __all__ = [
     "Metric",
     "MicroF1",
     "Pearson",
+    "Retrieval",
+    "Similarity",
     "State",
     "Sums",
     "TreeNorm",

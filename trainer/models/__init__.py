@@ -6,6 +6,7 @@ from trainer.models.conv_net import ConvNet
 from trainer.models.decoder.model import Decoder, DecoderOutput
 from trainer.models.decoder.reward import RewardModel, RewardOutput
 from trainer.models.decoder.stack import DecoderStack
+from trainer.models.encoder.embedder import Embedder
 from trainer.models.encoder.heads import SequenceClassifier, SpanPredictor, TokenClassifier
 from trainer.models.encoder.images import ImageClassifier
 from trainer.models.layers.vocabulary import LazyLogits
@@ -25,6 +26,7 @@ __all__ = [
     "Decoder",
     "DecoderOutput",
     "DecoderStack",
+    "Embedder",
     "FromPretrained",
     "ImageClassifier",
     "LazyLogits",

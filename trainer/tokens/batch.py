@@ -39,6 +39,8 @@ class TokenBatch(TypedDict, total=False):
         temperature: `[R, W]`. Divides the logits that a decoder scores. With it, the scores include the entropy.
         is_sample: `[R, W]`. In distillation, whether the model wrote the token itself. `CausalLM` leaves those out.
         token_type_ids: `[R, W]`. For an encoder, which of an example's two texts the token belongs to.
+        text_numbers: `[R, W]`. For embeddings, which of its example's T texts the token belongs to.
+        text_ids: `[R, E, T, 2]`. A hash of each of those texts, in two halves. It is 0 where there is no text.
         context_span: `[R, E, 2]`. For a question, where its context starts and stops among the example's tokens.
         encoder_input_ids: `[R, W]`. For an encoder-decoder, the prompts. Its decoder's columns may be narrower.
         encoder_segment_ids: `[R, W]`. The `segment_ids` of those prompts.
@@ -65,6 +67,8 @@ class TokenBatch(TypedDict, total=False):
     temperature: jax.Array
     is_sample: jax.Array
     token_type_ids: jax.Array
+    text_numbers: jax.Array
+    text_ids: jax.Array
     context_span: jax.Array
     encoder_input_ids: jax.Array
     encoder_segment_ids: jax.Array

@@ -3,11 +3,14 @@
 The update's loss is a function of the merged states of all its microbatches. A first pass notes each microbatch's
 `coupling`; the second differentiates the loss through one microbatch at a time, with the others' states held fixed.
 For an ordinary loss the coupling is just a count, so the compiler removes the model from the first pass.
+
+A loss that compares every example with every other is too costly to differentiate for each microbatch. If its state
+knows its `most_rows`, those are collected first, and the loss is differentiated once with respect to them.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +18,7 @@ from jax.extend.core import Jaxpr, subjaxprs
 from jax.sharding import PartitionSpec
 
 from trainer.core.microbatches import Microbatches, Stack, Update
-from trainer.core.states import State
+from trainer.core.states import Average, Collected, State
 from trainer.core.trees import Arrays, Params, Tree
 from trainer.models.protocol import Variables
 from trainer.system import placement
@@ -29,6 +32,7 @@ Outcome = tuple[LossStates, Tree, Variables]
 Run = Callable[[Params, Variables, Arrays, jax.Array], Outcome]
 """Takes the parameters, the carried variables, a microbatch and its number."""
 Objective = Callable[[LossStates], jax.Array]
+"""A sum with a term for each of the states that it is given."""
 
 
 def accumulate(
@@ -45,8 +49,32 @@ def accumulate(
         return grads, *result
 
     run = jax.jit(run)  # Traced once for each shape, however often it is used below.
-    stacks = batch.stacks
-    firsts = jnp.cumsum(jnp.array([0, *(stack.count for stack in stacks)], jnp.int32))
+    shapes = jax.eval_shape(run, params, carry, batch.stacks[0].at_index(0), jnp.int32(0))[0]
+    bounded = {name: state for name, state in shapes.items() if isinstance(state, Collected) and state.most_rows()}
+    if not bounded:
+        return _in_two_passes(run, objective, params, carry, batch.stacks)
+
+    collected, starts = _collect(functools.partial(run, params, carry), bounded, batch.stacks)
+    slopes = jax.grad(objective, allow_int=True)(collected)
+
+    # Each of those losses now gives way to a plain sum with the same gradient: its rows times their slopes.
+    def linear_run(params: Params, carry: Variables, microbatch: Arrays, number: jax.Array) -> Outcome:
+        losses, others, carry = run(params, carry, microbatch, number)
+        terms = {name: Average(_times_slopes(losses[name], slopes[name], starts[name][number])) for name in bounded}
+        return losses | terms, others, carry
+
+    def linear_objective(losses: LossStates) -> jax.Array:
+        unchanged = {name: state for name, state in losses.items() if name not in bounded}
+        return objective(unchanged) + sum(losses[name].compute() for name in bounded)
+
+    grads, losses, others, carry = _in_two_passes(jax.jit(linear_run), linear_objective, params, carry, batch.stacks)
+    return grads, losses | collected, others, carry
+
+
+def _in_two_passes(
+    run: Run, objective: Objective, params: Params, carry: Variables, stacks: Sequence[Stack]
+) -> tuple[Params, LossStates, Tree, Variables]:
+    firsts = _first_numbers(stacks)
     traced = [jax.make_jaxpr(run, return_shape=True)(params, carry, stack.at_index(0), firsts[0]) for stack in stacks]
     programs, shapes = zip(*traced, strict=True)
     # For each stack, the states of its microbatches along a leading axis.
@@ -106,6 +134,64 @@ def accumulate_in_replicas(
     stacks = tuple(Stack(PartitionSpec(None, "dp"), whole) for _ in batch.stacks)  # type: ignore[arg-type]
     separately = placement.per_device(in_replica, ["dp"], (whole, whole, stacks, PartitionSpec("dp")), whole)
     return separately(params, carry, batch.stacks, jnp.arange(replicas))
+
+
+def _collect(
+    run: Callable[[Arrays, jax.Array], Outcome], shapes: Mapping[str, Collected], stacks: Sequence[Stack]
+) -> tuple[dict[str, Collected], dict[str, jax.Array]]:
+    """For each loss, the rows that count in all microbatches, end to end, and where those of each microbatch start."""
+    firsts = _first_numbers(stacks)
+
+    def append(which: int, index: jax.Array, so_far: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+        number = firsts[which] + index
+        losses = run(_microbatch(stacks[which], index), number)[0]
+        collected, starts = map(dict, so_far)
+        for name in shapes:
+            own, start = cast(Collected, losses[name]), starts[name][number]
+            collected[name] = _with_rows(collected[name], own, start)
+            starts[name] = starts[name].at[number + 1].set(start + own.mask.sum())
+        return collected, starts
+
+    empty = {name: _room_for(state) for name, state in shapes.items()}
+    so_far = empty, dict.fromkeys(shapes, jnp.zeros(sum(stack.capacity for stack in stacks) + 1, jnp.int32))
+    for which, stack in enumerate(stacks):
+        with jax.named_scope(f"{COUPLING}{which}"):
+            so_far = jax.lax.fori_loop(0, stack.count, functools.partial(append, which), so_far)
+    collected, starts = so_far
+    return {name: _nan_if_overfull(state, starts[name].max()) for name, state in collected.items()}, starts
+
+
+def _room_for(state: Collected) -> Collected:
+    return jax.tree.map(lambda leaf: jnp.zeros((state.most_rows(), *leaf.shape[1:]), leaf.dtype), state)
+
+
+def _places(own: Collected, start: jax.Array) -> jax.Array:
+    """Where a microbatch's rows lie among all. Those that don't count lie beyond the end."""
+    return jnp.where(own.mask, start + jnp.cumsum(own.mask) - 1, own.most_rows() or 0)
+
+
+def _with_rows(collected: Collected, own: Collected, start: jax.Array) -> Collected:
+    return jax.tree.map(lambda rows, new: rows.at[_places(own, start)].set(new, mode="drop"), collected, own)
+
+
+def _nan_if_overfull(state: Collected, rows: jax.Array) -> Collected:
+    def marked(leaf: jax.Array) -> jax.Array:
+        return jnp.where(rows > len(leaf), jnp.nan, leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(marked, state)
+
+
+def _times_slopes(own: Collected, slopes: Collected, start: jax.Array) -> jax.Array:
+    total = jnp.float32(0)
+    for rows, of_all in zip(jax.tree.leaves(own), jax.tree.leaves(slopes), strict=True):
+        if jnp.issubdtype(rows.dtype, jnp.floating):
+            total += (rows * of_all.at[_places(own, start)].get(mode="fill", fill_value=0)).sum()
+    return total
+
+
+def _first_numbers(stacks: Sequence[Stack]) -> jax.Array:
+    """The number of each stack's first microbatch, and then how many microbatches there are."""
+    return jnp.cumsum(jnp.array([0, *(stack.count for stack in stacks)], jnp.int32))
 
 
 def _has_shard_map(program: Jaxpr) -> bool:

@@ -1,7 +1,8 @@
 """Evaluators: when they run, and the usual one, which computes losses, metrics and summaries."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self
 
 import jax
@@ -147,9 +148,16 @@ class ForwardPasses:
             coupling.refuse_coupled_losses(self._trainstep, state, batches, remedy)
 
     def run(self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]) -> dict[str, Any]:
-        sharding, state = self._trainstep.sharding, state.for_inference
+        state = state.for_inference
+        values = _merge_evenly(self._each_state(state, dataset, between_batches)).compute(dataset.examples)
+        return values | self.aux.host_summaries(StepRunner(self._trainstep), state.weights)
+
+    def _each_state(
+        self, state: TrainState, dataset: Dataset, between_batches: Callable[[], None]
+    ) -> Iterator[AuxiliariesState]:
+        sharding = self._trainstep.sharding
         collate, blocks = dataset.collator(sharding.batch_shards), dataset.once()
-        merged, running = AuxiliariesState(), self._observe_weights(state)
+        running = self._observe_weights(state)
         number = 0
         for block in console.track(blocks, f"Evaluating {self.name}, batch", len(blocks)):
             between_batches()
@@ -157,10 +165,9 @@ class ForwardPasses:
                 # The device works on this microbatch while the host merges the one before.
                 finished = running
                 running = self._observe(state, sharding.put_batch(microbatch), np.int32(number))
-                merged = merged.merge(jax.device_get(finished))
+                yield jax.device_get(finished)
                 number += 1
-        values = merged.merge(jax.device_get(running)).compute(dataset.examples)
-        return values | self.aux.host_summaries(StepRunner(self._trainstep), state.weights)
+        yield jax.device_get(running)
 
     def _microbatch_states(self, state: TrainState, microbatch: Tree, number: jax.Array) -> AuxiliariesState:
         context = self._trainstep.forward(state, microbatch, train=False, microbatch=number)
@@ -174,3 +181,14 @@ class ForwardPasses:
     def _states(self, context: Context) -> AuxiliariesState:
         states = self.aux.states(context, losses=True, metrics=True, summaries=True)
         return jax.lax.with_sharding_constraint(states, self._trainstep.sharding.replicated)
+
+
+def _merge_evenly(states: Iterable[AuxiliariesState]) -> AuxiliariesState:
+    """Merges in order, but in equal halves. One by one, each merge would copy all the rows collected so far."""
+    halves: list[AuxiliariesState] = []
+    for count, state in enumerate(states, start=1):
+        halves.append(state)
+        while count % 2 == 0:
+            halves[-2:] = [halves[-2].merge(halves[-1])]
+            count //= 2
+    return functools.reduce(AuxiliariesState.merge, halves)

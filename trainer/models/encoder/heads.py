@@ -29,7 +29,7 @@ _SHARDING_RULES = linear_rules(
 )
 
 
-class _Encoder(Pretrained, kw_only=True):
+class PretrainedEncoder(Pretrained, kw_only=True):
     """A BERT, DistilBERT, RoBERTa, XLM-R or ModernBERT encoder, without a head.
 
     Attributes:
@@ -126,7 +126,7 @@ class _Encoder(Pretrained, kw_only=True):
         return nn.Dropout(dropout, deterministic=not train)(hidden).astype(jnp.float32)
 
 
-class Classifier(_Encoder, kw_only=True):
+class Classifier(PretrainedEncoder, kw_only=True):
     """An encoder whose head has a logit for each label.
 
     Attributes:
@@ -231,7 +231,7 @@ class TokenClassifier(Classifier, kw_only=True):
         return {"logits": Linear(len(self.label_names), name="classifier")(features)}
 
 
-class SpanPredictor(_Encoder, kw_only=True):
+class SpanPredictor(PretrainedEncoder, kw_only=True):
     """Finds the answer to a question in its context, and returns `start_logits` and `end_logits`.
 
     Both are `[rows, example slots, width]`. An example's logits start at its own first token, and are -10,000 after
