@@ -22,6 +22,7 @@ def get_config():
         "classify": trainer.losses.SequenceClassification(config=trainer.losses.LossConfig(problem_type=problem))
     }
     cfg.train_metrics = trainer.metrics.for_problem(problem)
+    cfg.evals = {"eval": trainer.ClassifierEvaluator()}
     cfg.eval_ds.share = 0.1
     cfg.num_epochs = 3
     cfg.schedules.learning_rate.peak = 5e-5

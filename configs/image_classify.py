@@ -20,6 +20,7 @@ def get_config():
     cfg.model = trainer.models.ConvNet(labels=cfg.ref.train_ds.label_names)
     cfg.train_losses = {"classify": trainer.losses.SoftmaxCrossEntropy()}
     cfg.train_metrics = {"accuracy": trainer.metrics.Accuracy()}
+    cfg.evals = {"eval": trainer.ClassifierEvaluator()}
     cfg.eval_ds.share = 0.1
     cfg.num_epochs = 15
     cfg.log_metrics_every = 10

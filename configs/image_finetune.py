@@ -18,6 +18,7 @@ def get_config():
     cfg.model = trainer.models.ImageClassifier(pretrained="facebook/dinov2-small", labels=labels)
     cfg.train_losses = {"classify": trainer.losses.SoftmaxCrossEntropy()}
     cfg.train_metrics = {"accuracy": trainer.metrics.Accuracy()}
+    cfg.evals = {"eval": trainer.ClassifierEvaluator()}
     cfg.eval_ds.share = 0.1
     cfg.num_epochs = 3
     cfg.schedules.learning_rate.peak = 2e-5

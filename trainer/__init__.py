@@ -32,7 +32,7 @@ with epy.lazy_api_imports(globals()):
     from trainer.rl.evaluators import GenerationEvaluator
     from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState
     from trainer.train.callbacks import Callback
-    from trainer.train.evaluator import Evaluator
+    from trainer.train.evaluator import ClassifierEvaluator, Evaluator
     from trainer.train.rng import RngStream, RngStreams
     from trainer.train.sharding import ShardingStrategy
     from trainer.train.state import DynamicLossScale, StaticLossScale, TrainState
@@ -43,6 +43,7 @@ __all__ = [
     "Auxiliaries",
     "AuxiliariesState",
     "Callback",
+    "ClassifierEvaluator",
     "Context",
     "DynamicLossScale",
     "Evaluator",

@@ -239,7 +239,7 @@ def test_a_trained_model_is_judged_sampled_and_reported_with_its_pictures(qwen, 
         sample.run(["run", "it is", "--image=9.png"])
 
     report.run(["run", "--output=report.html"])
-    assert (tmp_path / "report.html").read_text().count('<img alt="an image" src="data:image/jpeg;base64,') == 4
+    assert (tmp_path / "report.html").read_text().count('<img alt="an image" src="data:image/') == 4
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A run's logs: numbers in `metrics.jsonl`, text summaries in `texts.jsonl`, and samples in `rollouts.jsonl`."""
+"""A run's logs: numbers in `metrics.jsonl`, texts, tables and images in `texts.jsonl`, and samples in `rollouts.jsonl`."""
 
 import itertools
 import json
@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from etils import epath
+from PIL import Image
 
+from trainer.data.images.reading import small_copy
 from trainer.runs.directory import RunDirectory
 from trainer.runs.log_file import LogFile, lines_of
-from trainer.summaries.base import TextValue
+from trainer.summaries.base import CountsValue, ImagesValue, TextValue
 from trainer.system import console, files, hosts
 
 Row = dict[str, Any]
 """One line of a log: `step`, `split`, and values by name. A value that is not finite is `None`."""
+
+_PICTURE_SIDE = 384
 
 
 class History:
@@ -49,10 +53,8 @@ class History:
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            if isinstance(value, TextValue):
-                row: dict[str, Any] = {"step": step, "split": split, "name": name, "texts": list(value.texts)}
-                if any(value.images):
-                    row["images"] = list(map(list, value.images))
+            if shown := _as_texts(value):
+                row: Row = {"step": step, "split": split, "name": name, **shown}
                 self._remember_text(row)
                 if self._texts:
                     self._texts.append(_line(row))
@@ -101,6 +103,18 @@ class History:
         """The finite values so far of an evaluator's metric, such as `"eval/losses/total"`, by step."""
         rows = ({"split": split, "step": step, **values} for (split, step), values in self.evaluations.items())
         return series(rows, metric)
+
+
+def _as_texts(value: object) -> dict[str, Any]:
+    """What `texts.jsonl` keeps of a summary, for the report. Images have no text, and are kept as small copies."""
+    match value:
+        case CountsValue(texts, caption=caption, rows=rows, columns=columns, counts=counts):
+            return {"texts": texts, "table": {"caption": caption, "rows": rows, "columns": columns, "counts": counts}}
+        case TextValue(texts, images):
+            return {"texts": list(texts), **({"images": list(map(list, images))} if any(images) else {})}
+        case ImagesValue(pixels) if len(pixels):
+            return {"texts": [], "pictures": [small_copy(Image.fromarray(each), _PICTURE_SIDE) for each in pixels]}
+    return {}
 
 
 def numbers_in(values: Mapping[str, Any]) -> dict[str, float | None]:

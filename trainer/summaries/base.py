@@ -2,15 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from trainer.core.states import Sums
 from trainer.data.runner import Runner
 from trainer.metrics.base import Metric
+from trainer.system import console
 
-__all__ = ["HistogramValue", "ImagesValue", "Summary", "TextValue"]
+__all__ = ["CountsValue", "HistogramValue", "ImagesValue", "Summary", "TextValue"]
+
+_WIDEST_HEADER = 80
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,3 +81,38 @@ class TextValue:
 
     texts: Sequence[str]
     images: Sequence[Sequence[str]] = ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CountsValue(TextValue):
+    """A table of counts. The report draws it, and other writers show its one text.
+
+    Attributes:
+        caption: A line that says what is counted.
+        rows: The name of each row.
+        columns: The name of each column.
+        counts: For each row, the count in each column.
+    """
+
+    caption: str
+    rows: Sequence[str]
+    columns: Sequence[str]
+    counts: Sequence[Sequence[int]]
+
+    @classmethod
+    def of(cls, caption: str, rows: Sequence[str], columns: Sequence[str], counts: np.ndarray) -> Self:
+        """Returns the value with its text. Long names of columns give way to the numbers of the rows that have them.
+
+        Args:
+            caption: A line that says what is counted.
+            rows: The name of each row.
+            columns: The name of each column.
+            counts: Integers `[rows, columns]`.
+        """
+        names, header = rows, columns
+        if list(columns[: len(rows)]) == list(rows) and len("  ".join(columns)) > _WIDEST_HEADER:
+            names = [f"#{number} {name}" for number, name in enumerate(rows, 1)]
+            header = [*(f"#{number}" for number in range(1, len(rows) + 1)), *columns[len(rows) :]]
+        lines = [["", *header], *([name, *map(str, row)] for name, row in zip(names, counts, strict=True))]
+        text = console.columns([" ".join(cell.split()) for cell in line] for line in lines)
+        return cls([f"{caption}\n{text}"], caption=caption, rows=rows, columns=columns, counts=counts.tolist())

@@ -14,13 +14,17 @@ from trainer.core.microbatches import Microbatches, each_microbatch, sample_of
 from trainer.core.subclassing import Subclassable
 from trainer.core.trees import Tree
 from trainer.data.dataset import Dataset
+from trainer.data.feed import Feed
 from trainer.data.pipeline import HeldOut, Pipeline
 from trainer.data.readers import FileFormat
 from trainer.errors import check_at_least_one
 from trainer.losses.base import Loss
 from trainer.metrics.base import Metric
+from trainer.metrics.basic import Accuracy, MicroF1
+from trainer.metrics.roc import RocAuc
 from trainer.models.binding import BoundModel
 from trainer.summaries.base import Summary
+from trainer.summaries.confusion import ConfusionMatrix
 from trainer.system import console
 from trainer.train import coupling
 from trainer.train.auxiliaries import Auxiliaries, AuxiliariesState, needs_update
@@ -29,7 +33,7 @@ from trainer.train.runner import StepRunner
 from trainer.train.state import TrainState
 from trainer.train.step import TrainStep
 
-__all__ = ["Evaluator"]
+__all__ = ["ClassifierEvaluator", "Evaluator"]
 
 
 class Evaluation(Protocol):
@@ -119,6 +123,39 @@ class Evaluator(BaseEvaluator):
         metrics = {key: metric for key, metric in self.metrics.items() if not needs_update(metric)}
         return Auxiliaries(
             losses=self.losses, metrics=metrics, summaries=self.summaries, model=model, field_prefix=f"evals.{name}."
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClassifierEvaluator(Evaluator):
+    """An `Evaluator` that also logs `metrics/roc_auc`, and a confusion matrix as `summaries/confusion`.
+
+    Both read the same keys as the first `Accuracy` or `MicroF1` among its metrics. With neither, as in regression, it
+    adds nothing.
+
+    Attributes:
+        train_ds: The pipeline whose `label_names` the matrix shows, if it has any. By default it is the trainer's.
+
+    Example:
+        >>> evals = {"eval": trainer.ClassifierEvaluator(every=100)}
+    """
+
+    takes_trees = True
+
+    train_ds: Pipeline | Feed | None = from_root("train_ds", None)
+
+    def auxiliaries(self, name: str, model: BoundModel) -> Auxiliaries:
+        aux = super().auxiliaries(name, model)
+        usual = next((metric for metric in self.metrics.values() if type(metric) in (Accuracy, MicroF1)), None)
+        if usual is None:
+            return aux
+        inputs = vars(usual).copy()
+        confusion = ConfusionMatrix(label_names=getattr(self.train_ds, "label_names", None), **inputs)
+        inputs.pop("threshold", None)
+        return dataclasses.replace(
+            aux,
+            metrics={**aux.metrics, "roc_auc": aux.metrics.get("roc_auc", RocAuc(**inputs))},
+            summaries={"confusion": confusion, **aux.summaries},
         )
 
 

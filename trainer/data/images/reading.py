@@ -26,6 +26,7 @@ MAX_PIXELS = 80_000_000
 
 _DATA_URL = "data:"
 _THUMBNAIL_SIZE = 192
+_MOST_EXACT_PIXELS = 64 * 64
 
 
 def image_references(record: Record, folder: epath.PathLike | None = None) -> list[ImageReference]:
@@ -95,10 +96,17 @@ def as_data_url(reference: ImageReference) -> str:
 
 def thumbnail(reference: ImageReference) -> str:
     """A small copy of the image for a report, as a `data:` URL."""
-    image, contents = read_image(reference), io.BytesIO()
-    image.thumbnail((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))
-    image.save(contents, "JPEG")
-    return _data_url("image/jpeg", contents.getvalue())
+    return small_copy(read_image(reference), _THUMBNAIL_SIZE)
+
+
+def small_copy(image: Image.Image, side: int) -> str:
+    """An RGB image as a `data:` URL, with no edge longer than `side`. A tiny one keeps its exact pixels."""
+    if max(image.size) > side:
+        image = image.copy()
+        image.thumbnail((side, side))
+    kind, contents = "png" if image.width * image.height <= _MOST_EXACT_PIXELS else "jpeg", io.BytesIO()
+    image.save(contents, kind)
+    return _data_url(f"image/{kind}", contents.getvalue())
 
 
 def _data_url(kind: str, contents: bytes) -> str:
