@@ -28,7 +28,8 @@ from tests.two_hosts import finish, two_processes
 from trainer.cli import sample
 from trainer.errors import ConfigError, DataError, Interrupted, TrainingError
 from trainer.runs.directory import RunDirectory
-from trainer.runs.reports.page import RunRecords, page
+from trainer.runs.reports.page import page
+from trainer.runs.reports.records import RunRecords
 
 STEPS = {"step_environment": Parity, "rewards": {}, "max_turns": 3, "max_turn_tokens": 5}
 CUT = "\n[The rest was cut.]"

@@ -20,7 +20,8 @@ from trainer.errors import ConfigError, TrainingError
 from trainer.rl.groups import GroupBatcher
 from trainer.rl.rounds import why_idle
 from trainer.runs.directory import RunDirectory
-from trainer.runs.reports.page import RunRecords, page
+from trainer.runs.reports.page import page
+from trainer.runs.reports.records import RunRecords
 from trainer.sampling.settings import settings_of
 
 TWICE = {"num_iterations": 2}

@@ -5,7 +5,7 @@ import tracemalloc
 from trainer.runs import log_file
 from trainer.runs.directory import RunDirectory
 from trainer.runs.history import History, read_rows
-from trainer.runs.reports.page import RunRecords
+from trainer.runs.reports.records import RunRecords
 from trainer.system import files
 
 

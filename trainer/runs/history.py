@@ -134,19 +134,20 @@ def best_step_of(record: Mapping[str, Any]) -> int | None:
     return record.get("best_step") if record.get("finished") else None
 
 
-def result_rows(rows: Iterable[Row], best_step: int | None) -> dict[str, Row]:
-    """The row of each split that describes the run's result: that of the best step, or without one the last."""
+def result_values(rows: Iterable[Row], best_step: int | None) -> dict[str, float | None]:
+    """The values of the best step, or without one the last of each split, under names such as `eval/losses/total`."""
     if best_step is not None:
         # Training's row covers an interval, which need not end at that step.
         rows = (
             row for row in rows if row["step"] == best_step or (row["split"] == "train" and row["step"] < best_step)
         )
-    return {row["split"]: row for row in rows}
+    last = {row["split"]: row for row in rows}
+    return {f"{split}/{name}": value for split, row in last.items() for name, value in row.items() if "/" in name}
 
 
-def read_history(directory: RunDirectory, *, texts: bool = False) -> list[Row]:
-    """The rows that the run and its followers have logged, in order of step."""
-    logs = (each.texts_file if texts else each.metrics_file for each in (directory, *directory.followers()))
+def read_history(directory: RunDirectory) -> list[Row]:
+    """The rows of numbers that the run and its followers have logged, in order of step."""
+    logs = (each.metrics_file for each in (directory, *directory.followers()))
     return sorted((row for log in logs for row in read_rows(log)), key=lambda row: row["step"])
 
 

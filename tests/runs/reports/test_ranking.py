@@ -1,6 +1,7 @@
 from tests.toy import ROOT, column, train_config
 from trainer.runs.directory import RunDirectory
-from trainer.runs.reports.page import RunRecords, page
+from trainer.runs.reports.page import page
+from trainer.runs.reports.records import RunRecords
 from trainer.runs.reports.ranking import Outcome
 
 
@@ -12,4 +13,4 @@ def test_a_run_is_judged_at_its_best_step(tmp_path):
     saved = column(tmp_path, "losses/total", "eval")[-5:]
     directory = RunDirectory(tmp_path)
     assert Outcome.read({}, directory, failed=False).values["eval/losses/total"] == max(saved) != saved[-1]
-    assert f"eval/losses/total<td>{max(saved):.4g}<" in page([RunRecords.read("run", directory)])
+    assert f'<td class="metric">{max(saved):.4g}<' in page([RunRecords.read("run", directory)])

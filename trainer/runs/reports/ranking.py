@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from trainer.errors import ConfigError, StorageError, suggest
 from trainer.runs.directory import RunDirectory
-from trainer.runs.history import best_step_of, read_rows, result_rows
+from trainer.runs.history import best_step_of, read_rows, result_values
 from trainer.system import console
 
 
@@ -29,8 +29,7 @@ class Outcome:
         record = {}
         with contextlib.suppress(ConfigError, StorageError):
             record = directory.read_record()
-        rows = result_rows(read_rows(directory.metrics_file), best_step_of(record))
-        values = {f"{split}/{name}": value for split, row in rows.items() for name, value in row.items() if "/" in name}
+        values = result_values(read_rows(directory.metrics_file), best_step_of(record))
         status = "finished" if record.get("finished") else "unfinished"
         return cls(point, directory, "failed" if failed else status, values)
 
