@@ -39,7 +39,10 @@ def test_it_learns_predicts_and_goes_on_from_its_export(tmp_path):
 
 
 def test_class_numbers_do_not_stand_for_the_labels_of_a_head(tmp_path):
-    head = {"architectures": ["ViTForImageClassification"], "id2label": dict(enumerate(["tench", "goldfish", "hen"]))}
+    head = {
+        "architectures": ["ViTForImageClassification"],
+        "id2label": dict(enumerate(["tench", "hen", "crane", "crane"])),
+    }
     source = tiny_vit(tmp_path / "model", "vit", **head)
 
     def labels_of(*labels):
@@ -47,7 +50,7 @@ def test_class_numbers_do_not_stand_for_the_labels_of_a_head(tmp_path):
         return PretrainedImageClassification(source=rows, checkpoint=source, batch_size=1).label_names
 
     assert labels_of(0, 1) == ("0", "1") and labels_of("hen", "cat") == ("cat", "hen")
-    assert labels_of("Hen", "tench") == ("tench", "goldfish", "hen")
+    assert labels_of("Hen", "tench") == ("tench", "hen", "crane", "crane (3)")
 
 
 def test_a_changed_processor_changes_the_cached_pixels(tmp_path):

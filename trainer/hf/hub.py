@@ -185,7 +185,11 @@ def head_labels(config: Mapping[str, Any], task: str) -> tuple[str, ...] | None:
     if not any(name.endswith(task) for name in config.get("architectures") or ()):
         return None
     names = config.get("id2label") or {number: f"LABEL_{number}" for number in range(config.get("num_labels", 2))}
-    return tuple(str(names[key]) for key in sorted(names, key=int))
+    labels: dict[str, None] = {}
+    for number in sorted(names, key=int):
+        name = str(names[number])
+        labels[f"{name} ({number})" if name in labels else name] = None  # ImageNet has two classes named "crane".
+    return tuple(labels)
 
 
 def read_json(path: pathlib.Path) -> dict[str, Any]:

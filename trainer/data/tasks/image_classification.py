@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -126,7 +126,7 @@ class ImageClassification(RecordPipeline):
             return ""  # The transforms have made something else of it.
         return f"an image of shape {np.shape(example['image'])} ⟦{self.label_names[int(example['labels'])]}⟧"
 
-    def _head_for(self, labels: Iterable[str]) -> Sequence[str]:
+    def _head_for(self, labels: Collection[str]) -> Sequence[str]:
         """The labels of a pretrained head that suits data with these."""
         return ()
 
@@ -152,8 +152,8 @@ class ImageClassification(RecordPipeline):
 class PretrainedImageClassification(ImageClassification):
     """Labelled images, scaled and cropped by the image processor of a pretrained `trainer.models.ImageClassifier`.
 
-    The images stay uint8, because the model normalizes them. If the checkpoint's head names every label in the data,
-    the labels are the head's.
+    The images stay uint8, because the model normalizes them. The labels are those of the checkpoint's head, if the
+    data has at least half of them and no others.
 
     Attributes:
         checkpoint: The model whose processor and head these are.
@@ -170,11 +170,11 @@ class PretrainedImageClassification(ImageClassification):
     def export(self, folder: epath.Path) -> None:
         self._processor.save_pretrained(folder)
 
-    def _head_for(self, labels: Iterable[str]) -> Sequence[str]:
+    def _head_for(self, labels: Collection[str]) -> Sequence[str]:
         config = hub.read_json(hub.model_folder(self.checkpoint) / "config.json")
         head = LabelSet(hub.head_labels(config, "ForImageClassification") or ())
         # Only names count: the classes 0 and 1 of someone's data are not the first two of ImageNet.
-        return head.names if len(set(head.names)) == len(head.names) and all(map(head.has_name, labels)) else ()
+        return head.names if all(map(head.has_name, labels)) and 2 * len(labels) >= len(head.names) else ()
 
     def _scaled(self, image: Image.Image, tally: Tally) -> np.ndarray:
         processor = self._processor

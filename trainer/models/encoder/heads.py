@@ -161,8 +161,8 @@ class Classifier(PretrainedEncoder, kw_only=True):
         return super().initial_weights()
 
     def export_config(self) -> dict[str, Any]:
-        names = {str(number): name for number, name in enumerate(self.label_names)}
-        return super().export_config() | {"id2label": names, "label2id": {name: int(n) for n, name in names.items()}}
+        ids = {name: number for number, name in enumerate(self.label_names)}
+        return super().export_config() | {"id2label": {str(n): name for name, n in ids.items()}, "label2id": ids}
 
     def check_tokens(self, spec: TokenSpec) -> None:
         super().check_tokens(spec)
