@@ -72,7 +72,9 @@ def test_a_classifier_keeps_its_head_and_eval_takes_other_columns(tmp_path):
         assert found == pytest.approx(expected, rel=1e-5)
 
     one_label = write_rows(tmp_path / "good.jsonl", REVIEWS[::2])
-    assert evaluated("run/export", one_label)["eval"] == pytest.approx(evaluated("run", one_label)["eval"], rel=1e-5)
+    of_export, of_run = (evaluated(model, one_label)["eval"] for model in ("run/export", "run"))
+    assert of_export.pop("metrics/roc_auc") is of_run.pop("metrics/roc_auc") is None  # It needs two classes.
+    assert of_export == pytest.approx(of_run, rel=1e-5)
     for ours, runs in zip(predicted("run/export", one_label), predicted("run", one_label), strict=True):
         assert ours["scores"] == pytest.approx(runs["scores"], rel=1e-5)
 

@@ -9,6 +9,7 @@ from tests.metrics.test_roc import mean_area
 from tests.metrics.test_task_metrics import merged
 from tests.tiny_bert import tiny_bert
 from tests.toy import logged, train_config, write_rows
+from trainer.__main__ import main
 from trainer.errors import ConfigError
 from trainer.summaries import ConfusionMatrix
 
@@ -60,3 +61,4 @@ def test_classify_evaluates_what_it_predicts_and_shows_the_names(tmp_path, capsy
     events = EventAccumulator(str(tmp_path / "run/tensorboard/eval")).Reload()
     (shown,) = events.Tensors("summaries/confusion/text_summary")[-1].tensor_proto.string_val
     assert b"&lt;b&gt;bad&lt;/b&gt;  fair  good" in shown and "<b>bad</b>  fair  good" in capsys.readouterr().out
+    assert main(["eval", str(tmp_path / "run")]) == 0 and "<b>bad</b>  fair  good" in capsys.readouterr().out

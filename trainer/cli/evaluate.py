@@ -14,6 +14,7 @@ from trainer.errors import ConfigError
 from trainer.runs.directory import RunDirectory
 from trainer.runs.following import Results, Watch, follow
 from trainer.runs.history import numbers_in
+from trainer.summaries.base import CountsValue
 from trainer.system import console, files, runtime
 from trainer.train.evaluator import Evaluator
 from trainer.train.saved_run import Opened, SavedRun
@@ -46,6 +47,9 @@ def run(argv: list[str]) -> None:
         for split, values in numbers.items():
             weights = f"of {flags.run}" if isinstance(saved, Baseline) else f"after {step:,} updates"
             console.say(f"{split} {weights}:\n{console.table(values)}")
+            for name, value in results[split].items():
+                if isinstance(value, CountsValue):
+                    console.say(console.quoted(f"{split}/{name}", value.texts[0]))
         if output:
             files.write_atomically(output, json.dumps({"step": step, **numbers}, indent=2).encode())
 

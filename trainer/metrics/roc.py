@@ -18,11 +18,11 @@ class RocAuc(Metric):
     """The chance that an example with a label scores higher for it than one without. A tie counts as half.
 
     It is the plain mean over the labels, each against the rest, as with scikit-learn's `average="macro"`. A label that
-    no example has, or that all have, is left out, and if that leaves none, the value is NaN. The value is exact, because
-    the state keeps every logit. So it suits an evaluator better than `train_metrics`.
+    no example has, or that all have, is left out, and if that leaves none, the value is NaN. The value is exact,
+    because the state keeps every logit. So it suits an evaluator better than `train_metrics`.
 
     Attributes:
-        logits: The scores of `K` labels, `[..., K]`. For a question of yes or no, one score is enough: `[N]` or `[N, 1]`.
+        logits: The scores of `K` labels, `[..., K]`. For yes or no, one score is enough: `[N]` or `[N, 1]`.
         labels: Class indices `[...]`, of which -100 does not count. The classes are then ranked by their softmax. Or,
             in the shape of the logits, 1 where an example has the label and 0 elsewhere.
         mask: Nonzero at the examples that count. It covers their leading axes.

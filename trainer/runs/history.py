@@ -1,4 +1,4 @@
-"""A run's logs: numbers in `metrics.jsonl`, texts, tables and images in `texts.jsonl`, and samples in `rollouts.jsonl`."""
+"""A run's logs: numbers in `metrics.jsonl`, summaries in `texts.jsonl`, and samples in `rollouts.jsonl`."""
 
 import itertools
 import json

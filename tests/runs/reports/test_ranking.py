@@ -1,8 +1,8 @@
 from tests.toy import ROOT, column, train_config
 from trainer.runs.directory import RunDirectory
 from trainer.runs.reports.page import page
-from trainer.runs.reports.records import RunRecords
 from trainer.runs.reports.ranking import Outcome
+from trainer.runs.reports.records import RunRecords
 
 
 def test_a_run_is_judged_at_its_best_step(tmp_path):
