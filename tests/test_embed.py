@@ -149,7 +149,7 @@ def test_what_is_not_implemented_is_refused(files, message, source):
 
 
 @pytest.mark.end_to_end
-def test_a_streamed_run_predicts_scores_pairs_and_exports_without_its_base_model(source, tmp_path):
+def test_a_streamed_run_predicts_and_exports_without_its_base_model(source, tmp_path):
     with_modules(source, pooling={"pooling_mode": "cls"})
     fields = [*fields_for(source, random_rows(20), 4), "train_ds.streaming=True", "num_train_steps=2"]
     run, _ = train_config("embed", tmp_path / "run", *fields, "train_ds.query_prompt='q: '")
@@ -159,12 +159,21 @@ def test_a_streamed_run_predicts_scores_pairs_and_exports_without_its_base_model
     assert_close(both, {"anchor_embedding": prompted["embedding"], "positive_embedding": plain["embedding"]})
     assert_close(np.linalg.norm(plain["embedding"]), 1)
 
-    rows = [{"sentence1": "a b", "sentence2": other, "score": score} for other, score in [("a b", 5), ("x y z", 1)]]
-    scored = f"--cfg.evals.similarity.ds=trainer.data.ScoredPairs(path={write_rows(tmp_path / 'sts.jsonl', rows)!r})"
-    assert commands.main(["eval", str(tmp_path / "run"), scored, f"--output={tmp_path / 'scores.json'}"]) == 0
-    assert_close(json.loads((tmp_path / "scores.json").read_text())["similarity"]["metrics/similarity/spearman"], 1)
-
     shutil.rmtree(source)
     assert commands.main(["export", str(tmp_path / "run"), str(tmp_path / "later")]) == 0
     later = read_modules(str(tmp_path / "later"))
     assert (later.pooling, later.normalize, later.max_length, later.prompt("query")) == ("cls", True, 24, "q: ")
+
+
+@pytest.mark.end_to_end
+def test_a_model_predicts_and_scores_pairs_without_a_run(source, tmp_path):
+    (tmp_path / "texts.txt").write_text("a b\nx y z\nin a box\n")
+    assert commands.main(["predict", source, str(tmp_path / "texts.txt"), f"--output={tmp_path / 'out.jsonl'}"]) == 0
+    first, *others = (json.loads(line)["embedding"] for line in (tmp_path / "out.jsonl").read_text().splitlines())
+    scores = {"a b": 1.0, "x y z": np.dot(first, others[0]), "in a box": np.dot(first, others[1])}
+    path = write_rows(
+        tmp_path / "sts.jsonl", [{"sentence1": "a b", "sentence2": t, "score": s} for t, s in scores.items()]
+    )
+    scored = f"--cfg.evals.similarity.ds=trainer.data.ScoredPairs(path={path!r})"
+    assert commands.main(["eval", source, scored, f"--output={tmp_path / 'scores.json'}"]) == 0
+    assert_close(json.loads((tmp_path / "scores.json").read_text())["similarity"]["metrics/similarity/pearson"], 1)

@@ -21,7 +21,7 @@ from trainer.train.saved_run import Opened, SavedRun
 from trainer.train.trainer import Trainer
 
 _READING = re.compile(r"(train|eval)_ds\.(columns|format)\b")
-_ANY_ROW = {"prompt": "2 + 2 =", "completion": " 4"}
+_ANY_ROW = {"prompt": "2 + 2 =", "completion": " 4", "anchor": "2 + 2", "positive": "4"}
 
 
 def run(argv: list[str]) -> None:

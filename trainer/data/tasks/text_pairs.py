@@ -118,7 +118,8 @@ class TextPairs(_Texts):
         return self._text_length * self._most_texts
 
     def fitted(self) -> Self:
-        if self.max_negatives is not None:
+        has_data = self.path is not None or self.source is not None  # A model predicts without any.
+        if self.max_negatives is not None or not has_data:
             return super().fitted()
         return dataclasses.replace(super().fitted(), max_negatives=max(map(len, self.survey(_negatives)), default=0))
 
