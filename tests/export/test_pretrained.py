@@ -196,18 +196,6 @@ def adapter_with(saved, source, folder):
     return name_base(adapter, source)
 
 
-def test_an_adapters_dropout_is_refused_in_training_unless_it_is_turned_off(source, tmp_path):
-    adapter = adapter_with({}, source, tmp_path / "first")
-    edit_json(tmp_path / "first/adapter", "adapter_config", lora_dropout=0.05)
-    pipeline = SFT(source=[{"prompt": "the", "completion": " blue"}], tokenizer=adapter, batch_size=1)
-    with pytest.raises(ConfigError, match=r"lora_dropout=0\.05.*set model\.lora_dropout=0"):
-        Decoder(pretrained=adapter).check_pipeline(pipeline)
-    Decoder(pretrained=adapter).check_as_frozen(pipeline)
-    Decoder(pretrained=adapter, lora_dropout=0).check_pipeline(pipeline)
-    with pytest.raises(ConfigError, match="can only be 0"):
-        Decoder(lora_dropout=0.1)
-
-
 @pytest.mark.parametrize("saved", [{"model.embed_tokens.weight": 1}, {"lm_head.weight": 1}, "both"])
 def test_an_adapter_that_unties_the_embedding_is_refused(saved, source, tmp_path):
     saved = {"model.embed_tokens.weight": 1, "lm_head.weight": 2} if saved == "both" else saved

@@ -1,5 +1,8 @@
 """peft makes of a trained adapter what transformers makes of the merged export."""
 
+import re
+
+import jax
 import numpy as np
 import pytest
 
@@ -22,6 +25,7 @@ from tests.parity.test_t5 import FLAN, tiny_t5  # noqa: E402
 def test_the_adapter_gives_the_merged_models_logits(task, auto, hub_model, tmp_path):
     source = tiny_bert(tmp_path / "base") if task == "classify" else tiny_t5(tmp_path / "base", hub_model(FLAN))
     fields = [f"model.pretrained={source}", "model.lora_rank=2", "num_train_steps=2", "schedules.learning_rate=0.05"]
+    fields += ["model.lora_dropout=0.1"]
     train_config(task, tmp_path / "run", *fields, "model.add_tokens=['e t']", "eval_ds=None", "train_ds.batch_size=1")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/export/adapter")
     load, ids = (
@@ -57,3 +61,38 @@ def test_a_continued_adapter_keeps_and_trains_the_modules_that_it_saved(tied, tm
     adapted = peft.PeftModel.from_pretrained(load_theirs(base), tmp_path / "export/adapter")
     for each in (adapted, load_theirs(tmp_path / "export")):
         np.testing.assert_allclose(logits_of(model, params, ids), their_logits(each, ids), atol=2e-5)
+
+
+def test_with_the_same_masks_dropout_gives_pefts_logits_and_gradient(tiny_model, tmp_path):
+    ids, load_theirs = np.array([[5, 9, 200, 7]]), transformers.AutoModelForCausalLM.from_pretrained
+    settings = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.3)
+    theirs = perturb(peft.get_peft_model(load_theirs(tiny_model), settings), only="lora_").train()
+    theirs.save_pretrained(tmp_path)
+    model = Decoder(pretrained=str(tmp_path), remat=True)
+    params = trees.flatten(model.training_params(load(model), jax.random.key(0)))
+
+    for name, module in theirs.named_modules():
+        if found := re.search(r"layers\.(\d)\.(.*\.lora_dropout)\.default$", name):
+            stack = params[f"model.layers.{found[2]}"]
+            ours = stack.replace(key_data=stack.key_data[int(found[1])])
+
+            def drop(module, inputs, output, ours=ours):
+                is_kept = np.asarray(ours(np.ones(output.shape))) != 0
+                return inputs[0] * torch.tensor(is_kept) / (1 - module.p)
+
+            module.register_forward_hook(drop)
+    expected = theirs(torch.tensor(ids)).logits
+    expected.square().mean().backward()
+
+    def loss(trained):
+        logits = model.apply({"params": trees.unflatten(params | trained)}, ids, method="logits")
+        return (logits**2).mean(), logits
+
+    trained = {path: leaf for path, leaf in params.items() if not model.is_frozen(path)}
+    gradients, logits = jax.jit(jax.grad(loss, has_aux=True))(trained)
+    np.testing.assert_allclose(logits, expected.detach(), atol=2e-5)
+    assert abs(logits - logits_of(model, load(model), ids)).max() > 1e-2
+    for name, weight in theirs.named_parameters():
+        if weight.requires_grad:
+            layer, path = re.search(r"layers\.(\d)\.(.*)\.default", name).groups()
+            np.testing.assert_allclose(gradients[f"model.layers.{path}"][int(layer)], weight.grad, atol=1e-6)

@@ -40,6 +40,7 @@ class Contents:
         names: The names that the weights have in a checkpoint.
         weights: All weights, each with whatever adapts it.
         adapter: The leaves of an adapter, and the parameters that were trained beside it. It is empty without LoRA.
+        adapter_dropout: The adapter's `lora_dropout`.
         grown_tokenizer: The source's tokenizer with the tokens that the model adds, if it adds any.
     """
 
@@ -48,6 +49,7 @@ class Contents:
     names: WeightNames
     weights: Weights
     adapter: Weights
+    adapter_dropout: float
     grown_tokenizer: "PreTrainedTokenizerBase | None"
 
 
@@ -209,6 +211,7 @@ def _write_adapter(model: Contents, folder: epath.Path) -> None:
             task=names.peft_task,
             rank=adapter[f"{module}.{DOWN}"].base.shape[-2],
             scale=scale,
+            dropout=model.adapter_dropout,
             transposed=names.is_transposed(f"{module}.weight"),
             token_ids=token_ids,
         )

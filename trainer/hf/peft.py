@@ -76,6 +76,7 @@ def adapter_config(
     task: str | None,
     rank: int,
     scale: float,
+    dropout: float,
     transposed: bool,
     token_ids: Sequence[int],
 ) -> dict[str, Any]:
@@ -95,7 +96,7 @@ def adapter_config(
         "revision": revision or None,
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
-        "lora_dropout": 0.0,
+        "lora_dropout": dropout,
         "bias": "none",
         "fan_in_fan_out": transposed,
         "inference_mode": True,
@@ -120,6 +121,8 @@ def _read(folder: pathlib.Path, *stamps: object) -> Adapter:
     token_ids, *others = indices.values() if isinstance(indices, dict) else [indices]
     if any(ids != token_ids for ids in others):
         refused.append("trainable_token_indices")
+    if not 0 <= (dropout := config.get("lora_dropout") or 0.0) < 1:
+        refused.append("lora_dropout")
     if refused:
         raise ModelError(f"{folder / CONFIG} sets {refused[0]}={config[refused[0]]!r}, which is not implemented.")
     rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
@@ -127,7 +130,7 @@ def _read(folder: pathlib.Path, *stamps: object) -> Adapter:
         rank=rank,
         alpha=alpha,
         scale=alpha / (math.sqrt(rank) if config.get("use_rslora") else rank),
-        dropout=config.get("lora_dropout") or 0.0,
+        dropout=dropout,
         token_ids=tuple(token_ids),
         tensors={name.removeprefix(PREFIX): tensor for name, tensor in list_tensors(folder, "adapter_model").items()},
     )

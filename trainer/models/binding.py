@@ -104,9 +104,12 @@ class BoundModel:
             return leaf if leaf.dtype.itemsize < jnp.dtype(dtype).itemsize else trees.cast_floats(leaf, dtype)
 
         frozen = jax.tree.map(cast_frozen, collections.pop(FROZEN, {}), is_leaf=is_lazy)
+        params = trees.merge(frozen, trees.cast_floats(context.params, dtype))
+        if train and "dropout" in rngs:
+            params = self.weights.training_params(params, rngs["dropout"])
         with recording_calls(self.parts[1:]):
             preds, written = model.call(
-                {"params": trees.merge(frozen, trees.cast_floats(context.params, dtype)), **collections},
+                {"params": params, **collections},
                 trees.cast_floats(_inputs(model, context), dtype),
                 train=train,
                 rngs=rngs,

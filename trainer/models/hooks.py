@@ -26,6 +26,10 @@ class WeightHooks:
         """Returns the freshly initialized `params` with more added, such as adapters. It runs under `jit`."""
         return params
 
+    def training_params(self, params: Params, key: jax.Array) -> Params:
+        """Returns the parameters for one training pass, frozen ones included. `key` is new for each microbatch."""
+        return params
+
     def initial_weights(self) -> InitTransform:
         """Returns a transform that loads the model's own weights. It runs before the trainer's `init_transform`."""
         return InitTransform()

@@ -59,6 +59,10 @@ class Part:
         prefix = f"{self.name}." if self.path else ""
         return path.removeprefix(prefix) if path.startswith(prefix) else None
 
+    def own_key(self, key: jax.Array) -> jax.Array:
+        """This module's share of a random key."""
+        return jax.random.fold_in(key, zlib.crc32(self.name.encode())) if self.path else key
+
     def take(self, tree: Tree) -> Tree:
         """This module's share of a collection."""
         for name in self.path:
@@ -151,8 +155,12 @@ class WeightsOfParts(WeightHooks):
 
     def extend_params(self, params: Params, key: jax.Array) -> Params:
         for part in reversed(self._parts):
-            part_key = jax.random.fold_in(key, zlib.crc32(part.name.encode())) if part.path else key
-            params = part.put(params, part.module.extend_params(part.take(params), part_key))
+            params = part.put(params, part.module.extend_params(part.take(params), part.own_key(key)))
+        return params
+
+    def training_params(self, params: Params, key: jax.Array) -> Params:
+        for part in reversed(self._parts):
+            params = part.put(params, part.module.training_params(part.take(params), part.own_key(key)))
         return params
 
     def initial_weights(self) -> InitTransform:

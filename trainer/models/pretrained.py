@@ -25,7 +25,7 @@ from trainer.hf.checkpoint import STORED_AS, is_fp8
 from trainer.hf.loading import FromPretrained
 from trainer.hf.weight_names import DOWN, ROWS, WeightNames, is_adapter, is_trained_adapter
 from trainer.models.hooks import INITIAL_WEIGHTS, ModelHooks
-from trainer.models.layers.weights import Lora, Weight, quantize, weights_in
+from trainer.models.layers.weights import Lora, Weight, quantize, weights_in, with_dropout
 from trainer.system import console, files
 from trainer.tokens.spec import TokenSpec, spec_of
 
@@ -37,6 +37,7 @@ __all__ = ["Pretrained"]
 HfConfig: TypeAlias = "PreTrainedConfig"  # transformers is slow to import.
 
 _LORA_FIELDS = ("lora_rank", "lora_alpha", "lora_targets", "frozen_dtype")
+_LORA_OPTIONS = ("lora_token_ids", "lora_dropout")  # Without LoRA, these may still be empty or 0.
 _NOT_SETTINGS = ("_name_or_path", "transformers_version")
 _TABLE_SIZES = ("vocab_size", "vocab_size_per_layer_input")
 _FROZEN_DTYPES = ("float32", "bfloat16", "float16")
@@ -59,7 +60,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             the heads.
         lora_token_ids: The tokens, besides the added ones, whose vectors are trained under LoRA. By default they are
             the chat template's tokens that a base model was never trained on.
-        lora_dropout: Adapters are trained without dropout. Set this to 0 to go on training one that was saved with it.
+        lora_dropout: The share of each adapter's inputs that is dropped in training. The default is 0. An adapter in
+            `pretrained` keeps its own rate, unless it is trained on preferences or rewards.
         frozen_dtype: The dtype in which the weights that LoRA freezes are held. The default is the dtype of the
             computation if the checkpoint has that dtype too, and otherwise float32.
         quantize: `"nf4"` or `"int8"` holds the matrices of linear layers and of experts in 4 or 8 bits. They can't be
@@ -92,8 +94,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             )
         if self.lora_alpha is not None and not self.lora_alpha > 0:
             raise ConfigError(f"model.lora_alpha must be positive, not {self.lora_alpha}.")
-        if self.lora_dropout:
-            raise ConfigError(f"model.lora_dropout can only be 0, not {self.lora_dropout}: it is not implemented.")
+        if self.lora_dropout is not None and not 0 <= self.lora_dropout < 1:
+            raise ConfigError(f"model.lora_dropout must be at least 0 and below 1, not {self.lora_dropout}.")
         if self.frozen_dtype not in (None, *_FROZEN_DTYPES):
             raise ConfigError(
                 f"model.frozen_dtype is {self.frozen_dtype!r}. {suggest(self.frozen_dtype, _FROZEN_DTYPES)}"
@@ -150,7 +152,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def with_checkpoint(self, name: str) -> Self:
         """Returns a model like this one that loads another checkpoint, and adds only the tokens which that lacks."""
-        unset = [*self.REPLACES["pretrained"], "lora_token_ids"]
+        unset = [*self.REPLACES["pretrained"], *_LORA_OPTIONS]
         if hub.adapter_folder(name):
             unset += _LORA_FIELDS
         changes: dict[str, Any] = dict.fromkeys(unset)
@@ -181,17 +183,14 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def for_pipeline(self, pipeline: object) -> Self:
         try:
+            if self.lora_dropout is None and self._lora_dropout and spec_of(pipeline).compares_answers:
+                return self.clone(lora_dropout=0.0)  # Its noise would pass for a difference between the answers.
             ids = self._untrained_chat_tokens(pipeline)
         except (ConfigError, DataError, ModelError):  # An export does without these files. A launch reports them.
             return self
         return self.clone(lora_token_ids=ids) if ids else self
 
     def check_pipeline(self, pipeline: object) -> None:
-        if (adapter := peft.read_adapter(self.pretrained)) and adapter.dropout and self.lora_dropout is None:
-            raise ConfigError(
-                f"The adapter {self.pretrained} sets lora_dropout={adapter.dropout}, which is not implemented. "
-                "To go on training it without dropout, set model.lora_dropout=0."
-            )
         spec = spec_of(pipeline)
         ours = dict(zip(self.add_tokens, self.added_tokens().ids, strict=False))
         if not self.weight_names().token_tables:
@@ -288,6 +287,9 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             flat = quantize(flat, self.quantize, names, is_trained=self._in_full)
         return trees.unflatten(flat)
 
+    def training_params(self, params: Tree, key: jax.Array) -> Tree:
+        return with_dropout(params, self._lora_dropout, key) if self._lora_dropout else params
+
     def is_frozen(self, path: str) -> bool:
         if self.lora_rank is None and peft.read_adapter(self.pretrained) is None:
             return False
@@ -325,6 +327,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             names=self.weight_names(),
             weights=weights_in(flat),
             adapter=self._adapter_in(flat),
+            adapter_dropout=self._lora_dropout,
             grown_tokenizer=added.tokenizer,
         )
         write_model(contents, epath.Path(folder), dtype)
@@ -338,7 +341,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
 
     def check_export(self, params: Tree, folder: epath.Path) -> float:
         """Opens an export as a new model, and raises unless it holds these weights. Returns the largest rounding."""
-        unset: dict[str, Any] = dict.fromkeys([*self.REPLACES["pretrained"], *_LORA_FIELDS, "lora_token_ids"])
+        unset: dict[str, Any] = dict.fromkeys([*self.REPLACES["pretrained"], *_LORA_FIELDS, *_LORA_OPTIONS])
         opened = self.clone(pretrained=str(folder), add_tokens=(), **unset)  # It has the head that was trained.
         flat = without_padding(trees.flatten(params), self.weight_names(), self.padding_rows)
         return check_model(weights_in(flat), str(folder), opened.weight_names(), opened.initial_weights())
@@ -354,6 +357,13 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             return _parse_config(json.dumps(config))
         except Exception as error:  # transformers validates with exception classes of several libraries.
             raise ModelError(f"The config of {self.pretrained} is not valid: {' '.join(str(error).split())}") from None
+
+    @property
+    def _lora_dropout(self) -> float:
+        if self.lora_dropout is not None:
+            return float(self.lora_dropout)
+        adapter = peft.read_adapter(self.pretrained)
+        return adapter.dropout if adapter else 0.0
 
     @property
     def _base_vocab_size(self) -> int:
@@ -406,8 +416,9 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         for field in _LORA_FIELDS:
             if getattr(self, field) is not None:
                 raise ConfigError(f"model.{field} has no effect without model.lora_rank.")
-        if self.lora_token_ids:
-            raise ConfigError("model.lora_token_ids has no effect without model.lora_rank.")
+        for field in _LORA_OPTIONS:
+            if getattr(self, field):
+                raise ConfigError(f"model.{field} has no effect without model.lora_rank.")
         return None
 
     def _continued_lora(self, adapter: peft.Adapter, tables: Sequence[str]) -> Lora:

@@ -22,6 +22,7 @@ class TokenSpec:
         max_length: The most tokens in a sequence.
         label_names: The name of each class or tag, if the task has labels.
         pixels_per_token: The side of the square that becomes one token, if the pipeline reads images.
+        compares_answers: Whether training weighs answers against one another, by preferences or by rewards.
     """
 
     tokenizer: str | None = None
@@ -35,6 +36,7 @@ class TokenSpec:
     max_length: int = 0
     label_names: tuple[str, ...] | None = None
     pixels_per_token: int | None = None
+    compares_answers: bool = False
 
     def check_positions(self, limit: int | None, model: str | None) -> None:
         """Raises a `ConfigError` if a sequence can be longer than the `limit` positions that `model` has learned."""

@@ -61,6 +61,7 @@ class ChatPipeline(TokenPipeline):
     is_seq2seq: ClassVar[bool] = False
     """Whether its tokens are for an encoder-decoder, and not for a decoder."""
     _has_targets: ClassVar[bool] = True  # Whether the data's own answers are trained on.
+    _compares_answers: ClassVar[bool] = False
 
     use_chat_template: bool = from_root("model.reads_images", False)
     chat_template_kwargs: Mapping[str, Any] | None = None
@@ -143,7 +144,8 @@ class ChatPipeline(TokenPipeline):
         return with_images(batcher, self.images.processor, every) if self.images else batcher
 
     def token_spec(self) -> TokenSpec:
-        spec, tokenizer = super().token_spec(), self.loaded_tokenizer
+        spec = dataclasses.replace(super().token_spec(), compares_answers=self._compares_answers)
+        tokenizer = self.loaded_tokenizer
         if self.images:
             spec = dataclasses.replace(spec, pixels_per_token=self.images.processor.token_size)
         if not self._has_targets:

@@ -139,6 +139,7 @@ class Preference(ChatPipeline):
     """
 
     _encoder_class: ClassVar[type[PairEncoder]] = PairEncoder
+    _compares_answers = True
 
     truncation_mode: TruncationMode = "keep_end"
     assistant_turns_only: bool = True

@@ -76,6 +76,7 @@ class Prompts(ChatPipeline):
     """
 
     _has_targets: ClassVar[bool] = False
+    _compares_answers = True
 
     @functools.cached_property
     def chat_encoder(self) -> ChatEncoder:

@@ -54,6 +54,8 @@ class Unpaired(SFT):
         [True, False]
     """
 
+    _compares_answers = True
+
     last_turn_only: bool = True
     reference_model: str | object | None = None
     reference_in_step: bool = from_root("model.freeze_vision", False)

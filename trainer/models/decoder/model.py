@@ -288,7 +288,7 @@ class Decoder(LanguageModel, kw_only=True):
             self.output_table()
 
     def __call__(self, batch: TokenBatch, train: bool = False) -> DecoderOutput:
-        """Scores the labels of a packed batch in the causal layout. Dropout is always off."""
+        """Scores the labels of a packed batch in the causal layout. Only adapters have dropout."""
         output = self.model(batch)
         logits = self._logits(output.hidden)
         return DecoderOutput(logits.score(batch), output.router_logits, logits)

@@ -41,7 +41,7 @@ class RewardModel(DecoderBase, kw_only=True):
 
     @nn.compact
     def __call__(self, batch: TokenBatch, train: bool = False) -> RewardOutput:
-        """Scores the pairs of a packed batch. Dropout is always off."""
+        """Scores the pairs of a packed batch. Only adapters have dropout."""
         output = self._body(batch)
         values = Linear(1, use_bias=False, name="score")(output.hidden.astype(jnp.float32))[..., 0]
         member = completion_mask(batch, with_prompt=True)  # An empty completion ends where the prompt does.

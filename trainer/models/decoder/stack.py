@@ -29,7 +29,7 @@ from trainer.models.layers.basic import Embed, Hidden, Linear, linear_rules
 from trainer.models.layers.rope import Rope
 from trainer.models.layers.scan import LayerKind, scan_layers, stacked
 from trainer.models.layers.vocabulary import TABLE_SPEC, TokenEmbed
-from trainer.models.layers.weights import Params
+from trainer.models.layers.weights import Params, with_masks_of_device
 from trainer.system import placement
 from trainer.system.placement import Axes, Shards
 from trainer.tokens import ancestry
@@ -152,6 +152,7 @@ class DecoderStack(nn.Module):
             self.unroll,
             self.attention,
             shards,
+            row_axes,
             sequence_axes,
             cached,
             ancestry.most_open(batch),
@@ -248,6 +249,7 @@ class _LayerLoop:
     attention: str | None
     shards: Mapping[str, Tree]
     """For each kind, the `Shards` of each weight."""
+    row_axes: Axes
     sequence_axes: Axes
     cached: Mapping[str, CacheView]
     """Empty unless the model is sampling."""
@@ -268,6 +270,7 @@ class _LayerLoop:
         masks = {joins: self._mask(batch, places, joins) for joins in {a.two_way_images for a in by_kind.values()}}
         lengths = longest_sequences(own, batch) if architecture.length_switches else None
         weights = jax.tree.map(Shards.own, self.shards, spread_weights)
+        weights = with_masks_of_device(weights, (*self.row_axes, *self.sequence_axes))
 
         kept = costs.kept(architecture, self.remat, places.size, x.dtype, batch["positions"].shape[1])
         policy = jax.checkpoint_policies.save_only_these_names(*kept)

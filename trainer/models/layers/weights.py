@@ -7,6 +7,7 @@ Each kind knows how to compute with itself, and how to merge itself. In the para
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,15 @@ from flax import struct
 
 from trainer.core import trees
 from trainer.core.quantized import LazyArray, Quantized, is_lazy, values_of
+from trainer.core.trees import Tree
 from trainer.errors import ConfigError, suggest
 from trainer.hf.weight_names import DOWN, ROW_IDS, ROWS, SCALE, UP, WeightNames, is_adapter
 from trainer.models.kernels.arithmetic import times_transposed
 
 Held = jax.Array | LazyArray
 Params = dict[str, "Params | Held"]
+
+_DROPOUT = "lora_dropout"
 
 
 class Weight(struct.PyTreeNode):
@@ -47,12 +51,59 @@ class Weight(struct.PyTreeNode):
         return np.asarray(self.base)
 
 
+class Dropout(struct.PyTreeNode):
+    """The dropout on an adapter's input. It lies among the adapter's leaves, but only during a training pass.
+
+    So its key reaches the layer through every loop that the weights go through, and a recomputed layer has it too.
+    """
+
+    key_data: jax.Array
+    """One key for each layer of a stack, as integers, which can be gathered and stacked like any weight."""
+    rate: float = struct.field(pytree_node=False)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        is_kept = jax.random.bernoulli(jax.random.wrap_key_data(self.key_data), 1 - self.rate, x.shape)
+        return jnp.where(is_kept, x / (1 - self.rate), 0)
+
+    def folded(self, number: jax.Array | int) -> Self:
+        """Returns a dropout with other masks for each `number`."""
+        keys = jax.random.wrap_key_data(self.key_data)
+        folded = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), number).reshape(keys.shape)
+        return self.replace(key_data=jax.random.key_data(folded))
+
+
+def with_dropout(params: Tree, rate: float, key: jax.Array) -> Tree:
+    """Gives each adapter a `Dropout` with keys of its own."""
+    flat = trees.flatten(params)
+    for number, path in enumerate(sorted(path for path in flat if path.endswith(f".{SCALE}"))):
+        keys = jax.random.split(jax.random.fold_in(key, number), flat[path].shape)
+        flat[path.removesuffix(SCALE) + _DROPOUT] = Dropout(jax.random.key_data(keys), rate)
+    return trees.unflatten(flat)
+
+
+def with_other_masks(params: Tree, number: jax.Array | int) -> Tree:
+    """For code that runs the same weights on several shares of a microbatch: each `number` gets other masks."""
+    return jax.tree.map(lambda leaf: leaf.folded(number) if is_dropout(leaf) else leaf, params, is_leaf=is_dropout)
+
+
+def with_masks_of_device(params: Tree, axes: Sequence[str]) -> Tree:
+    """Inside `per_device`, gives the devices along `axes` different masks."""
+    if not axes or not any(map(is_dropout, jax.tree.leaves(params, is_leaf=is_dropout))):
+        return params
+    return with_other_masks(params, jax.lax.axis_index(tuple(axes)))
+
+
+def is_dropout(leaf: object) -> bool:
+    return isinstance(leaf, Dropout)
+
+
 class LoraWeight(Weight):
     """A frozen matrix plus the low-rank update `scale * up @ down`."""
 
     down: jax.Array
     up: jax.Array
     scale: jax.Array
+    dropout: Dropout | None = None
 
     @staticmethod
     def new_leaves(base: jax.Array, rank: int, scale: float, key: jax.Array) -> dict[str, jax.Array]:
@@ -67,6 +118,8 @@ class LoraWeight(Weight):
 
     def product(self, x: jax.Array, head_size: int | None = None) -> jax.Array:
         y = super().product(x, head_size)
+        if self.dropout is not None:
+            x = self.dropout(x)
         return y + _product(_product(x, self.down) * self.scale.astype(x.dtype), self.up, head_size)
 
     def merged(self) -> np.ndarray:
@@ -97,10 +150,10 @@ class TableWithNewRows(Weight):
         return merged
 
 
-def weight_of(base: Held, leaves: Mapping[str, jax.Array]) -> Weight:
+def weight_of(base: Held, leaves: Mapping[str, Tree]) -> Weight:
     """Combines a module's `weight` or `embedding` with the module's other leaves."""
     if DOWN in leaves:
-        return LoraWeight(base, leaves[DOWN], leaves[UP], leaves[SCALE])
+        return LoraWeight(base, leaves[DOWN], leaves[UP], leaves[SCALE], leaves.get(_DROPOUT))
     if ROWS in leaves:
         return TableWithNewRows(base, leaves[ROWS], leaves[ROW_IDS])
     return Weight(base)

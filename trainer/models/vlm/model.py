@@ -19,6 +19,7 @@ from trainer.models.decoder.model import DecoderBase, DecoderOutput, LanguageMod
 from trainer.models.decoder.reward import RewardModel
 from trainer.models.decoder.stack import DecoderStack, StackOutput
 from trainer.models.layers.basic import Embed, ShardingRule, linear_rules
+from trainer.models.layers.weights import with_masks_of_device, with_other_masks
 from trainer.models.vlm.families import VISION_FAMILIES, VisionFamily
 from trainer.models.vlm.gemma4 import BUFFERS
 from trainer.models.vlm.patches import Grid, Images, Leaves, encode_buffers, normalized, take_in_rows
@@ -56,8 +57,9 @@ class DecoderWithImages(DecoderBase, kw_only=True):
         paths = list(params)
 
         @jax.jit  # So that it is traced once, although the loop also asks for its shape.
-        def encode(params: Leaves, pixels: jax.Array, grid: jax.Array) -> Tree:
-            variables = {"params": jax.tree.unflatten(structure, map(params.get, paths))}
+        def encode(params: Leaves, pixels: jax.Array, grid: jax.Array, buffer: jax.Array | int) -> Tree:
+            weights = with_other_masks(jax.tree.unflatten(structure, map(params.get, paths)), buffer)
+            variables = {"params": with_masks_of_device(weights, jax.sharding.get_abstract_mesh().manual_axes)}
             return encoder.apply(variables, self.normalize(pixels).astype(dtype), Grid(*jnp.unstack(grid, axis=-1)))
 
         images = Images(*map(jnp.asarray, (batch["pixels"], batch["image_grid"], batch["image_buffers"])))
@@ -185,7 +187,7 @@ class VisionLanguageModel(DecoderWithImages, LanguageModel, kw_only=True):
         self.lm_head = None if arch.tied_embeddings else Embed(arch.vocab_size, arch.width)
 
     def __call__(self, batch: TokenBatch, train: bool = False) -> DecoderOutput:
-        """Scores the labels of a packed batch. Dropout is always off."""
+        """Scores the labels of a packed batch. Only adapters have dropout."""
         output, encoded = self._run(batch)
         logits = self._logits(output.hidden)
         return DecoderOutput(logits.score(batch), output.router_logits, logits, encoded if self.freeze_vision else None)

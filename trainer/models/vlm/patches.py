@@ -23,8 +23,8 @@ from trainer.system import devices, placement
 from trainer.tokens.mask import NO_WINDOW, CausalMask, Tokens, pad_rows
 
 Leaves = dict[str, jax.Array]
-Encode = Callable[[Leaves, jax.Array, jax.Array], jax.Array]
-"""Takes an encoder's weights, and one buffer's `pixels` and `image_grid`. Returns `[R, L, features]`."""
+Encode = Callable[[Leaves, jax.Array, jax.Array, jax.Array | int], jax.Array]
+"""Takes an encoder's weights, and one buffer's `pixels`, `image_grid` and number. Returns `[R, L, features]`."""
 
 _MOST_PATCHES_KEPT = 1024
 
@@ -163,7 +163,7 @@ class Images(NamedTuple):
         return jax.linear_transpose(lambda whole: self.take(whole, buffer), whole)(x)[0]
 
     def run(self, encode: Encode, params: Leaves, buffer: jax.Array | int) -> jax.Array:
-        return encode(params, self.take(self.pixels, buffer), self.take(self.grid, buffer))
+        return encode(params, self.take(self.pixels, buffer), self.take(self.grid, buffer), buffer)
 
 
 def encode_buffers(encode: Encode, params: Leaves, images: Images) -> jax.Array:
