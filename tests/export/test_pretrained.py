@@ -15,7 +15,7 @@ from tests.tiny import CHAT_TEMPLATE, name_base, tiny_llama
 from trainer.core import trees
 from trainer.data import SFT
 from trainer.data.chat.tokenizer import Tokenizer
-from trainer.errors import ConfigError, ModelError, TrainingError
+from trainer.errors import ModelError, TrainingError
 from trainer.models import Decoder
 
 UP = "model.layers.mlp.up_proj"

@@ -16,7 +16,7 @@ from etils import epath
 from trainer.checkpoints.init_transform import InitTransform
 from trainer.core import trees
 from trainer.errors import ConfigError, TrainingError, suggest
-from trainer.export import configs, rounding, tokenizer
+from trainer.export import configs, ollama, rounding, tokenizer
 from trainer.export.tensors import Mergeable, NamedTensor, Values, Weights, named_tensors, stream
 from trainer.export.weights import WeightWriter, copy_tensors, write_safetensors
 from trainer.hf import base_model, hub, layerwise, peft
@@ -183,6 +183,7 @@ def _write_small_files(model: Contents, config: Mapping[str, Any], dtype: str, f
     if source:
         configs.copy_files(hub.model_folder(source), configs.COPIED_FILES, folder)
     configs.drop_private_settings(folder)
+    ollama.finish_modelfile(folder, config["model_type"], is_language_model=model.names.peft_task == "CAUSAL_LM")
 
 
 def _write_adapter(model: Contents, folder: epath.Path) -> None:

@@ -119,6 +119,11 @@ class Tokenizer:
         return any(text == closing.strip() for closing in self._closings or ())
 
     @functools.cached_property
+    def prepends_bos(self) -> bool:
+        """Whether `encode` starts every text with BOS."""
+        return self._added_ids[0][:1] == [self.bos_id]
+
+    @functools.cached_property
     def appends_eos(self) -> bool:
         """Whether `encode` ends every text with EOS."""
         return self._added_ids[1][-1:] == [self.eos_id]

@@ -30,6 +30,7 @@ from trainer.data.runner import Runner
 from trainer.data.tasks.chat_encoder import ChatEncoder, encode_prompt
 from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
 from trainer.errors import ConfigError, DataError
+from trainer.export.ollama import begin_modelfile
 from trainer.tokens.spec import TokenSpec
 
 _ROWS_LOOKED_AT = 100
@@ -158,6 +159,8 @@ class ChatPipeline(TokenPipeline):
         super().export(folder)
         if self.images:
             self.images.processor.save(folder)
+        elif self.loaded_tokenizer.has_chat_template and reads_chats(self):
+            self._begin_modelfile(folder)
 
     def predictor(self, model: Runner) -> Predictor:
         """Has the model answer each row's prompt."""
@@ -214,12 +217,26 @@ class ChatPipeline(TokenPipeline):
     def _links_files(self) -> bool:
         return self.images is not None
 
+    def _begin_modelfile(self, folder: epath.Path) -> None:
+        tokenizer, variables = self.loaded_tokenizer, self.chat_template_kwargs or {}
+        begin_modelfile(
+            folder,
+            lambda chat: tokenizer.render(chat, add_generation_prompt=True, **variables),
+            variables=variables,
+            added_bos=tokenizer.hf.bos_token if tokenizer.prepends_bos else None,
+            ends=[tokenizer.decode([end]) for end in self._end_ids()],
+        )
+
+    def _end_ids(self) -> list[int]:
+        """The tokens that can end an answer."""
+        tokenizer = self.loaded_tokenizer
+        return [token for token in dict.fromkeys([*tokenizer.turn_end_ids, tokenizer.eos_id]) if token is not None]
+
     def _stop_ids(self) -> list[int]:
         """The end tokens that are targets in an evenly spaced sample of the examples, or all of them without data."""
         if not self._has_targets:
             return []
-        tokenizer = self.loaded_tokenizer
-        ends = [token for token in dict.fromkeys([*tokenizer.turn_end_ids, tokenizer.eos_id]) if token is not None]
+        ends = self._end_ids()
         if self.path is None and self.source is None:
             return ends
         examples, missing = self.dataset.examples, set(ends)
