@@ -257,7 +257,7 @@ class T5(TextGenerator, kw_only=True):
         self.lm_head = Embed(config.vocab_size, config.d_model) if self._has_own_head() else None
 
     def __call__(self, batch: TokenBatch, train: bool = False) -> DecoderOutput:
-        """Scores the labels of a batch from `trainer.data.Seq2Seq` or `Seq2SeqPreference`. Dropout is always off."""
+        """Scores the labels of a batch from `Seq2Seq` or `Seq2SeqPreference`. Only adapters have dropout."""
         if "encoder_input_ids" not in batch:
             raise ConfigError(f"T5 needs a batch with `encoder_input_ids`. {_WHAT_IT_TRAINS_WITH}")
         prompts, segments = batch["encoder_segment_ids"], batch["segment_ids"]
