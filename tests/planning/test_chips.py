@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.conftest import unavailable
-from tests.toy import as_flags, run, write_pairs
+from tests.toy import as_flags, run, write_pairs, write_rows
 from trainer import main
 from trainer.planning import chips, program
 
@@ -47,6 +47,25 @@ def assert_weights_come_whole_and_gradients_leave_in_float32(operations):
     assert kinds == {("all-gather", "bf16"), ("reduce-scatter", "f32")}
     gathers = [op for op in in_layers(operations) for each in op.collectives if each.kind == "all-gather"]
     assert {operation.phase for operation in gathers} == {"start"}  # They run in the background.
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("count", [1, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_long_row_on_a_small_card_is_offloaded_and_the_hosts_memory_is_counted(count, tmp_path):
+    needs_compiler("l4")
+    depth, width = 48, 8192
+    settings = {"model_type": "qwen3", **SIZES, **HEADS, "num_hidden_layers": depth}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    rows = write_rows(tmp_path / "long.jsonl", [{"text": "a" * (width - 1)}] * count)
+    fields = [f"model.pretrained={tmp_path}", "model.lora_rank=1", "model.frozen_dtype=bfloat16", "eval_ds=None"]
+    fields += [f"train_ds.path={rows}", f"train_ds.max_length={width}", f"train_ds.batch_size={count}"]
+    flags = ["--cfg=lm", "--check", "--chip=l4", f"--devices={count}", "--device_gb=0.3", "--no_search"]
+    flags += [*as_flags([*fields, f"sharding.fsdp={count}"]), f"--save_hlo={tmp_path / 'step.hlo'}"]
+    output = run(*flags, isolated=True, HF_HUB_OFFLINE="1", XLA_FLAGS="")
+    assert "the MLP takes 2,048 tokens of a row at a time; the layers' inputs wait in the host's memory" in output
+    offloaded = float(re.search(r"offloaded +([\d.]+)", output)[1])
+    assert offloaded == pytest.approx(depth * width * WIDTH * 2 / 1e9, rel=0.01) and output.endswith("in order.\n")
+    assert ".remat" not in (tmp_path / "step.hlo").read_text()
 
 
 @pytest.mark.integration
@@ -120,7 +139,7 @@ def test_slices_have_the_shapes_that_are_sold():
     assert [chips.named("v5e").sides(count) for count in (1, 4, 8, 32)] == [[1, 1], [2, 2], [2, 4], [4, 8]]
 
 
-@pytest.mark.parametrize(("share", "usable"), [(None, 60), (".9", 72)])
+@pytest.mark.parametrize(("share", "usable"), [(None, 72), (".5", 40)])
 def test_a_plan_has_the_share_of_a_gpu_that_a_run_has(share, usable, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", share or "")
     assert chips.named("h100").usable(80) == pytest.approx(usable)

@@ -104,7 +104,7 @@ def test_on_a_gpu_a_state_that_is_too_large_gets_8_bit_adam_from_one_compilation
     output = run(*flags, XLA_FLAGS="", XLA_PYTHON_CLIENT_MEM_FRACTION="0.75")
     assert advice(output) == ["--cfg.optimizer=trainer.optim.adamw_8bit(learning_rate=0.05)"]
     assert output.count("compiled, fits") == 1 and "GB, compiled\n" not in output
-    assert "adds a little noise" in output and "XLA_PYTHON_CLIENT_MEM_FRACTION=0.9" in output
+    assert "adds a little noise" in output
 
 
 def test_when_nothing_fits_it_says_so_and_compiles_nothing(check, tmp_path):

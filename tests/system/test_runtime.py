@@ -93,3 +93,26 @@ def test_a_faulty_jax_that_started_before_the_import_is_refused_before_the_first
     with pytest.raises(ConfigError, match="import trainer before using JAX"):
         make_trainer(workdir=tmp_path / "run").train()
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("listing", "environment", "in_cluster", "share"),
+    [
+        ("3, 24000", {}, False, "0.9"),
+        ("3, 24000\n9000, 24000", {}, False, None),
+        ("[N/A], [N/A]", {}, False, None),
+        ("9000, 24000", {}, True, "0.9"),
+        ("3, 24000", {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, False, None),
+        ("3, 24000", {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, False, "0.5"),
+    ],
+)
+def test_a_run_takes_more_only_of_cards_that_it_has_to_itself(
+    listing, environment, in_cluster, share, tmp_path, monkeypatch
+):
+    (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'\n")
+    tool.chmod(0o755)
+    monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path), **environment})
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(runtime, "_jax_has_started", lambda: False)
+    runtime.claim_gpus(in_cluster=in_cluster)
+    assert os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") == share

@@ -62,3 +62,11 @@ def test_a_tpu_out_of_memory_gets_our_message(tiny_model, tmp_path, monkeypatch)
     monkeypatch.setattr("trainer.train.plan.Plan.init_state", exhausted)
     with pytest.raises(TrainingError, match=r"out of memory\. Lower train_ds\.microbatch_tokens"):
         build(tiny_model, tmp_path).train()
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_only_a_step_that_offloads_gets_the_options_for_that(offload, tiny_model, tmp_path, capsys):
+    with target_with(offloading_options=((f"xla_offloading_{offload}", True),)):
+        build(tiny_model, tmp_path, f"model.offload={offload}", "eval_ds=None").train()
+    output = capsys.readouterr().out
+    assert ("the option xla_offloading" in output) == ("the layers' inputs wait in the host's" in output) == offload

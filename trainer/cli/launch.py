@@ -67,6 +67,7 @@ def launch(argv: list[str]) -> None:
                 f"--{flag} goes with --check. A run uses the devices that are here, as cfg.sharding says."
             )
     if flags.chip is None and flags.devices is None:  # A plan for other devices is made by one process alone.
+        runtime.claim_gpus(in_cluster=flags.detect_cluster or flags.coordinator is not None)
         hosts.join(
             coordinator=flags.coordinator,
             count=flags.num_processes,

@@ -10,6 +10,7 @@ from jax.experimental import topologies
 
 from trainer.errors import ConfigError, suggest
 from trainer.system.devices import Target
+from trainer.system.runtime import gpu_memory_share
 
 _GPUS_IN_A_MACHINE = 8
 _DEFAULT_GB = 80
@@ -166,9 +167,3 @@ def absent_target(chip: Gpu | Tpu | None, count: int, gigabytes: float | None = 
     jax.devices()  # Registers the plugins.
     memory = chip.usable(1e9 * gigabytes if gigabytes else chip.memory_bytes)
     return Target.of(chip.devices(count), memory, present=False)
-
-
-def gpu_memory_share() -> float:
-    """Returns the share of a GPU's memory that XLA takes for a run."""
-    share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
-    return float(share or 0.75)

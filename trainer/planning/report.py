@@ -6,6 +6,7 @@ import math
 from typing import Self
 
 import jax
+import psutil
 from etils import epath
 
 from trainer.core.microbatches import Microbatches
@@ -30,6 +31,8 @@ class Memory:
     step: float
     exporting: float
     sampling: float = 0
+    on_host: float = 0
+    """What each device keeps in its host's memory during an update."""
     is_compiled: bool = False
 
     @classmethod
@@ -50,14 +53,15 @@ class Memory:
     @classmethod
     def compiled(cls, plan: Plan, compiled: jax.stages.Compiled | None, sampler: CompiledSampler | None = None) -> Self:
         """Takes the compiler's figures. `None` stands for a step that it gave up on."""
-        step = math.inf
+        step, on_host = math.inf, 0
         if compiled is not None:
             sizes = compiled.memory_analysis()
             assert sizes is not None
             results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
             step = sizes.argument_size_in_bytes + results + sizes.temp_size_in_bytes
+            on_host = sizes.host_temp_size_in_bytes
         sampling = plan.trainstep.sharding.bytes_per_device(plan.state_shapes) + sampler.bytes if sampler else 0
-        return dataclasses.replace(cls.least(plan), step=step, sampling=sampling, is_compiled=True)
+        return dataclasses.replace(cls.least(plan), step=step, sampling=sampling, on_host=on_host, is_compiled=True)
 
     @property
     def peak(self) -> float:
@@ -65,7 +69,7 @@ class Memory:
 
     @property
     def fits(self) -> bool:
-        return self.peak <= devices.current().memory_bytes
+        return self.peak <= devices.current().memory_bytes and self.on_host <= _host_bytes_per_device()
 
     def show(self) -> None:
         if self.is_compiled:
@@ -81,6 +85,17 @@ class Memory:
         parts["available to a run"] = devices.current().memory_bytes
         table = console.table({name: size / 1e9 for name, size in parts.items()})
         console.say(f"GB on each device, {title}:\n{table}")
+        if self.on_host:
+            parts = {"offloaded": self.on_host}
+            if math.isfinite(available := _host_bytes_per_device()):
+                parts["available to a run"] = available
+            table = console.table({name: size / 1e9 for name, size in parts.items()})
+            console.say(f"GB in the host's memory, for each device:\n{table}")
+
+
+def _host_bytes_per_device() -> float:
+    """The host of a chip that is not here is not known."""
+    return psutil.virtual_memory().available / jax.local_device_count() if devices.current().present else math.inf
 
 
 @console.doing("Planning the step")

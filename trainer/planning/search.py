@@ -15,7 +15,6 @@ import numpy as np
 
 from trainer.core.microbatches import Microbatches
 from trainer.errors import UserError
-from trainer.planning import chips
 from trainer.planning.changes import REMAT, Change, Rung
 from trainer.planning.report import Memory, compile_step
 from trainer.planning.sampling import compile_sampler
@@ -23,7 +22,6 @@ from trainer.system import console, devices
 from trainer.train.computing import resolve_precision
 from trainer.train.plan import Plan
 
-_LARGER_GPU_SHARE = 0.9
 _NEARLY_FULL = 0.95
 
 
@@ -135,12 +133,6 @@ def search_and_show(search: Search, rungs: Sequence[Rung]) -> None:
     room = f"{target.memory_bytes / 1e9:.4g} GB"
     console.say(f"Looking for the smallest change that fits in {room}. A compilation can take minutes.")
     found = search.smallest(rungs)
-    if target.devices[0].platform == "gpu" and (share := chips.gpu_memory_share()) < _LARGER_GPU_SHARE:
-        console.say(
-            f"A run gets {share:.0%} of a GPU's memory. If nothing else uses the card, set "
-            f"XLA_PYTHON_CLIENT_MEM_FRACTION={_LARGER_GPU_SHARE} and check again. The run then has "
-            f"{target.memory_bytes / share * _LARGER_GPU_SHARE / 1e9:.4g} GB, and a smaller change may do."
-        )
     if found is None:
         last = list(search.trials.values())[-1]
         console.say(

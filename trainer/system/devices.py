@@ -65,6 +65,8 @@ _GPU_OPTIONS = (
 )
 # To merge the products of one input, the compiler would copy their weights out of the stack for every token.
 _GPU_SAMPLING_OPTIONS = (("xla_gpu_dot_merger_threshold_mb", 0),)
+# This pass counts what waits in the host's memory as the GPU's, and then repeats products to no gain.
+_GPU_OFFLOADING_OPTIONS = (("xla_disable_hlo_passes", "rematerialization"),)
 
 Options = tuple[tuple[str, Any], ...]
 
@@ -118,6 +120,8 @@ class Target:
     compiler_options: Options = ()
     sampling_options: Options = ()
     """Further options for the sampler's programs."""
+    offloading_options: Options = ()
+    """Further options for a step that keeps arrays in the host's memory."""
     deterministic_options: Options = ()
     """The compiler options that make a program give the same bits each time that it is compiled and run."""
 
@@ -165,6 +169,7 @@ class Target:
             loops_wait_for_host=True,
             compiler_options=_GPU_OPTIONS if len(devices) > 1 else (),
             sampling_options=_GPU_SAMPLING_OPTIONS,
+            offloading_options=_GPU_OFFLOADING_OPTIONS,
             deterministic_options=(("xla_gpu_exclude_nondeterministic_ops", True),),
         )
         capability = str(getattr(first, "compute_capability", ""))
@@ -187,6 +192,11 @@ class Target:
     def interprets(self) -> bool:
         """Whether a Pallas kernel is interpreted, which checks its arithmetic where it can't be run."""
         return self.devices[0].platform == "cpu"
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether its memory is apart from the host's, so that moving an array there makes room."""
+        return self.devices[0].platform != "cpu"
 
     @property
     def count(self) -> int:

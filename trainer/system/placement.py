@@ -45,6 +45,11 @@ class Placement:
     spare_bytes: float | None = None
     frozen_share: float = 0.0
 
+    @property
+    def is_mostly_frozen(self) -> bool:
+        """Whether only a few weights are trained, as under LoRA."""
+        return self.frozen_share > 0.9
+
     def token_axes(self, shape: tuple[int, ...], also: Axes = ()) -> tuple[Axes, Axes]:
         """Returns the axes that split an array `[rows, width, ...]`. A dimension that they don't divide stays whole."""
         row_axes = dividing(self.row_axes, shape[0])

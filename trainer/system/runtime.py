@@ -5,6 +5,8 @@ import importlib.metadata
 import importlib.util
 import os
 import pathlib
+import shutil
+import subprocess
 import sys
 
 from trainer.errors import ConfigError
@@ -15,6 +17,10 @@ _MISCOMPILING_JAX = ((0, 10), (0, 12))
 _FUSION_FLAG = "--xla_cpu_experimental_ynn_fusion_type"
 _MOST_BYTES_OF_PROGRAMS = 5 * 10**9
 _ACCELERATOR_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
+_SHARE_OF_OWN_GPU = 0.9  # The driver, the compiled programs and NCCL's buffers lie outside XLA's pool.
+_MOST_USED_OF_AN_IDLE_GPU = 0.03
+_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_ALLOCATOR_VARIABLES = (*_SHARE_VARIABLES, "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR")
 
 _cpu_miscompiles = False  # JAX reads its flags only as it starts, so this holds for the rest of the process.
 
@@ -55,6 +61,35 @@ def leave_compilers_unloaded() -> None:
         os.environ["JAX_PLATFORMS"] = "cpu"
         if (jax := sys.modules.get("jax")) and not jax.config.jax_platforms:
             jax.config.update("jax_platforms", "cpu")
+
+
+def gpu_memory_share() -> float:
+    """Returns the share of a GPU's memory that a run takes if it has the card to itself."""
+    return float(next(filter(None, map(os.environ.get, _SHARE_VARIABLES)), _SHARE_OF_OWN_GPU))
+
+
+def claim_gpus(*, in_cluster: bool = False) -> None:
+    """Has XLA take more than its usual 75% of cards that nothing else uses, unless the user has set up its allocator.
+
+    The processes of a cluster's job don't look. They would see one another, and all must plan for the same memory.
+    """
+    is_set_up = any(name in os.environ for name in _ALLOCATOR_VARIABLES)
+    if is_set_up or not shutil.which("nvidia-smi") or _jax_has_started():
+        return
+    if in_cluster or _gpus_are_idle():
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(_SHARE_OF_OWN_GPU)
+
+
+def _gpus_are_idle() -> bool:
+    command = ["nvidia-smi", "--query-gpu=memory.used,memory.total", "--format=csv,noheader,nounits"]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        command.append(f"--id={visible}")
+    try:
+        lines = subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout.splitlines()
+        cards = [tuple(map(float, line.split(","))) for line in lines]
+        return bool(cards) and all(used <= _MOST_USED_OF_AN_IDLE_GPU * total for used, total in cards)
+    except (OSError, subprocess.SubprocessError, ValueError):  # It may not know, as for a slice of a card.
+        return False
 
 
 def _jax_has_started() -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Literal, cast, get_args
 import jax
 import numpy as np
 from jax.experimental import checkify
+from jax.extend.core import Jaxpr, subjaxprs
 
 from trainer.core.context import FROZEN
 from trainer.core.quantized import count_parameters
@@ -66,16 +67,33 @@ def compile_update(update: Callable[..., StepResult], *, deterministic: bool) ->
         return state, aux.replace(error=error)
 
     jit = functools.partial(jax.jit, train_step, static_argnums=(2, 3), donate_argnums=0)
-    outermost, nested = jit(compiler_options=compiler_options(deterministic=deterministic)), jit()
+    nested, outermost = jit(), None
 
     def call(state: TrainState, *arguments: object) -> StepResult:
-        is_nested = isinstance(state.step, jax.core.Tracer)  # Only the outermost `jit` can have compiler options.
-        return (nested if is_nested else outermost)(state, *arguments)
+        nonlocal outermost
+        if isinstance(state.step, jax.core.Tracer):  # Only the outermost `jit` can have compiler options.
+            return nested(state, *arguments)
+        if outermost is None:
+            options = step_options(lambda: nested.trace(state, *arguments), deterministic=deterministic)
+            outermost = jit(compiler_options=options)
+        return outermost(state, *arguments)
 
     return call
 
 
-def compiler_options(*, deterministic: bool, sampling: bool = False) -> dict[str, Any]:
+def step_options(trace: Callable[[], jax.stages.Traced], *, deterministic: bool) -> dict[str, Any]:
+    """The compiler's options for an update. It is traced only if they depend on whether it offloads."""
+    matters = bool(devices.current().offloading_options) and not jax.config.jax_disable_jit
+    offloading = matters and _offloads(trace().jaxpr.jaxpr)
+    return compiler_options(deterministic=deterministic, offloading=offloading)
+
+
+def _offloads(program: Jaxpr) -> bool:
+    spaces = (getattr(value.aval, "memory_space", None) for equation in program.eqns for value in equation.outvars)
+    return jax.memory.Space.Host in spaces or any(map(_offloads, subjaxprs(program)))
+
+
+def compiler_options(*, deterministic: bool, sampling: bool = False, offloading: bool = False) -> dict[str, Any]:
     """The target's options, but for those that the user has set in the environment. Lists of passes are joined."""
     target = devices.current()
     runtime.check_compiler(target.local_device.platform)
@@ -83,7 +101,11 @@ def compiler_options(*, deterministic: bool, sampling: bool = False) -> dict[str
     if unknown := [name for name, value in needed.items() if not _is_known(target, name, value)]:
         raise ConfigError(f"deterministic=True needs the XLA option {unknown[0]}, which this version of JAX lacks.")
     users = os.environ.get("XLA_FLAGS", "") + " " + os.environ.get("LIBTPU_INIT_ARGS", "")
-    wanted = (*target.compiler_options, *(target.sampling_options if sampling else ()))
+    wanted = target.compiler_options
+    if sampling:
+        wanted += target.sampling_options
+    if offloading:
+        wanted += target.offloading_options
     options = {name: value for name, value in wanted if name == _PASSES or name not in users}
     if _PASSES in options:
         options[_PASSES] = ",".join([options[_PASSES], *re.findall(rf"--{_PASSES}=(\S+)", users)])

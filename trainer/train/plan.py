@@ -32,7 +32,7 @@ from trainer.sampling.sampler import Workload
 from trainer.system import console, devices
 from trainer.train import checks, coupling
 from trainer.train.auxiliaries import PER_MICROBATCH
-from trainer.train.computing import StepResult, compiler_options, computing, resolve_precision
+from trainer.train.computing import StepResult, computing, resolve_precision, step_options
 from trainer.train.evaluator import Evaluation, ForwardPasses
 from trainer.train.runner import StepRunner
 from trainer.train.sharding import placed_shapes
@@ -167,9 +167,8 @@ class Plan:
 
     def compile(self) -> jax.stages.Compiled:
         """The program that `step` runs."""
-        options = compiler_options(deterministic=self.trainstep.deterministic)
-        step = jax.jit(self.step, donate_argnums=0, compiler_options=options)
-        return step.lower(self.state_shapes, self.batch_shapes).compile()
+        traced = jax.jit(self.step, donate_argnums=0).trace(self.state_shapes, self.batch_shapes)
+        return traced.lower().compile(step_options(lambda: traced, deterministic=self.trainstep.deterministic))
 
     @console.doing("Checking the step")
     def check(self) -> None:

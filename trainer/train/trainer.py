@@ -33,7 +33,7 @@ from trainer.runs.directory import RunDirectory
 from trainer.runs.record import describe
 from trainer.runs.settings import Settings
 from trainer.summaries.base import Summary
-from trainer.system import console, devices, hosts
+from trainer.system import console, devices, hosts, runtime
 from trainer.train.callbacks import Callback
 from trainer.train.computing import Precision, StepResult
 from trainer.train.datasets import Datasets
@@ -161,6 +161,7 @@ class Trainer:
     jit: MayChange[bool] = True
 
     def __post_init__(self) -> None:
+        runtime.claim_gpus()
         console.show_compilations()
         copies: Copies = {}
         names = [field.name for field in dataclasses.fields(self)]

@@ -1,8 +1,11 @@
 """What a decoder costs: the FLOPs of a microbatch, and what its layers keep for the backward pass or compute again."""
 
+import dataclasses
 import math
 from collections import Counter
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -15,9 +18,45 @@ from trainer.tokens.scores import IGNORE_INDEX
 
 # The results of a layer's products. Norms and activations are cheaper to redo than to store.
 HEADS, MIXED, DOWN, UP, GATE = "heads", "mixed", "down", "up", "gate"
+INPUT = "layer_input"
 
-_MOSTLY_FROZEN = 0.9
 _MODEST_BYTES = 2 * 2**30
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Savings:
+    """How the layers save memory in a pass over one microbatch. None of it changes the results.
+
+    Attributes:
+        kept: The products that are kept for the backward pass. It computes the others again.
+        offloads: Whether each layer's input waits for the backward pass in the host's memory.
+        stretch: If set, the MLP takes so many of a row's tokens at a time.
+    """
+
+    kept: tuple[str, ...]
+    offloads: bool = False
+    stretch: int | None = None
+
+    @property
+    def policy(self) -> Callable[..., object]:
+        """For `jax.checkpoint` of a layer."""
+        if not self.offloads:
+            return jax.checkpoint_policies.save_only_these_names(*self.kept)
+        return jax.checkpoint_policies.save_and_offload_only_these_names(
+            names_which_can_be_saved=self.kept,
+            names_which_can_be_offloaded=[INPUT],
+            offload_src="device",
+            offload_dst="pinned_host",
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Wishes:
+    """The fields of `Decoder` with these names. Each that is None is chosen from the memory."""
+
+    remat: bool | None = None
+    offload: bool | None = None
+    stretch: int | None = None
 
 
 def training_flops(architecture: Architecture, microbatch: TokenBatch, *, trains_weights: bool) -> float:
@@ -45,6 +84,28 @@ def _products_with_keys(arch: Architecture, seen: np.ndarray) -> int:
     return 2 * arch.heads * arch.head_size * sum(int(seen.clip(max=window).sum()) for window in arch.windows)
 
 
+def savings(architecture: Architecture, wishes: Wishes, tokens: int, dtype: DTypeLike, row_width: int) -> Savings:
+    """Chooses for a device that has this many tokens, in rows of which the whole is `row_width` wide.
+
+    Stretches cost almost nothing, and offloading costs transfers. So they are tried in that order, and only if the
+    pass would not fit even with every layer recomputed.
+    """
+    target, itemsize = devices.current(), jnp.dtype(dtype).itemsize
+    spare = placement.current().spare_bytes if target.has_own_memory else None
+
+    def fits(stretch: int | None) -> bool:
+        return spare is None or _least_bytes(architecture, tokens, row_width, itemsize, stretch) <= spare
+
+    stretch = wishes.stretch or (None if fits(None) else target.row_tokens)
+    if stretch is not None and stretch >= min(tokens, row_width):
+        stretch = None
+    offloads = not fits(stretch) if wishes.offload is None else wishes.offload
+    names = kept(architecture, wishes.remat, tokens, dtype, row_width)
+    if stretch is not None:  # A stretch's products are gone when the next one begins.
+        names = tuple(name for name in names if name not in (DOWN, UP, GATE))
+    return Savings(kept=names, offloads=offloads, stretch=stretch)
+
+
 def kept(
     architecture: Architecture, remat: bool | None, tokens: int, dtype: DTypeLike, row_width: int
 ) -> tuple[str, ...]:
@@ -64,7 +125,16 @@ def kept(
     return tuple(names)
 
 
-def describe(architecture: Architecture, names: tuple[str, ...]) -> str:
+def describe(architecture: Architecture, chosen: Savings) -> list[str]:
+    choices = [_describe_kept(architecture, chosen.kept)]
+    if chosen.stretch:
+        choices.append(f"the MLP takes {chosen.stretch:,} tokens of a row at a time")
+    if chosen.offloads:
+        choices.append("the layers' inputs wait in the host's memory")
+    return choices
+
+
+def _describe_kept(architecture: Architecture, names: tuple[str, ...]) -> str:
     widths = _all_widths(architecture)
     if len(names) == len(widths):
         return "no rematerialization"
@@ -116,7 +186,7 @@ def _room(arch: Architecture, tokens: int, row_width: int, itemsize: int) -> flo
     """Returns the bytes that are left for kept values when the rest of the pass is at its peak."""
     target, here = devices.current(), placement.current()
     # LoRA is chosen to save memory, so by default it doesn't spend much memory on speed.
-    limit = _MODEST_BYTES if here.spare_bytes is None or here.frozen_share > _MOSTLY_FROZEN else math.inf
+    limit = _MODEST_BYTES if here.spare_bytes is None or here.is_mostly_frozen else math.inf
     kinds = arch.by_kind().values()
     weights = [_layer_weights(kind) for kind in kinds]
     values = max(sum(_widths(kind).values()) for kind in kinds)
@@ -128,3 +198,18 @@ def _room(arch: Architecture, tokens: int, row_width: int, itemsize: int) -> flo
     masks = target.mask_bytes * tokens * row_width * len(set(arch.windows))
     spare = math.inf if here.spare_bytes is None else here.spare_bytes - layer - scoring - masks
     return min(limit, target.most_kept_bytes, spare)
+
+
+def _least_bytes(arch: Architecture, tokens: int, row_width: int, itemsize: int, stretch: int | None) -> float:
+    """Returns the peak of a pass that keeps only the layers' inputs. Unlike `_room`, it aims to be close, not safe."""
+    target, kinds = devices.current(), arch.by_kind().values()
+    in_mlp = tokens if stretch is None else min(tokens, stretch * math.ceil(tokens / row_width))
+    inputs = tokens * sum(kind.depth * _input_width(kind) for kind in kinds)
+    # One layer's values and their gradients.
+    attention = max(2 * tokens * (kind.projected_width + kind.mixed_width + 2 * kind.width) for kind in kinds)
+    mlp = max(2 * in_mlp * (kind.mlp_matrices - 1) * kind.active_mlp_width for kind in kinds)
+    layer = (attention + mlp + max(map(_layer_weights, kinds))) * itemsize
+    scoring = arch.vocab_size * target.score_chunk * 8 + 3 * tokens * arch.width * itemsize
+    if not placement.current().is_mostly_frozen:
+        scoring += arch.vocab_size * arch.width * 4
+    return inputs * itemsize + max(layer, scoring) + target.mask_bytes * tokens * row_width * len(set(arch.windows))

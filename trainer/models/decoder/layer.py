@@ -15,6 +15,10 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
+from trainer.core import trees
+from trainer.core.quantized import is_lazy
+from trainer.core.trees import Tree
+from trainer.hf.weight_names import is_adapter
 from trainer.models.decoder import costs
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.cache import Cache, CacheView, State, attend_to_cache
@@ -25,6 +29,7 @@ from trainer.models.layers.basic import Hidden, Linear, RMSNorm, activation, par
 from trainer.models.layers.rope import rotate
 from trainer.system import devices, placement
 from trainer.system.placement import Axes
+from trainer.tokens.mask import in_blocks
 
 
 class View(NamedTuple):
@@ -51,6 +56,8 @@ class Layer(nn.Module):
     kernel: str
     sequence_axes: Axes = ()
     """The mesh axes along which other devices have the rest of each row."""
+    stretch: int | None = None
+    """If set, the MLP takes so many tokens of each row at a time."""
 
     @nn.compact
     def __call__(
@@ -68,10 +75,7 @@ class Layer(nn.Module):
         attended, to_cache = self._attend(normed, view, cached, reused)
         x += _leaving(arch, "post_attention_layernorm", attended)
 
-        # Checkpoints with no norm after attention give its name to the norm before the MLP.
-        normed = _entering(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm", x)
-        transformed, router_logits = feed_forward(arch, normed, residual=x)
-        x += _leaving(arch, "post_feedforward_layernorm", transformed)
+        x, router_logits = _transformed(arch, x) if self.stretch is None else self._by_stretches(x, self.stretch)
 
         if layer_input is not None:
             x += layer_input if arch.adds_features else _gated_input(arch, x, layer_input)
@@ -88,6 +92,46 @@ class Layer(nn.Module):
             return mixer(self.architecture, self.sequence_axes)(x, view, cached)
         attention = SelfAttention(self.architecture, self.kernel, self.sequence_axes, name="self_attn")
         return attention(x, view, cached, reused)
+
+    @nn.nowrap
+    def _by_stretches(self, x: Hidden, size: int) -> tuple[Hidden, jax.Array | None]:
+        """`_transformed`, in a loop. The backward pass computes each stretch again, so its wide values never add up."""
+        params, half = self.variables["params"], _SecondHalf(self.architecture, parent=None)
+        has_frozen_base = placement.current().is_mostly_frozen
+
+        # A weight's gradient is summed over the stretches in the type that the weight has outside the loop.
+        def widened(path: jax.tree_util.KeyPath, weight: Tree) -> Tree:
+            is_frozen = is_lazy(weight) or (has_frozen_base and not is_adapter(trees.path_name(path)))
+            return weight if is_frozen else trees.cast_floats(weight, jnp.float32)
+
+        wide = jax.tree.map_with_path(widened, params, is_leaf=is_lazy)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def of_stretch(numbered: tuple[jax.Array, Hidden]) -> Tree:
+            number, stretch = numbered
+            return half.apply({"params": wide}, stretch)
+
+        stretches = in_blocks(x, size)
+        results = jax.lax.map(of_stretch, (jnp.arange(len(stretches)), stretches))
+        return jax.tree.map(lambda y: y.swapaxes(0, 1).reshape(len(x), -1, y.shape[-1])[:, : x.shape[1]], results)
+
+
+def _transformed(arch: Architecture, x: Hidden) -> tuple[Hidden, jax.Array | None]:
+    """The half of a layer that takes each token alone. It adds its modules to the calling one."""
+    # Checkpoints with no norm after attention give its name to the norm before the MLP.
+    normed = _entering(arch, "pre_feedforward_layernorm" if arch.norm_outputs else "post_attention_layernorm", x)
+    transformed, router_logits = feed_forward(arch, normed, residual=x)
+    return x + _leaving(arch, "post_feedforward_layernorm", transformed), router_logits
+
+
+class _SecondHalf(nn.Module):
+    """Runs `_transformed` on a `Layer`'s parameters."""
+
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, x: Hidden) -> tuple[Hidden, jax.Array | None]:
+        return _transformed(self.architecture, x)
 
 
 def _entering(arch: Architecture, norm_name: str, x: Hidden) -> Hidden:

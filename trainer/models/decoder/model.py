@@ -64,6 +64,9 @@ class DecoderBase(Pretrained, kw_only=True):
     Attributes:
         remat: True recomputes each layer in the backward pass, and False keeps the results of its matrix products. By
             default, as many of those are kept as memory allows.
+        offload: Whether each layer's input waits for the backward pass in the host's memory. By default it does only if
+            the step would not fit otherwise.
+        stretch: The MLP takes so many tokens of a row at a time. By default it takes the whole row if that fits.
         unroll: How many layers are compiled as one loop body. Compilation time grows with it.
         attention: The kernel: `"triton"`, `"cudnn"`, `"splash"`, `"blocks"` or `"plain"`. The default is the best one
             for the device.
@@ -73,13 +76,16 @@ class DecoderBase(Pretrained, kw_only=True):
     reads_images: ClassVar[bool] = False
 
     remat: MayChange[bool | None] = None
+    offload: MayChange[bool | None] = None
+    stretch: MayChange[int | None] = None
     unroll: MayChange[int] = 1
     attention: MayChange[str | None] = None
     aux_loss_scale: float = 1.0
 
     def __post_init__(self) -> None:
-        if self.unroll < 1:
-            raise ConfigError(f"model.unroll must be at least 1, not {self.unroll}.")
+        for name in ("unroll", "stretch"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ConfigError(f"model.{name} must be at least 1, not {value}.")
         if self.attention not in (None, *choice.ATTENTION):
             raise ConfigError(f"model.attention is {self.attention!r}. {suggest(self.attention, choice.ATTENTION)}")
         super().__post_init__()
@@ -147,7 +153,14 @@ class DecoderBase(Pretrained, kw_only=True):
         arch, shape = self.architecture, microbatch["segment_ids"].shape
         tokens = math.prod(shape) // math.prod(map(placement.size_of, placement.current().token_axes(shape)))
         kernels = dict.fromkeys(kernel for kind in arch.by_kind().values() for kernel in self._kernels(kind, dtype))
-        return [*kernels, costs.describe(arch, costs.kept(arch, self.remat, tokens, dtype, shape[1]))]
+        wishes = costs.Wishes(remat=self.remat, offload=self.offload, stretch=self.stretch)
+        return [*kernels, *costs.describe(arch, costs.savings(arch, wishes, tokens, dtype, shape[1]))]
+
+    @nn.nowrap
+    def _stack(self, name: str | None = None) -> DecoderStack:
+        return DecoderStack(
+            self.architecture, self.remat, self.unroll, self.attention, self.offload, self.stretch, name=name
+        )
 
     def _kernels(self, arch: Architecture, dtype: str) -> list[str]:
         """Names the kernels that one kind of layer uses."""
@@ -281,7 +294,7 @@ class Decoder(LanguageModel, kw_only=True):
     def setup(self) -> None:
         """Creates the submodules."""
         arch = self.architecture
-        self.model = DecoderStack(arch, self.remat, self.unroll, self.attention)
+        self.model = self._stack()
         self.lm_head = None if arch.tied_embeddings else Embed(arch.vocab_size, arch.width)
         if self.pretrained and self.is_initializing():
             # The head is loaded and exported even if a wrapping module reads only the hidden states.

@@ -11,7 +11,7 @@ from flax import struct
 from trainer.hf import hub
 from trainer.hf.weight_names import WeightNames
 from trainer.models.decoder.model import DecoderBase
-from trainer.models.decoder.stack import DecoderStack, StackOutput
+from trainer.models.decoder.stack import StackOutput
 from trainer.models.layers.basic import Linear
 from trainer.tokens.batch import TokenBatch, completion_mask
 
@@ -50,7 +50,7 @@ class RewardModel(DecoderBase, kw_only=True):
         return RewardOutput(jnp.where(is_last, values[:, None, None], 0).sum(-1), output.router_logits)
 
     def _body(self, batch: TokenBatch) -> StackOutput:
-        return DecoderStack(self.architecture, self.remat, self.unroll, self.attention, name="model")(batch)
+        return self._stack(name="model")(batch)
 
     def weight_names(self) -> WeightNames:
         names = super().weight_names()

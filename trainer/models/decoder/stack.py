@@ -14,6 +14,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from trainer.core import trees
@@ -74,12 +75,16 @@ class DecoderStack(nn.Module):
         remat: As in `Decoder`.
         unroll: As in `Decoder`.
         attention: As in `Decoder`.
+        offload: As in `Decoder`.
+        stretch: As in `Decoder`.
     """
 
     architecture: Architecture
     remat: bool | None = None
     unroll: int = 1
     attention: str | None = None
+    offload: bool | None = None
+    stretch: int | None = None
 
     def setup(self) -> None:
         """Creates the table of token vectors."""
@@ -148,7 +153,7 @@ class DecoderStack(nn.Module):
             weights, shards = {"": weights}, {"": shards}
         loop = _LayerLoop(
             self.architecture,
-            self.remat,
+            costs.Wishes(remat=self.remat, offload=self.offload, stretch=self.stretch),
             self.unroll,
             self.attention,
             shards,
@@ -244,7 +249,7 @@ class _LayerLoop:
     """Runs all layers on one device's tokens."""
 
     architecture: Architecture
-    remat: bool | None
+    wishes: costs.Wishes
     unroll: int
     attention: str | None
     shards: Mapping[str, Tree]
@@ -272,8 +277,9 @@ class _LayerLoop:
         weights = jax.tree.map(Shards.own, self.shards, spread_weights)
         weights = with_masks_of_device(weights, (*self.row_axes, *self.sequence_axes))
 
-        kept = costs.kept(architecture, self.remat, places.size, x.dtype, batch["positions"].shape[1])
-        policy = jax.checkpoint_policies.save_only_these_names(*kept)
+        savings = costs.Savings(kept=())  # Sampling has no backward pass.
+        if not self.cached:
+            savings = costs.savings(architecture, self.wishes, places.size, x.dtype, batch["positions"].shape[1])
         unroll = min(self.unroll, architecture.depth)
         # A loop prevents CSE by itself, so the barrier is needed only if some layers may lie outside one.
         prevent_cse = not _has_one_kind(architecture) or 2 * unroll > architecture.depth > 1
@@ -286,12 +292,13 @@ class _LayerLoop:
                 own_inputs = layer_inputs[np.array(architecture.layer_numbers[kind])]
                 unsplit = Shards.of(PartitionSpec(), layer_inputs.ndim, ())
             learned[kind] = _Learned(weights[kind], own_inputs)
-            layer = Layer(arch, attention_kernel(arch, self.attention, x.dtype), self.sequence_axes, parent=None)
+            kernel = attention_kernel(arch, self.attention, x.dtype)
+            layer = Layer(arch, kernel, self.sequence_axes, savings.stretch, parent=None)
             step = functools.partial(self._step, kind, layer, weights[kind])
             mask, offsets = masks[arch.two_way_images], own.get("rotary_offsets")
             view_numbers, views[kind] = _views(arch, layer.kernel, mask, lengths, offsets, self.most_open)
             kinds[kind] = LayerKind(
-                layer=jax.checkpoint(step, policy=policy, prevent_cse=prevent_cse),
+                layer=jax.checkpoint(step, policy=savings.policy, prevent_cse=prevent_cse),
                 shards=_Learned._make((self.shards[kind], unsplit)),
                 per_layer=_Numbers._make((np.arange(arch.depth, dtype=np.int32), view_numbers)),
             )
@@ -327,7 +334,8 @@ class _LayerLoop:
                 cached = self.cached[kind].of_layer(numbers.layer)
 
         layer = layer.bind({"params": weights}, mutable="intermediates")
-        hidden, output = layer(carry.hidden, view, cached, learned.layer_input, carry.reused.get(source))
+        hidden = checkpoint_name(carry.hidden, costs.INPUT)
+        hidden, output = layer(hidden, view, cached, learned.layer_input, carry.reused.get(source))
 
         reused = carry.reused
         if kind in reused:

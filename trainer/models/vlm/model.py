@@ -17,7 +17,7 @@ from trainer.models.decoder.cache import Caches, precision_of
 from trainer.models.decoder.families import placeholder_ids
 from trainer.models.decoder.model import DecoderBase, DecoderOutput, LanguageModel
 from trainer.models.decoder.reward import RewardModel
-from trainer.models.decoder.stack import DecoderStack, StackOutput
+from trainer.models.decoder.stack import StackOutput
 from trainer.models.layers.basic import Embed, ShardingRule, linear_rules
 from trainer.models.layers.weights import with_masks_of_device, with_other_masks
 from trainer.models.vlm.families import VISION_FAMILIES, VisionFamily
@@ -48,7 +48,7 @@ class DecoderWithImages(DecoderBase, kw_only=True):
         family = self._vision_family
         self.vision_model = family.encoder(self.config.vision_config, self.remat, self.attention)
         self.connector = family.connector(self.config)
-        self.text_model = DecoderStack(self.architecture, self.remat, self.unroll, self.attention)
+        self.text_model = self._stack()
 
     def encode_images(self, batch: TokenBatch, dtype: DTypeLike) -> jax.Array:
         """Returns the encoder's output `[R, T, features]` for the batch's `pixels`, computed in `dtype`."""
