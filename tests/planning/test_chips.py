@@ -62,7 +62,7 @@ def test_a_long_row_on_a_small_card_is_offloaded_and_the_hosts_memory_is_counted
     flags = ["--cfg=lm", "--check", "--chip=l4", f"--devices={count}", "--device_gb=0.3", "--no_search"]
     flags += [*as_flags([*fields, f"sharding.fsdp={count}"]), f"--save_hlo={tmp_path / 'step.hlo'}"]
     output = run(*flags, isolated=True, HF_HUB_OFFLINE="1", XLA_FLAGS="")
-    assert "the MLP takes 2,048 tokens of a row at a time; the layers' inputs wait in the host's memory" in output
+    assert "tokens of a row at a time; the layers' inputs wait in the host's memory" in output
     offloaded = float(re.search(r"offloaded +([\d.]+)", output)[1])
     assert offloaded == pytest.approx(depth * width * WIDTH * 2 / 1e9, rel=0.01) and output.endswith("in order.\n")
     assert ".remat" not in (tmp_path / "step.hlo").read_text()

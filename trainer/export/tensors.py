@@ -106,7 +106,13 @@ def device_bytes(shapes: Weights, names: WeightNames) -> int:
         base = shapes[path].base
         return math.prod(base.shape[names.stacked_axes(path) :]) * base.dtype.itemsize
 
-    largest = max(shapes, key=tensor_bytes)
+    def is_copied(path: str) -> bool:
+        index = (0,) * names.stacked_axes(path)
+        return not all(layerwise.is_whole(leaf, index) for leaf in jax.tree.leaves(shapes[path]))
+
+    largest = max(filter(is_copied, shapes), key=tensor_bytes, default=None)
+    if largest is None:
+        return 0
     index = (0,) * names.stacked_axes(largest)
     total = 0
     for leaf in jax.tree.leaves(shapes[largest]):

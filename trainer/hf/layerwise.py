@@ -65,7 +65,14 @@ def _sharding_of(like: Shaped) -> Sharding | None:
 
 def gather(leaf: jax.Array | np.ndarray, index: Index) -> jax.Array | np.ndarray:
     """Returns the tensor at `index`, whole on every device. Every process must call this."""
-    return gatherer(leaf.sharding)(leaf, index) if isinstance(leaf, jax.Array) else leaf[index]
+    if not isinstance(leaf, jax.Array):
+        return leaf[index]
+    return leaf if is_whole(leaf, index) else gatherer(leaf.sharding)(leaf, index)
+
+
+def is_whole(leaf: Shaped, index: Index) -> bool:
+    """Whether every device already holds that tensor as an array of its own, so that it needs no copy."""
+    return not index and leaf.sharding.is_fully_replicated
 
 
 # The index is an argument of these programs, so each is compiled once for all layers.

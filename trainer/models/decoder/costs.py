@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.kernels.plain_attention import ATTENDED
+from trainer.models.layers.vocabulary import chunk_for
 from trainer.system import devices, placement
 from trainer.tokens.batch import TokenBatch
 from trainer.tokens.scores import IGNORE_INDEX
@@ -93,17 +94,21 @@ def savings(architecture: Architecture, wishes: Wishes, tokens: int, dtype: DTyp
     target, itemsize = devices.current(), jnp.dtype(dtype).itemsize
     spare = placement.current().spare_bytes if target.has_own_memory else None
 
-    def fits(stretch: int | None) -> bool:
-        return spare is None or _least_bytes(architecture, tokens, row_width, itemsize, stretch) <= spare
+    def fits(offloads: bool, stretch: int) -> bool:
+        return spare is None or _least_bytes(architecture, tokens, row_width, itemsize, offloads, stretch) <= spare
 
-    stretch = wishes.stretch or (None if fits(None) else target.row_tokens)
-    if stretch is not None and stretch >= min(tokens, row_width):
-        stretch = None
-    offloads = not fits(stretch) if wishes.offload is None else wishes.offload
+    # The longest stretch that fits, first with the layers' inputs on the device. A short one reads the weights oftener.
+    stretches = [wishes.stretch] if wishes.stretch else [row_width, target.row_tokens, target.row_tokens // 4]
+    offloadings = [False, True] if wishes.offload is None else [wishes.offload]
+    choices = [(offloads, stretch) for offloads in offloadings for stretch in stretches]
+    offloads, stretch = next((choice for choice in choices if fits(*choice)), choices[-1])
     names = kept(architecture, wishes.remat, tokens, dtype, row_width)
-    if stretch is not None:  # A stretch's products are gone when the next one begins.
-        names = tuple(name for name in names if name not in (DOWN, UP, GATE))
-    return Savings(kept=names, offloads=offloads, stretch=stretch)
+    if stretch >= min(tokens, row_width):
+        return Savings(kept=names, offloads=offloads)
+    # A stretch's products are gone when the next one begins.
+    return Savings(
+        kept=tuple(name for name in names if name not in (DOWN, UP, GATE)), offloads=offloads, stretch=stretch
+    )
 
 
 def kept(
@@ -128,7 +133,7 @@ def kept(
 def describe(architecture: Architecture, chosen: Savings) -> list[str]:
     choices = [_describe_kept(architecture, chosen.kept)]
     if chosen.stretch:
-        choices.append(f"the MLP takes {chosen.stretch:,} tokens of a row at a time")
+        choices.append(f"the MLP takes up to {chosen.stretch:,} tokens of a row at a time")
     if chosen.offloads:
         choices.append("the layers' inputs wait in the host's memory")
     return choices
@@ -200,16 +205,16 @@ def _room(arch: Architecture, tokens: int, row_width: int, itemsize: int) -> flo
     return min(limit, target.most_kept_bytes, spare)
 
 
-def _least_bytes(arch: Architecture, tokens: int, row_width: int, itemsize: int, stretch: int | None) -> float:
+def _least_bytes(arch: Architecture, tokens: int, row_width: int, itemsize: int, offloads: bool, stretch: int) -> float:
     """Returns the peak of a pass that keeps only the layers' inputs. Unlike `_room`, it aims to be close, not safe."""
     target, kinds = devices.current(), arch.by_kind().values()
-    in_mlp = tokens if stretch is None else min(tokens, stretch * math.ceil(tokens / row_width))
-    inputs = tokens * sum(kind.depth * _input_width(kind) for kind in kinds)
+    in_mlp = min(tokens, stretch * math.ceil(tokens / row_width))
+    inputs = 0 if offloads else tokens * sum(kind.depth * _input_width(kind) for kind in kinds)
     # One layer's values and their gradients.
     attention = max(2 * tokens * (kind.projected_width + kind.mixed_width + 2 * kind.width) for kind in kinds)
     mlp = max(2 * in_mlp * (kind.mlp_matrices - 1) * kind.active_mlp_width for kind in kinds)
     layer = (attention + mlp + max(map(_layer_weights, kinds))) * itemsize
-    scoring = arch.vocab_size * target.score_chunk * 8 + 3 * tokens * arch.width * itemsize
+    scoring = arch.vocab_size * chunk_for(arch.vocab_size) * 8 + 3 * tokens * arch.width * itemsize
     if not placement.current().is_mostly_frozen:
         scoring += arch.vocab_size * arch.width * 4
     return inputs * itemsize + max(layer, scoring) + target.mask_bytes * tokens * row_width * len(set(arch.windows))

@@ -111,7 +111,7 @@ class Layer(nn.Module):
             number, stretch = numbered
             return half.apply({"params": wide}, stretch)
 
-        stretches = in_blocks(x, size)
+        stretches = in_blocks(x, math.ceil(x.shape[1] / math.ceil(x.shape[1] / size)))  # Equal ones need no padding.
         results = jax.lax.map(of_stretch, (jnp.arange(len(stretches)), stretches))
         return jax.tree.map(lambda y: y.swapaxes(0, 1).reshape(len(x), -1, y.shape[-1])[:, : x.shape[1]], results)
 

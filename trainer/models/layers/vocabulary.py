@@ -100,6 +100,13 @@ _look_up.defvjp(_look_up_forward, _look_up_backward)
 # Scoring labels.
 
 
+def chunk_for(vocab_size: int) -> int:
+    """How many positions to score at once. Each chunk reads the whole table, so it shrinks only if memory is short."""
+    target, spare = devices.current(), placement.current().spare_bytes
+    is_short = target.has_own_memory and spare is not None and 8 * vocab_size * target.score_chunk > spare / 2
+    return target.score_chunk // 4 if is_short else target.score_chunk
+
+
 def project(hidden: jax.Array, table: jax.Array, cap: jax.Array | float | None = None) -> jax.Array:
     """Computes float32 logits [..., V] from hidden states [..., D] and a table [V, D], under an optional soft cap."""
     logits = times_transposed(hidden.reshape(-1, hidden.shape[-1]), table, jnp.float32)
@@ -178,7 +185,7 @@ def score_labels(
     sources = jnp.broadcast_to(jnp.arange(width) - lookback, labels.shape).clip(0)
     places = jnp.broadcast_to(jnp.arange(width), labels.shape)
     run = with_table(
-        functools.partial(_score_stretch, wanted, chunk_size or devices.current().score_chunk),
+        functools.partial(_score_stretch, wanted, chunk_size or chunk_for(len(table))),
         table.astype(hidden.dtype),
         (specs.by_token, specs.by_token, specs.by_token, specs.by_row, specs.by_row),
         specs.terms,
@@ -388,7 +395,7 @@ def _compare_stretch(
     # At the index `count`, which is past the end, zeros are read and what is written is dropped.
     sources = jnp.where((sources >= 0) & (sources < width), sources + width * jnp.arange(rows)[:, None], count)
     needed = jnp.zeros(count, bool).at[sources].set(True, mode="drop")
-    size = min(count, devices.current().score_chunk)
+    size = min(count, chunk_for(len(other_table)))
     chunks = jnp.flatnonzero(needed, size=count + -count % size, fill_value=count).reshape(-1, size)
     hidden = hidden.reshape(count, -1)
     other = _Other(other_hidden.reshape(count, -1), other_table, chunks, (needed.sum() + size - 1) // size)
