@@ -108,7 +108,7 @@ class Layer(nn.Module):
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def of_stretch(numbered: tuple[jax.Array, Hidden]) -> Tree:
-            number, stretch = numbered
+            _, stretch = numbered
             return half.apply({"params": wide}, stretch)
 
         stretches = in_blocks(x, math.ceil(x.shape[1] / math.ceil(x.shape[1] / size)))  # Equal ones need no padding.
