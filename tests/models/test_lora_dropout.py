@@ -64,6 +64,14 @@ def test_each_projection_layer_microbatch_and_device_has_one_mask(layout, masks,
     assert on_devices(4, count_keys, tiny_model, layout) == SEVEN_PROJECTIONS_IN_TWO_LAYERS * masks
 
 
+def test_each_stretch_of_a_row_has_its_own_masks(tiny_model):
+    def count(stretch):
+        model = Decoder(pretrained=tiny_model, lora_rank=2, lora_dropout=0.5, lora_targets=["up_proj"], stretch=stretch)
+        return len(keys_drawn(lambda: gradients(model, {}, "float32", update(rows=1))))
+
+    assert count(stretch=8) >= 2 * count(stretch=None) > 0
+
+
 def gradient_norms(source, layout):
     models = (Decoder(pretrained=source, lora_rank=2, lora_dropout=rate) for rate in (0, 1e-9, 0.5))
     return [float(optax.tree.norm(gradients(model, layout, "float32", update(rows=4))[0])) for model in models]

@@ -1,6 +1,7 @@
 """What a decoder costs: the FLOPs of a microbatch, and what its layers keep for the backward pass or compute again."""
 
 import dataclasses
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -97,10 +98,10 @@ def savings(architecture: Architecture, wishes: Wishes, tokens: int, dtype: DTyp
     def fits(offloads: bool, stretch: int) -> bool:
         return spare is None or _least_bytes(architecture, tokens, row_width, itemsize, offloads, stretch) <= spare
 
-    # The longest stretch that fits, first with the layers' inputs on the device. A short one reads the weights oftener.
-    stretches = [wishes.stretch] if wishes.stretch else [row_width, target.row_tokens, target.row_tokens // 4]
+    # A short stretch reads the weights more often, so it comes after a long one.
+    stretches = [wishes.stretch] if wishes.stretch else [target.row_tokens, target.row_tokens // 4]
     offloadings = [False, True] if wishes.offload is None else [wishes.offload]
-    choices = [(offloads, stretch) for offloads in offloadings for stretch in stretches]
+    choices = [(offloadings[0], wishes.stretch or row_width), *itertools.product(offloadings, stretches)]
     offloads, stretch = next((choice for choice in choices if fits(*choice)), choices[-1])
     names = kept(architecture, wishes.remat, tokens, dtype, row_width)
     if stretch >= min(tokens, row_width):

@@ -27,6 +27,7 @@ from trainer.models.decoder.recurrent import Lineage, mixer
 from trainer.models.kernels import Heads, PreparedMask, Sinks, choice
 from trainer.models.layers.basic import Hidden, Linear, RMSNorm, activation, parameter
 from trainer.models.layers.rope import rotate
+from trainer.models.layers.weights import with_other_masks
 from trainer.system import devices, placement
 from trainer.system.placement import Axes
 from trainer.tokens.mask import in_blocks
@@ -108,8 +109,8 @@ class Layer(nn.Module):
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def of_stretch(numbered: tuple[jax.Array, Hidden]) -> Tree:
-            _, stretch = numbered
-            return half.apply({"params": wide}, stretch)
+            number, stretch = numbered
+            return half.apply({"params": with_other_masks(wide, number)}, stretch)
 
         stretches = in_blocks(x, math.ceil(x.shape[1] / math.ceil(x.shape[1] / size)))  # Equal ones need no padding.
         results = jax.lax.map(of_stretch, (jnp.arange(len(stretches)), stretches))
