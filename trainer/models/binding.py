@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from trainer.core import trees
 from trainer.core.context import FROZEN, Context
@@ -18,7 +17,7 @@ from trainer.errors import ConfigError
 from trainer.losses.base import Loss
 from trainer.models.hooks import CostHooks, ExportHooks, ModelHooks, WeightHooks
 from trainer.models.linen import Linen
-from trainer.models.nnx import Nnx
+from trainer.models.nnx import Nnx, is_nnx_class
 from trainer.models.parts import (
     ExportOfParts,
     Part,
@@ -150,7 +149,7 @@ def as_model(model: AnyModel) -> Model:
     if isinstance(model, nn.Module):
         return Linen(model)
     cls = model if isinstance(model, type) else type(model)
-    if issubclass(cls, nnx.Module):
+    if is_nnx_class(cls):
         raise ConfigError(
             f"model: {cls.__name__} is an NNX module, which the trainer has to build itself. "
             f"Write trainer.models.Nnx({cls.__name__}, ...) with its arguments by name, and without rngs."

@@ -7,12 +7,11 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import flax.linen as nn
-from flax import nnx
 
 from trainer.core import trees
 from trainer.core.keys import keys_of
 from trainer.core.trees import Tree
-from trainer.models.nnx import call_in_mode
+from trainer.models.nnx import call_in_mode, is_bridge
 from trainer.models.protocol import Inputs, Rngs, Variables, mode_arguments, wants_outputs
 
 
@@ -54,7 +53,7 @@ def _tell_bridge(
     train: bool, method: Callable[..., Any], args: Any, kwargs: Any, call: nn.module.InterceptorContext
 ) -> Any:
     """Sets the mode of the NNX module inside any `nnx.bridge.ToLinen`, which builds it anew for each call."""
-    if isinstance(call.module, nnx.bridge.ToLinen) and call.method_name == "__call__":
+    if is_bridge(call.module) and call.method_name == "__call__":
         inner = kwargs.get("nnx_method") or "__call__"
         function = getattr(call.module.nnx_class, inner) if isinstance(inner, str) else inner
         kwargs = {**kwargs, "nnx_method": functools.partial(call_in_mode, function, train)}

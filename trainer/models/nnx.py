@@ -1,15 +1,22 @@
-"""An NNX module behind the `Model` protocol."""
+"""An NNX module behind the `Model` protocol.
+
+NNX uses private parts of JAX, so a new JAX can break it before Flax follows. It is imported only once it is used.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import inspect
+import sys
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx, traverse_util
+from etils import epy
+from flax import traverse_util
 
 from trainer.core.keys import annotated_keys
 from trainer.core.trees import Tree
@@ -17,10 +24,12 @@ from trainer.errors import ConfigError, suggest
 from trainer.models.parts import refusing_pretrained
 from trainer.models.protocol import Inputs, Rngs, Variables, mode_arguments, wants_outputs
 
+with epy.lazy_imports():
+    from flax import nnx
+
 __all__ = ["Nnx"]
 
 _SOWN = "intermediates"
-_COLLECTIONS = ((nnx.Param, "params"), (nnx.BatchStat, "batch_stats"), (nnx.Intermediate, _SOWN))
 
 
 @dataclasses.dataclass(init=False, eq=False)
@@ -51,7 +60,7 @@ class Nnx:
     args: Mapping[str, Any]
 
     def __init__(self, nnx_class: type[nnx.Module], **args: Any) -> None:
-        if not (isinstance(nnx_class, type) and issubclass(nnx_class, nnx.Module)):
+        if not (isinstance(nnx_class, type) and is_nnx_class(nnx_class)):
             given = nnx_class.__name__ if isinstance(nnx_class, type) else f"a {type(nnx_class).__name__} object"
             raise ConfigError(f"Nnx needs a subclass of nnx.Module, as in Nnx(Net, width=8), and got {given}.")
         self.nnx_class, self.args = nnx_class, args
@@ -202,6 +211,16 @@ class Nnx:
                 raise ConfigError(f"{owner} needs the argument {name!r}, as in Nnx({owner}, {name}=...).")
 
 
+def is_nnx_class(cls: type) -> bool:
+    """Whether it is a subclass of `nnx.Module`. There is none until something else has imported NNX."""
+    return "flax.nnx" in sys.modules and issubclass(cls, nnx.Module)
+
+
+def is_bridge(module: object) -> bool:
+    """Whether it is a linen module that holds an NNX module."""
+    return "flax.nnx" in sys.modules and isinstance(module, nnx.bridge.ToLinen)
+
+
 def call_in_mode(function: Callable[..., Any], train: bool, module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a method of an NNX module in training or evaluation mode. A mode argument that is already given stays."""
     if train:
@@ -223,7 +242,8 @@ def _arrays_of(state: nnx.State[Any, Any]) -> dict[tuple[str, ...], Tree]:
 
 
 def _collection_of(leaf: object) -> str:
-    return next((name for kind, name in _COLLECTIONS if isinstance(leaf, kind)), "state")
+    collections = ((nnx.Param, "params"), (nnx.BatchStat, "batch_stats"), (nnx.Intermediate, _SOWN))
+    return next((name for kind, name in collections if isinstance(leaf, kind)), "state")
 
 
 def _random_state(variable: nnx.RngState, path: tuple[Any, ...], rngs: Rngs) -> jax.Array:
