@@ -7,7 +7,8 @@ SETUP := pyproject.toml $(wildcard requirements/*.txt)
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 QUICK := -m "not slow and not integration and not end_to_end" --ignore=tests/parity
 OLDEST := checkpoints config core data/readers data/streams models/kernels models/test_nnx.py system/test_runtime.py \
-	test_optim.py train/test_accumulate.py train/test_loop.py train/test_step.py writers
+	test_optim.py train/test_accumulate.py train/test_loop.py train/test_step.py writers \
+	data/chat/test_tokenizer.py data/chat/test_tool_calls.py export/test_pushing.py hf/test_hub.py models/test_families.py
 
 # With tiny models most of the time is compilation, and these halve it.
 FAST_COMPILE := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1
@@ -43,10 +44,24 @@ install: .venv/installed
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
 	touch $@
 
-# Exports must load in the previous transformers too. It lies beside the environment's own and shares its torch.
-.venv-parity/transformers-4/installed: .venv-parity/installed
-	$(PARITY)/python -m pip install --quiet --disable-pip-version-check --upgrade --no-deps --target $(@D) -r requirements/transformers4.txt
+# Other versions of a few packages, in a folder of an environment. On PYTHONPATH they hide the environment's own.
+define overlay
+	rm -rf $(@D) && mkdir $(@D)
+	$(<D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(@D) -r requirements/$(1).txt
 	touch $@
+endef
+
+# Exports must load in the previous transformers too.
+.venv-parity/transformers-4/installed: .venv-parity/installed
+	$(call overlay,transformers4)
+
+# The parity tests need a recent transformers to compare with, but training does not.
+.venv-parity/oldest-hub/installed: .venv-parity/installed
+	$(call overlay,oldest_hub)
+
+# Linen models must train on the newest JAX, even while NNX and our GPU kernels can't.
+.venv/newest-jax/installed: .venv/installed
+	$(call overlay,newest_jax)
 
 run: .venv/bare
 	$(BIN)/python -m trainer.main --cfg=configs/first_run.py $(ARGS)
@@ -54,7 +69,7 @@ run: .venv/bare
 test: install
 	$(BIN)/python $(PYTEST) -m "not slow and not integration" --ignore=tests/parity $(ARGS)
 
-integration: install $(if $(filter Linux,$(shell uname)),.venv/plan-gpu)
+integration: install .venv/newest-jax/installed $(if $(filter Linux,$(shell uname)),.venv/plan-gpu)
 	$(BIN)/python $(PYTEST) -m "integration and not slow" --ignore=tests/parity $(ARGS)
 
 quick: install
@@ -76,8 +91,9 @@ parity-quick: .venv-parity/installed
 	$(PARITY)/python $(PYTEST) $(QUICK) $(ARGS)
 
 # The quick tests that depend most on the libraries' versions. The parity tests cover the models on those versions.
-oldest: .venv-parity/installed
-	$(PARITY)/python $(PYTEST) $(QUICK) $(addprefix tests/,$(OLDEST))
+# The newer huggingface-hub has a plugin for pytest, which would be looked for in the older one.
+oldest: .venv-parity/oldest-hub/installed
+	PYTHONPATH=$(abspath $(<D)) $(PARITY)/python $(PYTEST) -p no:huggingface_hub $(QUICK) $(addprefix tests/,$(OLDEST))
 
 slow: .venv-parity/installed
 	$(PARITY)/python -m pytest -m slow $(ARGS)

@@ -22,15 +22,35 @@ POSIX_NAMES = {
 
 def versions(requirements):
     return {
-        canonicalize_name(each.name): {Version(part.version) for part in each.specifier if part.operator != "<"}
+        canonicalize_name(each.name): {
+            Version(part.version) for part in each.specifier if part.operator in (">=", "==")
+        }
         for each in map(Requirement, requirements)
     }
 
 
-def test_python_3_11_is_pinned_to_the_lower_bounds():
+def test_the_oldest_environment_is_pinned_to_the_lower_bounds():
     bounds = versions(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     pins = versions((ROOT / "requirements/py311.txt").read_text().split())
+    pins |= versions((ROOT / "requirements/oldest_hub.txt").read_text().split())
     assert {name: pins.get(name) for name in bounds} == bounds
+
+
+def imported_by(file):
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("module", "importers"),
+    [("jax.experimental.pallas.triton", {"triton_attention.py", "triton_products.py"}), ("flax.nnx", {"nnx.py"})],
+)
+def test_what_a_new_jax_may_break_is_imported_only_by_the_files_that_wrap_it(module, importers):
+    files = ROOT.glob("trainer/**/*.py")
+    assert {file.name for file in files if any(name.startswith(module) for name in imported_by(file))} == importers
 
 
 def is_unportable(node):

@@ -149,7 +149,8 @@ def test_a_cached_model_that_the_hub_refuses_is_used_as_it_is_and_says_so(tmp_pa
         said, small, whole = report([f"org/private@{FIRST}", f"org/private@{FIRST}+weights"], **environment)
     assert said.endswith("is used as it is cached, without chat_template.jinja.")
     assert small.startswith(f"{FIRST} config.json")
-    assert "can't be fetched: the hub can't be asked for its weights" in whole
+    # huggingface-hub 1 passes the refusal on, and 2 falls back to its cache.
+    assert "run `hf auth login`" in whole or "can't be fetched: the hub can't be asked for its weights" in whole
 
 
 @pytest.mark.integration

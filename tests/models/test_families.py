@@ -104,6 +104,13 @@ def test_a_value_that_we_dont_implement_is_refused(case, changes, message):
         architecture_of(config)
 
 
+def test_a_family_that_the_installed_transformers_lacks_is_refused_with_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "next_year", FAMILIES["llama"])
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "next_year"}))
+    with pytest.raises(ModelError, match=r"doesn't know models of type 'next_year'.*--upgrade transformers"):
+        _ = Decoder(pretrained=str(tmp_path)).architecture
+
+
 def test_sampling_across_the_length_at_which_longrope_switches_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CASES["phi3"].config))
     sampler = Decoder(pretrained=str(tmp_path)).sampler(max_new_tokens=5)

@@ -62,8 +62,8 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             the chat template's tokens that a base model was never trained on.
         lora_dropout: The share of each adapter's inputs that is dropped in training. The default is 0. An adapter in
             `pretrained` keeps its own rate, unless it is trained on preferences or rewards.
-        frozen_dtype: The dtype in which the weights that LoRA freezes are held. The default is the dtype of the
-            computation if the checkpoint has that dtype too, and otherwise float32.
+        frozen_dtype: The dtype in which the weights that LoRA freezes are held. On an accelerator the default is
+            the checkpoint's. On a CPU it is float32, unless the computation has the checkpoint's dtype.
         quantize: `"nf4"` or `"int8"` holds the matrices of linear layers and of experts in 4 or 8 bits. They can't be
             trained then, so a model that is trained needs LoRA.
     """
@@ -455,4 +455,10 @@ def _parse_config(text: str) -> HfConfig:
         """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
         return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
-    return transformers.AutoConfig.for_model(**json.loads(text, object_hook=decoded))
+    settings = json.loads(text, object_hook=decoded)
+    if (kind := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+        raise ModelError(
+            f"transformers {transformers.__version__} doesn't know models of type {kind!r}, and their configs are read "
+            "with it. Install a newer one: pip install --upgrade transformers"
+        )
+    return transformers.AutoConfig.for_model(**settings)

@@ -33,6 +33,8 @@ class Family:
     """The settings that `read` takes from `per_layer_config`."""
     turns_experts: bool = False
     """Whether a checkpoint may hold its fused experts transposed, as the published ones do."""
+    overflows_float16: bool = False
+    """Whether its published models are reported to give NaNs in float16, so that it must not be advised."""
 
     def architecture(self, config: HfConfig) -> Architecture:
         """Reads a config, and refuses by its name any setting that changes the arithmetic and isn't implemented."""

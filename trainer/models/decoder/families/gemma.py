@@ -112,14 +112,28 @@ def _kind(config: HfConfig, number: int) -> Kind:
 
 FAMILIES = {
     "gemma2": Family(
-        "Gemma2ForCausalLM", "Gemma2ForSequenceClassification", _gemma2, unimplemented=("use_bidirectional_attention",)
+        "Gemma2ForCausalLM",
+        "Gemma2ForSequenceClassification",
+        _gemma2,
+        unimplemented=("use_bidirectional_attention",),
+        overflows_float16=True,
     ),
     "gemma3_text": Family(
         "Gemma3ForCausalLM",
         "Gemma3TextForSequenceClassification",
         _gemma3,
         unimplemented=("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
+        overflows_float16=True,
     ),
-    "gemma4_text": Family("Gemma4ForCausalLM", None, _gemma4, names=with_experts(_GEMMA4_NAMES), may_vary=_MAY_VARY),
-    "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", None, _unified, may_vary=_MAY_VARY),
+    "gemma4_text": Family(
+        "Gemma4ForCausalLM",
+        None,
+        _gemma4,
+        names=with_experts(_GEMMA4_NAMES),
+        may_vary=_MAY_VARY,
+        overflows_float16=True,
+    ),
+    "gemma4_unified_text": Family(
+        "Gemma4UnifiedForCausalLM", None, _unified, may_vary=_MAY_VARY, overflows_float16=True
+    ),
 }

@@ -74,7 +74,8 @@ def _gpt_oss(config: HfConfig) -> Architecture:
         width=config.intermediate_size,
         balancing=config.router_aux_loss_coef,
         biased=True,
-        clamped_swiglu=(config.swiglu_alpha, config.swiglu_limit),
+        # Older versions of transformers have these defaults in the model's code, and not in its config.
+        clamped_swiglu=(getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)),
     )
     return llama_like(config, windowed=True, experts=experts, mlp_width=0, attention_sinks=True, **biases(config))
 
@@ -87,5 +88,7 @@ FAMILIES = {
         names=_GPT2_NAMES,
         unimplemented=("add_cross_attention", "scale_attn_by_inverse_layer_idx"),
     ),
-    "gpt_oss": Family("GptOssForCausalLM", "GptOssForSequenceClassification", _gpt_oss, names=_GPT_OSS_NAMES),
+    "gpt_oss": Family(
+        "GptOssForCausalLM", "GptOssForSequenceClassification", _gpt_oss, names=_GPT_OSS_NAMES, overflows_float16=True
+    ),
 }

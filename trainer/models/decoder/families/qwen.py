@@ -128,15 +128,25 @@ FAMILIES = {
         _qwen3_moe,
         names=with_experts(LLAMA_NAMES),
         unimplemented=("layer_types",),
+        overflows_float16=True,
     ),
-    "qwen3_5_text": Family("Qwen3_5ForCausalLM", "Qwen3_5TextForSequenceClassification", _hybrid, names=_HYBRID_NAMES),
-    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", None, _with_experts, names=with_experts(_HYBRID_NAMES)),
+    "qwen3_5_text": Family(
+        "Qwen3_5ForCausalLM",
+        "Qwen3_5TextForSequenceClassification",
+        _hybrid,
+        names=_HYBRID_NAMES,
+        overflows_float16=True,
+    ),
+    "qwen3_5_moe_text": Family(
+        "Qwen3_5MoeForCausalLM", None, _with_experts, names=with_experts(_HYBRID_NAMES), overflows_float16=True
+    ),
     "qwen3_next": Family(
         "Qwen3NextForCausalLM",
         "Qwen3NextForSequenceClassification",
         _qwen3_next,
         names=with_experts(_HYBRID_NAMES),
         unimplemented=("mlp_only_layers",),
+        overflows_float16=True,
     ),
 }
 
@@ -144,5 +154,7 @@ FAMILIES = {
 TEXT_OF_MULTIMODAL = {
     "qwen2_5_vl_text": Family("", None, _qwen2_5_vl),
     "qwen3_vl_text": Family("", None, _qwen3_vl),
-    "qwen3_vl_moe_text": Family("", None, _qwen3_vl_moe, names=with_experts(LLAMA_NAMES), turns_experts=True),
+    "qwen3_vl_moe_text": Family(
+        "", None, _qwen3_vl_moe, names=with_experts(LLAMA_NAMES), turns_experts=True, overflows_float16=True
+    ),
 }
