@@ -3,10 +3,11 @@
 from etils import epy
 
 from trainer import errors
-from trainer.system.runtime import avoid_cpu_miscompilation, leave_compilers_unloaded
+from trainer.system.runtime import avoid_cpu_miscompilation, leave_compilers_unloaded, read_buckets_without_tensorflow
 
 avoid_cpu_miscompilation()
 leave_compilers_unloaded()
+read_buckets_without_tensorflow()
 
 # Names are imported on first use, so that `import trainer` does not wait for JAX.
 with epy.lazy_api_imports(globals()):

@@ -62,6 +62,22 @@ def test_importing_trainer_loads_no_heavy_library():
     assert python("import sys, trainer; print({'jax', 'numpy', 'transformers'} & set(sys.modules))") == "set()\n"
 
 
+def test_buckets_are_read_through_fsspec_even_where_tensorflow_is_installed(tmp_path, monkeypatch):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
+    monkeypatch.delenv("EPATH_USE_TF")
+    code = f"""
+import sys
+sys.path.append({str(tmp_path)!r})
+import fsspec, trainer
+from etils import epath
+from fsspec.implementations.memory import MemoryFileSystem
+fsspec.register_implementation("s3", MemoryFileSystem, clobber=True)
+epath.Path("s3://bucket/file").write_text("stored")
+print(epath.Path("s3://bucket/file").read_text())
+"""
+    assert python(code) == "stored\n"
+
+
 def test_users_text_stays_text_in_the_terminal(capsys):
     console.say("[red]x[/red] :smile: \x1b[2J")
     assert capsys.readouterr().out == "[red]x[/red] :smile: \\x1b[2J\n"

@@ -92,6 +92,11 @@ def _gpus_are_idle() -> bool:
         return False
 
 
+def read_buckets_without_tensorflow() -> None:
+    """Where TensorFlow is installed, as on Colab, epath would load it for `gs://` and use it in place of fsspec."""
+    os.environ.setdefault("EPATH_USE_TF", "0")
+
+
 def _jax_has_started() -> bool:
     import jax
 
