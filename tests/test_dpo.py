@@ -1,5 +1,6 @@
 """configs/dpo.py from end to end, on a tiny model."""
 
+import dataclasses
 import json
 import math
 import shutil
@@ -16,6 +17,7 @@ from tests.toy import ROOT, assert_close, assert_same, column, logged, tiny_dpo,
 from trainer import config
 from trainer.core import trees
 from trainer.errors import ConfigError
+from trainer.system import devices
 
 pytestmark = pytest.mark.end_to_end
 COMPARED = ("losses/total", "metrics/grad_norm", "metrics/logps/chosen")
@@ -167,6 +169,19 @@ def test_frozen_weights_are_held_in_the_compute_type_if_that_loses_nothing(sourc
     dtypes = {path: leaf.dtype.name for path, leaf in trees.flatten(state.all_params).items()}
     assert {dtype for path, dtype in dtypes.items() if "lora_" not in path} == {held}
     assert {dtype for path, dtype in dtypes.items() if "lora_" in path} == {"float32"}
+
+
+def test_in_float32_an_accelerator_holds_frozen_weights_narrow_with_the_same_results(fields, tmp_path):
+    write_models(tmp_path)
+    fields = [*fields, f"model.pretrained={tmp_path / 'llama-bfloat16'}", "model.lora_rank=2"]
+    _, wide = train_config("dpo", tmp_path / "wide", *fields)
+    with devices.planning_for(dataclasses.replace(devices.current(), widens_in_memory=False)):
+        _, narrow = train_config("dpo", tmp_path / "run", *fields, "stop_after_steps=2")
+    held = trees.flatten(narrow.all_params)
+    assert {leaf.dtype.name for path, leaf in held.items() if "lora_" not in path} == {"bfloat16"}
+    _, resumed = train_config("dpo", tmp_path / "run", *fields)  # On a CPU, which holds them in float32.
+    assert_close(resumed.params, wide.params)
+    assert_close(*(column(tmp_path / name, "losses/total") for name in ("run", "wide")))
 
 
 def test_sam_is_plain_dpo_at_radius_0_and_not_otherwise(fields, plain, tmp_path):

@@ -24,6 +24,7 @@ PLANS = {
     "h100": ("8b", "h100", 8, []),
     "lora": ("8b", "h100", 1, ["model.lora_rank=16"]),
     "qlora": ("8b", "l4", 1, QLORA),
+    "t4": ("3b", "t4", 1, ["model.lora_rank=16", "precision=None", "train_ds.microbatch_tokens=None"]),
     "mixtral": ("mixtral", "h100", 16, ["sharding.fsdp=16", "train_ds.batch_size=256"]),
     "gemma4": ("gemma4", "h100", 8, []),
     "gemma4-nf4": ("gemma4", "l4", 1, QLORA),
@@ -80,8 +81,9 @@ def compile_plan(name, data, folder):
 
 def forward_layer_bytes(operations):
     """The whole arrays that are gathered or summed in one trip of the first loop over layers."""
-    layers = (op for op, _ in program.walk(operations) if op.trips and any(each.is_kernel for each in op.body))
-    return sum(collective.whole_bytes for operation in next(layers).body for collective in operation.collectives)
+    loops = (op.body for op, _ in program.walk(operations) if op.trips)
+    layer = next((body for body in loops if any(each.is_kernel for each in body)), ())  # A T4 has no kernels.
+    return sum(collective.whole_bytes for operation in layer for collective in operation.collectives)
 
 
 def row(name, report, operations):

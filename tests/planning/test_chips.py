@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import re
+import types
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.conftest import unavailable
 from tests.toy import as_flags, run, write_pairs, write_rows
 from trainer import main
 from trainer.planning import chips, program
+from trainer.system.devices import Target
 
 WIDTH, INNER, VOCAB, TOKENS, DEPTH = 256, 768, 1280, 512, 3
 SIZES = {"hidden_size": WIDTH, "intermediate_size": INNER, "vocab_size": VOCAB, "num_hidden_layers": DEPTH}
@@ -100,7 +102,7 @@ def test_on_tpus_attention_is_splash(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chip", ["a100", "l4", "v5e", "v6e"])
+@pytest.mark.parametrize("chip", ["a100", "b200", "l4", "rtx4090", "rtx5090", "v5e", "v6e"])
 def test_every_chip_compiles_its_kernels_under_tp_and_sp(chip, tmp_path):
     output, _, operations = compiled_for(chip, tmp_path, EXPERTS, "sharding.tp=2", "sharding.sp=2")
     assert "failed" not in output
@@ -112,6 +114,22 @@ def test_every_chip_compiles_its_kernels_under_tp_and_sp(chip, tmp_path):
 def test_soft_caps_and_sinks_compile_into_the_gpu_s_kernel(family, tmp_path):
     output, _, _ = compiled_for("l4", tmp_path, family | {"head_dim": 64}, "sharding.tp=2", "sharding.fsdp=2")
     assert "triton attention" in output and "failed" not in output
+
+
+@pytest.mark.integration
+def test_a_t4_computes_in_float32_and_never_holds_all_frozen_weights_in_it(tmp_path):
+    fields = ["model.lora_rank=2", "precision=None", "train_ds.microbatch_tokens=None"]
+    output, text, _ = compiled_for("t4", tmp_path, {"dtype": "bfloat16"}, *fields)
+    assert "in float32 on 4 × Tesla T4" in output and "plain attention" in output
+    assert f"bf16[{DEPTH},{INNER},{WIDTH}]" in text and f"f32[{DEPTH},{INNER},{WIDTH}]" not in text
+
+
+@pytest.mark.parametrize("chip", [name for name, chip in chips.CHIPS.items() if isinstance(chip, chips.Gpu)])
+def test_every_card_has_a_peak_rate_which_its_namesake_in_a_laptop_lacks(chip):
+    def peak(kind):
+        return Target(devices=(types.SimpleNamespace(device_kind=kind),), memory_bytes=0).peak_flops("float16")
+
+    assert peak(chips.named(chip).name) > 1e13 and peak(f"{chips.named(chip).name} Laptop GPU") is None
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import random
 import re
 import shlex
@@ -9,6 +10,7 @@ import shlex
 import optax
 import pytest
 
+from tests.models.test_families import cases_of
 from tests.planning.test_chips import needs_compiler
 from tests.toy import ROOT, run, tiny_dpo
 from trainer import config
@@ -122,7 +124,14 @@ def test_a_decoder_has_every_rung_but_those_that_it_has_taken(tiny_model, tmp_pa
     assert list(found) == [*smaller, "full rematerialization", "float16", "8-bit Adam", "LoRA", *rounded, *shorter]
     assert all(found[name].needs == (found["LoRA"],) for name in rounded)
     taken = [override for name in list(found)[:6] for override in found[name].overrides]
-    assert list(names_on_ladder("dpo", *fields, *taken)) == [*rounded, *shorter]
+    assert list(names_on_ladder("dpo", *fields, *taken)) == ["frozen weights in float16", *rounded[1:], *shorter]
+
+
+@pytest.mark.parametrize(("family", "is_advised"), [("llama", True), ("gemma2", False), ("gemma3_text", False)])
+def test_float16_is_not_advised_for_a_family_that_overflows_in_it(family, is_advised, tiny_model, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(cases_of(family)[0].config | {"vocab_size": 384}))
+    fields = [*tiny_dpo(tmp_path, tmp_path), f"train_ds.tokenizer={tiny_model}"]
+    assert ("float16" in names_on_ladder("dpo", *fields)) == is_advised
 
 
 @pytest.mark.parametrize(

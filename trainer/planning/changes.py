@@ -11,6 +11,7 @@ from trainer.config.nodes import constructor_of, fields_of, walk
 from trainer.core import trees
 from trainer.core.keys import format_path
 from trainer.hf.weight_names import is_adapter
+from trainer.models.decoder.model import DecoderBase
 from trainer.system import devices
 from trainer.train.computing import resolve_precision
 from trainer.train.plan import Plan
@@ -108,10 +109,17 @@ def _meshes(plan: Plan) -> Iterator[Change]:
 
 
 def _precision(plan: Plan) -> Iterator[Change]:
+    half = "bfloat16" if devices.current().precision == "bfloat16" else "float16"
+    if half == "float16" and _overflows_float16(plan):
+        return
     if resolve_precision(plan.trainstep.precision) == "float32":
-        half = "bfloat16" if devices.current().precision == "bfloat16" else "float16"
         effect = "The computation rounds more. The trained weights stay in float32."
         yield Change(kind="precision", name=half, overrides=(f"precision={half}",), effect=effect)
+
+
+def _overflows_float16(plan: Plan) -> bool:
+    modules = (part.module for part in plan.trainstep.bound_model.parts)
+    return any(isinstance(module, DecoderBase) and module.family.overflows_float16 for module in modules)
 
 
 def _adam_8bit(cfg: config.Node) -> Iterator[Change]:
@@ -139,8 +147,10 @@ def _frozen_weights(fields: Fields, plan: Plan) -> Iterator[Change]:
         effect = f"Only adapters of rank {_LORA_RANK} are trained. They usually need a higher learning rate."
         lora = (Change(kind="lora_rank", name="LoRA", overrides=overrides, effect=effect),)
         yield from lora
+    # A step in float16 would make a second copy of weights in any other type.
+    half = "float16" if resolve_precision(plan.trainstep.precision) == "float16" else "bfloat16"
     for field, value, replaced, name, bits in (
-        ("frozen_dtype", "bfloat16", (None, "float32"), "bfloat16", 16),
+        ("frozen_dtype", half, (None, "float32"), half, 16),
         ("quantize", "int8", (None,), "int8", 8),
         ("quantize", "nf4", (None, "int8"), "NF4", 4),
     ):

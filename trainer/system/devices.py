@@ -16,8 +16,12 @@ import psutil
 
 __all__ = ["Target", "current", "planning_for"]
 
-# The makers' figures for dense 16-bit products, in TFLOP/s. The first name that occurs in a device's kind applies.
+# The makers' figures for dense 16-bit products that sum in float32, in TFLOP/s. The first name that occurs in a
+# device's kind applies.
 _PEAK_TFLOPS = {
+    "Laptop": None,  # These cards share their names with much faster ones.
+    "GB200": 2500,
+    "B200": 2250,
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H200 NVL": 835,
@@ -27,6 +31,9 @@ _PEAK_TFLOPS = {
     "L40S": 362,
     "L40": 181,
     "L4": 121,
+    "RTX 4090": 165,
+    "RTX 5090": 209,
+    "Tesla T4": 65,
     "TPU v4": 275,
     "TPU v5 lite": 197,
     "TPU v5": 459,
@@ -208,8 +215,8 @@ class Target:
 
     def peak_flops(self, precision: str) -> float | None:
         """Returns the peak FLOP/s of one device, if it is known."""
-        known = (tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if name in self.kind)
-        return None if precision == "float32" else next(known, None)
+        tflops = next((tflops for name, tflops in _PEAK_TFLOPS.items() if name in self.kind), None)
+        return None if tflops is None or precision == "float32" else tflops * 1e12
 
 
 _planned: list[Target] = []  # The targets of the enclosing `planning_for` blocks, with the innermost last.

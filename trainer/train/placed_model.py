@@ -22,6 +22,7 @@ from trainer.errors import ConfigError, blaming, suggest
 from trainer.models.binding import BoundModel, as_bound, bind
 from trainer.models.frozen import FrozenModel
 from trainer.models.protocol import Variables
+from trainer.system import devices
 from trainer.train.computing import Precision, computing, resolve_precision
 from trainer.train.rng import RngStreams
 from trainer.train.sharding import ShardingStrategy, placed_shapes
@@ -87,11 +88,15 @@ class PlacedModel:
             collections[FROZEN] = frozen
         return trained, collections
 
-    def holds_narrow(self, path: str) -> bool:
-        """Whether the parameter at `path` is frozen and can be held in 16 bits without losing digits."""
-        if self.dtype == "float32" or self.init_transform != InitTransform():  # A transform may give any values.
-            return False
-        return self._is_frozen(path) and self.model.weights.is_exact_in(path, self.dtype)
+    def narrow_dtype(self, path: str) -> str | None:
+        """The 16-bit type in which the parameter at `path` is held, if it is frozen and loses no digits in one."""
+        if not self._is_frozen(path) or self.init_transform != InitTransform():  # A transform may give any values.
+            return None
+        weights = self.model.weights
+        # A layer widens its own weights as it uses them. Beside them, the adapters tell it the type to compute in.
+        takes_any = weights.is_frozen(path) and not devices.current().widens_in_memory
+        dtypes = (dtype for dtype in ("bfloat16", "float16") if takes_any or dtype == self.dtype)
+        return next((dtype for dtype in dtypes if weights.is_exact_in(path, dtype)), None)
 
     def _is_frozen(self, path: str) -> bool:
         return self.model.weights.is_frozen(path) or trees.matches(path, self.freeze)
@@ -100,7 +105,8 @@ class PlacedModel:
         """With any adapters, and each in the type that it is held in."""
 
         def held(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
-            return trees.cast_floats(leaf, self.dtype) if self.holds_narrow(trees.path_name(path)) else leaf
+            dtype = self.narrow_dtype(trees.path_name(path))
+            return trees.cast_floats(leaf, dtype) if dtype else leaf
 
         assert self.model.create_variables is not None
         rngs = self.rng_streams.keys("init")

@@ -202,7 +202,7 @@ def _naming_missing_input() -> Iterator[None]:
 
 def _check_unchanged(trainstep: TrainStep, state: TrainState, label: str, digests: dict[str, str]) -> None:
     """Adds the hashes of these initial weights to `digests`, and raises if the run began with others."""
-    narrow = filter(trainstep._model.holds_narrow, trees.flatten(state.collections.get(FROZEN, {})))
+    narrow = filter(trainstep._model.narrow_dtype, trees.flatten(state.collections.get(FROZEN, {})))
     digest = digest_of(trees.named_leaves((state.params, state.collections)), [f"1.{FROZEN}.{x}" for x in narrow])
     digests.setdefault(label, digest)
     compared = label

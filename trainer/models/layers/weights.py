@@ -38,7 +38,8 @@ class Weight(struct.PyTreeNode):
         def multiply(x: jax.Array, base: Held) -> jax.Array:
             return _product(x, values_of(base), head_size)
 
-        if is_lazy(self.base):  # The backward pass dequantizes again, so it doesn't keep the values of every layer.
+        # The backward pass dequantizes or widens again, so it doesn't keep the values of every layer.
+        if is_lazy(self.base) or self.base.dtype.itemsize < x.dtype.itemsize:
             return jax.checkpoint(multiply, prevent_cse=False)(x, self.base)
         return multiply(x, self.base)
 

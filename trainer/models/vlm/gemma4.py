@@ -88,7 +88,7 @@ class Gemma4Encoder(Encoder):
         width, grid = config.hidden_size, patches.grid
         x = Linear(width, use_bias=False, name="input_proj")(jax.lax.collapse(patches.pixels, 2))
         tables = parameter(self, "position_embedding_table", (2, config.position_embedding_size, width))
-        x += (tables[0][grid.column] + tables[1][grid.row]).astype(x.dtype)
+        x += tables[0][grid.column].astype(x.dtype) + tables[1][grid.row].astype(x.dtype)
 
         rope = Rope.from_settings({"rope_theta": config.rope_parameters["rope_theta"]}, config.head_dim // 2)
         rope_table = jnp.stack([rope.table(grid.column), rope.table(grid.row)], -2)
