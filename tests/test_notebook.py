@@ -1,4 +1,4 @@
-"""Runs the manual's notebook in a real kernel."""
+"""Runs the manual's notebooks in a real kernel."""
 
 import json
 import re
@@ -6,28 +6,32 @@ import re
 import pytest
 
 from tests.tiny_bert import tiny_bert
-from tests.toy import ROOT
+from tests.toy import ROOT, write_rows
 
-NOTEBOOK = ROOT / "docs/classify.ipynb"
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DATA = 'trainer.data.sample_path("reviews.csv")'
 RATE = "peak = 2e-4"
 
 
-def run_notebook(folder, monkeypatch, replacements):
-    """Runs the notebook with some of its text replaced, and returns the labels and probabilities that it prints."""
+def run_notebook(name, folder, monkeypatch, replacements):
+    """Runs a notebook with some of its text replaced, and returns what each of its code cells prints."""
     import nbclient
     import nbformat
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("IPYTHONDIR", str(folder / "ipython"))
-    notebook = nbformat.read(NOTEBOOK, as_version=4)
+    notebook = nbformat.read(ROOT / "docs" / name, as_version=4)
     for cell in notebook.cells:
         for old, new in replacements.items():
             cell.source = cell.source.replace(old, new)
     nbclient.execute(notebook, cwd=str(folder), timeout=600)
-    last = [cell for cell in notebook.cells if cell.cell_type == "code"][-1]
-    printed = "".join(output.text for output in last.outputs if output.get("name") == "stdout")
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    return ["".join(output.text for output in cell.outputs if output.get("name") == "stdout") for cell in cells]
+
+
+def classify(folder, monkeypatch, replacements):
+    """The labels and probabilities that the classifier's notebook ends with."""
+    *_, printed = run_notebook("classify.ipynb", folder, monkeypatch, replacements)
     predictions = re.findall(r"^(\w+): .* \(probability (.*)\)$", printed, re.MULTILINE)
     return [label for label, _ in predictions], [float(probability) for _, probability in predictions]
 
@@ -44,7 +48,7 @@ def test_it_learns_the_labels_of_the_users_own_file(tmp_path, monkeypatch):
     (tmp_path / "messages.csv").write_text(f"text,label\n{rows}")
     # A model with random weights needs a higher rate than a pretrained one.
     replacements = {MODEL: tiny_bert(tmp_path / "bert"), DATA: "'messages.csv'", RATE: "peak = 1e-2"}
-    labels, probabilities = run_notebook(tmp_path, monkeypatch, replacements)
+    labels, probabilities = classify(tmp_path, monkeypatch, replacements)
     assert labels == ["sales", "repairs", "thanks"]
     assert min(probabilities) > 0.8  # An untrained head gives about a third.
     assert (tmp_path / "runs/messages/export/model.safetensors").exists()
@@ -52,9 +56,26 @@ def test_it_learns_the_labels_of_the_users_own_file(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_real_model_labels_the_new_texts_correctly(hub_model, tmp_path, monkeypatch):
-    labels, _ = run_notebook(tmp_path, monkeypatch, {MODEL: hub_model(MODEL)})
+    labels, _ = classify(tmp_path, monkeypatch, {MODEL: hub_model(MODEL)})
     assert labels == ["question", "complaint", "praise"]
 
 
-def test_it_is_stored_without_outputs():
-    assert not any(cell.get("outputs") for cell in json.loads(NOTEBOOK.read_bytes())["cells"])
+@pytest.mark.integration
+def test_the_notebook_for_colab_finds_the_package_and_teaches_an_answer(tiny_model, tmp_path, monkeypatch):
+    chats = write_rows(tmp_path / "chats.jsonl", [{"instruction": f"say {n}", "output": "blue"} for n in range(40)])
+    replacements = {
+        'source = ""': f"source = {ROOT.as_uri()!r}",
+        "--quiet": "--dry-run --no-deps --ignore-installed",
+        "HuggingFaceTB/SmolLM2-360M-Instruct": tiny_model,
+        'trainer.data.sample_path("instructions.jsonl")': repr(chats),
+        "peak = 5e-4": "peak = 3e-2",
+    }
+    installing, _, training, answer = run_notebook("colab.ipynb", tmp_path, monkeypatch, replacements)
+    assert "Would install trainer-" in installing and "The training loss went from" in training
+    assert answer.startswith("blue")
+    assert (tmp_path / "runs/chat/export/adapter/adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("docs/*.ipynb")), ids=lambda path: path.stem)
+def test_it_is_stored_without_outputs(notebook):
+    assert not any(cell.get("outputs") for cell in json.loads(notebook.read_bytes())["cells"])
