@@ -8,8 +8,9 @@ import pytest
 from PIL import Image
 
 from tests.data.tasks.test_image_classification import write_folder
+from tests.on_devices import train_on_devices
 from tests.tiny_vit import tiny_vit
-from tests.toy import column, logged, train_config
+from tests.toy import assert_close, column, logged, train_config
 from trainer import __main__ as commands
 from trainer import config
 from trainer.data import PretrainedImageClassification
@@ -93,6 +94,22 @@ def test_what_the_processor_cannot_prepare_is_refused(tmp_path):
     file.unlink()
     with pytest.raises(ModelError, match=r"has no preprocessor_config\.json"):
         load()
+
+
+@pytest.mark.slow
+def test_a_mesh_microbatches_and_bfloat16_change_only_the_rounding(tmp_path):
+    fields = [f"model.pretrained={tiny_vit(tmp_path / 'model')}", "model.lora_rank=2", "num_train_steps=3"]
+    fields += ["train_metrics.auc=trainer.metrics.RocAuc()", "eval_ds.max_examples=21", "schedules.learning_rate=1e-3"]
+    train_config("image_finetune", tmp_path / "one", *fields)
+    split = ["sharding.fsdp=2", "sharding.tp=2", "train_ds.microbatch_size=8", "model.remat=True"]
+    train_on_devices(8, "image_finetune", tmp_path / "mesh", *fields, *split)
+    for name in ("train", "eval"):
+        alone, on_mesh = ([row | {"split": 0} for row in logged(tmp_path / run, name)] for run in ("one", "mesh"))
+        assert_close(on_mesh, alone, rtol=1e-4)
+    assert (tmp_path / "mesh/texts.jsonl").read_text() == (tmp_path / "one/texts.jsonl").read_text()
+
+    train_config("image_finetune", tmp_path / "narrow", *fields, "precision=bfloat16")
+    assert_close(column(tmp_path / "narrow", "losses/total"), column(tmp_path / "one", "losses/total"), rtol=0.01)
 
 
 @pytest.mark.slow
