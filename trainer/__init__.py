@@ -28,6 +28,7 @@ with epy.lazy_api_imports(globals()):
     from trainer.core.keys import Key
     from trainer.core.microbatches import Microbatches
     from trainer.data.summing import sum_over_examples, sum_over_microbatches
+    from trainer.harness.evaluator import HarnessEvaluator
     from trainer.models.frozen import FrozenModel
     from trainer.models.hooks import ModelHooks
     from trainer.rl.evaluators import GenerationEvaluator
@@ -50,6 +51,7 @@ __all__ = [
     "Evaluator",
     "FrozenModel",
     "GenerationEvaluator",
+    "HarnessEvaluator",
     "Key",
     "Microbatches",
     "ModelHooks",

@@ -15,6 +15,8 @@ VALUES = {1: 0.5, 2: 0.9, 3: 0.1}
         ("losses/total", 3),
         ("losses/reward", 3),
         ("metrics/perplexity", 3),
+        ("metrics/arc_easy/acc_norm", 2),
+        ("metrics/wikitext/bits_per_byte", 3),
     ],
 )
 def test_a_metrics_name_gives_its_direction(name, best):
