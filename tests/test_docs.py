@@ -1,6 +1,7 @@
 """Runs the manual's blocks, each page's in order, with tiny models in place of the hub's and two updates to a run.
 
-A `python` block that starts with `# NAME.py` is saved as that file. One that starts with `cfg.` is a part of a config.
+A block that starts with `# NAME.py` or `# NAME.yaml` is saved as that file. One that starts with `cfg.` is a part of a
+config.
 """
 
 import dataclasses
@@ -30,7 +31,7 @@ PAGES = [
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("experiments/**/*.md")),
 ]
-BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(python|yaml|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture
@@ -80,7 +81,7 @@ def newcomers_folder(tiny_model, tmp_path, monkeypatch):
 
 
 def run_python(code, names, folder):
-    if file := re.match(r"# (\w+\.py)\n", code):
+    if file := re.match(r"# (\w+\.(?:py|yaml))\n", code):
         (folder / file[1]).write_text(code)
     elif code.startswith("cfg."):
         source = (
@@ -123,7 +124,7 @@ def test_the_blocks_run(page, newcomers_folder, request):
         stand_in.log_in()
     names = {"trainer": trainer, "jax": jax, "optax": optax, "dataclasses": dataclasses, "__name__": __name__}
     for language, code in BLOCK.findall(page.read_text()):
-        if language == "python":
+        if language != "sh":
             run_python(code, names, newcomers_folder)
         for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
             run_command(shlex.split(line, comments=True))

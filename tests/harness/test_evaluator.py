@@ -5,7 +5,6 @@ import logging
 import math
 import random
 import sys
-
 from unittest import mock
 
 import datasets
@@ -16,7 +15,7 @@ import pytest
 from tests import harness_tasks as tasks
 from tests.on_devices import on_devices
 from tests.tiny_vlm import noise, tiny_vlm
-from tests.toy import as_flags, logged, run, tiny_dpo, train_config, write_rows
+from tests.toy import as_flags, logged, tiny_dpo, train_config, write_rows
 from tests.two_hosts import finish, two_processes
 from trainer import __main__ as commands
 from trainer import config, main
@@ -286,8 +285,10 @@ def test_a_task_that_cannot_be_run_is_refused(task, fields, message, refusal):
     )
 
 
-def test_an_unknown_name_is_answered_with_the_nearest_of_lm_evals(refusal):
-    assert "lm-eval has no task or group 'helaswag'. Did you mean 'hellaswag'?" in refusal(harness("helaswag"))
+@pytest.mark.parametrize("in_a_group", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_unknown_name_is_answered_with_the_nearest_of_lm_evals(in_a_group, refusal, tmp_path):
+    entry = tasks.write_group(tmp_path, "mine", ["helaswag"]) if in_a_group else "helaswag"
+    assert "lm-eval has no task or group 'helaswag'. Did you mean 'hellaswag'?" in refusal(harness(entry))
 
 
 def test_other_mistakes_are_found_before_the_first_step(refusal, suite, tmp_path):

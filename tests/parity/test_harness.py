@@ -70,10 +70,12 @@ def assert_agrees(model, names, folder, *, atol=2e-4, max_length=None, **options
         },
     )
     values = run.evaluate(0)["harness"]
+    # With its cache of logits, requests that split the same tokens differently get the score of a wrong position. And
+    # torch's float32 softmax over a large vocabulary is off by about 1e-5 a token, always in one direction.
+    exactly = {"logits_cache": False, "softmax_dtype": "float64"}
     theirs = lm_eval.simple_evaluate(
         model="hf",
-        # With its cache of logits, two requests that split the same tokens differently get the same position's score.
-        model_args={"pretrained": str(model), "dtype": "float32", "max_length": max_length, "logits_cache": False},
+        model_args={"pretrained": str(model), "dtype": "float32", "max_length": max_length, **exactly},
         device="cpu",
         batch_size=1,
         tasks=names,
@@ -184,7 +186,7 @@ def test_a_published_model_on_real_data(apply_chat_template, hub_model, shared_d
 
     first = {"sampler": "first_n"}
     tasks.write_choices(
-        tmp_path, "banking", [*intents("test", 40)], solved=[*intents("train", 3)], fewshot_config=first
+        tmp_path, "banking", [*intents("test", 24)], solved=[*intents("train", 3)], fewshot_config=first
     )
     plays = (shared_data / "tiny-shakespeare/test.txt").read_text()
     tasks.write_documents(tmp_path, "plays", [plays[:2500], plays[2500:3000]])

@@ -139,7 +139,7 @@ class _Requests(Dataset):
             request.resps = []
         for request, response in zip(self.examples, responses, strict=True):
             request.resps.append(response)
-        with lm_evals_globals():
+        with console.doing("Computing the tasks' metrics"), lm_evals_globals():
             return metrics_of(self.tasks, self.groups_by_name)
 
 
@@ -151,7 +151,7 @@ class _TaskPipeline(Pipeline):
 
     def load(self) -> Dataset:
         evaluator, tally = self.evaluator, Tally()
-        with lm_evals_globals():
+        with console.doing("Loading lm-eval's tasks"), lm_evals_globals():
             loaded, groups = load_tasks(_listed(evaluator.tasks), _listed(evaluator.include_path))
             for name, task in console.track(loaded.items(), "Writing the prompts of task", len(loaded)):
                 self._check(name, task)

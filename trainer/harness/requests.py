@@ -121,7 +121,8 @@ class Responder:
                     parts = encoder.windows(request) if is_document else [encoder.continuation(request)]
                     self._spans[number] = slice(len(continuations), len(continuations) + len(parts))
                     continuations += parts
-        self.likelihoods = Likelihoods(continuations, model, rows_like)
+        with console.doing("Packing the requests"):
+            self.likelihoods = Likelihoods(continuations, model, rows_like)
         self._samplers = {each: model.sampler(encoder.tokenizer, each, batch_size) for each in self._prompts}
         for settings, prompts in self._prompts.items():
             self._samplers[settings].check(list(prompts.values()))

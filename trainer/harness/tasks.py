@@ -62,14 +62,13 @@ def load_tasks(entries: Sequence[str], include_paths: Sequence[str]) -> tuple[di
     from lm_eval.tasks import TaskManager
 
     for folder in include_paths:
-        if not pathlib.Path(folder).is_dir():
+        if not _path(folder).is_dir():
             raise ConfigError(f"include_path: there is no folder {folder}.")
-    paths = {entry: pathlib.Path(entry).expanduser().resolve() for entry in entries}
-    files = {entry: found for entry, path in paths.items() if (found := _task_files(entry, path))}
-    # A group's file names its members, which are looked for beside it.
-    folders = [path.parent for entry, path in paths.items() if entry in files and _defines(path, "group")]
-    folders += [path for entry, path in paths.items() if entry in files and path.is_dir()]
-    include = list(dict.fromkeys([*(pathlib.Path(folder).resolve() for folder in include_paths), *folders]))
+    files = {entry: found for entry in entries if (found := _task_files(entry))}
+    folders = [_path(folder) for folder in (*include_paths, *files) if _path(folder).is_dir()]
+    # A group's file only names its members, which are looked for beside it.
+    folders += [_path(entry).parent for entry in files if _defines(_path(entry), "group")]
+    include = list(dict.fromkeys(folders))
 
     # Reading the thousands of tasks that come with lm-eval takes seconds, so it is done only if one may be needed.
     manager = TaskManager(include_path=include, include_defaults=False)
@@ -78,20 +77,29 @@ def load_tasks(entries: Sequence[str], include_paths: Sequence[str]) -> tuple[di
         manager = TaskManager(include_path=include)
 
     names = []
-    for entry, path in paths.items():
+    for entry in entries:
         if entry not in files:
             names += _matching(manager, entry)
-        elif _defines(path, "task") and not _defines(path, "group"):
-            names.append(str(path))
-        else:
+        elif _path(entry).is_dir() or _defines(_path(entry), "group"):
             names += _outermost(manager, files[entry])
+        else:
+            names.append(str(_path(entry)))
+    for group in set(names) & set(manager.all_groups):  # lm-eval would take a mistyped member for a new, empty task.
+        for member in _listed_by(manager.task_index[group].cfg):
+            if isinstance(member, str):
+                _matching(manager, member)
     with explaining_failure(f"loading {', '.join(entries)}"):
         loaded = manager.load(list(dict.fromkeys(names)))
     return loaded["tasks"], loaded["groups"]
 
 
-def _task_files(entry: str, path: pathlib.Path) -> list[pathlib.Path]:
+def _path(entry: str) -> pathlib.Path:
+    return pathlib.Path(entry).expanduser().resolve()
+
+
+def _task_files(entry: str) -> list[pathlib.Path]:
     """The files that an entry stands for. A name has none, even if a folder of other things has that name too."""
+    path = _path(entry)
     candidates = sorted(path.rglob("*.yaml")) if path.is_dir() else [path]
     files = [file for file in candidates if _defines(file, "task|group") and ".ipynb_checkpoints" not in file.parts]
     if not files and (entry.endswith((".yaml", ".yml")) or "/" in entry):
@@ -131,14 +139,19 @@ def _members(manager: "TaskManager", names: Collection[str]) -> set[str]:
     """The names that the groups among `names` list."""
 
     def listed(config: Mapping[str, Any]) -> Iterator[str]:
-        for member in config["task"] if isinstance(config.get("task"), list) else ():
+        for member in _listed_by(config):
             if isinstance(member, Mapping):
                 yield member.get("group") or member.get("task", "")
                 yield from listed(member)
             else:
                 yield member
 
-    return {member for name in names for member in listed(manager.task_index[name].cfg or {})}
+    return {member for name in names for member in listed(manager.task_index[name].cfg)}
+
+
+def _listed_by(config: Mapping[str, Any]) -> list[str | Mapping[str, Any]]:
+    """A group's members: names, or configs of their own. A task has none."""
+    return config["task"] if isinstance(config.get("task"), list) else []
 
 
 # Computing metrics.
