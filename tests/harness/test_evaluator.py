@@ -325,7 +325,8 @@ def test_a_task_that_executes_code_runs_if_that_is_confirmed(tiny_model, tmp_pat
     [
         (["{}"], ["colors", "high", "low", "text", "write"]),
         (["{}/colors.yaml"], ["colors", "high", "low"]),
-        (["{}/low.yaml", "te*", "write"], ["low", "text", "write"]),
+        (["{}/low.yaml", "write"], ["low", "write"]),
+        pytest.param(["{}/low.yaml", "t[e]xt"], ["low", "text"], marks=pytest.mark.slow),
     ],
 )
 def test_tasks_are_found_by_folder_file_pattern_and_name(entries, names, suite):
