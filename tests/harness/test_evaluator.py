@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 
+import trainer
 from tests import harness_tasks as tasks
 from tests.on_devices import on_devices
 from tests.tiny_vlm import noise, tiny_vlm
@@ -108,6 +109,23 @@ def test_the_eval_command_adds_tasks_to_a_finished_run(trained, suite, tmp_path)
     values = json.loads(output.read_text())
     assert values["other"]["metrics/high/acc"] == values["other"]["metrics/write/exact_match"] == 1
     assert numbers(values["harness"]) == pytest.approx(numbers(logged(directory, "harness")[-1]))
+
+
+def test_the_eval_command_scores_a_model_without_a_run(before_training, tiny_model, suite, tmp_path):
+    output = tmp_path / "out.json"
+    assert commands.main(["eval", tiny_model, f"--cfg.{harness(f'{suite}/text.yaml')}", f"--output={output}"]) == 0
+    values = json.loads(output.read_text())["harness"]
+    assert len(values) == 3 and values == pytest.approx({key: before_training["harness"][key] for key in values}, 1e-5)
+
+
+@pytest.mark.parametrize(("variables", "shown"), [(None, ""), ({"mood": "glad"}, "glad")])
+def test_the_chat_template_is_that_of_training(variables, shown, tiny_model, suite):
+    template = "{{ mood }}{% for message in messages %}[{{ message['content'] }}]{% endfor %}"
+    chats = trainer.data.SFT(
+        source=[], batch_size=1, tokenizer=tiny_model, chat_template=template, chat_template_kwargs=variables
+    )
+    evaluator = trainer.HarnessEvaluator(tasks=f"{suite}/low.yaml", apply_chat_template=True, train_ds=chats)
+    assert evaluator.data().dataset.examples[0].args == (f"{shown}[90 is blue]", "blue")
 
 
 def test_the_report_shows_the_metrics(trained, tmp_path):

@@ -7,7 +7,7 @@ import importlib.util
 import io
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.example import Tally
 from trainer.data.hashing import contents_digest
 from trainer.data.pipeline import Pipeline
+from trainer.data.readers import FileFormat
 from trainer.data.token_pipeline import TokenPipeline, tokenizer_of
 from trainer.errors import ConfigError, DataError, TrainingError, blaming, check_at_least_one
 from trainer.harness.likelihoods import read_scores
@@ -27,6 +28,7 @@ from trainer.harness.tasks import explaining_failure, lm_evals_globals, load_tas
 from trainer.models.decoder.model import LanguageModel
 from trainer.summaries.base import TextValue
 from trainer.system import console, files, hosts
+from trainer.tokens.batch import TokenBatch
 from trainer.tokens.spec import TokenSpec, spec_of
 from trainer.train.evaluator import BaseEvaluator, Evaluation
 from trainer.train.runner import StepRunner
@@ -111,7 +113,12 @@ class HarnessEvaluator(BaseEvaluator):
             raise ConfigError(f"apply_chat_template is set, but {tokenizer.name} has no chat template.")
         return _TaskPipeline(evaluator=self, batch_size=1).dataset.pipeline  # Loaded here, a fault is not blamed on ds.
 
-    def on_files(self, paths: Sequence[str]) -> Self:
+    def on_files(
+        self, paths: Sequence[str], *, columns: Mapping[str, str] | None = None, format: FileFormat | None = None
+    ) -> Self:
+        """Returns the same evaluator for the tasks in the files at `paths`."""
+        if columns or format:
+            raise ConfigError("a task's file says how its data is read, so it takes no columns or format.")
         return dataclasses.replace(self, tasks=paths)
 
     def start(self, name: str, trainstep: TrainStep, total_steps: Callable[[], int]) -> Evaluation:
@@ -209,7 +216,7 @@ class _TaskPipeline(Pipeline):
 
     def _render(self, tally: Tally, chat: Sequence[Message], add_generation_prompt: bool = True) -> str:
         train_ds = self.evaluator.train_ds
-        template, variables = train_ds.loaded_tokenizer.template, getattr(train_ds, "chat_template_kwargs", {})
+        template, variables = train_ds.loaded_tokenizer.template, getattr(train_ds, "chat_template_kwargs", None) or {}
         try:
             if add_generation_prompt:
                 return template.render(chat, variables, add_generation_prompt=True)
@@ -273,7 +280,7 @@ class _Harness:
                 dataset.examples, encoder, runner, rows_like=evaluator.train_ds, batch_size=evaluator.batch_size
             )
             for microbatch in responder.likelihoods.microbatches:
-                self._model.check_microbatch(microbatch)
+                self._model.check_microbatch(cast(TokenBatch, microbatch))
             for line in encoder.tally.lines():
                 console.say(f"{self._name}: {line}")
             self._responder = responder
