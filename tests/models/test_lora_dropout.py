@@ -67,7 +67,7 @@ def test_each_projection_layer_microbatch_and_device_has_one_mask(layout, masks,
 def test_each_stretch_of_a_row_has_its_own_masks(tiny_model):
     def count(stretch):
         model = Decoder(pretrained=tiny_model, lora_rank=2, lora_dropout=0.5, lora_targets=["up_proj"], stretch=stretch)
-        return len(keys_drawn(lambda: gradients(model, {}, "float32", update(rows=1))))
+        return len(keys_drawn(lambda: gradients(model, {}, "float32", update(rows=4))))
 
     assert count(stretch=8) >= 2 * count(stretch=None) > 0
 
