@@ -68,7 +68,9 @@ def test_the_notebook_for_colab_finds_the_package_and_teaches_an_answer(tiny_mod
         "--quiet": "--dry-run --no-deps --ignore-installed",
         "HuggingFaceTB/SmolLM2-360M-Instruct": tiny_model,
         'trainer.data.sample_path("instructions.jsonl")': repr(chats),
-        "peak = 5e-4": "peak = 3e-2",
+        # A model with random weights needs a higher rate and more updates than a pretrained one.
+        "peak = 5e-4": "peak = 1e-2",
+        "num_epochs = 2": "num_epochs = 20",
     }
     installing, _, training, answer = run_notebook("colab.ipynb", tmp_path, monkeypatch, replacements)
     assert "Would install trainer-" in installing and "The training loss went from" in training

@@ -26,6 +26,7 @@ def versions(requirements):
             Version(part.version) for part in each.specifier if part.operator in (">=", "==")
         }
         for each in map(Requirement, requirements)
+        if not each.marker or each.marker.evaluate({"python_version": "3.11"})
     }
 
 
