@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import trainer
+from tests.on_devices import train_on_devices
 from tests.tiny_t5 import tiny_t5
 from tests.toy import column, logged, tiny_dpo, train_config, write_rows
 from trainer import __main__ as commands
@@ -73,6 +74,9 @@ def test_it_learns_and_everything_that_samples_reads_prompts_as_training_did(sou
     before, after = capsys.readouterr().out.split("after 80 updates")
     assert "green" in after and "green" not in before
 
+    assert commands.main(["sample", str(run / "export"), question, "--max_new_tokens=8"]) == 0
+    assert "green" in capsys.readouterr().out
+
     asked = write_rows(tmp_path / "asked.jsonl", [{"prompt": row["instruction"]} for row in ROWS])
     assert commands.main(["predict", str(run), asked, "--max_new_tokens=8", "--stop=ee"]) == 0
     answers = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
@@ -111,20 +115,17 @@ def test_an_evaluator_refuses_prompts_that_are_tokenized_for_a_decoder(source, t
         )
 
 
-def test_narrow_rows_for_the_decoder_leave_the_loss_and_the_gradient_as_they_are(source, tmp_path):
-    rows = write_rows(
-        tmp_path / "rows.jsonl", [{"prompt": "a long text " * 5, "completion": "abcdefg"[:n]} for n in range(8)]
-    )
-    fields = [f"model.pretrained={source}", f"train_ds.path={rows}", "num_train_steps=1", "eval_ds=None", "evals={}"]
-    train_config("seq2seq", tmp_path / "narrow", *fields)
-    # The examples of a stream are not known in advance, so its rows are equally wide.
-    train_config(
-        "seq2seq",
-        tmp_path / "wide",
-        *fields,
-        "train_ds.streaming=True",
-        "train_ds.microbatch_tokens=64",
-        "train_ds.max_length=64",
-    )
+@pytest.mark.slow
+def test_narrow_rows_a_stream_and_a_mesh_give_the_same_loss_and_gradient(source, tmp_path):
+    rows = [{"prompt": "a long text " * 5, "completion": "abcdefg"[:n]} for n in range(8)]
+    fields = [f"model.pretrained={source}", f"train_ds.path={write_rows(tmp_path / 'rows.jsonl', rows)}"]
+    fields += ["train_ds.max_length=64", "train_ds.microbatch_tokens=64"]
+    fields += ["num_train_steps=1", "eval_ds=None", "evals={}"]
+    run, _ = train_config("seq2seq", tmp_path / "narrow", *fields)
+    assert run.datasets.train.collator(1)(np.arange(8)).arrays.sample["labels"].shape == (1, 8)
+    # The examples of a stream are not known in advance, so its two rows are equally wide.
+    train_config("seq2seq", tmp_path / "stream", *fields, "train_ds.streaming=True")
+    train_on_devices(4, "seq2seq", tmp_path / "mesh", *fields, "sharding.fsdp=2", "sharding.tp=2")
     for name in ("losses/total", "metrics/grad_norm"):
-        np.testing.assert_allclose(column(tmp_path / "narrow", name), column(tmp_path / "wide", name), rtol=1e-5)
+        for other in ("stream", "mesh"):
+            np.testing.assert_allclose(column(tmp_path / other, name), column(tmp_path / "narrow", name), rtol=1e-5)

@@ -47,7 +47,9 @@ def scored(model, params, completions):
     return jax.jit(model.apply)({"params": params}, batch).scores.log_prob[batch["segment_ids"] > 0]
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 1e-4), pytest.param("bfloat16", 0.1, marks=pytest.mark.slow)]
+)
 def test_the_cache_gives_the_scores_of_training(model, params, sampler, precision, tolerance):
     completions = dataclasses.replace(sampler, precision=precision)(params, PROMPTS, n=GROUP)
     sampled = [log_prob for each in completions for log_prob in each.log_probs]

@@ -31,6 +31,7 @@ class Text(TokenPipeline):
     """
 
     grouped_by: ClassVar[str] = "window"
+    is_seq2seq: ClassVar[bool] = False
 
     def encode(self, record: Record, tally: Tally) -> Iterable[Example]:
         tokens = self._tokens(record, tally)
