@@ -74,7 +74,7 @@ def _printable(value: object) -> object:
 
 def _words(name: str) -> list[str]:
     """Splits a long name where it may wrap."""
-    return re.split(r"(?<=[/._,])(?=[A-Za-z]{4})", console.printable(name))
+    return re.split(r"(?<=[/.,])(?=[A-Za-z])|(?<=_)(?=[A-Za-z]{4})", console.printable(name))
 
 
 def _criterion(runs: Sequence[RunRecords], metric: str | None, mode: Mode | None) -> Criterion:

@@ -55,11 +55,11 @@ class RunRecords:
 
     @functools.cached_property
     def fields(self) -> dict[str, str]:
-        """Every field of the config as text, but for the directory."""
+        """Every field of the config as text, but for the directory. A call is shown as the name of what it calls."""
         fields = config.flatten(self.record["config"]) if self.record["config"] else {}
         fields.pop("workdir", None)
         return {
-            path: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            path: value.removesuffix("(...)") if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             for path, value in fields.items()
         }
 
