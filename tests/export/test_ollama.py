@@ -111,4 +111,5 @@ def test_a_run_exports_its_new_end_token_and_its_sources_sampling_settings(tiny_
     train_config("sft", tmp_path / "run", *fields, f"train_ds.chat_template={tmp_path / 'chat.jinja'}")
     parameters = re.findall("^PARAMETER (.*)", (tmp_path / "run/export/Modelfile").read_text(), re.MULTILINE)
     assert parameters == ['stop "<done>"', 'stop "<|im_end|>"', "repeat_penalty 1.0", "top_k 20"]
+    assert json.loads((tmp_path / "run/export/tokenizer_config.json").read_text())["add_bos_token"] is False
     assert "The template for Ollama is not exact" in capsys.readouterr().out

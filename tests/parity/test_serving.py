@@ -52,26 +52,31 @@ def llama_cpp():
     return pathlib.Path(os.environ["LLAMA_CPP"])
 
 
-@pytest.fixture(scope="module")
-def tiny_llama_3(llama_cpp, tmp_path_factory):
-    """A tiny model whose tokenizer adds BOS. The converter takes only tokenizers that it knows, so it is Llama 3's."""
+def known_tokenizer(llama_cpp, name, digits):
+    """The converter takes only tokenizers that it knows, so this rebuilds one from llama.cpp's own test files."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(llama_cpp / "gguf-py")
         import gguf
 
-    fields = gguf.GGUFReader(llama_cpp / "models/ggml-vocab-llama-bpe.gguf").fields
-    tokens, merges = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "merges"))
+    fields = gguf.GGUFReader(llama_cpp / f"models/ggml-vocab-{name}.gguf").fields
+    tokens, merges = (fields[f"tokenizer.ggml.{field}"].contents() for field in ("tokens", "merges"))
     vocabulary, pairs = {token: n for n, token in enumerate(tokens)}, [tuple(merge.split(" ")) for merge in merges]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs, ignore_merges=True))
-    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    words += r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|" + digits
+    words += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     steps = tokenizers.pre_tokenizers
     backend.pre_tokenizer = steps.Sequence(
         [steps.Split(tokenizers.Regex(words), "isolated"), steps.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
     backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(tokens[128_000:])
-    bos, eos = tokens[128_000:128_002]
+    backend.add_special_tokens([token for token in tokens if re.fullmatch(r"<\|\w+\|>", token)])
+    return backend
+
+
+@pytest.fixture(scope="module")
+def tiny_llama_3(llama_cpp, tmp_path_factory):
+    """A tiny model with Llama 3's tokenizer, which adds BOS."""
+    backend, bos, eos = known_tokenizer(llama_cpp, "llama-bpe", r"\p{N}{1,3}"), "<|begin_of_text|>", "<|end_of_text|>"
     backend.post_processor = tokenizers.processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 128_000)])
     folder = tmp_path_factory.mktemp("llama3")
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=bos, eos_token=eos).save_pretrained(folder)
@@ -142,6 +147,19 @@ def test_a_tokenizer_that_adds_bos(writes_bos, tiny_llama_3, tmp_path):
     fields += [with_template(tmp_path, template), "schedules.learning_rate=1e-2"]
     export = trained_export(tmp_path, tiny_llama_3, *fields)
     assert assert_served_as_trained(export, date_string="today") == ANSWERS
+
+
+def test_qwen3_which_ollama_runs_on_an_engine_of_its_own(llama_cpp, tmp_path):
+    backend, source = known_tokenizer(llama_cpp, "qwen2", r"\p{N}"), tmp_path / "source"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
+    tokenizer.save_pretrained(source)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Qwen3Config(num_hidden_layers=2, tie_word_embeddings=True, **sizes)
+    torch.manual_seed(0)
+    transformers.Qwen3ForCausalLM(config).save_pretrained(source)
+    fields = ["train_ds.chat_template_kwargs={'enable_thinking': False}", "num_train_steps=50"]
+    fields += [f"train_ds.chat_template={TEMPLATES / 'qwen3.jinja'}", "schedules.learning_rate=1e-2"]
+    assert assert_served_as_trained(trained_export(tmp_path, source, *fields), enable_thinking=False) == ANSWERS
 
 
 def test_ollama_keeps_a_thought_apart_if_the_template_drops_earlier_ones(tiny_llama_3, tmp_path):

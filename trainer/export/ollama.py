@@ -14,6 +14,7 @@ from etils import epath
 
 from trainer.export.configs import read_json
 from trainer.export.go_template import ChatFormat, Render
+from trainer.export.tokenizer import say_if_no_bos
 from trainer.hf import hub
 from trainer.system import console, files
 
@@ -78,6 +79,7 @@ def finish_modelfile(folder: epath.Path, model_type: str, *, is_language_model: 
     if not is_language_model:
         files.delete(folder / _FILE)
         return
+    say_if_no_bos(folder)
     if model_type.startswith("gemma4"):
         lines.append(f"{_NOTE}Ollama gives Gemma 4 a chat template of its own, and ignores the one in the Modelfile.")
     for line in lines:

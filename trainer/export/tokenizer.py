@@ -129,6 +129,17 @@ def mark_ends(ends: Sequence[int], eos: int | None, folder: epath.Path) -> None:
             write_json(folder / name, content)
 
 
+def say_if_no_bos(folder: epath.Path) -> None:
+    """If the tokenizer adds no token to a text, makes its config say so. transformers 5 leaves that setting out.
+
+    Without it, Ollama starts the prompts of some families with a BOS, or with token 0 if there is none.
+    """
+    if "add_bos_token" in read_json(folder / _CONFIG) or not (folder / _TOKENS).exists():
+        return
+    if "SpecialToken" not in json.dumps(read_json(folder / _TOKENS).get("post_processor")):
+        _update(folder / _CONFIG, {"add_bos_token": False})
+
+
 def _eos_in(settings: Mapping[str, Any]) -> str | None:
     token = settings.get("eos_token")
     return token["content"] if isinstance(token, dict) else token
