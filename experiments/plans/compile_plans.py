@@ -18,12 +18,21 @@ HERE = pathlib.Path(__file__).resolve().parent
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The plans have only a config.json.
 LONG = ["train_ds.path={long}", "train_ds.max_length=131072", "train_ds.batch_size=8", "sharding.fsdp=8"]
 QLORA = ["model.lora_rank=16", "model.quantize=nf4", "model.remat=True", "train_ds.microbatch_tokens=2048"]
+
+
+def one_row(tokens):
+    return ["model.lora_rank=32", "model.quantize=nf4", "train_ds.batch_size=1", f"train_ds.max_length={tokens}"]
+
+
 # For each: the model, the chip, how many, and the fields to set.
 PLANS = {
     "v5p": ("8b", "v5p", 8, ["sharding.fsdp=8"]),
     "h100": ("8b", "h100", 8, []),
     "lora": ("8b", "h100", 1, ["model.lora_rank=16"]),
     "qlora": ("8b", "l4", 1, QLORA),
+    "qlora-8gb": ("8b", "l4", 1, [QLORA[0], QLORA[1], QLORA[3]]),
+    "qlora-65k": ("8b", "l4", 1, one_row(65_536)),
+    "qlora-98k": ("8b", "l4", 1, one_row(98_304)),
     "t4": ("3b", "t4", 1, ["model.lora_rank=16", "precision=None", "train_ds.microbatch_tokens=None"]),
     "mixtral": ("mixtral", "h100", 16, ["sharding.fsdp=16", "train_ds.batch_size=256"]),
     "gemma4": ("gemma4", "h100", 8, []),
@@ -71,6 +80,12 @@ def compile_plan(name, data, folder):
     if model == "qwen3_vl":
         flags += [f"--cfg.{field}" for field in with_images(HERE / model, folder)]
         flags[flags.index("--cfg=dpo_8b")] = "--cfg=vlm_sft"
+    if name in ("qlora-65k", "qlora-98k"):  # The row is cut to `max_length`.
+        long.write_text(json.dumps({"prompt": " the" * 100, "completion": " one" * 100_000}) + "\n")
+        flags[flags.index("--cfg=dpo_8b")] = "--cfg=sft"
+        flags.append(f"--cfg.train_ds.path={long}")
+    if name == "qlora-8gb":
+        flags.append("--device_gb=8.59")
     output = output_of("-m", "trainer.main", *flags, "--check", "--no_search", f"--save_hlo={folder / name}.hlo")
     if isinstance(chips.named(chip), chips.Tpu):
         output += output_of(HERE / "tpu_time.py", *flags, f"--hlo={folder / name}.hlo")

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ class Savings:
     stretch: int | None = None
 
     @property
-    def policy(self) -> Callable[..., object]:
+    def policy(self) -> Callable[..., Any]:
         """For `jax.checkpoint` of a layer."""
         if not self.offloads:
             return jax.checkpoint_policies.save_only_these_names(*self.kept)
