@@ -70,7 +70,10 @@ def test_the_host_quantizes_in_pieces_what_a_device_dequantizes(format):
 )
 def test_gradients_and_samples_are_those_of_the_dequantized_model(case, format, tmp_path):
     source = tiny_mixtral(tmp_path) if case == "experts" else tiny_llama(tmp_path, num_hidden_layers=len(ORDER))
-    model = (Decoder if case == "experts" else InKinds)(pretrained=source, lora_rank=2, quantize=format)
+    targets = "*,experts" if case == "experts" else None
+    model = (Decoder if case == "experts" else InKinds)(
+        pretrained=source, lora_rank=2, lora_targets=targets, quantize=format
+    )
     frozen, adapters = trees.partition(load(model), model.is_frozen)
     adapters = jax.tree.map(lambda leaf: np.asarray(leaf) + 0.05, adapters)
     plain = {path for path, leaf in trees.flatten(frozen).items() if not is_lazy(leaf)}

@@ -32,7 +32,6 @@ _LEVELS = np.array(
     np.float32,
 )
 _MIDPOINTS = (_LEVELS[:-1] + _LEVELS[1:]) / 2
-_SHIFTS = np.array([[4], [0]], np.uint8)
 _TINY = np.float32(1e-30)  # Keeps a block of zeros from being divided by zero.
 
 
@@ -98,7 +97,9 @@ class Quantized(LazyArray):
         scales = self.scales.astype(np.float32)
         if self.format == "int8":
             return self.codes.astype(np.float32) * scales * np.float32(1 / 127)
-        numbers = (self.codes.reshape(*scales.shape, 1, -1) >> _SHIFTS) & np.uint8(15)
+        xp = np if isinstance(self.codes, np.ndarray) else jnp
+        shifts = (4 - 4 * xp.arange(2)[:, None]).astype(np.uint8)  # A kernel can't hold a constant array.
+        numbers = (self.codes.reshape(*scales.shape, 1, -1) >> shifts) & np.uint8(15)
         return (_levels(numbers) * scales[..., None, None]).reshape(self.shape)
 
 

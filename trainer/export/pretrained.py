@@ -19,7 +19,7 @@ from trainer.errors import ConfigError, TrainingError, suggest
 from trainer.export import configs, ollama, rounding, tokenizer
 from trainer.export.tensors import Mergeable, NamedTensor, Values, Weights, named_tensors, stream
 from trainer.export.weights import WeightWriter, copy_tensors, write_safetensors
-from trainer.hf import base_model, hub, layerwise, peft
+from trainer.hf import base_model, hub, layerwise, peft, peft_experts
 from trainer.hf.checkpoint import STORED_AS, ExpertSlice, Mxfp4, Tensor, list_tensors
 from trainer.hf.weight_names import DOWN, ROW_IDS, SCALE, WeightNames
 from trainer.system import console, hosts
@@ -205,7 +205,8 @@ def _write_adapter(model: Contents, folder: epath.Path) -> None:
     def write() -> None:
         # peft unties the modules that it saves, so each needs its own copy.
         tensors.update({copy: tensors[name] for copy, name in names.tied.items() if name in tensors})
-        write_safetensors(folder / peft.WEIGHTS, {peft.PREFIX + name: tensor for name, tensor in tensors.items()})
+        joined = peft_experts.join(tensors, names)
+        write_safetensors(folder / peft.WEIGHTS, {peft.PREFIX + name: tensor for name, tensor in joined.items()})
         config = peft.adapter_config(
             tensors,
             base=base_model.original_name(str(model.source)),

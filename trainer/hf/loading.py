@@ -134,7 +134,7 @@ class FromPretrained(InitTransform):
 
     def _adapter_tensors(self, names: WeightNames, adapter: peft.Adapter) -> dict[str, Tensor]:
         """peft saves a separate weight for each tied module, so a tied model can load them only if they are equal."""
-        tensors = {names.canonical(name): tensor for name, tensor in adapter.tensors.items()}
+        tensors = {names.canonical(name): tensor for name, tensor in adapter.tensors_for(names).items()}
         for copy_name, name in names.tied.items():
             copy = tensors.pop(names.canonical(copy_name), None)
             original = tensors.get(names.canonical(name))

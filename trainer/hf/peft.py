@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from trainer.errors import ModelError
-from trainer.hf import hub
+from trainer.hf import hub, peft_experts
 from trainer.hf.checkpoint import Tensor, list_tensors
-from trainer.hf.weight_names import ADAPTER_TENSORS, DOWN, ROWS
+from trainer.hf.weight_names import ADAPTER_TENSORS, DOWN, EXPERT_TARGETS, ROWS, WeightNames
 from trainer.system import files
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -24,7 +24,6 @@ _UNIMPLEMENTED = (
     "layer_replication",
     "lora_bias",
     "rank_pattern",
-    "target_parameters",
     "use_dora",
     "use_qalora",
 )
@@ -40,7 +39,8 @@ class Adapter:
         scale: The factor of those updates.
         dropout: Its `lora_dropout`.
         token_ids: The tokens whose vectors it replaces.
-        tensors: Its tensors, by the names that they have in the model.
+        expert_targets: Those of the `EXPERT_TARGETS` that it adapts.
+        tensors: Its tensors, by the names that they have in transformers' model.
     """
 
     rank: int
@@ -48,7 +48,12 @@ class Adapter:
     scale: float
     dropout: float
     token_ids: tuple[int, ...]
+    expert_targets: frozenset[str]
     tensors: Mapping[str, Tensor]
+
+    def tensors_for(self, names: WeightNames) -> dict[str, Tensor]:
+        """Returns the tensors, with factors of its own for each expert."""
+        return peft_experts.split(self.tensors, self.expert_targets, self.rank, names)
 
 
 def read_adapter(source: str | None) -> Adapter | None:
@@ -100,9 +105,11 @@ def adapter_config(
         "bias": "none",
         "fan_in_fan_out": transposed,
         "inference_mode": True,
-        "target_modules": modules_with(DOWN, tensors),
+        "target_modules": modules_with(DOWN, [name for name in tensors if not peft_experts.is_of_expert(name)]),
         "modules_to_save": sorted(whole) or None,
     }
+    if parameters := peft_experts.target_parameters(tensors):
+        config["target_parameters"] = parameters
     if tables := modules_with(ROWS, tensors):
         config["trainable_token_indices"] = {module: list(token_ids) for module in tables}
     return config
@@ -123,6 +130,9 @@ def _read(folder: pathlib.Path, *stamps: object) -> Adapter:
         refused.append("trainable_token_indices")
     if not 0 <= (dropout := config.get("lora_dropout") or 0.0) < 1:
         refused.append("lora_dropout")
+    expert_targets = frozenset(name.rpartition(".")[2] for name in config.get("target_parameters") or ())
+    if not expert_targets.issubset(EXPERT_TARGETS):
+        refused.append("target_parameters")
     if refused:
         raise ModelError(f"{folder / CONFIG} sets {refused[0]}={config[refused[0]]!r}, which is not implemented.")
     rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
@@ -132,5 +142,6 @@ def _read(folder: pathlib.Path, *stamps: object) -> Adapter:
         scale=alpha / (math.sqrt(rank) if config.get("use_rslora") else rank),
         dropout=dropout,
         token_ids=tuple(token_ids),
+        expert_targets=expert_targets,
         tensors={name.removeprefix(PREFIX): tensor for name, tensor in list_tensors(folder, "adapter_model").items()},
     )

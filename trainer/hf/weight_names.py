@@ -17,6 +17,8 @@ Index = tuple[int, ...]
 # The leaves that an adapter puts beside a weight, and what peft calls those that it stores.
 DOWN, UP, SCALE, ROWS, ROW_IDS = "lora_A", "lora_B", "lora_scale", "new_rows", "new_row_ids"
 ADAPTER_TENSORS = {DOWN: "lora_A.weight", UP: "lora_B.weight", ROWS: "token_adapter.trainable_tokens_delta"}
+# The modules among a layer's experts that hold adapters' leaves. transformers has tensors of these names.
+GATE_UP_PROJ, DOWN_PROJ = EXPERT_TARGETS = ("gate_up_proj", "down_proj")
 
 
 def is_adapter(path: str) -> bool:

@@ -25,7 +25,7 @@ from trainer.hf.checkpoint import STORED_AS, is_fp8
 from trainer.hf.loading import FromPretrained
 from trainer.hf.weight_names import DOWN, ROWS, WeightNames, is_adapter, is_trained_adapter
 from trainer.models.hooks import INITIAL_WEIGHTS, ModelHooks
-from trainer.models.layers.weights import Lora, Weight, quantize, weights_in, with_dropout
+from trainer.models.layers.weights import Lora, Weight, is_of_experts, quantize, weights_in, with_dropout
 from trainer.system import console, files
 from trainer.tokens.spec import TokenSpec, spec_of
 
@@ -57,7 +57,7 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
         lora_rank: If set, only adapters of this rank, the heads and the added tokens are trained.
         lora_alpha: Adapters are scaled by `lora_alpha / lora_rank`. By default it is twice the rank.
         lora_targets: The layers to adapt, such as `["q_proj", "v_proj"]`. The default is every linear layer except
-            the heads.
+            the heads. Experts are adapted only by name, so `["*", "experts"]` is all of both.
         lora_token_ids: The tokens, besides the added ones, whose vectors are trained under LoRA. By default they are
             the chat template's tokens that a base model was never trained on.
         lora_dropout: The share of each adapter's inputs that is dropped in training. The default is 0. An adapter in
@@ -281,6 +281,10 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
             flat |= {path: leaf.astype(self.frozen_dtype) for path, leaf in flat.items() if not self._in_full(path)}
         if lora is not None:
             flat = lora.add_to(flat, names, key)
+            if self._lora_dropout and any(is_adapter(path) and is_of_experts(path) for path in flat):
+                raise ConfigError(
+                    "model.lora_dropout must be 0 to adapt experts. peft loads no such adapter with dropout."
+                )
         if self.quantize is not None:
             if self.pretrained is None:
                 raise ConfigError("model.quantize needs model.pretrained: it would freeze random weights.")
@@ -432,10 +436,11 @@ class Pretrained(ModelHooks, nn.Module, kw_only=True):
                 f"{type(self).__name__} doesn't load. Merge it with peft, and train from that model."
             )
         with_rows = {names.canonical(f"{module}.weight") for module in peft.modules_with(ROWS, adapter.tensors)}
+        adapted = peft.modules_with(DOWN, adapter.tensors_for(names))
         return Lora(
             rank=adapter.rank,
             scale=adapter.scale,
-            targets=sorted({_any_layer(names, module) for module in peft.modules_with(DOWN, adapter.tensors)}),
+            targets=sorted({_any_layer(names, module) for module in adapted}),
             whole_names=True,
             token_ids=adapter.token_ids,
             tables=[path for path in tables if names.canonical(names.first_name(path)) in with_rows],

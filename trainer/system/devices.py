@@ -118,10 +118,14 @@ class Target:
     block_bytes: int = 2**14
     """The largest block of one head that our GPU kernel takes. Four of them must fit in shared memory."""
     grouped_kernels: tuple[str, ...] = ("loops",)
+    dequantized_rows: float = math.inf
+    """Up to so many rows for each expert, the grouped product dequantizes as it reads. A GPU does so for each tile."""
     permutes_by_product: bool = False
     """Whether multiplying by a permutation matrix, which is exact, is faster than slicing the last axis."""
     pins_layout: bool = False
     """Whether the compiler must be kept from storing a layer's input transposed, which costs copies in every layer."""
+    gathers_any_axis: bool = False
+    """Whether a collective can join arrays along any axis. If not, the compiler stores them with that axis first."""
     widens_in_memory: bool = True
     """Whether the compiler makes float32 copies of the narrow arrays that it computes on, which undoes their saving."""
     compiler_options: Options = ()
@@ -155,6 +159,7 @@ class Target:
             widens_in_memory=False,
             attention_kernels=("plain",),
             grouped_kernels=("ragged",),
+            dequantized_rows=128 if is_large else 1024,  # A small card's memory is slow, and there is little of it.
         )
         if first.platform == "tpu":
             options: Options = _TPU_OPTIONS
@@ -169,6 +174,7 @@ class Target:
                 mask_bytes=3,
                 permutes_by_product=True,
                 pins_layout=True,
+                gathers_any_axis=True,
                 compiler_options=options,
             )
         target = dataclasses.replace(

@@ -12,24 +12,27 @@ from collections.abc import Mapping
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from trainer.core import trees
-from trainer.core.quantized import LazyArray, is_lazy, values_of
+from trainer.core.quantized import LazyArray, Quantized, is_lazy, values_of
 from trainer.core.trees import Tree
 from trainer.models.decoder import costs
 from trainer.models.decoder.architecture import Architecture, Mixture
 from trainer.models.kernels import choice
-from trainer.models.layers.basic import Hidden, Linear, activation, parameter
-from trainer.models.layers.weights import Held, Params
-from trainer.system import placement
+from trainer.models.layers.basic import Hidden, Linear, activation, as_held, parameter
+from trainer.models.layers.vocabulary import rows_at
+from trainer.models.layers.weights import ExpertLora, Held, Params, adapted_experts
+from trainer.system import devices, placement
 from trainer.system.placement import Axes
 
 _TILE_SIZES = (128, 64, 32, 16)
+_RANK_MULTIPLE = 16  # A kernel multiplies no narrower blocks.
 
-Matrices = Mapping[str, "jax.Array | _InStack"]
+Matrices = Mapping[str, Held]
 
 
 def feed_forward(arch: Architecture, x: Hidden, residual: Hidden) -> tuple[Hidden, jax.Array | None]:
@@ -134,9 +137,14 @@ class Experts(nn.Module):
         shapes["w2"] = (count, width, inner)
         if self.mixture.biased:
             shapes |= dict.fromkeys(("b1", "b3"), (count, inner))
-        weights = {name: parameter(self, name, shape).astype(x.dtype) for name, shape in shapes.items()}
-        if stacks := {name: held for name, held in self.variables["params"].items() if isinstance(held, _InStack)}:
-            outputs = self._while_sampling(x, choices, weights, stacks)
+        weights: dict[str, Held] = {}
+        for name, shape in shapes.items():
+            held = as_held(self, name, shape)
+            weights[name] = held if is_lazy(held) else held.astype(x.dtype)
+        for name, adapter in adapted_experts(self.variables["params"]).items():
+            weights[f"{name}.down"], weights[f"{name}.up"] = _factors(adapter, x.dtype)
+        if isinstance(first := weights["w1"], _InStack) and first.is_sampled:
+            outputs = self._while_sampling(x, choices, weights)
         else:
             kernel = "loops" if self.is_initializing() else experts_kernel(self.mixture, width, x.dtype)
             outputs = self._on_devices(kernel, x, choices, weights)
@@ -146,20 +154,21 @@ class Experts(nn.Module):
         return (outputs * shares[..., None]).sum(-2).astype(x.dtype)
 
     @nn.nowrap
-    def _while_sampling(
-        self, x: Hidden, choices: jax.Array, weights: Matrices, stacks: "dict[str, _InStack]"
-    ) -> Hidden:
+    def _while_sampling(self, x: Hidden, choices: jax.Array, weights: Matrices) -> Hidden:
         """The tokens are few. So only their experts are read, and on a mesh the tokens move to the weights."""
-        is_quantized = any(is_lazy(held.stack) for held in stacks.values())
+        is_quantized = any(map(_is_quantized, weights.values()))
         if is_quantized and choices.size < self.mixture.count:
             used, numbers = jnp.unique(choices.ravel(), size=choices.size, return_inverse=True)
-            choices, weights = numbers.reshape(choices.shape), {name: values_of(w)[used] for name, w in weights.items()}
-            weights |= {name: held.of_experts(used).astype(x.dtype) for name, held in stacks.items()}
+            choices = numbers.reshape(choices.shape)
+            weights = {
+                name: held.of_experts(used) if isinstance(held, _InStack) else values_of(held)[used]
+                for name, held in weights.items()
+            }
         with placement.using(placement.Placement()):  # The compiler can't split a kernel, so we do.
             rows, features = placement.dividing(("dp",), len(x)), placement.dividing(("fsdp",), x.shape[-1])
             kernel = experts_kernel(self.mixture, x.shape[-1] // placement.size_of(features), x.dtype)
-            if kernel != "ragged" and not is_quantized:  # On a GPU, `ragged` would run every layer's experts.
-                weights = {**weights, **stacks}
+            if kernel == "ragged":  # On a GPU, `ragged` would run every layer's experts.
+                weights = {name: _of_layer(held) for name, held in weights.items()}
             return self._on_devices(kernel, x, choices, weights, rows, features)
 
     @nn.nowrap
@@ -169,9 +178,13 @@ class Experts(nn.Module):
         """Returns each chosen expert's output, [R, W, k, D]. Devices split the inner size, `rows` and `features`."""
         by_inner = placement.dividing(("tp",), self.mixture.width) or None
         by_row, by_feature = rows or None, features or None
+        if placement.open_axes():  # A device's share of a matrix need not hold whole groups of codes.
+            weights = {name: values_of(w).astype(x.dtype) if _is_quantized(w) else w for name, w in weights.items()}
         splits = dict.fromkeys(("w1", "w3"), (by_inner, by_feature)) | {"w2": (by_feature, by_inner)}
+        for name, (by_output, by_input) in list(splits.items()):
+            splits |= {f"{name}.down": (None, by_input), f"{name}.up": (by_output, None)}
 
-        def spec(name: str, held: "jax.Array | _InStack") -> Tree:
+        def spec(name: str, held: Held) -> Tree:
             split = splits.get(name, (by_inner,))
             if isinstance(held, _InStack):
                 return held.replace(stack=PartitionSpec(None, None, *split), layer=PartitionSpec())
@@ -192,22 +205,32 @@ class Experts(nn.Module):
         tile = 1 if kernel == "ragged" else next(fitting, _TILE_SIZES[-1])
         slots, sizes = _grouped(choices, count, tile)
         most_rows = (choices.size + min(count, choices.size) * (tile - 1)) // tile * tile
-        rows = jnp.zeros((most_rows, x.shape[-1]), x.dtype).at[slots].set(x[..., None, :], unique_indices=True)
+        sources = jnp.full(most_rows, len(slots)).at[slots].set(jnp.arange(len(slots)), unique_indices=True)
+        rows = _moved(jnp.repeat(x.reshape(-1, x.shape[-1]), choices.shape[-1], axis=0), sources, slots)
 
-        def project(rows: jax.Array, name: str) -> jax.Array:
-            matrices = weights[name]
-            groups = matrices.as_groups(sizes) if isinstance(matrices, _InStack) else (matrices, sizes)
-            return choice.grouped_function(kernel)(rows, *groups, tile)
+        def narrow_product(rows: jax.Array, factors: jax.Array) -> jax.Array:
+            _, outputs, inputs = factors.shape
+            name = kernel if kernel == "ragged" else choice.grouped_product(rows.dtype, inputs, outputs)
+            return choice.grouped_function(name)(rows, factors, sizes, tile)
 
-        gate, up = project(rows, "w1"), project(rows, "w3")
+        def project(rows: jax.Array, *names: str) -> list[jax.Array]:
+            """Applies matrices that share an adapter. It stays two narrow products, and is never merged."""
+            results = [_product(kernel, tile, rows, weights[name], sizes) for name in names]
+            if (down := weights.get(f"{names[0]}.down")) is None:
+                return results
+            low = narrow_product(rows, down)
+            return [y + narrow_product(low, weights[f"{name}.up"]) for y, name in zip(results, names, strict=True)]
+
+        gate, up = project(rows, "w1", "w3")
         if features:
             gate, up = jax.lax.psum((gate, up), features)
         gate, up = checkpoint_name(gate, costs.GATE), checkpoint_name(up, costs.UP)
         if self.mixture.biased:
-            owners = (jnp.arange(most_rows)[:, None] >= sizes.cumsum()).sum(-1)
-            gate += _rows_of(values_of(weights["b1"]), owners)
-            up += _rows_of(values_of(weights["b3"]), owners)
-        return project(self._gated(gate, up), "w2").at[slots].get(unique_indices=True)[None]
+            owners = (jnp.arange(0, most_rows, tile)[:, None] >= sizes.cumsum()).sum(-1)
+            gate = _plus_by_tile(gate, _rows_of(values_of(weights["b1"]), owners))
+            up = _plus_by_tile(up, _rows_of(values_of(weights["b3"]), owners))
+        (outputs,) = project(self._gated(gate, up), "w2")
+        return _moved(outputs, slots, sources).reshape(1, *choices.shape, -1)
 
     @nn.nowrap
     def _gated(self, gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -218,13 +241,20 @@ class Experts(nn.Module):
         return gate * jax.nn.sigmoid(gain * gate) * (up.clip(-limit, limit) + 1)
 
 
+def _factors(adapter: ExpertLora, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    """Returns the scaled `down` [E, rank, inputs] and `up` [E, outputs, rank], with zeros to round up the rank."""
+    down, padding = adapter.down * adapter.scale[:, None, None], (0, -adapter.up.shape[-1] % _RANK_MULTIPLE)
+    down, up = jnp.pad(down, ((0, 0), padding, (0, 0))), jnp.pad(adapter.up, ((0, 0), (0, 0), padding))
+    return down.astype(dtype), up.astype(dtype)
+
+
 def _grouped(choices: jax.Array, count: int, tile: int) -> tuple[jax.Array, jax.Array]:
     """Groups the choices by expert, padded to whole tiles. Returns the row of each choice, and the groups' sizes."""
     assigned = choices.ravel()
     seen = jax.nn.one_hot(assigned, count, dtype=jnp.int32).cumsum(0)
     sizes = seen[-1] + -seen[-1] % tile
     slots = (sizes.cumsum() - sizes)[assigned] + seen[jnp.arange(len(assigned)), assigned] - 1
-    return slots.reshape(choices.shape), sizes
+    return slots, sizes
 
 
 def _rows_of(biases: jax.Array, experts: jax.Array) -> jax.Array:
@@ -232,11 +262,44 @@ def _rows_of(biases: jax.Array, experts: jax.Array) -> jax.Array:
     return jax.nn.one_hot(experts, len(biases), dtype=biases.dtype) @ biases
 
 
+def _plus_by_tile(rows: jax.Array, biases: jax.Array) -> jax.Array:
+    """Adds one bias to all rows of each tile. Its gradient is summed in float32."""
+    tiles = rows.reshape(len(biases), -1, rows.shape[-1]).astype(jnp.float32)
+    return (tiles + biases[:, None]).astype(rows.dtype).reshape(rows.shape)
+
+
+def _product(kernel: str, tile: int, rows: jax.Array, held: Held, sizes: jax.Array) -> jax.Array:
+    """The grouped product with a layer's matrices, however they are held."""
+    function, stored = choice.grouped_function(kernel), held.stack if isinstance(held, _InStack) else held
+    if isinstance(stored, Quantized):
+        count, outputs, inputs = held.shape
+        has_few_rows = kernel != "ragged" and len(rows) <= count * devices.current().dequantized_rows
+        if not has_few_rows or choice.grouped_product(rows.dtype, inputs, outputs, stored.format) != kernel:
+            # The backward pass dequantizes again, so only one projection's values exist at a time.
+            whole = jax.checkpoint(lambda rows, held: function(rows, values_of(held).astype(rows.dtype), sizes, tile))
+            return whole(rows, held)
+    matrices, sizes = held.as_groups(sizes) if isinstance(held, _InStack) else (held, sizes)
+    return function(rows, matrices, sizes, tile)
+
+
+@jax.custom_vjp
+def _moved(rows: jax.Array, sources: jax.Array, places: jax.Array) -> jax.Array:
+    """Returns `rows[sources]`, where `places` is the inverse. So the gradient is a lookup too, and not a scatter."""
+    return rows_at(rows, sources)
+
+
+_moved.defvjp(
+    lambda rows, sources, places: (rows_at(rows, sources), places),
+    lambda places, gradient: (rows_at(gradient, places), None, None),
+)
+
+
 class _InStack(LazyArray):
     """One layer's experts, as the stack [layers, E, ...] of all layers and the layer's number."""
 
     stack: Held
     layer: jax.Array
+    is_sampled: bool = struct.field(pytree_node=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -247,22 +310,40 @@ class _InStack(LazyArray):
         return self.stack.dtype
 
     def values(self) -> jax.Array:
-        return self.of_experts(slice(None))
+        return values_of(_of_layer(self))
 
-    def of_experts(self, experts: jax.Array | slice) -> jax.Array:
-        return values_of(jax.tree.map(lambda leaf: leaf[self.layer, experts], self.stack))
+    def of_experts(self, experts: jax.Array | slice) -> Held:
+        return jax.tree.map(lambda leaf: leaf[self.layer, experts], self.stack)
 
-    def as_groups(self, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def as_groups(self, sizes: jax.Array) -> tuple[Held, jax.Array]:
         """Returns the experts of all layers, and the sizes of their groups, which are empty in the other layers."""
         all_sizes = jnp.zeros(self.stack.shape[:2], sizes.dtype).at[self.layer].set(sizes)
-        return values_of(self.stack).reshape(-1, *self.shape[1:]), all_sizes.ravel()
+        return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), self.stack), all_sizes.ravel()
 
 
-def with_experts_in_place(weights: Params, stacks: Params, layer: jax.Array) -> Params:
-    """Points a layer's experts to their stacks, for sampling. A slice would copy them all for every token."""
+def _of_layer(held: Held) -> Held:
+    return held.of_experts(slice(None)) if isinstance(held, _InStack) else held
 
-    def replace(path: jax.tree_util.KeyPath, weight: Held, stack: Held) -> Held:
-        is_matrix = trees.matches(trees.path_name(path), ["*experts.w[123]"])
-        return _InStack(stack, layer) if is_matrix else weight
 
-    return jax.tree.map_with_path(replace, weights, stacks, is_leaf=is_lazy)
+def _is_quantized(held: Held) -> bool:
+    return isinstance(held.stack if isinstance(held, _InStack) else held, Quantized)
+
+
+def stacks_in_place(stacks: Params, shards: Tree, *, sampling: bool) -> dict[str, Held]:
+    """Picks out the experts' matrices that a layer reads from their stack, and not from a copy of its own slice.
+
+    Sampling would copy them all for every token. In training, they must need no gradient and no gathering.
+    """
+    split = trees.flatten(jax.tree.map(lambda each: any(each.split), shards))
+    return {
+        path: stack
+        for path, stack in trees.flatten(stacks).items()
+        if trees.matches(path, ["*experts.w[123]"])
+        if sampling or (is_lazy(stack) and not any(jax.tree.leaves(split[path])))
+    }
+
+
+def with_experts_in_place(weights: Params, stacks: Mapping[str, Held], layer: jax.Array, *, sampling: bool) -> Params:
+    """Points a layer's experts to the stacks that `stacks_in_place` picked."""
+    in_place = {path: _InStack(stack, layer, sampling) for path, stack in stacks.items()}
+    return trees.unflatten(trees.flatten(weights) | in_place) if stacks else weights

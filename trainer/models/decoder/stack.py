@@ -22,7 +22,7 @@ from trainer.core.trees import Tree
 from trainer.models.decoder import costs
 from trainer.models.decoder.architecture import Architecture
 from trainer.models.decoder.cache import Cache, Caches, CacheView, precision_of, views_of
-from trainer.models.decoder.feed_forward import with_experts_in_place
+from trainer.models.decoder.feed_forward import stacks_in_place, with_experts_in_place
 from trainer.models.decoder.layer import Layer, LayerOutput, View, attention_kernel
 from trainer.models.decoder.recurrent import Lineage
 from trainer.models.kernels import choice
@@ -30,7 +30,7 @@ from trainer.models.layers.basic import Embed, Hidden, Linear, linear_rules
 from trainer.models.layers.rope import Rope
 from trainer.models.layers.scan import LayerKind, scan_layers, stacked
 from trainer.models.layers.vocabulary import TABLE_SPEC, TokenEmbed
-from trainer.models.layers.weights import Params, with_masks_of_device
+from trainer.models.layers.weights import Held, Params, with_masks_of_device
 from trainer.system import placement
 from trainer.system.placement import Axes, Shards
 from trainer.tokens import ancestry
@@ -190,7 +190,10 @@ def _layer_inputs(arch: Architecture, ids: jax.Array, embeddings: Hidden) -> jax
     size, shape = arch.depth * arch.layer_input_width, (*ids.shape, arch.depth, arch.layer_input_width)
     looked_up = TokenEmbed(arch.vocab_size, size, arch.padding_id, name="embed_tokens_per_layer")(ids)
     looked_up = looked_up.astype(embeddings.dtype).reshape(shape) * arch.layer_input_width**0.5
-    projected = Linear(size, use_bias=False, name="per_layer_model_projection")(embeddings) * arch.width**-0.5
+    # Outside the layers, the compiler sums the devices' gradients, and does so in the type of the product.
+    wide = embeddings.astype(jnp.float32) if placement.open_axes() else embeddings
+    projected = Linear(size, use_bias=False, name="per_layer_model_projection")(wide).astype(embeddings.dtype)
+    projected *= arch.width**-0.5
     projected = arch.norm("per_layer_projection_norm")(projected.reshape(shape))
     return jnp.moveaxis((looked_up + projected) * 0.5**0.5, 2, 0)
 
@@ -239,6 +242,13 @@ class _Numbers(NamedTuple):
     """The index of its view among those of its kind."""
 
 
+class _Shared(NamedTuple):
+    """What all layers of a kind get whole."""
+
+    views: View | Lineage
+    experts: Mapping[str, Held]
+
+
 class _Result(NamedTuple):
     output: LayerOutput
     intermediates: Tree
@@ -284,7 +294,7 @@ class _LayerLoop:
         # A loop prevents CSE by itself, so the barrier is needed only if some layers may lie outside one.
         prevent_cse = not _has_one_kind(architecture) or 2 * unroll > architecture.depth > 1
 
-        kinds, views, learned = {}, {}, {}
+        kinds, shared, learned = {}, {}, {}
         for kind, arch in by_kind.items():
             # The layers' inputs need gradients too, so they go with the weights, as one more that is not split.
             own_inputs, unsplit = None, None
@@ -294,15 +304,16 @@ class _LayerLoop:
             learned[kind] = _Learned(weights[kind], own_inputs)
             kernel = attention_kernel(arch, self.attention, x.dtype)
             layer = Layer(arch, kernel, self.sequence_axes, savings.stretch, parent=None)
-            step = functools.partial(self._step, kind, layer, weights[kind])
+            step = functools.partial(self._step, kind, layer)
             mask, offsets = masks[arch.two_way_images], own.get("rotary_offsets")
-            view_numbers, views[kind] = _views(arch, layer.kernel, mask, lengths, offsets, self.most_open)
+            view_numbers, views = _views(arch, layer.kernel, mask, lengths, offsets, self.most_open)
+            shared[kind] = _Shared(views, stacks_in_place(weights[kind], self.shards[kind], sampling=bool(self.cached)))
             kinds[kind] = LayerKind(
                 layer=jax.checkpoint(step, policy=savings.policy, prevent_cse=prevent_cse),
                 shards=_Learned._make((self.shards[kind], unsplit)),
                 per_layer=_Numbers._make((np.arange(arch.depth, dtype=np.int32), view_numbers)),
             )
-        carry, results = scan_layers(kinds, architecture.order, _Carry.first(architecture, x), learned, views, unroll)
+        carry, results = scan_layers(kinds, architecture.order, _Carry.first(architecture, x), learned, shared, unroll)
         return carry.hidden, results
 
     def _mask(self, batch: TokenBatch, places: jax.Array, joins_images: bool) -> CausalMask:
@@ -316,18 +327,17 @@ class _LayerLoop:
         self,
         kind: str,
         layer: Layer,
-        stack: Params,
         carry: _Carry,
         learned: _Learned,
         numbers: _Numbers,
-        views: View | Lineage,
+        shared: _Shared,
     ) -> tuple[_Carry, _Result]:
-        """Runs one layer. `stack` has the weights of all layers of its kind."""
-        view = jax.tree.map(lambda choices: choices[numbers.view if len(choices) > 1 else 0], views)
+        """Runs one layer."""
+        view = jax.tree.map(lambda choices: choices[numbers.view if len(choices) > 1 else 0], shared.views)
         source = layer.architecture.keys_from
-        weights, cached = learned.weights, None
+        weights = with_experts_in_place(learned.weights, shared.experts, numbers.layer, sampling=bool(self.cached))
+        cached = None
         if self.cached:
-            weights = with_experts_in_place(weights, stack, numbers.layer)
             if source:
                 cached = self.cached[source].of_layer(jnp.int32(len(self.architecture.layer_numbers[source]) - 1))
             else:

@@ -13,12 +13,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from trainer.core.quantized import Quantized, values_of
 from trainer.models.kernels import AttentionKernel
 from trainer.system import console, devices, hosts, placement
 from trainer.tokens.batch import TokenBatch
 from trainer.tokens.mask import CausalMask
 
-GroupedProduct = Callable[[jax.Array, jax.Array, jax.Array, int], jax.Array]
+GroupedProduct = Callable[[jax.Array, jax.Array | Quantized, jax.Array, int], jax.Array]
 Fixed = TypeVar("Fixed")
 
 ATTENTION = ("blocks", "cudnn", "plain", "splash", "triton")
@@ -48,10 +49,11 @@ def attention(
     return _first_that_works(target, "attention", _usable(names), (jnp.dtype(dtype), head_size, group, sinks, cap))
 
 
-def grouped_product(dtype: DTypeLike, inputs: int, outputs: int) -> str:
-    """The name of the kernel for weights [experts, outputs, inputs]."""
+def grouped_product(dtype: DTypeLike, inputs: int, outputs: int, format: str | None = None) -> str:
+    """The name of the kernel for weights [experts, outputs, inputs], which may be quantized in a `format`."""
     target, sizes = devices.current(), (math.gcd(inputs, 256), math.gcd(outputs, 256))  # The same blocks divide these.
-    return _first_that_works(target, "grouped product", _usable(target.grouped_kernels), (jnp.dtype(dtype), *sizes))
+    case = (jnp.dtype(dtype), *sizes, format)
+    return _first_that_works(target, "grouped product", _usable(target.grouped_kernels), case)
 
 
 def _usable(names: Sequence[str]) -> tuple[str, ...]:
@@ -114,19 +116,23 @@ def attention_trial(
     return _error(target, run, name, _draw(shapes, head_size**-0.25, dtype), tokens)
 
 
-def grouped_trial(target: devices.Target, name: str, dtype: DTypeLike, inputs: int, outputs: int) -> float:
+def grouped_trial(
+    target: devices.Target, name: str, dtype: DTypeLike, inputs: int, outputs: int, format: str | None = None
+) -> float:
     """The kernel's error on groups of unequal size, one of them empty."""
     sizes = np.array([2, 0, 1], np.int32) * _TRIAL_TILE
     owners = np.repeat(np.arange(len(sizes)), sizes)
 
-    def run(name: str, factors: Sequence[jax.Array], sizes: jax.Array) -> jax.Array:
-        rows, weights = factors
+    def run(name: str, trained: Sequence[jax.Array], fixed: Sequence[jax.Array]) -> jax.Array:
+        rows, weights, sizes = *trained, *fixed
         if name == "plain":
-            return jnp.einsum("mi,eoi->meo", rows, weights)[np.arange(len(owners)), owners]
+            return jnp.einsum("mi,eoi->meo", rows, values_of(weights).astype(dtype))[np.arange(len(owners)), owners]
         return grouped_function(name)(rows, weights, sizes, _TRIAL_TILE)
 
-    shapes = [(len(owners), inputs), (len(sizes), outputs, inputs)]
-    return _error(target, run, name, _draw(shapes, 0.3, dtype), sizes)
+    rows, weights = _draw([(len(owners), inputs), (len(sizes), outputs, inputs)], 0.3, dtype)
+    if format is not None:
+        return _error(target, run, name, [rows], [Quantized.of(weights, format), sizes])
+    return _error(target, run, name, [rows, weights], [sizes])
 
 
 def _draw(shapes: Sequence[tuple[int, ...]], scale: float, dtype: DTypeLike) -> list[np.ndarray]:

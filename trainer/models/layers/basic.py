@@ -58,10 +58,11 @@ def parameter(
     Returns:
         The parameter's value. If it is held quantized, it is dequantized to float32.
     """
-    return values_of(_as_held(module, name, shape, init))
+    return values_of(as_held(module, name, shape, init))
 
 
-def _as_held(module: nn.Module, name: str, shape: tuple[int, ...], init: nn.initializers.Initializer) -> Held:
+def as_held(module: nn.Module, name: str, shape: tuple[int, ...], init: nn.initializers.Initializer = _NORMAL) -> Held:
+    """Like `parameter`, but a quantized one stays so."""
     value: Held | None = module.get_variable("params", name)
     if value is not None and value.shape == shape:
         return value
@@ -69,7 +70,7 @@ def _as_held(module: nn.Module, name: str, shape: tuple[int, ...], init: nn.init
 
 
 def _weight(module: nn.Module, name: str, shape: tuple[int, ...]) -> Weight:
-    return weight_of(_as_held(module, name, shape, _NORMAL), module.variables["params"])
+    return weight_of(as_held(module, name, shape), module.variables["params"])
 
 
 class Linear(nn.Module):

@@ -3,10 +3,13 @@
 Each kind knows how to compute with itself, and how to merge itself. In the parameter tree, a weight is an array named
 `weight` or `embedding`, and the leaves that lie beside it in the same module decide its kind. To add a kind, subclass
 `Weight` and recognize its leaves in `weight_of`. The array itself may be quantized, under any kind.
+
+Experts have three matrices in one module, so their adapters lie in modules beside those. As in peft, the gate's
+projection and the one that goes up share an adapter, of whose outputs each has half.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
 import jax
@@ -18,13 +21,14 @@ from trainer.core import trees
 from trainer.core.quantized import LazyArray, Quantized, is_lazy, values_of
 from trainer.core.trees import Tree
 from trainer.errors import ConfigError, suggest
-from trainer.hf.weight_names import DOWN, ROW_IDS, ROWS, SCALE, UP, WeightNames, is_adapter
+from trainer.hf.weight_names import DOWN, DOWN_PROJ, GATE_UP_PROJ, ROW_IDS, ROWS, SCALE, UP, WeightNames, is_adapter
 from trainer.models.kernels.arithmetic import times_transposed
 
 Held = jax.Array | LazyArray
 Params = dict[str, "Params | Held"]
 
 _DROPOUT = "lora_dropout"
+_EXPERT_ADAPTERS = {GATE_UP_PROJ: ("w1", "w3"), DOWN_PROJ: ("w2",)}
 
 
 class Weight(struct.PyTreeNode):
@@ -107,9 +111,9 @@ class LoraWeight(Weight):
     dropout: Dropout | None = None
 
     @staticmethod
-    def new_leaves(base: jax.Array, rank: int, scale: float, key: jax.Array) -> dict[str, jax.Array]:
+    def new_leaves(shape: Sequence[int], rank: int, scale: float, key: jax.Array) -> dict[str, jax.Array]:
         """Makes the leaves of an update that starts at zero."""
-        *layers, outputs, inputs = base.shape
+        *layers, outputs, inputs = shape
         bound = inputs**-0.5
         return {
             DOWN: jax.random.uniform(key, (*layers, rank, inputs), None, -bound, bound),
@@ -128,6 +132,25 @@ class LoraWeight(Weight):
         merged = (float(self.scale) * np.asarray(self.up, np.float64)) @ np.asarray(self.down, np.float64)
         merged += super().merged()
         return merged.astype(np.float32)
+
+
+class ExpertLora(Weight):
+    """One frozen matrix of each expert, `[experts, out, in]`, and its adapter. `Experts` computes with the factors."""
+
+    down: jax.Array
+    shared_up: jax.Array
+    """The rows of all the matrices that share `down`."""
+    scale: jax.Array
+    place: int = struct.field(pytree_node=False)
+    """Which of those matrices this is."""
+
+    @property
+    def up(self) -> jax.Array:
+        outputs = self.base.shape[-2]
+        return self.shared_up[..., self.place * outputs : (self.place + 1) * outputs, :]
+
+    def merged(self) -> np.ndarray:
+        return LoraWeight(self.base, self.down, self.up, self.scale).merged()
 
 
 class TableWithNewRows(Weight):
@@ -160,17 +183,32 @@ def weight_of(base: Held, leaves: Mapping[str, Tree]) -> Weight:
     return Weight(base)
 
 
+def adapted_experts(leaves: Mapping[str, Tree]) -> dict[str, ExpertLora]:
+    """Returns those matrices of a module of experts that have an adapter."""
+    return {
+        name: ExpertLora(leaves[name], leaves[module][DOWN], leaves[module][UP], leaves[module][SCALE], place)
+        for module, matrices in _EXPERT_ADAPTERS.items()
+        if module in leaves
+        for place, name in enumerate(matrices)
+    }
+
+
 def weights_in(params: Mapping[str, jax.Array]) -> dict[str, Weight]:
     """Groups flat parameters into weights, by the path of each weight's base array."""
     modules: dict[str, dict[str, jax.Array]] = {}
     for path, leaf in params.items():
         module, _, name = path.rpartition(".")
         modules.setdefault(module, {})[name] = leaf
-    return {
+    weights = {
         path: weight_of(leaf, modules[path.rpartition(".")[0]] if path.endswith((".weight", ".embedding")) else {})
         for path, leaf in params.items()
         if not is_adapter(path)
     }
+    for module, leaves in modules.items():
+        if module.endswith(".experts"):
+            adapters = {name: modules[f"{module}.{name}"] for name in _EXPERT_ADAPTERS if f"{module}.{name}" in modules}
+            weights |= {f"{module}.{name}": weight for name, weight in adapted_experts(leaves | adapters).items()}
+    return weights
 
 
 def _product(x: jax.Array, weight: jax.Array, head_size: int | None = None) -> jax.Array:
@@ -187,6 +225,7 @@ class Lora:
         rank: The rank of each linear layer's update.
         scale: The factor of that update.
         targets: The ends of the layers' names, or shell-style patterns. None means every linear layer but the heads.
+            Only a target with the word `experts` applies to experts.
         whole_names: Whether the `targets` are patterns for the layers' whole canonical names, and not for their ends.
         token_ids: The tokens whose vectors are trained.
         tables: The paths of the tables in which those vectors are trained.
@@ -201,28 +240,26 @@ class Lora:
 
     def add_to(self, params: Mapping[str, jax.Array], names: WeightNames, key: jax.Array) -> dict[str, jax.Array]:
         """Returns the flat parameters with new adapters, which change nothing until they are trained."""
+        shapes = _adaptable(params, names)
         added = {
-            layer: LoraWeight.new_leaves(params[f"{layer}.weight"], self.rank, self.scale, jax.random.fold_in(key, n))
-            for n, layer in enumerate(self._layers(params, names))
+            layer: LoraWeight.new_leaves(shapes[layer], self.rank, self.scale, jax.random.fold_in(key, n))
+            for n, layer in enumerate(self._chosen(shapes, names))
         }
         if self.token_ids:
             for path in self.tables:
                 added[path.removesuffix(".embedding")] = TableWithNewRows.new_leaves(params[path], self.token_ids)
         return {**params, **trees.flatten(added)}
 
-    def _layers(self, params: Mapping[str, jax.Array], names: WeightNames) -> list[str]:
-        linear = {
-            path.removesuffix(".weight"): names.first_name(path).removesuffix(".weight")
-            for path, leaf in sorted(params.items())
-            if path.endswith(".weight") and leaf.ndim == names.stacked_axes(path) + 2 and not names.is_head(path)
-        }
+    def _chosen(self, layers: Iterable[str], names: WeightNames) -> list[str]:
+        named = {layer: names.first_name(f"{layer}.weight").removesuffix(".weight") for layer in layers}
         if self.targets is None:
-            return [layer for layer in linear if not trees.matches(layer, names.no_lora)]
+            return [layer for layer in named if not (trees.matches(layer, names.no_lora) or is_of_experts(layer))]
         chosen: set[str] = set()
         for target in self.targets:
-            found = {layer for layer, name in linear.items() if self._is_named(target, layer, name, names)}
+            found = {layer for layer, name in named.items() if self._is_named(target, layer, name, names)}
             if not found:
-                choices = sorted({name.rpartition(".")[2] for name in linear.values()})
+                ends = {"experts" if is_of_experts(name) else name.rpartition(".")[2] for name in named.values()}
+                choices = sorted(ends)
                 raise ConfigError(
                     f"model.lora_targets: no linear layer is named {target!r}. {suggest(target, choices)}"
                 )
@@ -230,9 +267,29 @@ class Lora:
         return sorted(chosen)
 
     def _is_named(self, target: str, path: str, name: str, names: WeightNames) -> bool:
+        if is_of_experts(path) and "experts" not in target:  # Their adapters are large, so none comes unasked.
+            return False
         if self.whole_names:  # An image encoder's layers end as the decoder's do.
             return trees.matches(names.canonical(name), [target])
         return any(trees.matches(each, [target, f"*.{target}"]) for each in (path, name, names.canonical(name)))
+
+
+def is_of_experts(path: str) -> bool:
+    return ".experts." in path
+
+
+def _adaptable(params: Mapping[str, jax.Array], names: WeightNames) -> dict[str, tuple[int, ...]]:
+    """Returns the modules that can have an adapter, with the shape of what it would adapt."""
+    shapes = {}
+    for path, leaf in sorted(params.items()):
+        module, _, name = path.rpartition(".")
+        if name == "weight" and leaf.ndim == names.stacked_axes(path) + 2 and not names.is_head(path):
+            shapes[module] = leaf.shape
+        for adapter, matrices in _EXPERT_ADAPTERS.items():
+            if name == matrices[0] and is_of_experts(path):
+                *leading, outputs, inputs = leaf.shape
+                shapes[f"{module}.{adapter}"] = (*leading, len(matrices) * outputs, inputs)
+    return shapes
 
 
 _COLUMN_MULTIPLE = 8  # With other widths, the scales would take as much memory as NF4 saves.

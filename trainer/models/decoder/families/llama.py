@@ -14,6 +14,7 @@ _MIXTRAL_NAMES = dataclasses.replace(
     stacked=["layers", "experts"],
     renames={r"\.(gate|w[123])$": r".\1.weight"},
     old_names={r"\.mlp\.": ".block_sparse_moe."},  # A checkpoint with fused experts has the first.
+    adapter_renames={r"\.block_sparse_moe\.": ".mlp."},
     fused=[Fused("gate_up_proj", ("w1.weight", "w3.weight")), Fused("down_proj", ("w2.weight",))],
     keeps_spelling=True,
 )
