@@ -8,6 +8,7 @@ Shapes: R rows of W tokens, D width, E experts, k choices per token.
 
 import functools
 from collections.abc import Mapping
+from typing import cast
 
 import flax.linen as nn
 import jax
@@ -23,6 +24,7 @@ from trainer.core.trees import Tree
 from trainer.models.decoder import costs
 from trainer.models.decoder.architecture import Architecture, Mixture
 from trainer.models.kernels import choice
+from trainer.models.kernels.grouped_products import Weights
 from trainer.models.layers.basic import Hidden, Linear, activation, as_held, parameter
 from trainer.models.layers.vocabulary import rows_at
 from trainer.models.layers.weights import ExpertLora, Held, Params, adapted_experts
@@ -140,7 +142,7 @@ class Experts(nn.Module):
         weights: dict[str, Held] = {}
         for name, shape in shapes.items():
             held = as_held(self, name, shape)
-            weights[name] = held if is_lazy(held) else held.astype(x.dtype)
+            weights[name] = held if isinstance(held, LazyArray) else held.astype(x.dtype)
         for name, adapter in adapted_experts(self.variables["params"]).items():
             weights[f"{name}.down"], weights[f"{name}.up"] = _factors(adapter, x.dtype)
         if isinstance(first := weights["w1"], _InStack) and first.is_sampled:
@@ -208,10 +210,10 @@ class Experts(nn.Module):
         sources = jnp.full(most_rows, len(slots)).at[slots].set(jnp.arange(len(slots)), unique_indices=True)
         rows = _moved(jnp.repeat(x.reshape(-1, x.shape[-1]), choices.shape[-1], axis=0), sources, slots)
 
-        def narrow_product(rows: jax.Array, factors: jax.Array) -> jax.Array:
+        def narrow_product(rows: jax.Array, factors: Held) -> jax.Array:
             _, outputs, inputs = factors.shape
             name = kernel if kernel == "ragged" else choice.grouped_product(rows.dtype, inputs, outputs)
-            return choice.grouped_function(name)(rows, factors, sizes, tile)
+            return _product(name, tile, rows, factors, sizes)
 
         def project(rows: jax.Array, *names: str) -> list[jax.Array]:
             """Applies matrices that share an adapter. It stays two narrow products, and is never merged."""
@@ -279,7 +281,7 @@ def _product(kernel: str, tile: int, rows: jax.Array, held: Held, sizes: jax.Arr
             whole = jax.checkpoint(lambda rows, held: function(rows, values_of(held).astype(rows.dtype), sizes, tile))
             return whole(rows, held)
     matrices, sizes = held.as_groups(sizes) if isinstance(held, _InStack) else (held, sizes)
-    return function(rows, matrices, sizes, tile)
+    return function(rows, cast(Weights, matrices), sizes, tile)
 
 
 @jax.custom_vjp

@@ -17,13 +17,17 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from trainer.core.trees import Tree
+from trainer.system import devices
 from trainer.system.placement import Shards
 
 Carry = TypeVar("Carry")
 Program = tuple["Site | Program", ...]
 ByKind = Mapping[str, Tree]
+
+_LARGE_SHARE = 0.02  # Of a device's memory, for one gradient of one layer.
 
 
 def stacked(
@@ -161,6 +165,41 @@ def _numbered(pattern: _Pattern, numbers: np.ndarray) -> Program:
 # Running the loops, on weights that may be split.
 
 
+def _axis_to_move(shards: Shards) -> int | None:
+    """Returns the split axis of one layer's experts, if the devices should exchange them along a new first axis.
+
+    The compiler would otherwise keep transposed copies of the stacks of all layers, and two of each layer's gradient.
+    """
+    split = [axis for axis, mesh_axes in enumerate(shards.split[1:]) if mesh_axes]
+    is_stack_of_matrices = len(shards.split[1:]) > 2
+    return split[0] if is_stack_of_matrices and len(split) == 1 and not devices.current().gathers_any_axis else None
+
+
+def _by_device(shards: Shards, axis: int) -> Shards:
+    """The shards of one layer's weight, if a new first axis has each device's part."""
+    return dataclasses.replace(shards, split=(shards.split[1 + axis], *[()] * len(shards.split[1:])))
+
+
+def _gathered(shards: Shards, part: jax.Array) -> jax.Array:
+    if (axis := _axis_to_move(shards)) is None:
+        return shards.gather(part)
+    parts = _by_device(shards, axis).gather(part[None])
+    return jax.lax.collapse(jnp.moveaxis(parts, 0, axis), axis, axis + 2)
+
+
+def _scattered(shards: Shards, gradient: jax.Array) -> jax.Array:
+    if (axis := _axis_to_move(shards)) is None:
+        return shards.scatter(gradient, gradient.dtype)
+    count = jax.lax.axis_size(shards.split[1 + axis])
+    parts = gradient.reshape(*gradient.shape[:axis], count, -1, *gradient.shape[axis + 1 :])
+    # Pinned, the parts are moved before they are widened to float32, and not after.
+    parts = with_layout_constraint(jnp.moveaxis(parts, axis, 0), Layout(tuple(range(parts.ndim))))
+    total = _by_device(shards, axis).scatter(parts, gradient.dtype)[0]
+    # The compiler would sum it during the next layer, and so hold two layers' gradients in float32.
+    is_large = 4 * gradient.size > _LARGE_SHARE * devices.current().memory_bytes
+    return jax.lax.optimization_barrier(total) if is_large else total
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class LayerKind(Generic[Carry]):
     """All that is known of one kind of layer before the program runs."""
@@ -183,7 +222,7 @@ class LayerKind(Generic[Carry]):
         """Gathers one layer's weights. A number past either end of the stack gives that end, which goes unused."""
 
         def whole(shards: Shards, parts: jax.Array) -> jax.Array:
-            return shards.gather(jax.lax.dynamic_index_in_dim(parts, jnp.clip(number, 0, len(parts) - 1), 0, False))
+            return _gathered(shards, jax.lax.dynamic_index_in_dim(parts, jnp.clip(number, 0, len(parts) - 1), 0, False))
 
         return jax.tree.map(whole, self.shards, weights)
 
@@ -191,7 +230,7 @@ class LayerKind(Generic[Carry]):
         """Returns this device's part of the summed gradients of one layer. A weight of integers has none."""
 
         def part(shards: Shards, gradient: jax.Array) -> jax.Array | None:
-            return None if gradient.dtype == jax.dtypes.float0 else shards.scatter(gradient, gradient.dtype)
+            return None if gradient.dtype == jax.dtypes.float0 else _scattered(shards, gradient)
 
         return jax.tree.map(part, self.shards, gradients)
 

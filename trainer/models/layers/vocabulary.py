@@ -1,7 +1,8 @@
 """The table of token vectors: looking tokens up in it, scoring labels with it, and comparing two models' logits.
 
-On a mesh, each device gathers the whole table, and uses it for its own tokens only. Logits are computed at the scored
-positions only and a chunk of them at a time, so they are never whole.
+On a mesh, each device gathers the whole table, and uses it for its own tokens only. But a lookup moves the tokens'
+vectors if they are fewer than the table's. Logits are computed at the scored positions only and a chunk of them at a
+time, so they are never whole.
 
 Shapes: R rows, W width, D hidden size, V vocabulary, N chunks of C positions.
 """
@@ -73,7 +74,34 @@ class TokenEmbed(Embed):
     @nn.nowrap
     def _look_up(self, ids: jax.Array) -> jax.Array:
         by_token = TokenSpecs.of(ids.shape).by_token if ids.ndim == 2 else PartitionSpec()
-        return with_table(_look_up, self.weight, (by_token,), by_token)(ids)
+        return with_table(_vectors_of, self.weight, (by_token,), by_token)(ids)
+
+
+def _vectors_of(shards: Shards, part: jax.Array, ids: jax.Array) -> jax.Array:
+    axes = shards.split[0]
+    if not axes or ids.size >= len(part):
+        return _look_up(shards, part, ids)
+    # Each device looks up all devices' tokens in its own part. Only one of the terms of each sum is not zero.
+    rows = jax.lax.all_gather(ids, axes) - jax.lax.axis_index(axes) * len(part)
+    vectors = jax.lax.psum_scatter(_own_rows(part, jnp.where(rows < 0, len(part), rows)), axes)
+    is_known = (ids >= 0) & (ids < placement.size_of(axes) * len(part))
+    return jnp.where(is_known[..., None], vectors, jnp.nan)
+
+
+@jax.custom_vjp
+def _own_rows(part: jax.Array, rows: jax.Array) -> jax.Array:
+    return rows_at(part, rows)
+
+
+_own_rows.defvjp(
+    lambda part, rows: (rows_at(part, rows), (part[:, :0], rows)),
+    lambda saved, d_vectors: (_table_gradient(saved, d_vectors).astype(d_vectors.dtype), None),
+)
+
+
+def _table_gradient(saved: tuple[jax.Array, jax.Array], d_vectors: jax.Array) -> jax.Array:
+    no_columns, ids = saved
+    return jnp.zeros((len(no_columns), d_vectors.shape[-1]), jnp.float32).at[ids].add(d_vectors.astype(jnp.float32))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -89,9 +117,7 @@ def _look_up_forward(shards: Shards, part: jax.Array, ids: jax.Array) -> tuple[j
 def _look_up_backward(
     shards: Shards, saved: tuple[jax.Array, jax.Array], d_vectors: jax.Array
 ) -> tuple[jax.Array, None]:
-    no_columns, ids = saved
-    d_table = jnp.zeros((len(no_columns), d_vectors.shape[-1]), jnp.float32).at[ids].add(d_vectors.astype(jnp.float32))
-    return shards.scatter(d_table, d_vectors.dtype), None
+    return shards.scatter(_table_gradient(saved, d_vectors), d_vectors.dtype), None
 
 
 _look_up.defvjp(_look_up_forward, _look_up_backward)
@@ -103,8 +129,11 @@ _look_up.defvjp(_look_up_forward, _look_up_backward)
 def chunk_for(vocab_size: int) -> int:
     """How many positions to score at once. Each chunk reads the whole table, so it shrinks only if memory is short."""
     target, spare = devices.current(), placement.current().spare_bytes
-    is_short = target.has_own_memory and spare is not None and 8 * vocab_size * target.score_chunk > spare / 2
-    return target.score_chunk // 4 if is_short else target.score_chunk
+    chunk_bytes = 8 * vocab_size * target.score_chunk if target.has_own_memory else 0
+    if spare is not None and chunk_bytes > max(0, spare / 2):
+        return target.score_chunk // 4
+    is_small_card = chunk_bytes > target.memory_bytes / 32  # For this vocabulary.
+    return target.score_chunk // 2 if is_small_card else target.score_chunk
 
 
 def project(hidden: jax.Array, table: jax.Array, cap: jax.Array | float | None = None) -> jax.Array:
