@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.toy import ROOT, as_flags, tiny_dpo
+from tests.toy import ROOT, as_flags, run, tiny_dpo
 from trainer import __main__ as commands
 from trainer.config.loading import shipped_configs
 from trainer.main import main
@@ -139,3 +139,12 @@ def test_the_first_run_ends_with_two_answers_the_accuracy_and_a_command_that_wor
     assert ending.index("rewards/accuracy") < before < after and ending.count("My plant is dying.") == 2
     _, _, _, *command = shlex.split(ending.partition("Next, try: ")[2])
     assert commands.main([*command, "--max_new_tokens=24"]) == 0
+
+
+@pytest.mark.end_to_end
+def test_a_launch_finds_the_step_that_check_has_compiled(tmp_path):
+    cache = {"TRAINER_CACHE": str(tmp_path / "cache"), "JAX_COMPILATION_CACHE_DIR": ""}
+    run(TOY, "--check", **cache)
+    (compiled,) = (tmp_path / "cache/programs").glob("jit_train_step-*-cache")
+    run(TOY, f"--cfg.workdir={tmp_path / 'run'}", "--cfg.num_train_steps=2", **cache)
+    assert list(compiled.parent.glob("jit_train_step-*-cache")) == [compiled]

@@ -67,7 +67,7 @@ def compile_update(update: Callable[..., StepResult], *, deterministic: bool) ->
         return state, aux.replace(error=error)
 
     jit = functools.partial(jax.jit, train_step, static_argnums=(2, 3), donate_argnums=0)
-    nested, outermost = jit(), None
+    nested, outermost = jit(inline=True), None
 
     def call(state: TrainState, *arguments: object) -> StepResult:
         nonlocal outermost

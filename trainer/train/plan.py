@@ -166,8 +166,12 @@ class Plan:
         )
 
     def compile(self) -> jax.stages.Compiled:
-        """The program that `step` runs."""
-        traced = jax.jit(self.step, donate_argnums=0).trace(self.state_shapes, self.batch_shapes)
+        """The program that `step` runs. It has the same name too, so a launch finds it in the cache of programs."""
+
+        def train_step(state: TrainState, batch: Tree) -> StepResult:
+            return self.step(state, batch)
+
+        traced = jax.jit(train_step, donate_argnums=0).trace(self.state_shapes, self.batch_shapes)
         return traced.lower().compile(step_options(lambda: traced, deterministic=self.trainstep.deterministic))
 
     @console.doing("Checking the step")
