@@ -30,6 +30,10 @@ def seconds_compiling(since, until):
     return total
 
 
+def seconds_working(since, until):
+    return until - since - seconds_compiling(since, until)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TimedPreference(trainer.data.Preference):
     takes_trees = True
@@ -44,11 +48,12 @@ class TimedPreference(trainer.data.Preference):
 class Clock(trainer.Callback):
     def on_start(self, step, state):
         jax.block_until_ready(state)
-        marks.setdefault("start", time.time())
+        marks["first update"] = time.time()
+        marks.setdefault("start", marks["first update"])
 
     def on_step(self, step, state, aux):
         jax.block_until_ready(state)
-        marks["end"] = time.time()
+        marks.setdefault("ends", []).append(time.time())
         marks["memory"] = peak_memory()
         marks.setdefault("values", []).append(aux.compute())
 
@@ -73,21 +78,20 @@ def matmul_rate():
     return best
 
 
-def work_of(run, task):
+def work_of(run):
     batches = run._plan.first_batches(run.total_steps)
     pieces = [stack.at_index(n) for batch in batches for stack in batch.arrays.stacks for n in range(stack.count)]
+    has_reference = isinstance(run.train_ds, trainer.data.Preference)
     return {
         "tokens": sum(batch.tokens for batch in batches),
         "computed": sum(batch.computed_tokens for batch in batches),
         "positions": sum(batch.positions for batch in batches),
         # The reference's forward pass is a third of a training pass.
-        "flops": sum(map(run.model.training_flops, pieces)) * (4 / 3 if task == "dpo" else 1),
+        "flops": sum(map(run.model.training_flops, pieces)) * (4 / 3 if has_reference else 1),
     }
 
 
-def main(result_file, task, *overrides):
-    jax.monitoring.register_event_time_span_listener(note_compilation)
-    runtime.enable_compilation_cache()
+def build(task, overrides):
     is_agent, task = task == "agent", task.replace("agent", "grpo")
     run = config.build(config.override(config.load(task), overrides))
     data, task = run.train_ds, task.removeprefix("vlm_")
@@ -101,14 +105,20 @@ def main(result_file, task, *overrides):
         templates = {"chat_template": examples.TOOL_TEMPLATE, "response_template": examples.EVERY_TURN_CALLS}
         limits = {"max_tool_calling_iterations": examples.TURNS - 1, "max_turn_tokens": examples.TURN_TOKENS}
         data = dataclasses.replace(data, tools=[examples.look_up], **templates, **limits)
-    run = dataclasses.replace(run, train_ds=data, callbacks=[Clock()])
-    run.train()
-    ended, whole_memory = time.time(), host_memory()
+    return dataclasses.replace(run, train_ds=data, callbacks=[Clock()])
 
-    compile_seconds = seconds_compiling(marks["start"], marks["end"])
-    result = {
-        "seconds": marks["end"] - marks["start"] - compile_seconds,
-        "compile_seconds": compile_seconds,
+
+def measure(run):
+    """Trains a run that `build` has made. A process can measure only one."""
+    jax.monitoring.register_event_time_span_listener(note_compilation)
+    run.train()
+    ended, whole_memory, ends = time.time(), host_memory(), marks["ends"]
+    # The reference's pass is spread over the updates.
+    reference = seconds_working(marks["start"], marks["first update"]) / len(ends)
+    return {
+        "seconds": seconds_working(marks["start"], ends[-1]),
+        "compile_seconds": seconds_compiling(marks["start"], ends[-1]),
+        "warm_update_seconds": reference + seconds_working(ends[0], ends[-1]) / max(1, len(ends) - 1),
         "ended": ended,
         "memory": marks["memory"],
         "host_memory": whole_memory,
@@ -116,11 +126,15 @@ def main(result_file, task, *overrides):
         "grad_norms": [values["metrics/grad_norm"] for values in marks["values"]],
         "sampled_lengths": [row.get("metrics/completions/mean_length") for row in run.history()],
         "calls": [row.get("metrics/tools/call_frequency", 0) for row in run.history()],
-        **({} if task == "grpo" else work_of(run, task)),
-        "matmul_rate": matmul_rate(),
+        **({} if run._plan.workload else work_of(run)),
         "peak_flops": devices.current().peak_flops(run.precision or devices.current().precision),
         "device": jax.devices()[0].device_kind,
     }
+
+
+def main(result_file, task, *overrides):
+    runtime.enable_compilation_cache()
+    result = measure(build(task, overrides)) | {"matmul_rate": matmul_rate()}
     pathlib.Path(result_file).write_text(json.dumps(result))
 
 

@@ -81,10 +81,9 @@ def train(task, model_name, rows, folder, **settings):
     return trainer, clock
 
 
-def main(result_file, task, model_name, rows_file, settings):
+def measure(task, model_name, rows_file, settings):
     rows = [json.loads(line) for line in pathlib.Path(rows_file).read_text().splitlines()]
-    settings = json.loads(settings)
-    settings["include_num_input_tokens_seen"] = settings.get("torch_compile", False)
+    settings = settings | {"include_num_input_tokens_seen": settings.get("torch_compile", False)}
     with tempfile.TemporaryDirectory() as folder:
         trainer, clock = train(task, model_name, rows, folder, **settings)
         if trainer.args.save_strategy != "no":
@@ -96,7 +95,7 @@ def main(result_file, task, model_name, rows_file, settings):
         first, every = (logs[at]["num_input_tokens_seen"] for at in (0, -1))
         compile_seconds = clock.ends[0] - clock.began - warm * first / (every - first)
     epoch_seconds = (clock.ends[-1] - clock.began - compile_seconds) / trainer.args.num_train_epochs
-    result = {
+    return {
         "seconds": clock.began - clock.constructed + epoch_seconds,
         "compile_seconds": compile_seconds,
         "warm_update_seconds": warm / max(1, len(clock.ends) - 1),
@@ -108,7 +107,10 @@ def main(result_file, task, model_name, rows_file, settings):
         "sampled_lengths": [row.get("completions/mean_length") for row in logs],
         "calls": [row.get("tools/call_frequency", 0) for row in logs],
     }
-    pathlib.Path(result_file).write_text(json.dumps(result))
+
+
+def main(result_file, task, model_name, rows_file, settings):
+    pathlib.Path(result_file).write_text(json.dumps(measure(task, model_name, rows_file, json.loads(settings))))
 
 
 if __name__ == "__main__":

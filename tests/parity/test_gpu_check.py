@@ -1,10 +1,10 @@
-import re
-
 import pytest
 
-from tests.test_gpu_check import check_gpu
+from tests.test_gpu_check import check_gpu, said
 
 
 @pytest.mark.slow
-def test_the_gpu_check_times_trl_where_that_is_installed():
-    assert re.search(r"ours is [\d.]+ times as fast as TRL's best", check_gpu("--stages=speed"))
+def test_every_stage_passes_on_a_cpu_beside_trl(tmp_path):
+    process, lines = check_gpu(tmp_path)
+    assert process.returncode == 0, said(lines, "FAILED") + process.stderr
+    assert [line["stage"] for line in lines if "lead" in line] == ["dpo", "sft", "grpo"]
