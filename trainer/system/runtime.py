@@ -85,7 +85,9 @@ def _gpus_are_idle() -> bool:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         command.append(f"--id={visible}")
     try:
-        lines = subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout.splitlines()
+        lines = subprocess.run(
+            command, capture_output=True, encoding="ascii", check=True, timeout=20
+        ).stdout.splitlines()
         cards = [tuple(map(float, line.split(","))) for line in lines]
         return bool(cards) and all(used <= _MOST_USED_OF_AN_IDLE_GPU * total for used, total in cards)
     except (OSError, subprocess.SubprocessError, ValueError):  # It may not know, as for a slice of a card.
