@@ -79,6 +79,34 @@ def test_a_classifier_keeps_its_head_and_eval_takes_other_columns(tmp_path):
         assert ours["scores"] == pytest.approx(runs["scores"], rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("name", "field"), [("reward", "seed=0"), ("sft", "train_ds.use_chat_template=True"), ("classify", "seed=0")]
+)
+def test_an_export_and_its_adapter_read_rows_as_their_run_does(name, field, tiny_model, tmp_path):
+    rows = [
+        {"prompt": f"{n} is", "completion": " it", "chosen": " blue", "rejected": " black", "label": n % 2}
+        for n in range(4)
+    ]
+    columns = {"reward": ("prompt", "chosen", "rejected"), "sft": ("prompt", "completion")}.get(name)
+    rows = (
+        [{key: row[key] for key in columns} for row in rows]
+        if columns
+        else [r | {"text": "it is " * 9} for r in REVIEWS]
+    )
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    model = tiny_bert(tmp_path / "bert") if name == "classify" else tiny_model
+    fields = [f"model.pretrained={model}", "model.lora_rank=2", f"train_ds.path={path}", "eval_ds=None", field]
+    train_config(name, "run", *fields, "num_train_steps=1", *(["train_ds.max_length=8"] if name == "classify" else []))
+
+    def seen(model):
+        if name == "sft":
+            return evaluated(model, path)["eval"]["losses/total"]
+        return [row.get("score", row.get("chosen_reward")) for row in predicted(model, path)]
+
+    expected = seen("run")
+    assert seen("run/export") == pytest.approx(expected, abs=1e-5) == seen("run/export/adapter")
+
+
 def test_a_runs_own_evaluation_file_may_have_other_columns(tiny_model, tmp_path):
     rows = [{"prompt": f"{n} is", "completion": " blue"} for n in range(4)]
     theirs = write_rows(tmp_path / "b.jsonl", [{"q": row["prompt"], "a": row["completion"]} for row in rows])
@@ -94,6 +122,7 @@ def test_a_runs_own_evaluation_file_may_have_other_columns(tiny_model, tmp_path)
         ("sample MODEL hi --step=3", "--step goes with a run"),
         ("sample bert hi", "no shipped config can run without training it first"),
         ("sample bert/frist hi", "is not a run's directory"),
+        ("eval MODEL rows.txt --output=rows.txt", "which is an input"),
         ("predict MODEL rows.txt --output=MODEL/config.json", "which is part of the model"),
     ],
 )

@@ -77,6 +77,7 @@ def test_help_without_a_config_lists_the_shipped_ones(capsys):
         ("--cfg=grpo --cfg.beta=0.2", "Set --cfg.train_losses.policy.beta."),
         ("--cfg=grpo --cfg.temperature=0.2", "Set --cfg.train_ds.temperature."),
         ("--cfg=sft --cfg.model.r=8", "Set --cfg.model.lora_rank."),
+        ("--cfg=sft --cfg.evals.eval.batch_size=8", "Set --cfg.eval_ds.batch_size."),
         ("--cfg=sft --cfg.packing=true", "Rows are always packed."),
         ("--cfg=sft --cfg.model=Qwen/Qwen3-0.6B", "Set --cfg.model.pretrained."),
         ("--cfg=sft --cfg.train_ds=chats.jsonl", "Set --cfg.train_ds.path."),

@@ -27,6 +27,8 @@ _ENCODER_TASKS = {
     "ForQuestionAnswering": "qa",
     "ForImageClassification": "image_finetune",
 }
+_FORM_FIELDS = ("max_length", "use_chat_template", "chat_template_kwargs", "special_tokens_as_text")
+_WITH_LABELS = ("SEQ_CLS", "TOKEN_CLS")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +58,11 @@ class Baseline(Opened):
             self._folder = hub.model_folder(name)
         except ModelError as error:
             raise ConfigError(f"{name} is not a run's directory, and can't be opened as a model. {error}") from None
+        if (adapter := hub.adapter_folder(name)) and (adapter.parent / hub.PIPELINE).exists():
+            self._folder = adapter.parent  # The export around an adapter of ours describes its head.
         self._settings = hub.read_json(self._folder / "config.json")
-        self.task = task or self._task_of_head()
+        self._trained_form = hub.read_json(form) if (form := self._folder / hub.PIPELINE).exists() else {}
+        self._given_task, self.task = task, task or self._task_of_head()
 
     def config_with(self, overrides: Sequence[str]) -> config.Node:
         cfg = config.override(config.load(self.task), [f"model.pretrained={self.name!r}"])
@@ -66,8 +71,11 @@ class Baseline(Opened):
         cfg.optimizer = Recorder(optax.identity, "optax.identity")()
         if _is_sample(getattr(cfg.train_ds, "path", None)):
             cfg.train_ds.path = None
-        for name, value in _fields_for_head(self._settings).items():
-            if hasattr(cfg.train_ds, name):
+        fields = {name: self._trained_form[name] for name in _FORM_FIELDS if name in self._trained_form}
+        if self._given_task:  # A config that the user chose has its own length.
+            fields.pop("max_length", None)
+        for name, value in (fields | _fields_for_head(self._settings)).items():
+            if name in constructor_of(cfg.train_ds).parameters:
                 setattr(cfg.train_ds, name, value)
         return config.override(cfg, [*self.overrides, *overrides])
 
@@ -88,18 +96,28 @@ class Baseline(Opened):
         return any(getattr(pipeline, field, None) is not None for field in ("path", "source", "data"))
 
     def answering_chats(self) -> Self:
-        """Without data to say otherwise, a prompt goes through the model's chat template if it has one."""
+        """Unless data or an export says otherwise, a prompt goes through the model's chat template if it has one."""
         pipeline = self.trainer.train_ds
-        is_decided = self.has_data or any(each.startswith("train_ds.use_chat_template=") for each in self.overrides)
+        is_overridden = any(each.startswith("train_ds.use_chat_template=") for each in self.overrides)
+        is_decided = is_overridden or self.has_data or "use_chat_template" in self._trained_form
         if is_decided or not isinstance(pipeline, ChatPipeline) or not pipeline.loaded_tokenizer.has_chat_template:
             return self
         return self.with_overrides(["train_ds.use_chat_template=True"])
 
     def with_overrides(self, overrides: Sequence[str]) -> Self:
-        return type(self)(self.name, self.task, [*self.overrides, *overrides])
+        return type(self)(self.name, self._given_task, [*self.overrides, *overrides])
 
     def _task_of_head(self) -> str:
-        kind = self._settings.get("model_type")
+        kind, adapter = self._settings.get("model_type"), hub.adapter_folder(self.name)
+        if (
+            adapter
+            and not self._trained_form
+            and hub.read_json(adapter / "adapter_config.json").get("task_type") in _WITH_LABELS
+        ):
+            raise ModelError(
+                f"the adapter {self.name} has a head of its own, and doesn't say what its labels are. Give the model "
+                "with the adapter merged into it."
+            )
         gives_rewards = hub.head_labels(self._settings, "ForSequenceClassification") is not None
         if kind in VISION_FAMILIES:
             return "vlm_reward" if gives_rewards else "vlm_sft"

@@ -8,8 +8,9 @@ import re
 from trainer import config
 from trainer.checkpoints.checkpointer import Checkpointer
 from trainer.cli.baseline import Baseline, add_model_arguments, open_model
+from trainer.cli.data_files import check_output, named_inputs
 from trainer.cli.flags import Parser, step_or_best
-from trainer.data.readers.hub_datasets import absolute_unless_hub_name, with_unseen_split
+from trainer.data.readers.hub_datasets import with_unseen_split
 from trainer.errors import ConfigError
 from trainer.runs.directory import RunDirectory
 from trainer.runs.following import Results, Watch, follow
@@ -27,7 +28,7 @@ _ANY_ROW = {"prompt": "2 + 2 =", "completion": " 4", "anchor": "2 + 2", "positiv
 def run(argv: list[str]) -> None:
     flags, overrides = _parse(argv)
     runtime.enable_compilation_cache()
-    paths = [str(absolute_unless_hub_name(path)) for path in flags.paths]
+    paths, overrides = named_inputs(flags.paths, overrides)
     output = flags.output and files.absolute(flags.output)
     # These say how to read the files to evaluate on. The training data is still read as it was.
     reading = [re.sub("^eval_ds", "train_ds", each) for each in overrides if paths and _READING.match(each)]
@@ -36,6 +37,8 @@ def run(argv: list[str]) -> None:
     if flags.follow:
         watch.wait_for_the_run()
     saved = open_model(flags, others)
+    if output:
+        check_output(output, paths, saved, own_start=b'{\n  "step": ')
     if isinstance(saved, Baseline):
         if flags.follow:
             raise ConfigError("--follow goes with a run.")
@@ -133,9 +136,9 @@ def _trainer(saved: Opened, paths: list[str], reading: list[str]) -> Trainer:
         trainer = dataclasses.replace(trainer, evals=evals, checkpointer=Checkpointer(), early_stopping_patience=None)
     datasets = trainer.datasets
     if not datasets.evals:
-        raise ConfigError(
-            f"{saved.directory or 'the config'} had no evaluation data. Name a file: python -m trainer eval RUN FILE"
-        )
+        if saved.directory is None:
+            raise ConfigError("there is no data to evaluate the model on. Name a FILE after it.")
+        raise ConfigError(f"{saved.directory} had no evaluation data. Name a file: python -m trainer eval RUN FILE")
     if isinstance(saved, SavedRun) and datasets.fingerprint != datasets.with_todays_hashes(saved.record)["data"]:
         train = datasets.by_split.get("train")
         if train and any(dataset.fingerprint == train.fingerprint for dataset in datasets.evals.values()):

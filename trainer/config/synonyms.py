@@ -94,6 +94,8 @@ def field_meant_by(unknown: Path, cfg: Node) -> str:
         return advice
     # A field of the same name right below the place that was given is the likeliest.
     below = [path for path in values if path[: len(unknown) - 1] == unknown[:-1]] if len(unknown) > 1 else []
+    if unknown[0] == "evals":  # An evaluator's data is `eval_ds`.
+        below += [path for path in values if path[:1] == ("eval_ds",)]
     found = [_called(unknown[-1], below), *(matching(values, place) for place in places), _called(unknown[-1], values)]
     if not (paths := next(filter(None, found), None)):
         return ""

@@ -28,6 +28,7 @@ from trainer.data.streams.cursors import opener, rewindable
 from trainer.data.streams.records import RecordStream, start_of
 from trainer.data.streams.windows import FIRST_ROWS, all_rows
 from trainer.errors import ConfigError, check_at_least_one
+from trainer.hf import hub
 from trainer.system import devices
 from trainer.tokens.scores import IGNORE_INDEX
 from trainer.tokens.spec import TokenSpec
@@ -259,6 +260,11 @@ class TokenPipeline(RecordPipeline):
         if stop_ids := self._stop_ids():  # The model's export merges this with its own generation config.
             settings = json.dumps({"eos_token_id": stop_ids})
             (folder / "generation_config.json").write_text(settings + "\n", encoding="utf-8")
+        (folder / hub.PIPELINE).write_text(json.dumps(self._trained_form(), default=str) + "\n", encoding="utf-8")
+
+    def _trained_form(self) -> dict[str, Any]:
+        """The fields with which `sample`, `eval` and `predict` treat the export as they treat its run."""
+        return {"max_length": self.max_length}
 
     def _stop_ids(self) -> list[int]:
         """The tokens with which a model that is trained on this data ends its text."""

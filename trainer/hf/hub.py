@@ -28,6 +28,8 @@ ORIGIN = "origin.json"
 CARRIED = "carried"
 """In such a folder: how the names of the files begin that hold the tensors which an export copies."""
 GENERATION = "generation_config.json"
+PIPELINE = "pipeline_config.json"
+"""In an export of ours: the fields of the pipeline that decide how a row becomes tokens."""
 PROCESSOR_TEMPLATE = "chat_template.json"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 LICENSE_FILES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
@@ -42,6 +44,7 @@ _SMALL_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model"),
     *("chat_template.jinja", PROCESSOR_TEMPLATE, NAMED_TEMPLATES, _CARD, *LICENSE_FILES, *SENTENCE_FILES),
+    PIPELINE,
 )
 _INDEX = "model.safetensors.index.json"
 _CONFIG_FILES = ("config.json", "adapter_config.json")

@@ -327,7 +327,7 @@ def test_the_commands_take_a_name_and_an_evaluator_answers_the_validation_split(
         return json.loads(pathlib.Path("values.json").read_text())["eval"]["losses/total"]
 
     assert loss() == pytest.approx(logged(pathlib.Path("run"), "eval")[-1]["losses/total"])
-    assert loss("me/toy::test") == loss("test.jsonl") != loss("me/toy")
+    assert loss("me/toy::test") == loss("me/toy", "--cfg.eval_ds.split=test") == loss("test.jsonl") != loss("me/toy")
     assert commands.main(["predict", "run", "me/toy", "--max_new_tokens=2", "--output=answers.jsonl"]) == 0
     assert len(pathlib.Path("answers.jsonl").read_text().splitlines()) == 5
     capsys.readouterr()

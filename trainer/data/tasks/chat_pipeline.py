@@ -232,6 +232,13 @@ class ChatPipeline(TokenPipeline):
         tokenizer = self.loaded_tokenizer
         return [token for token in dict.fromkeys([*tokenizer.turn_end_ids, tokenizer.eos_id]) if token is not None]
 
+    def _trained_form(self) -> dict[str, Any]:
+        return super()._trained_form() | {
+            "use_chat_template": reads_chats(self),
+            "chat_template_kwargs": dict(self.chat_template_kwargs or {}),
+            "special_tokens_as_text": self.special_tokens_as_text,
+        }
+
     def _stop_ids(self) -> list[int]:
         """The end tokens that are targets in an evenly spaced sample of the examples, or all of them without data."""
         if not self._has_targets:
