@@ -17,7 +17,7 @@ FOLDER = ROOT / "experiments/gpu_check"
 def check_gpu(folder, *flags, python_path=""):
     """Runs the tiny check, and returns its process and the lines of its results."""
     results = folder / "results.jsonl"
-    command = [sys.executable, FOLDER / "check_gpu.py", "--tiny", "--seconds=6000", f"--results={results}", *flags]
+    command = [sys.executable, FOLDER / "check_gpu.py", "--tiny", f"--results={results}", *flags]
     environment = os.environ | {"PYTHONPATH": f"{python_path}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     return process, [json.loads(line) for line in results.read_text().splitlines()] if results.exists() else []
@@ -53,6 +53,21 @@ def test_the_kernels_resuming_and_dpo_pass_on_a_cpu(tmp_path):
 def test_an_unknown_stage_is_refused(tmp_path):
     process, lines = check_gpu(tmp_path, "--stages=kernels,speed")
     assert "there is no stage 'speed'" in process.stderr and process.returncode and not lines
+
+
+@pytest.mark.parametrize(("gb", "size", "at_once", "timed"), [(76, "large", 16, 3), (14, "small", 3, 2)])
+def test_the_card_decides_the_sizes_and_timings_run_alone(script, monkeypatch, tmp_path, gb, size, at_once, timed):
+    module, phases = script("check_gpu"), []
+    monkeypatch.setattr(sys, "argv", ["check_gpu.py", "--stages=dpo,prime-rl", f"--results={tmp_path / 'results'}"])
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(module.Check, "_find_card", lambda self: {"bytes": gb * 1e9})
+    monkeypatch.setattr(module.jobs.Job, "start", lambda self: None)
+    monkeypatch.setattr(module.jobs, "run", lambda queue, at_once, **times: phases.append((queue, at_once)))
+    module.Check(module.parse_flags(), str(tmp_path)).run()
+    (checks, checks_at_once), (timings, timings_at_once) = phases
+    assert (checks_at_once, timings_at_once, len(timings)) == (at_once, 1, timed)
+    assert {job.stage.size for job in checks + timings} == {size}
+    assert {job.environment["XLA_PYTHON_CLIENT_PREALLOCATE"] for job in checks} == {"false"}
 
 
 def job_of(script, stage, title, body):

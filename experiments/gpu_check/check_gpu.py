@@ -45,6 +45,7 @@ IN_TURN = [
 ]
 STAGES = list(dict.fromkeys(name for name, *_ in SIDE_BY_SIDE + IN_TURN))
 
+_SECONDS, _SECONDS_ON_A_CPU = 470, 3600
 # These are shares of --seconds. A process that hangs costs no more than its own.
 _FOR_A_CHECK, _FOR_A_TIMING, _LAST_CHECK_STARTS = 0.36, 0.25, 0.45
 _LEAST_BYTES_OF_A_LARGE_CARD = 35e9
@@ -131,11 +132,13 @@ def parse_flags():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tiny", action="store_true", help="run on the CPU, at sizes that it can manage")
     parser.add_argument("--stages", type=lambda text: text.split(","), default=STAGES, help=",".join(STAGES))
-    parser.add_argument("--seconds", type=float, default=470, help="whatever has not ended by then is stopped")
+    parser.add_argument("--seconds", type=float, help="whatever has not ended by then is stopped")
     parser.add_argument("--jobs", type=int, help="how many checks run at once; by default as many as there is room for")
     parser.add_argument("--results", type=pathlib.Path, default="runs/gpu-check.jsonl", help="the file to add them to")
     parser.add_argument("--trl_python", default=sys.executable, help="a Python that has TRL")
     flags = parser.parse_args()
+    if flags.seconds is None:
+        flags.seconds = _SECONDS_ON_A_CPU if flags.tiny else _SECONDS
     if unknown := [name for name in flags.stages if name not in STAGES]:
         parser.error(f"there is no stage {unknown[0]!r}. The stages are {', '.join(STAGES)}.")
     if not flags.seconds > 0 or (flags.jobs is not None and flags.jobs < 1):
