@@ -14,8 +14,8 @@ from trainer.system import devices, placement
 EVERYTHING = ("attended", "heads", "mixed", "up", "gate")
 
 
-def kept_by_8b(spare_gb, setting=None, frozen_share=0.0):
-    gpu = devices.Target.of([types.SimpleNamespace(platform="gpu", compute_capability="9.0")], 60e9)
+def kept_by_8b(spare_gb, setting=None, frozen_share=0.0, share=None):
+    gpu = devices.Target.of([types.SimpleNamespace(platform="gpu", compute_capability="9.0")], 60e9, share=share)
     here = placement.Placement(spare_bytes=spare_gb and spare_gb * 1e9, frozen_share=frozen_share)
     with pytest.MonkeyPatch.context() as patch, placement.using(here):
         patch.setattr(devices, "current", lambda: gpu)
@@ -28,6 +28,7 @@ def test_layers_keep_more_as_memory_grows_unless_they_are_told():
     kept = [kept_by_8b(spare_gb) for spare_gb in range(8, 26)]
     assert sorted(set(kept), key=len) == list(dict.fromkeys(kept)) == [EVERYTHING[:count] for count in range(6)]
     assert kept_by_8b(80, setting=True) == () and kept_by_8b(1, setting=False) == EVERYTHING
+    assert kept_by_8b(25, share=0.9) == kept_by_8b(15) != kept_by_8b(25)
     assert kept_by_8b(80, frozen_share=0.99) == kept_by_8b(None) == ()
 
 

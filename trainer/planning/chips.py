@@ -211,4 +211,4 @@ def absent_target(chip: Gpu | Tpu | None, count: int, gigabytes: float | None = 
         return Target.of(jax.devices(), 1e9 * (gigabytes or _DEFAULT_GB * gpu_memory_share()))
     jax.devices()  # Registers the plugins.
     memory = chip.usable(1e9 * gigabytes if gigabytes else chip.memory_bytes)
-    return Target.of(chip.devices(count), memory, present=False)
+    return Target.of(chip.devices(count), memory, present=False, share=gpu_memory_share())

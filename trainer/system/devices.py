@@ -14,6 +14,8 @@ from typing import Any, Self
 import jax
 import psutil
 
+from trainer.system import runtime
+
 __all__ = ["Target", "current", "planning_for"]
 
 # The makers' figures for dense 16-bit products that sum in float32, in TFLOP/s. The first name that occurs in a
@@ -42,6 +44,7 @@ _PEAK_TFLOPS = {
 _AMPERE = 8.0
 _WITH_MUCH_SHARED_MEMORY = (8.0, 9.0, 10.0, 10.3)  # These have 163 KiB or more for a kernel. Others have 99.
 _LEAST_MEMORY_FOR_LONG_ROWS = 28e9
+_USUAL_SHARE = 0.75
 _UNKNOWN_MEMORY = 16 * 10**9  # Some allocators report no limit. A small card is then the safe guess.
 
 # Without it, the compiler copies the optimizer's whole state in every update, for fear of overwriting it too early.
@@ -85,6 +88,9 @@ class Target:
     devices: tuple[Any, ...]
     memory_bytes: float
     """The memory that a run can use on each device."""
+    reserve_bytes: float = 0
+    """The part of it beyond XLA's usual share of a GPU. It is used to fit a step, and never to make one faster, since
+    the compiler begins to recompute values by itself at about that share."""
     present: bool = True
     """False if the devices are only described, so that a program can be compiled for them but not run."""
     precision: str = "float32"
@@ -137,14 +143,19 @@ class Target:
     """The compiler options that make a program give the same bits each time that it is compiled and run."""
 
     @classmethod
-    def of(cls, devices: Sequence[Any], memory_bytes: float, *, present: bool = True) -> Self:
+    def of(
+        cls, devices: Sequence[Any], memory_bytes: float, *, present: bool = True, share: float | None = None
+    ) -> Self:
+        """For GPUs, `share` says how much of each card `memory_bytes` is."""
         first = devices[0]
         target = cls(devices=tuple(devices), memory_bytes=memory_bytes, present=present)
         if first.platform == "cpu":
             return dataclasses.replace(target, compiler_options=_CPU_OPTIONS)
-        is_large = memory_bytes >= _LEAST_MEMORY_FOR_LONG_ROWS
+        reserve = memory_bytes * max(0, 1 - _USUAL_SHARE / share) if share and first.platform == "gpu" else 0
+        is_large = memory_bytes - reserve >= _LEAST_MEMORY_FOR_LONG_ROWS
         target = dataclasses.replace(
             target,
+            reserve_bytes=reserve,
             patch_block=None,
             most_dense_patches=0,
             row_tokens=4096 if is_large else 2048,
@@ -255,4 +266,4 @@ def _attached() -> Target:
         memory = psutil.virtual_memory().total // jax.local_device_count()
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit") or _UNKNOWN_MEMORY
-    return Target.of(jax.devices(), memory)
+    return Target.of(jax.devices(), memory, share=runtime.given_gpu_memory_share())

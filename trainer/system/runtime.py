@@ -65,7 +65,12 @@ def leave_compilers_unloaded() -> None:
 
 def gpu_memory_share() -> float:
     """Returns the share of a GPU's memory that a run takes if it has the card to itself."""
-    return float(next(filter(None, map(os.environ.get, _SHARE_VARIABLES)), _SHARE_OF_OWN_GPU))
+    return given_gpu_memory_share() or _SHARE_OF_OWN_GPU
+
+
+def given_gpu_memory_share() -> float | None:
+    """Returns the share that the user or `claim_gpus` has set, if any."""
+    return next(map(float, filter(None, map(os.environ.get, _SHARE_VARIABLES))), None)
 
 
 def claim_gpus(*, in_cluster: bool = False) -> None:

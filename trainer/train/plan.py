@@ -60,7 +60,8 @@ class Plan:
         plan, given = cls(trainer, trainer.trainstep), trainer.trainstep.sharding
         if given.dp is not None or given.fsdp is not None or (replicas := given.mesh.shape["dp"]) == 1:
             return plan
-        shapes, room = plan.state_shapes, _MOST_MEMORY_FOR_STATE * devices.current().memory_bytes
+        shapes, target = plan.state_shapes, devices.current()
+        room = _MOST_MEMORY_FOR_STATE * (target.memory_bytes - target.reserve_bytes)
         held = (shapes, {"gradients": shapes.params, "their sum": shapes.params})
         for fsdp in (size for size in range(1, replicas + 1) if replicas % size == 0):
             sharding = dataclasses.replace(plan.trainstep.sharding, fsdp=fsdp)
