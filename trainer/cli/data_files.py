@@ -27,8 +27,8 @@ def named_inputs(paths: Sequence[str], overrides: Sequence[str]) -> tuple[list[s
     parts = {match[1]: match[2].strip("'\"") for match in map(_PART_OF_A_NAME.fullmatch, overrides) if match}
     for number, name in enumerate(names):
         if name is not None:
-            chosen = {"config": name.config or parts.get("config"), "split": name.split or parts.get("split")}
-            inputs[number] = str(dataclasses.replace(name, **chosen))
+            subset, split = name.config or parts.get("config"), name.split or parts.get("split")
+            inputs[number] = str(dataclasses.replace(name, config=subset, split=split))
     return inputs, [each for each in overrides if not _PART_OF_A_NAME.fullmatch(each)]
 
 
