@@ -4,9 +4,8 @@ import re
 
 import pytest
 
-from tests.families.gemma import SMALL
 from tests.on_devices import on_devices
-from tests.on_mesh import VOCAB, WIDTH, compare
+from tests.on_mesh import WIDTH, compare
 
 pytestmark = pytest.mark.end_to_end
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
@@ -50,14 +49,6 @@ def test_fsdp_exchanges_experts_along_a_first_axis_and_tokens_vectors_in_place_o
     assert result["error"] < 1e-5
     assert len(re.findall(r"= f32\[4,4,64,8\]\S* all-gather", result["text"])) > 0
     assert len(re.findall(r"= f32\[\d{3},32\]\S* all-gather", result["text"])) == 1  # Only the head, for scoring.
-
-
-@pytest.mark.slow
-def test_gemma4_sums_no_gradient_in_bfloat16():
-    result = on_mesh(SMALL | {"vocab_size": VOCAB, "vocab_size_per_layer_input": VOCAB}, {}, {"fsdp": 4}, "bfloat16")
-    # A CPU promotes such a sum to float32, and says so. Those of looked-up vectors have only one term that isn't 0.
-    narrow = [line for line in result["text"].splitlines() if re.search(r"to_apply=\S+_promoted", line)]
-    assert narrow and all("embed_tokens" in line for line in narrow), narrow
 
 
 def test_experts_and_splash_under_tp():

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import trainer
 from tests import rl_runs
-from tests.decoding import load, pack, random_pairs
+from tests.decoding import load, logits_of, pack, random_pairs
 from tests.models.test_kinds import ORDER, InKinds
 from tests.on_devices import train_on_devices
 from tests.tiny import tiny_llama, tiny_tokenizer
@@ -162,6 +162,20 @@ def test_qlora_starts_at_ln_2_resumes_and_exports_the_trained_model(tmp_path, ca
     # What quantizing changed is no part of the update, so the base model's absence leaves the figure as it is.
     *_, with_base, without = re.findall(r"keeps .*", capsys.readouterr().out)
     assert with_base == without
+
+
+@SLOW
+def test_a_run_that_adapts_experts_learns_and_its_adapter_can_be_continued(tmp_path):
+    base = tiny_mixtral(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(base)
+    fields = [*tiny_dpo(base, tmp_path), "num_train_steps=3", "eval_ds=None"]
+    train_config("qlora", tmp_path / "run", *fields, "model.lora_targets=experts")
+    before = load(Decoder(pretrained=base, quantize="nf4"))
+    continued = load(model := Decoder(pretrained=str(tmp_path / "run/export/adapter"), quantize="nf4"))
+    merged = Decoder(pretrained=str(tmp_path / "run/export"))
+    ours = logits_of(model, continued, [[5, 6, 7]])
+    assert_close(ours, logits_of(merged, load(merged), [[5, 6, 7]]), atol=1e-5)
+    assert abs(ours - logits_of(Decoder(pretrained=base), before, [[5, 6, 7]])).max() > 1e-4
 
 
 @SLOW

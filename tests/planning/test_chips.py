@@ -92,6 +92,17 @@ def test_on_gpus_a_layer_has_kernels_and_no_run_time_loop_and_dp_sums_once(tmp_p
 
 
 @pytest.mark.slow
+def test_gemma4_keeps_its_second_table_split_and_sums_no_gradient_in_bfloat16(tmp_path):
+    layers = {"layer_types": ["full_attention"] * DEPTH, "head_dim": 64, "global_head_dim": 64}
+    tables = {"vocab_size": 8192, "vocab_size_per_layer_input": 8192, "hidden_size_per_layer_input": 64}
+    _, text, _ = compiled_for("h100", tmp_path, {"model_type": "gemma4_text", **layers, **tables}, "sharding.fsdp=4")
+    assert f"[2048,{DEPTH * 64}]" in text and f"[8192,{DEPTH * 64}]" not in text
+    # A looked-up vector is a sum too, but only one device's term is not zero.
+    narrow_sums = re.findall(r"= \(?bf16.* (?:all-reduce|reduce-scatter)(?:-start)?\(.*", text)
+    assert narrow_sums and not [line for line in narrow_sums if "embed_tokens" not in line]
+
+
+@pytest.mark.slow
 def test_on_tpus_attention_is_splash(tmp_path):
     output, text, operations = compiled_for("v5p", tmp_path, {}, "sharding.fsdp=4")
     assert "splash attention; no rematerialization" in output

@@ -1,8 +1,8 @@
 """The table of token vectors: looking tokens up in it, scoring labels with it, and comparing two models' logits.
 
 On a mesh, each device gathers the whole table, and uses it for its own tokens only. But a lookup moves the tokens'
-vectors if they are fewer than the table's. Logits are computed at the scored positions only and a chunk of them at a
-time, so they are never whole.
+vectors if they are at most half as many as the table's. Logits are computed at the scored positions only and a chunk of
+them at a time, so they are never whole.
 
 Shapes: R rows, W width, D hidden size, V vocabulary, N chunks of C positions.
 """
@@ -79,7 +79,7 @@ class TokenEmbed(Embed):
 
 def _vectors_of(shards: Shards, part: jax.Array, ids: jax.Array) -> jax.Array:
     axes = shards.split[0]
-    if not axes or ids.size >= len(part):
+    if not axes or 2 * ids.size > len(part):
         return _look_up(shards, part, ids)
     # Each device looks up all devices' tokens in its own part. Only one of the terms of each sum is not zero.
     rows = jax.lax.all_gather(ids, axes) - jax.lax.axis_index(axes) * len(part)
