@@ -98,7 +98,7 @@ def test_gemma4_keeps_its_second_table_split_and_sums_no_gradient_in_bfloat16(tm
     _, text, _ = compiled_for("h100", tmp_path, {"model_type": "gemma4_text", **layers, **tables}, "sharding.fsdp=4")
     assert f"[2048,{DEPTH * 64}]" in text and f"[8192,{DEPTH * 64}]" not in text
     # A looked-up vector is a sum too, but only one device's term is not zero.
-    narrow_sums = re.findall(r"= \(?bf16.* (?:all-reduce|reduce-scatter)(?:-start)?\(.*", text)
+    narrow_sums = re.findall(r"= \(*bf16.* (?:all-reduce|reduce-scatter)(?:-start)?\(.*", text)
     assert narrow_sums and not [line for line in narrow_sums if "embed_tokens" not in line]
 
 
