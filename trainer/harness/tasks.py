@@ -111,7 +111,9 @@ def _task_files(entry: str) -> list[pathlib.Path]:
 def _defines(file: pathlib.Path, key: str) -> bool:
     if file.suffix not in (".yaml", ".yml") or not file.is_file():
         return False
-    return bool(re.search(rf"^[\"']?({key})[\"']?\s*:", file.read_text("utf-8", "replace"), re.MULTILINE))
+    return bool(
+        re.search(rf"^[\"']?({key})[\"']?\s*:", file.read_text(encoding="utf-8", errors="replace"), re.MULTILINE)
+    )
 
 
 def _matching(manager: "TaskManager", pattern: str) -> list[str]:
