@@ -16,7 +16,9 @@ EVERYTHING = ("attended", "heads", "mixed", "up", "gate")
 
 def kept_by_8b(spare_gb, setting=None, frozen_share=0.0, share=None):
     gpu = devices.Target.of([types.SimpleNamespace(platform="gpu", compute_capability="9.0")], 60e9, share=share)
-    here = placement.Placement(spare_bytes=spare_gb and spare_gb * 1e9, frozen_share=frozen_share)
+    here = placement.Placement(
+        spare_bytes=spare_gb and spare_gb * 1e9, reserve_bytes=gpu.reserve_bytes, frozen_share=frozen_share
+    )
     with pytest.MonkeyPatch.context() as patch, placement.using(here):
         patch.setattr(devices, "current", lambda: gpu)
         return costs.kept(

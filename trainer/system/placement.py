@@ -36,6 +36,7 @@ class Placement:
         sequence_axes: The mesh axes that split each row.
         weight_spec: Returns the sharding of the parameter with a given path and shape.
         spare_bytes: The memory of one device that the train state and its gradients leave free, if that is known.
+        reserve_bytes: The part of that which is to be used only if the step would not fit otherwise.
         frozen_share: The share of the weights that are not trained.
     """
 
@@ -43,6 +44,7 @@ class Placement:
     sequence_axes: Axes = ()
     weight_spec: Callable[[str, tuple[int, ...]], PartitionSpec] = lambda path, shape: PartitionSpec()
     spare_bytes: float | None = None
+    reserve_bytes: float = 0.0
     frozen_share: float = 0.0
 
     @property

@@ -48,10 +48,14 @@ def computing(sharding: ShardingStrategy, precision: Precision | None, state: Tr
     """Tells a model that is applied inside about the mesh, and about the memory that is free beside `state`."""
     # The sum of the gradients; one microbatch's gradients and the weights, both in the type of the computation.
     in_use = sharding.bytes_per_device((state, {"sum": state.params, "in a pass": state.params}))
-    spare_bytes = _MOST_MEMORY_PLANNED * devices.current().memory_bytes - in_use
+    spare = _MOST_MEMORY_PLANNED * devices.current().memory_bytes - in_use
+    reserve = _MOST_MEMORY_PLANNED * devices.current().reserve_bytes
     frozen = count_parameters(state.collections.get(FROZEN, {}))
     frozen_share = frozen / max(1, frozen + count_parameters(state.params))
-    with exact_products(precision), sharding.placing(spare_bytes=spare_bytes, frozen_share=frozen_share):
+    with (
+        exact_products(precision),
+        sharding.placing(spare_bytes=spare, reserve_bytes=reserve, frozen_share=frozen_share),
+    ):
         yield
 
 

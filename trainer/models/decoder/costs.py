@@ -203,7 +203,7 @@ def _room(arch: Architecture, tokens: int, row_width: int, itemsize: int) -> flo
     # The whole table and its gradient, which is summed in float32; a chunk of logits and their gradient.
     scoring = arch.vocab_size * (arch.width * (2 * itemsize + 4) + target.score_chunk * 8)
     masks = target.mask_bytes * tokens * row_width * len(set(arch.windows))
-    spare = math.inf if here.spare_bytes is None else here.spare_bytes - target.reserve_bytes - layer - scoring - masks
+    spare = math.inf if here.spare_bytes is None else here.spare_bytes - here.reserve_bytes - layer - scoring - masks
     return min(limit, target.most_kept_bytes, spare)
 
 
