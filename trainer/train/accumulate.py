@@ -14,7 +14,7 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, subjaxprs
+from jax.extend.core import Jaxpr
 from jax.sharding import PartitionSpec
 
 from trainer.core.microbatches import Microbatches, Stack, Update
@@ -22,6 +22,7 @@ from trainer.core.states import Average, Collected, State
 from trainer.core.trees import Arrays, Params, Tree
 from trainer.models.protocol import Variables
 from trainer.system import placement
+from trainer.train.computing import equations
 
 # The names that the two passes over a stack have in a compiled program, before the stack's number.
 COUPLING, GRADIENTS = "coupling_of_stack_", "gradients_of_stack_"
@@ -195,9 +196,7 @@ def _first_numbers(stacks: Sequence[Stack]) -> jax.Array:
 
 
 def _has_shard_map(program: Jaxpr) -> bool:
-    return any(eqn.primitive.name == "shard_map" for eqn in program.eqns) or any(
-        map(_has_shard_map, subjaxprs(program))
-    )
+    return any(eqn.primitive.name == "shard_map" for eqn in equations(program))
 
 
 def _microbatch(stack: Stack, index: jax.Array) -> Tree:

@@ -10,7 +10,7 @@ from typing import Any, Literal, cast, get_args
 import jax
 import numpy as np
 from jax.experimental import checkify
-from jax.extend.core import Jaxpr, subjaxprs
+from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 
 from trainer.core.context import FROZEN
 from trainer.core.quantized import count_parameters
@@ -92,9 +92,16 @@ def step_options(trace: Callable[[], jax.stages.Traced], *, deterministic: bool)
     return compiler_options(deterministic=deterministic, offloading=offloading)
 
 
+def equations(program: Jaxpr) -> Iterator[JaxprEqn]:
+    """Those of the program, and of every program that it calls."""
+    yield from program.eqns
+    for inner in subjaxprs(program):
+        yield from equations(inner)
+
+
 def _offloads(program: Jaxpr) -> bool:
-    spaces = (getattr(value.aval, "memory_space", None) for equation in program.eqns for value in equation.outvars)
-    return jax.memory.Space.Host in spaces or any(map(_offloads, subjaxprs(program)))
+    spaces = (getattr(value.aval, "memory_space", None) for eqn in equations(program) for value in eqn.outvars)
+    return jax.memory.Space.Host in spaces
 
 
 def compiler_options(*, deterministic: bool, sampling: bool = False, offloading: bool = False) -> dict[str, Any]:
