@@ -128,7 +128,7 @@ class Baseline(Opened):
         for head, task in _ENCODER_TASKS.items():
             if hub.head_labels(self._settings, head) is not None:
                 return task
-        if (self._folder / "modules.json").exists():
+        if (self._folder / hub.MODULES).exists():
             return "embed"
         classes = " or ".join(self._settings.get("architectures") or [f"model of type {kind}"])
         raise ModelError(

@@ -14,6 +14,7 @@ from etils import epath
 
 from trainer import config
 from trainer.export import configs
+from trainer.hf import hub
 from trainer.system import console, files
 
 _FIELDS = (
@@ -89,7 +90,7 @@ def _base_on_the_hub(record: Mapping[str, Any], weights: str) -> dict[str, str]:
 
 def _library_and_task(export: epath.Path) -> dict[str, str]:
     """What the hub needs to show how the model is loaded. A model in a format of its own has neither."""
-    if files.exists(export / "modules.json"):
+    if files.exists(export / hub.MODULES):
         return {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
     settings = configs.read_json(export / "config.json")
     if not settings.get("architectures"):
